@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: install demo test lint bench
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --editable ".[dev]"
+	touch $@
+
+# TorchRec is the peer of the benchmarks. Its own requirements would pull in a CUDA build.
+$(VENV)/.peer: $(VENV)/.installed
+	$(PIP) --no-deps torchrec==1.8.0 fbgemm-gpu-cpu==1.8.0
+	$(PIP) --no-warn-conflicts torchmetrics tensordict iopath pyre-extensions tqdm
+	touch $@
+
+demo: install
+	$(BIN)/jagrec train --out runs/demo --overwrite
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.peer
+	$(BIN)/jagrec bench embeddings $(ARGS)

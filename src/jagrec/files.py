@@ -1,0 +1,162 @@
+"""Write files and folders so that a crash leaves the old or the new one, and read them back safely.
+
+A *bundle* is a folder with one JSON document and one safetensors file. The document carries a
+format version and checksums. Models and checkpoints are bundles; neither holds a pickle.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jagrec import __version__
+from jagrec.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_UNFINISHED = ".unfinished-"
+_TENSORS = "tensors.safetensors"
+
+
+@contextlib.contextmanager
+def publishing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path beside `path`, and rename it to `path` once it is whole and on disk."""
+    if path.exists() and not path.is_file() and not path.is_dir():
+        yield path  # A pipe or a device must be written to, not replaced.
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = _scratch_beside(path)
+    try:
+        yield scratch
+        for written in [*scratch.glob("*"), scratch]:
+            _flush(written)
+        if scratch.is_dir():
+            discard(path)
+        scratch.replace(path)
+        _flush(path.parent)
+    finally:
+        _delete(scratch)
+
+
+def write_text(path: Path, text: str) -> None:
+    with publishing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def discard(path: Path) -> None:
+    """Delete a file or folder without ever leaving a part of it under its name."""
+    if path.exists():
+        _delete(path.rename(_scratch_beside(path)))
+
+
+def is_unfinished(path: Path) -> bool:
+    return path.name.startswith(_UNFINISHED)
+
+
+def sweep(folder: Path) -> None:
+    """Delete what a killed process left unfinished."""
+    for leftover in folder.glob(f"{_UNFINISHED}*"):
+        _delete(leftover)
+
+
+@dataclass(frozen=True)
+class BundleFormat:
+    kind: str
+    version: int
+
+    def save(self, folder: Path, facts: Mapping[str, Any], tensors: Mapping[str, "Tensor"]) -> None:
+        from safetensors import SafetensorError
+        from safetensors.torch import save_file
+
+        with publishing(folder) as scratch:
+            scratch.mkdir()
+            try:
+                save_file(dict(tensors), scratch / _TENSORS)
+            except SafetensorError as error:
+                raise OSError(f"cannot write {folder}: {error}") from None
+            document = {
+                "format": f"jagrec-{self.kind}",
+                "format_version": self.version,
+                "written_by": f"jagrec {__version__}",
+                **facts,
+                "tensors_crc32": _file_checksum(scratch / _TENSORS),
+            }
+            document["crc32"] = _document_checksum(document)
+            self._document(scratch).write_text(json.dumps(document, indent=1), encoding="utf-8")
+            # safetensors makes its file private, whatever the umask says.
+            shutil.copymode(self._document(scratch), scratch / _TENSORS)
+
+    def load(self, folder: Path) -> tuple[dict[str, Any], dict[str, "Tensor"]]:
+        from safetensors.torch import load_file
+
+        document, path = self.load_facts(folder), folder / _TENSORS
+        if not path.is_file():
+            raise InputError(f"the {self.kind} {folder} is incomplete: {_TENSORS} is missing.")
+        if _file_checksum(path) != document["tensors_crc32"]:
+            raise InputError(f"{path} is damaged or cut short: its checksum is wrong.")
+        return document, load_file(path)
+
+    def load_facts(self, folder: Path) -> dict[str, Any]:
+        path = self._document(folder)
+        if not path.is_file():
+            cause = f"it has no {path.name}" if folder.exists() else "it does not exist"
+            raise InputError(f"{folder} is not a jagrec {self.kind}: {cause}.")
+        try:
+            document = json.loads(path.read_bytes())
+            kind, version = document["format"], int(document["format_version"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged: {type(error).__name__}: {error}") from None
+        if kind != f"jagrec-{self.kind}":
+            raise InputError(f"{folder} is not a jagrec {self.kind}: its format is {kind!r}.")
+        if version > self.version:
+            raise InputError(
+                f"{folder} has format version {version}, and jagrec {__version__} reads up to "
+                f"{self.version}. Upgrade jagrec."
+            )
+        if document.pop("crc32", None) != _document_checksum(document):
+            raise InputError(f"{path} is damaged or was edited: its checksum is wrong.")
+        return document
+
+    def _document(self, folder: Path) -> Path:
+        return folder / f"{self.kind}.json"
+
+
+def _document_checksum(document: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(document, sort_keys=True).encode())
+
+
+def _file_checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _scratch_beside(path: Path) -> Path:
+    return path.with_name(f"{_UNFINISHED}{secrets.token_hex(4)}-{path.name}")
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    if path.is_dir() and os.name == "nt":  # Windows cannot open a folder.
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,10 @@
+"""Tensors with rows of unequal length, and their validation.
+
+TorchScript compiles this package, so it keeps to the subset of Python that TorchScript takes.
+"""
+
+from jagrec.jagged.jagged_tensor import JaggedTensor
+from jagrec.jagged.keyed_jagged_tensor import KeyedJaggedTensor
+from jagrec.jagged.keyed_tensor import KeyedTensor
+
+__all__ = ["JaggedTensor", "KeyedJaggedTensor", "KeyedTensor"]

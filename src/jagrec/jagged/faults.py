@@ -1,0 +1,92 @@
+"""What can be wrong with a batch, in words. Every collection and back end reports through here."""
+
+import torch
+from torch import Tensor
+
+from jagrec.jagged.ops import list_keys, offsets_from_lengths, running_totals
+
+
+def is_integer(tensor: Tensor) -> bool:
+    """An empty tensor passes, since torch.tensor([]) is float."""
+    inexact = tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
+    return tensor.numel() == 0 or not inexact
+
+
+def first_true(mask: Tensor) -> int:
+    return int(mask.nonzero()[0, 0])
+
+
+def name_bag(keys: list[str], strides: list[int], bag: int) -> str:
+    bounds = running_totals(strides)
+    for k, key in enumerate(keys):
+        if bag < bounds[k + 1]:
+            return f"sample {bag - bounds[k]} of feature '{key}'"
+    return f"row {bag}"
+
+
+def lengths_fault(
+    keys: list[str], strides: list[int], lengths: Tensor, offsets: Tensor | None, total: int
+) -> str:
+    """Why these lengths do not cut `total` values into bags; "" if they do.
+
+    `keys` and `strides` only serve to name a bag, and may be empty.
+    """
+    whose = f" of features {list_keys(keys)}" if len(keys) > 0 else ""
+    if not is_integer(lengths) or (offsets is not None and not is_integer(offsets)):
+        return f"the lengths and offsets{whose} must be integers."
+    lengths = lengths.long()
+    if lengths.numel() > 0:
+        shortest, longest = torch.aminmax(lengths)
+        if int(shortest) < 0:
+            bag = first_true(lengths < 0)
+            cause = "" if offsets is None else " Offsets must not decrease."
+            return f"{name_bag(keys, strides, bag)} has length {int(lengths[bag])}.{cause}"
+        # Checked before the sum, which huge lengths could overflow.
+        if int(longest) > total:
+            bag = first_true(lengths > total)
+            return (
+                f"{name_bag(keys, strides, bag)} has length {int(lengths[bag])}, "
+                f"but there are only {total} values in all."
+            )
+    if int(lengths.sum()) != total:
+        return f"the lengths{whose} sum to {int(lengths.sum())}, but there are {total} values."
+    if offsets is not None:
+        expected = offsets_from_lengths(lengths)
+        if offsets.numel() != expected.numel():
+            return f"there are {offsets.numel()} offsets{whose}, where {expected.numel()} are due."
+        wrong = offsets.long() != expected
+        if bool(wrong.any()):
+            bag = first_true(wrong)
+            return (
+                f"{name_bag(keys, strides, bag)} starts at offset {int(offsets[bag])}, not "
+                f"{int(expected[bag])}. Offsets start at 0 and rise by the lengths."
+            )
+    return ""
+
+
+def strides_fault(keys: list[str], strides: list[int], bags: int) -> str:
+    """Why `bags` lengths cannot be dealt out to the keys; "" if they can."""
+    if len(strides) != len(keys):
+        return f"there are {len(strides)} batch sizes for the features {list_keys(keys)}."
+    if len(strides) > 0 and min(strides) < 0:
+        return f"the features {list_keys(keys)} have a batch size of {min(strides)}."
+    if sum(strides) != bags:
+        return (
+            f"{bags} lengths do not divide among the features {list_keys(keys)}, whose batch "
+            f"sizes add up to {sum(strides)}. Give one length for each feature and sample."
+        )
+    return ""
+
+
+def weights_fault(keys: list[str], weights: Tensor | None, total: int) -> str:
+    if weights is not None and (weights.dim() == 0 or weights.size(0) != total):
+        return (
+            f"the features {list_keys(keys)} have {total} values, but weights of shape "
+            f"{list(weights.shape)}. Give one weight for each value."
+        )
+    return ""
+
+
+def raise_fault(fault: str) -> None:
+    if fault != "":
+        raise ValueError(fault)

@@ -1,0 +1,204 @@
+"""One feature's values, in rows of unequal length."""
+
+import torch
+from torch import Tensor
+
+from jagrec.jagged import ops
+from jagrec.jagged.faults import lengths_fault, raise_fault
+
+
+class JaggedTensor:
+    """Rows of unequal length, stored end to end.
+
+    Row i is values[offsets[i]:offsets[i + 1]]. Give `lengths` or `offsets`; the other is derived.
+    `values` is [total] or [total, ...], and `weights` has one entry for each value.
+    """
+
+    def __init__(
+        self,
+        values: Tensor,
+        weights: Tensor | None = None,
+        lengths: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> None:
+        if lengths is None and offsets is None:
+            raise ValueError("a JaggedTensor needs lengths or offsets.")
+        self._values: Tensor = values
+        self._weights: Tensor | None = weights
+        self._lengths: Tensor | None = lengths
+        self._offsets: Tensor | None = offsets
+
+    @staticmethod
+    def empty(
+        is_weighted: bool = False,
+        device: torch.device | None = None,
+        values_dtype: torch.dtype | None = None,
+        weights_dtype: torch.dtype | None = None,
+        lengths_dtype: torch.dtype = torch.int32,
+    ) -> "JaggedTensor":
+        """A tensor with no rows."""
+        return JaggedTensor(
+            torch.empty(0, dtype=values_dtype, device=device),
+            torch.empty(0, dtype=weights_dtype, device=device) if is_weighted else None,
+            torch.empty(0, dtype=lengths_dtype, device=device),
+        )
+
+    @staticmethod
+    def empty_like(jt: "JaggedTensor", device: torch.device | None = None) -> "JaggedTensor":
+        """No rows, in the dtypes of `jt`; or, given a device, room there to `copy_` `jt` into."""
+        values = ops.uninitialised(jt._values, device)
+        assert values is not None
+        return JaggedTensor(
+            values, ops.uninitialised(jt._weights, device), ops.uninitialised(jt.lengths(), device)
+        )
+
+    @staticmethod
+    def from_dense(values: list[Tensor], weights: list[Tensor] | None = None) -> "JaggedTensor":
+        """One row for each tensor of the list."""
+        lengths = [row.size(0) for row in values]
+        if weights is not None and [row.size(0) for row in weights] != lengths:
+            raise ValueError(f"the rows have lengths {lengths}, and their weights have not.")
+        if len(values) == 0:
+            return JaggedTensor(
+                torch.empty(0),
+                None if weights is None else torch.empty(0),
+                torch.empty(0, dtype=torch.int32),
+            )
+        return JaggedTensor(
+            torch.cat(values),
+            None if weights is None else torch.cat(weights),
+            torch.tensor(lengths, dtype=torch.int32, device=values[0].device),
+        )
+
+    @staticmethod
+    def from_dense_lengths(
+        values: Tensor, lengths: Tensor, weights: Tensor | None = None
+    ) -> "JaggedTensor":
+        """The first lengths[i] entries of each row i of a padded [rows, width, ...] tensor."""
+        if bool(((lengths < 0) | (lengths > values.size(1))).any()):
+            raise ValueError(f"lengths must lie between 0 and the padded width, {values.size(1)}.")
+        filled = ops.shorter_than(lengths, values.size(1))
+        return JaggedTensor(values[filled], None if weights is None else weights[filled], lengths)
+
+    def values(self) -> Tensor:
+        return self._values
+
+    def weights(self) -> Tensor:
+        weights = self._weights
+        if weights is None:
+            raise ValueError("this JaggedTensor has no weights.")
+        return weights
+
+    def weights_or_none(self) -> Tensor | None:
+        return self._weights
+
+    def lengths(self) -> Tensor:
+        lengths = ops.resolve_lengths(self._lengths, self._offsets)
+        self._lengths = lengths
+        return lengths
+
+    def lengths_or_none(self) -> Tensor | None:
+        return self._lengths
+
+    def offsets(self) -> Tensor:
+        offsets = self._offsets
+        if offsets is None:
+            offsets = ops.offsets_from_lengths(self.lengths())
+            self._offsets = offsets
+        return offsets
+
+    def offsets_or_none(self) -> Tensor | None:
+        return self._offsets
+
+    def device(self) -> torch.device:
+        return self._values.device
+
+    def to_dense(self) -> list[Tensor]:
+        """One tensor for each row."""
+        return self._rows(self._values)
+
+    def to_dense_weights(self) -> list[Tensor] | None:
+        weights = self._weights
+        if weights is None:
+            return None
+        return self._rows(weights)
+
+    def to_padded_dense(
+        self, desired_length: int | None = None, padding_value: float = 0.0
+    ) -> Tensor:
+        """[rows, desired_length, ...]: rows padded or cut to that length, by default the longest."""
+        lengths = self._checked_lengths(self._values)
+        return ops.pad_rows(self._values, lengths, desired_length, padding_value)
+
+    def to_padded_dense_weights(
+        self, desired_length: int | None = None, padding_value: float = 0.0
+    ) -> Tensor | None:
+        weights = self._weights
+        if weights is None:
+            return None
+        return ops.pad_rows(weights, self._checked_lengths(weights), desired_length, padding_value)
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "JaggedTensor":
+        return JaggedTensor(
+            self._values.to(device, non_blocking=non_blocking),
+            ops.move(self._weights, device, non_blocking),
+            ops.move(self._lengths, device, non_blocking),
+            ops.move(self._offsets, device, non_blocking),
+        )
+
+    def pin_memory(self) -> "JaggedTensor":
+        return JaggedTensor(
+            self._values.pin_memory(),
+            ops.pin(self._weights),
+            ops.pin(self._lengths),
+            ops.pin(self._offsets),
+        )
+
+    def copy_(self, jt: "JaggedTensor", non_blocking: bool = False) -> "JaggedTensor":
+        """Overwrite this tensor with one of the same shapes."""
+        ops.copy_all(
+            ops.present([self._values, self._weights, self.lengths()]),
+            ops.present([jt._values, jt._weights, jt.lengths()]),
+            non_blocking,
+        )
+        self._offsets = None
+        return self
+
+    def size_in_bytes(self) -> int:
+        return ops.count_bytes(self._tensors())
+
+    @torch.jit.unused
+    def record_stream(self, stream: torch.cuda.Stream) -> None:
+        for tensor in self._tensors():
+            tensor.record_stream(stream)
+
+    @torch.jit.unused
+    def __repr__(self) -> str:
+        return f"JaggedTensor({self._describe()})"
+
+    @torch.jit.unused
+    def _describe(self) -> str:
+        rows = str([row.tolist() for row in self.to_dense()])
+        weights = self.to_dense_weights()
+        return rows if weights is None else f"{rows}, weights={[row.tolist() for row in weights]}"
+
+    def _tensors(self) -> list[Tensor]:
+        return ops.present([self._values, self._weights, self._lengths, self._offsets])
+
+    def _checked_lengths(self, content: Tensor) -> Tensor:
+        no_keys: list[str] = []
+        no_strides: list[int] = []
+        lengths = self.lengths()
+        raise_fault(lengths_fault(no_keys, no_strides, lengths, self._offsets, content.size(0)))
+        return lengths
+
+    def _rows(self, content: Tensor) -> list[Tensor]:
+        lengths: list[int] = self._checked_lengths(content).long().tolist()
+        return list(content.split(lengths))
+
+    def _take_rows(self, rows: Tensor) -> "JaggedTensor":
+        lengths, weights = self._checked_lengths(self._values), self._weights
+        positions = ops.run_positions(lengths, rows)
+        return JaggedTensor(
+            self._values[positions], None if weights is None else weights[positions], lengths[rows]
+        )

@@ -1,0 +1,538 @@
+"""A batch of sparse features."""
+
+import torch
+from torch import Tensor
+
+from jagrec.jagged import ops
+from jagrec.jagged.faults import lengths_fault, raise_fault, strides_fault, weights_fault
+from jagrec.jagged.jagged_tensor import JaggedTensor
+
+
+class KeyedJaggedTensor:
+    """One jagged tensor for each key, stored end to end: all bags of the first key come first.
+
+    `lengths` has len(keys) * stride entries, the stride being the batch size. With
+    `stride_per_key_per_rank` each key has its own batch size, and `inverse_indices`, a pair of
+    keys and a [keys, batch] tensor, says which of a key's bags each sample uses.
+
+    Building one reads no tensor. A malformed batch raises when it is used, so that a collection
+    can refuse it as a whole. The arguments from `length_per_key` to `jt_dict` follow from the
+    others, and are derived anew.
+    """
+
+    def __init__(
+        self,
+        keys: list[str],
+        values: Tensor,
+        weights: Tensor | None = None,
+        lengths: Tensor | None = None,
+        offsets: Tensor | None = None,
+        stride: int | None = None,
+        stride_per_key_per_rank: list[list[int]] | None = None,
+        stride_per_key: list[int] | None = None,
+        length_per_key: list[int] | None = None,
+        lengths_offset_per_key: list[int] | None = None,
+        offset_per_key: list[int] | None = None,
+        index_per_key: dict[str, int] | None = None,
+        jt_dict: dict[str, JaggedTensor] | None = None,
+        inverse_indices: tuple[list[str], Tensor] | None = None,
+    ) -> None:
+        if lengths is None and offsets is None:
+            raise ValueError("a KeyedJaggedTensor needs lengths or offsets.")
+        if lengths is not None and lengths.dim() != 1:
+            lengths = lengths.flatten()
+        if offsets is not None and offsets.dim() != 1:
+            offsets = offsets.flatten()
+        if stride_per_key_per_rank is not None:
+            stride_per_key_per_rank = [[int(n) for n in row] for row in stride_per_key_per_rank]
+        elif stride_per_key is not None and len(stride_per_key) > 0:
+            if min(stride_per_key) != max(stride_per_key):
+                stride_per_key_per_rank = [[n] for n in stride_per_key]
+        self._keys: list[str] = list(keys)
+        self._values: Tensor = values
+        self._weights: Tensor | None = weights
+        self._lengths: Tensor | None = lengths
+        self._offsets: Tensor | None = offsets
+        self._stride: int | None = stride
+        self._stride_per_key_per_rank: list[list[int]] | None = stride_per_key_per_rank
+        self._inverse_indices: tuple[list[str], Tensor] | None = inverse_indices
+        self._offset_per_key: list[int] | None = None
+        self._index_per_key: dict[str, int] | None = None
+
+    @staticmethod
+    def from_lengths_sync(
+        keys: list[str],
+        values: Tensor,
+        lengths: Tensor,
+        weights: Tensor | None = None,
+        stride: int | None = None,
+        stride_per_key_per_rank: list[list[int]] | None = None,
+        inverse_indices: tuple[list[str], Tensor] | None = None,
+    ) -> "KeyedJaggedTensor":
+        return KeyedJaggedTensor(
+            keys,
+            values,
+            weights,
+            lengths=lengths,
+            stride=stride,
+            stride_per_key_per_rank=stride_per_key_per_rank,
+            inverse_indices=inverse_indices,
+        ).sync()
+
+    @staticmethod
+    def from_offsets_sync(
+        keys: list[str],
+        values: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None = None,
+        stride: int | None = None,
+        stride_per_key_per_rank: list[list[int]] | None = None,
+        inverse_indices: tuple[list[str], Tensor] | None = None,
+    ) -> "KeyedJaggedTensor":
+        return KeyedJaggedTensor(
+            keys,
+            values,
+            weights,
+            offsets=offsets,
+            stride=stride,
+            stride_per_key_per_rank=stride_per_key_per_rank,
+            inverse_indices=inverse_indices,
+        ).sync()
+
+    @staticmethod
+    def from_jt_dict(jt_dict: dict[str, JaggedTensor]) -> "KeyedJaggedTensor":
+        """Join features. Their batch sizes may differ."""
+        parts = [
+            KeyedJaggedTensor([key], jt.values(), jt.weights_or_none(), jt.lengths(), jt._offsets)
+            for key, jt in jt_dict.items()
+        ]
+        strides = [part.stride() for part in parts]
+        if len(parts) > 0 and min(strides) != max(strides):
+            for part in parts:
+                part._stride_per_key_per_rank = [[part.stride()]]
+        return KeyedJaggedTensor.concat(parts)
+
+    @staticmethod
+    def concat(kjt_list: list["KeyedJaggedTensor"]) -> "KeyedJaggedTensor":
+        """Join the features of the same samples: the result has the keys of all."""
+        if len(kjt_list) == 0:
+            raise ValueError("there are no features to join.")
+        parts: list[KeyedJaggedTensor] = []
+        for kjt in kjt_list:
+            # Faults of two parts could cancel out in the whole.
+            raise_fault(kjt._fault())
+            if len(kjt._keys) > 0:
+                parts.append(kjt)
+        if len(parts) == 0:
+            return kjt_list[0]
+        first = parts[0]
+        keys: list[str] = []
+        strides: list[list[int]] = []
+        inverse_keys: list[str] = []
+        inverse: list[Tensor] = []
+        for part in parts:
+            if part._form() != first._form():
+                raise ValueError(
+                    f"cannot join features {ops.list_keys(part._keys)} ({part._form()}) "
+                    f"to {ops.list_keys(first._keys)} ({first._form()})."
+                )
+            keys.extend(part._keys)
+            strides.extend(part.stride_per_key_per_rank())
+            if part._inverse_indices is not None:
+                names, indices = part.inverse_indices()
+                for row, name in enumerate(names):
+                    if name in part._keys:
+                        inverse_keys.append(name)
+                        inverse.append(indices[row])
+        joined = KeyedJaggedTensor(
+            keys,
+            torch.cat([part._values for part in parts]),
+            None if first._weights is None else torch.cat([part.weights() for part in parts]),
+            torch.cat([part.lengths() for part in parts]),
+        )
+        if first.variable_stride_per_key():
+            joined._stride_per_key_per_rank = strides
+        if len(inverse) > 0:
+            joined._inverse_indices = (inverse_keys, torch.stack(inverse))
+        return joined
+
+    @staticmethod
+    def empty(
+        is_weighted: bool = False,
+        device: torch.device | None = None,
+        values_dtype: torch.dtype | None = None,
+        weights_dtype: torch.dtype | None = None,
+        lengths_dtype: torch.dtype = torch.int32,
+    ) -> "KeyedJaggedTensor":
+        """A batch with no keys."""
+        no_keys: list[str] = []
+        jt = JaggedTensor.empty(is_weighted, device, values_dtype, weights_dtype, lengths_dtype)
+        return KeyedJaggedTensor(no_keys, jt.values(), jt.weights_or_none(), jt.lengths())
+
+    @staticmethod
+    def empty_like(
+        kjt: "KeyedJaggedTensor", device: torch.device | None = None
+    ) -> "KeyedJaggedTensor":
+        """No keys, in the dtypes of `kjt`; or, given a device, room there to `copy_` `kjt` into."""
+        jt = JaggedTensor.empty_like(kjt._flat(), device)
+        if device is None:
+            no_keys: list[int] = []
+            return kjt._with_keys(no_keys, jt)
+        room = kjt._with_content(jt)
+        room._move_inverse_indices(device, False)
+        return room.unsync()
+
+    def keys(self) -> list[str]:
+        return self._keys
+
+    def values(self) -> Tensor:
+        return self._values
+
+    def weights(self) -> Tensor:
+        weights = self._weights
+        if weights is None:
+            raise ValueError(f"the features {ops.list_keys(self._keys)} have no weights.")
+        return weights
+
+    def weights_or_none(self) -> Tensor | None:
+        return self._weights
+
+    def lengths(self) -> Tensor:
+        lengths = ops.resolve_lengths(self._lengths, self._offsets)
+        self._lengths = lengths
+        return lengths
+
+    def lengths_or_none(self) -> Tensor | None:
+        return self._lengths
+
+    def offsets(self) -> Tensor:
+        offsets = self._flat().offsets()
+        self._offsets = offsets
+        return offsets
+
+    def offsets_or_none(self) -> Tensor | None:
+        return self._offsets
+
+    def device(self) -> torch.device:
+        return self._values.device
+
+    def stride(self) -> int:
+        """The batch size. With one for each key: that of the inverse indices, else the largest."""
+        if self.variable_stride_per_key() and len(self._keys) > 0:
+            inverse = self._inverse_indices
+            return max(self.stride_per_key()) if inverse is None else inverse[1].size(-1)
+        stride = self._stride
+        if stride is not None:
+            return stride
+        return self.lengths().numel() // max(len(self._keys), 1)
+
+    def variable_stride_per_key(self) -> bool:
+        return self._stride_per_key_per_rank is not None
+
+    def stride_per_key(self) -> list[int]:
+        strides = self._stride_per_key_per_rank
+        if strides is None:
+            return [self.stride()] * len(self._keys)
+        return [sum(row) for row in strides]
+
+    def stride_per_key_per_rank(self) -> list[list[int]]:
+        """Empty unless each key has its own batch size."""
+        strides = self._stride_per_key_per_rank
+        if strides is not None:
+            return strides
+        return torch.jit.annotate(list[list[int]], [])
+
+    def inverse_indices(self) -> tuple[list[str], Tensor]:
+        inverse = self._inverse_indices
+        if inverse is None:
+            raise ValueError(f"the features {ops.list_keys(self._keys)} have no inverse indices.")
+        return inverse
+
+    def inverse_indices_or_none(self) -> tuple[list[str], Tensor] | None:
+        return self._inverse_indices
+
+    def lengths_offset_per_key(self) -> list[int]:
+        """Where each key's bags start in `lengths()`, and where the last ends."""
+        return ops.running_totals(self.stride_per_key())
+
+    def offset_per_key(self) -> list[int]:
+        """Where each key's values start, and where the last ends."""
+        offsets = self.sync()._offset_per_key
+        if offsets is None:
+            raise ValueError(self._fault())
+        return offsets
+
+    def offset_per_key_or_none(self) -> list[int] | None:
+        return self._offset_per_key
+
+    def length_per_key(self) -> list[int]:
+        offsets = self.offset_per_key()
+        return [offsets[k + 1] - offsets[k] for k in range(len(self._keys))]
+
+    def length_per_key_or_none(self) -> list[int] | None:
+        return None if self._offset_per_key is None else self.length_per_key()
+
+    def index_per_key(self) -> dict[str, int]:
+        index = self._index_per_key
+        if index is None:
+            index = ops.index_keys(self._keys)
+            self._index_per_key = index
+        return index
+
+    def sync(self) -> "KeyedJaggedTensor":
+        """Count each key's values now, which waits for the device, and not at first use."""
+        if self._offset_per_key is None and self._fault() == "":
+            offsets = ops.offsets_from_lengths(self.lengths().long())
+            bounds = torch.tensor(self.lengths_offset_per_key(), device=offsets.device)
+            per_key: list[int] = offsets[bounds].tolist()
+            self._offset_per_key = per_key
+        return self
+
+    def unsync(self) -> "KeyedJaggedTensor":
+        """Forget the counts, as is needed after changing the lengths in place."""
+        self._offset_per_key = None
+        return self
+
+    def __getitem__(self, key: str) -> JaggedTensor:
+        k = ops.find_key(self.index_per_key(), key)
+        return self._slice(self.lengths_offset_per_key(), k, k + 1)
+
+    def to_dict(self, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
+        bags = self.lengths_offset_per_key()
+        features = {key: self._slice(bags, k, k + 1) for key, k in self.index_per_key().items()}
+        if compute_offsets:
+            for feature in features.values():
+                feature.offsets()
+        return features
+
+    def split(self, segments: list[int]) -> list["KeyedJaggedTensor"]:
+        """Cut the keys into consecutive groups of these sizes. The parts are views."""
+        if sum(segments) > len(self._keys) or (len(segments) > 0 and min(segments) < 0):
+            raise ValueError(f"cannot split {len(self._keys)} keys into groups of {segments}.")
+        bags = self.lengths_offset_per_key()
+        cuts = ops.running_totals(segments)
+        return [
+            self._with_keys(
+                list(range(cuts[i], cuts[i + 1])), self._slice(bags, cuts[i], cuts[i + 1])
+            )
+            for i in range(len(segments))
+        ]
+
+    def permute(
+        self, indices: list[int], indices_tensor: Tensor | None = None
+    ) -> "KeyedJaggedTensor":
+        """The keys at these positions, which may repeat or leave out some."""
+        for k in indices:
+            if k < 0 or k >= len(self._keys):
+                raise IndexError(f"there is no key {k} among {len(self._keys)} keys.")
+        if indices_tensor is not None:
+            repeated: list[int] = indices_tensor.long().tolist()
+            if repeated != list(indices):
+                raise ValueError(f"indices_tensor holds {repeated}, but indices is {indices}.")
+        bounds = self.offset_per_key()
+        weights = self._weights
+        content = JaggedTensor(
+            ops.take_runs(self._values, bounds, indices),
+            None if weights is None else ops.take_runs(weights, bounds, indices),
+            ops.take_runs(self.lengths(), self.lengths_offset_per_key(), indices),
+        )
+        return self._with_keys(indices, content)
+
+    def flatten_lengths(self) -> "KeyedJaggedTensor":
+        """The same batch: lengths are flattened on the way in."""
+        return self._with_content(self._flat())
+
+    def to(
+        self, device: torch.device, non_blocking: bool = False, dtype: torch.dtype | None = None
+    ) -> "KeyedJaggedTensor":
+        """Move to a device. `dtype` applies to the weights."""
+        moved = self._with_content(self._flat().to(device, non_blocking))
+        moved._move_inverse_indices(device, non_blocking)
+        if dtype is not None and self._weights is not None:
+            moved._weights = moved.weights().to(dtype)
+        return moved
+
+    def pin_memory(self) -> "KeyedJaggedTensor":
+        pinned = self._with_content(self._flat().pin_memory())
+        inverse = self._inverse_indices
+        if inverse is not None:
+            pinned._inverse_indices = (inverse[0], inverse[1].pin_memory())
+        return pinned
+
+    def copy_(self, kjt: "KeyedJaggedTensor", non_blocking: bool = False) -> "KeyedJaggedTensor":
+        """Overwrite this batch with one whose tensors have the same shapes."""
+        self._lengths = self._flat().copy_(kjt._flat(), non_blocking).lengths()
+        self._offsets = None
+        self._keys = list(kjt._keys)
+        self._index_per_key = None
+        self._stride = kjt._stride
+        self._stride_per_key_per_rank = kjt._stride_per_key_per_rank
+        self._inverse_indices = kjt._inverse_indices
+        self._move_inverse_indices(self.device(), non_blocking)
+        return self.unsync()
+
+    def size_in_bytes(self) -> int:
+        return ops.count_bytes(self._tensors())
+
+    def clear_storage(self) -> int:
+        """Let go of the tensors, leaving an empty batch. Returns their size in bytes."""
+        size = self.size_in_bytes()
+        nothing = JaggedTensor.empty_like(self._flat())
+        self._values = nothing.values()
+        self._weights = nothing.weights_or_none()
+        self._lengths = nothing.lengths()
+        self._offsets = None
+        self._stride = None
+        self._stride_per_key_per_rank = None
+        self._inverse_indices = None
+        self.unsync()
+        return size
+
+    @torch.jit.unused
+    def record_stream(self, stream: torch.cuda.Stream) -> None:
+        for tensor in self._tensors():
+            tensor.record_stream(stream)
+
+    def dist_labels(self) -> list[str]:
+        """The names of `dist_tensors()`."""
+        labels = ["lengths", "values"]
+        if self.variable_stride_per_key():
+            labels.append("strides")
+        if self._weights is not None:
+            labels.append("weights")
+        return labels
+
+    def dist_tensors(self) -> list[Tensor]:
+        """What an all-to-all of this batch has to send."""
+        tensors = [self.lengths(), self._values]
+        if self.variable_stride_per_key():
+            tensors.append(torch.tensor(self.stride_per_key(), device=self.device()))
+        if self._weights is not None:
+            tensors.append(self.weights())
+        return tensors
+
+    def dist_splits(self, key_splits: list[int]) -> list[list[int]]:
+        """How much of each of `dist_tensors()` goes to ranks that take key_splits[r] keys each."""
+        parts = self.split(key_splits)
+        values = [part._values.size(0) for part in parts]
+        sizes = {
+            "lengths": [part.lengths().numel() for part in parts],
+            "values": values,
+            "strides": key_splits,
+            "weights": values,
+        }
+        return [sizes[label] for label in self.dist_labels()]
+
+    @staticmethod
+    def dist_init(
+        keys: list[str],
+        tensors: list[Tensor],
+        variable_stride_per_key: bool,
+        num_workers: int,
+        recat: Tensor | None,
+        stride_per_rank: list[int] | None,
+        stagger: int = 1,
+    ) -> "KeyedJaggedTensor":
+        """Build a batch from the `dist_tensors()` that arrived from all ranks, rank after rank.
+
+        `recat` is the order that sorts them by key: of (rank, key) runs, or of single bags where
+        the ranks' batch sizes differ. It takes the ranks `stagger` at a time.
+        """
+        weighted = len(tensors) == (4 if variable_stride_per_key else 3)
+        content = JaggedTensor(tensors[1], tensors[-1] if weighted else None, tensors[0])
+        strides: list[list[int]] | None = None
+        if variable_stride_per_key:
+            runs = tensors[2]
+            per_rank = runs.view(stagger, num_workers // stagger, len(keys)).permute(2, 1, 0)
+            per_key: list[list[int]] = per_rank.reshape(len(keys), num_workers).long().tolist()
+            strides = per_key
+        else:
+            if stride_per_rank is None:
+                raise ValueError("stride_per_rank is needed unless each key has its own stride.")
+            equal = min(stride_per_rank) == max(stride_per_rank)
+            count = num_workers * len(keys) if equal else tensors[0].numel()
+            runs = tensors[0].new_full([count], stride_per_rank[0] if equal else 1)
+        if recat is not None and recat.numel() > 0:
+            content = content._take_rows(ops.run_positions(runs, recat))
+        return KeyedJaggedTensor(
+            keys,
+            content.values(),
+            content.weights_or_none(),
+            content.lengths(),
+            stride_per_key_per_rank=strides,
+        ).sync()
+
+    @torch.jit.unused
+    def __repr__(self) -> str:
+        if fault := self._fault():
+            return f"KeyedJaggedTensor(malformed: {fault})"
+        bags = self.lengths_offset_per_key()
+        lines = [
+            f"    {key!r}: {self._slice(bags, k, k + 1)._describe()},\n"
+            for k, key in enumerate(self._keys)
+        ]
+        return "KeyedJaggedTensor({\n" + "".join(lines) + "})"
+
+    def _fault(self) -> str:
+        """Why this batch is malformed; "" if it is not."""
+        lengths, strides, total = self.lengths(), self.stride_per_key(), self._values.size(0)
+        fault = strides_fault(self._keys, strides, lengths.numel())
+        if fault == "":
+            fault = lengths_fault(self._keys, strides, lengths, self._offsets, total)
+        return fault if fault != "" else weights_fault(self._keys, self._weights, total)
+
+    def _form(self) -> str:
+        """What batches must have in common to be joined."""
+        weights = "unweighted" if self._weights is None else "weighted"
+        ids = "float" if self._values.is_floating_point() else "integer"
+        size = f"batch size {self.stride()}"
+        if self.variable_stride_per_key():
+            expanded = "" if self._inverse_indices is None else f", inverse indices to {size}"
+            size = "a batch size for each key" + expanded
+        return f"{weights}, {ids} values, {size}"
+
+    def _flat(self) -> JaggedTensor:
+        return JaggedTensor(self._values, self._weights, self._lengths, self._offsets)
+
+    def _tensors(self) -> list[Tensor]:
+        tensors = self._flat()._tensors()
+        if self._inverse_indices is not None:
+            tensors.append(self.inverse_indices()[1])
+        return tensors
+
+    def _slice(self, bags: list[int], first_key: int, end_key: int) -> JaggedTensor:
+        bounds = self.offset_per_key()
+        start, end = bounds[first_key], bounds[end_key]
+        weights = self._weights
+        return JaggedTensor(
+            self._values[start:end],
+            None if weights is None else weights[start:end],
+            self.lengths()[bags[first_key] : bags[end_key]],
+        )
+
+    def _with_content(self, content: JaggedTensor) -> "KeyedJaggedTensor":
+        """The same batch in other tensors."""
+        same = self._with_keys(list(range(len(self._keys))), content)
+        same._offset_per_key = self._offset_per_key
+        return same
+
+    def _with_keys(self, positions: list[int], content: JaggedTensor) -> "KeyedJaggedTensor":
+        """A batch of some of the keys. Inverse indices go by key, so they carry over whole."""
+        chosen = KeyedJaggedTensor(
+            [self._keys[k] for k in positions],
+            content.values(),
+            content.weights_or_none(),
+            content.lengths_or_none(),
+            content.offsets_or_none(),
+            self.stride(),
+            inverse_indices=self._inverse_indices,
+        )
+        strides = self._stride_per_key_per_rank
+        if strides is not None:
+            chosen._stride_per_key_per_rank = [strides[k] for k in positions]
+        return chosen
+
+    def _move_inverse_indices(self, device: torch.device, non_blocking: bool) -> None:
+        inverse = self._inverse_indices
+        if inverse is not None:
+            self._inverse_indices = (inverse[0], inverse[1].to(device, non_blocking=non_blocking))

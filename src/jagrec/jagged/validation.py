@@ -1,0 +1,156 @@
+"""Check a batch against the tables that are about to read it."""
+
+import torch
+from torch import Tensor
+
+from jagrec.jagged import ops
+from jagrec.jagged.faults import first_true, is_integer, raise_fault, weights_fault
+from jagrec.jagged.jagged_tensor import JaggedTensor
+from jagrec.jagged.keyed_jagged_tensor import KeyedJaggedTensor
+
+# A feature, the table that it feeds, and that table's number of rows.
+Feed = tuple[str, str, int]
+
+
+def check_tensors(features: KeyedJaggedTensor, weighted: bool, device: torch.device) -> None:
+    """The checks that read no tensor's content."""
+    keys, values = features.keys(), features.values()
+    if not is_integer(values):
+        example = float(values.flatten()[0])
+        raise TypeError(
+            f"the ids of features {ops.list_keys(keys)} must be integers, not floats or booleans "
+            f"such as {example}. Pass an int64 or int32 tensor."
+        )
+    if values.dim() != 1:
+        raise ValueError(
+            f"the ids of features {ops.list_keys(keys)} have shape {list(values.shape)}. "
+            "Pass them as one flat tensor."
+        )
+    weights = features.weights_or_none() if weighted else None
+    if weighted:
+        if weights is None:
+            raise ValueError(
+                f"the collection is weighted, but the features {ops.list_keys(keys)} have no "
+                "weights. Pass weights, or build the collection with is_weighted=False."
+            )
+        raise_fault(weights_fault(keys, weights, values.numel()))
+        if weights.dim() != 1:
+            raise ValueError(
+                f"the weights of features {ops.list_keys(keys)} have shape "
+                f"{list(weights.shape)}. Pass them as one flat tensor."
+            )
+    for tensor in ops.present([values, features.lengths(), features.offsets_or_none(), weights]):
+        if tensor.device != device:
+            raise ValueError(
+                f"the features {ops.list_keys(keys)} are on {tensor.device}, but the tables are "
+                f"on {device}. Move the batch with .to()."
+            )
+
+
+def find_features(keys: list[str], feeds: list[Feed]) -> list[int]:
+    """The position in `keys` of each feed's feature."""
+    index = ops.index_keys(keys)
+    for feature, table, _ in feeds:
+        if feature not in index:
+            raise KeyError(
+                f"table '{table}' reads feature '{feature}', but the batch has only "
+                f"{ops.list_keys(keys)}. Add the key, with empty bags if it has no ids."
+            )
+    return [index[feature] for feature, _, _ in feeds]
+
+
+def checked_features(
+    features: KeyedJaggedTensor, feeds: list[Feed], weighted: bool, skip: bool, device: torch.device
+) -> tuple[list[JaggedTensor], list[int]]:
+    """Each feed's bags, with int64 ids that are all rows of its table.
+
+    An id out of range raises; with `skip` it leaves its bag, and is counted in the second result.
+    """
+    check_tensors(features, weighted, device)
+    positions = find_features(features.keys(), feeds)
+    # Counting anew runs every check, even on a batch that was changed in place.
+    counts = features.unsync().length_per_key()
+    ids = features.values().long().split(counts)
+    lengths = features.lengths().long().split(features.stride_per_key())
+    if weighted:
+        weights = features.weights().split(counts)
+        bags = [JaggedTensor(ids[k], weights[k], lengths[k]) for k in positions]
+    else:
+        bags = [JaggedTensor(ids[k], None, lengths[k]) for k in positions]
+
+    skipped = [0] * len(feeds)
+    extremes = _extremes([ids[k] for k in positions])
+    for i, (feature, table, rows) in enumerate(feeds):
+        if extremes[2 * i] < 0 or extremes[2 * i + 1] >= rows:
+            outside = (bags[i].values() < 0) | (bags[i].values() >= rows)
+            if not skip:
+                _raise_out_of_range(bags[i], first_true(outside), feature, table, rows)
+            bags[i] = _drop(bags[i], outside)
+            skipped[i] = int(outside.sum())
+    return bags, skipped
+
+
+def sample_bags(features: KeyedJaggedTensor, feeds: list[Feed]) -> list[Tensor]:
+    """For each feed, which of its bags each sample uses. Empty if sample i simply uses bag i."""
+    chosen: list[Tensor] = []
+    if not features.variable_stride_per_key() and features.inverse_indices_or_none() is None:
+        return chosen
+    all_strides = features.stride_per_key()
+    strides = [all_strides[k] for k in find_features(features.keys(), feeds)]
+    if features.inverse_indices_or_none() is None:
+        if min(strides) != max(strides):
+            raise ValueError(
+                f"the features {ops.list_keys([feed[0] for feed in feeds])} have batch sizes "
+                f"{strides}. Pass inverse_indices, to say which bag each sample uses."
+            )
+        return chosen
+    keys, indices = features.inverse_indices()
+    if not is_integer(indices) or indices.dim() != 2 or indices.size(0) != len(keys):
+        raise ValueError(
+            f"the inverse indices of {ops.list_keys(keys)} must be integers of shape "
+            f"[{len(keys)}, batch size]; their shape is {list(indices.shape)}."
+        )
+    index = ops.index_keys(keys)
+    for i, (feature, _, _) in enumerate(feeds):
+        if feature not in index:
+            raise KeyError(f"feature '{feature}' has no inverse indices.")
+        bags = indices[index[feature]].long()
+        outside = (bags < 0) | (bags >= strides[i])
+        if bool(outside.any()):
+            sample = first_true(outside)
+            raise IndexError(
+                f"feature '{feature}' has inverse index {int(bags[sample])} in sample {sample}, "
+                f"but only {strides[i]} bags."
+            )
+        chosen.append(bags)
+    return chosen
+
+
+def _extremes(groups: list[Tensor]) -> list[int]:
+    """The least and the greatest of each group, fetched from the device in one go."""
+    found: list[Tensor] = []
+    for ids in groups:
+        least, greatest = torch.aminmax(ids if ids.numel() > 0 else ids.new_zeros([1]))
+        found.extend([least, greatest])
+    extremes: list[int] = torch.stack(found).tolist()
+    return extremes
+
+
+def _raise_out_of_range(bags: JaggedTensor, at: int, feature: str, table: str, rows: int) -> None:
+    bad_id = int(bags.values()[at])
+    sample = first_true(bags.offsets()[1:] > at)
+    remedy = "Ids start at 0." if bad_id < 0 else "Raise num_embeddings, or map ids into range."
+    raise IndexError(
+        f"feature '{feature}' has id {bad_id} in sample {sample}, but table '{table}' has "
+        f"{rows} rows. {remedy}"
+    )
+
+
+def _drop(bags: JaggedTensor, unwanted: Tensor) -> JaggedTensor:
+    kept = ~unwanted
+    weights = bags.weights_or_none()
+    return JaggedTensor(
+        bags.values()[kept],
+        None if weights is None else weights[kept],
+        offsets=ops.offsets_from_lengths(kept.long())[bags.offsets()],
+    )

@@ -1,0 +1,49 @@
+"""Route, look up and update, behind one interface with a back end for each kind of device."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+import torch
+
+from jagrec.errors import PerformanceWarning, suggest
+from jagrec.kernels.interface import Backend, Table
+from jagrec.kernels.reference import ReferenceBackend
+
+BackendName = Literal["auto", "numba", "reference"]
+
+
+def bind_backend(name: BackendName, tables: Sequence[Table]) -> Backend:
+    """The named back end, over these tables. "auto" warns if it has to take the slow one."""
+    if name not in get_args(BackendName):
+        raise ValueError(f"there is no backend '{name}'. {suggest(name, get_args(BackendName))}")
+    if name == "reference":
+        return ReferenceBackend(tables)
+    obstacle = _obstacle_to_numba(tables)
+    if obstacle is None:
+        from jagrec.kernels.cpu import NumbaBackend
+
+        return NumbaBackend(tables)
+    if name == "numba":
+        raise ValueError(f"the Numba kernels cannot run: {obstacle}. Pass backend='reference'.")
+    warnings.warn(
+        f"using the slower reference back end, since {obstacle}. Pass backend='reference' to "
+        "silence this.",
+        PerformanceWarning,
+        stacklevel=2,
+    )
+    return ReferenceBackend(tables)
+
+
+def _obstacle_to_numba(tables: Sequence[Table]) -> str | None:
+    if (device := tables[0].weight.device).type != "cpu":
+        return f"the tables are on {device}"
+    dtypes = {table.weight.dtype for table in tables}
+    if torch.float64 in dtypes:
+        return "a table is float64"
+    if torch.float16 in dtypes:
+        from jagrec.kernels.cpu.compiler import converts_float16
+
+        if not converts_float16():
+            return "this CPU has no float16 instructions"
+    return None

@@ -1,0 +1,192 @@
+"""Bind tables to the Numba kernels, and launch them."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jagrec.jagged import KeyedJaggedTensor
+from jagrec.jagged.faults import is_integer
+from jagrec.jagged.validation import check_tensors
+from jagrec.kernels.cpu import lookup, route as routing, update
+from jagrec.kernels.cpu.records import RECORDS, TableRecord
+from jagrec.kernels.cpu.threads import count_workers
+from jagrec.kernels.interface import KEY, Layout, Route, Rule, Table
+from jagrec.kernels.memory import Recycler
+from jagrec.kernels.reference import ReferenceBackend
+
+_CPU = torch.device("cpu")
+_NAMES = {
+    torch.int32: "int32",
+    torch.int64: "int64",
+    torch.float32: "float32",
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+}
+_NOTHING = torch.empty(0, device=_CPU)
+_BYTES_PER_ID = 32  # What handling an id costs beside its row, as bytes moved.
+_TASKS_PER_WORKER = 4  # So that one that is done can help the others.
+
+
+class NumbaBackend:
+    name = "numba"
+
+    def __init__(self, tables: Sequence[Table], recycler: Recycler | None = None) -> None:
+        self._tables = tables  # Also keeps alive the memory that the records point to.
+        records = [_record(table) for table in tables]
+        self._records = torch.tensor(records, dtype=torch.int64, device=_CPU)
+        self._pool_cost = sum(record.pool_cost for record in records) // len(records)
+        self._update_cost = sum(record.update_cost for record in records) // len(records)
+        self._compiled: set[str] = set()
+        self._recycler = recycler or Recycler()
+        self._rules: tuple[Sequence[Rule], Tensor] = ((), _NOTHING)
+        self._scratch = (_NOTHING,) * 3
+
+    def over(self, tables: Sequence[Table]) -> "NumbaBackend":
+        return NumbaBackend(tables, self._recycler)
+
+    def route(
+        self, features: KeyedJaggedTensor, layout: Layout, weighted: bool, skip: bool
+    ) -> tuple[Route, Sequence[int]]:
+        check_tensors(features, weighted, _CPU)
+        route = self._route_good_batch(features, layout, weighted)
+        if route is None:
+            # The reference puts the fault into words, or skips the ids that are out of range.
+            return ReferenceBackend(self._tables).route(features, layout, weighted, skip)
+        return route, ()
+
+    def look_up(self, route: Route) -> Tensor:
+        self._compile("pool_kernel", lookup.pool_kernel)
+        output = self._recycler.empty(route.shape, np.float32)
+        self._run_bags(route, _or_nothing(route.weights), output.view(-1), backward=False)
+        return output
+
+    def weight_gradients(self, route: Route, gradients: Tensor) -> Tensor:
+        self._compile("dot_kernel", lookup.dot_kernel)
+        per_id = gradients.new_empty(len(route.rows))
+        self._run_bags(route, per_id, gradients, backward=True)
+        return per_id
+
+    def update(self, route: Route, gradients: Tensor, rules: Sequence[Rule], steps: Tensor) -> None:
+        self._compile("update_kernel", None)
+        if rules != self._rules[0]:
+            self._rules = (rules, torch.tensor(rules, dtype=torch.float64, device=_CPU))
+        ids = route.rows.shape[0]
+        workers = count_workers(ids * self._update_cost)
+        spare = len(self._tables) // (2 * workers) if workers > 1 else 1
+        update.update_driver().complete(
+            workers * max(1, min(_TASKS_PER_WORKER, spare)),
+            workers,
+            self._records,
+            self._rules[1],
+            steps,
+            route.lookups,
+            route.rows,
+            route.offsets,
+            _or_nothing(route.weights),
+            gradients,
+            *self._scratch_for(workers * (ids + 2)),
+        )
+
+    def _route_good_batch(
+        self, features: KeyedJaggedTensor, layout: Layout, weighted: bool
+    ) -> Route | None:
+        lengths, given_offsets = features.lengths(), features.offsets_or_none()
+        if not is_integer(lengths):
+            return None
+        ids, lengths = _as_index(features.values()), _as_index(lengths)
+        if given_offsets is None:
+            given_offsets = _NOTHING
+        elif is_integer(given_offsets) and given_offsets.shape[0] == lengths.shape[0] + 1:
+            given_offsets = _as_index(given_offsets)
+            if given_offsets.dtype != lengths.dtype:
+                lengths, given_offsets = lengths.long(), given_offsets.long()
+        else:
+            return None
+
+        id_count, length_type = ids.shape[0], _NAMES[lengths.dtype]
+        key_ids = torch.empty_like(layout.key_bags)
+        measure = routing.measuring_driver(length_type)
+        if not measure.run(1, 1, lengths, given_offsets, id_count, layout.key_bags, key_ids):
+            return None
+        offsets = self._recycler.empty((layout.bags + 1,), np.int64)
+        rows = self._recycler.empty((id_count * layout.most_readers,), np.int64)
+        workers = count_workers(8 * (id_count + layout.bags))
+        copy = routing.copying_driver(length_type, _NAMES[ids.dtype])
+        batch = (lengths, ids, layout.key_bags, key_ids)
+        if not copy.run(workers, workers, self._records, layout.lookups, *batch, offsets, rows):
+            return None
+        weights = None
+        if weighted:
+            by_key = features.weights().float().split(key_ids.diff().tolist())
+            weights = torch.cat([by_key[key] for key in layout.lookups[:, KEY].tolist()])
+        return Route(layout.lookups, rows[: int(offsets[-1])], offsets, weights, layout.shape)
+
+    def _run_bags(self, route: Route, per_id: Tensor, vectors: Tensor, backward: bool) -> None:
+        workers = count_workers((route.rows.shape[0] + route.offsets.shape[0]) * self._pool_cost)
+        lookup.bag_driver().complete(
+            workers * _TASKS_PER_WORKER if workers > 1 else 1,
+            workers,
+            self._records,
+            route.lookups,
+            route.rows,
+            route.offsets,
+            per_id,
+            vectors,
+            backward,
+        )
+
+    def _compile(self, field: str, kernel_for: Callable[[int, str], int] | None) -> None:
+        if field in self._compiled:
+            return
+        addresses = []
+        for table in self._tables:
+            shape = (table.weight.size(1), _NAMES[table.weight.dtype])
+            if kernel_for is not None:
+                addresses.append(kernel_for(*shape))
+            else:
+                addresses.append(update.update_kernel(*shape, table.formula) if table.formula else 0)
+        self._records.numpy()[:, TableRecord._fields.index(field)] = addresses
+        self._compiled.add(field)
+
+    def _scratch_for(self, uses: int) -> tuple[Tensor, ...]:
+        if not uses <= self._scratch[0].shape[0] <= 8 * uses:
+            room = uses + uses // 4
+            self._scratch = (
+                torch.empty(room, RECORDS["Use"].itemsize, dtype=torch.uint8, device=_CPU),
+                torch.empty(room, dtype=torch.int32, device=_CPU),
+                torch.empty(room * update.SLOTS_PER_USE, dtype=torch.int32, device=_CPU),
+            )
+        return self._scratch
+
+
+def _record(table: Table) -> TableRecord:
+    rows, dim = table.weight.shape
+    state0, state1, state2 = [*(tensor.data_ptr() for tensor in table.state), 0, 0, 0][:3]
+    row_bytes = table.weight.nbytes // rows
+    state_bytes = sum(tensor.nbytes for tensor in table.state) // rows
+    return TableRecord(
+        weight=table.weight.data_ptr(),
+        state0=state0,
+        state1=state1,
+        state2=state2,
+        rows=rows,
+        dim=dim,
+        mean=table.mean,
+        rule=table.rule,
+        key=table.key,
+        pool_kernel=0,
+        dot_kernel=0,
+        update_kernel=0,
+        pool_cost=row_bytes + _BYTES_PER_ID,
+        update_cost=2 * (row_bytes + state_bytes + _BYTES_PER_ID) if table.formula else 0,
+    )
+
+
+def _as_index(tensor: Tensor) -> Tensor:
+    return (tensor if tensor.dtype in (torch.int32, torch.int64) else tensor.long()).contiguous()
+
+
+def _or_nothing(tensor: Tensor | None) -> Tensor:
+    return _NOTHING if tensor is None else tensor

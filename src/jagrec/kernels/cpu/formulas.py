@@ -1,0 +1,157 @@
+"""The update formulas, for one row: reference/formulas.py, on vectors.
+
+Each takes the row's weights and gradient, updates its state, and returns its new weights.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.extending import overload
+
+from jagrec.kernels.cpu.compiler import inlined
+from jagrec.kernels.cpu.spans import Record, Span
+from jagrec.kernels.cpu.vectors import Vector, load, maximum, sqrt, store, total
+from jagrec.kernels.interface import Formula
+
+State = tuple[Span, Span, Span]
+
+
+class Factors(NamedTuple):
+    """A rule at one step, worked out in float64 and rounded once."""
+
+    lr: Any
+    sign: Any
+    l2: Any
+    decay: Any
+    keep: Any  # of the weights, after decoupled decay
+    beta1: Any
+    beta2: Any
+    gain1: Any  # how much of the gradient enters the first moment
+    gain2: Any
+    unbias1: Any
+    unbias2: Any  # of the second moment's root
+    eps: Any
+    nesterov: Any
+
+
+@inlined
+def factors_at(rule: Record, step: int, is_adam: bool) -> Factors:
+    lr = rule.lr / (1 + (step - 1) * rule.lr_decay)
+    gain1, unbias1, unbias2 = (1 if step == 1 else 1 - rule.dampening), 1.0, 1.0
+    if is_adam:
+        gain1 = 1 - rule.beta1
+        unbias1 = 1 / (1 - rule.beta1 ** float(step))
+        unbias2 = 1 / math.sqrt(1 - rule.beta2 ** float(step))
+    return Factors(
+        np.float32(lr),
+        np.float32(rule.sign),
+        np.float32(rule.l2),
+        np.float32(rule.decay),
+        np.float32(1 - lr * rule.decay),
+        np.float32(rule.beta1),
+        np.float32(rule.beta2),
+        np.float32(gain1),
+        np.float32(1 - rule.beta2),
+        np.float32(unbias1),
+        np.float32(unbias2),
+        np.float32(rule.eps),
+        rule.nesterov != 0,
+    )
+
+
+def _sgd(formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors) -> Any:
+    return w - f.lr * g
+
+
+def _momentum(
+    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors
+) -> Any:
+    velocity = f.beta1 * load(state[0], row * dim, dim) + f.gain1 * g
+    store(state[0], row * dim, velocity)
+    return w - f.lr * (g + f.beta1 * velocity if f.nesterov else velocity)
+
+
+def _adagrad(
+    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors
+) -> Any:
+    squares = load(state[0], row * dim, dim) + g * g
+    store(state[0], row * dim, squares)
+    return w - f.lr * g / (sqrt(squares) + f.eps)
+
+
+def _rowwise_adagrad(
+    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors
+) -> Any:
+    squares = state[0][row] + total(g * g) / np.float32(dim)
+    state[0][row] = squares
+    return f.keep * w - f.lr / (math.sqrt(squares) + f.eps) * g
+
+
+@inlined
+def _average(span: Span, row: int, dim: int, beta: float, news: Vector) -> Vector:
+    moment = beta * load(span, row * dim, dim) + news
+    store(span, row * dim, moment)
+    return moment
+
+
+@inlined
+def _adam_direction(first: Vector, second: Vector, f: Factors) -> Vector:
+    return f.unbias1 * first / (f.unbias2 * sqrt(second) + f.eps)
+
+
+def _adam(formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors) -> Any:
+    first = _average(state[0], row, dim, f.beta1, f.gain1 * g)
+    second = _average(state[1], row, dim, f.beta2, f.gain2 * g * g)
+    return f.keep * w - f.lr * _adam_direction(first, second, f)
+
+
+def _amsgrad(
+    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors
+) -> Any:
+    first = _average(state[0], row, dim, f.beta1, f.gain1 * g)
+    second = _average(state[1], row, dim, f.beta2, f.gain2 * g * g)
+    largest = maximum(load(state[2], row * dim, dim), second)
+    store(state[2], row * dim, largest)
+    return f.keep * w - f.lr * _adam_direction(first, largest, f)
+
+
+def _partial_rowwise_adam(
+    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors
+) -> Any:
+    first = _average(state[0], row, dim, f.beta1, f.gain1 * g)
+    second = f.beta2 * state[1][row] + f.gain2 * total(g * g) / np.float32(dim)
+    state[1][row] = second
+    return f.keep * w - f.lr * f.unbias1 / (f.unbias2 * math.sqrt(second) + f.eps) * first
+
+
+def _lamb(formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors) -> Any:
+    first = _average(state[0], row, dim, f.beta1, f.gain1 * g)
+    second = _average(state[1], row, dim, f.beta2, f.gain2 * g * g)
+    direction = _adam_direction(first, second, f) + f.decay * w
+    size, pace = math.sqrt(total(w * w)), math.sqrt(total(direction * direction))
+    return w - (f.lr * size / pace if size > 0 and pace > 0 else f.lr) * direction
+
+
+_FORMULAS = {
+    Formula.SGD: _sgd,
+    Formula.MOMENTUM: _momentum,
+    Formula.ADAGRAD: _adagrad,
+    Formula.ROWWISE_ADAGRAD: _rowwise_adagrad,
+    Formula.ADAM: _adam,
+    Formula.AMSGRAD: _amsgrad,
+    Formula.PARTIAL_ROWWISE_ADAM: _partial_rowwise_adam,
+    Formula.LAMB: _lamb,
+}
+
+
+def apply_formula(
+    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors
+) -> Any:
+    """In a kernel, the function for the constant `formula` takes the place of this call."""
+    raise TypeError("only a kernel can call apply_formula.")
+
+
+@overload(apply_formula, inline="always", prefer_literal=True, strict=False)
+def _choose_formula(formula: Any, *_: Any) -> Any:
+    return _FORMULAS[Formula(formula.literal_value)]

@@ -1,0 +1,34 @@
+"""The records that kernels read. On the Python side each is a row of a 64-bit tensor."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jagrec.kernels.interface import Lookup, Rule
+
+
+class TableRecord(NamedTuple):
+    weight: int  # addresses of the weights, then of the state in the order of STATE_SLOTS
+    state0: int
+    state1: int
+    state2: int
+    rows: int
+    dim: int
+    mean: int
+    rule: int
+    key: int
+    pool_kernel: int  # addresses of row kernels, 0 until they are needed
+    dot_kernel: int
+    update_kernel: int
+    pool_cost: int  # about the bytes that one id moves
+    update_cost: int  # 0 if the table is frozen
+
+
+_DTYPES = {
+    "Table": [(name, np.int64) for name in TableRecord._fields],
+    "Lookup": [(name, np.int64) for name in Lookup._fields],
+    "Rule": [(name, np.float64) for name in Rule._fields],
+    # One occurrence of a row: where its gradient is, and the row's next occurrence, or 0.
+    "Use": [("row", np.int64), ("position", np.int64), ("scale", np.float32), ("next", np.int32)],
+}
+RECORDS = {name: np.dtype(fields, align=True) for name, fields in _DTYPES.items()}

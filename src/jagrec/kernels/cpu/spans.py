@@ -1,0 +1,144 @@
+"""Span: a pointer and a length, indexed like an array.
+
+Numba's arrays would do, but they count references, wrap negative indices, and take several times
+as long to compile. Under NUMBA_BOUNDSCHECK=1 every access to a span is checked.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, infer_global, signature
+from numba.extending import intrinsic, lower_builtin, models, register_model
+
+from jagrec.kernels.cpu.records import RECORDS
+
+# What kernels annotate with. Numba, not the type checker, knows these types.
+Span: TypeAlias = Any
+Record: TypeAlias = Any
+
+I32, I64 = ir.IntType(32), ir.IntType(64)
+
+
+class SpanType(types.Type):
+    def __init__(self, element: str) -> None:
+        self.element = element
+        # Half floats are held as their bits; only vectors.py converts them.
+        self.item = types.uint16 if element in ("float16", "bfloat16") else type_named(element)
+        super().__init__(f"{element}[]")
+
+
+@register_model(SpanType)
+class _SpanModel(models.StructModel):
+    def __init__(self, manager: Any, span: SpanType) -> None:
+        super().__init__(manager, span, [("data", types.voidptr), ("length", types.int64)])
+
+
+def type_named(name: str) -> Any:
+    """A scalar ("int64"), a record ("Table"), or a span of either ("Table[]")."""
+    if name.endswith("[]"):
+        return SpanType(name[:-2])
+    return numba.from_dtype(RECORDS[name]) if name in RECORDS else getattr(types, name)
+
+
+def make_span(context: Any, builder: Any, span: SpanType, address: Any, length: Any) -> Any:
+    value = cgutils.create_struct_proxy(span)(context, builder)
+    value.data = builder.inttoptr(address, cgutils.voidptr_t)
+    value.length = length
+    return value._getvalue()
+
+
+def pointer_into(context: Any, builder: Any, kind: SpanType, span: Any, index: Any, count: int) -> Any:
+    """The address of span[index], from which `count` items are about to be accessed."""
+    if context.enable_boundscheck and count:
+        length = builder.extract_value(span, 1)
+        cgutils.do_boundscheck(context, builder, index, length)
+        cgutils.do_boundscheck(context, builder, builder.add(index, I64(count - 1)), length)
+    item = context.get_data_type(kind.item)
+    return builder.gep(builder.bitcast(builder.extract_value(span, 0), item.as_pointer()), [index])
+
+
+def overload_operator(function: Callable[..., Any], typer: Callable[..., Any]) -> None:
+    """Give `function` the signature that `typer` returns for the types of a call, if any.
+
+    Unlike numba.extending.overload, this compiles no function of its own for each use.
+    """
+
+    @infer_global(function)
+    class Template(AbstractTemplate):
+        def generic(self, arguments: tuple[Any, ...], keywords: Any) -> Any:
+            return typer(*arguments)
+
+
+def _is_indexing(span: Any, index: Any) -> bool:
+    return isinstance(span, SpanType) and isinstance(index, types.Integer)
+
+
+overload_operator(len, lambda s: signature(types.int64, s) if isinstance(s, SpanType) else None)
+overload_operator(
+    operator.getitem, lambda s, i: signature(s.item, s, types.int64) if _is_indexing(s, i) else None
+)
+overload_operator(
+    operator.setitem,
+    lambda s, i, _: signature(types.none, s, types.int64, s.item) if _is_indexing(s, i) else None,
+)
+
+
+@lower_builtin(len, SpanType)
+def _length(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+    return builder.extract_value(args[0], 1)
+
+
+@lower_builtin(operator.getitem, SpanType, types.Integer)
+def _get(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+    pointer = pointer_into(context, builder, sig.args[0], args[0], args[1], 1)
+    return context.unpack_value(builder, sig.return_type, pointer)
+
+
+@lower_builtin(operator.setitem, SpanType, types.Integer, types.Any)
+def _set(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+    pointer = pointer_into(context, builder, sig.args[0], args[0], args[1], 1)
+    context.pack_value(builder, sig.args[2], args[2], pointer)
+    return context.get_dummy_value()
+
+
+@intrinsic(prefer_literal=True)
+def span_at(_: Any, address: Any, length: Any, element: Any) -> Any:
+    """The span of `length` items at `address`. `element` is a constant such as "float32"."""
+    span = SpanType(element.literal_value)
+
+    def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        return make_span(context, builder, span, args[0], args[1])
+
+    return span(types.int64, types.int64, element), generate
+
+
+@intrinsic
+def part(_: Any, span: Any, start: Any, stop: Any) -> Any:
+    """span[start:stop]."""
+
+    def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        whole, first, end = args
+        if context.enable_boundscheck:
+            limit = builder.add(builder.extract_value(whole, 1), I64(1))
+            cgutils.do_boundscheck(context, builder, end, limit)
+            cgutils.do_boundscheck(context, builder, first, builder.add(end, I64(1)))
+        address = builder.ptrtoint(pointer_into(context, builder, span, whole, first, 0), I64)
+        return make_span(context, builder, span, address, builder.sub(end, first))
+
+    return span(span, types.int64, types.int64), generate
+
+
+@intrinsic
+def fetch_and_add(_: Any, span: Any, index: Any) -> Any:
+    """Atomically add 1 to span[index], and return what it was."""
+
+    def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        pointer = pointer_into(context, builder, span, args[0], args[1], 1)
+        return builder.atomic_rmw("add", pointer, I64(1), "monotonic")
+
+    return types.int64(span, types.int64), generate

@@ -1,0 +1,151 @@
+"""Run a driver's tasks on PyTorch's own threads.
+
+A second pool would compete with PyTorch's for the cores, ignore torch.set_num_threads, and bring
+its own trouble with Python threads and fork. So Numba's is never started.
+"""
+
+import ctypes
+import functools
+import os
+import warnings
+from array import array
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from numba import types
+from numba.extending import intrinsic
+from torch import Tensor
+
+from jagrec.errors import PerformanceWarning
+from jagrec.kernels.cpu.compiler import call_address, compile_kernel
+from jagrec.kernels.cpu.spans import (
+    I64,
+    SpanType,
+    fetch_and_add,
+    make_span,
+    part,
+    pointer_into,
+    span_at,
+    type_named,
+)
+
+# Waking a thread costs about as much as moving this many bytes.
+BYTES_PER_WORKER = 1 << 18
+
+# A job is int64 words: this header, the driver's arguments, and a counter for each worker.
+_DRIVER, _TASKS, _WORKERS, _WORDS, _FAILED, _HEADER = range(6)
+_COUNTER_WORDS = 8  # A cache line each.
+
+_Worker = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+_forked = False
+
+
+class Driver:
+    """A kernel `function(task, tasks, worker, *arguments)` that runs once for each task."""
+
+    def __init__(self, function: Callable[..., bool], parameters: str) -> None:
+        self._address = compile_kernel(function, f"int64 int64 int64 {parameters}")
+        self._worker_address = _compile_worker(parameters)
+        self._worker = _Worker(self._worker_address)
+
+    def run(self, tasks: int, workers: int, *arguments: Tensor | int) -> bool:
+        """Whether all tasks succeeded. Contiguous tensors become spans over their first axis."""
+        words = [self._address, tasks, workers, 0, 0]
+        for argument in arguments:
+            if isinstance(argument, int):
+                words.append(argument)
+            else:
+                words += (argument.data_ptr(), argument.shape[0])
+        words[_WORDS] = len(words)
+        job = array("q", words)
+        job.frombytes(bytes(8 * _COUNTER_WORDS * workers))
+        address = job.buffer_info()[0]
+        if workers == 1:
+            self._worker(0, 1, address)
+        elif _parallel_for()(0, workers, 1, self._worker_address, address) != 0:
+            raise RuntimeError("PyTorch could not start its threads.")
+        return not job[_FAILED]
+
+    def complete(self, tasks: int, workers: int, *arguments: Tensor | int) -> None:
+        """`run`, for a driver that has no reason to fail."""
+        if not self.run(tasks, workers, *arguments):
+            raise RuntimeError("a jagrec kernel failed on a checked batch. This is a bug.")
+
+
+def count_workers(work_bytes: int) -> int:
+    """How many threads work of this size is worth."""
+    workers = max(1, min(torch.get_num_threads(), work_bytes // BYTES_PER_WORKER))
+    if workers > 1 and _forked:
+        warnings.warn(
+            "the kernels use one thread in this process, since OpenMP's threads do not survive "
+            "fork. Start processes with 'spawn', or call torch.set_num_threads(1).",
+            PerformanceWarning,
+            stacklevel=1,
+        )
+        return 1
+    return workers
+
+
+@functools.cache
+def _parallel_for() -> Any:
+    """torch_parallel_for, from the stable C interface that PyTorch has had since 2.10."""
+    candidates = (Path(torch.__file__).parent / "lib").glob("*torch_cpu.*")
+    libraries = [path for path in candidates if path.suffix in (".so", ".dylib", ".dll")]
+    function = ctypes.CDLL(str(libraries[0]) if libraries else torch._C.__file__).torch_parallel_for
+    function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
+    function.restype = ctypes.c_int32
+    return function
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+@functools.cache
+def _compile_worker(parameters: str) -> int:
+    def work(worker: int, _end: int, address: int) -> bool:
+        header = span_at(address, _HEADER, "int64")
+        tasks, workers, words = header[_TASKS], header[_WORKERS], header[_WORDS]
+        job = span_at(address, words + workers * _COUNTER_WORDS, "int64")
+        arguments = part(job, _HEADER, words)
+        # Each worker starts on its own run of tasks, whose rows its cache holds from the last
+        # call, and then helps the others.
+        for turn in range(workers):
+            owner = (worker + turn) % workers
+            first, end = tasks * owner // workers, tasks * (owner + 1) // workers
+            while True:
+                task = first + fetch_and_add(job, words + owner * _COUNTER_WORDS)
+                if task >= end:
+                    break
+                if not _call_driver(job[_DRIVER], (task, tasks, worker), arguments, parameters):
+                    job[_FAILED] = 1
+        return True
+
+    return compile_kernel(work, "int64 int64 int64")
+
+
+@intrinsic(prefer_literal=True)
+def _call_driver(_: Any, address: Any, numbers: Any, words: Any, parameters: Any) -> Any:
+    def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        positions = iter(range(2 * len(parameters.literal_value)))
+
+        def next_word() -> Any:
+            position = I64(next(positions))
+            return builder.load(pointer_into(context, builder, words, args[2], position, 1))
+
+        values = [builder.extract_value(args[1], i) for i in range(len(numbers))]
+        for kind in map(type_named, parameters.literal_value.split()):
+            value = next_word()
+            if isinstance(kind, SpanType):
+                value = make_span(context, builder, kind, value, next_word())
+            values.append(value)
+        return call_address(builder, args[0], values)
+
+    return types.boolean(types.int64, numbers, words, parameters), generate

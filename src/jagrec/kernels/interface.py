@@ -1,0 +1,135 @@
+"""The plain data that passes between the engine and a back end."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from jagrec.jagged import KeyedJaggedTensor
+from jagrec.jagged.validation import Feed
+
+
+class Formula(enum.Enum):
+    """How a row is updated. Each has its own state; see docs/optimizers.md."""
+
+    SGD = "sgd"
+    MOMENTUM = "momentum"
+    ADAGRAD = "adagrad"
+    ROWWISE_ADAGRAD = "rowwise_adagrad"
+    ADAM = "adam"
+    AMSGRAD = "amsgrad"
+    PARTIAL_ROWWISE_ADAM = "partial_rowwise_adam"
+    LAMB = "lamb"
+
+
+class Slot(NamedTuple):
+    """One tensor of optimizer state: [rows] if `per_row`, else the table's shape."""
+
+    name: str
+    per_row: bool = False
+
+
+_MOMENTS = (Slot("exp_avg"), Slot("exp_avg_sq"))
+STATE_SLOTS: dict[Formula, tuple[Slot, ...]] = {
+    Formula.SGD: (),
+    Formula.MOMENTUM: (Slot("momentum_buffer"),),
+    Formula.ADAGRAD: (Slot("sum"),),
+    Formula.ROWWISE_ADAGRAD: (Slot("sum", per_row=True),),
+    Formula.ADAM: _MOMENTS,
+    Formula.AMSGRAD: (*_MOMENTS, Slot("max_exp_avg_sq")),
+    Formula.PARTIAL_ROWWISE_ADAM: (Slot("exp_avg"), Slot("exp_avg_sq", per_row=True)),
+    Formula.LAMB: _MOMENTS,
+}
+
+
+class Rule(NamedTuple):
+    """The numbers that a formula takes."""
+
+    lr: float
+    lr_decay: float
+    sign: float  # -1 to maximize
+    l2: float  # weight decay that joins the gradient
+    decay: float  # weight decay that does not
+    beta1: float  # also SGD's momentum
+    beta2: float
+    dampening: float
+    nesterov: float  # 0 or 1
+    eps: float
+
+
+class Table(NamedTuple):
+    """A table as the kernels see it. All its tensors are contiguous and on one device."""
+
+    weight: Tensor
+    mean: bool  # pool by mean, not by sum
+    formula: Formula | None  # None if the table is frozen
+    state: tuple[Tensor, ...]  # as STATE_SLOTS lists them
+    rule: int  # which of an update's rules applies
+    key: int  # seeds stochastic rounding
+
+
+class Lookup(NamedTuple):
+    """The bags of one feature in one table. Bag i's vector starts at start + i * stride."""
+
+    table: int
+    key: int  # the feature's position in the batch
+    first_bag: int
+    bags: int
+    start: int
+    stride: int
+
+
+TABLE, KEY, FIRST_BAG, BAGS, START, STRIDE = range(len(Lookup._fields))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each lookup reads and writes. Batches with equal keys and batch sizes share one."""
+
+    feeds: list[Feed]
+    lookups: Tensor  # a Lookup for each feed, ordered by table; int64, on the CPU
+    key_bags: Tensor  # where each key's bags start in the batch, and where the last ends
+    bags: int  # of all lookups together
+    most_readers: int  # the most lookups that read one key
+    shape: tuple[int, ...]  # of the output
+
+
+class Route(NamedTuple):
+    """A checked batch, as rows of tables. It owns its rows and offsets, so they stay checked."""
+
+    lookups: Tensor
+    rows: Tensor  # int64, lookup after lookup
+    offsets: Tensor  # int64: bag b has rows[offsets[b]:offsets[b + 1]]
+    weights: Tensor | None  # one for each of `rows`, in the vectors' dtype
+    shape: tuple[int, ...]
+
+
+class Backend(Protocol):
+    """Kernels bound to a list of tables. `vectors` and `gradients` are flat, as lookups say."""
+
+    name: str
+
+    def route(
+        self, features: KeyedJaggedTensor, layout: Layout, weighted: bool, skip: bool
+    ) -> tuple[Route, Sequence[int]]:
+        """Check and copy a batch. Also returns how many ids each lookup skipped, if any did."""
+
+    def look_up(self, route: Route) -> Tensor:
+        """The pooled vectors, in the route's shape."""
+
+    def weight_gradients(self, route: Route, gradients: Tensor) -> Tensor:
+        """The gradient of each id's weight."""
+
+    def update(self, route: Route, gradients: Tensor, rules: Sequence[Rule], steps: Tensor) -> None:
+        """Sum each row's gradients, and update it once. steps[t] counts table t's, from 1."""
+
+    def over(self, tables: Sequence[Table]) -> "Backend":
+        """The same back end over other tables."""
+
+
+def vector_dtype(weight: Tensor) -> torch.dtype:
+    """The dtype of a table's outputs, gradients and optimizer state."""
+    return torch.promote_types(weight.dtype, torch.float32)

@@ -1,0 +1,100 @@
+"""Host memory for tables and outputs: aligned, on huge pages, and reused."""
+
+import contextlib
+import math
+import mmap
+import sys
+import weakref
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
+# Below this, malloc serves a request from memory that it already has.
+_WORTH_RECYCLING = 128 << 10
+_MOST_SPARE_BLOCKS = 4
+
+
+def allocate(shapes: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[Tensor]:
+    """Zeroed CPU tensors in one mapping, so that small tables share huge pages.
+
+    Each has a storage of its own, and so can be saved or moved without the others.
+    """
+    sizes = [_round_up(math.prod(shape) * dtype.itemsize, _CACHE_LINE) for shape, dtype in shapes]
+    block = _map_block(sum(sizes))
+    tensors, start = [], 0
+    for (shape, dtype), size in zip(shapes, sizes, strict=True):
+        flat = torch.frombuffer(block[start:].data, dtype=dtype, count=math.prod(shape))
+        tensors.append(flat.view(shape).detach())
+        start += size
+    return tensors
+
+
+class Recycler:
+    """Hands out uninitialised tensors, and takes their memory back when nothing refers to it.
+
+    Large fresh tensors come from the operating system, and faulting their pages in can take as
+    long as a lookup that fills them.
+    """
+
+    def __init__(self) -> None:
+        self._spare: deque[np.ndarray] = deque(maxlen=_MOST_SPARE_BLOCKS)
+        self._lent: dict[int, tuple[weakref.ref[np.ndarray], np.ndarray]] = {}
+        spare, lent = self._spare, self._lent
+
+        def take_back(reference: weakref.ref[np.ndarray]) -> None:
+            spare.append(lent.pop(id(reference))[1])
+
+        self._take_back = take_back
+
+    def __del__(self) -> None:
+        self._lent.clear()
+
+    def empty(self, shape: tuple[int, ...], dtype: type[np.number]) -> Tensor:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size < _WORTH_RECYCLING:
+            kind = torch.float32 if dtype is np.float32 else torch.int64
+            return torch.empty(shape, dtype=kind, device="cpu")
+        block = self._take(size)
+        # The tensor's storage holds `lease`, so it dies with the last view of the tensor.
+        lease = np.ndarray(shape, dtype, block)
+        reference = weakref.ref(lease, self._take_back)
+        self._lent[id(reference)] = (reference, block)
+        return torch.from_numpy(lease)
+
+    def _take(self, size: int) -> np.ndarray:
+        # Each deque operation is atomic, so threads need no lock.
+        with contextlib.suppress(IndexError):
+            for _ in range(len(self._spare)):
+                block = self._spare.pop()
+                if size <= len(block) <= 2 * size:
+                    return block
+                self._spare.appendleft(block)
+        return _map_block(size + size // 8)
+
+
+def _map_block(size: int) -> np.ndarray:
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else _CACHE_LINE
+    length = _round_up(size, alignment) + alignment
+    try:
+        if sys.platform == "win32":
+            mapping = mmap.mmap(-1, length)
+        else:
+            # Python's default is a shared mapping, which forked processes would write to.
+            mapping = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {size / 2**30:,.1f} GiB: {error}") from None
+    if sys.platform == "linux" and alignment == _HUGE_PAGE:
+        with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    whole = np.frombuffer(mapping, np.uint8)
+    start = -whole.ctypes.data % alignment
+    return whole[start : start + size]
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

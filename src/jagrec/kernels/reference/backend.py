@@ -1,0 +1,106 @@
+"""Route, look up and update with ordinary tensor operations."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from jagrec.jagged import KeyedJaggedTensor
+from jagrec.jagged.ops import offsets_from_lengths
+from jagrec.jagged.validation import checked_features
+from jagrec.kernels.interface import Layout, Lookup, Route, Rule, Table, vector_dtype
+from jagrec.kernels.reference.formulas import update_rows
+from jagrec.kernels.reference.noise import round_stochastically
+
+
+class ReferenceBackend:
+    name = "reference"
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self._tables = tables
+        self._device = tables[0].weight.device
+        wide = any(table.weight.dtype == torch.float64 for table in tables)
+        self._dtype = torch.float64 if wide else torch.float32
+
+    def over(self, tables: Sequence[Table]) -> "ReferenceBackend":
+        return ReferenceBackend(tables)
+
+    def route(
+        self, features: KeyedJaggedTensor, layout: Layout, weighted: bool, skip: bool
+    ) -> tuple[Route, Sequence[int]]:
+        bags, skipped = checked_features(features, layout.feeds, weighted, skip, self._device)
+        route = Route(
+            layout.lookups,
+            torch.cat([feed.values() for feed in bags]),
+            offsets_from_lengths(torch.cat([feed.lengths() for feed in bags])),
+            torch.cat([feed.weights() for feed in bags]).to(self._dtype) if weighted else None,
+            layout.shape,
+        )
+        return route, skipped
+
+    def look_up(self, route: Route) -> Tensor:
+        output = torch.zeros(route.shape, dtype=self._dtype, device=self._device)
+        for lookup in _lookups(route):
+            ids, bag_of_id, divisors = self._spread(route, lookup)
+            found = self._tables[lookup.table].weight[route.rows[ids]].to(self._dtype)
+            if route.weights is not None:
+                found *= route.weights[ids, None]
+            sums = found.new_zeros(lookup.bags, found.size(1)).index_add_(0, bag_of_id, found)
+            self._vectors(output.view(-1), lookup).copy_(sums / divisors)
+        return output
+
+    def weight_gradients(self, route: Route, gradients: Tensor) -> Tensor:
+        parts = []
+        for lookup in _lookups(route):
+            ids, per_id = self._id_gradients(route, gradients, lookup)
+            parts.append((per_id * self._tables[lookup.table].weight[route.rows[ids]]).sum(1))
+        return torch.cat(parts)
+
+    def update(self, route: Route, gradients: Tensor, rules: Sequence[Rule], steps: Tensor) -> None:
+        for t, lookups in itertools.groupby(_lookups(route), key=lambda lookup: lookup.table):
+            table = self._tables[t]
+            if table.formula is None:
+                continue
+            rows, summed = self._row_gradients(route, gradients, list(lookups))
+            step, dtype = int(steps[t]), vector_dtype(table.weight)
+            weight = table.weight[rows].to(dtype)
+            state = [tensor[rows] for tensor in table.state]
+            update_rows(table.formula, rules[table.rule], step, weight, summed.to(dtype), state)
+            table.weight[rows] = round_stochastically(
+                weight, table.weight.dtype, table.key, step, rows
+            )
+            for tensor, updated in zip(table.state, state, strict=True):
+                tensor[rows] = updated
+
+    def _row_gradients(
+        self, route: Route, gradients: Tensor, lookups: list[Lookup]
+    ) -> tuple[Tensor, Tensor]:
+        """The distinct rows of one table's lookups, and the summed gradient of each."""
+        rows, parts = [], []
+        for lookup in lookups:
+            ids, per_id = self._id_gradients(route, gradients, lookup)
+            rows.append(route.rows[ids])
+            parts.append(per_id if route.weights is None else per_id * route.weights[ids, None])
+        distinct, index = torch.cat(rows).unique(return_inverse=True)
+        summed = gradients.new_zeros(len(distinct), parts[0].size(1))
+        return distinct, summed.index_add_(0, index, torch.cat(parts))
+
+    def _id_gradients(self, route: Route, gradients: Tensor, lookup: Lookup) -> tuple[slice, Tensor]:
+        ids, bag_of_id, divisors = self._spread(route, lookup)
+        return ids, (self._vectors(gradients, lookup) / divisors)[bag_of_id]
+
+    def _spread(self, route: Route, lookup: Lookup) -> tuple[slice, Tensor, Tensor | int]:
+        """A lookup's run of ids, the bag of each, and what each bag's sum is divided by."""
+        offsets = route.offsets[lookup.first_bag : lookup.first_bag + lookup.bags + 1]
+        lengths = offsets.diff()
+        divisors = lengths.clamp(min=1)[:, None] if self._tables[lookup.table].mean else 1
+        return slice(int(offsets[0]), int(offsets[-1])), torch.repeat_interleave(lengths), divisors
+
+    def _vectors(self, flat: Tensor, lookup: Lookup) -> Tensor:
+        dim = self._tables[lookup.table].weight.size(1)
+        return flat[lookup.start :].as_strided((lookup.bags, dim), (lookup.stride, 1))
+
+
+def _lookups(route: Route) -> list[Lookup]:
+    return [Lookup(*fields) for fields in route.lookups.tolist()]

@@ -1,0 +1,54 @@
+"""Initial values and stochastic rounding, from the counters of kernels/counters.py."""
+
+import torch
+from torch import Tensor
+
+from jagrec.kernels.counters import GOLDEN_32, GOLDEN_64, MULTIPLIERS_32, MULTIPLIERS_64
+
+_LOW_32 = 2**32 - 1
+
+
+def fill_uniform(block: Tensor, key: int, first_row: int, low: float, high: float) -> None:
+    """Fill the float32 `block` [n, dim], which is a table's rows from `first_row` on."""
+    rows = torch.arange(first_row, first_row + len(block), device=block.device)
+    columns = torch.arange(block.size(1), device=block.device)
+    bits = _next_key(_next_key(key, rows)[:, None], columns)
+    block.copy_(_shift_right(bits, 40)).mul_((high - low) / 2**24).add_(low)
+
+
+def round_stochastically(
+    values: Tensor, dtype: torch.dtype, key: int, step: int, rows: Tensor
+) -> Tensor:
+    """Round float32 `values` [n, dim] up or down to `dtype`, so that on average they are kept."""
+    if dtype == values.dtype:
+        return values
+    row_keys = _next_key(_next_key(key, rows.new_tensor(step)), rows)
+    columns = torch.arange(values.size(1), device=values.device)
+    noise = _mix_32((row_keys[:, None] + columns * GOLDEN_32) & _LOW_32) >> 16
+    bits = values.view(torch.int32)
+    if dtype == torch.bfloat16:
+        rounded = ((bits + noise.int()) & -(2**16)).view(torch.float32)
+        return torch.where(values.isnan(), values, rounded).to(dtype)
+    # The distance between neighbouring float16 values, which stops shrinking below 2^-14.
+    spacing = (((bits >> 23 & 0xFF).clamp(min=113) - 10) << 23).view(torch.float32)
+    multiples = values / spacing
+    below = multiples.floor()
+    return ((below + (noise < (multiples - below) * 2**16)) * spacing).to(dtype)
+
+
+def _next_key(key: Tensor | int, counter: Tensor) -> Tensor:
+    x = key + counter * GOLDEN_64
+    x = (x ^ _shift_right(x, 30)) * MULTIPLIERS_64[0]
+    x = (x ^ _shift_right(x, 27)) * MULTIPLIERS_64[1]
+    return x ^ _shift_right(x, 31)
+
+
+def _mix_32(x: Tensor) -> Tensor:
+    """Only the upper 16 bits are used, so the mixer's last shift is left out."""
+    x = (x ^ x >> 16) * MULTIPLIERS_32[0] & _LOW_32
+    return (x ^ x >> 13) * MULTIPLIERS_32[1] & _LOW_32
+
+
+def _shift_right(x: Tensor, bits: int) -> Tensor:
+    """The unsigned shift, which int64 tensors lack."""
+    return x >> bits & 2 ** (64 - bits) - 1

@@ -1,0 +1,5 @@
+"""Streaming metrics."""
+
+from jagrec.metrics.binary import BinaryMetrics
+
+__all__ = ["BinaryMetrics"]

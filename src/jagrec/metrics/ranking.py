@@ -1,0 +1,60 @@
+"""How many positives and negatives got each score, in bounded memory."""
+
+import math
+
+import numpy as np
+
+_MOST_SCORES = 1 << 20
+
+
+class ScoreCounts:
+    """Exact up to a million distinct float32 scores; beyond that, neighbours merge.
+
+    They merge by losing their lowest bits, so the result does not depend on the order of updates.
+    """
+
+    def __init__(self, most_scores: int = _MOST_SCORES) -> None:
+        self._most_scores = most_scores
+        self._dropped_bits = 0
+        self._keys = np.empty(0, np.int32)
+        self._counts = np.empty((2, 0))  # Of negatives, and of positives.
+        self._waiting: list[tuple[np.ndarray, np.ndarray]] = []
+        self._waiting_size = 0
+
+    def add(self, scores: np.ndarray, labels: np.ndarray) -> None:
+        bits = (scores.astype(np.float32) + np.float32(0)).view(np.int32)  # Adding 0 turns -0 to 0.
+        self._waiting.append((_flip_negatives(bits), np.stack([1 - labels, labels])))
+        self._waiting_size += len(scores)
+        if self._waiting_size > self._most_scores:
+            self._merge()
+
+    def table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The distinct scores in ascending order, with the negatives and positives of each."""
+        self._merge()
+        scores = _flip_negatives(self._keys << self._dropped_bits).view(np.float32)
+        return scores, self._counts[0], self._counts[1]
+
+    def auc(self) -> float:
+        """The chance that a positive outscores a negative, with ties as half."""
+        _, negatives, positives = self.table()
+        pairs = negatives.sum() * positives.sum()
+        below = np.cumsum(negatives) - negatives / 2
+        return float((positives * below).sum() / pairs) if pairs else math.nan
+
+    def _merge(self) -> None:
+        keys = np.concatenate([self._keys, *(k >> self._dropped_bits for k, _ in self._waiting)])
+        counts = np.concatenate([self._counts, *(c for _, c in self._waiting)], axis=1)
+        self._waiting, self._waiting_size = [], 0
+        while True:
+            keys, index = np.unique(keys, return_inverse=True)
+            counts = np.stack([np.bincount(index, row, len(keys)) for row in counts])
+            if len(keys) <= self._most_scores:
+                break
+            keys >>= 1
+            self._dropped_bits += 1
+        self._keys, self._counts = keys, counts
+
+
+def _flip_negatives(bits: np.ndarray) -> np.ndarray:
+    """Between float32 bits and integers that sort as those floats do, in either direction."""
+    return np.where(bits < 0, bits ^ np.int32(0x7FFFFFFF), bits)

@@ -1,0 +1,1 @@
+"""Whole recommender models."""

@@ -1,0 +1,124 @@
+"""DLRM (Naumov et al., 2019): embeddings and a dense MLP, their dot products, and a top MLP."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from jagrec.data.batch import Batch
+from jagrec.jagged import KeyedJaggedTensor
+from jagrec.modules.collection import Device, PooledCollection
+from jagrec.modules.mlp import MLP
+from jagrec.tables.configs import list_feeds, output_names
+
+
+class SparseArch(nn.Module):
+    """Sparse features -> [batch, features, dim]."""
+
+    def __init__(self, embedding_bag_collection: PooledCollection) -> None:
+        super().__init__()
+        configs = embedding_bag_collection.embedding_bag_configs()
+        dims = {config.name: config.embedding_dim for config in configs}
+        if len(set(dims.values())) > 1:
+            raise ValueError(f"DLRM needs tables of one dimension, and these have {dims}.")
+        self.embedding_bag_collection = embedding_bag_collection
+        self.sparse_feature_names = output_names(list_feeds(configs))
+        self.F = len(self.sparse_feature_names)
+        self.D = configs[0].embedding_dim
+
+    def forward(self, features: KeyedJaggedTensor) -> Tensor:
+        return self.embedding_bag_collection(features).values().unflatten(1, [self.F, self.D])
+
+
+class DenseArch(nn.Module):
+    """[batch, in_features] -> [batch, layer_sizes[-1]]."""
+
+    def __init__(self, in_features: int, layer_sizes: Sequence[int], device: Device = None) -> None:
+        super().__init__()
+        self.model = MLP(in_features, layer_sizes, device=device)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.model(features)
+
+
+class InteractionArch(nn.Module):
+    """The dense vector, followed by the dot product of each pair among it and the sparse ones."""
+
+    def __init__(self, num_sparse_features: int) -> None:
+        super().__init__()
+        self.F = num_sparse_features
+
+    def forward(self, dense_features: Tensor, sparse_features: Tensor) -> Tensor:
+        """[batch, dim] and [batch, F, dim] -> [batch, dim + F (F + 1) / 2]."""
+        if dense_features.size(0) != sparse_features.size(0):
+            raise ValueError(
+                f"the dense features have {dense_features.size(0)} samples, and the sparse "
+                f"features {sparse_features.size(0)}."
+            )
+        vectors = torch.cat([dense_features.unsqueeze(1), sparse_features], dim=1)
+        products = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1)
+        # Not a buffer, which to_empty() would leave holding garbage.
+        pairs = torch.triu_indices(self.F + 1, self.F + 1, 1, device=vectors.device)
+        above_diagonal = (pairs[0] * (self.F + 1) + pairs[1]).expand(vectors.size(0), -1)
+        return torch.cat([dense_features, products.gather(1, above_diagonal)], dim=1)
+
+
+class OverArch(nn.Module):
+    """An MLP whose last layer has no activation."""
+
+    def __init__(self, in_features: int, layer_sizes: Sequence[int], device: Device = None) -> None:
+        super().__init__()
+        if len(layer_sizes) < 2:
+            raise ValueError(f"the top MLP needs two layers or more, and got {list(layer_sizes)}.")
+        self.model = nn.Sequential(
+            MLP(in_features, layer_sizes[:-1], device=device),
+            nn.Linear(layer_sizes[-2], layer_sizes[-1], device=device),
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.model(features)
+
+
+class DLRM(nn.Module):
+    """Takes a plain or fused collection, whose dimension must be the last dense layer's size."""
+
+    def __init__(
+        self,
+        embedding_bag_collection: PooledCollection,
+        dense_in_features: int,
+        dense_arch_layer_sizes: Sequence[int],
+        over_arch_layer_sizes: Sequence[int],
+        dense_device: Device = None,
+    ) -> None:
+        super().__init__()
+        self.sparse_arch = SparseArch(embedding_bag_collection)
+        count, dim = self.sparse_arch.F, self.sparse_arch.D
+        if list(dense_arch_layer_sizes[-1:]) != [dim]:
+            raise ValueError(
+                f"dense_arch_layer_sizes is {list(dense_arch_layer_sizes)}, and must end with the "
+                f"tables' dimension, {dim}."
+            )
+        self.dense_arch = DenseArch(dense_in_features, dense_arch_layer_sizes, dense_device)
+        self.inter_arch = InteractionArch(count)
+        pairs = count * (count + 1) // 2
+        self.over_arch = OverArch(dim + pairs, over_arch_layer_sizes, dense_device)
+
+    def forward(self, dense_features: Tensor, sparse_features: KeyedJaggedTensor) -> Tensor:
+        """Logits, [batch, over_arch_layer_sizes[-1]]."""
+        dense, sparse = self.dense_arch(dense_features), self.sparse_arch(sparse_features)
+        return self.over_arch(self.inter_arch(dense, sparse))
+
+
+class DLRMTrain(nn.Module):
+    """A DLRM with its loss, binary cross-entropy."""
+
+    def __init__(self, dlrm_module: DLRM) -> None:
+        super().__init__()
+        self.model = dlrm_module
+        self.loss_fn: nn.Module = nn.BCEWithLogitsLoss()
+
+    def forward(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor]]:
+        """The loss, and detached copies of the loss, the logits [batch] and the labels."""
+        logits = self.model(batch.dense_features, batch.sparse_features).squeeze(-1)
+        loss = self.loss_fn(logits, batch.labels.to(logits.dtype))
+        return loss, (loss.detach(), logits.detach(), batch.labels.detach())

@@ -1,0 +1,82 @@
+"""Multi-layer perceptrons."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jagrec.errors import suggest
+from jagrec.modules.collection import Device
+
+Activation = nn.Module | Callable[[Tensor], Tensor]
+_NAMED_ACTIVATIONS = {"relu": torch.relu, "sigmoid": torch.sigmoid}
+
+
+class Perceptron(nn.Module):
+    """activation(input @ weight.T + bias)."""
+
+    def __init__(
+        self,
+        in_size: int,
+        out_size: int,
+        bias: bool = True,
+        activation: Activation = torch.relu,
+        device: Device = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__()
+        self._linear = nn.Linear(in_size, out_size, bias, device, dtype)
+        self._activation_fn = activation
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._activation_fn(self._linear(input))
+
+
+class MLP(nn.Module):
+    """Perceptrons in a row: [..., in_size] -> [..., layer_sizes[-1]].
+
+    `activation` is a function, a module, a module class to build one for each layer from, or
+    "relu" or "sigmoid".
+    """
+
+    def __init__(
+        self,
+        in_size: int,
+        layer_sizes: Sequence[int],
+        bias: bool = True,
+        activation: str | Activation | Callable[[], nn.Module] = torch.relu,
+        device: Device = None,
+        dtype: torch.dtype = torch.float32,
+        activation_on_last: bool = True,
+    ) -> None:
+        super().__init__()
+        sizes = [in_size, *layer_sizes]
+        self._mlp = nn.Sequential()
+        for i in range(len(layer_sizes)):
+            activated = activation_on_last or i < len(layer_sizes) - 1
+            function = _build_activation(activation) if activated else nn.Identity()
+            self._mlp.append(Perceptron(sizes[i], sizes[i + 1], bias, function, device, dtype))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._mlp(input)
+
+
+def _build_activation(activation: Any) -> Activation:
+    if isinstance(activation, str):
+        if activation not in _NAMED_ACTIVATIONS:
+            hint = suggest(activation, _NAMED_ACTIVATIONS)
+            raise ValueError(f"there is no activation '{activation}'. {hint}")
+        return _NAMED_ACTIVATIONS[activation]
+    return activation() if _takes_no_input(activation) else activation
+
+
+def _takes_no_input(activation: Any) -> bool:
+    if isinstance(activation, type):
+        return True
+    try:
+        inspect.signature(activation).bind()
+    except (TypeError, ValueError):
+        return False
+    return not isinstance(activation, nn.Module) and not inspect.isbuiltin(activation)

@@ -1,0 +1,109 @@
+"""Collections over nn.EmbeddingBag and nn.Embedding. They take any optimizer, and they script."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from jagrec.jagged.validation import checked_features, sample_bags
+from jagrec.modules.collection import (
+    Collection,
+    Device,
+    OutOfRange,
+    PooledCollection,
+    SequenceCollection,
+    resolve_device,
+)
+from jagrec.tables.configs import EmbeddingBagConfig, EmbeddingConfig, pools_by_mean
+from jagrec.tables.weights import weight_shapes
+
+
+class EmbeddingBagCollection(PooledCollection):
+    """Pools each feature's bags of ids into one vector for each sample.
+
+    With `is_weighted`, each row is multiplied by its id's weight. An id that is no row of its
+    table raises; with out_of_range="skip" it is left out of its bag, and `skipped_ids` counts it.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[EmbeddingBagConfig],
+        is_weighted: bool = False,
+        device: Device = None,
+        *,
+        out_of_range: OutOfRange = "raise",
+    ) -> None:
+        super().__init__(tables, is_weighted, out_of_range)
+        self._means = [pools_by_mean(config) for config in self._configs]
+        _create_tables(self, device)
+
+    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        """A [batch, sum of dims] tensor with a key for each feature, in declared order."""
+        tables = [module.weight for module in self.embedding_bags.values()]  # type: ignore[operator]
+        samples = sample_bags(features, self._feeds)
+        bags, skipped = checked_features(
+            features, self._feeds, self._is_weighted, self._skips, tables[0].device
+        )
+        self._count_skipped(skipped)
+        pooled: list[Tensor] = []
+        for t, table in enumerate(tables):
+            for _ in range(self._feeds_per_table[t]):
+                pooled.append(_pool(table, bags[len(pooled)], self._means[t]))
+        for i, chosen in enumerate(samples):
+            pooled[i] = pooled[i].index_select(0, chosen)
+        return KeyedTensor(list(self._names), list(self._dims), torch.cat(pooled, dim=1))
+
+
+class EmbeddingCollection(SequenceCollection):
+    """Gives one vector for each id. With `need_indices`, each output's weights are its ids."""
+
+    def __init__(
+        self,
+        tables: Sequence[EmbeddingConfig],
+        device: Device = None,
+        need_indices: bool = False,
+        *,
+        out_of_range: OutOfRange = "raise",
+    ) -> None:
+        super().__init__(tables, need_indices, out_of_range)
+        _create_tables(self, device)
+
+    def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
+        """For each feature, a jagged tensor of its lengths with [ids, dim] values."""
+        tables = [module.weight for module in self.embeddings.values()]  # type: ignore[operator]
+        bags, skipped = checked_features(features, self._feeds, False, self._skips, tables[0].device)
+        self._count_skipped(skipped)
+        sequences: list[JaggedTensor] = []
+        for t, table in enumerate(tables):
+            for _ in range(self._feeds_per_table[t]):
+                ids = bags[len(sequences)]
+                vectors = _widen(functional.embedding(ids.values(), table))
+                sequences.append(JaggedTensor(vectors, ids.values(), ids.lengths()))
+        return self._by_name(features, sequences)
+
+
+def _create_tables(collection: Collection, device: Device) -> None:
+    place = resolve_device(device)
+    shapes = weight_shapes(collection._configs)
+    collection._hold([torch.zeros(shape, dtype=dtype, device=place) for shape, dtype in shapes])
+    collection.reset_parameters()
+
+
+def _pool(table: Tensor, bags: JaggedTensor, mean: bool) -> Tensor:
+    ids, weights = bags.values(), bags.weights_or_none()
+    if table.element_size() < 4:
+        # embedding_bag would round the weights and the sums to half precision.
+        table = functional.embedding(ids, table).float()
+        ids = torch.arange(ids.numel(), device=ids.device)
+    if weights is not None:
+        weights = weights.to(table.dtype)
+    sums = functional.embedding_bag(
+        ids, table, bags.offsets(), mode="sum", per_sample_weights=weights, include_last_offset=True
+    )
+    return sums / bags.lengths().clamp(min=1).unsqueeze(1) if mean else sums
+
+
+def _widen(vectors: Tensor) -> Tensor:
+    return vectors.float() if vectors.element_size() < 4 else vectors

@@ -1,0 +1,1 @@
+"""The torch.optim face of fused and dense optimizers."""

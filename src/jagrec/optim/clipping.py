@@ -1,0 +1,95 @@
+"""Clip dense and sparse gradients together."""
+
+import enum
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jagrec.optim.fused import defer, refuse_plain_in_backward, stores_of
+from jagrec.optim.keyed import Closure, CombinedOptimizer, KeyedOptimizer, run_closure
+
+
+class GradientClipping(enum.Enum):
+    NORM = "norm"
+    VALUE = "value"
+    NONE = "none"
+
+
+def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    """Scale the gradients of dense parameters and tables so that their one norm is <= max_norm.
+
+    Returns the norm before clipping. Fused tables must have been given to defer_updates.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"clip_grad_norm_ takes the model, and got a {type(model).__name__}.")
+    named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    refuse_plain_in_backward(named)
+    for store in stores_of(named):
+        if not store.deferred:
+            raise ValueError(
+                f"table '{store.configs[0].name}' is updated within backward(), before its "
+                "gradient can be clipped. Call jagrec.defer_updates(model) before training."
+            )
+    return _clip_norm(_gradient_values(p for _, p in named), _limit(max_norm), float(norm_type))
+
+
+class GradientClippingOptimizer(CombinedOptimizer):
+    """Clips the gradients of `optimizer`'s parameters before each step.
+
+    Fused tables among them have their updates deferred from now on, so that they are clipped too.
+    """
+
+    def __init__(
+        self,
+        optimizer: KeyedOptimizer,
+        clipping: GradientClipping = GradientClipping.NONE,
+        max_gradient: float = 0.1,
+        norm_type: float | str = 2.0,
+    ) -> None:
+        super().__init__([optimizer])
+        self._clipping = GradientClipping(clipping)
+        self._max_gradient = _limit(max_gradient)
+        self._norm_type = float(norm_type)
+        self.last_total_grad_norm: Tensor | None = None
+        if self._clipping is not GradientClipping.NONE:
+            defer(self.params.items())
+
+    def step(self, closure: Closure = None) -> Any:
+        loss = run_closure(closure)
+        gradients = _gradient_values(self.params.values())
+        if self._clipping is GradientClipping.NORM:
+            self.last_total_grad_norm = _clip_norm(gradients, self._max_gradient, self._norm_type)
+        elif self._clipping is GradientClipping.VALUE:
+            for gradient in gradients:
+                gradient.clamp_(-self._max_gradient, self._max_gradient)
+        super().step()
+        return loss
+
+
+def _limit(value: float) -> float:
+    if not value >= 0:
+        raise ValueError(f"gradients cannot be clipped to {value}. Use a number from 0 up.")
+    return float(value)
+
+
+def _gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Dense views of the gradients, with one entry for each element."""
+    values = []
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is not None and gradient.is_sparse:
+            parameter.grad = gradient.coalesce()
+            gradient = parameter.grad._values()
+        if gradient is not None and gradient.numel():
+            values.append(gradient.detach())
+    return values
+
+
+def _clip_norm(gradients: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
+    norm = torch.nn.utils.get_total_norm(gradients, norm_type)
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+    for gradient in gradients:
+        gradient.mul_(factor.to(gradient.device))
+    return norm

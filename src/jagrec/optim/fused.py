@@ -1,0 +1,100 @@
+"""The optimizer of a fused collection, and deferring its updates."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from jagrec.engine.deferred import apply_kept_gradients
+from jagrec.optim.in_backward import optimizer_applied_to
+from jagrec.optim.keyed import Closure, KeyedOptimizer, ParamGroup, run_closure
+from jagrec.tables.store import TableStore, fused_tables
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class FusedOptimizer(KeyedOptimizer):
+    """A live view of a store's options and state, with a param group for each distinct optimizer.
+
+    `step` has nothing left to do, unless updates are deferred.
+    """
+
+    _store: TableStore
+
+    def __init__(self, store: TableStore) -> None:
+        self._start(_store=store, defaults=dict(store.optimizers[0].options))
+
+    @property
+    def params(self) -> dict[str, Tensor]:  # type: ignore[override]
+        pairs = zip(self._store.configs, self._store.weights(), strict=True)
+        return {f"{config.name}.weight": weight for config, weight in pairs}
+
+    @property
+    def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
+        store = self._store
+        tables = zip(store.weights(), store.steps.unbind(), store.state(), strict=True)
+        return {weight: {"step": step, **state} for weight, step, state in tables}
+
+    @property
+    def param_groups(self) -> list[ParamGroup]:  # type: ignore[override]
+        groups = [optimizer.options for optimizer in self._store.optimizers]
+        for group in groups:
+            group["params"] = []
+        for weight, group_index in zip(self._store.weights(), self._store.optimizer_of, strict=True):
+            groups[group_index]["params"].append(weight)
+        return groups
+
+    def step(self, closure: Closure = None) -> Any:
+        loss = run_closure(closure)
+        with torch.no_grad():
+            apply_kept_gradients(self._store)
+        return loss
+
+    def _check_saved(
+        self, name: str, parameter: Tensor, current: Mapping[str, Any], saved: Mapping[str, Any]
+    ) -> None:
+        if not saved:
+            raise ValueError(f"the saved state has nothing for '{name}'.")
+        super()._check_saved(name, parameter, current, saved)
+
+    def _create_state(self, sparse: Collection[str]) -> None:
+        self._store.state()
+
+
+def defer_updates(model: Model, enabled: bool = True) -> Model:
+    """Make the model's fused tables keep their gradients until their optimizer's step().
+
+    Gradients then accumulate over backward passes, and can be clipped or unscaled. Each table
+    holds them in `weight.grad`, as a sparse tensor of the rows that were looked up, which step()
+    uses up. Returns the model.
+    """
+    if enabled:
+        defer(model.named_parameters())
+        return model
+    for store in stores_of(model.named_parameters()):
+        if any(weight.grad is not None for weight in store.weights()):
+            raise ValueError("tables still hold gradients. Call step() or zero_grad() first.")
+        store.deferred = False
+    return model
+
+
+def defer(named_parameters: Iterable[tuple[str, Tensor]]) -> None:
+    named = list(named_parameters)
+    refuse_plain_in_backward(named)
+    for store in stores_of(named):
+        store.deferred = True
+
+
+def stores_of(named_parameters: Iterable[tuple[str, Tensor]]) -> list[TableStore]:
+    fused = fused_tables()
+    return list(dict.fromkeys(fused[id(p)][0] for _, p in named_parameters if id(p) in fused))
+
+
+def refuse_plain_in_backward(named_parameters: Iterable[tuple[str, Tensor]]) -> None:
+    for name, parameter in named_parameters:
+        if optimizer_applied_to(parameter) is not None:
+            raise ValueError(
+                f"'{name}' is not fused, and is updated within backward(), so its gradient cannot "
+                "wait. Fuse it with fuse_embedding_optimizer(), or use an ordinary optimizer."
+            )

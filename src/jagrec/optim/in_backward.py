@@ -1,0 +1,78 @@
+"""Choose, parameter by parameter, an optimizer that steps within the backward pass."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import unserializable_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from jagrec.tables.optimizers import choose_optimizer
+from jagrec.tables.store import TableStore, fused_tables
+
+Parameter = TypeVar("Parameter", bound=Tensor)
+
+
+class Applied(NamedTuple):
+    optimizer_type: type[torch.optim.Optimizer]
+    kwargs: dict[str, Any]
+
+
+_applied = WeakIdKeyDictionary()  # For each plain parameter, an Applied and its hook's handle.
+
+
+def apply_optimizer_in_backward(
+    optimizer_class: type[torch.optim.Optimizer],
+    params: Iterable[Tensor],
+    optimizer_kwargs: Mapping[str, Any],
+) -> None:
+    """Have `params` updated by this optimizer within backward(), in place of any earlier one.
+
+    A fused table switches to it. Any other parameter steps as soon as its gradient is complete,
+    and a plain table keeps the choice when it is fused later.
+    """
+    if isinstance(params, Tensor):
+        raise TypeError("params is one tensor. Pass a list of parameters.")
+    parameters, fused = list(params), fused_tables()
+    if not parameters:
+        raise ValueError("params is empty.")
+    applied = Applied(optimizer_class, dict(optimizer_kwargs))
+    tables: dict[TableStore, list[int]] = {}
+    for store, table in (fused[id(p)] for p in parameters if id(p) in fused):
+        tables.setdefault(store, []).append(table)
+    # Everything is built first, so that a bad option changes nothing.
+    choices = {store: choose_optimizer(*applied) for store in tables}
+    plain = {p: optimizer_class([p], **applied.kwargs) for p in parameters if id(p) not in fused}  # type: ignore[call-arg]
+    for store, positions in tables.items():
+        store.set_optimizer(positions, choices[store])
+    for parameter, optimizer in plain.items():
+        _step_in_backward(parameter, optimizer, applied)
+
+
+def in_backward_optimizer_filter(
+    named_parameters: Iterable[tuple[str, Parameter]], include: bool = False
+) -> Iterator[tuple[str, Parameter]]:
+    """The parameters that still need an optimizer; with `include`, the others."""
+    fused = fused_tables()
+    for name, parameter in named_parameters:
+        if (id(parameter) in fused or parameter in _applied) == include:
+            yield name, parameter
+
+
+def optimizer_applied_to(parameter: Tensor) -> Applied | None:
+    return _applied[parameter][0] if parameter in _applied else None
+
+
+def _step_in_backward(parameter: Tensor, optimizer: torch.optim.Optimizer, applied: Applied) -> None:
+    @unserializable_hook
+    def step(updated: Tensor) -> None:
+        optimizer.step()
+        updated.grad = None
+
+    if parameter in _applied:
+        _applied[parameter][1].remove()
+    trains = parameter.requires_grad  # A frozen one takes no hook, but may be thawed later.
+    handle = parameter.requires_grad_().register_post_accumulate_grad_hook(step)
+    parameter.requires_grad_(trains)
+    _applied[parameter] = (applied, handle)

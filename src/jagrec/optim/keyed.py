@@ -1,0 +1,291 @@
+"""Optimizers whose state goes by parameter name, and not by position."""
+
+import copy
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jagrec.tables.store import fused_tables
+
+Closure = Callable[[], Any] | None
+ParamGroup = dict[str, Any]
+
+
+class KeyedOptimizer(torch.optim.Optimizer):
+    """An optimizer with `params`, a mapping from names to parameters.
+
+    Its state_dict is {"state": {name: {...}}, "param_groups": [...]}, so it loads whatever order
+    the parameters come in.
+    """
+
+    params: Mapping[str, Tensor]
+
+    def __init__(
+        self,
+        params: Mapping[str, Tensor],
+        state: Mapping[Any, Any],
+        param_groups: Collection[Mapping[str, Any]],
+    ) -> None:
+        named = {id(parameter) for parameter in params.values()}
+        grouped = [parameter for group in param_groups for parameter in group["params"]]
+        if any(id(parameter) not in named for parameter in [*state, *grouped]):
+            raise ValueError("every parameter in state and param_groups must be one of params.")
+        self._start(params=params, state=state, param_groups=param_groups)
+
+    def _start(self, **attributes: Any) -> None:
+        # Optimizer.__init__ would regroup the parameters, and spend a second importing Dynamo.
+        self.__setstate__({"defaults": {}, "_saves_param_groups": True, **attributes})
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A scheduler replaces `step` with a function that is tied to this very object.
+        return {name: value for name, value in vars(self).items() if name != "step"}
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler.step reads this, which is the one moment at which a scaler shows itself."""
+        fused = fused_tables()
+        for name, parameter in self.params.items():
+            if id(parameter) in fused and not fused[id(parameter)][0].deferred:
+                raise ValueError(
+                    f"'{name}' is updated within backward(), before a loss scaler can unscale its "
+                    "gradient. Call jagrec.defer_updates(model) before training."
+                )
+        return False
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in self.params.values():
+            if set_to_none:
+                parameter.grad = None
+            elif parameter.grad is not None:
+                parameter.grad.detach_().zero_()
+
+    def add_param_group(self, param_group: ParamGroup) -> None:
+        raise ValueError("a keyed optimizer cannot grow. Join two with CombinedOptimizer.")
+
+    def save_param_groups(self, save: bool) -> None:
+        """Whether state_dict holds the options, such as a scheduled rate. By default it does."""
+        self._saves_param_groups = save
+
+    def init_state(self, sparse_grad_parameter_names: Collection[str] | None = None) -> None:
+        """Create any state that an optimizer makes at its first step, and change no weight."""
+        sparse = sparse_grad_parameter_names or ()
+        for prefix, leaf in self._leaves():
+            leaf._create_state([name for name in leaf.params if _join(prefix, name) in sparse])
+
+    def set_optimizer_step(self, step: int) -> None:
+        """Set every count of steps that the state holds."""
+        for state in self.state.values():
+            if "step" in state:
+                state["step"].fill_(step)
+
+    def update_hyper_parameters(self, params_dict: Mapping[str, Any]) -> None:
+        """Set these options in every group that has them."""
+        for name in params_dict:
+            if not any(name in group for group in self.param_groups):
+                raise KeyError(f"no param group has an option '{name}'.")
+        for group in self.param_groups:
+            group.update({name: value for name, value in params_dict.items() if name in group})
+
+    def state_dict(self) -> dict[str, Any]:
+        saved: dict[str, Any] = {"state": {}}
+        for prefix, leaf in self._leaves():
+            state = leaf.state
+            for name, parameter in leaf.params.items():
+                if state.get(parameter):
+                    saved["state"][_join(prefix, name)] = dict(state[parameter])
+        if self._saves_param_groups:
+            saved["param_groups"] = [
+                {**copy.deepcopy(_options(group)), "params": list(names)}
+                for names, group in self._named_groups().items()
+            ]
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copy the state in. If any of it does not fit, this raises and changes nothing."""
+        saved = state_dict["state"]
+        owners = {
+            _join(prefix, name): (leaf, parameter, state)
+            for prefix, leaf in self._leaves()
+            for state in [leaf.state]
+            for name, parameter in leaf.params.items()
+        }
+        if unknown := sorted(set(saved) - set(owners)):
+            raise ValueError(f"the saved state is for parameters that are not here: {unknown}.")
+        for name, (leaf, parameter, state) in owners.items():
+            leaf._check_saved(name, parameter, state.get(parameter, {}), saved.get(name, {}))
+        groups = self._named_groups()
+        saved_groups = {tuple(sorted(g["params"])): g for g in state_dict.get("param_groups", ())}
+        if saved_groups and set(saved_groups) != set(groups):
+            raise ValueError(
+                f"the saved param groups are {list(saved_groups)}, but these are {list(groups)}."
+            )
+
+        for name, (_, parameter, state) in owners.items():
+            if name in saved:
+                _load_state(state.setdefault(parameter, {}), saved[name], parameter)
+            else:
+                state.pop(parameter, None)
+        for names, group in saved_groups.items():
+            groups[names].update(copy.deepcopy(_options(group)))
+        self.post_load_state_dict()
+
+    def post_load_state_dict(self) -> None:
+        """Called after load_state_dict, for subclasses that derive something from the state."""
+
+    def _leaves(self) -> list[tuple[str, "KeyedOptimizer"]]:
+        """The optimizers that hold the state, each with the prefix of its names."""
+        return [("", self)]
+
+    def _named_groups(self) -> dict[tuple[str, ...], ParamGroup]:
+        names = {id(parameter): name for name, parameter in self.params.items()}
+        return {tuple(sorted(names[id(p)] for p in g["params"])): g for g in self.param_groups}
+
+    def _check_saved(
+        self, name: str, parameter: Tensor, current: Mapping[str, Any], saved: Mapping[str, Any]
+    ) -> None:
+        if current and saved and _shapes(current) != _shapes(saved):
+            raise ValueError(
+                f"the saved state of '{name}' is {_shapes(saved)}, and {_shapes(current)} is due."
+            )
+
+    def _create_state(self, sparse: Collection[str]) -> None:
+        """Take a step with zero gradients, and undo all of it but the new state's existence."""
+        fresh = {n: p for n, p in self.params.items() if p.requires_grad and not self.state.get(p)}
+        gradients = {parameter: parameter.grad for parameter in self.params.values()}
+        before = {parameter: parameter.detach().clone() for parameter in fresh.values()}
+        self.zero_grad()
+        for name, parameter in fresh.items():
+            zeros = torch.zeros_like(parameter)
+            parameter.grad = zeros.to_sparse() if name in sparse else zeros
+        decays = [(group, group.get("weight_decay")) for group in self.param_groups]
+        for group, decay in decays:
+            group.update({} if decay is None else {"weight_decay": 0})
+        self.step()
+        for group, decay in decays:
+            group.update({} if decay is None else {"weight_decay": decay})
+        for parameter, weights in before.items():
+            parameter.detach().copy_(weights)
+            if "step" in self.state.get(parameter, ()):
+                self.state[parameter]["step"] *= 0
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+
+
+class KeyedOptimizerWrapper(KeyedOptimizer):
+    """Any torch optimizer, with names: `optim_factory` builds it from the list of parameters."""
+
+    def __init__(
+        self,
+        params: Mapping[str, Tensor],
+        optim_factory: Callable[[Any], torch.optim.Optimizer],
+        pass_params_dict: bool = False,
+    ) -> None:
+        params = dict(params)
+        self._optimizer = optim_factory(params if pass_params_dict else list(params.values()))
+        super().__init__(params, self._optimizer.state, self._optimizer.param_groups)
+        self.defaults = self._optimizer.defaults
+
+    def step(self, closure: Closure = None) -> Any:
+        return self._optimizer.step(closure)
+
+
+class CombinedOptimizer(KeyedOptimizer):
+    """Several keyed optimizers as one. Pair one with a name to put that before its keys."""
+
+    def __init__(self, optims: Iterable[KeyedOptimizer | tuple[str, KeyedOptimizer]]) -> None:
+        pairs = [entry if isinstance(entry, tuple) else ("", entry) for entry in optims]
+        owners: dict[int | str, str] = {}
+        for prefix, optimizer in pairs:
+            if not isinstance(optimizer, KeyedOptimizer):
+                raise TypeError(
+                    f"a {type(optimizer).__name__} has no names for its parameters. Wrap it in a "
+                    "KeyedOptimizerWrapper."
+                )
+            for key, parameter in optimizer.params.items():
+                name = _join(prefix, key)
+                if id(parameter) in owners:
+                    raise ValueError(
+                        f"'{name}' is in two optimizers. Leave fused tables out of the dense one "
+                        "with in_backward_optimizer_filter()."
+                    )
+                if name in owners:
+                    raise ValueError(f"two optimizers have a '{name}'. Pass (prefix, optimizer).")
+                owners[id(parameter)] = owners[name] = name
+        shared = pairs[0][1].defaults if pairs else {}
+        defaults = {k: v for k, v in shared.items() if all(k in o.defaults for _, o in pairs)}
+        self._start(_optimizers=pairs, defaults=defaults)
+
+    _optimizers: Sequence[tuple[str, KeyedOptimizer]]
+
+    @property
+    def optimizers(self) -> list[tuple[str, KeyedOptimizer]]:
+        return list(self._optimizers)
+
+    @staticmethod
+    def prepend_opt_key(name: str, opt_key: str) -> str:
+        return _join(opt_key, name)
+
+    @property
+    def params(self) -> dict[str, Tensor]:  # type: ignore[override]
+        return {_join(pre, k): p for pre, leaf in self._leaves() for k, p in leaf.params.items()}
+
+    @property
+    def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
+        return {p: state for _, leaf in self._leaves() for p, state in leaf.state.items()}
+
+    @property
+    def param_groups(self) -> list[ParamGroup]:  # type: ignore[override]
+        return [group for _, optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def step(self, closure: Closure = None) -> Any:
+        loss = run_closure(closure)
+        for _, optimizer in self._optimizers:
+            optimizer.step()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for _, optimizer in self._optimizers:
+            optimizer.zero_grad(set_to_none)
+
+    def post_load_state_dict(self) -> None:
+        for _, optimizer in self._optimizers:
+            optimizer.post_load_state_dict()
+
+    def _leaves(self) -> list[tuple[str, KeyedOptimizer]]:
+        return [
+            (_join(outer, inner), leaf)
+            for outer, optimizer in self._optimizers
+            for inner, leaf in optimizer._leaves()
+        ]
+
+
+def run_closure(closure: Closure) -> Any:
+    if closure is None:
+        return None
+    with torch.enable_grad():
+        return closure()
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def _options(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in group.items() if name != "params"}
+
+
+def _shapes(state: Mapping[str, Any]) -> dict[str, list[int]]:
+    return {name: list(getattr(value, "shape", ())) for name, value in state.items()}
+
+
+def _load_state(state: dict[str, Any], saved: Mapping[str, Any], parameter: Tensor) -> None:
+    for name, value in saved.items():
+        if not isinstance(value, Tensor):
+            state[name] = copy.deepcopy(value)
+        elif isinstance(state.get(name), Tensor):
+            state[name].copy_(value)  # In place, since kernels hold its address.
+        else:
+            # PyTorch counts steps on the CPU.
+            state[name] = value.to(value.device if name == "step" else parameter.device, copy=True)

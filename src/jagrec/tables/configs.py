@@ -1,0 +1,138 @@
+"""How users declare tables."""
+
+import enum
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from jagrec.jagged.validation import Feed
+
+
+class PoolingType(enum.Enum):
+    """How a bag's rows become one vector. An empty bag gives zeros."""
+
+    SUM = "SUM"
+    MEAN = "MEAN"
+
+
+class DataType(enum.Enum):
+    """How a table stores its weights. Outputs are float32 for all of them."""
+
+    FP32 = "FP32"
+    FP16 = "FP16"
+    BF16 = "BF16"
+
+
+class EmbeddingLocation(enum.Enum):
+    """Where a fused table lives. On a CPU both mean RAM."""
+
+    DEVICE = 0
+    HOST = 3
+
+
+TORCH_DTYPES = {
+    DataType.FP32: torch.float32,
+    DataType.FP16: torch.float16,
+    DataType.BF16: torch.bfloat16,
+}
+
+
+@dataclass
+class TableConfig:
+    num_embeddings: int
+    """The number of rows. Ids run from 0 to one below it."""
+    embedding_dim: int
+    name: str = ""
+    data_type: DataType = DataType.FP32
+    feature_names: list[str] = field(default_factory=list)
+    """The keys of a batch that this table reads; by default, the table's name."""
+    weight_init_max: float | None = None
+    weight_init_min: float | None = None
+    """Initial values are uniform between the two; by default ±sqrt(1 / num_embeddings)."""
+    init_fn: Callable[[Tensor], Tensor | None] | None = field(default=None, kw_only=True)
+    """Fills the weights in place, instead."""
+
+    def get_weight_init_max(self) -> float:
+        default = math.sqrt(1 / self.num_embeddings)
+        return default if self.weight_init_max is None else self.weight_init_max
+
+    def get_weight_init_min(self) -> float:
+        default = -math.sqrt(1 / self.num_embeddings)
+        return default if self.weight_init_min is None else self.weight_init_min
+
+    def num_features(self) -> int:
+        return len(self.feature_names)
+
+
+@dataclass
+class EmbeddingConfig(TableConfig):
+    """A table that gives one vector for each id."""
+
+
+@dataclass
+class EmbeddingBagConfig(TableConfig):
+    """A table that gives one vector for each bag of ids."""
+
+    pooling: PoolingType = field(default=PoolingType.SUM, kw_only=True)
+
+
+Config = TypeVar("Config", bound=TableConfig)
+
+
+def checked_configs(tables: Sequence[Config], kind: type[Config]) -> list[Config]:
+    """Copies of the configs with defaults filled in, so that later edits cannot reach a model."""
+    configs = [_checked(table, kind) for table in tables]
+    if not configs:
+        raise ValueError("a collection needs at least one table.")
+    for name, count in Counter(config.name for config in configs).items():
+        if count > 1:
+            raise ValueError(f"{count} tables are named '{name}'. Give each its own name.")
+    return configs
+
+
+def list_feeds(configs: Sequence[TableConfig]) -> list[Feed]:
+    """Every pair of a feature and its table, in declared order, which is that of the outputs."""
+    return [(name, c.name, c.num_embeddings) for c in configs for name in c.feature_names]
+
+
+def output_names(feeds: Sequence[Feed]) -> list[str]:
+    """The feature's name, or feature@table if it feeds several tables."""
+    readers = Counter(feature for feature, _, _ in feeds)
+    return [name if readers[name] == 1 else f"{name}@{table}" for name, table, _ in feeds]
+
+
+def pools_by_mean(config: TableConfig) -> bool:
+    return isinstance(config, EmbeddingBagConfig) and config.pooling is PoolingType.MEAN
+
+
+def _checked(config: Config, kind: type[Config]) -> Config:
+    if not isinstance(config, kind):
+        raise TypeError(f"expected an {kind.__name__} from jagrec, and got {config!r}.")
+    name = config.name
+    if not isinstance(name, str) or not name or "." in name:
+        raise ValueError(f"a table needs a name with no '.' in it, and {name!r} is none.")
+    rows, dim = (_positive(config, size) for size in ("num_embeddings", "embedding_dim"))
+    if not isinstance(config.data_type, DataType):
+        raise TypeError(f"table '{name}' has data_type {config.data_type!r}. Use a DataType.")
+    if isinstance(config, EmbeddingBagConfig) and not isinstance(config.pooling, PoolingType):
+        raise TypeError(f"table '{name}' has pooling {config.pooling!r}. Use a PoolingType.")
+    features = config.feature_names or [name]
+    if isinstance(features, str) or len(set(features)) != len(features):
+        raise ValueError(f"table '{name}' needs a list of distinct feature names: {features!r}.")
+    low, high = config.get_weight_init_min(), config.get_weight_init_max()
+    if config.init_fn is None and not -math.inf < low <= high < math.inf:
+        raise ValueError(f"table '{name}' has weight_init_min {low} and weight_init_max {high}.")
+    return replace(config, num_embeddings=rows, embedding_dim=dim, feature_names=list(features))
+
+
+def _positive(config: TableConfig, size: str) -> int:
+    value = getattr(config, size)
+    if not hasattr(value, "__index__") or value < 1:
+        raise ValueError(f"table '{config.name}' has {size}={value!r}. Use an integer from 1 up.")
+    return operator.index(value)

@@ -1,0 +1,206 @@
+"""The tables of one fused collection, with their optimizer state, bound to a back end."""
+
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import unserializable_hook
+
+from jagrec.kernels import BackendName, bind_backend
+from jagrec.kernels.counters import make_key
+from jagrec.kernels.interface import STATE_SLOTS, Backend, Formula, Route, Table, vector_dtype
+from jagrec.tables.configs import TORCH_DTYPES, TableConfig, pools_by_mean
+from jagrec.tables.optimizers import OptimizerChoice, formula_of, rule_of
+from jagrec.tables.weights import allocate
+
+_stores: "weakref.WeakSet[TableStore]" = weakref.WeakSet()
+_requires_grad = attrgetter("requires_grad")
+
+
+class Binding(NamedTuple):
+    """The tables as they were when the back end took their addresses."""
+
+    backend: Backend
+    tables: list[Table]
+    trainable: Tensor  # 1 or 0 for each table
+    trains: bool
+    device: torch.device
+
+
+class TableStore:
+    """Owns optimizer state, and follows weights that the modules own.
+
+    Users move, replace and freeze weights without telling anyone, and kernels hold raw addresses.
+    So every call starts with `bind`, which notices such changes.
+    """
+
+    def __init__(
+        self,
+        configs: Sequence[TableConfig],
+        modules: nn.ModuleDict,
+        optimizer: OptimizerChoice,
+        backend: BackendName,
+    ) -> None:
+        self.configs = configs
+        self.optimizers = [optimizer]
+        self.optimizer_of = [0] * len(configs)
+        self.steps = torch.zeros(len(configs), dtype=torch.int64, device="cpu")
+        self.deferred = False
+        self.updates = 0
+        self._modules = modules
+        self._backend_name = backend
+        self._state: list[dict[str, Tensor]] = [{} for _ in configs]
+        self.__setstate__({})
+
+    def __getstate__(self) -> dict[str, Any]:
+        transient = ("_lock", "_binding", "_weight_marks", "_state_marks", "_guards")
+        return {name: value for name, value in vars(self).items() if name not in transient}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._lock = threading.RLock()
+        self._binding: Binding | None = None
+        self._weight_marks: tuple[list[int], list[bool]] = ([], [])
+        self._state_marks: tuple[list[Tensor], list[int], list[Formula]] = ([], [], [])
+        self._guards: list[Any] = []
+        _stores.add(self)
+
+    def weights(self) -> list[Tensor]:
+        # Through the dictionaries: attribute look-up on a module is 10 times slower.
+        return [module._parameters["weight"] for module in self._modules._modules.values()]  # type: ignore[misc, union-attr]
+
+    def state(self) -> list[dict[str, Tensor]]:
+        """Each table's optimizer state by name, brought to where its weights are."""
+        with self._lock, torch.inference_mode(False):
+            self._prepare_state()
+        return self._state
+
+    def set_optimizer(self, tables: Iterable[int], optimizer: OptimizerChoice) -> None:
+        """Give these tables a new optimizer, which starts from scratch."""
+        with self._lock:
+            choices = [self.optimizers[i] for i in self.optimizer_of]
+            for table in tables:
+                choices[table], self._state[table], self.steps[table] = optimizer, {}, 0
+            self.optimizers = list({id(choice): choice for choice in choices}.values())
+            position = {id(choice): i for i, choice in enumerate(self.optimizers)}
+            self.optimizer_of = [position[id(choice)] for choice in choices]
+            self._binding = None
+
+    def bind(self) -> Binding:
+        weights, binding = self.weights(), self._binding
+        if binding is None or _marks(weights) != self._weight_marks:
+            with self._lock, torch.inference_mode(False):
+                binding = self._binding = self._rebind(weights)
+        return binding
+
+    def update(self, route: Route, gradients: Tensor, tables: Sequence[int] | None = None) -> None:
+        """One optimizer step for `tables`; by default, for all that are not frozen."""
+        with self._lock:
+            state, addresses, formulas = self._state_marks
+            if list(map(Tensor.data_ptr, state)) != addresses or self._formulas() != formulas:
+                self._binding = None
+            binding = self.bind()
+            rules = [rule_of(*optimizer) for optimizer in self.optimizers]
+            if tables is None:
+                self.steps.add_(binding.trainable)
+            else:
+                self.steps[tables] += 1
+            self.updates += 1
+            binding.backend.update(route, gradients, rules, self.steps)
+
+    def _formulas(self) -> list[Formula]:
+        return [formula_of(*optimizer) for optimizer in self.optimizers]
+
+    def _rebind(self, weights: list[Tensor]) -> Binding:
+        for config, weight in zip(self.configs, weights, strict=True):
+            _check_weight(config, weight, weights[0].device)
+            if not weight.is_contiguous():
+                weight.data = weight.data.contiguous()
+        self._prepare_state()
+        formulas, tables = self._formulas(), []
+        for t, (config, weight) in enumerate(zip(self.configs, weights, strict=True)):
+            rule = self.optimizer_of[t]
+            formula = formulas[rule] if weight.requires_grad else None
+            state = tuple(self._state[t][s.name] for s in STATE_SLOTS[formula]) if formula else ()
+            mean, key = pools_by_mean(config), make_key("rounding", config.name)
+            tables.append(Table(weight.detach(), mean, formula, state, rule, key))
+        backend = bind_backend(self._backend_name, tables)
+        self._guard(weights)
+        all_state = [tensor for table in tables for tensor in table.state]
+        self._state_marks = (all_state, list(map(Tensor.data_ptr, all_state)), formulas)
+        self._weight_marks = _marks(weights)
+        trainable = torch.tensor(self._weight_marks[1], dtype=torch.int64, device="cpu")
+        return Binding(backend, tables, trainable, bool(trainable.any()), weights[0].device)
+
+    def _prepare_state(self) -> None:
+        formulas, missing, shapes = self._formulas(), [], []
+        weights = self.weights()
+        for t, (weight, state) in enumerate(zip(weights, self._state, strict=True)):
+            if weight.is_meta:
+                state.clear()
+                self.steps[t] = 0
+                continue
+            for name, tensor in state.items():
+                state[name] = tensor.to(weight.device, vector_dtype(weight))
+            for slot in STATE_SLOTS[formulas[self.optimizer_of[t]]]:
+                if slot.name not in state and weight.requires_grad:
+                    missing.append((t, slot.name))
+                    shape = weight.shape[:1] if slot.per_row else weight.shape
+                    shapes.append((tuple(shape), vector_dtype(weight)))
+        if missing:
+            fresh = allocate(shapes, weights[missing[0][0]].device)
+            for (t, name), tensor in zip(missing, fresh, strict=True):
+                options = self.optimizers[self.optimizer_of[t]].options
+                # Zeros are written too, so that steps take no page faults and no new memory.
+                self._state[t][name] = tensor.fill_(options.get("initial_accumulator_value", 0))
+
+    def _guard(self, weights: list[Tensor]) -> None:
+        for handle in self._guards:
+            handle.remove()
+        self._guards = [
+            weight.register_hook(_refuse_gradient(config.name))
+            for config, weight in zip(self.configs, weights, strict=True)
+            if weight.requires_grad
+        ]
+
+
+def fused_tables() -> dict[int, tuple[TableStore, int]]:
+    """By id(weight), the store and the position of every fused table of this process."""
+    return {id(w): (store, t) for store in list(_stores) for t, w in enumerate(store.weights())}
+
+
+def _marks(weights: list[Tensor]) -> tuple[list[int], list[bool]]:
+    return list(map(Tensor.data_ptr, weights)), list(map(_requires_grad, weights))
+
+
+def _check_weight(config: TableConfig, weight: Tensor, device: torch.device) -> None:
+    shape = [config.num_embeddings, config.embedding_dim]
+    fault = None
+    if weight.is_meta:
+        fault = "is on the meta device. Call to_empty(), then load or reset the parameters"
+    elif list(weight.shape) != shape:
+        fault = f"has weights of shape {list(weight.shape)}, but was declared as {shape}"
+    elif weight.dtype not in (*TORCH_DTYPES.values(), torch.float64):
+        fault = f"has weights of dtype {weight.dtype}, which cannot be trained"
+    elif weight.device != device:
+        fault = f"is on {weight.device}, and others of its collection are on {device}"
+    elif weight.is_contiguous() and weight.untyped_storage().nbytes() < weight.nbytes:
+        fault = "has had its memory freed"
+    if fault:
+        raise ValueError(f"table '{config.name}' {fault}.")
+
+
+def _refuse_gradient(table: str) -> Any:
+    @unserializable_hook
+    def refuse(_: Tensor) -> None:
+        raise ValueError(
+            f"the loss uses the weights of fused table '{table}' directly, and the fused optimizer "
+            "would not see that gradient. Look the rows up through the collection, use "
+            "weight_decay for a penalty, or detach the weights."
+        )
+
+    return refuse

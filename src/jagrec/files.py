@@ -51,6 +51,11 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
+def to_json(value: Any) -> str:
+    """Strict JSON, in which a number that is undefined is null."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2)
+
+
 def discard(path: Path) -> None:
     """Delete a file or folder without ever leaving a part of it under its name."""
     if path.exists():

@@ -29,6 +29,7 @@ _DIGITS[list(b"0123456789abcdef")] = _DIGITS[list(b"0123456789ABCDEF")] = range(
 
 
 class Block(NamedTuple):
+    path: Path
     rows: ClickLog
     cells: pa.Table  # the same rows as they were written
 
@@ -65,6 +66,19 @@ def read(paths: Sequence[Path], labels: bool) -> Iterator[Block]:
                 yield block
         if not rows:
             raise InputError(f"{path}, line 1: the file is empty, or has no rows.")
+
+
+def to_text(log: ClickLog) -> bytes:
+    """Rows of whole numbers and 32-bit values, as Criteo writes them."""
+    columns = [pa.array(log.labels)]
+    columns += [pa.array(x, from_pandas=True).cast(pa.int64()) for x in log.numbers.T]
+    for values in log.categories.T:
+        digits = np.frombuffer(values.astype(">u4").tobytes().hex().encode(), "S8")
+        columns.append(pa.array(digits, pa.binary(), mask=values == MISSING).cast(pa.string()))
+    options = csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
+    text = pa.BufferOutputStream()
+    csv.write_csv(pa.table(columns, names=COLUMNS), text, options)
+    return text.getvalue().to_pybytes()
 
 
 def _recognise(text: TextBlock, number: int, line: str, labels: bool) -> _Form:
@@ -104,7 +118,7 @@ def _parse(text: TextBlock, form: _Form, labels: bool) -> Block:
         np.stack([values[name] for name in NUMERIC_COLUMNS], axis=1),
         np.stack([values[name] for name in CATEGORICAL_COLUMNS], axis=1),
     )
-    return Block(rows, cells)
+    return Block(text.path, rows, cells)
 
 
 def _split(text: TextBlock, form: _Form) -> pa.Table:

@@ -1,0 +1,3 @@
+from jagrec.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Benchmarks, with TorchRec beside jagrec where it is installed."""

@@ -1,0 +1,51 @@
+"""The command line. Each command imports what it needs when it runs, so that --help is quick."""
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from jagrec import __version__
+from jagrec.cli import bench, data, evaluate, predict, train
+from jagrec.errors import InputError
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+app.command()(train.train)
+app.command()(evaluate.evaluate)
+app.command()(predict.predict)
+app.add_typer(data.app, name="data")
+app.add_typer(bench.app, name="bench")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"jagrec {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train and use recommender models with huge embedding tables."""
+
+
+def main() -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+        try:
+            app(prog_name="jagrec")
+        except (InputError, OSError, MemoryError) as error:
+            print(f"error: {_describe(error)}", file=sys.stderr)
+            sys.exit(2)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return str(error) or "out of memory."

@@ -1,0 +1,36 @@
+"""Arguments and output that several commands share."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from jagrec.files import to_json
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
+Model = Annotated[Path, typer.Argument(help="A model's folder, or the RUN that holds it.")]
+Data = Annotated[list[Path], typer.Argument(help="Files in Criteo's layout, plain or gzip.")]
+
+GENERATED_MODEL = "This model was trained on generated data."
+
+
+def show(result: Any, rows: Mapping[str, str], as_json: bool) -> None:
+    """Print a result on standard output: as JSON, or as a table of these rows."""
+    if as_json:
+        print(to_json(result))
+        return
+    table = Table(Column(style="bold"), Column(overflow="fold"), show_header=False, box=box.ROUNDED)
+    for row in rows.items():
+        table.add_row(*row)
+    print_table(table)
+
+
+def print_table(table: Table) -> None:
+    console = Console(markup=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200  # A pipe has no width to fold lines for.
+    console.print(table)

@@ -1,0 +1,101 @@
+"""A generated click log in Criteo's layout, with skewed ids and a planted signal.
+
+A click's logit is a sum of effects of single values, dot products between the values of pairs of
+columns, and effects of the numbers. The signal is the same for every seed, which only draws the
+rows. Since the true probabilities are known, so is the best AUC that any model can reach.
+"""
+
+import gzip
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from jagrec.data import criteo
+from jagrec.data.click_log import MISSING, NUMERIC_COLUMNS, ClickLog
+from jagrec.errors import InputError
+from jagrec.files import publishing
+from jagrec.metrics import BinaryMetrics
+
+_DISTINCT_VALUES = (
+    *(200, 60, 100_000, 30_000, 40, 12, 3_000, 100, 3, 10_000, 1_000, 50_000, 500),
+    *(25, 2_000, 80_000, 10, 800, 300, 4, 60_000, 15, 20, 20_000, 50, 5_000),
+)
+_INTERACTING_COLUMNS = ((0, 1), (4, 7), (13, 24), (5, 22))
+_OFTEN_MISSING_COLUMNS = (2, 11, 18, 19, 25)
+_RANK = 2
+_BLOCK_ROWS = 1 << 16
+
+
+def generate(rows: int, seed: int) -> Iterator[tuple[ClickLog, np.ndarray]]:
+    """Blocks of rows, each with the true click probability of its rows."""
+    signal = _Signal()
+    for first in range(0, rows, _BLOCK_ROWS):
+        yield signal.draw(min(_BLOCK_ROWS, rows - first), np.random.default_rng([seed, first, 1]))
+
+
+def write(path: Path, rows: int, seed: int, overwrite: bool) -> dict[str, Any]:
+    """Write a log, as gzip if the name ends in .gz, and describe it."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give --out the name of a file.")
+    if path.is_file() and path.stat().st_size and not overwrite:
+        raise InputError(f"{path} already exists. Choose another name, or pass --overwrite.")
+    truth, clicks = BinaryMetrics(), 0
+    with (
+        publishing(path) as scratch,
+        gzip.open(scratch, "wb", 6) if path.suffix == ".gz" else scratch.open("wb") as file,
+    ):
+        for log, probabilities in generate(rows, seed):
+            file.write(criteo.to_text(log))
+            truth.update(torch.from_numpy(probabilities), torch.from_numpy(log.labels))
+            clicks += int(log.labels.sum())
+    return {
+        "data": "generated",
+        "out": str(path),
+        "rows": rows,
+        "click_rate": clicks / rows,
+        "best_reachable_auc": truth.compute()["auc"],
+    }
+
+
+class _Signal:
+    def __init__(self) -> None:
+        random = np.random.default_rng(0)
+        # Zipf's law: the k-th most common value has a share proportional to 1 / k.
+        self.shares = [(1 / k) / (1 / k).sum() for k in (np.arange(n) + 1 for n in _DISTINCT_VALUES)]
+        self.names = [random.choice(2**32, n, replace=False) for n in _DISTINCT_VALUES]
+        for column in _OFTEN_MISSING_COLUMNS:
+            self.names[column][1] = MISSING
+        self.effects = [self._centred(random.normal(0, 0.2, len(s)), s) for s in self.shares]
+        # Centred, so that no sum of single effects can stand in for an interaction.
+        self.factors = {
+            c: self._centred(random.normal(0, 0.65, (_DISTINCT_VALUES[c], _RANK)), self.shares[c])
+            for pair in _INTERACTING_COLUMNS
+            for c in pair
+        }
+        self.log_means = random.uniform(1, 5, len(NUMERIC_COLUMNS))
+        self.slopes = random.normal(0, 0.15, len(NUMERIC_COLUMNS))
+        self.missing_rates = random.choice([0, 0.05, 0.4], len(NUMERIC_COLUMNS))
+
+    def draw(self, rows: int, random: np.random.Generator) -> tuple[ClickLog, np.ndarray]:
+        values = [random.choice(len(shares), rows, p=shares) for shares in self.shares]
+        numbers = np.exp(random.normal(self.log_means, 1, (rows, len(self.log_means)))).round()
+        numbers[random.random(numbers.shape) < self.missing_rates] = np.nan
+        standard = np.nan_to_num(np.log1p(numbers) - self.log_means)
+
+        logits = -1.7 + standard @ self.slopes + 0.3 * standard[:, 0] * standard[:, 1]
+        for effects, column in zip(self.effects, values, strict=True):
+            logits += effects[column]
+        for a, b in _INTERACTING_COLUMNS:
+            logits += (self.factors[a][values[a]] * self.factors[b][values[b]]).sum(axis=1)
+        probabilities = 1 / (1 + np.exp(-logits))
+
+        labels = (random.random(rows) < probabilities).astype(np.int8)
+        names = np.stack([n[v] for n, v in zip(self.names, values, strict=True)], axis=1)
+        return ClickLog(labels, numbers.astype(np.float32), names), probabilities
+
+    @staticmethod
+    def _centred(values: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        return values - shares @ values

@@ -1,0 +1,86 @@
+"""A MODEL folder: a network together with the feature processing that it was trained on."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from jagrec.data.features import Examples, FeatureEncoder
+from jagrec.files import BundleFormat
+from jagrec.models.dlrm import DLRM
+from jagrec.modules.collection import PooledCollection
+from jagrec.modules.plain import EmbeddingBagCollection
+from jagrec.tables.configs import EmbeddingBagConfig
+
+_FORMAT = BundleFormat("model", version=1)
+_SCORING_BATCH = 4096
+# Small rows let a value that was seen only a few times say little.
+_INITIAL_RANGE = 0.01
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model: str
+    embedding_dim: int
+    bottom_layers: list[int]  # hidden sizes; a last layer of embedding_dim follows
+    top_layers: list[int]  # hidden sizes; a last layer of 1 follows
+
+    def tables(self, encoder: FeatureEncoder) -> list[EmbeddingBagConfig]:
+        bounds = {"weight_init_min": -_INITIAL_RANGE, "weight_init_max": _INITIAL_RANGE}
+        return [
+            EmbeddingBagConfig(len(vocabulary), self.embedding_dim, name, **bounds)  # type: ignore[arg-type]
+            for name, vocabulary in encoder.vocabularies.items()
+        ]
+
+    def network(self, tables: PooledCollection, encoder: FeatureEncoder) -> DLRM:
+        bottom, top = [*self.bottom_layers, self.embedding_dim], [*self.top_layers, 1]
+        return DLRM(tables, encoder.dense_features, bottom, top, tables.device)
+
+
+@dataclass(frozen=True)
+class ClickModel:
+    architecture: Architecture
+    encoder: FeatureEncoder
+    network: DLRM
+    trained_on_generated_data: bool
+
+    def save(self, folder: Path) -> None:
+        facts = {
+            "architecture": asdict(self.architecture),
+            "layout": "criteo",
+            "trained_on_generated_data": self.trained_on_generated_data,
+        }
+        parts = {"features": self.encoder.to_tensors(), "weights": self.network.state_dict()}
+        _FORMAT.save(folder, facts, join_parts(parts))
+
+    @staticmethod
+    def load(folder: Path) -> "ClickModel":
+        """From a MODEL, or from the RUN that holds one."""
+        facts, tensors = _FORMAT.load(folder / "model" if (folder / "model").is_dir() else folder)
+        architecture = Architecture(**facts["architecture"])
+        encoder = FeatureEncoder.from_tensors(take_part(tensors, "features"))
+        tables = EmbeddingBagCollection(architecture.tables(encoder), device="meta")
+        network = architecture.network(tables, encoder)
+        network.load_state_dict(take_part(tensors, "weights"), assign=True)
+        return ClickModel(architecture, encoder, network.eval(), facts["trained_on_generated_data"])
+
+    @torch.no_grad()
+    def score(self, examples: Examples) -> Tensor:
+        """The click probability of each example, on the CPU."""
+        device = next(self.network.parameters()).device
+        logits = []
+        for first in range(0, len(examples), _SCORING_BATCH):
+            batch = examples.batch(slice(first, first + _SCORING_BATCH)).to(device)
+            logits.append(self.network(batch.dense_features, batch.sparse_features).flatten())
+        return torch.cat(logits).sigmoid().cpu()
+
+
+def join_parts(parts: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    return {f"{part}/{name}": t for part, tensors in parts.items() for name, t in tensors.items()}
+
+
+def take_part(tensors: Mapping[str, Tensor], part: str) -> dict[str, Tensor]:
+    prefix = f"{part}/"
+    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}

@@ -1,0 +1,110 @@
+"""What a person sees of a run: progress on standard error, and the closing summary."""
+
+import contextlib
+import datetime
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from jagrec.training.trainer import Trainer
+
+_SECONDS_BETWEEN_LINES = 30  # Where there is no terminal to draw a bar on.
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        columns = (TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[pace]}"))
+        self._bar = Progress(
+            *columns, console=self._console, transient=True, disable=not self._console.is_terminal
+        )
+        self._task = self._bar.add_task("Loading the kernels", total=None, pace="")
+        self._first: tuple[int, float] | None = None
+        self._last_line = time.monotonic()
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+        self._last_line = time.monotonic()
+
+    def waiting(self, text: str) -> contextlib.AbstractContextManager[object]:
+        return self._console.status(text)
+
+    def introduce(self, trainer: Trainer) -> None:
+        data = trainer.dataset
+        rows = sum(len(vocabulary) for vocabulary in data.encoder.vocabularies.values())
+        self.say(
+            f"Training on {len(data.train):,} {'generated ' if data.is_generated else ''}rows, "
+            f"validating on {len(data.valid):,}. The tables have {rows:,} rows; batches have "
+            f"{trainer.batch_size:,}."
+        )
+        if data.valid.labels.min() == data.valid.labels.max():
+            self.say("warning: all validation rows have one label, so AUC and NE are undefined.")
+
+    @contextlib.contextmanager
+    def training(self, trainer: Trainer) -> Iterator[None]:
+        self._bar.update(self._task, total=trainer.last_step, completed=trainer.progress.step)
+        if self._console.is_terminal:
+            with self._bar:
+                yield
+        else:
+            yield
+
+    def advance(self, trainer: Trainer) -> None:
+        step = trainer.progress.step
+        self._first = self._first or (step, time.monotonic())
+        if self._console.is_terminal:
+            description, pace = _epoch(trainer), self._pace(trainer)
+            self._bar.update(self._task, completed=step, description=description, pace=pace)
+        elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self.say(f"{_epoch(trainer)}  {self._pace(trainer)}")
+
+    def validated(self, trainer: Trainer, record: Mapping[str, Any], improved: bool) -> None:
+        line = (
+            f"{_epoch(trainer)}  train loss {record['train_loss']:.4f}  "
+            f"valid loss {record['log_loss']:.4f}  AUC {figure(record['auc'])}  "
+            f"{'best' if improved else '    '}"
+        )
+        self.say(line if self._console.is_terminal else f"{line}  {self._pace(trainer)}")
+
+    def _pace(self, trainer: Trainer) -> str:
+        if self._first is None or self._first[0] == trainer.progress.step:
+            return ""
+        step = trainer.progress.step
+        steps_per_second = (step - self._first[0]) / max(time.monotonic() - self._first[1], 1e-3)
+        left = datetime.timedelta(seconds=round((trainer.last_step - step) / steps_per_second))
+        rate = steps_per_second * len(trainer.dataset.train) / trainer.steps_per_epoch
+        return f"{rate:,.0f} samples/s, at most {left} left"
+
+
+def summarise(metrics: Mapping[str, Any]) -> dict[str, str]:
+    """The rows of the closing table, which the report repeats."""
+    is_generated = metrics["data"] == "generated"
+    rows = {
+        "Data": "generated click log, not real data" if is_generated else "\n".join(metrics["data"]),
+        "Rows": f"{metrics['train_rows']:,} training, {metrics['valid_rows']:,} validation",
+        **describe_quality(metrics),
+        "Kept model": f"step {metrics['best_step']:,}, epoch {metrics['best_epoch']:.2f}",
+        "Stopped": f"at epoch {metrics['epochs']:.2f}: {metrics['stop_reason']}",
+        "Samples a second": figure(metrics["samples_per_second"], ",.0f"),
+        "Kernels": metrics["kernel_backend"],
+    }
+    if metrics["best_reachable_auc"] is not None:
+        rows["AUC"] += f" (best reachable on this generated data: {figure(metrics['best_reachable_auc'])})"
+    return rows
+
+
+def describe_quality(metrics: Mapping[str, Any]) -> dict[str, str]:
+    names = {"AUC": "auc", "Log loss": "log_loss", "NE": "ne", "Calibration": "calibration"}
+    return {title: figure(metrics[name]) for title, name in names.items()}
+
+
+def figure(value: float | None, form: str = ".4f") -> str:
+    return "undefined" if value is None or math.isnan(value) else format(value, form)
+
+
+def _epoch(trainer: Trainer) -> str:
+    return f"epoch {trainer.progress.step / trainer.steps_per_epoch:5.2f}/{trainer.config.epochs}"

@@ -1,0 +1,157 @@
+"""report.html: one page that needs no other file and no network."""
+
+import html
+import io
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jagrec import __version__
+from jagrec.training.display import summarise
+from jagrec.training.trainer import Trainer
+
+_BLUE, _ORANGE, _GREY = "#2563eb", "#d97706", "#6b7280"
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1f2937; background: #fff;
+       max-width: 60rem; margin: 2rem auto; padding: 0 1rem; }
+h2 { margin-top: 2rem; border-bottom: 1px solid #e5e7eb; }
+h3 { margin: 0; font-size: 1rem; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+th, td { padding: .15rem 1.5rem .15rem 0; text-align: left; vertical-align: top;
+         white-space: pre-line; overflow-wrap: anywhere; }
+thead { border-bottom: 1px solid #9ca3af; }
+.numbers :is(td, th):not(:first-child, :last-child) { text-align: right; }
+.charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(22rem, 100%), 1fr));
+          gap: 1.5rem; }
+.notice { background: #fef3c7; padding: .6rem 1rem; border-radius: .3rem; }
+svg { width: 100%; height: auto; }
+pre { background: #f3f4f6; padding: 1rem; overflow-x: auto; }
+"""
+_GENERATED = (
+    '<p class="notice">This run used a <strong>generated</strong> click log. Its figures say '
+    "nothing about real data.</p>"
+)
+
+
+def render_report(
+    trainer: Trainer, metrics: Mapping[str, Any], calibration: Sequence[tuple[float, float]]
+) -> str:
+    charts = {
+        "Learning curve": _learning_curve(metrics),
+        "Validation AUC": _auc_curve(metrics),
+        "Calibration of the kept model": _calibration(calibration),
+        "Throughput": _throughput(metrics),
+    }
+    figures = "".join(f"<div><h3>{title}</h3>{_svg(axes)}</div>" for title, axes in charts.items())
+    title = "jagrec run" + (" on generated data" if trainer.dataset.is_generated else "")
+    return f"""<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{title}</title>
+<style>{_STYLE}</style>
+</head>
+<body>
+<h1>{title}</h1>
+{_GENERATED if trainer.dataset.is_generated else ""}
+<table>{_rows(summarise(metrics).items())}</table>
+<p>Quality is measured on the validation rows, which also chose the kept model.</p>
+<h2>Training</h2>
+<div class="charts">{figures}</div>
+<h2>Tables and plan</h2>
+<p>One process on {html.escape(trainer.config.device)} holds every table. Values seen fewer than
+{trainer.config.min_count} times in training, or never, share a table's row for unknown values.</p>
+{_tables(trainer)}
+<h2>Settings</h2>
+<pre>{html.escape(trainer.config.to_yaml())}</pre>
+<p>Written by jagrec {__version__}.</p>
+</body>
+</html>
+"""
+
+
+def _tables(trainer: Trainer) -> str:
+    data, plan = trainer.dataset, trainer.tables._engine.plan
+    rows = []
+    for i, (name, vocabulary) in enumerate(data.encoder.vocabularies.items()):
+        weight = trainer.tables.get_parameter(f"embedding_bags.{name}.weight")
+        unknown = [
+            f"{(part.rows[:, i] < vocabulary.unknown_rows).float().mean():.1%}"
+            for part in (data.train, data.valid)
+        ]
+        size = f"{weight.nbytes / 1024:,.1f}"
+        rows.append([name, f"{len(weight):,}", weight.size(1), size, *unknown, plan[name].describe()])
+    titles = ["Table", "Rows", "Dimension", "KiB", "Unknown in training", "in validation", "Plan"]
+    head = "".join(f"<th>{title}</th>" for title in titles)
+    return f'<table class="numbers"><thead><tr>{head}</tr></thead>{_rows(rows)}</table>'
+
+
+def _rows(rows: Iterable[Sequence[object]]) -> str:
+    lines = []
+    for name, *values in rows:
+        cells = "".join(f"<td>{html.escape(str(value))}</td>" for value in values)
+        lines.append(f"<tr><th>{html.escape(str(name))}</th>{cells}</tr>\n")
+    return "".join(lines)
+
+
+def _learning_curve(metrics: Mapping[str, Any]) -> Axes:
+    axes = _axes("epoch", "log loss")
+    _plot(axes, metrics, "train_loss", _ORANGE, "training")
+    _plot(axes, metrics, "log_loss", _BLUE, "validation")
+    axes.axvline(metrics["best_epoch"], color=_GREY, linestyle=":", label="kept model")
+    return axes
+
+
+def _auc_curve(metrics: Mapping[str, Any]) -> Axes:
+    axes = _axes("epoch", "AUC")
+    _plot(axes, metrics, "auc", _BLUE, "validation")
+    axes.axvline(metrics["best_epoch"], color=_GREY, linestyle=":", label="kept model")
+    if (best := metrics["best_reachable_auc"]) is not None:
+        axes.axhline(best, color=_ORANGE, linestyle="--", label="best reachable (generated)")
+    return axes
+
+
+def _calibration(points: Sequence[tuple[float, float]]) -> Axes:
+    axes = _axes("predicted click rate", "observed click rate")
+    top = max(max(point) for point in points)
+    axes.plot([0, top], [0, top], color=_GREY, linestyle=":", label="perfect")
+    axes.plot(*zip(*points, strict=True), "o-", color=_BLUE, label="tenths of the validation rows")
+    return axes
+
+
+def _throughput(metrics: Mapping[str, Any]) -> Axes:
+    axes, history = _axes("epoch", "thousand samples a second"), metrics["history"]
+    rates = [r["timed_samples"] / r["seconds"] / 1000 if r["seconds"] else math.nan for r in history]
+    axes.plot([r["epoch"] for r in history], rates, "o-", color=_BLUE, label="training steps alone")
+    axes.update_datalim([(history[0]["epoch"], 0)])
+    axes.margins(y=0.1)
+    axes.set_ylim(bottom=0)
+    return axes
+
+
+def _plot(axes: Axes, metrics: Mapping[str, Any], name: str, colour: str, label: str) -> None:
+    points = [(record["epoch"], record[name]) for record in metrics["history"]]
+    axes.plot(*zip(*points, strict=True), "o-", color=colour, label=label)
+
+
+def _axes(x_label: str, y_label: str) -> Axes:
+    axes = Figure(figsize=(5.2, 3.2), layout="constrained").subplots()
+    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(color="#e5e7eb")
+    return axes
+
+
+def _svg(axes: Axes) -> str:
+    axes.legend(frameon=False)
+    text, figure = io.StringIO(), axes.get_figure(root=True)
+    assert figure is not None
+    no_metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(text, format="svg", metadata=no_metadata)
+    return text.getvalue()[text.getvalue().index("<svg") :]

@@ -1,0 +1,123 @@
+"""The RUN folder: who may write to it, and its checkpoints."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock, Timeout
+
+from jagrec import files
+from jagrec.errors import InputError
+from jagrec.training.config import HEADER
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_CHECKPOINT = files.BundleFormat("checkpoint", version=1)
+_KEPT_CHECKPOINTS = 2
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.json"
+        self.report = path / "report.html"
+        self.model = path / "model"
+        self.checkpoints = path / "checkpoints"
+        self.replaced = path / "replaced"
+        self._lock = path / ".lock"
+        # The config comes last: while it is there, the folder is known to be a run.
+        self._parts = (self.checkpoints, self.metrics, self.report, self.model, self.config)
+
+    def holds_a_run(self) -> bool:
+        return self.config.is_file() and self.config.read_bytes().startswith(HEADER[:31].encode())
+
+    def check_usable(self, resume: bool, overwrite: bool) -> None:
+        if resume and overwrite:
+            raise InputError("--resume continues a run and --overwrite replaces it. Pass only one.")
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Give --out the name of a folder.")
+        if self.holds_a_run():
+            if not resume and not overwrite:
+                raise InputError(
+                    f"{self.path} already holds a run. Pass --resume to continue it, --overwrite "
+                    "to replace it, or another --out."
+                )
+            return
+        for part in self._parts:
+            if part.exists():
+                raise InputError(f"{part} is not part of a jagrec run. Choose another --out.")
+        ours = (self._lock, self.replaced)
+        others = [p for p in self.path.iterdir() if p not in ours and not files.is_unfinished(p)]
+        if others and not resume and not overwrite:
+            raise InputError(
+                f"{self.path} is not empty. Choose another --out, or pass --overwrite to write "
+                "beside its files."
+            )
+
+    @contextlib.contextmanager
+    def claimed(self, resume: bool, overwrite: bool) -> Iterator[None]:
+        """Hold the folder against other processes, and clear the way for this run."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self._lock)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"another process is training in {self.path}.") from None
+        try:
+            self.check_usable(resume, overwrite)  # Another run may have come since the first look.
+            files.sweep(self.path)
+            files.sweep(self.checkpoints)
+            if overwrite and self.holds_a_run():
+                self._set_aside()
+            yield
+        finally:
+            lock.release()
+
+    def steps(self) -> list[int]:
+        """Those that have a checkpoint, ascending."""
+        numbers = (path.name.removeprefix("step-") for path in self.checkpoints.glob("step-*"))
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+    def save_checkpoint(
+        self, step: int, best_step: int | None, facts: Mapping[str, Any], tensors: Mapping[str, "Tensor"]
+    ) -> None:
+        """Keeps the newest checkpoints, and those that they name as the best so far."""
+        if step in self.steps():
+            return
+        _CHECKPOINT.save(self._checkpoint(step), {**facts, "best_step": best_step}, tensors)
+        newest = self.steps()[-_KEPT_CHECKPOINTS:]
+        best = [_CHECKPOINT.load_facts(self._checkpoint(kept))["best_step"] for kept in newest]
+        for old in set(self.steps()) - {*newest, *best}:
+            files.discard(self._checkpoint(old))
+
+    def load_checkpoint(self, step: int) -> tuple[dict[str, Any], dict[str, "Tensor"]]:
+        try:
+            return _CHECKPOINT.load(self._checkpoint(step))
+        except InputError as error:
+            raise InputError(
+                f"{error} To resume from an earlier checkpoint, delete this one and any after it."
+            ) from None
+
+    def drop_replaced(self) -> None:
+        if RunFolder(self.replaced).holds_a_run():
+            files.discard(self.replaced)
+
+    def _checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:09d}"
+
+    def _set_aside(self) -> None:
+        """The run that is overwritten stays in replaced/ until the new one has finished."""
+        if not self.metrics.exists() and RunFolder(self.replaced).holds_a_run():
+            for part in self._parts:  # An unfinished attempt does not displace that run.
+                files.discard(part)
+            return
+        self.drop_replaced()
+        self.replaced.mkdir(exist_ok=True)
+        for part in self._parts:
+            if part.exists():
+                part.rename(self.replaced / part.name)

@@ -35,7 +35,7 @@ def train(
     ] = None,
     batch_size: Annotated[int | None, _flag("By default 16 to 2048, by the data's size.")] = None,
     lr: Annotated[
-        float | None, _flag("The MLPs' learning rate. The tables' is 10 times it.", "lr")
+        float | None, _flag("The MLPs' learning rate. The tables' follows it.", "lr")
     ] = None,
     seed: Annotated[int | None, _flag("Fixes the weights, split and order.", "seed")] = None,
     device: Annotated[str | None, _flag("Where to train.", "device")] = None,

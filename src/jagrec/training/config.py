@@ -63,9 +63,13 @@ class TrainConfig:
         return replace(self, **checked)
 
     def resolved(self, train_rows: int) -> "TrainConfig":
-        """With the defaults that adapt filled in: a few hundred steps an epoch, up to a limit."""
-        batch_size = 2 ** min(max(round(math.log2(train_rows / 256)), 4), 11)
-        table_lr = float(f"{10 * self.lr:.12g}")
+        """With the defaults that adapt to the data filled in.
+
+        Few rows make quickly moving tables overfit. With more, the tables need the higher rate to
+        learn interactions within the one or two epochs before they do.
+        """
+        batch_size = 2 ** min(max(round(math.log2(0.75 * math.sqrt(train_rows))), 4), 11)
+        table_lr = float(f"{self.lr * min(max(train_rows / 3000, 10), 40):.3g}")
         return replace(
             self, batch_size=self.batch_size or batch_size, table_lr=self.table_lr or table_lr
         )

@@ -1,0 +1,78 @@
+"""Time contenders in alternating rounds, so that a noisy machine slows them all alike."""
+
+import ctypes
+import math
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+_LEAST_ROUND_SECONDS = 0.1
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def alternate(
+    steps: Mapping[str, Callable[[int], None]], batches: int, rounds: int
+) -> dict[str, list[float]]:
+    """Milliseconds a step, for each round. A round is whole passes over the batches."""
+    passes = {}
+    for name, step in steps.items():
+        step(0)  # Compiles kernels and allocates state.
+        passes[name] = math.ceil(_LEAST_ROUND_SECONDS / (batches * _seconds(step, batches, 2)))
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for turn in range(rounds):
+        for name in reversed(list(steps)) if turn % 2 else steps:
+            times[name].append(1000 * _seconds(steps[name], batches, batches * passes[name]))
+    return times
+
+
+def spread(values: Sequence[float]) -> dict[str, float]:
+    return {"median": statistics.median(values), "min": min(values), "max": max(values)}
+
+
+def copy_bandwidth() -> float:
+    """Bytes read plus bytes written a second, by the fastest of some copies far beyond the cache."""
+    source, target = torch.ones(1 << 27), torch.zeros(1 << 27)
+    return 2 * source.nbytes / min(_seconds(lambda _: target.copy_(source), 1, 1) for _ in range(7))
+
+
+def keep_freed_memory() -> bool:
+    """Stop glibc from returning memory to the system. Returns whether that could be done.
+
+    Contenders that allocate their outputs and gradients afresh then take no page faults for them,
+    which is their best set-up. jagrec's fused collection recycles its buffers anyway.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return False
+    mallopt = ctypes.CDLL(None).mallopt
+    return bool(mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, -1))
+
+
+def release_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def processor_name() -> str:
+    return _system_fact("cpuinfo", "model name") or platform.processor() or platform.machine()
+
+
+def available_bytes() -> float:
+    kibibytes = _system_fact("meminfo", "MemAvailable")
+    return int(kibibytes.split()[0]) * 1024 if kibibytes else math.inf
+
+
+def _system_fact(file: str, name: str) -> str | None:
+    path = Path("/proc", file)
+    lines = path.read_text().splitlines() if path.exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), None)
+
+
+def _seconds(step: Callable[[int], object], batches: int, count: int) -> float:
+    started = time.perf_counter()
+    for i in range(count):
+        step(i % batches)
+    return (time.perf_counter() - started) / count

@@ -9,11 +9,11 @@ from torch import Tensor
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.faults import is_integer
 from jagrec.jagged.validation import check_tensors
-from jagrec.kernels.cpu import lookup, route as routing, update
+from jagrec.kernels.cpu import lookup, ownership, route as routing, summing, update
 from jagrec.kernels.cpu.records import RECORDS, TableRecord
 from jagrec.kernels.cpu.threads import count_workers
-from jagrec.kernels.interface import KEY, Layout, Route, Rule, Table
-from jagrec.kernels.memory import Recycler
+from jagrec.kernels.interface import KEY, Formula, Layout, Route, Rule, Table
+from jagrec.kernels.memory import Recycler, allocate
 from jagrec.kernels.reference import ReferenceBackend
 
 _CPU = torch.device("cpu")
@@ -41,7 +41,9 @@ class NumbaBackend:
         self._compiled: set[str] = set()
         self._recycler = recycler or Recycler()
         self._rules: tuple[Sequence[Rule], Tensor] = ((), _NOTHING)
-        self._scratch = (_NOTHING,) * 3
+        self._without_decay: list[bool] = []
+        self._scratch: list[Tensor] = []
+        self._room = (0, 0)
 
     def over(self, tables: Sequence[Table]) -> "NumbaBackend":
         return NumbaBackend(tables, self._recycler)
@@ -69,13 +71,13 @@ class NumbaBackend:
         return per_id
 
     def update(self, route: Route, gradients: Tensor, rules: Sequence[Rule], steps: Tensor) -> None:
-        self._compile("update_kernel", None)
         if rules != self._rules[0]:
+            self._compile_update([rule.l2 == 0 for rule in rules])
             self._rules = (rules, torch.tensor(rules, dtype=torch.float64, device=_CPU))
         ids = route.rows.shape[0]
         workers = count_workers(ids * self._update_cost)
         spare = len(self._tables) // (2 * workers) if workers > 1 else 1
-        update.update_driver().complete(
+        ownership.update_driver().complete(
             workers * max(1, min(_TASKS_PER_WORKER, spare)),
             workers,
             self._records,
@@ -86,7 +88,8 @@ class NumbaBackend:
             route.offsets,
             _or_nothing(route.weights),
             gradients,
-            *self._scratch_for(workers * (ids + 2)),
+            workers,
+            *self._scratch_for(workers, max(ids, route.offsets.shape[0]) + 2),
         )
 
     def _route_good_batch(
@@ -137,28 +140,51 @@ class NumbaBackend:
             backward,
         )
 
-    def _compile(self, field: str, kernel_for: Callable[[int, str], int] | None) -> None:
-        if field in self._compiled:
-            return
-        addresses = []
-        for table in self._tables:
-            shape = (table.weight.size(1), _NAMES[table.weight.dtype])
-            if kernel_for is not None:
-                addresses.append(kernel_for(*shape))
-            else:
-                addresses.append(update.update_kernel(*shape, table.formula) if table.formula else 0)
-        self._records.numpy()[:, TableRecord._fields.index(field)] = addresses
-        self._compiled.add(field)
+    def _compile(self, field: str, kernel_for: Callable[[int, str], int]) -> None:
+        if field not in self._compiled:
+            self._set(field, [kernel_for(*_row_format(table)) for table in self._tables])
+            self._compiled.add(field)
 
-    def _scratch_for(self, uses: int) -> tuple[Tensor, ...]:
-        if not uses <= self._scratch[0].shape[0] <= 8 * uses:
-            room = uses + uses // 4
-            self._scratch = (
-                torch.empty(room, RECORDS["Use"].itemsize, dtype=torch.uint8, device=_CPU),
-                torch.empty(room, dtype=torch.int32, device=_CPU),
-                torch.empty(room * update.SLOTS_PER_USE, dtype=torch.int32, device=_CPU),
-            )
+    def _compile_update(self, without_decay: list[bool]) -> None:
+        if without_decay == self._without_decay:
+            return
+        kernels = [_update_kernels(table, without_decay[table.rule]) for table in self._tables]
+        fields = ("scatter_kernel", "update_kernel", "table_kernel")
+        for field, addresses in zip(fields, zip(*kernels, strict=True), strict=True):
+            self._set(field, addresses)
+        self._without_decay = without_decay
+
+    def _set(self, field: str, values: Sequence[int]) -> None:
+        self._records.numpy()[:, TableRecord._fields.index(field)] = values
+
+    def _scratch_for(self, workers: int, ids: int) -> list[Tensor]:
+        """Room for the worst case. Pages that a batch does not need are never touched."""
+        if workers != self._room[0] or not ids <= self._room[1] <= 8 * ids:
+            room = ids + ids // 4
+            widest = max(table.weight.size(1) for table in self._tables)
+            each = [
+                *[(room, torch.int64), (room, torch.int64), (room, torch.float32)] * 2,
+                (room * RECORDS["Use"].itemsize, torch.uint8),
+                (room * summing.SLOTS_PER_USE, torch.int32),
+                (room * widest // 16 * 16 + 16, torch.float32),
+            ]
+            self._scratch = allocate([((workers * size,), dtype) for size, dtype in each])
+            self._scratch[6] = self._scratch[6].view(workers * room, -1)
+            self._room = (workers, room)
         return self._scratch
+
+
+def _row_format(table: Table) -> tuple[int, str]:
+    return table.weight.size(1), _NAMES[table.weight.dtype]
+
+
+def _update_kernels(table: Table, without_decay: bool) -> tuple[int, int, int]:
+    if table.formula is None:
+        return 0, 0, 0
+    dim, dtype = _row_format(table)
+    linear = table.formula is Formula.SGD and without_decay and dtype == "float32"
+    by_row = 0 if linear else update.update_kernel(dim, dtype, table.formula)
+    return update.scatter_kernel(dim), by_row, summing.table_kernel(linear)
 
 
 def _record(table: Table) -> TableRecord:
@@ -178,7 +204,9 @@ def _record(table: Table) -> TableRecord:
         key=table.key,
         pool_kernel=0,
         dot_kernel=0,
+        scatter_kernel=0,
         update_kernel=0,
+        table_kernel=0,
         pool_cost=row_bytes + _BYTES_PER_ID,
         update_cost=2 * (row_bytes + state_bytes + _BYTES_PER_ID) if table.formula else 0,
     )

@@ -19,7 +19,9 @@ class TableRecord(NamedTuple):
     key: int
     pool_kernel: int  # addresses of row kernels, 0 until they are needed
     dot_kernel: int
+    scatter_kernel: int
     update_kernel: int
+    table_kernel: int
     pool_cost: int  # about the bytes that one id moves
     update_cost: int  # 0 if the table is frozen
 
@@ -28,7 +30,7 @@ _DTYPES = {
     "Table": [(name, np.int64) for name in TableRecord._fields],
     "Lookup": [(name, np.int64) for name in Lookup._fields],
     "Rule": [(name, np.float64) for name in Rule._fields],
-    # One occurrence of a row: where its gradient is, and the row's next occurrence, or 0.
-    "Use": [("row", np.int64), ("position", np.int64), ("scale", np.float32), ("next", np.int32)],
+    # The first use of a row: where its gradient is, and which row of sums has its repeats'.
+    "Use": [("row", np.int64), ("position", np.int64), ("scale", np.float32), ("repeats", np.int32)],
 }
 RECORDS = {name: np.dtype(fields, align=True) for name, fields in _DTYPES.items()}

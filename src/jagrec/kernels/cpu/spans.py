@@ -122,15 +122,30 @@ def part(_: Any, span: Any, start: Any, stop: Any) -> Any:
     """span[start:stop]."""
 
     def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        whole, first, end = args
-        if context.enable_boundscheck:
-            limit = builder.add(builder.extract_value(whole, 1), I64(1))
-            cgutils.do_boundscheck(context, builder, end, limit)
-            cgutils.do_boundscheck(context, builder, first, builder.add(end, I64(1)))
-        address = builder.ptrtoint(pointer_into(context, builder, span, whole, first, 0), I64)
-        return make_span(context, builder, span, address, builder.sub(end, first))
+        return _slice(context, builder, span, *args)
 
     return span(span, types.int64, types.int64), generate
+
+
+@intrinsic
+def piece(_: Any, span: Any, index: Any, count: Any) -> Any:
+    """One of `count` equal parts of a span."""
+
+    def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        size = builder.udiv(builder.extract_value(args[0], 1), args[2])
+        start = builder.mul(args[1], size)
+        return _slice(context, builder, span, args[0], start, builder.add(start, size))
+
+    return span(span, types.int64, types.int64), generate
+
+
+def _slice(context: Any, builder: Any, kind: SpanType, span: Any, start: Any, stop: Any) -> Any:
+    if context.enable_boundscheck:
+        limit = builder.add(builder.extract_value(span, 1), I64(1))
+        cgutils.do_boundscheck(context, builder, stop, limit)
+        cgutils.do_boundscheck(context, builder, start, builder.add(stop, I64(1)))
+    address = builder.ptrtoint(pointer_into(context, builder, kind, span, start, 0), I64)
+    return make_span(context, builder, kind, address, builder.sub(stop, start))
 
 
 @intrinsic

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from jagrec.engine.deferred import keep_gradients
-from jagrec.engine.layouts import flat_gradients, merge
+from jagrec.engine.layouts import dense_gradients, merge
 from jagrec.kernels.interface import Route
 from jagrec.tables.store import Binding, TableStore
 
@@ -43,12 +43,11 @@ class _PendingUpdate:
         self.parts: list[tuple[Route, Tensor]] = []
 
     def __call__(self) -> None:
-        with torch.no_grad():
-            route, gradients = merge(self.parts)
-            if self.store.deferred:
-                keep_gradients(self.store, route, gradients)
-            else:
-                self.store.update(route, gradients)
+        route, gradients = merge(self.parts)
+        if self.store.deferred:
+            keep_gradients(self.store, route, gradients)
+        else:
+            self.store.update(route, gradients)
 
 
 _pending: weakref.WeakValueDictionary[tuple[int, int], _PendingUpdate] = (
@@ -63,7 +62,9 @@ def _save(ctx: Any, store: TableStore, route: Route) -> None:
 
 def _restore(ctx: Any, gradient: Tensor) -> tuple[Route, Tensor]:
     rows, offsets, weights = ctx.saved_tensors
-    return flat_gradients(Route(ctx.lookups, rows, offsets, weights, ctx.shape), gradient)
+    if gradient.requires_grad:  # Under create_graph=True.
+        gradient = gradient.detach()
+    return dense_gradients(Route(ctx.lookups, rows, offsets, weights, ctx.shape), gradient)
 
 
 class _TrainedLookup(torch.autograd.Function):

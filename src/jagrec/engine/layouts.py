@@ -61,12 +61,14 @@ class Layouts:
             starts = running_totals([n * dim for n, dim in zip(bags, self.dims, strict=True)])
             shape, steps = (starts[-1],), self.dims
         lookups = list(map(Lookup, self._tables, positions, first_bags, bags, starts, steps))
+        most_readers = max(Counter(positions).values())
         return Layout(
             self.feeds,
             lookups=torch.tensor(lookups, device="cpu"),
             key_bags=torch.tensor(running_totals(strides), device="cpu"),
             bags=first_bags[-1],
-            most_readers=max(Counter(positions).values()),
+            most_readers=most_readers,
+            even=most_readers * len(keys) == len(positions),
             shape=shape,
         )
 
@@ -86,17 +88,17 @@ def row_by_row(tables: list[int], counts: list[int], dims: list[int], rows: Tens
     return Route(torch.tensor(lookups, device="cpu"), rows, offsets, None, (starts[-1],))
 
 
-def flat_gradients(route: Route, gradient: Tensor) -> tuple[Route, Tensor]:
+def dense_gradients(route: Route, gradient: Tensor) -> tuple[Route, Tensor]:
     """The gradient of a route's output as one run of memory, and the route that indexes it.
 
     The gradients of `cat` and `sum` are strided views, which are read where they are.
     """
     if gradient.is_contiguous():
-        return route, gradient.view(-1)
+        return route, gradient
     if gradient.dim() == 2 and gradient.stride(0) == 0:
         gradient = gradient[0].contiguous().expand_as(gradient)
     if gradient.dim() == 1 or gradient.stride(1) != 1:
-        return route, gradient.contiguous().view(-1)
+        return route, gradient.contiguous()
     (samples, width), stride = gradient.shape, gradient.stride(0)
     lookups = route.lookups.clone()
     lookups[:, STRIDE] = stride
@@ -118,7 +120,7 @@ def merge(parts: Sequence[tuple[Route, Tensor]]) -> tuple[Route, Tensor]:
         offsets.append(route.offsets[1:] + ids)
         bags += len(route.offsets) - 1
         ids += len(route.rows)
-        values += len(gradients)
+        values += gradients.numel()
     joined = torch.cat(lookups)
     weights = [route.weights for route, _ in parts if route.weights is not None]
     merged = Route(
@@ -128,4 +130,4 @@ def merge(parts: Sequence[tuple[Route, Tensor]]) -> tuple[Route, Tensor]:
         torch.cat(weights) if weights else None,
         (values,),
     )
-    return merged, torch.cat([gradients for _, gradients in parts])
+    return merged, torch.cat([gradients.view(-1) for _, gradients in parts])

@@ -94,6 +94,7 @@ class Layout:
     key_bags: Tensor  # where each key's bags start in the batch, and where the last ends
     bags: int  # of all lookups together
     most_readers: int  # the most lookups that read one key
+    even: bool  # whether every key has that many
     shape: tuple[int, ...]  # of the output
 
 
@@ -108,7 +109,7 @@ class Route(NamedTuple):
 
 
 class Backend(Protocol):
-    """Kernels bound to a list of tables. `vectors` and `gradients` are flat, as lookups say."""
+    """Kernels bound to a list of tables. Lookups index the memory of outputs and gradients."""
 
     name: str
 

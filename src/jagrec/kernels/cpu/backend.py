@@ -9,8 +9,9 @@ from torch import Tensor
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.faults import is_integer
 from jagrec.jagged.validation import check_tensors
-from jagrec.kernels.cpu import lookup, ownership, route as routing, summing, update
+from jagrec.kernels.cpu import lookup, ownership, summing, update
 from jagrec.kernels.cpu.records import RECORDS, TableRecord
+from jagrec.kernels.cpu.route import route_driver
 from jagrec.kernels.cpu.threads import count_workers
 from jagrec.kernels.interface import KEY, Formula, Layout, Route, Rule, Table
 from jagrec.kernels.memory import Recycler, allocate
@@ -61,7 +62,7 @@ class NumbaBackend:
     def look_up(self, route: Route) -> Tensor:
         self._compile("pool_kernel", lookup.pool_kernel)
         output = self._recycler.empty(route.shape, np.float32)
-        self._run_bags(route, _or_nothing(route.weights), output.view(-1), backward=False)
+        self._run_bags(route, _or_nothing(route.weights), output, backward=False)
         return output
 
     def weight_gradients(self, route: Route, gradients: Tensor) -> Tensor:
@@ -108,23 +109,22 @@ class NumbaBackend:
         else:
             return None
 
-        id_count, length_type = ids.shape[0], _NAMES[lengths.dtype]
-        key_ids = torch.empty_like(layout.key_bags)
-        measure = routing.measuring_driver(length_type)
-        if not measure.run(1, 1, lengths, given_offsets, id_count, layout.key_bags, key_ids):
-            return None
+        room = ids.shape[0] * layout.most_readers
+        workers = count_workers(8 * (room + layout.bags))
+        key_ids = self._recycler.empty((workers, len(features.keys()) + 1), np.int64)
         offsets = self._recycler.empty((layout.bags + 1,), np.int64)
-        rows = self._recycler.empty((id_count * layout.most_readers,), np.int64)
-        workers = count_workers(8 * (id_count + layout.bags))
-        copy = routing.copying_driver(length_type, _NAMES[ids.dtype])
-        batch = (lengths, ids, layout.key_bags, key_ids)
-        if not copy.run(workers, workers, self._records, layout.lookups, *batch, offsets, rows):
+        rows = self._recycler.empty((room,), np.int64)
+        driver = route_driver(_NAMES[lengths.dtype], _NAMES[ids.dtype])
+        batch = (lengths, given_offsets, ids, layout.key_bags, key_ids)
+        if not driver.run(workers, workers, self._records, layout.lookups, *batch, offsets, rows):
             return None
         weights = None
         if weighted:
-            by_key = features.weights().float().split(key_ids.diff().tolist())
+            by_key = features.weights().float().split(key_ids[0].diff().tolist())
             weights = torch.cat([by_key[key] for key in layout.lookups[:, KEY].tolist()])
-        return Route(layout.lookups, rows[: int(offsets[-1])], offsets, weights, layout.shape)
+        if not layout.even:
+            rows = rows[: int(offsets[-1])]
+        return Route(layout.lookups, rows, offsets, weights, layout.shape)
 
     def _run_bags(self, route: Route, per_id: Tensor, vectors: Tensor, backward: bool) -> None:
         workers = count_workers((route.rows.shape[0] + route.offsets.shape[0]) * self._pool_cost)
@@ -169,7 +169,6 @@ class NumbaBackend:
                 (room * widest // 16 * 16 + 16, torch.float32),
             ]
             self._scratch = allocate([((workers * size,), dtype) for size, dtype in each])
-            self._scratch[6] = self._scratch[6].view(workers * room, -1)
             self._room = (workers, room)
         return self._scratch
 

@@ -13,8 +13,8 @@ _BAG_PARAMETERS = "Table int64[] int64[] float32[] float32[] int64 int64"
 
 
 def ids_ahead(dim: int) -> int:
-    """How far to prefetch: a few kilobytes cover the latency of memory."""
-    return max(2, min(32, 1024 // dim))
+    """How far to prefetch: enough to cover the latency of memory, and little enough for L1."""
+    return max(2, min(96, 3072 // dim))
 
 
 @functools.cache

@@ -15,7 +15,7 @@ def fill_uniform(block: Tensor, key: int, first_row: int, low: float, high: floa
     """Fill the contiguous float32 `block` [n, dim], a table's rows from `first_row` on."""
     workers = count_workers(block.nbytes)
     scaling = block.new_tensor([(high - low) / 2**24, low])
-    _driver().complete(workers, workers, block.view(-1), block.size(1), key, first_row, scaling)
+    _driver().complete(workers, workers, block, block.size(1), key, first_row, scaling)
 
 
 @inlined

@@ -1,32 +1,20 @@
-"""Check a batch while copying it into a route. These kernels only say whether it is good."""
+"""Check a batch while copying it into a route. The kernel only says whether it is good."""
 
 import functools
 
-from jagrec.kernels.cpu.spans import Span, part
+from jagrec.kernels.cpu.compiler import inlined
+from jagrec.kernels.cpu.spans import Span, part, piece
 from jagrec.kernels.cpu.threads import Driver
 
 
 @functools.cache
-def measuring_driver(length_type: str) -> Driver:
-    return Driver(_measure, f"{length_type}[] {length_type}[] int64 int64[] int64[]")
+def route_driver(length_type: str, id_type: str) -> Driver:
+    batch = f"{length_type}[] {length_type}[] {id_type}[] int64[]"
+    return Driver(_route, f"Table[] Lookup[] {batch} int64[] int64[] int64[]")
 
 
-@functools.cache
-def copying_driver(length_type: str, id_type: str) -> Driver:
-    outputs = "int64[] int64[]"
-    return Driver(_copy, f"Table[] Lookup[] {length_type}[] {id_type}[] int64[] int64[] {outputs}")
-
-
-def _measure(
-    _task: int,
-    _tasks: int,
-    _worker: int,
-    lengths: Span,
-    offsets: Span,
-    id_count: int,
-    key_bags: Span,
-    key_ids: Span,
-) -> bool:
+@inlined
+def _measure(lengths: Span, offsets: Span, id_count: int, key_bags: Span, key_ids: Span) -> bool:
     """Check the lengths, and the offsets if there are any. Write where each key's ids start."""
     total = 0
     faults = 0  # Negative once any difference that must not be negative is.
@@ -41,20 +29,25 @@ def _measure(
     return faults >= 0 and total == id_count and (len(offsets) == 0 or offsets[0] == 0)
 
 
-def _copy(
+def _route(
     task: int,
     tasks: int,
     _worker: int,
     tables: Span,
     lookups: Span,
     lengths: Span,
+    given_offsets: Span,
     ids: Span,
     key_bags: Span,
-    key_ids: Span,
+    all_key_ids: Span,
     offsets: Span,
     rows: Span,
 ) -> bool:
     """Copy this task's share of the ids, checking each, and the offsets of lookups it starts."""
+    # Every task measures for itself, which is quicker than waiting for one that does.
+    key_ids = piece(all_key_ids, task, tasks)
+    if not _measure(lengths, given_offsets, len(ids), key_bags, key_ids):
+        return False
     total = 0
     for i in range(len(lookups)):
         total += key_ids[lookups[i].key + 1] - key_ids[lookups[i].key]

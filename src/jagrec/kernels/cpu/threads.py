@@ -51,13 +51,13 @@ class Driver:
         self._worker = _Worker(self._worker_address)
 
     def run(self, tasks: int, workers: int, *arguments: Tensor | int) -> bool:
-        """Whether all tasks succeeded. Contiguous tensors become spans over their first axis."""
+        """Whether all tasks succeeded. Tensors must be contiguous, and become spans."""
         words = [self._address, tasks, workers, 0, 0]
         for argument in arguments:
             if isinstance(argument, int):
                 words.append(argument)
             else:
-                words += (argument.data_ptr(), argument.shape[0])
+                words += (argument.data_ptr(), argument.nbytes)
         words[_WORDS] = len(words)
         job = array("q", words)
         job.frombytes(bytes(8 * _COUNTER_WORDS * workers))
@@ -144,7 +144,9 @@ def _call_driver(_: Any, address: Any, numbers: Any, words: Any, parameters: Any
         for kind in map(type_named, parameters.literal_value.split()):
             value = next_word()
             if isinstance(kind, SpanType):
-                value = make_span(context, builder, kind, value, next_word())
+                item_size = context.get_abi_sizeof(context.get_data_type(kind.item))
+                length = builder.udiv(next_word(), I64(item_size))
+                value = make_span(context, builder, kind, value, length)
             values.append(value)
         return call_address(builder, args[0], values)
 

@@ -47,7 +47,7 @@ class ReferenceBackend:
             if route.weights is not None:
                 found *= route.weights[ids, None]
             sums = found.new_zeros(lookup.bags, found.size(1)).index_add_(0, bag_of_id, found)
-            self._vectors(output.view(-1), lookup).copy_(sums / divisors)
+            self._vectors(output, lookup).copy_(sums / divisors)
         return output
 
     def weight_gradients(self, route: Route, gradients: Tensor) -> Tensor:
@@ -97,9 +97,9 @@ class ReferenceBackend:
         divisors = lengths.clamp(min=1)[:, None] if self._tables[lookup.table].mean else 1
         return slice(int(offsets[0]), int(offsets[-1])), torch.repeat_interleave(lengths), divisors
 
-    def _vectors(self, flat: Tensor, lookup: Lookup) -> Tensor:
+    def _vectors(self, vectors: Tensor, lookup: Lookup) -> Tensor:
         dim = self._tables[lookup.table].weight.size(1)
-        return flat[lookup.start :].as_strided((lookup.bags, dim), (lookup.stride, 1))
+        return vectors.view(-1)[lookup.start :].as_strided((lookup.bags, dim), (lookup.stride, 1))
 
 
 def _lookups(route: Route) -> list[Lookup]:

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jagrec import __version__
 from jagrec.errors import InputError
+from jagrec.version import __version__
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -76,7 +76,9 @@ def _tables(library: Any, workload: Workload, multiple: int) -> list[Any]:
     ]
 
 
-def _inputs(library: Any, workload: Workload, batches: Sequence[tuple[Tensor, Tensor]]) -> list[Any]:
+def _inputs(
+    library: Any, workload: Workload, batches: Sequence[tuple[Tensor, Tensor]]
+) -> list[Any]:
     # Batches are reused, so whatever TorchRec caches in them is computed outside of the timing.
     build = library.KeyedJaggedTensor.from_lengths_sync
     return [build(workload.keys, ids, lengths) for ids, lengths in batches]

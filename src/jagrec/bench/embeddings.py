@@ -32,7 +32,9 @@ def choose_workloads(suite: str, full: bool, only: str | None) -> list[Workload]
     cases = suites[suite]()
     chosen = [case for case in cases if (only or "").lower() in label(case).lower()]
     if not chosen:
-        raise InputError(f"no case of {suite} has {only!r} in its name. One is '{label(cases[0])}'.")
+        raise InputError(
+            f"no case of {suite} has {only!r} in its name. One is '{label(cases[0])}'."
+        )
     return chosen
 
 
@@ -99,5 +101,7 @@ def _measure(workload: Workload, rounds: int, plain: bool) -> dict[str, Any]:
     }
     for ratio, (slow, fast) in RATIOS.items():
         if slow in times:
-            case[ratio] = timing.spread([a / b for a, b in zip(times[slow], times[fast], strict=True)])
+            case[ratio] = timing.spread(
+                [a / b for a, b in zip(times[slow], times[fast], strict=True)]
+            )
     return case

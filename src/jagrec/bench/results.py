@@ -35,7 +35,9 @@ def tabulate(result: Mapping[str, Any]) -> Table:
     for case in result["cases"]:
         times = [f"{case['step_ms'][name]['median']:,.2f}" for name in contenders]
         speedups = ["{median:.2f}x ({min:.2f}-{max:.2f})".format(**case[ratio]) for ratio in ratios]
-        table.add_row(case["name"], *times, *speedups, f"{case['fused_bytes_per_second'] / 1e9:.0f}")
+        table.add_row(
+            case["name"], *times, *speedups, f"{case['fused_bytes_per_second'] / 1e9:.0f}"
+        )
     table.add_section()
     for title, key in [("geometric mean", "geometric_mean"), ("least", "min")] if ratios else []:
         table.add_row(title, *[""] * len(contenders), *(f"{r[key]:.2f}x" for r in ratios.values()))
@@ -49,7 +51,9 @@ def check_plot_path(path: Path) -> None:
 
 def plot(result: Mapping[str, Any], path: Path) -> None:
     cases, contenders = result["cases"], _contenders(result)
-    figure = Figure(figsize=(9, 1.6 + 0.14 * len(cases) * (len(contenders) + 1)), layout="constrained")
+    figure = Figure(
+        figsize=(9, 1.6 + 0.14 * len(cases) * (len(contenders) + 1)), layout="constrained"
+    )
     axes = figure.subplots()
     for i, name in enumerate(contenders):
         median, least, most = (
@@ -73,7 +77,9 @@ def _contenders(result: Mapping[str, Any]) -> list[str]:
 
 
 def _title(result: Mapping[str, Any]) -> str:
-    return "Forward, backward and update: {suite}, on {processor}, threads: {threads}".format(**result)
+    return "Forward, backward and update: {suite}, on {processor}, threads: {threads}".format(
+        **result
+    )
 
 
 def _caption(result: Mapping[str, Any]) -> str:

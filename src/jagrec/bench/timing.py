@@ -34,7 +34,7 @@ def spread(values: Sequence[float]) -> dict[str, float]:
 
 
 def copy_bandwidth() -> float:
-    """Bytes read plus bytes written a second, by the fastest of some copies far beyond the cache."""
+    """Bytes read plus bytes written a second, by the fastest of some uncached copies."""
     source, target = torch.ones(1 << 27), torch.zeros(1 << 27)
     return 2 * source.nbytes / min(_seconds(lambda _: target.copy_(source), 1, 1) for _ in range(7))
 

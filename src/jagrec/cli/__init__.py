@@ -6,12 +6,15 @@ from typing import Annotated
 
 import typer
 
-from jagrec import __version__
 from jagrec.cli import bench, data, evaluate, predict, train
 from jagrec.errors import InputError
+from jagrec.version import __version__
 
 app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 app.command()(train.train)
 app.command()(evaluate.evaluate)

@@ -156,7 +156,9 @@ def _as_floats(column: pa.Array) -> np.ndarray:
     try:
         return column.cast(pa.float32()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
-        return _as_floats(compute.if_else(compute.match_substring_regex(column, _NUMBER), column, "inf"))
+        return _as_floats(
+            compute.if_else(compute.match_substring_regex(column, _NUMBER), column, "inf")
+        )
 
 
 def _labels(column: pa.Array) -> np.ndarray:

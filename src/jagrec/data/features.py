@@ -75,7 +75,9 @@ class FeatureEncoder:
             name: Vocabulary.fit(column, min_count)
             for name, column in zip(CATEGORICAL_COLUMNS, log.categories.T, strict=True)
         }
-        return FeatureEncoder(np.array(means, np.float32), np.array(scales, np.float32), vocabularies)
+        return FeatureEncoder(
+            np.array(means, np.float32), np.array(scales, np.float32), vocabularies
+        )
 
     @staticmethod
     def from_tensors(tensors: Mapping[str, Tensor]) -> "FeatureEncoder":

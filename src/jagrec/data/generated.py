@@ -64,7 +64,9 @@ class _Signal:
     def __init__(self) -> None:
         random = np.random.default_rng(0)
         # Zipf's law: the k-th most common value has a share proportional to 1 / k.
-        self.shares = [(1 / k) / (1 / k).sum() for k in (np.arange(n) + 1 for n in _DISTINCT_VALUES)]
+        self.shares = [
+            (1 / k) / (1 / k).sum() for k in (np.arange(n) + 1 for n in _DISTINCT_VALUES)
+        ]
         self.names = [random.choice(2**32, n, replace=False) for n in _DISTINCT_VALUES]
         for column in _OFTEN_MISSING_COLUMNS:
             self.names[column][1] = MISSING

@@ -37,7 +37,9 @@ class RandomRecDataset(IterableDataset[Batch]):
     ) -> None:
         self._keys = list(keys)
         self._sizes = self._per_key("hash_size", hash_size, hash_sizes, [100] * len(keys))
-        self._most = self._per_key("ids_per_feature", ids_per_feature, ids_per_features, [2] * len(keys))
+        self._most = self._per_key(
+            "ids_per_feature", ids_per_feature, ids_per_features, [2] * len(keys)
+        )
         fewest = [0] * len(keys) if ids_per_feature is None else self._most
         self._fewest = self._per_key(
             "min_ids_per_feature", min_ids_per_feature, min_ids_per_features, fewest

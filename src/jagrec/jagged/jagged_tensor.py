@@ -126,7 +126,7 @@ class JaggedTensor:
     def to_padded_dense(
         self, desired_length: int | None = None, padding_value: float = 0.0
     ) -> Tensor:
-        """[rows, desired_length, ...]: rows padded or cut to that length, by default the longest."""
+        """[rows, desired_length, ...]: rows padded or cut to a length, by default the longest."""
         lengths = self._checked_lengths(self._values)
         return ops.pad_rows(self._values, lengths, desired_length, padding_value)
 

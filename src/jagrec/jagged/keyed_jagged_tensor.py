@@ -45,9 +45,8 @@ class KeyedJaggedTensor:
             offsets = offsets.flatten()
         if stride_per_key_per_rank is not None:
             stride_per_key_per_rank = [[int(n) for n in row] for row in stride_per_key_per_rank]
-        elif stride_per_key is not None and len(stride_per_key) > 0:
-            if min(stride_per_key) != max(stride_per_key):
-                stride_per_key_per_rank = [[n] for n in stride_per_key]
+        elif stride_per_key is not None and ops.differ(stride_per_key):
+            stride_per_key_per_rank = [[n] for n in stride_per_key]
         self._keys: list[str] = list(keys)
         self._values: Tensor = values
         self._weights: Tensor | None = weights
@@ -106,8 +105,7 @@ class KeyedJaggedTensor:
             KeyedJaggedTensor([key], jt.values(), jt.weights_or_none(), jt.lengths(), jt._offsets)
             for key, jt in jt_dict.items()
         ]
-        strides = [part.stride() for part in parts]
-        if len(parts) > 0 and min(strides) != max(strides):
+        if ops.differ([part.stride() for part in parts]):
             for part in parts:
                 part._stride_per_key_per_rank = [[part.stride()]]
         return KeyedJaggedTensor.concat(parts)

@@ -51,7 +51,9 @@ class KeyedTensor:
             blocks.extend(keyed._values.split(keyed._length_per_key, keyed._key_dim))
         index = ops.index_keys(keys)
         return [
-            torch.cat([blocks[ops.find_key(index, key)] for key in group], keyed_tensors[0]._key_dim)
+            torch.cat(
+                [blocks[ops.find_key(index, key)] for key in group], keyed_tensors[0]._key_dim
+            )
             for group in groups
         ]
 

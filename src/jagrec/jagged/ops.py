@@ -12,6 +12,10 @@ def running_totals(counts: list[int]) -> list[int]:
     return totals
 
 
+def differ(numbers: list[int]) -> bool:
+    return len(numbers) > 0 and min(numbers) != max(numbers)
+
+
 def offsets_from_lengths(lengths: Tensor) -> Tensor:
     dtype = torch.int32 if lengths.dtype == torch.int32 else torch.int64
     zero = torch.zeros(1, dtype=dtype, device=lengths.device)

@@ -98,7 +98,7 @@ def sample_bags(features: KeyedJaggedTensor, feeds: list[Feed]) -> list[Tensor]:
     all_strides = features.stride_per_key()
     strides = [all_strides[k] for k in find_features(features.keys(), feeds)]
     if features.inverse_indices_or_none() is None:
-        if min(strides) != max(strides):
+        if ops.differ(strides):
             raise ValueError(
                 f"the features {ops.list_keys([feed[0] for feed in feeds])} have batch sizes "
                 f"{strides}. Pass inverse_indices, to say which bag each sample uses."

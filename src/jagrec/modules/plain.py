@@ -73,7 +73,9 @@ class EmbeddingCollection(SequenceCollection):
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         """For each feature, a jagged tensor of its lengths with [ids, dim] values."""
         tables = [module.weight for module in self.embeddings.values()]  # type: ignore[operator]
-        bags, skipped = checked_features(features, self._feeds, False, self._skips, tables[0].device)
+        bags, skipped = checked_features(
+            features, self._feeds, False, self._skips, tables[0].device
+        )
         self._count_skipped(skipped)
         sequences: list[JaggedTensor] = []
         for t, table in enumerate(tables):

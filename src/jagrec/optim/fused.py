@@ -41,7 +41,9 @@ class FusedOptimizer(KeyedOptimizer):
         groups = [optimizer.options for optimizer in self._store.optimizers]
         for group in groups:
             group["params"] = []
-        for weight, group_index in zip(self._store.weights(), self._store.optimizer_of, strict=True):
+        for weight, group_index in zip(
+            self._store.weights(), self._store.optimizer_of, strict=True
+        ):
             groups[group_index]["params"].append(weight)
         return groups
 

@@ -43,7 +43,7 @@ def apply_optimizer_in_backward(
         tables.setdefault(store, []).append(table)
     # Everything is built first, so that a bad option changes nothing.
     choices = {store: choose_optimizer(*applied) for store in tables}
-    plain = {p: optimizer_class([p], **applied.kwargs) for p in parameters if id(p) not in fused}  # type: ignore[call-arg]
+    plain = {p: optimizer_class([p], **applied.kwargs) for p in parameters if id(p) not in fused}
     for store, positions in tables.items():
         store.set_optimizer(positions, choices[store])
     for parameter, optimizer in plain.items():
@@ -64,7 +64,9 @@ def optimizer_applied_to(parameter: Tensor) -> Applied | None:
     return _applied[parameter][0] if parameter in _applied else None
 
 
-def _step_in_backward(parameter: Tensor, optimizer: torch.optim.Optimizer, applied: Applied) -> None:
+def _step_in_backward(
+    parameter: Tensor, optimizer: torch.optim.Optimizer, applied: Applied
+) -> None:
     @unserializable_hook
     def step(updated: Tensor) -> None:
         optimizer.step()

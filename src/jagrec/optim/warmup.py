@@ -31,7 +31,7 @@ class WarmupStage:
     value: float = 1.0
     lr_scale: float = 1.0
     decay_iters: int = -1
-    """POLY reaches zero here, by default at max_iters. STEP decays this often, by default always."""
+    """POLY reaches zero here (by default at max_iters). STEP decays this often (by default 1)."""
     sgdr_period: int = 1
     start_interpolating_iters: int | None = None
     end_value: float | None = None

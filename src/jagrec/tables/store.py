@@ -71,7 +71,7 @@ class TableStore:
 
     def weights(self) -> list[Tensor]:
         # Through the dictionaries: attribute look-up on a module is 10 times slower.
-        return [module._parameters["weight"] for module in self._modules._modules.values()]  # type: ignore[misc, union-attr]
+        return [module._parameters["weight"] for module in self._modules._modules.values()]  # type: ignore[misc]
 
     def state(self) -> list[dict[str, Tensor]]:
         """Each table's optimizer state by name, brought to where its weights are."""

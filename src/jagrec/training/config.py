@@ -48,7 +48,7 @@ class TrainConfig:
     def updated(self, settings: Mapping[str, Any], file: Path | None = None) -> "TrainConfig":
         """With these settings checked and put in. They come from `file`, or else from flags."""
         known = {spec.name: spec for spec in fields(self)}
-        checked = {}
+        checked: dict[str, Any] = {}
         for name, value in settings.items():
             if name not in known:
                 hint = suggest(str(name), known)

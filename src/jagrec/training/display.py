@@ -84,7 +84,9 @@ def summarise(metrics: Mapping[str, Any]) -> dict[str, str]:
     """The rows of the closing table, which the report repeats."""
     is_generated = metrics["data"] == "generated"
     rows = {
-        "Data": "generated click log, not real data" if is_generated else "\n".join(metrics["data"]),
+        "Data": "generated click log, not real data"
+        if is_generated
+        else "\n".join(metrics["data"]),
         "Rows": f"{metrics['train_rows']:,} training, {metrics['valid_rows']:,} validation",
         **describe_quality(metrics),
         "Kept model": f"step {metrics['best_step']:,}, epoch {metrics['best_epoch']:.2f}",
@@ -93,7 +95,9 @@ def summarise(metrics: Mapping[str, Any]) -> dict[str, str]:
         "Kernels": metrics["kernel_backend"],
     }
     if metrics["best_reachable_auc"] is not None:
-        rows["AUC"] += f" (best reachable on this generated data: {figure(metrics['best_reachable_auc'])})"
+        rows["AUC"] += (
+            f" (best reachable on this generated data: {figure(metrics['best_reachable_auc'])})"
+        )
     return rows
 
 

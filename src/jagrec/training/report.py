@@ -10,9 +10,9 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jagrec import __version__
 from jagrec.training.display import summarise
 from jagrec.training.trainer import Trainer
+from jagrec.version import __version__
 
 _BLUE, _ORANGE, _GREY = "#2563eb", "#d97706", "#6b7280"
 _STYLE = """
@@ -85,7 +85,9 @@ def _tables(trainer: Trainer) -> str:
             for part in (data.train, data.valid)
         ]
         size = f"{weight.nbytes / 1024:,.1f}"
-        rows.append([name, f"{len(weight):,}", weight.size(1), size, *unknown, plan[name].describe()])
+        rows.append(
+            [name, f"{len(weight):,}", weight.size(1), size, *unknown, plan[name].describe()]
+        )
     titles = ["Table", "Rows", "Dimension", "KiB", "Unknown in training", "in validation", "Plan"]
     head = "".join(f"<th>{title}</th>" for title in titles)
     return f'<table class="numbers"><thead><tr>{head}</tr></thead>{_rows(rows)}</table>'
@@ -126,7 +128,9 @@ def _calibration(points: Sequence[tuple[float, float]]) -> Axes:
 
 def _throughput(metrics: Mapping[str, Any]) -> Axes:
     axes, history = _axes("epoch", "thousand samples a second"), metrics["history"]
-    rates = [r["timed_samples"] / r["seconds"] / 1000 if r["seconds"] else math.nan for r in history]
+    rates = [
+        r["timed_samples"] / r["seconds"] / 1000 if r["seconds"] else math.nan for r in history
+    ]
     axes.plot([r["epoch"] for r in history], rates, "o-", color=_BLUE, label="training steps alone")
     axes.update_datalim([(history[0]["epoch"], 0)])
     axes.margins(y=0.1)

@@ -84,7 +84,11 @@ class RunFolder:
         return sorted(int(number) for number in numbers if number.isdecimal())
 
     def save_checkpoint(
-        self, step: int, best_step: int | None, facts: Mapping[str, Any], tensors: Mapping[str, "Tensor"]
+        self,
+        step: int,
+        best_step: int | None,
+        facts: Mapping[str, Any],
+        tensors: Mapping[str, "Tensor"],
     ) -> None:
         """Keeps the newest checkpoints, and those that they name as the best so far."""
         if step in self.steps():

@@ -62,7 +62,11 @@ class Trainer:
             config.model, config.embedding_dim, config.bottom_layers, config.top_layers
         )
         self.tables = FusedEmbeddingBagCollection(
-            shape.tables(dataset.encoder), RowWiseAdagrad, {"lr": config.table_lr}, False, self._device
+            shape.tables(dataset.encoder),
+            RowWiseAdagrad,
+            {"lr": config.table_lr},
+            False,
+            self._device,
         )
         self._training = DLRMTrain(shape.network(self.tables, dataset.encoder))
         averaged = shape.network(self.tables, dataset.encoder)

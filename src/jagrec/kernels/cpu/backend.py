@@ -161,12 +161,14 @@ class NumbaBackend:
         """Room for the worst case. Pages that a batch does not need are never touched."""
         if workers != self._room[0] or not ids <= self._room[1] <= 8 * ids:
             room = ids + ids // 4
-            widest = max(table.weight.size(1) for table in self._tables)
             each = [
-                *[(room, torch.int64), (room, torch.int64), (room, torch.float32)] * 2,
+                (room, torch.int64),
+                (room, torch.int64),
+                (room, torch.float32),
                 (room * RECORDS["Use"].itemsize, torch.uint8),
+                (room, torch.int32),
                 (room * summing.SLOTS_PER_USE, torch.int32),
-                (room * widest // 16 * 16 + 16, torch.float32),
+                (summing.SUMS, torch.float32),
             ]
             self._scratch = allocate([((workers * size,), dtype) for size, dtype in each])
             self._room = (workers, room)

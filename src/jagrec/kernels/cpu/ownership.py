@@ -23,7 +23,12 @@ def update_driver() -> Driver:
 
 @inlined
 def _keep_shares(
-    lookups: Span, bags: tuple[Span, Span, Span], mean: bool, low: int, high: int, kept: tuple[Span, Span, Span]
+    lookups: Span,
+    bags: tuple[Span, Span, Span],
+    mean: bool,
+    low: int,
+    high: int,
+    kept: tuple[Span, Span, Span],
 ) -> tuple[Span, Span, Span]:
     """The bags with only the ids of shares low to high. A mean's divisor joins the weights."""
     rows, offsets, weights = bags
@@ -73,10 +78,8 @@ def _divide_rows(
     kept_rows: Span,
     kept_offsets: Span,
     kept_weights: Span,
-    repeat_rows: Span,
-    repeat_offsets: Span,
-    repeat_weights: Span,
     uses: Span,
+    firsts: Span,
     slots: Span,
     sums: Span,
 ) -> bool:
@@ -87,10 +90,8 @@ def _divide_rows(
         piece(kept_weights, worker, workers),
     )
     scratch = (
-        piece(repeat_rows, worker, workers),
-        piece(repeat_offsets, worker, workers),
-        piece(repeat_weights, worker, workers),
         piece(uses, worker, workers),
+        piece(firsts, worker, workers),
         piece(slots, worker, workers),
         piece(sums, worker, workers),
     )
@@ -110,7 +111,11 @@ def _divide_rows(
         table, cost = tables[t], ids * tables[t].update_cost
         low_share, high_share = _share_at(low, cost, slack), _share_at(high, cost, slack)
         if cost > 0 and low_share < high_share:
-            mine, bags, mean = part(lookups, first, i + 1), (rows, offsets, weights), table.mean != 0
+            mine, bags, mean = (
+                part(lookups, first, i + 1),
+                (rows, offsets, weights),
+                table.mean != 0,
+            )
             if high_share - low_share < _SHARES:
                 bags, mean = _keep_shares(mine, bags, mean, low_share, high_share, kept), False
             optimizer = (table, rules[table.rule], steps[t], ids)

@@ -26,11 +26,11 @@ class TableRecord(NamedTuple):
     update_cost: int  # 0 if the table is frozen
 
 
-_DTYPES = {
+_DTYPES: dict[str, list[tuple[str, type]]] = {
     "Table": [(name, np.int64) for name in TableRecord._fields],
     "Lookup": [(name, np.int64) for name in Lookup._fields],
     "Rule": [(name, np.float64) for name in Rule._fields],
-    # The first use of a row: where its gradient is, and which row of sums has its repeats'.
-    "Use": [("row", np.int64), ("position", np.int64), ("scale", np.float32), ("repeats", np.int32)],
+    # One use of a row: where its gradient is, and the row's next use, or 0.
+    "Use": [("row", np.int64), ("position", np.int64), ("scale", np.float32), ("next", np.int32)],
 }
 RECORDS = {name: np.dtype(fields, align=True) for name, fields in _DTYPES.items()}

@@ -52,7 +52,9 @@ def make_span(context: Any, builder: Any, span: SpanType, address: Any, length: 
     return value._getvalue()
 
 
-def pointer_into(context: Any, builder: Any, kind: SpanType, span: Any, index: Any, count: int) -> Any:
+def pointer_into(
+    context: Any, builder: Any, kind: SpanType, span: Any, index: Any, count: int
+) -> Any:
     """The address of span[index], from which `count` items are about to be accessed."""
     if context.enable_boundscheck and count:
         length = builder.extract_value(span, 1)

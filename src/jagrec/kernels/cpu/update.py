@@ -9,8 +9,11 @@ from jagrec.kernels.cpu.formulas import apply_formula, factors_at
 from jagrec.kernels.cpu.lookup import ids_ahead
 from jagrec.kernels.cpu.noise import next_key
 from jagrec.kernels.cpu.spans import Record, Span, span_at
-from jagrec.kernels.cpu.vectors import load, prefetch, store, zeros
+from jagrec.kernels.cpu.vectors import load, prefetch, store
 from jagrec.kernels.interface import STATE_SLOTS, Formula
+
+_BEYOND_THE_TLB = 1 << 23  # Values: a few times what a TLB covers with small pages.
+_BURST = 64
 
 
 @functools.cache
@@ -57,8 +60,10 @@ def update_kernel(dim: int, dtype: str, formula: Formula) -> int:
     is_adam = len(widths) > 1
     width0, width1, width2 = [*widths, 0, 0, 0][:3]
 
-    def update(table: Record, rule: Record, step: int, uses: Span, grads: Span, sums: Span) -> bool:
-        """Update the row of each use, by its own gradient and the sum of its repeats'."""
+    def update(
+        table: Record, rule: Record, step: int, uses: Span, firsts: Span, grads: Span
+    ) -> bool:
+        """Update the row of each first use, by the gradients along its chain of uses."""
         values = span_at(table.weight, table.rows * dim, dtype)
         state = (
             span_at(table.state0, table.rows * width0, "float32"),
@@ -66,22 +71,31 @@ def update_kernel(dim: int, dtype: str, formula: Formula) -> int:
             span_at(table.state2, table.rows * width2, "float32"),
         )
         factors, key = factors_at(rule, step, is_adam), next_key(table.key, step)
-        for i in range(-min(ahead, len(uses)), len(uses)):
-            coming = uses[min(i + ahead, len(uses) - 1)]
+        for i in range(-ahead, len(firsts)):
+            # A prefetch waits for its page walk, and this loop is too long for the CPU to overlap
+            # many of them. So a large table's pages are looked up in bursts.
+            if len(values) > _BEYOND_THE_TLB and i % _BURST == 0:
+                for j in range(i + ahead, min(i + ahead + _BURST, len(firsts))):
+                    prefetch(values, uses[firsts[j]].row * dim, 1)
+            coming = uses[firsts[min(i + ahead, len(firsts) - 1)]]
             prefetch(values, coming.row * dim, dim)
             prefetch(grads, coming.position, dim)
+            prefetch(grads, uses[coming.next].position, dim)
             prefetch(state[0], coming.row * width0, width0)
             prefetch(state[1], coming.row * width1, width1)
             prefetch(state[2], coming.row * width2, width2)
             if i < 0:
                 continue
-            row, repeats = uses[i].row, uses[i].repeats * dim
-            g = uses[i].scale * load(grads, uses[i].position, dim) + load(sums, repeats, dim)
-            store(sums, repeats, zeros(dim))
+            use = uses[firsts[i]]
+            row = use.row
+            g = use.scale * load(grads, use.position, dim)
+            while use.next:
+                use = uses[use.next]
+                g += use.scale * load(grads, use.position, dim)
             w = load(values, row * dim, dim)
             g = factors.sign * g + factors.l2 * w
             w = apply_formula(name, w, g, state, row, dim, factors)
             store(values, row * dim, w, next_key(key, row))
         return True
 
-    return compile_kernel(update, "Table Rule int64 Use[] float32[] float32[]")
+    return compile_kernel(update, "Table Rule int64 Use[] int32[] float32[]")

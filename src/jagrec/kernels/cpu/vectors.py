@@ -162,7 +162,9 @@ def load(_: Any, span: Any, position: Any, dim: Any) -> Any:
         width = chunk.type.count
         floats, words = ir.VectorType(_F32, width), ir.VectorType(I32, width)
         if span.element == "float16":
-            return builder.fpext(builder.bitcast(chunk, ir.VectorType(ir.HalfType(), width)), floats)
+            return builder.fpext(
+                builder.bitcast(chunk, ir.VectorType(ir.HalfType(), width)), floats
+            )
         if span.element == "bfloat16":
             return builder.bitcast(builder.shl(builder.zext(chunk, words), words(16)), floats)
         return chunk

@@ -86,7 +86,9 @@ class ReferenceBackend:
         summed = gradients.new_zeros(len(distinct), parts[0].size(1))
         return distinct, summed.index_add_(0, index, torch.cat(parts))
 
-    def _id_gradients(self, route: Route, gradients: Tensor, lookup: Lookup) -> tuple[slice, Tensor]:
+    def _id_gradients(
+        self, route: Route, gradients: Tensor, lookup: Lookup
+    ) -> tuple[slice, Tensor]:
         ids, bag_of_id, divisors = self._spread(route, lookup)
         return ids, (self._vectors(gradients, lookup) / divisors)[bag_of_id]
 

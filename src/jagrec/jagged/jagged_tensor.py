@@ -199,6 +199,5 @@ class JaggedTensor:
     def _take_rows(self, rows: Tensor) -> "JaggedTensor":
         lengths, weights = self._checked_lengths(self._values), self._weights
         positions = ops.run_positions(lengths, rows)
-        return JaggedTensor(
-            self._values[positions], None if weights is None else weights[positions], lengths[rows]
-        )
+        chosen_weights = None if weights is None else weights[positions]
+        return JaggedTensor(self._values[positions], chosen_weights, lengths[rows], None)

@@ -55,8 +55,8 @@ class KeyedJaggedTensor:
         self._stride: int | None = stride
         self._stride_per_key_per_rank: list[list[int]] | None = stride_per_key_per_rank
         self._inverse_indices: tuple[list[str], Tensor] | None = inverse_indices
-        self._offset_per_key: list[int] | None = None
-        self._index_per_key: dict[str, int] | None = None
+        self._offset_per_key = torch.jit.annotate(list[int] | None, None)
+        self._index_per_key = torch.jit.annotate(dict[str, int] | None, None)
 
     @staticmethod
     def from_lengths_sync(
@@ -516,15 +516,11 @@ class KeyedJaggedTensor:
 
     def _with_keys(self, positions: list[int], content: JaggedTensor) -> "KeyedJaggedTensor":
         """A batch of some of the keys. Inverse indices go by key, so they carry over whole."""
+        keys = [self._keys[k] for k in positions]
         chosen = KeyedJaggedTensor(
-            [self._keys[k] for k in positions],
-            content.values(),
-            content.weights_or_none(),
-            content.lengths_or_none(),
-            content.offsets_or_none(),
-            self.stride(),
-            inverse_indices=self._inverse_indices,
-        )
+            keys, content._values, content._weights, content._lengths, content._offsets,
+            self.stride(), None, None, None, None, None, None, None, self._inverse_indices,
+        )  # fmt: skip
         strides = self._stride_per_key_per_rank
         if strides is not None:
             chosen._stride_per_key_per_rank = [strides[k] for k in positions]

@@ -31,8 +31,8 @@ class KeyedTensor:
         self._length_per_key: list[int] = length_per_key
         self._values: Tensor = values
         self._key_dim: int = key_dim
-        self._offset_per_key: list[int] | None = None
-        self._index_per_key: dict[str, int] | None = None
+        self._offset_per_key = torch.jit.annotate(list[int] | None, None)
+        self._index_per_key = torch.jit.annotate(dict[str, int] | None, None)
 
     @staticmethod
     def from_tensor_list(
@@ -99,11 +99,11 @@ class KeyedTensor:
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "KeyedTensor":
         values = self._values.to(device, non_blocking=non_blocking)
-        return KeyedTensor(self._keys, self._length_per_key, values, self._key_dim)
+        return KeyedTensor(self._keys, self._length_per_key, values, self._key_dim, None, None)
 
     def pin_memory(self) -> "KeyedTensor":
         return KeyedTensor(
-            self._keys, self._length_per_key, self._values.pin_memory(), self._key_dim
+            self._keys, self._length_per_key, self._values.pin_memory(), self._key_dim, None, None
         )
 
     def size_in_bytes(self) -> int:

@@ -115,8 +115,8 @@ def count_bytes(tensors: list[Tensor]) -> int:
 
 def copy_all(targets: list[Tensor], sources: list[Tensor], non_blocking: bool) -> None:
     """Copy pairwise, once it is certain that every pair fits."""
-    target_shapes = [list(tensor.shape) for tensor in targets]
-    source_shapes = [list(tensor.shape) for tensor in sources]
+    target_shapes = str([list(tensor.shape) for tensor in targets])
+    source_shapes = str([list(tensor.shape) for tensor in sources])
     if target_shapes != source_shapes:
         raise ValueError(f"cannot copy tensors of shapes {source_shapes} into {target_shapes}.")
     for i, target in enumerate(targets):

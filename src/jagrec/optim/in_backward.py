@@ -1,6 +1,6 @@
 """Choose, parameter by parameter, an optimizer that steps within the backward pass."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -43,11 +43,11 @@ def apply_optimizer_in_backward(
         tables.setdefault(store, []).append(table)
     # Everything is built first, so that a bad option changes nothing.
     choices = {store: choose_optimizer(*applied) for store in tables}
-    plain = {p: optimizer_class([p], **applied.kwargs) for p in parameters if id(p) not in fused}
+    plain = [(p, _make_step(p, applied)) for p in parameters if id(p) not in fused]
     for store, positions in tables.items():
         store.set_optimizer(positions, choices[store])
-    for parameter, optimizer in plain.items():
-        _step_in_backward(parameter, optimizer, applied)
+    for parameter, step in plain:
+        _install(parameter, step, applied)
 
 
 def in_backward_optimizer_filter(
@@ -64,14 +64,22 @@ def optimizer_applied_to(parameter: Tensor) -> Applied | None:
     return _applied[parameter][0] if parameter in _applied else None
 
 
-def _step_in_backward(
-    parameter: Tensor, optimizer: torch.optim.Optimizer, applied: Applied
-) -> None:
+def _make_step(parameter: Tensor, applied: Applied) -> Callable[[Tensor], None]:
+    # Python cannot collect a parameter whose hook refers to it, so the optimizer gets a stand-in.
+    stand_in = parameter.detach().requires_grad_()
+    optimizer = applied.optimizer_type([stand_in], **applied.kwargs)
+
     @unserializable_hook
     def step(updated: Tensor) -> None:
+        stand_in.data = updated.data
+        stand_in.grad, updated.grad = updated.grad, None
         optimizer.step()
-        updated.grad = None
+        stand_in.grad = None
 
+    return step
+
+
+def _install(parameter: Tensor, step: Callable[[Tensor], None], applied: Applied) -> None:
     if parameter in _applied:
         _applied[parameter][1].remove()
     trains = parameter.requires_grad  # A frozen one takes no hook, but may be thawed later.

@@ -1,0 +1,159 @@
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import yaml
+from filelock import FileLock
+from sklearn.metrics import roc_auc_score
+
+from tests.commands import jagrec, refusal, snapshot
+
+
+def read_metrics(run):
+    return json.loads((run / "metrics.json").read_text())
+
+
+def test_defaults_beat_the_bar_on_real_clicks(tmp_path, real_data):
+    lines = (real_data / "criteo-kaggle/train.txt").read_text().splitlines(keepends=True)
+    cut = len(lines) * 8 // 10
+    (tmp_path / "train").write_text("".join(lines[:cut]))
+    (tmp_path / "test").write_text("".join(line[2:] for line in lines[cut:]))
+    assert jagrec("train", tmp_path / "train", "--out", tmp_path / "run").status == 0
+    scores = jagrec("predict", tmp_path / "run/model", tmp_path / "test").out.split()[1:]
+    assert roc_auc_score([int(line[0]) for line in lines[cut:]], np.float64(scores)) >= 0.755
+    assert read_metrics(tmp_path / "run")["kernel_backend"] == "numba"
+
+
+def test_the_built_in_log_is_learned_and_labelled_as_generated(tmp_path, clicks):
+    result, metrics = jagrec("train", "--out", tmp_path, "--epochs", 1), read_metrics(tmp_path)
+    # A model without interactions stays near 0.70.
+    assert 0.76 < metrics["auc"] < metrics["best_reachable_auc"]
+    assert metrics["data"] == "generated"
+    for shown in result.out, (tmp_path / "report.html").read_text():
+        assert (
+            f"best reachable on this generated data: {metrics['best_reachable_auc']:.4f}" in shown
+        )
+    assert re.search(r"generated rows(?s:.*)samples/s, at most \d:\d\d:\d\d left", result.err)
+    assert "generated" in jagrec("evaluate", tmp_path, clicks).out
+    assert "generated" in jagrec("predict", tmp_path, clicks).err
+
+
+def test_the_kept_model_is_the_best_by_validation_loss(tmp_path, clicks):
+    lines = clicks.read_text().splitlines(keepends=True)
+    (tmp_path / "train").write_text("".join(lines[:2500]))
+    (tmp_path / "valid").write_text("".join(lines[2500:]))
+    run, valid = tmp_path / "run", tmp_path / "valid"
+    result = jagrec("train", tmp_path / "train", "--valid", valid, "--out", run, "--json")
+    metrics = json.loads(result.out)
+    assert metrics == read_metrics(run)
+    assert (metrics["train_rows"], metrics["valid_rows"]) == (2500, 500)
+    losses = [record["log_loss"] for record in metrics["history"]]
+    assert metrics["log_loss"] == min(losses) == losses[-4]
+    assert metrics["epochs"] < 10
+    evaluated = json.loads(jagrec("evaluate", run / "model", valid, "--json").out)
+    for name in "auc", "log_loss", "ne", "calibration":
+        assert evaluated[name] == pytest.approx(metrics[name], abs=1e-5)
+
+
+def test_the_resolved_config_repeats_the_run_and_flags_win(tmp_path, finished_run):
+    config = finished_run / "config.yaml"
+    assert None not in yaml.safe_load(config.read_text()).values()
+    jagrec("train", "--config", config, "--out", tmp_path / "same")
+    jagrec("train", "--config", config, "--out", tmp_path / "other", "--seed", 1)
+    assert snapshot(tmp_path / "same/model") == snapshot(finished_run / "model")
+    assert snapshot(tmp_path / "other/model") != snapshot(finished_run / "model")
+
+
+def test_the_report_stands_alone_and_keeps_file_names_as_text(tmp_path, clicks):
+    data = shutil.copy(clicks, tmp_path / "<b>[red]x.txt")
+    result = jagrec("train", data, "--out", tmp_path / "run", "--epochs", 1)
+    report = (tmp_path / "run/report.html").read_text()
+    assert "<b>[red]x.txt" in result.out
+    assert "&lt;b&gt;[red]x.txt" in report
+    assert report.count("<svg") == 4
+    assert "cat_25" in report
+    assert not re.search(r'<b>|<script|src=|href="[^#]', report)
+
+
+@pytest.mark.parametrize("rows", [5, 40])
+def test_a_tiny_file_trains_and_undefined_metrics_are_null(tmp_path, clicks, rows):
+    lines = clicks.read_text().splitlines(keepends=True)[:rows]
+    (tmp_path / "tiny").write_text("".join(str(int(i < 2)) + x[1:] for i, x in enumerate(lines)))
+    result = jagrec("train", tmp_path / "tiny", "--out", tmp_path / "run", "--epochs", 1)
+    assert "AUC and NE are undefined" in result.err
+    assert read_metrics(tmp_path / "run")["auc"] is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--epochs", 0], "--epochs is 0, and must be a whole number from 1 up"),
+        (["--lr", "nan"], "--lr is nan"),
+        (["--valid-fraction", 1], "above 0 and below 1"),
+        (["--valid-fraction", 0.9999], "leaves 0 to train on"),
+        (["--split", "time"], "'tail' or 'random'"),
+        (["--model", "deepfm"], "must be 'dlrm'"),
+        (["--device", "toaster"], "--device toaster cannot be used"),
+        (["--valid", "nowhere"], "nowhere: there is no such file"),
+        (["--valid", "x", "--split", "random"], "--split has nothing to split"),
+        (["--config", "nowhere"], "nowhere cannot be read"),
+        (["--resume", "--overwrite"], "Pass only one"),
+    ],
+)
+def test_a_bad_flag_gets_one_message_and_leaves_no_folder(tmp_path, clicks, flags, message):
+    assert message in refusal("train", clicks, "--out", tmp_path / "run", *flags)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("epoch: 2", "no setting 'epoch'. Did you mean 'epochs'?"),
+        ("epochs: two", "epochs is 'two'"),
+        ("epochs: 1\ntop_layers: []", "at least one layer"),
+        ("epochs: 1\n lr: 2", "line 2: this is not YAML"),
+        ("- epochs", "expected settings"),
+    ],
+)
+def test_a_bad_config_file_gets_one_message(tmp_path, content, message):
+    (tmp_path / "c.yaml").write_text(content)
+    assert message in refusal("train", "--config", tmp_path / "c.yaml", "--out", tmp_path / "run")
+
+
+def test_labels_of_one_class_are_refused(tmp_path, clicks):
+    (tmp_path / "zeros").write_text(re.sub("(?m)^1", "0", clicks.read_text()))
+    assert "have the label 0" in refusal("train", tmp_path / "zeros", "--out", tmp_path / "run")
+
+
+def test_no_failed_command_damages_an_earlier_run(tmp_path, clicks, finished_run):
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    before = snapshot(run)
+    (tmp_path / "empty").touch()
+    (tmp_path / "cut").write_text(clicks.read_text()[:-100])
+    assert "already holds a run" in refusal("train", clicks, "--out", run)
+    for name, cause in ("gone", "no such file"), ("empty", "empty"), ("cut", "line 3000: found"):
+        message = refusal("train", tmp_path / name, "--out", run, "--overwrite")
+        assert str(tmp_path / name) in message
+        assert cause in message
+    with FileLock(run / ".lock"):
+        assert "another process" in refusal("train", clicks, "--out", run, "--overwrite")
+    assert snapshot(run) == before
+
+    for _ in range(2):
+        assert "diverged" in refusal("train", clicks, "--out", run, "--overwrite", "--lr", 1e30)
+        assert snapshot(run / "replaced/model") == snapshot(finished_run / "model")
+    (run / "notes.txt").write_text("mine")
+    assert jagrec("train", clicks, "--out", run, "--overwrite", "--epochs", 1).status == 0
+    assert read_metrics(run)["epochs"] == 1
+    assert (run / "notes.txt").exists()
+    assert not (run / "replaced").exists()
+
+
+def test_a_folder_that_is_no_run_is_not_written_over(tmp_path, clicks):
+    (tmp_path / "notes.txt").touch()
+    assert "is not empty" in refusal("train", clicks, "--out", tmp_path)
+    assert "is a file" in refusal("train", clicks, "--out", tmp_path / "notes.txt")
+    (tmp_path / "config.yaml").write_text("mine: 1")
+    assert "not part of a jagrec run" in refusal("train", clicks, "--out", tmp_path, "--overwrite")

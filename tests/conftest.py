@@ -1,0 +1,37 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.commands import generate, jagrec
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    threads = torch.get_num_threads()
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("JAGREC_TEST_DATA", default))
+    if not (folder / "criteo-kaggle").is_dir():
+        pytest.skip(f"no public data in {folder}; set JAGREC_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def clicks(tmp_path_factory):
+    return generate(tmp_path_factory.mktemp("data") / "clicks.txt", rows=3000)
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory, clicks):
+    """Shared, so tests that change it take a copy."""
+    run = tmp_path_factory.mktemp("finished") / "run"
+    assert jagrec("train", clicks, "--out", run, "--epochs", 2).status == 0
+    return run

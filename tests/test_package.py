@@ -1,0 +1,71 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import jagrec
+from tests.commands import ROOT, python
+
+
+def run(*command, **options):
+    return subprocess.run(list(map(str, command)), check=True, capture_output=True, **options)
+
+
+def test_every_public_name_loads_and_is_documented():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    for name in jagrec.__all__:
+        assert getattr(jagrec, name).__name__ == name
+        assert f"`{name}" in manual
+    assert sorted(jagrec.__all__) == sorted(n for m in jagrec._NAMES_BY_MODULE.values() for n in m)
+
+
+def test_help_does_not_import_torch():
+    code = """
+        import sys, jagrec
+        from tests.commands import jagrec
+
+        for command in "", "train", "evaluate", "predict", "data generate", "bench embeddings":
+            assert "Usage: jagrec" in jagrec(*command.split(), "--help").out
+        print({"torch", "numba", "pyarrow"} & set(sys.modules))
+    """
+    assert python(code).out.strip() == "set()"
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_a_pages_links_lead_somewhere_and_its_python_runs(page):
+    text, names = page.read_text(), {}
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists()
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(code, names)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_elsewhere_it_trains_in_an_empty_folder(tmp_path, source):
+    """Dependencies come from this environment, so that nothing is downloaded."""
+    project, site, empty = tmp_path / "project", tmp_path / "site", tmp_path / "empty"
+    shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in "pyproject.toml", "README.md", "LICENSE":
+        shutil.copy(ROOT / name, project)
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--no-isolation", project)
+        (target,) = project.glob("dist/jagrec-*-py3-none-any.whl")
+        assert "jagrec/py.typed" in zipfile.ZipFile(target).namelist()
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for command in ["init"], ["add", "."], [*identity, "commit", "-m", "test"]:
+            run("git", *command, cwd=project)
+        target = f"git+{project.as_uri()}"
+    offline = ["--no-index", "--no-deps", "--no-build-isolation"]
+    run(sys.executable, "-m", "pip", "install", *offline, "--target", site, target)
+    empty.mkdir()
+    environment = {"PYTHONPATH": str(site), "HOME": str(tmp_path)}
+    run(site / "bin/jagrec", "train", "--out", "run", "--epochs", 1, cwd=empty, env=environment)
+    assert json.loads((empty / "run/metrics.json").read_text())["kernel_backend"] == "numba"
+    assert list(site.rglob("*.nbi")), "the installed copy is the one that ran"

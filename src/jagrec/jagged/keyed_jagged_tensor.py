@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from jagrec.jagged import ops
+from jagrec.jagged.arrivals import sort_by_key, strides_by_key
 from jagrec.jagged.faults import lengths_fault, raise_fault, strides_fault, weights_fault
 from jagrec.jagged.jagged_tensor import JaggedTensor
 
@@ -216,9 +217,10 @@ class KeyedJaggedTensor:
 
     def stride(self) -> int:
         """The batch size. With one for each key: that of the inverse indices, else the largest."""
-        if self.variable_stride_per_key() and len(self._keys) > 0:
+        strides = self._stride_per_key_per_rank
+        if strides is not None and len(strides) > 0:
             inverse = self._inverse_indices
-            return max(self.stride_per_key()) if inverse is None else inverse[1].size(-1)
+            return max([sum(row) for row in strides]) if inverse is None else inverse[1].size(-1)
         stride = self._stride
         if stride is not None:
             return stride
@@ -438,20 +440,9 @@ class KeyedJaggedTensor:
         """
         weighted = len(tensors) == (4 if variable_stride_per_key else 3)
         content = JaggedTensor(tensors[1], tensors[-1] if weighted else None, tensors[0])
-        strides: list[list[int]] | None = None
-        if variable_stride_per_key:
-            runs = tensors[2]
-            per_rank = runs.view(stagger, num_workers // stagger, len(keys)).permute(2, 1, 0)
-            per_key: list[list[int]] = per_rank.reshape(len(keys), num_workers).long().tolist()
-            strides = per_key
-        else:
-            if stride_per_rank is None:
-                raise ValueError("stride_per_rank is needed unless each key has its own stride.")
-            equal = min(stride_per_rank) == max(stride_per_rank)
-            count = num_workers * len(keys) if equal else tensors[0].numel()
-            runs = tensors[0].new_full([count], stride_per_rank[0] if equal else 1)
-        if recat is not None and recat.numel() > 0:
-            content = content._take_rows(ops.run_positions(runs, recat))
+        runs = tensors[2] if variable_stride_per_key else None
+        strides = None if runs is None else strides_by_key(runs, num_workers, stagger)
+        content = sort_by_key(content, recat, runs, stride_per_rank)
         return KeyedJaggedTensor(
             keys,
             content.values(),

@@ -26,14 +26,14 @@ def check_tensors(features: KeyedJaggedTensor, weighted: bool, device: torch.dev
             f"the ids of features {ops.list_keys(keys)} have shape {list(values.shape)}. "
             "Pass them as one flat tensor."
         )
-    weights = features.weights_or_none() if weighted else None
+    weights = features.weights_or_none()
+    raise_fault(weights_fault(keys, weights, values.numel()))
     if weighted:
         if weights is None:
             raise ValueError(
                 f"the collection is weighted, but the features {ops.list_keys(keys)} have no "
                 "weights. Pass weights, or build the collection with is_weighted=False."
             )
-        raise_fault(weights_fault(keys, weights, values.numel()))
         if weights.dim() != 1:
             raise ValueError(
                 f"the weights of features {ops.list_keys(keys)} have shape "

@@ -45,6 +45,11 @@ SPELLINGS = {
     "quotes": lambda s: "\n".join(
         '"' + x.replace("\t", '";"') + '"' for x in s.splitlines()
     ).encode(),
+    "lines of spaces": lambda s: s.replace("\n", "\n  \n").encode(),
+    "trailing separator": lambda s: s.replace("\n", "\t\n").encode(),
+    "columns by name": lambda s: "\n".join(
+        "\t".join(["id", *line.split("\t")[::-1]]) for line in ["\t".join(COLUMNS), *s.splitlines()]
+    ).encode(),
     "NA": lambda s: s.replace("\t\t", "\tNA\t").encode(),
 }
 
@@ -62,9 +67,9 @@ def with_cell(line, field, cell):
     return "\t".join(cells)
 
 
-def test_negative_fractional_short_and_long_values(tmp_path, lines):
+def test_negative_float_short_and_long_values(tmp_path, lines):
     for i, (field, cell) in enumerate(
-        [(1, "-3"), (2, "12.5"), (14, "a"), (15, "f" * 15), (39, "")]
+        [(1, "-3"), (2, "12.0"), (14, "a"), (15, "f" * 15), (39, "")]
     ):
         lines[i] = with_cell(lines[i], field, cell)
     (tmp_path / "file").write_text("\n".join(lines))
@@ -88,7 +93,9 @@ def test_labels_may_be_absent_or_blank_only_where_none_are_needed(tmp_path, line
         (lambda line: "just text", "found 1 field,"),
         (lambda line: with_cell(line, 0, "2"), r"field 1 \(label\) is '2', but a label is 0 or 1"),
         (lambda line: with_cell(line, 0, ""), r"field 1 \(label\) is ''"),
-        (lambda line: with_cell(line, 3, "abc"), r"field 4 \(int_2\) is 'abc', which is not a"),
+        (lambda line: with_cell(line, 3, "abc"), r"field 4 \(int_2\) is 'abc', but it must be a"),
+        (lambda line: with_cell(line, 3, "4.000"), "field 4 .* thousands separator"),
+        (lambda line: with_cell(line, 3, "-0.5"), "field 4 .* whole number"),
         (lambda line: with_cell(line, 3, "1e99"), r"field 4 \(int_2\) is '1e99'"),
         (lambda line: with_cell(line, 14, "6.8E+12"), r"field 15 \(cat_0\) is '6.8E\+12'"),
         (lambda line: with_cell(line, 20, "é"), r"field 21 \(cat_6\) is 'é'"),
@@ -108,13 +115,14 @@ def test_the_first_bad_line_is_named_with_its_cause(tmp_path, lines, spoil, caus
         (b"", "is empty"),
         (b"\n\n", "is empty"),
         ("\t".join(COLUMNS).encode(), "has no rows"),
+        (b"label,I1,I1\n1,2,3\n", "line 1: the header has 2 columns for int_0"),
         (b"user,item\n1,2\n", "line 1: found 2 fields"),
         (bytes(range(128, 256)), "line 1: found 1 field"),
         (b"PAR1....", "is a Parquet file"),
         (gzip.compress(b"1\t2\n" * 100)[:-12], "gzip data is damaged or cut short"),
         (b"x" * 9_000_000, "line 1: the line is over"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_files_of_another_kind_are_refused(tmp_path, content, cause):
     (tmp_path / "other").write_bytes(content)

@@ -161,7 +161,7 @@ def test_processes_fill_one_cache_at_once_and_a_damaged_one_is_survived(tmp_path
         outputs = [finish(process).out.split() for process in processes]
         assert [output[:2] for output in outputs] == [["True", "numba"]] * 3
         assert outputs[0][2] == expected
-    for file in tmp_path.rglob("pool*.nbc"):
+    for file in tmp_path.rglob("*pool*.nbc"):
         file.write_bytes(file.read_bytes()[:100])
     result = python(ONE_STEP, 2, NUMBA_CACHE_DIR=tmp_path)
     assert result.out.split() == ["True", "numba", "cold"]

@@ -1,4 +1,4 @@
-"""Criteo's Kaggle and Terabyte text: a label, 13 numbers and 26 hexadecimal values on a line."""
+"""Criteo's Kaggle and Terabyte text: a label, 13 integers and 26 hexadecimal values on a line."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -20,8 +20,10 @@ from jagrec.data.click_log import (
 from jagrec.data.text import TextBlock, check_readable, read_blocks
 from jagrec.errors import InputError
 
-_LAYOUT = "Criteo's layout has 40, separated by tabs: a label, 13 numbers, 26 hexadecimal values"
+_LAYOUT = "Criteo's layout has 40, separated by tabs: a label, 13 integers, 26 hexadecimal values"
 _KAGGLE_NAMES = (LABEL, *(f"i{i}" for i in range(1, 14)), *(f"c{i}" for i in range(1, 27)))
+_NAMES = dict(zip(COLUMNS + _KAGGLE_NAMES, COLUMNS * 2, strict=True))
+_LINE_END = "line end"  # The field after a separator that ends every line.
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _MOST_DIGITS = 15  # So that every value is a positive int64.
 _DIGITS = np.full(256, 255, np.uint8)
@@ -83,15 +85,23 @@ def to_text(log: ClickLog) -> bytes:
 
 def _recognise(text: TextBlock, number: int, line: str, labels: bool) -> _Form:
     delimiter = max("\t,;", key=line.count)
-    cells = tuple(cell.strip(' "').lower() for cell in line.split(delimiter))
+    cells = [cell.strip(' "').lower() for cell in line.split(delimiter)]
+    named = [_NAMES.get(cell, f"field {i}") for i, cell in enumerate(cells)]
+    # C1 is also a hexadecimal value, so only the numbers' names mark a header.
+    if any(name in NUMERIC_COLUMNS for name in named):
+        for name in COLUMNS if labels else COLUMNS[1:]:
+            if (count := named.count(name)) != 1:
+                raise text.error(number, f"the header has {count} columns for {name}, not one.")
+        return _Form(delimiter, tuple(named), has_header=True)
+    if len(cells) == len(COLUMNS) + 1 and not cells[-1]:
+        return _Form(delimiter, (*COLUMNS, _LINE_END), has_header=False)
     if len(cells) not in (len(COLUMNS), len(COLUMNS) - 1):
         raise text.error(number, f"found {_fields(len(cells))}, but {_LAYOUT}.")
     if labels and len(cells) < len(COLUMNS):
         raise text.error(
             number, f"found {len(cells)} fields, so there is no label. Only 'predict' needs none."
         )
-    has_header = cells in (COLUMNS[-len(cells) :], _KAGGLE_NAMES[-len(cells) :])
-    return _Form(delimiter, COLUMNS[-len(cells) :], has_header)
+    return _Form(delimiter, COLUMNS[-len(cells) :], has_header=False)
 
 
 def _parse(text: TextBlock, form: _Form, labels: bool) -> Block:
@@ -99,6 +109,8 @@ def _parse(text: TextBlock, form: _Form, labels: bool) -> Block:
     converters = {LABEL: _labels} if labels else {}
     converters |= dict.fromkeys(NUMERIC_COLUMNS, _numbers)
     converters |= dict.fromkeys(CATEGORICAL_COLUMNS, _categories)
+    if _LINE_END in form.columns:
+        converters[_LINE_END] = _nothing
     is_padded = " " in text.text or '"' in text.text
     values, faults = {LABEL: np.full(len(cells), MISSING, np.int8)}, []
     for name, convert in converters.items():
@@ -170,9 +182,20 @@ def _labels(column: pa.Array) -> np.ndarray:
 
 def _numbers(column: pa.Array) -> np.ndarray:
     numbers = _as_floats(column)
-    if (wrong := np.isinf(numbers)).any():
-        raise _BadCell(wrong, "which is not a finite number")
+    wrong = np.isinf(numbers)
+    # 12.0 is 12, as pandas writes it. But 4.718 or 4.000 may have a thousands separator.
+    if compute.any(compute.match_substring(column, ".")).as_py():
+        doubtful = compute.match_substring_regex(column, r"\.\d{3}$").fill_null(False)
+        wrong |= doubtful.to_numpy(zero_copy_only=False) | (np.modf(numbers)[0] ** 2 > 0)
+    if wrong.any():
+        raise _BadCell(wrong, "but it must be a whole number, with no thousands separator")
     return numbers
+
+
+def _nothing(column: pa.Array) -> np.ndarray:
+    if (wrong := column.is_valid().to_numpy(zero_copy_only=False)).any():
+        raise _BadCell(wrong, f"but {_LAYOUT}")
+    return wrong
 
 
 def _categories(column: pa.Array) -> np.ndarray:

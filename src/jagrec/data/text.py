@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -51,7 +52,7 @@ def read_blocks(path: Path) -> Iterator[TextBlock]:
         with _open_text(path) as file:
             while text := file.read(_BLOCK_CHARACTERS):
                 rest = file.readline(LONGEST_LINE)
-                block = TextBlock(path, line, text + rest)
+                block = TextBlock(path, line, _empty_blank_lines(text + rest))
                 line += block.text.count("\n")
                 if len(rest) == LONGEST_LINE:
                     raise block.error(line, f"the line is over {LONGEST_LINE:,} characters long.")
@@ -62,6 +63,10 @@ def read_blocks(path: Path) -> Iterator[TextBlock]:
         ) from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
+
+
+def _empty_blank_lines(text: str) -> str:
+    return re.sub("(?m)^ +$", "", text) if " " in text else text
 
 
 @contextlib.contextmanager

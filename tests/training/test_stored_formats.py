@@ -1,0 +1,27 @@
+"""What an earlier release stored has to open. Add a fixture for each new format; change none."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.commands import ROOT, jagrec
+
+FIXTURES = sorted((ROOT / "tests/fixtures").glob("format-*"))
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+def test_a_stored_model_gives_its_stored_predictions(fixture):
+    scores = jagrec("predict", fixture / "run/model", fixture / "generated.txt.gz").out.split()[1:]
+    expected = np.loadtxt(fixture / "predictions.csv", skiprows=1)
+    np.testing.assert_allclose(np.float64(scores), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+def test_a_stored_checkpoint_resumes_to_its_stored_loss(tmp_path, fixture):
+    run = shutil.copytree(fixture / "run", tmp_path / "run")
+    data = fixture / "generated.txt.gz"
+    result = jagrec("train", data, "--out", run, "--resume", "--epochs", 2, "--json")
+    losses = [record["log_loss"] for record in json.loads(result.out)["history"]]
+    assert losses == pytest.approx(json.loads((fixture / "losses.json").read_text()), abs=1e-4)

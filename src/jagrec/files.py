@@ -5,6 +5,7 @@ format version and checksums. Models and checkpoints are bundles; neither holds 
 """
 
 import contextlib
+import gzip
 import json
 import os
 import secrets
@@ -23,27 +24,52 @@ if TYPE_CHECKING:
 
 _UNFINISHED = ".unfinished-"
 _TENSORS = "tensors.safetensors"
+RUN_MARKER = ".jagrec-run"  # Only `jagrec train` makes this file, so it proves whose a folder is.
 
 
 @contextlib.contextmanager
 def publishing(path: Path) -> Iterator[Path]:
     """Yield a scratch path beside `path`, and rename it to `path` once it is whole and on disk."""
-    if path.exists() and not path.is_file() and not path.is_dir():
-        yield path  # A pipe or a device must be written to, not replaced.
+    if is_stream(path):
+        yield path
         return
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = _scratch_beside(path)
+    target = Path(os.path.realpath(path))
+    scratch = _scratch_beside(target)
     try:
+        if not target.parent.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
-        for written in [*scratch.glob("*"), scratch]:
+        for written in [*(p for p in scratch.glob("*") if not p.is_symlink()), scratch]:
             _flush(written)
         if scratch.is_dir():
-            discard(path)
-        scratch.replace(path)
-        _flush(path.parent)
+            discard(target)
+        scratch.replace(target)
+        _flush(target.parent)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise InputError(f"{path} cannot be written: {cause}.") from None
     finally:
-        _delete(scratch)
+        with contextlib.suppress(OSError):
+            _delete(scratch)
+
+
+def is_stream(path: Path) -> bool:
+    """Whether `path` is a pipe or a device, which must be appended to and not replaced."""
+    names_a_descriptor = path.absolute().parent in (Path("/dev"), Path("/dev/fd"))
+    return names_a_descriptor or (path.exists() and not path.is_file() and not path.is_dir())
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[Any]:
+    """A binary file that is published as `path`, compressed if that ends in .gz."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give --out the name of a file.")
+    with publishing(path) as scratch, scratch.open("ab") as file:
+        if path.suffix.lower() != ".gz":
+            yield file
+            return
+        with gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0) as zipped:
+            yield zipped
 
 
 def write_text(path: Path, text: str) -> None:
@@ -60,6 +86,13 @@ def discard(path: Path) -> None:
     """Delete a file or folder without ever leaving a part of it under its name."""
     if path.exists():
         _delete(path.rename(_scratch_beside(path)))
+
+
+def belongs_to_a_run(file: Path) -> bool:
+    if file.name in (_TENSORS, "model.json", "checkpoint.json"):
+        return (file.parent / _TENSORS).exists()
+    in_run = (file.parent / RUN_MARKER).exists()
+    return in_run and file.name in ("config.yaml", "metrics.json", "report.html")
 
 
 def is_unfinished(path: Path) -> bool:
@@ -83,10 +116,13 @@ class BundleFormat:
 
         with publishing(folder) as scratch:
             scratch.mkdir()
+            if folder.is_dir():  # Whatever a user has put beside the bundle stays.
+                own = shutil.ignore_patterns(_TENSORS, self._document(folder).name)
+                shutil.copytree(folder, scratch, symlinks=True, ignore=own, dirs_exist_ok=True)
             try:
                 save_file(dict(tensors), scratch / _TENSORS)
             except SafetensorError as error:
-                raise OSError(f"cannot write {folder}: {error}") from None
+                raise OSError(str(error)) from None
             document = {
                 "format": f"jagrec-{self.kind}",
                 "format_version": self.version,
@@ -160,7 +196,7 @@ def _delete(path: Path) -> None:
 def _flush(path: Path) -> None:
     if path.is_dir() and os.name == "nt":  # Windows cannot open a folder.
         return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

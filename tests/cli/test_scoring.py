@@ -99,3 +99,20 @@ def test_generated_files_follow_their_seed_and_overwrite_nothing(tmp_path):
     assert gzip.decompress(zipped.read_bytes()) == plain.read_bytes()
     assert generate(tmp_path / "b", 50, seed=1).read_bytes() != plain.read_bytes()
     assert "already exists" in refusal("data", "generate", "--out", plain)
+
+
+def test_predictions_do_not_replace_a_part_of_a_run(tmp_path, finished_run, clicks):
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    for part in "model/model.json", "metrics.json":
+        assert "part of a run" in refusal("predict", run, clicks, "--out", run / part)
+    assert "cannot be written" in refusal("predict", run, clicks, "--out", clicks / "p.csv")
+    assert jagrec("predict", run, clicks, "--out", run / "p.csv.gz").status == 0
+    assert gzip.decompress((run / "p.csv.gz").read_bytes()).startswith(b"prediction\n")
+
+
+def test_well_formed_files_that_look_wrong_get_a_warning(tmp_path, finished_run, clicks):
+    lines = clicks.read_text().splitlines()
+    (tmp_path / "shifted").write_text("".join(x.rpartition("\t")[0] + "\n" for x in lines))
+    (tmp_path / "cut").write_text(lines[0].rpartition("\t")[0] + "\tab12")
+    assert "looks like a label" in jagrec("predict", finished_run, tmp_path / "shifted").err
+    assert "may be cut short" in jagrec("predict", finished_run, tmp_path / "cut").err

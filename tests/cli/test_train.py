@@ -144,6 +144,7 @@ def test_no_failed_command_damages_an_earlier_run(tmp_path, clicks, finished_run
     for _ in range(2):
         assert "diverged" in refusal("train", clicks, "--out", run, "--overwrite", "--lr", 1e30)
         assert snapshot(run / "replaced/model") == snapshot(finished_run / "model")
+    assert "replaced/model" in refusal("predict", run / "model", clicks)
     (run / "notes.txt").write_text("mine")
     assert jagrec("train", clicks, "--out", run, "--overwrite", "--epochs", 1).status == 0
     assert read_metrics(run)["epochs"] == 1
@@ -157,3 +158,25 @@ def test_a_folder_that_is_no_run_is_not_written_over(tmp_path, clicks):
     assert "is a file" in refusal("train", clicks, "--out", tmp_path / "notes.txt")
     (tmp_path / "config.yaml").write_text("mine: 1")
     assert "not part of a jagrec run" in refusal("train", clicks, "--out", tmp_path, "--overwrite")
+
+
+def test_a_users_own_files_survive_whatever_they_are_named(tmp_path, clicks, finished_run):
+    project, run = tmp_path / "project", tmp_path / "run"
+    (project / "model").mkdir(parents=True)
+    shutil.copy(finished_run / "config.yaml", project)
+    assert "not part of a jagrec run" in refusal("train", clicks, "--out", project, "--overwrite")
+
+    shutil.copytree(finished_run, run)
+    shutil.copytree(finished_run, run / "replaced")
+    (run / "model/notes.txt").write_text("mine")
+    assert "in the way" in refusal("train", clicks, "--out", run, "--overwrite")
+    assert "Nothing is left to train" in jagrec("train", "--out", run, "--resume").err
+    assert (run / "model/notes.txt").read_text() == "mine"
+    assert snapshot(run / "replaced") == snapshot(finished_run)
+
+
+def test_lr_moves_the_tables_rate_of_a_resolved_config(tmp_path, finished_run):
+    jagrec("train", "--config", finished_run / "config.yaml", "--out", tmp_path, "--lr", 0.0003)
+    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["table_lr"] == pytest.approx(
+        0.003
+    )

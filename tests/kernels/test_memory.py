@@ -44,7 +44,8 @@ def test_the_memory_of_a_step_does_not_grow_with_the_table(deferred):
 
         for rows in 100, 400_000, 4_000_000:
             configs = [table("", rows, 19, "t")]
-            module = jagrec.defer_updates(build("numba", configs, jagrec.RowWiseAdagrad), {deferred})
+            module = build("numba", configs, jagrec.RowWiseAdagrad)
+            jagrec.defer_updates(module, {deferred})
             before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             for _ in range(5):
                 descend(module(random_batch(configs, 500)).values())

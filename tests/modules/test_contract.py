@@ -304,3 +304,61 @@ def test_one_seed_gives_every_kind_the_same_state_dict(kinds):
     assert list(states[0]) == [f"{holder}.users.weight", f"{holder}.items.weight"]
     for state in states[1:]:
         torch.testing.assert_close(state, states[0], atol=0, rtol=0)
+
+
+@every_kind
+@pytest.mark.parametrize("rows", [3, 100_000])
+def test_tiny_gradients_of_a_frequent_row_add_up(kind, rows):
+    """Each alone is far below the last place of the weight."""
+    module = build(
+        kind, [table(kind, rows, 3, "t", init_fn=lambda w: w.fill_(0.5))], options={"lr": 1e-3}
+    )
+    flat_output(module(batch({"t": [[2]] * 2**16}))).mean().backward()
+    assert tables_of(module)["t"][2].tolist() == pytest.approx([0.5 - 1e-3 / 3] * 3, abs=1e-6)
+
+
+@every_kind
+def test_gradients_of_a_half_table_are_summed_in_float32(kind):
+    config = table(kind, 3, 3, "t", data_type=DataType.BF16, init_fn=torch.nn.init.zeros_)
+    module = build(kind, [config], options={"lr": 1})
+    flat_output(module(batch({"t": [[1]] * 4096}))).sum().backward()
+    assert tables_of(module)["t"][:, 0].tolist() == [0, -4096, 0]
+
+
+@every_kind
+def test_a_table_that_is_frozen_during_a_forward_call_gets_no_gradient_from_it(kind):
+    module = build(kind, [table(kind, 4, 3, name, init_fn=torch.nn.init.zeros_) for name in "ab"])
+    first, _ = module.parameters()
+    first.requires_grad_(False)
+    frozen = flat_output(module(batch({"a": [[1, 2]], "b": [[3]]})))
+    first.requires_grad_(True)
+    (frozen.sum() + flat_output(module(batch({"a": [[1]], "b": [[3]]}))).sum()).backward()
+    assert tables_of(module)["a"][:, 0].tolist() == pytest.approx([0, -0.1, 0, 0])
+    assert tables_of(module)["b"][:, 0].tolist() == pytest.approx([0, 0, 0, -0.2])
+
+
+@pytest.mark.parametrize("kind", SEQUENCE)
+def test_a_sequence_that_the_loss_ignores_leaves_its_table_alone(kind):
+    module = build(kind, [table(kind, 4, 3, name) for name in "ab"], torch.optim.AdamW)
+    before = copy_of_tables(module)
+    module(batch({"a": [[1]], "b": [[2]]}))["b"].values().sum().backward()
+    assert [torch.equal(w, before[name]) for name, w in tables_of(module).items()] == [True, False]
+
+
+@every_kind
+@pytest.mark.parametrize(
+    ("backward", "change"),
+    [
+        (lambda x: x.sgn().sum().backward(), [0, 0, 0]),
+        (lambda x: x.backward(torch._neg_view(torch.ones_like(x))), [0.1, 0.1, 0.1]),
+        (lambda x: x.gather(1, torch.tensor([[2]]), sparse_grad=True).backward(), [0, 0, -0.1]),
+    ],
+    ids=["zero without memory", "lazily negated", "sparse"],
+)
+def test_gradients_that_are_no_plain_memory(kind, backward, change):
+    if "plain" in kind and change[2] < 0:
+        pytest.skip("PyTorch's own embeddings take no sparse gradient")
+    module = build(kind, [table(kind, 1, 3, "t", init_fn=torch.nn.init.zeros_)])
+    output = module(batch({"t": [[0]]}))
+    backward((output["t"] if "sequence" in kind else output).values())
+    assert tables_of(module)["t"][0].tolist() == pytest.approx(change)

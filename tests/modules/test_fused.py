@@ -268,3 +268,10 @@ def test_fusing_refuses_to_untie_weights_or_to_do_nothing():
         jagrec.fuse_embedding_optimizer(model, *ADAM)
     with pytest.raises(ValueError, match="no plain collection"):
         jagrec.fuse_embedding_optimizer(model[1], *ADAM)
+
+
+def test_tying_two_fused_tables_raises():
+    module = build("numba", [table("", 4, 3, "a"), table("", 4, 3, "b")])
+    module.embedding_bags["b"].weight = module.embedding_bags["a"].weight
+    with pytest.raises(ValueError, match="share their weights"):
+        module(batch({"a": [[1]], "b": [[1]]}))

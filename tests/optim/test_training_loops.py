@@ -282,3 +282,23 @@ def test_the_filter_separates_what_steps_in_backward():
     assert len(list(jagrec.in_backward_optimizer_filter(model.named_parameters(), True))) == 2
     with pytest.raises(ValueError, match="is not fused"):
         jagrec.defer_updates(model)
+
+
+@pytest.mark.parametrize("make", [torch.optim.NAdam, lambda p: SGD(p, 0.1, 0.9, dampening=0.5)])
+def test_init_state_refuses_optimizers_whose_first_step_it_would_change(make):
+    optimizer = KeyedOptimizerWrapper({"p": nn.Parameter(torch.ones(2))}, make)
+    with pytest.raises(ValueError, match="first real step"):
+        optimizer.init_state()
+    assert not optimizer.state_dict()["state"]
+
+
+def test_a_fresh_optimizer_refuses_state_of_another_shape():
+    optimizer = KeyedOptimizerWrapper({"p": nn.Parameter(torch.ones(1, 5))}, Adam)
+    with pytest.raises(ValueError, match=r"exp_avg of 'p' is \[1, 3\]"):
+        optimizer.load_state_dict({"state": {"p": {"exp_avg": torch.ones(1, 3)}}})
+
+
+def test_setting_the_step_reaches_a_nested_warm_up(both):
+    warming = jagrec.WarmupOptimizer(both[1][1], [jagrec.WarmupStage(max_iters=4, value=0)], lr=1)
+    jagrec.GradientClippingOptimizer(warming).set_optimizer_step(2)
+    assert warming.param_groups[0]["lr"] == 0.5

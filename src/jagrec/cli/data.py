@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from jagrec.cli.common import Json, show
+from jagrec.files import is_stream
 
 app = typer.Typer(help="Make data.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -30,4 +31,5 @@ def generate(
         "Click rate": figure(result["click_rate"]),
         "Best reachable AUC": figure(result["best_reachable_auc"]),
     }
-    show(result, table, as_json)
+    if not is_stream(out):  # It may be standard output itself.
+        show(result, table, as_json)

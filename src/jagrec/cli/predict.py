@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from jagrec.cli.common import GENERATED_MODEL, Data, Json, Model, show
+from jagrec.files import is_stream
 
 
 def predict(
@@ -30,9 +31,10 @@ def predict(
     if loaded.trained_on_generated_data:
         typer.echo(GENERATED_MODEL, err=True)
     tables = scoring.predict(loaded, data, keep or [])
-    if out is not None:
+    if out is not None and str(out) != "-":
         rows = scoring.write_file(tables, out, data)
-        show({"rows": rows, "out": str(out)}, {"Rows": f"{rows:,}", "File": str(out)}, as_json)
+        if not is_stream(out):  # It may be standard output itself.
+            show({"rows": rows, "out": str(out)}, {"Rows": f"{rows:,}", "File": str(out)}, as_json)
     elif as_json:
         show(pa.concat_tables(tables).to_pydict(), {}, as_json)
     else:

@@ -1,6 +1,7 @@
 """Criteo's Kaggle and Terabyte text: a label, 13 integers and 26 hexadecimal values on a line."""
 
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -64,6 +65,7 @@ def read(paths: Sequence[Path], labels: bool) -> Iterator[Block]:
                     text = text._replace(text=text.text.replace(first[1], "", 1))
             if form is not None and text.text.strip("\n"):
                 block = _parse(text, form, labels)
+                _warn_of_doubts(text, form, block, is_first=not rows)
                 rows += len(block.rows)
                 yield block
         if not rows:
@@ -131,6 +133,18 @@ def _parse(text: TextBlock, form: _Form, labels: bool) -> Block:
         np.stack([values[name] for name in CATEGORICAL_COLUMNS], axis=1),
     )
     return Block(text.path, rows, cells)
+
+
+def _warn_of_doubts(text: TextBlock, form: _Form, block: Block, is_first: bool) -> None:
+    """Two faults leave a file that is well-formed."""
+    first_column = block.rows.numbers[:, 0]
+    is_unlabelled = form.columns == COLUMNS[1:] and not form.has_header
+    if is_first and is_unlabelled and len(first_column) >= 20 and set(first_column) == {0, 1}:
+        message = "has 39 fields, so its first is read as a number, but that looks like a label."
+        warnings.warn(f"{text.path} {message}", stacklevel=1)
+    last_cell = text.text.rpartition(form.delimiter)[2]
+    if "\n" not in last_cell and 0 < len(last_cell.strip(' "')) < 8:
+        warnings.warn(f"{text.path} ends in {last_cell!r}, and may be cut short.", stacklevel=1)
 
 
 def _split(text: TextBlock, form: _Form) -> pa.Table:

@@ -5,7 +5,6 @@ columns, and effects of the numbers. The signal is the same for every seed, whic
 rows. Since the true probabilities are known, so is the best AUC that any model can reach.
 """
 
-import gzip
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ import torch
 from jagrec.data import criteo
 from jagrec.data.click_log import MISSING, NUMERIC_COLUMNS, ClickLog
 from jagrec.errors import InputError
-from jagrec.files import publishing
+from jagrec.files import is_stream, writing
 from jagrec.metrics import BinaryMetrics
 
 _DISTINCT_VALUES = (
@@ -38,15 +37,10 @@ def generate(rows: int, seed: int) -> Iterator[tuple[ClickLog, np.ndarray]]:
 
 def write(path: Path, rows: int, seed: int, overwrite: bool) -> dict[str, Any]:
     """Write a log, as gzip if the name ends in .gz, and describe it."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give --out the name of a file.")
-    if path.is_file() and path.stat().st_size and not overwrite:
+    if not overwrite and not is_stream(path) and path.is_file() and path.stat().st_size:
         raise InputError(f"{path} already exists. Choose another name, or pass --overwrite.")
     truth, clicks = BinaryMetrics(), 0
-    with (
-        publishing(path) as scratch,
-        gzip.open(scratch, "wb", 6) if path.suffix == ".gz" else scratch.open("wb") as file,
-    ):
+    with writing(path) as file:
         for log, probabilities in generate(rows, seed):
             file.write(criteo.to_text(log))
             truth.update(torch.from_numpy(probabilities), torch.from_numpy(log.labels))

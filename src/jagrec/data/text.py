@@ -74,10 +74,12 @@ def _open_text(path: Path) -> Iterator[io.TextIOWrapper]:
     # By content and not by name, and with no seeking, so that pipes work.
     with path.open("rb") as raw:
         stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-        start = stream.peek(8)
+        start = stream.peek(512)
         for magic, description in _OTHER_FORMATS.items():
             if start.startswith(magic):
                 raise InputError(f"{path} is {description}. Give a text file, plain or gzip.")
+        if start[257:262] == b"ustar":
+            raise InputError(f"{path} is a tar archive. Unpack it, and name the files in it.")
         is_utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         # An undecodable byte becomes a character that no cell allows, so its line gets named.
         with io.TextIOWrapper(stream, "utf-16" if is_utf16 else "utf-8-sig", "replace") as file:

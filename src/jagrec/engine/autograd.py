@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from jagrec.engine.deferred import keep_gradients
-from jagrec.engine.layouts import dense_gradients, merge
-from jagrec.kernels.interface import Route
+from jagrec.engine.layouts import dense_gradients, merge, row_by_row, select, split_vectors
+from jagrec.kernels.interface import BAGS, STRIDE, TABLE, Route
 from jagrec.tables.store import Binding, TableStore
 
 # The weights are no inputs of the graph, which would cost time for each table. This stands in.
@@ -32,6 +32,18 @@ def look_up(store: TableStore, binding: Binding, route: Route) -> Tensor:
     return vectors
 
 
+def look_up_sequences(store: TableStore, binding: Binding, route: Route) -> list[Tensor]:
+    """The vectors of each lookup of a row-by-row route. Those that a loss uses get updated."""
+    if torch.is_grad_enabled() and binding.trains:
+        return list(_TrainedSequences.apply(_ANCHOR, store, binding, route))
+    return _sequences(binding, route)
+
+
+def _sequences(binding: Binding, route: Route) -> list[Tensor]:
+    counts, dims = route.lookups[:, [BAGS, STRIDE]].T.tolist()
+    return [block.detach() for block in split_vectors(binding.backend.look_up(route), counts, dims)]
+
+
 class _PendingUpdate:
     """The gradients that one backward pass has found for one store.
 
@@ -41,13 +53,15 @@ class _PendingUpdate:
     def __init__(self, store: TableStore) -> None:
         self.store = store
         self.parts: list[tuple[Route, Tensor]] = []
+        self.reaches_all_tables = False
 
     def __call__(self) -> None:
         route, gradients = merge(self.parts)
+        tables = None if self.reaches_all_tables else route.lookups[:, TABLE].unique().tolist()
         if self.store.deferred:
-            keep_gradients(self.store, route, gradients)
+            keep_gradients(self.store, route, gradients, tables)
         else:
-            self.store.update(route, gradients)
+            self.store.update(route, gradients, tables)
 
 
 _pending: weakref.WeakValueDictionary[tuple[int, int], _PendingUpdate] = (
@@ -60,27 +74,62 @@ def _save(ctx: Any, store: TableStore, route: Route) -> None:
     ctx.save_for_backward(route.rows, route.offsets, route.weights)
 
 
-def _restore(ctx: Any, gradient: Tensor) -> tuple[Route, Tensor]:
+def _restore(ctx: Any) -> Route:
     rows, offsets, weights = ctx.saved_tensors
+    return Route(ctx.lookups, rows, offsets, weights, ctx.shape)
+
+
+def _file(store: TableStore, route: Route, gradient: Tensor, reaches_all_tables: bool) -> None:
+    key = (torch._C._current_graph_task_id(), id(store))
+    update = _pending.get(key)
+    if update is None:
+        update = _pending[key] = _PendingUpdate(store)
+        torch.autograd.Variable._execution_engine.queue_callback(update)
     if gradient.requires_grad:  # Under create_graph=True.
         gradient = gradient.detach()
-    return dense_gradients(Route(ctx.lookups, rows, offsets, weights, ctx.shape), gradient)
+    update.parts.append(dense_gradients(route, gradient))
+    update.reaches_all_tables |= reaches_all_tables
 
 
 class _TrainedLookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _: Tensor, store: TableStore, binding: Binding, route: Route) -> Tensor:
         _save(ctx, store, route)
+        ctx.frozen = binding.frozen
         return binding.backend.look_up(route)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        key = (torch._C._current_graph_task_id(), id(ctx.store))
-        update = _pending.get(key)
-        if update is None:
-            update = _pending[key] = _PendingUpdate(ctx.store)
-            torch.autograd.Variable._execution_engine.queue_callback(update)
-        update.parts.append(_restore(ctx, gradient))
+        route = _restore(ctx)
+        # A table that was frozen during the forward call gets no gradient from it, as in PyTorch.
+        thawed = ctx.frozen and ctx.frozen - ctx.store.bind().frozen
+        if thawed:
+            tables = route.lookups[:, TABLE].tolist()
+            route = select(route, [i for i, table in enumerate(tables) if table not in thawed])
+        _file(ctx.store, route, gradient, reaches_all_tables=not thawed)
+        return None, None, None, None
+
+
+class _TrainedSequences(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, store: TableStore, binding: Binding, route: Route) -> Any:
+        _save(ctx, store, route)
+        ctx.set_materialize_grads(False)
+        blocks = _sequences(binding, route)
+        pairs = zip(blocks, route.lookups[:, TABLE].tolist(), strict=True)
+        ctx.mark_non_differentiable(*(block for block, table in pairs if table in binding.frozen))
+        return tuple(blocks)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+        route = _restore(ctx)
+        used = {i: gradient for i, gradient in enumerate(gradients) if gradient is not None}
+        if used:
+            runs = route.rows.split(route.lookups[:, BAGS].tolist())
+            tables, counts, dims = route.lookups[list(used)][:, [TABLE, BAGS, STRIDE]].T.tolist()
+            route = row_by_row(tables, counts, dims, torch.cat([runs[i] for i in used]))
+            joined = torch.cat([gradient.to_dense().reshape(-1) for gradient in used.values()])
+            _file(ctx.store, route, joined, reaches_all_tables=False)
         return None, None, None, None
 
 
@@ -102,5 +151,6 @@ class _WeightGradient(torch.autograd.Function):
                 "the tables were updated after this forward call, so the gradient of its per-id "
                 "weights is lost. Add the losses up for one backward pass, or use defer_updates()."
             )
-        per_id = ctx.store.bind().backend.weight_gradients(*_restore(ctx, gradient))
+        backend = ctx.store.bind().backend
+        per_id = backend.weight_gradients(*dense_gradients(_restore(ctx), gradient))
         return gradient, per_id, None, None

@@ -16,8 +16,10 @@ _ADD = Rule(-1.0, 0.0, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)  # SGD at a rate 
 _versions = WeakIdKeyDictionary()  # Of each weight, when it was last given a gradient.
 
 
-def keep_gradients(store: TableStore, route: Route, gradients: Tensor) -> None:
-    """Add the route's gradients to those of its tables, with one entry for each distinct row."""
+def keep_gradients(
+    store: TableStore, route: Route, gradients: Tensor, tables: list[int] | None
+) -> None:
+    """Add the route's gradients to those of `tables`, or of all, with one entry for each row."""
     binding = store.bind()
     rows, compact_route = _renumber(route, [len(table.weight) for table in binding.tables])
     sums = [
@@ -33,7 +35,9 @@ def keep_gradients(store: TableStore, route: Route, gradients: Tensor) -> None:
     ]
     binding.backend.over(sums).update(compact_route, gradients, [_ADD], binding.trainable)
 
-    for weight, distinct, summed in zip(store.weights(), rows, sums, strict=True):
+    weights = store.weights()
+    for t in range(len(weights)) if tables is None else tables:
+        weight, distinct, summed = weights[t], rows[t], sums[t]
         if weight.requires_grad:
             gradient = torch.sparse_coo_tensor(
                 distinct[None],

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from jagrec.engine.autograd import look_up
-from jagrec.engine.layouts import Layouts, count_ids, row_by_row
+from jagrec.engine.autograd import look_up, look_up_sequences
+from jagrec.engine.layouts import Layouts, count_ids, row_by_row, split_vectors
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
 from jagrec.jagged.validation import sample_bags
 from jagrec.kernels.interface import BAGS, TABLE, Route
@@ -36,7 +36,7 @@ class Engine:
         binding, route, skipped = self._route(features, side_by_side=not samples)
         vectors = look_up(self.store, binding, route)
         if samples:
-            blocks = self._blocks(vectors, route.lookups[:, BAGS].tolist())
+            blocks = split_vectors(vectors, route.lookups[:, BAGS].tolist(), self._layouts.dims)
             chosen = [b.index_select(0, bags) for b, bags in zip(blocks, samples, strict=True)]
             vectors = torch.cat(chosen, dim=1)
         return vectors, skipped
@@ -47,7 +47,7 @@ class Engine:
         counts = count_ids(route)
         tables = route.lookups[:, TABLE].tolist()
         by_id = row_by_row(tables, counts, self._layouts.dims, route.rows)
-        blocks = self._blocks(look_up(self.store, binding, by_id), counts)
+        blocks = look_up_sequences(self.store, binding, by_id)
         # Copied, since the kernels trust the route's rows until the backward pass.
         ids = route.rows.clone().split(counts)
         lengths = route.offsets.diff().split(route.lookups[:, BAGS].tolist())
@@ -58,10 +58,3 @@ class Engine:
     ) -> tuple[Binding, Route, Sequence[int]]:
         binding, layout = self.store.bind(), self._layouts.of(features, side_by_side)
         return binding, *binding.backend.route(features, layout, self._weighted, self._skip)
-
-    def _blocks(self, flat: Tensor, counts: list[int]) -> list[Tensor]:
-        shapes = list(zip(counts, self._layouts.dims, strict=True))
-        # Unsafe only in that autograd does not track the pieces as views. They do not overlap and
-        # nothing else sees `flat`, so users may edit them in place.
-        pieces = flat.unsafe_split_with_sizes([count * dim for count, dim in shapes])
-        return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]

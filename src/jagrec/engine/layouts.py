@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.faults import raise_fault, strides_fault
-from jagrec.jagged.ops import running_totals
+from jagrec.jagged.ops import offsets_from_lengths, run_positions, running_totals
 from jagrec.jagged.validation import find_features
 from jagrec.kernels.interface import (
     BAGS,
@@ -93,6 +93,10 @@ def dense_gradients(route: Route, gradient: Tensor) -> tuple[Route, Tensor]:
 
     The gradients of `cat` and `sum` are strided views, which are read where they are.
     """
+    if gradient.layout is not torch.strided:
+        gradient = gradient.to_dense()
+    elif gradient._is_zerotensor() or gradient.is_neg():  # Their memory is not what they mean.
+        gradient = gradient.new_empty(gradient.shape).copy_(gradient)
     if gradient.is_contiguous():
         return route, gradient
     if gradient.dim() == 2 and gradient.stride(0) == 0:
@@ -104,6 +108,27 @@ def dense_gradients(route: Route, gradient: Tensor) -> tuple[Route, Tensor]:
     lookups[:, STRIDE] = stride
     flat = gradient.as_strided(((samples - 1) * stride + width,), (1,))
     return route._replace(lookups=lookups), flat
+
+
+def select(route: Route, chosen: list[int]) -> Route:
+    """The route of only the chosen lookups, whose vectors stay where they were."""
+    device, kept = route.rows.device, torch.tensor(chosen, dtype=torch.int64, device="cpu")
+    bags = run_positions(route.lookups[:, BAGS], kept).to(device)
+    ids = run_positions(kept.new_tensor(count_ids(route)), kept).to(device)
+    lookups = route.lookups[kept]
+    lookups[:, FIRST_BAG] = offsets_from_lengths(lookups[:, BAGS])[:-1]
+    offsets = offsets_from_lengths(route.offsets.diff()[bags])
+    weights = None if route.weights is None else route.weights[ids]
+    return Route(lookups, route.rows[ids], offsets, weights, route.shape)
+
+
+def split_vectors(flat: Tensor, counts: list[int], dims: list[int]) -> list[Tensor]:
+    """The [count, dim] block of each lookup, from an output that has them one after another."""
+    shapes = list(zip(counts, dims, strict=True))
+    # Unsafe only in that autograd does not track the pieces as views. They do not overlap and
+    # nothing else sees `flat`, so users may edit them in place.
+    pieces = flat.unsafe_split_with_sizes([count * dim for count, dim in shapes])
+    return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
 def merge(parts: Sequence[tuple[Route, Tensor]]) -> tuple[Route, Tensor]:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from jagrec.data.features import Examples, FeatureEncoder
-from jagrec.files import BundleFormat
+from jagrec.errors import InputError
+from jagrec.files import RUN_MARKER, BundleFormat
 from jagrec.models.dlrm import DLRM
 from jagrec.modules.collection import PooledCollection
 from jagrec.modules.plain import EmbeddingBagCollection
@@ -58,7 +59,16 @@ class ClickModel:
     @staticmethod
     def load(folder: Path) -> "ClickModel":
         """From a MODEL, or from the RUN that holds one."""
-        facts, tensors = _FORMAT.load(folder / "model" if (folder / "model").is_dir() else folder)
+        if (folder / "model").is_dir() and not (folder / "model.json").exists():
+            folder = folder / "model"
+        for run in [folder, folder.parent] if folder.name == "model" else [folder]:
+            if (run / RUN_MARKER).exists() and not (run / "model").exists():
+                earlier = run / "replaced" / "model"
+                raise InputError(
+                    f"the run {run} has not finished, so it has no model. Use --resume."
+                    + (f" The model that it replaces is {earlier}." if earlier.exists() else "")
+                )
+        facts, tensors = _FORMAT.load(folder)
         architecture = Architecture(**facts["architecture"])
         encoder = FeatureEncoder.from_tensors(take_part(tensors, "features"))
         tables = EmbeddingBagCollection(architecture.tables(encoder), device="meta")

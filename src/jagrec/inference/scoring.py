@@ -1,10 +1,11 @@
 """Score files block by block, so that their size does not matter."""
 
+import codecs
 import csv
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import pyarrow as pa
 from pyarrow import compute, parquet
@@ -12,7 +13,7 @@ from pyarrow import compute, parquet
 from jagrec.data import criteo
 from jagrec.data.click_log import COLUMNS
 from jagrec.errors import InputError, suggest
-from jagrec.files import publishing
+from jagrec.files import belongs_to_a_run, writing
 from jagrec.inference.click_model import ClickModel
 from jagrec.metrics import BinaryMetrics
 
@@ -41,16 +42,15 @@ def predict(model: ClickModel, paths: Sequence[Path], keep: Sequence[str]) -> It
 
 def write_file(tables: Iterator[pa.Table], path: Path, inputs: Iterable[Path]) -> int:
     """Write Parquet or CSV, by the extension, and count the rows. A failure leaves no file."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give --out the name of a file.")
     if path.is_file() and any(source.exists() and path.samefile(source) for source in inputs):
         raise InputError(f"{path} is an input. Write the predictions to another file.")
-    with publishing(path) as scratch:
+    if path.is_file() and belongs_to_a_run(path):
+        raise InputError(f"{path} is part of a run. Write the predictions to another file.")
+    with writing(path) as file:
         if path.suffix.lower() not in (".parquet", ".pq"):
-            with scratch.open("w", encoding="utf-8", newline="") as file:
-                return write_csv(tables, file)
+            return write_csv(tables, codecs.getwriter("utf-8")(file))
         first = next(tables)
-        with parquet.ParquetWriter(scratch, first.schema) as writer:
+        with parquet.ParquetWriter(file, first.schema) as writer:
             rows = 0
             for table in itertools.chain([first], tables):
                 writer.write_table(table)
@@ -58,7 +58,7 @@ def write_file(tables: Iterator[pa.Table], path: Path, inputs: Iterable[Path]) -
         return rows
 
 
-def write_csv(tables: Iterable[pa.Table], file: TextIO) -> int:
+def write_csv(tables: Iterable[pa.Table], file: Any) -> int:
     writer, rows = csv.writer(file, lineterminator="\n"), 0
     for table in tables:
         if not rows:

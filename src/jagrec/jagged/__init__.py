@@ -1,7 +1,7 @@
 """Tensors with rows of unequal length, and their validation.
 
-TorchScript compiles this package, so it keeps to the subset of Python that TorchScript takes. There,
-a method that calls its own class must spell out every default.
+TorchScript compiles this package, so it keeps to the subset of Python that TorchScript takes.
+There, a method that calls its own class must spell out every default.
 """
 
 from jagrec.jagged.jagged_tensor import JaggedTensor

@@ -266,8 +266,7 @@ class KeyedJaggedTensor:
         return self._offset_per_key
 
     def length_per_key(self) -> list[int]:
-        offsets = self.offset_per_key()
-        return [offsets[k + 1] - offsets[k] for k in range(len(self._keys))]
+        return ops.differences(self.offset_per_key())
 
     def length_per_key_or_none(self) -> list[int] | None:
         return None if self._offset_per_key is None else self.length_per_key()
@@ -282,14 +281,11 @@ class KeyedJaggedTensor:
     def sync(self) -> "KeyedJaggedTensor":
         """Count each key's values now, which waits for the device, and not at first use."""
         if self._offset_per_key is None and self._fault() == "":
-            offsets = ops.offsets_from_lengths(self.lengths().long())
-            bounds = torch.tensor(self.lengths_offset_per_key(), device=offsets.device)
-            per_key: list[int] = offsets[bounds].tolist()
-            self._offset_per_key = per_key
+            self._offset_per_key = self._value_bounds()
         return self
 
     def unsync(self) -> "KeyedJaggedTensor":
-        """Forget the counts, as is needed after changing the lengths in place."""
+        """Forget the counts that `sync` made."""
         self._offset_per_key = None
         return self
 
@@ -469,6 +465,11 @@ class KeyedJaggedTensor:
         if fault == "":
             fault = lengths_fault(self._keys, strides, lengths, self._offsets, total)
         return fault if fault != "" else weights_fault(self._keys, self._weights, total)
+
+    def _value_bounds(self) -> list[int]:
+        offsets = ops.offsets_from_lengths(self.lengths().long())
+        bags = torch.tensor(self.lengths_offset_per_key(), device=offsets.device)
+        return torch.jit.annotate(list[int], offsets[bags].tolist())
 
     def _form(self) -> str:
         """What batches must have in common to be joined."""

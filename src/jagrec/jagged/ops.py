@@ -12,6 +12,10 @@ def running_totals(counts: list[int]) -> list[int]:
     return totals
 
 
+def differences(totals: list[int]) -> list[int]:
+    return [totals[i + 1] - totals[i] for i in range(len(totals) - 1)]
+
+
 def differ(numbers: list[int]) -> bool:
     return len(numbers) > 0 and min(numbers) != max(numbers)
 

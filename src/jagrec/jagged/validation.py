@@ -68,8 +68,9 @@ def checked_features(
     """
     check_tensors(features, weighted, device)
     positions = find_features(features.keys(), feeds)
-    # Counting anew runs every check, even on a batch that was changed in place.
-    counts = features.unsync().length_per_key()
+    # Nothing cached is trusted, since the batch may have been changed in place.
+    raise_fault(features._fault())
+    counts = ops.differences(features._value_bounds())
     ids = features.values().long().split(counts)
     lengths = features.lengths().long().split(features.stride_per_key())
     if weighted:

@@ -45,6 +45,9 @@ class _Fused(Collection):
         """The back end in use: "numba" or "reference"."""
         return self._engine.store.bind().backend.name
 
+    def __prepare_scriptable__(self) -> Collection:
+        raise TypeError("a fused collection cannot be scripted. Load its weights into a plain one.")
+
     def _start(
         self,
         optimizer_type: OptimizerType,
@@ -191,6 +194,8 @@ def _fuse(
 ) -> _Fused:
     if type(plain).forward not in (EmbeddingBagCollection.forward, EmbeddingCollection.forward):
         raise TypeError(f"{type(plain).__name__} has its own forward, which fusing would lose.")
+    if plain._forward_hooks or plain._forward_pre_hooks:
+        raise ValueError("the collection has forward hooks, which fusing would lose. Fuse first.")
     if device is None and plain.device.type != "meta":
         device = plain.device
     shell: dict[str, Any] = {

@@ -81,7 +81,8 @@ class EmbeddingCollection(SequenceCollection):
         for t, table in enumerate(tables):
             for _ in range(self._feeds_per_table[t]):
                 ids = bags[len(sequences)]
-                vectors = _widen(functional.embedding(ids.values(), table))
+                rows, positions = _widened(table, ids.values())
+                vectors = functional.embedding(positions, rows)
                 sequences.append(JaggedTensor(vectors, ids.values(), ids.lengths()))
         return self._by_name(features, sequences)
 
@@ -95,10 +96,7 @@ def _create_tables(collection: Collection, device: Device) -> None:
 
 def _pool(table: Tensor, bags: JaggedTensor, mean: bool) -> Tensor:
     ids, weights = bags.values(), bags.weights_or_none()
-    if table.element_size() < 4:
-        # embedding_bag would round the weights and the sums to half precision.
-        table = functional.embedding(ids, table).float()
-        ids = torch.arange(ids.numel(), device=ids.device)
+    table, ids = _widened(table, ids)
     if weights is not None:
         weights = weights.to(table.dtype)
     sums = functional.embedding_bag(
@@ -107,5 +105,9 @@ def _pool(table: Tensor, bags: JaggedTensor, mean: bool) -> Tensor:
     return sums / bags.lengths().clamp(min=1).unsqueeze(1) if mean else sums
 
 
-def _widen(vectors: Tensor) -> Tensor:
-    return vectors.float() if vectors.element_size() < 4 else vectors
+def _widened(table: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """For a half table, its used rows in float32, so that sums and gradients are not rounded."""
+    if table.element_size() >= 4:
+        return table, ids
+    distinct, positions = torch.unique(ids, return_inverse=True)
+    return functional.embedding(distinct, table).float(), positions

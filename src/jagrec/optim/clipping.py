@@ -58,14 +58,23 @@ class GradientClippingOptimizer(CombinedOptimizer):
 
     def step(self, closure: Closure = None) -> Any:
         loss = run_closure(closure)
-        gradients = _gradient_values(self.params.values())
         if self._clipping is GradientClipping.NORM:
-            self.last_total_grad_norm = _clip_norm(gradients, self._max_gradient, self._norm_type)
+            self.clip_grad_norm_()
         elif self._clipping is GradientClipping.VALUE:
-            for gradient in gradients:
+            for gradient in _gradient_values(self.params.values()):
                 gradient.clamp_(-self._max_gradient, self._max_gradient)
         super().step()
         return loss
+
+    def compute_total_grad_norm(self) -> Tensor:
+        return torch.nn.utils.get_total_norm(
+            _gradient_values(self.params.values()), self._norm_type
+        )
+
+    def clip_grad_norm_(self) -> Tensor:
+        gradients = _gradient_values(self.params.values())
+        self.last_total_grad_norm = _clip_norm(gradients, self._max_gradient, self._norm_type)
+        return self.last_total_grad_norm
 
 
 def _limit(value: float) -> float:

@@ -1,5 +1,6 @@
 """The optimizer of a fused collection, and deferring its updates."""
 
+import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -58,6 +59,11 @@ class FusedOptimizer(KeyedOptimizer):
     ) -> None:
         if not saved:
             raise ValueError(f"the saved state has nothing for '{name}'.")
+        if (len(current) == 1) != (len(saved) == 1):
+            raise ValueError(
+                f"'{name}' has the state {list(current)}, and was saved with {list(saved)}. Give "
+                "it the optimizer that it had, and freeze it only if it was always frozen."
+            )
         super()._check_saved(name, parameter, current, saved)
 
     def _create_state(self, sparse: Collection[str]) -> None:
@@ -73,6 +79,8 @@ def defer_updates(model: Model, enabled: bool = True) -> Model:
     """
     if enabled:
         defer(model.named_parameters())
+        if not stores_of(model.named_parameters()):
+            warnings.warn("the model has no fused tables to defer. Fuse it first.", stacklevel=2)
         return model
     for store in stores_of(model.named_parameters()):
         if any(weight.grad is not None for weight in store.weights()):

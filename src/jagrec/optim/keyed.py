@@ -1,6 +1,7 @@
 """Optimizers whose state goes by parameter name, and not by position."""
 
 import copy
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -49,8 +50,8 @@ class KeyedOptimizer(torch.optim.Optimizer):
         for name, parameter in self.params.items():
             if id(parameter) in fused and not fused[id(parameter)][0].deferred:
                 raise ValueError(
-                    f"'{name}' is updated within backward(), before a loss scaler can unscale its "
-                    "gradient. Call jagrec.defer_updates(model) before training."
+                    f"'{name}' was updated within backward(), by a gradient that was still scaled. "
+                    "Restore it, and call jagrec.defer_updates(model) before training."
                 )
         return False
 
@@ -145,6 +146,12 @@ class KeyedOptimizer(torch.optim.Optimizer):
     def _check_saved(
         self, name: str, parameter: Tensor, current: Mapping[str, Any], saved: Mapping[str, Any]
     ) -> None:
+        for key, shape in _shapes(saved).items():
+            if not _could_describe(shape, parameter):
+                raise ValueError(
+                    f"the saved {key} of '{name}' is {shape}, and cannot belong to a parameter of "
+                    f"shape {list(parameter.shape)}."
+                )
         if current and saved and _shapes(current) != _shapes(saved):
             raise ValueError(
                 f"the saved state of '{name}' is {_shapes(saved)}, and {_shapes(current)} is due."
@@ -171,6 +178,14 @@ class KeyedOptimizer(torch.optim.Optimizer):
                 self.state[parameter]["step"] *= 0
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
+        # Zeros, and Adagrad's initial sums, are what most optimizers start from. For the others
+        # the step has left a trace.
+        made = [item for parameter in before for item in self.state.get(parameter, {}).items()]
+        damped = any(group.get("dampening") for group in self.param_groups)
+        if any(damped or (key != "sum" and torch.as_tensor(value).any()) for key, value in made):
+            for parameter in before:
+                self.state.pop(parameter, None)
+            raise ValueError("this optimizer's state cannot be made before its first real step.")
 
 
 class KeyedOptimizerWrapper(KeyedOptimizer):
@@ -249,6 +264,10 @@ class CombinedOptimizer(KeyedOptimizer):
         for _, optimizer in self._optimizers:
             optimizer.zero_grad(set_to_none)
 
+    def set_optimizer_step(self, step: int) -> None:
+        for _, optimizer in self._optimizers:
+            optimizer.set_optimizer_step(step)
+
     def post_load_state_dict(self) -> None:
         for _, optimizer in self._optimizers:
             optimizer.post_load_state_dict()
@@ -278,6 +297,13 @@ def _options(group: Mapping[str, Any]) -> dict[str, Any]:
 
 def _shapes(state: Mapping[str, Any]) -> dict[str, list[int]]:
     return {name: list(getattr(value, "shape", ())) for name, value in state.items()}
+
+
+def _could_describe(shape: list[int], parameter: Tensor) -> bool:
+    """Whether state of this shape has a value for each element, row or column, or just one."""
+    if len(shape) == parameter.dim() > 1:
+        return all(size in (1, whole) for size, whole in zip(shape, parameter.shape, strict=True))
+    return math.prod(shape) in (1, parameter.numel(), *parameter.shape[:1])
 
 
 def _load_state(state: dict[str, Any], saved: Mapping[str, Any], parameter: Tensor) -> None:

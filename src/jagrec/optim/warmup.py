@@ -99,6 +99,7 @@ class WarmupOptimizer(CombinedOptimizer):
 
     def set_optimizer_step(self, step: int) -> None:
         super().set_optimizer_step(step)
+        self._steps.fill_(step)
         self._set_rate()
 
     def post_load_state_dict(self) -> None:

@@ -56,7 +56,9 @@ def choose_optimizer(optimizer_type: type, kwargs: Mapping[str, Any]) -> Optimiz
         )
     options = dict(OPTIONS[family])
     for name, value in kwargs.items():
-        if name in options:
+        if name == "learning_rate" and "lr" not in kwargs:  # TorchRec takes both.
+            options["lr"] = value
+        elif name in options:
             options[name] = value
         elif name not in _SWITCHES or value:
             raise ValueError(

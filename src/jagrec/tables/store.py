@@ -27,8 +27,8 @@ class Binding(NamedTuple):
     backend: Backend
     tables: list[Table]
     trainable: Tensor  # 1 or 0 for each table
+    frozen: frozenset[int]
     trains: bool
-    device: torch.device
 
 
 class TableStore:
@@ -71,7 +71,7 @@ class TableStore:
 
     def weights(self) -> list[Tensor]:
         # Through the dictionaries: attribute look-up on a module is 10 times slower.
-        return [module._parameters["weight"] for module in self._modules._modules.values()]  # type: ignore[misc]
+        return [module._parameters.get("weight") for module in self._modules._modules.values()]  # type: ignore[misc]
 
     def state(self) -> list[dict[str, Tensor]]:
         """Each table's optimizer state by name, brought to where its weights are."""
@@ -108,7 +108,7 @@ class TableStore:
             if tables is None:
                 self.steps.add_(binding.trainable)
             else:
-                self.steps[tables] += 1
+                self.steps[tables] += binding.trainable[tables]
             self.updates += 1
             binding.backend.update(route, gradients, rules, self.steps)
 
@@ -120,6 +120,11 @@ class TableStore:
             _check_weight(config, weight, weights[0].device)
             if not weight.is_contiguous():
                 weight.data = weight.data.contiguous()
+        if len({weight.data_ptr() for weight in weights}) < len(weights):
+            raise ValueError(
+                "two fused tables share their weights, so rows would be updated twice. To share a "
+                "table among features, list them in its feature_names."
+            )
         self._prepare_state()
         formulas, tables = self._formulas(), []
         for t, (config, weight) in enumerate(zip(self.configs, weights, strict=True)):
@@ -134,7 +139,8 @@ class TableStore:
         self._state_marks = (all_state, list(map(Tensor.data_ptr, all_state)), formulas)
         self._weight_marks = _marks(weights)
         trainable = torch.tensor(self._weight_marks[1], dtype=torch.int64, device="cpu")
-        return Binding(backend, tables, trainable, bool(trainable.any()), weights[0].device)
+        frozen = frozenset(t for t, weight in enumerate(weights) if not weight.requires_grad)
+        return Binding(backend, tables, trainable, frozen, trains=len(frozen) < len(tables))
 
     def _prepare_state(self) -> None:
         formulas, missing, shapes = self._formulas(), [], []

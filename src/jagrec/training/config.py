@@ -1,6 +1,7 @@
 """The settings of a run: defaults, then a YAML file, then flags."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ import yaml
 
 from jagrec.errors import InputError, suggest
 
-HEADER = "# The settings of a jagrec run. To repeat it: jagrec train --config THIS_FILE --out RUN"
+_HEADER = "# The settings of a jagrec run. To repeat it: jagrec train --config THIS_FILE --out RUN"
 
 
 def _setting(default: Any, kind: str, *, least: int = 1, choices: tuple[str, ...] = ()) -> Any:
@@ -60,6 +61,8 @@ class TrainConfig:
             except ValueError as wanted:
                 where = f"{file}: {name}" if file else f"--{name.replace('_', '-')}"
                 raise InputError(f"{where} is {value!r}, and must be {wanted}.") from None
+        if self.table_lr and checked.get("lr", self.lr) != self.lr and "table_lr" not in checked:
+            checked["table_lr"] = self.table_lr * checked["lr"] / self.lr
         return replace(self, **checked)
 
     def resolved(self, train_rows: int) -> "TrainConfig":
@@ -75,7 +78,9 @@ class TrainConfig:
         )
 
     def to_yaml(self) -> str:
-        return f"{HEADER}\n{yaml.safe_dump(asdict(self), sort_keys=False, default_flow_style=None)}"
+        return (
+            f"{_HEADER}\n{yaml.safe_dump(asdict(self), sort_keys=False, default_flow_style=None)}"
+        )
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -99,7 +104,7 @@ def _convert(value: Any, kind: str, least: int, choices: tuple[str, ...]) -> Any
         paths = value if isinstance(value, list) else [value]
         if not all(isinstance(path, str | Path) for path in paths):
             raise ValueError("a file's name, or a list of them")
-        return [str(Path(path).expanduser().absolute()) for path in paths]
+        return [str(Path(os.path.expanduser(path)).absolute()) for path in paths]
     if kind == "sizes":
         if not isinstance(value, list) or not all(type(n) is int and n > 0 for n in value):
             raise ValueError("a list of layer sizes, such as [256, 64]")
@@ -118,6 +123,6 @@ def _convert(value: Any, kind: str, least: int, choices: tuple[str, ...]) -> Any
         number = float(str(value))  # YAML reads 1e-3 as text.
     except ValueError:
         number = math.nan
-    if not 0 < number < (1 if kind == "fraction" else math.inf):
-        raise ValueError("a number above 0" + (" and below 1" if kind == "fraction" else ""))
+    if not 0 < number < (1 if kind == "fraction" else 1e36):
+        raise ValueError(f"a number above 0 and below {1 if kind == 'fraction' else 1e36}")
     return number

@@ -1,6 +1,7 @@
 """One run, from its settings to a finished RUN folder."""
 
 import contextlib
+import shlex
 import signal
 import threading
 from collections.abc import Iterator, Mapping
@@ -37,15 +38,21 @@ def train(
     usable_device(config.device)
     with display.waiting("Reading the data" if config.data else "Generating a click log"):
         dataset = load_dataset(config)
-    trainer = Trainer(config.resolved(len(dataset.train)), dataset)
+    try:
+        trainer = Trainer(config.resolved(len(dataset.train)), dataset)
+    except RuntimeError as error:
+        if "allocate" not in str(error) and "overflow" not in str(error):
+            raise
+        raise InputError("the model does not fit in memory. Choose smaller layers.") from None
 
     with folder.claimed(resume, overwrite):
         display.introduce(trainer)
         if resume:
             display.say(_restore(trainer, folder))
         files.write_text(folder.config, trainer.config.to_yaml())
-        _fit(trainer, folder, display)
-        return _finish(trainer, folder)
+        with _noting_signals() as signals:
+            _fit(trainer, folder, display, signals)
+            return _finish(trainer, folder)
 
 
 def _settle_config(
@@ -61,6 +68,10 @@ def _settle_config(
     if config.valid and (idle := {"valid_fraction", "split"} & set(flags)):
         flag = "--" + min(idle).replace("_", "-")
         raise InputError(f"--valid names the validation rows, so {flag} has nothing to split.")
+    if config.valid and not config.data:
+        raise InputError("there are files to validate on, but none to train on. Name DATA too.")
+    if both := set(config.valid) & set(config.data):
+        raise InputError(f"{min(both)} cannot serve for both training and validation.")
     for name, value in asdict(config).items():
         before = getattr(stored, name)
         if continues and name not in _MAY_CHANGE and value not in (before, None):
@@ -76,7 +87,10 @@ def _restore(trainer: Trainer, folder: RunFolder) -> str:
     if not steps:
         if folder.model.exists():
             raise InputError(f"{folder.path} has a model, but no checkpoint to resume from.")
-        return f"{folder.path} has no checkpoint yet, so training starts from the beginning."
+        source = (
+            "generated data, since no DATA was given" if trainer.dataset.is_generated else "DATA"
+        )
+        return f"warning: {folder.path} has no checkpoint, so training starts afresh on {source}."
     facts, tensors = folder.load_checkpoint(steps[-1])
     if facts["data_fingerprint"] != trainer.dataset.fingerprint:
         raise InputError(
@@ -88,12 +102,16 @@ def _restore(trainer: Trainer, folder: RunFolder) -> str:
             raise InputError(f"{folder.config} was edited: its checkpoints have {name} {before}.")
     if steps[-1] > trainer.last_step:
         raise InputError(f"{folder.path} is already past --epochs {trainer.config.epochs}.")
+    if facts["best_step"] not in (None, steps[-1]):
+        folder.load_checkpoint(facts["best_step"])  # The end of the run may need it.
     trainer.load_state(facts, tensors)
+    if reason := trainer.stop_reason():
+        return f"Nothing is left to train: {reason}. To go on, raise --epochs with --patience 0."
     return f"Resuming after step {steps[-1]:,}."
 
 
-def _fit(trainer: Trainer, folder: RunFolder, display: Display) -> None:
-    with _noting_signals() as signals, display.training(trainer):
+def _fit(trainer: Trainer, folder: RunFolder, display: Display, signals: list[int]) -> None:
+    with display.training(trainer):
         while trainer.stop_reason() is None:
             trainer.train_step()
             display.advance(trainer)
@@ -111,7 +129,7 @@ def _fit(trainer: Trainer, folder: RunFolder, display: Display) -> None:
                 raise Interrupted(
                     stop_signal,
                     f"Stopped and saved after step {step:,}. To continue: "
-                    f"jagrec train --out {folder.path} --resume",
+                    f"jagrec train --out {shlex.quote(str(folder.path))} --resume",
                 )
 
 

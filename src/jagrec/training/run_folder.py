@@ -9,7 +9,6 @@ from filelock import FileLock, Timeout
 
 from jagrec import files
 from jagrec.errors import InputError
-from jagrec.training.config import HEADER
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,19 +27,25 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.replaced = path / "replaced"
         self._lock = path / ".lock"
-        # The config comes last: while it is there, the folder is known to be a run.
+        self._marker = path / files.RUN_MARKER
+        self._replaced_marker = self.replaced / ".set-aside"
+        # The config comes last: while it is there, the folder holds a run.
         self._parts = (self.checkpoints, self.metrics, self.report, self.model, self.config)
 
     def holds_a_run(self) -> bool:
-        return self.config.is_file() and self.config.read_bytes().startswith(HEADER[:31].encode())
+        return self._marker.exists() and self.config.exists()
 
     def check_usable(self, resume: bool, overwrite: bool) -> None:
         if resume and overwrite:
             raise InputError("--resume continues a run and --overwrite replaces it. Pass only one.")
-        if not self.path.exists():
+        if not self.path.exists() and not self.path.is_symlink():
             return
         if not self.path.is_dir():
-            raise InputError(f"{self.path} is a file. Give --out the name of a folder.")
+            raise InputError(
+                f"{self.path} is a file or a broken link. Give --out the name of a folder."
+            )
+        if self.replaced.exists() and not self._replaced_marker.exists() and overwrite:
+            raise InputError(f"{self.replaced} is in the way of --overwrite. Move it elsewhere.")
         if self.holds_a_run():
             if not resume and not overwrite:
                 raise InputError(
@@ -51,7 +56,7 @@ class RunFolder:
         for part in self._parts:
             if part.exists():
                 raise InputError(f"{part} is not part of a jagrec run. Choose another --out.")
-        ours = (self._lock, self.replaced)
+        ours = [self._lock, self._marker, *[self.replaced] * self._replaced_marker.exists()]
         others = [p for p in self.path.iterdir() if p not in ours and not files.is_unfinished(p)]
         if others and not resume and not overwrite:
             raise InputError(
@@ -74,6 +79,7 @@ class RunFolder:
             files.sweep(self.checkpoints)
             if overwrite and self.holds_a_run():
                 self._set_aside()
+            self._marker.touch()
             yield
         finally:
             lock.release()
@@ -103,12 +109,13 @@ class RunFolder:
         try:
             return _CHECKPOINT.load(self._checkpoint(step))
         except InputError as error:
-            raise InputError(
-                f"{error} To resume from an earlier checkpoint, delete this one and any after it."
-            ) from None
+            remedy = "Restore it from a copy, or start again with --overwrite."
+            if step == max(self.steps(), default=0) and len(self.steps()) > 1:
+                remedy = "Delete that checkpoint to resume from the one before it."
+            raise InputError(f"{error} {remedy}") from None
 
     def drop_replaced(self) -> None:
-        if RunFolder(self.replaced).holds_a_run():
+        if self._replaced_marker.exists():
             files.discard(self.replaced)
 
     def _checkpoint(self, step: int) -> Path:
@@ -116,12 +123,14 @@ class RunFolder:
 
     def _set_aside(self) -> None:
         """The run that is overwritten stays in replaced/ until the new one has finished."""
-        if not self.metrics.exists() and RunFolder(self.replaced).holds_a_run():
+        if not self.metrics.exists() and (self.replaced / self.config.name).exists():
             for part in self._parts:  # An unfinished attempt does not displace that run.
                 files.discard(part)
             return
         self.drop_replaced()
-        self.replaced.mkdir(exist_ok=True)
+        with files.publishing(self.replaced) as scratch:
+            scratch.mkdir()
+            (scratch / self._replaced_marker.name).touch()
         for part in self._parts:
             if part.exists():
                 part.rename(self.replaced / part.name)

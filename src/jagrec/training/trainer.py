@@ -162,7 +162,8 @@ class Trainer:
     def divergence(self, symptom: str) -> InputError:
         return InputError(
             f"training diverged: {symptom} after step {self.progress.step}. Nothing more was "
-            f"updated or saved. Start again with an --lr below {self.config.lr}."
+            f"updated or saved. Start again with lower rates than lr {self.config.lr} and "
+            f"table_lr {self.config.table_lr}; --lr sets both."
         )
 
     def _next_rows(self) -> Tensor:

@@ -76,6 +76,8 @@ class NumbaBackend:
             self._compile_update([rule.l2 == 0 for rule in rules])
             self._rules = (rules, torch.tensor(rules, dtype=torch.float64, device=_CPU))
         ids = route.rows.shape[0]
+        if ids >= 2**31 - 1:  # Chains of uses are int32.
+            raise ValueError(f"one update takes fewer than 2**31 ids, and this has {ids:,}.")
         workers = count_workers(ids * self._update_cost)
         spare = len(self._tables) // (2 * workers) if workers > 1 else 1
         ownership.update_driver().complete(
@@ -149,7 +151,7 @@ class NumbaBackend:
         if without_decay == self._without_decay:
             return
         kernels = [_update_kernels(table, without_decay[table.rule]) for table in self._tables]
-        fields = ("scatter_kernel", "update_kernel", "table_kernel")
+        fields = ("scatter_kernel", "update_kernel", "table_kernel", "linear")
         for field, addresses in zip(fields, zip(*kernels, strict=True), strict=True):
             self._set(field, addresses)
         self._without_decay = without_decay
@@ -179,13 +181,13 @@ def _row_format(table: Table) -> tuple[int, str]:
     return table.weight.size(1), _NAMES[table.weight.dtype]
 
 
-def _update_kernels(table: Table, without_decay: bool) -> tuple[int, int, int]:
+def _update_kernels(table: Table, without_decay: bool) -> tuple[int, int, int, bool]:
     if table.formula is None:
-        return 0, 0, 0
+        return 0, 0, 0, False
     dim, dtype = _row_format(table)
     linear = table.formula is Formula.SGD and without_decay and dtype == "float32"
-    by_row = 0 if linear else update.update_kernel(dim, dtype, table.formula)
-    return update.scatter_kernel(dim), by_row, summing.table_kernel(linear)
+    by_row = update.update_kernel(dim, dtype, table.formula)
+    return update.scatter_kernel(dim), by_row, summing.table_kernel(), linear
 
 
 def _record(table: Table) -> TableRecord:
@@ -201,6 +203,7 @@ def _record(table: Table) -> TableRecord:
         rows=rows,
         dim=dim,
         mean=table.mean,
+        linear=0,
         rule=table.rule,
         key=table.key,
         pool_kernel=0,

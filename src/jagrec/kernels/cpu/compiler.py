@@ -40,12 +40,7 @@ def compile_kernel(function: Callable[..., bool], parameters: str) -> int:
         # No folder is writable, the disk is full, or the cache is damaged. If the kernel itself
         # is at fault, it raises again here.
         compiled = numba.cfunc(signature, **_OPTIONS)(function)
-        warnings.warn(
-            f"the compile cache cannot be used ({type(error).__name__}), so kernels are compiled "
-            "at every start. Set NUMBA_CACHE_DIR to an empty, writable folder.",
-            PerformanceWarning,
-            stacklevel=1,
-        )
+        _warn_once(type(error).__name__)
     _loaded.append(compiled)
     return compiled.address
 
@@ -69,6 +64,16 @@ def converts_float16() -> bool:
     """Whether float16 conversions compile to instructions, and not to calls that nothing serves."""
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     return not is_x86 or "+f16c" in _target()[2]
+
+
+@functools.cache
+def _warn_once(cause: str) -> None:
+    warnings.warn(
+        f"the compile cache cannot be used ({cause}), so kernels are compiled at every start. "
+        "Set NUMBA_CACHE_DIR to an empty, writable folder.",
+        PerformanceWarning,
+        stacklevel=1,
+    )
 
 
 def _with_unique_name(function: Callable[..., bool], parameters: str) -> Callable[..., bool]:

@@ -9,7 +9,7 @@ import functools
 from jagrec.kernels.counters import GOLDEN_64
 from jagrec.kernels.cpu.compiler import call, inlined
 from jagrec.kernels.cpu.spans import Span, part, piece
-from jagrec.kernels.cpu.summing import BAGS, SCRATCH, bag_scale, count_ids
+from jagrec.kernels.cpu.summing import BAGS, SCRATCH, bag_scale, count_ids, has_hot_rows
 from jagrec.kernels.cpu.threads import Driver
 
 _SHARES = 1 << 16  # A table's rows fall into this many shares, which tasks own in runs.
@@ -116,9 +116,13 @@ def _divide_rows(
                 (rows, offsets, weights),
                 table.mean != 0,
             )
+            linear = table.linear != 0
+            if linear:
+                counts = piece(slots, worker, workers)
+                linear = not has_hot_rows(table, ids, mine, rows, offsets, counts)
             if high_share - low_share < _SHARES:
                 bags, mean = _keep_shares(mine, bags, mean, low_share, high_share, kept), False
-            optimizer = (table, rules[table.rule], steps[t], ids)
+            optimizer = (table, rules[table.rule], steps[t], ids, linear)
             if not call(table.table_kernel, (*optimizer, mine, *bags, mean, grads, *scratch)):
                 return False
         low, high, first, ids = low - cost, high - cost, i + 1, 0

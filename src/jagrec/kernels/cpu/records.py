@@ -15,6 +15,7 @@ class TableRecord(NamedTuple):
     rows: int
     dim: int
     mean: int
+    linear: int  # whether gradients may be added to the weights one by one
     rule: int
     key: int
     pool_kernel: int  # addresses of row kernels, 0 until they are needed

@@ -1,8 +1,8 @@
 """Update one table: bring the gradients of each row together, and call its row kernels.
 
-Plain SGD is linear, and scatters gradients straight into the table. Other formulas need each
-row's sum. A tiny table with more ids than rows scatters into a buffer. In any other, the uses
- of each row are chained, and summed as the row is updated.
+A tiny table with more ids than rows sums its gradients in a buffer. In any other, the uses of each
+row are chained, and summed as the row is updated. Plain SGD is linear, and can instead scatter
+gradients straight into the table, as long as no row is used often.
 """
 
 import functools
@@ -19,44 +19,48 @@ SCRATCH = "Use[] int32[] int32[] float32[]"
 SLOTS_PER_USE = 8
 SUMS = 1 << 17  # Floats in the buffer, which is only quick while it stays in L2.
 _SLOTS_AHEAD = 24
+# Each addition to a weight can lose half a unit in its last place, and so all of a tiny gradient.
+_MOST_SCATTERED_USES = 32
 
 
 @functools.cache
-def table_kernel(linear: bool) -> int:
-    def update_table(
-        table: Record,
-        rule: Record,
-        step: int,
-        ids: int,
-        lookups: Span,
-        rows: Span,
-        offsets: Span,
-        weights: Span,
-        mean: bool,
-        grads: Span,
-        uses: Span,
-        firsts: Span,
-        slots: Span,
-        sums: Span,
-    ) -> bool:
-        """`ids` counts those of all owners, so that all take one path and add in one order."""
-        bags = (rows, offsets, weights, mean)
-        if linear:
-            values = span_at(table.weight, table.rows * table.dim, "float32")
-            return _scatter(table, values, -rule.sign * rule.lr, lookups, bags, grads)
-        if table.rows <= ids and table.rows * table.dim <= SUMS:
-            for i in range(table.rows * table.dim):
-                sums[i] = 0
-            if not _scatter(table, sums, 1.0, lookups, bags, grads):
-                return False
-            count, source = _list_rows(table, lookups, rows, offsets, uses, firsts, slots), sums
-        else:
-            count, source = _chain_uses(table, lookups, bags, uses, firsts, slots), grads
-        listed = (uses, part(firsts, 0, count), source)
-        return count == 0 or call(table.update_kernel, (table, rule, step, *listed))
+def table_kernel() -> int:
+    parameters = f"Table Rule int64 int64 boolean Lookup[] {BAGS} boolean float32[] {SCRATCH}"
+    return compile_kernel(_update_table, parameters)
 
-    parameters = f"Table Rule int64 int64 Lookup[] {BAGS} boolean float32[] {SCRATCH}"
-    return compile_kernel(update_table, parameters)
+
+def _update_table(
+    table: Record,
+    rule: Record,
+    step: int,
+    ids: int,
+    linear: bool,
+    lookups: Span,
+    rows: Span,
+    offsets: Span,
+    weights: Span,
+    mean: bool,
+    grads: Span,
+    uses: Span,
+    firsts: Span,
+    slots: Span,
+    sums: Span,
+) -> bool:
+    """`ids` and `linear` are the whole table's, so that all owners take one path."""
+    bags = (rows, offsets, weights, mean)
+    if linear:
+        values = span_at(table.weight, table.rows * table.dim, "float32")
+        return _scatter(table, values, -rule.sign * rule.lr, lookups, bags, grads)
+    if table.rows <= ids and table.rows * table.dim <= SUMS:
+        for i in range(table.rows * table.dim):
+            sums[i] = 0
+        if not _scatter(table, sums, 1.0, lookups, bags, grads):
+            return False
+        count, source = _list_rows(table, lookups, rows, offsets, uses, firsts, slots), sums
+    else:
+        count, source = _chain_uses(table, lookups, bags, uses, firsts, slots), grads
+    listed = (uses, part(firsts, 0, count), source)
+    return count == 0 or call(table.update_kernel, (table, rule, step, *listed))
 
 
 Bags = tuple[Span, Span, Span, bool]
@@ -70,6 +74,28 @@ def count_ids(lookup: Record, offsets: Span) -> int:
 @inlined
 def bag_scale(mean: bool, length: int) -> np.float32:
     return np.float32(1) / np.float32(length) if mean else np.float32(1)
+
+
+@inlined
+def has_hot_rows(
+    table: Record, ids: int, lookups: Span, rows: Span, offsets: Span, counts: Span
+) -> bool:
+    """Whether a row may have too many uses to scatter. Rows share counters, so none is missed."""
+    if ids <= _MOST_SCATTERED_USES or ids > _MOST_SCATTERED_USES * table.rows:
+        return ids > _MOST_SCATTERED_USES
+    size = 16
+    while 2 * size < ids and size < table.rows:
+        size *= 2
+    for slot in range(size):
+        counts[slot] = 0
+    for i in range(len(lookups)):
+        first = lookups[i].first_bag
+        for j in range(offsets[first], offsets[first + lookups[i].bags]):
+            counts[rows[j] & size - 1] += 1
+    excess = 0
+    for slot in range(size):
+        excess |= _MOST_SCATTERED_USES - counts[slot]
+    return excess < 0
 
 
 @inlined

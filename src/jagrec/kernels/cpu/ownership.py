@@ -100,7 +100,7 @@ def _divide_rows(
         whole += count_ids(lookups[i], offsets) * tables[lookups[i].table].update_cost
     # Counted from the start of the table at hand.
     low, high = whole * task // tasks, whole * (task + 1) // tasks
-    slack = whole // (4 * tasks) + 1
+    slack = whole // (5 * workers) + 1
 
     first = ids = 0
     for i in range(len(lookups)):

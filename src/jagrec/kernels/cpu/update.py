@@ -71,6 +71,7 @@ def update_kernel(dim: int, dtype: str, formula: Formula) -> int:
             span_at(table.state2, table.rows * width2, "float32"),
         )
         factors, key = factors_at(rule, step, is_adam), next_key(table.key, step)
+        adjusts, fetched = rule.sign < 0 or rule.l2 != 0, -1
         for i in range(-ahead, len(firsts)):
             # A prefetch waits for its page walk, and this loop is too long for the CPU to overlap
             # many of them. So a large table's pages are looked up in bursts.
@@ -79,7 +80,9 @@ def update_kernel(dim: int, dtype: str, formula: Formula) -> int:
                     prefetch(values, uses[firsts[j]].row * dim, 1)
             coming = uses[firsts[min(i + ahead, len(firsts) - 1)]]
             prefetch(values, coming.row * dim, dim)
-            prefetch(grads, coming.position, dim)
+            if coming.position != fetched:
+                fetched = coming.position
+                prefetch(grads, fetched, dim)
             prefetch(grads, uses[coming.next].position, dim)
             prefetch(state[0], coming.row * width0, width0)
             prefetch(state[1], coming.row * width1, width1)
@@ -93,7 +96,8 @@ def update_kernel(dim: int, dtype: str, formula: Formula) -> int:
                 use = uses[use.next]
                 g += use.scale * load(grads, use.position, dim)
             w = load(values, row * dim, dim)
-            g = factors.sign * g + factors.l2 * w
+            if adjusts:
+                g = factors.sign * g + factors.l2 * w
             w = apply_formula(name, w, g, state, row, dim, factors)
             store(values, row * dim, w, next_key(key, row))
         return True

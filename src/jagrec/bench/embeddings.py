@@ -48,11 +48,10 @@ def run(
     threads: int,
     rounds: int,
     plain: bool,
-    tuned_allocator: bool,
     announce: Callable[[str], None],
 ) -> dict[str, Any]:
     torch.set_num_threads(threads)
-    keeps_memory, peer = tuned_allocator and timing.keep_freed_memory(), load_torchrec()
+    keeps_memory, peer = timing.keep_freed_memory(), load_torchrec()
     if peer is None:
         announce("TorchRec is not installed, so jagrec runs alone.")
     result: dict[str, Any] = {

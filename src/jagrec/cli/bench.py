@@ -26,9 +26,6 @@ def embeddings(
         str | None, typer.Option(metavar="TEXT", help="Only cases with this in their name.")
     ] = None,
     plain: Annotated[bool, typer.Option(help="Time the plain collections too.")] = True,
-    tuned_allocator: Annotated[
-        bool, typer.Option(help="Have glibc keep freed memory, which speeds up the others.")
-    ] = True,
     threads: Annotated[
         int | None, typer.Option(min=1, help="For every contender. By default, PyTorch's.")
     ] = None,
@@ -50,7 +47,6 @@ def embeddings(
         threads or torch.get_num_threads(),
         rounds,
         plain,
-        tuned_allocator,
         announce=lambda line: typer.echo(line, err=True),
     )
     if as_json:

@@ -26,6 +26,7 @@ def choose_workloads(suite: str, full: bool, only: str | None) -> list[Workload]
         raise InputError("--full belongs to --suite scaling. The other suites always run whole.")
     suites = {
         "dlrm": workloads.dlrm_suite,
+        "growth": workloads.growth_suite,
         "scaling": lambda: workloads.scaling_suite(full),
         "shapes": workloads.shapes_suite,
     }

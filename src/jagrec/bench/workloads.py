@@ -84,6 +84,15 @@ def dlrm_suite() -> list[Workload]:
     return [Workload(f"DLRM / {n}", dlrm_rows(n), [128], 64, [64]) for n in (128, 64, 32)]
 
 
+def growth_suite() -> list[Workload]:
+    """The same batch over tables of ten times the rows, all far beyond the caches."""
+    return [
+        Workload(f"8 tables of {rows:,} x 32", [rows] * 8, [32], 2048, [10], optimizer)
+        for optimizer in ("sgd", "rowwise_adagrad")
+        for rows in (500_000, 5_000_000)
+    ]
+
+
 def scaling_suite(full: bool) -> list[Workload]:
     counts: Sequence[int] = (10, 100, 1000)
     dims: Sequence[int] = (4, 8, 16, 32, 64, 128) if full else (4, 32, 128)

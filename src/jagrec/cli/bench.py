@@ -12,6 +12,7 @@ app = typer.Typer(help="Measure speed.", no_args_is_help=True, rich_markup_mode=
 
 class Suite(enum.StrEnum):
     dlrm = "dlrm"
+    growth = "growth"
     scaling = "scaling"
     shapes = "shapes"
 

@@ -55,7 +55,7 @@ def scatter_kernel(dim: int) -> int:
 
 @functools.cache
 def update_kernel(dim: int, dtype: str, formula: Formula) -> int:
-    name, ahead = formula.value, ids_ahead(dim)
+    name, ahead = formula.value, ids_ahead(2 * dim)  # Gradients are fetched too.
     widths = [1 if slot.per_row else dim for slot in STATE_SLOTS[formula]]
     is_adam = len(widths) > 1
     width0, width1, width2 = [*widths, 0, 0, 0][:3]

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests import ranks
 from tests.commands import generate, jagrec
 
 
@@ -35,3 +36,9 @@ def finished_run(tmp_path_factory, clicks):
     run = tmp_path_factory.mktemp("finished") / "run"
     assert jagrec("train", clicks, "--out", run, "--epochs", 2).status == 0
     return run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_rank_is_left():
+    yield
+    ranks.stop_all()

@@ -12,15 +12,17 @@ from jagrec.version import __version__ as __version__
 if TYPE_CHECKING:
     from jagrec.data.batch import Batch
     from jagrec.data.random import RandomRecDataset
-    from jagrec.errors import PerformanceWarning
+    from jagrec.distributed.checkpoints import load_checkpoint, save_checkpoint
+    from jagrec.distributed.model_parallel import DistributedModelParallel, full_state_dict
+    from jagrec.distributed.pipelines import TrainPipelineBase, TrainPipelineSparseDist
+    from jagrec.distributed.planner import EmbeddingShardingPlanner
+    from jagrec.engine.sharded.codecs import CommType, QCommsConfig
+    from jagrec.errors import PerformanceWarning, RankError
     from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
     from jagrec.metrics import BinaryMetrics
     from jagrec.models.dlrm import DLRM, DLRMTrain
-    from jagrec.modules.fused import (
-        FusedEmbeddingBagCollection,
-        FusedEmbeddingCollection,
-        fuse_embedding_optimizer,
-    )
+    from jagrec.modules.fused import FusedEmbeddingBagCollection, FusedEmbeddingCollection
+    from jagrec.modules.fusing import fuse_embedding_optimizer
     from jagrec.modules.mlp import MLP
     from jagrec.modules.plain import EmbeddingBagCollection, EmbeddingCollection
     from jagrec.optim.clipping import GradientClipping, GradientClippingOptimizer, clip_grad_norm_
@@ -29,6 +31,9 @@ if TYPE_CHECKING:
     from jagrec.optim.keyed import CombinedOptimizer, KeyedOptimizer, KeyedOptimizerWrapper
     from jagrec.optim.row_optimizers import LAMB, PartialRowWiseAdam, RowWiseAdagrad
     from jagrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
+    from jagrec.planning.grids import ShardingType
+    from jagrec.planning.plan import ShardingPlan
+    from jagrec.planning.topology import ParameterConstraints, Topology
     from jagrec.tables.configs import (
         DataType,
         EmbeddingBagConfig,
@@ -40,15 +45,17 @@ if TYPE_CHECKING:
 _NAMES_BY_MODULE = {
     "data.batch": ["Batch"],
     "data.random": ["RandomRecDataset"],
-    "errors": ["PerformanceWarning"],
+    "distributed.checkpoints": ["load_checkpoint", "save_checkpoint"],
+    "distributed.model_parallel": ["DistributedModelParallel", "full_state_dict"],
+    "distributed.pipelines": ["TrainPipelineBase", "TrainPipelineSparseDist"],
+    "distributed.planner": ["EmbeddingShardingPlanner"],
+    "engine.sharded.codecs": ["CommType", "QCommsConfig"],
+    "errors": ["PerformanceWarning", "RankError"],
     "jagged": ["JaggedTensor", "KeyedJaggedTensor", "KeyedTensor"],
     "metrics": ["BinaryMetrics"],
     "models.dlrm": ["DLRM", "DLRMTrain"],
-    "modules.fused": [
-        "FusedEmbeddingBagCollection",
-        "FusedEmbeddingCollection",
-        "fuse_embedding_optimizer",
-    ],
+    "modules.fused": ["FusedEmbeddingBagCollection", "FusedEmbeddingCollection"],
+    "modules.fusing": ["fuse_embedding_optimizer"],
     "modules.mlp": ["MLP"],
     "modules.plain": ["EmbeddingBagCollection", "EmbeddingCollection"],
     "optim.clipping": ["GradientClipping", "GradientClippingOptimizer", "clip_grad_norm_"],
@@ -57,6 +64,9 @@ _NAMES_BY_MODULE = {
     "optim.keyed": ["CombinedOptimizer", "KeyedOptimizer", "KeyedOptimizerWrapper"],
     "optim.row_optimizers": ["LAMB", "PartialRowWiseAdam", "RowWiseAdagrad"],
     "optim.warmup": ["WarmupOptimizer", "WarmupPolicy", "WarmupStage"],
+    "planning.grids": ["ShardingType"],
+    "planning.plan": ["ShardingPlan"],
+    "planning.topology": ["ParameterConstraints", "Topology"],
     "tables.configs": [
         "DataType",
         "EmbeddingBagConfig",
@@ -73,13 +83,16 @@ __all__ = [
     "Batch",
     "BinaryMetrics",
     "CombinedOptimizer",
+    "CommType",
     "DLRMTrain",
     "DataType",
+    "DistributedModelParallel",
     "EmbeddingBagCollection",
     "EmbeddingBagConfig",
     "EmbeddingCollection",
     "EmbeddingConfig",
     "EmbeddingLocation",
+    "EmbeddingShardingPlanner",
     "FusedEmbeddingBagCollection",
     "FusedEmbeddingCollection",
     "GradientClipping",
@@ -89,19 +102,30 @@ __all__ = [
     "KeyedOptimizer",
     "KeyedOptimizerWrapper",
     "KeyedTensor",
+    "ParameterConstraints",
     "PartialRowWiseAdam",
     "PerformanceWarning",
     "PoolingType",
+    "QCommsConfig",
     "RandomRecDataset",
+    "RankError",
     "RowWiseAdagrad",
+    "ShardingPlan",
+    "ShardingType",
+    "Topology",
+    "TrainPipelineBase",
+    "TrainPipelineSparseDist",
     "WarmupOptimizer",
     "WarmupPolicy",
     "WarmupStage",
     "apply_optimizer_in_backward",
     "clip_grad_norm_",
     "defer_updates",
+    "full_state_dict",
     "fuse_embedding_optimizer",
     "in_backward_optimizer_filter",
+    "load_checkpoint",
+    "save_checkpoint",
 ]
 
 if not TYPE_CHECKING:  # So that a type checker still reports a misspelt name.

@@ -1,4 +1,4 @@
-"""The error for mistakes that a user of the command line can mend, and jagrec's warning."""
+"""The errors that the command line reports in one line, and jagrec's warning."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class InputError(ValueError):
     """A file, folder or setting cannot be used. The message gives the cause and the remedy."""
+
+
+class RankError(RuntimeError):
+    """A rank has died, frozen or fallen out of step with the others. The job cannot go on."""
 
 
 class PerformanceWarning(UserWarning):

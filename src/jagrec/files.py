@@ -1,17 +1,18 @@
 """Write files and folders so that a crash leaves the old or the new one, and read them back safely.
 
-A *bundle* is a folder with one JSON document and one safetensors file. The document carries a
+A *bundle* is a folder with one JSON document, and tensors in safetensors. The document carries a
 format version and checksums. Models and checkpoints are bundles; neither holds a pickle.
 """
 
 import contextlib
+import glob
 import gzip
 import json
 import os
 import secrets
 import shutil
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,21 +37,60 @@ def publishing(path: Path) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     scratch = _scratch_beside(target)
     try:
-        if not target.parent.exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-        yield scratch
-        for written in [*(p for p in scratch.glob("*") if not p.is_symlink()), scratch]:
-            _flush(written)
-        if scratch.is_dir():
-            discard(target)
-        scratch.replace(target)
-        _flush(target.parent)
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno else error
-        raise InputError(f"{path} cannot be written: {cause}.") from None
+        with writing_errors(path):
+            if not target.parent.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+            yield scratch
+            for written in [*(p for p in scratch.glob("*") if not p.is_symlink()), scratch]:
+                _flush(written)
+            if scratch.is_dir():
+                discard(target)
+            scratch.replace(target)
+            _flush(target.parent)
     finally:
         with contextlib.suppress(OSError):
             _delete(scratch)
+
+
+@contextlib.contextmanager
+def writing_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise InputError(f"{path} cannot be written: {cause}.") from None
+
+
+def scratch_folder(folder: Path) -> Path:
+    """A new folder for `publish_into`. What killed attempts at the same one left is deleted."""
+    target = Path(os.path.realpath(folder))
+    for leftover in target.parent.glob(f"{_UNFINISHED}{'?' * 8}-{glob.escape(target.name)}"):
+        _delete(leftover)
+    scratch = _scratch_beside(target)
+    scratch.mkdir(parents=True)
+    return scratch
+
+
+def publish_into(scratch: Path, folder: Path, document: str, data: str) -> None:
+    """Make `folder` have the files of `scratch`, whose names are new except for `document`.
+
+    A folder cannot be replaced in one step, but the document that names the others can. Older
+    files that match `data` are deleted after that.
+    """
+    target = Path(os.path.realpath(folder))
+    _flush(scratch / document)
+    _flush(scratch)
+    if not target.exists():
+        _flush(scratch.rename(target).parent)
+        return
+    older = list(target.glob(data))
+    for path in scratch.glob(data):
+        path.rename(target / path.name)
+    _flush(target)
+    (scratch / document).replace(target / document)
+    _flush(target)
+    for path in older:
+        path.unlink()
 
 
 def is_stream(path: Path) -> bool:
@@ -89,8 +129,8 @@ def discard(path: Path) -> None:
 
 
 def belongs_to_a_run(file: Path) -> bool:
-    if file.name in (_TENSORS, "model.json", "checkpoint.json"):
-        return (file.parent / _TENSORS).exists()
+    if file.name in ("model.json", "checkpoint.json") or file.suffix == ".safetensors":
+        return any(file.parent.glob("*.safetensors"))
     in_run = (file.parent / RUN_MARKER).exists()
     return in_run and file.name in ("config.yaml", "metrics.json", "report.html")
 
@@ -110,30 +150,28 @@ class BundleFormat:
     kind: str
     version: int
 
-    def save(self, folder: Path, facts: Mapping[str, Any], tensors: Mapping[str, "Tensor"]) -> None:
-        from safetensors import SafetensorError
-        from safetensors.torch import save_file
-
+    def save(self, folder: Path, facts: Mapping[str, Any], write: Callable[[Path], None]) -> None:
+        """`write` makes the safetensors file at the path that it is given."""
         with publishing(folder) as scratch:
             scratch.mkdir()
             if folder.is_dir():  # Whatever a user has put beside the bundle stays.
-                own = shutil.ignore_patterns(_TENSORS, self._document(folder).name)
+                own = shutil.ignore_patterns(_TENSORS, self.document(folder).name)
                 shutil.copytree(folder, scratch, symlinks=True, ignore=own, dirs_exist_ok=True)
-            try:
-                save_file(dict(tensors), scratch / _TENSORS)
-            except SafetensorError as error:
-                raise OSError(str(error)) from None
-            document = {
-                "format": f"jagrec-{self.kind}",
-                "format_version": self.version,
-                "written_by": f"jagrec {__version__}",
-                **facts,
-                "tensors_crc32": _file_checksum(scratch / _TENSORS),
-            }
-            document["crc32"] = _document_checksum(document)
-            self._document(scratch).write_text(json.dumps(document, indent=1), encoding="utf-8")
-            # safetensors makes its file private, whatever the umask says.
-            shutil.copymode(self._document(scratch), scratch / _TENSORS)
+            write(scratch / _TENSORS)
+            self.write_facts(
+                scratch, {**facts, "tensors_crc32": _file_checksum(scratch / _TENSORS)}
+            )
+
+    def write_facts(self, folder: Path, facts: Mapping[str, Any]) -> None:
+        document = {
+            "format": f"jagrec-{self.kind}",
+            "format_version": self.version,
+            "written_by": f"jagrec {__version__}",
+            **facts,
+        }
+        document["crc32"] = _document_checksum(document)
+        fields = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in document.items())
+        self.document(folder).write_text("{\n" + ",\n".join(fields) + "\n}\n", encoding="utf-8")
 
     def load(self, folder: Path) -> tuple[dict[str, Any], dict[str, "Tensor"]]:
         from safetensors.torch import load_file
@@ -146,7 +184,7 @@ class BundleFormat:
         return document, load_file(path)
 
     def load_facts(self, folder: Path) -> dict[str, Any]:
-        path = self._document(folder)
+        path = self.document(folder)
         if not path.is_file():
             cause = f"it has no {path.name}" if folder.exists() else "it does not exist"
             raise InputError(f"{folder} is not a jagrec {self.kind}: {cause}.")
@@ -166,7 +204,7 @@ class BundleFormat:
             raise InputError(f"{path} is damaged or was edited: its checksum is wrong.")
         return document
 
-    def _document(self, folder: Path) -> Path:
+    def document(self, folder: Path) -> Path:
         return folder / f"{self.kind}.json"
 
 

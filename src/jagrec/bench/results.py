@@ -5,13 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.backend_bases import FigureCanvasBase
-from matplotlib.figure import Figure
 from rich import box
 from rich.table import Table
 
-from jagrec.errors import InputError
-from jagrec.files import publishing
+from jagrec.plots import new_figure, save_figure
 
 _CONTENDERS = {
     "fused": ("fused", "#2563eb"),
@@ -44,16 +41,9 @@ def tabulate(result: Mapping[str, Any]) -> Table:
     return table
 
 
-def check_plot_path(path: Path) -> None:
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise InputError(f"--plot {path} has no known format. End it in .png, .svg or .pdf.")
-
-
 def plot(result: Mapping[str, Any], path: Path) -> None:
     cases, contenders = result["cases"], _contenders(result)
-    figure = Figure(
-        figsize=(9, 1.6 + 0.14 * len(cases) * (len(contenders) + 1)), layout="constrained"
-    )
+    figure = new_figure(9, 1.6 + 0.14 * len(cases) * (len(contenders) + 1))
     axes = figure.subplots()
     for i, name in enumerate(contenders):
         median, least, most = (
@@ -68,8 +58,7 @@ def plot(result: Mapping[str, Any], path: Path) -> None:
     axes.set(xscale="log", xlabel="ms a step: median and range", ylim=(len(cases) - 0.5, -0.5))
     figure.suptitle(_title(result))
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
-    with publishing(path) as scratch:
-        figure.savefig(scratch, format=path.suffix[1:].lower())
+    save_figure(figure, path)
 
 
 def _contenders(result: Mapping[str, Any]) -> list[str]:

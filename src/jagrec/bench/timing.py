@@ -57,15 +57,15 @@ def release_freed_memory() -> None:
 
 
 def processor_name() -> str:
-    return _system_fact("cpuinfo", "model name") or platform.processor() or platform.machine()
+    return system_fact("cpuinfo", "model name") or platform.processor() or platform.machine()
 
 
 def available_bytes() -> float:
-    kibibytes = _system_fact("meminfo", "MemAvailable")
+    kibibytes = system_fact("meminfo", "MemAvailable")
     return int(kibibytes.split()[0]) * 1024 if kibibytes else math.inf
 
 
-def _system_fact(file: str, name: str) -> str | None:
+def system_fact(file: str, name: str) -> str | None:
     path = Path("/proc", file)
     lines = path.read_text().splitlines() if path.exists() else []
     return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), None)

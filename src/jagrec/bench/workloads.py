@@ -8,10 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_DLRM_ROWS = (
-    *(45833188, 36746, 17245, 7413, 20243, 3, 7114, 1441, 62, 29275261, 1572176, 345138, 10),
-    *(2209, 11267, 128, 4, 974, 14, 48937457, 11316796, 40094537, 452104, 12606, 104, 35),
-)
+from jagrec.planning.declared import DLRM_ROWS
+
 _MLPERF_BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
 BATCHES = 10
 LEARNING_RATE = 0.02
@@ -77,7 +75,7 @@ class Workload:
 
 def dlrm_rows(divisor: int) -> list[int]:
     """MLPerf's 26 Criteo tables, with those of over 10 million rows divided."""
-    return [rows // divisor if rows > 10_000_000 else rows for rows in _DLRM_ROWS]
+    return [rows // divisor if rows > 10_000_000 else rows for rows in DLRM_ROWS]
 
 
 def dlrm_suite() -> list[Workload]:

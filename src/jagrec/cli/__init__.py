@@ -1,13 +1,15 @@
 """The command line. Each command imports what it needs when it runs, so that --help is quick."""
 
+import os
 import sys
 import warnings
 from typing import Annotated
 
 import typer
 
-from jagrec.cli import bench, data, evaluate, predict, train
-from jagrec.errors import InputError
+from jagrec.cli import bench, data, doctor, evaluate, plan, predict, train
+from jagrec.errors import InputError, RankError
+from jagrec.training import launcher
 from jagrec.version import __version__
 
 app = typer.Typer(
@@ -19,6 +21,8 @@ app = typer.Typer(
 app.command()(train.train)
 app.command()(evaluate.evaluate)
 app.command()(predict.predict)
+app.command()(plan.plan)
+app.command()(doctor.doctor)
 app.add_typer(data.app, name="data")
 app.add_typer(bench.app, name="bench")
 
@@ -39,13 +43,21 @@ def _root(
 
 
 def main() -> None:
+    # Under our own launcher, rank 0 speaks for all: a mistake raises on every rank.
+    is_quiet = launcher.is_ours() and not launcher.is_first_rank()
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+        if not launcher.is_first_rank():
+            warnings.simplefilter("ignore")
         try:
             app(prog_name="jagrec")
         except (InputError, OSError, MemoryError) as error:
-            print(f"error: {_describe(error)}", file=sys.stderr)
+            if not is_quiet or not isinstance(error, InputError):
+                print(f"error: {_describe(error)}", file=sys.stderr)
             sys.exit(2)
+        except RankError as error:
+            print(f"error: {error}", file=sys.stderr, flush=True)
+            os._exit(1)  # Closing the process groups could wait for the rank that failed.
 
 
 def _describe(error: Exception) -> str:

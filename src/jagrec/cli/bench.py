@@ -1,11 +1,11 @@
 import enum
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from jagrec.cli.common import Json, print_table
+from jagrec.cli.common import Json, Plot, print_table
 from jagrec.files import to_json
+from jagrec.plots import check_plot_path
 
 app = typer.Typer(help="Measure speed.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -31,7 +31,7 @@ def embeddings(
         int | None, typer.Option(min=1, help="For every contender. By default, PyTorch's.")
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="How often the contenders take turns.")] = 5,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="PNG, SVG or PDF.")] = None,
+    plot: Plot = None,
     as_json: Json = False,
 ) -> None:
     """Time a training step of plain and fused collections, and of TorchRec's if installed."""
@@ -40,8 +40,7 @@ def embeddings(
     from jagrec.bench import embeddings, results
 
     cases = embeddings.choose_workloads(suite.value, full, only)
-    if plot is not None:
-        results.check_plot_path(plot)
+    check_plot_path(plot)
     result = embeddings.run(
         suite.value,
         cases,

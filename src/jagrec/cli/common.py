@@ -12,6 +12,7 @@ from rich.table import Column, Table
 from jagrec.files import to_json
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
+Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it, as PNG, SVG or PDF.")]
 Model = Annotated[Path, typer.Argument(help="A model's folder, or the RUN that holds it.")]
 Data = Annotated[list[Path], typer.Argument(help="Files in Criteo's layout, plain or gzip.")]
 

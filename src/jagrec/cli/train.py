@@ -4,7 +4,10 @@ from typing import Annotated, Any
 import typer
 
 from jagrec.cli.common import Json, show
+from jagrec.training import launcher
 from jagrec.training.config import TrainConfig
+from jagrec.training.run_folder import RunFolder
+from jagrec.training.settling import settle_config
 
 
 def _flag(text: str, setting: str | None = None, metavar: str | None = None) -> Any:
@@ -42,19 +45,34 @@ def train(
     checkpoint_every: Annotated[
         int | None, _flag("Save at least this often.", "checkpoint_every", "STEPS")
     ] = None,
+    nproc: Annotated[int | None, _flag("Processes to shard over, on this host.", "nproc")] = None,
+    sharding: Annotated[
+        str | None, _flag("A strategy for all tables, or a plan's file.", "sharding", "NAME|FILE")
+    ] = None,
+    timeout: Annotated[
+        float | None, _flag("End the job if a rank is silent this long.", "timeout", "SECONDS")
+    ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in RUN.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in RUN.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Train a model, and keep the one with the best validation loss."""
+    """Train a model, and keep the one with the best validation loss. It runs under torchrun too."""
     given = {name: value for name, value in locals().items() if value not in (None, [])}
     flags = {name: value for name, value in given.items() if name in vars(TrainConfig())}
+    if not launcher.is_a_rank():
+        RunFolder(out).check_usable(resume, overwrite)
+        settings = settle_config(RunFolder(out), config, flags, resume)
+        if settings.nproc > 1:
+            launcher.check_shareable([config, *settings.data, *settings.valid])
+            raise typer.Exit(launcher.run_again(settings.nproc))
     from jagrec.training import display, run
 
     try:
         metrics = run.train(out, config, flags, resume, overwrite)
     except run.Interrupted as stop:
-        typer.echo(stop, err=True)
+        if launcher.is_first_rank():
+            typer.echo(stop, err=True)
         raise typer.Exit(128 + stop.signal_number) from None
-    places = {"Model": str(out / "model"), "Report": str(out / "report.html")}
-    show(metrics, display.summarise(metrics) | places, as_json)
+    if launcher.is_first_rank():
+        places = {"Model": str(out / "model"), "Report": str(out / "report.html")}
+        show(metrics, display.summarise(metrics) | places, as_json)

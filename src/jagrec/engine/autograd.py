@@ -3,30 +3,31 @@
 import weakref
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from jagrec.engine.deferred import keep_gradients
-from jagrec.engine.layouts import dense_gradients, merge, row_by_row, select, split_vectors
+from jagrec.engine.layouts import dense_gradients, merge, row_by_row, select, split_sequences
 from jagrec.kernels.interface import BAGS, STRIDE, TABLE, Route
 from jagrec.tables.store import Binding, TableStore
 
 # The weights are no inputs of the graph, which would cost time for each table. This stands in.
 with torch.inference_mode(False):
-    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+    ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
 def look_up(store: TableStore, binding: Binding, route: Route) -> Tensor:
     """The route's vectors. Their gradient updates the tables, and reaches per-id weights."""
     if not torch.is_grad_enabled():
-        return binding.backend.look_up(route)
+        return binding.cells.backend.look_up(route)
     weights = route.weights
     if weights is not None:
         route = route._replace(weights=weights.detach())
     if binding.trains:
-        vectors = _TrainedLookup.apply(_ANCHOR, store, binding, route)
+        vectors = _TrainedLookup.apply(ANCHOR, store, binding, route)
     else:
-        vectors = binding.backend.look_up(route)
+        vectors = binding.cells.backend.look_up(route)
     if weights is not None and weights.requires_grad:
         vectors = _WeightGradient.apply(vectors, weights, store, route)
     return vectors
@@ -35,13 +36,23 @@ def look_up(store: TableStore, binding: Binding, route: Route) -> Tensor:
 def look_up_sequences(store: TableStore, binding: Binding, route: Route) -> list[Tensor]:
     """The vectors of each lookup of a row-by-row route. Those that a loss uses get updated."""
     if torch.is_grad_enabled() and binding.trains:
-        return list(_TrainedSequences.apply(_ANCHOR, store, binding, route))
+        return list(_TrainedSequences.apply(ANCHOR, store, binding, route))
     return _sequences(binding, route)
 
 
 def _sequences(binding: Binding, route: Route) -> list[Tensor]:
-    counts, dims = route.lookups[:, [BAGS, STRIDE]].T.tolist()
-    return [block.detach() for block in split_vectors(binding.backend.look_up(route), counts, dims)]
+    return split_sequences(route, binding.cells.backend.look_up(route))
+
+
+def apply_gradients(
+    store: TableStore, parts: list[tuple[Route, Tensor]], tables: list[int] | None
+) -> None:
+    """Update `tables`, by default all, by the sum of these gradients; or keep that for step()."""
+    route, gradients = merge(parts)
+    if store.deferred:
+        keep_gradients(store, route, gradients, tables)
+    else:
+        store.update(route, gradients, tables)
 
 
 class _PendingUpdate:
@@ -56,12 +67,12 @@ class _PendingUpdate:
         self.reaches_all_tables = False
 
     def __call__(self) -> None:
-        route, gradients = merge(self.parts)
-        tables = None if self.reaches_all_tables else route.lookups[:, TABLE].unique().tolist()
-        if self.store.deferred:
-            keep_gradients(self.store, route, gradients, tables)
-        else:
-            self.store.update(route, gradients, tables)
+        tables = None
+        if not self.reaches_all_tables:
+            tables = sorted(
+                {t for route, _ in self.parts for t in route.lookups[:, TABLE].tolist()}
+            )
+        apply_gradients(self.store, self.parts, tables)
 
 
 _pending: weakref.WeakValueDictionary[tuple[int, int], _PendingUpdate] = (
@@ -96,7 +107,7 @@ class _TrainedLookup(torch.autograd.Function):
     def forward(ctx: Any, _: Tensor, store: TableStore, binding: Binding, route: Route) -> Tensor:
         _save(ctx, store, route)
         ctx.frozen = binding.frozen
-        return binding.backend.look_up(route)
+        return binding.cells.backend.look_up(route)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
@@ -105,7 +116,7 @@ class _TrainedLookup(torch.autograd.Function):
         thawed = ctx.frozen and ctx.frozen - ctx.store.bind().frozen
         if thawed:
             tables = route.lookups[:, TABLE].tolist()
-            route = select(route, [i for i, table in enumerate(tables) if table not in thawed])
+            route = select(route, np.flatnonzero([table not in thawed for table in tables]))
         _file(ctx.store, route, gradient, reaches_all_tables=not thawed)
         return None, None, None, None
 
@@ -151,6 +162,6 @@ class _WeightGradient(torch.autograd.Function):
                 "the tables were updated after this forward call, so the gradient of its per-id "
                 "weights is lost. Add the losses up for one backward pass, or use defer_updates()."
             )
-        backend = ctx.store.bind().backend
+        backend = ctx.store.bind().cells.backend
         per_id = backend.weight_gradients(*dense_gradients(_restore(ctx), gradient))
         return gradient, per_id, None, None

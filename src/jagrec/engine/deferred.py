@@ -5,12 +5,14 @@ That is where zero_grad, loss scalers and clipping look for it.
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jagrec.engine.layouts import count_ids, row_by_row
+from jagrec.engine.layouts import id_counts, row_by_row
+from jagrec.engine.runs import Uses, repeat
 from jagrec.jagged.ops import running_totals
 from jagrec.kernels.interface import FIRST_BAG, TABLE, Formula, Route, Rule, Table
-from jagrec.tables.store import TableStore
+from jagrec.tables.store import Cells, TableStore
 
 _ADD = Rule(-1.0, 0.0, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)  # SGD at a rate of -1.
 _versions = WeakIdKeyDictionary()  # Of each weight, when it was last given a gradient.
@@ -19,37 +21,23 @@ _versions = WeakIdKeyDictionary()  # Of each weight, when it was last given a gr
 def keep_gradients(
     store: TableStore, route: Route, gradients: Tensor, tables: list[int] | None
 ) -> None:
-    """Add the route's gradients to those of `tables`, or of all, with one entry for each row."""
-    binding = store.bind()
-    rows, compact_route = _renumber(route, [len(table.weight) for table in binding.tables])
-    sums = [
-        Table(
-            gradients.new_zeros(max(len(distinct), 1), table.weight.size(1)),
-            table.mean,
-            Formula.SGD if table.formula else None,
-            state=(),
-            rule=0,
-            key=0,
-        )
-        for table, distinct in zip(binding.tables, rows, strict=True)
-    ]
-    binding.backend.over(sums).update(compact_route, gradients, [_ADD], binding.trainable)
+    """Add the route's gradients to those of `tables`, or of all, with one entry for each row.
 
-    weights = store.weights()
+    A sharded table's gradient has the rows of this rank's cells, and zeros in others' columns.
+    """
+    cells, weights = store.bind().cells, store.weights()
+    parts: list[list[tuple[Table, Tensor, Tensor]]] = [[] for _ in weights]
+    for t, part in zip(cells.table_of, _sum_by_row(cells, route, gradients), strict=True):
+        parts[t].append(part)
     for t in range(len(weights)) if tables is None else tables:
-        weight, distinct, summed = weights[t], rows[t], sums[t]
+        weight = weights[t]
         if weight.requires_grad:
-            gradient = torch.sparse_coo_tensor(
-                distinct[None],
-                summed.weight[: len(distinct)],
-                weight.shape,
-                is_coalesced=True,
-                check_invariants=False,
-            )
+            gradient = _sparse_gradient(parts[t], weight.shape, gradients)
             if gradient.dtype != weight.dtype:
                 weight.grad_dtype = None  # Half-precision tables keep float32 gradients.
             weight.grad = gradient if weight.grad is None else weight.grad + gradient
             _versions[weight] = weight._version
+    store.share_overflow()
 
 
 def apply_kept_gradients(store: TableStore) -> None:
@@ -58,31 +46,92 @@ def apply_kept_gradients(store: TableStore) -> None:
     waiting = [t for t, w in enumerate(weights) if w.grad is not None and w.requires_grad]
     if not waiting:
         return
-    found = [_checked_gradient(weights[t], store.configs[t].name) for t in waiting]
+    found = {t: _checked_gradient(weights[t], store.configs[t].name) for t in waiting}
+    cells = store.bind().cells
+    chosen = [c for c, t in enumerate(cells.table_of) if t in found]
+    parts = [
+        _within(cells.tables[c], *found[cells.table_of[c]], weights[cells.table_of[c]])
+        for c in chosen
+    ]
+    nothing = torch.zeros(0, dtype=cells.backend.dtype, device=weights[0].device)
     route = row_by_row(
-        waiting,
-        counts=[len(rows) for rows, _ in found],
-        dims=[weights[t].size(1) for t in waiting],
-        rows=torch.cat([rows for rows, _ in found]),
+        chosen,
+        counts=[len(rows) for rows, _ in parts],
+        dims=[values.size(1) for _, values in parts],
+        rows=torch.cat([nothing.long(), *(rows for rows, _ in parts)]),
     )
-    dtype = torch.float64 if any(w.dtype == torch.float64 for w in weights) else torch.float32
-    store.update(route, torch.cat([values.reshape(-1).to(dtype) for _, values in found]), waiting)
+    flat = [values.reshape(-1).to(nothing.dtype) for _, values in parts]
+    store.update(route, torch.cat([nothing, *flat]), waiting)
     for t in waiting:
         weights[t].grad = None
 
 
+def _sum_by_row(
+    cells: Cells, route: Route, gradients: Tensor
+) -> list[tuple[Table, Tensor, Tensor]]:
+    """Each cell, with its distinct rows in ascending order, and the summed gradient of each."""
+    if not cells.tables:
+        return []
+    rows, compact_route = _renumber(route, [len(cell.weight) for cell in cells.tables])
+    sums = [
+        Table(
+            gradients.new_zeros(max(len(distinct), 1), cell.weight.size(1)),
+            cell.mean,
+            Formula.SGD if cell.formula else None,
+            state=(),
+            rule=0,
+            key=0,
+        )
+        for cell, distinct in zip(cells.tables, rows, strict=True)
+    ]
+    steps = torch.ones(len(sums), dtype=torch.int64, device="cpu")
+    cells.backend.over(sums).update(compact_route, gradients, [_ADD], steps)
+    found = zip(cells.tables, rows, sums, strict=True)
+    return [(cell, distinct, summed.weight[: len(distinct)]) for cell, distinct, summed in found]
+
+
+def _sparse_gradient(
+    parts: list[tuple[Table, Tensor, Tensor]], shape: torch.Size, like: Tensor
+) -> Tensor:
+    rows = [distinct + cell.first_row for cell, distinct, _ in parts] or [like.new_zeros(0).long()]
+    values = [
+        summed
+        if summed.size(1) == shape[1]
+        else functional.pad(
+            summed, (cell.first_column, shape[1] - cell.first_column - summed.size(1))
+        )
+        for cell, _, summed in parts
+    ] or [like.new_zeros(0, shape[1])]
+    return torch.sparse_coo_tensor(
+        torch.cat(rows)[None],
+        torch.cat(values) if values[1:] else values[0],
+        shape,
+        is_coalesced=len(values) == 1,
+        check_invariants=False,
+    ).coalesce()
+
+
+def _within(cell: Table, rows: Tensor, values: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """A cell's part of its table's gradient."""
+    height, width = cell.weight.shape
+    values = values[:, cell.first_column : cell.first_column + width]
+    if height == len(weight):
+        return rows, values
+    inside = (rows >= cell.first_row) & (rows < cell.first_row + height)
+    return rows[inside] - cell.first_row, values[inside]
+
+
 def _renumber(route: Route, table_rows: list[int]) -> tuple[list[Tensor], Route]:
     """Each table's distinct rows, ascending, and the route into tables of only those rows."""
-    device = route.rows.device
-    in_memory = route.lookups[:, FIRST_BAG].argsort()
-    counts = torch.tensor(count_ids(route), device="cpu")[in_memory]
-    table_of_id = route.lookups[in_memory, TABLE].repeat_interleave(counts).to(device)
+    device, lookups = route.rows.device, route.lookups.numpy()
+    in_memory = lookups[:, FIRST_BAG].argsort()
+    table_of_id = repeat(lookups[in_memory, TABLE], id_counts(route)[in_memory], device)
     bases = torch.tensor(running_totals(table_rows), device=device)
-    distinct, index = (route.rows + bases[table_of_id]).unique(return_inverse=True)
-    firsts = torch.searchsorted(distinct, bases)
-    by_table = distinct.split(firsts.diff().tolist())
+    uses = Uses.of(route.rows + bases[table_of_id], sum(table_rows))
+    firsts = torch.searchsorted(uses.distinct, bases)
+    by_table = uses.distinct.split(firsts.diff().tolist())
     rows = [part - base for part, base in zip(by_table, bases.tolist(), strict=False)]
-    return rows, route._replace(rows=index - firsts[table_of_id])
+    return rows, route._replace(rows=uses.index() - firsts[table_of_id])
 
 
 def _checked_gradient(weight: Tensor, table: str) -> tuple[Tensor, Tensor]:

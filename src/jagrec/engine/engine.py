@@ -1,40 +1,48 @@
 """The three stages of a fused collection's forward call."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from jagrec.engine.autograd import look_up, look_up_sequences
-from jagrec.engine.layouts import Layouts, count_ids, row_by_row, split_vectors
+from jagrec.engine.layouts import Layouts, id_counts, row_by_row, split_vectors
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
 from jagrec.jagged.validation import sample_bags
 from jagrec.kernels.interface import BAGS, TABLE, Route
-from jagrec.planning import Plan, unsharded
+from jagrec.tables.configs import EmbeddingConfig
 from jagrec.tables.store import Binding, TableStore
 
 
+class Routed(NamedTuple):
+    """A checked batch, as rows of whole tables."""
+
+    route: Route  # What is looked up. In sequences each id is a bag of its own.
+    bags: Route
+    samples: list[Tensor]  # Which bag each sample uses, if there are inverse indices.
+    skipped: Sequence[int]
+    binding: Binding
+
+
 class Engine:
-    """Runs a plan over the cells that `store` holds.
+    """Routes a batch, looks it up, and combines the results.
 
     Routing checks the whole batch before anything else happens. With one cell a table, a route's
     rows are the ids themselves, and combining only has to give each sample its bags.
+    ShardedEngine puts exchanges between the stages.
     """
 
-    def __init__(self, store: TableStore, plan: Plan, weighted: bool, skip: bool) -> None:
-        if plan != unsharded(store.configs):
-            raise NotImplementedError("the engine runs only plans with one cell for each table.")
+    def __init__(self, store: TableStore, weighted: bool, skip: bool) -> None:
         self.store = store
-        self.plan = plan
         self._weighted = weighted
         self._skip = skip
+        self._is_sequence = isinstance(store.configs[0], EmbeddingConfig)
         self._layouts = Layouts(store.configs)
 
     def pool(self, features: KeyedJaggedTensor) -> tuple[Tensor, Sequence[int]]:
         """[batch, sum of dims], and how many ids each feed skipped."""
-        samples = sample_bags(features, self._layouts.feeds)
-        binding, route, skipped = self._route(features, side_by_side=not samples)
-        vectors = look_up(self.store, binding, route)
+        (route, _, samples, skipped, _), vectors = self._vectors(features)
         if samples:
             blocks = split_vectors(vectors, route.lookups[:, BAGS].tolist(), self._layouts.dims)
             chosen = [b.index_select(0, bags) for b, bags in zip(blocks, samples, strict=True)]
@@ -43,18 +51,25 @@ class Engine:
 
     def gather(self, features: KeyedJaggedTensor) -> tuple[list[JaggedTensor], Sequence[int]]:
         """Each feed's vectors, with their ids as weights, and how many ids each feed skipped."""
-        binding, route, skipped = self._route(features, side_by_side=False)
-        counts = count_ids(route)
-        tables = route.lookups[:, TABLE].tolist()
-        by_id = row_by_row(tables, counts, self._layouts.dims, route.rows)
-        blocks = look_up_sequences(self.store, binding, by_id)
+        (route, bags, _, skipped, _), blocks = self._vectors(features)
         # Copied, since the kernels trust the route's rows until the backward pass.
-        ids = route.rows.clone().split(counts)
-        lengths = route.offsets.diff().split(route.lookups[:, BAGS].tolist())
+        ids = route.rows.clone().split(route.lookups[:, BAGS].tolist())
+        lengths = bags.offsets.diff().split(bags.lookups[:, BAGS].tolist())
         return list(map(JaggedTensor, blocks, ids, lengths)), skipped
 
-    def _route(
-        self, features: KeyedJaggedTensor, side_by_side: bool
-    ) -> tuple[Binding, Route, Sequence[int]]:
-        binding, layout = self.store.bind(), self._layouts.of(features, side_by_side)
-        return binding, *binding.backend.route(features, layout, self._weighted, self._skip)
+    def _vectors(self, features: KeyedJaggedTensor) -> tuple[Routed, Any]:
+        routed = self._check(features)
+        stage = look_up_sequences if self._is_sequence else look_up
+        return routed, stage(self.store, routed.binding, routed.route)
+
+    def _check(self, features: KeyedJaggedTensor) -> Routed:
+        may_differ = self._is_sequence and features.inverse_indices_or_none() is None
+        samples = [] if may_differ else sample_bags(features, self._layouts.feeds)
+        binding = self.store.bind()
+        layout = self._layouts.of(features, side_by_side=not samples and not self._is_sequence)
+        bags, skipped = binding.cells.checker.route(features, layout, self._weighted, self._skip)
+        route = bags
+        if self._is_sequence:
+            tables = bags.lookups[:, TABLE].tolist()
+            route = row_by_row(tables, id_counts(bags).tolist(), self._layouts.dims, bags.rows)
+        return Routed(route, bags, samples, skipped, binding)

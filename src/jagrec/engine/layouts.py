@@ -1,15 +1,17 @@
 """Decide where each lookup's vectors go."""
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from jagrec.engine.runs import starts_of, take_runs
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.faults import raise_fault, strides_fault
-from jagrec.jagged.ops import offsets_from_lengths, run_positions, running_totals
+from jagrec.jagged.ops import offsets_from_lengths, running_totals
 from jagrec.jagged.validation import find_features
 from jagrec.kernels.interface import (
     BAGS,
@@ -73,19 +75,38 @@ class Layouts:
         )
 
 
-def count_ids(route: Route) -> list[int]:
+def id_counts(route: Route) -> np.ndarray:
     """The number of ids of each lookup."""
-    first = route.lookups[:, FIRST_BAG]
-    return (route.offsets[first + route.lookups[:, BAGS]] - route.offsets[first]).tolist()
+    return np.diff(_id_bounds(route), axis=0)[0]
+
+
+def make_route(
+    bags: np.ndarray, rows: Tensor, lengths: Tensor | None = None, weights: Tensor | None = None
+) -> Route:
+    """Lookup i has the next bags[i] bags, by default of one id each. `place` completes it."""
+    lookups = np.zeros((len(bags), len(Lookup._fields)), np.int64)
+    lookups[:, FIRST_BAG], lookups[:, BAGS] = starts_of(bags), bags
+    if lengths is None:
+        offsets = torch.arange(len(rows) + 1, device=rows.device)
+    else:
+        offsets = offsets_from_lengths(lengths.long())
+    return Route(torch.from_numpy(lookups), rows, offsets, weights, ())
+
+
+def place(route: Route, tables: ArrayLike | None, starts: ArrayLike, strides: ArrayLike) -> Route:
+    """The same bags, with other places for their vectors, and perhaps in other tables."""
+    lookups = route.lookups.numpy().copy()
+    lookups[:, START], lookups[:, STRIDE] = starts, strides
+    if tables is not None:
+        lookups[:, TABLE] = tables
+    return route._replace(lookups=torch.from_numpy(lookups))
 
 
 def row_by_row(tables: list[int], counts: list[int], dims: list[int], rows: Tensor) -> Route:
     """The route in which each id is a bag of its own. Lookup i has counts[i] of the `rows`."""
-    starts = running_totals([count * dim for count, dim in zip(counts, dims, strict=True)])
-    no_key = itertools.repeat(0)
-    lookups = list(map(Lookup, tables, no_key, running_totals(counts), counts, starts, dims))
-    offsets = torch.arange(len(rows) + 1, device=rows.device)
-    return Route(torch.tensor(lookups, device="cpu"), rows, offsets, None, (starts[-1],))
+    sizes = np.array(counts, np.int64) * np.array(dims, np.int64)
+    route = place(make_route(np.array(counts, np.int64), rows), tables, starts_of(sizes), dims)
+    return route._replace(shape=(int(sizes.sum()),))
 
 
 def dense_gradients(route: Route, gradient: Tensor) -> tuple[Route, Tensor]:
@@ -110,16 +131,26 @@ def dense_gradients(route: Route, gradient: Tensor) -> tuple[Route, Tensor]:
     return route._replace(lookups=lookups), flat
 
 
-def select(route: Route, chosen: list[int]) -> Route:
+def select(route: Route, chosen: np.ndarray) -> Route:
     """The route of only the chosen lookups, whose vectors stay where they were."""
-    device, kept = route.rows.device, torch.tensor(chosen, dtype=torch.int64, device="cpu")
-    bags = run_positions(route.lookups[:, BAGS], kept).to(device)
-    ids = run_positions(kept.new_tensor(count_ids(route)), kept).to(device)
-    lookups = route.lookups[kept]
-    lookups[:, FIRST_BAG] = offsets_from_lengths(lookups[:, BAGS])[:-1]
-    offsets = offsets_from_lengths(route.offsets.diff()[bags])
-    weights = None if route.weights is None else route.weights[ids]
-    return Route(lookups, route.rows[ids], offsets, weights, route.shape)
+    if np.array_equal(chosen, np.arange(len(route.lookups))):
+        return route
+    lookups, (first, end) = route.lookups.numpy()[chosen], _id_bounds(route)[:, chosen]
+    lengths = take_runs(route.offsets.diff(), lookups[:, FIRST_BAG], lookups[:, BAGS])
+    lookups[:, FIRST_BAG] = starts_of(lookups[:, BAGS])
+    return Route(
+        torch.from_numpy(lookups),
+        take_runs(route.rows, first, end - first),
+        offsets_from_lengths(lengths),
+        None if route.weights is None else take_runs(route.weights, first, end - first),
+        route.shape,
+    )
+
+
+def split_sequences(route: Route, flat: Tensor) -> list[Tensor]:
+    """The vectors of each lookup of a row-by-row route, outside of any graph."""
+    counts, dims = route.lookups[:, [BAGS, STRIDE]].T.tolist()
+    return [block.detach() for block in split_vectors(flat, counts, dims)]
 
 
 def split_vectors(flat: Tensor, counts: list[int], dims: list[int]) -> list[Tensor]:
@@ -156,3 +187,12 @@ def merge(parts: Sequence[tuple[Route, Tensor]]) -> tuple[Route, Tensor]:
         (values,),
     )
     return merged, torch.cat([gradients.view(-1) for _, gradients in parts])
+
+
+def _id_bounds(route: Route) -> np.ndarray:
+    """[2, lookups]: where the ids of each start and end."""
+    first, bags = route.lookups.numpy()[:, [FIRST_BAG, BAGS]].T
+    bounds = np.stack([first, first + bags])
+    if route.offsets.is_cpu:
+        return route.offsets.numpy()[bounds]
+    return route.offsets[torch.from_numpy(bounds)].cpu().numpy()

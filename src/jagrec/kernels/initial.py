@@ -10,7 +10,10 @@ _BLOCK_VALUES = 1 << 20
 _WORTH_A_KERNEL = 1 << 18
 
 
-def fill_uniform(weight: Tensor, key: int, low: float, high: float) -> None:
+def fill_uniform(
+    weight: Tensor, key: int, origin: tuple[int, ...], low: float, high: float
+) -> None:
+    """`weight` is the part of its table that starts at `origin`."""
     fill = noise.fill_uniform
     if weight.device.type == "cpu" and weight.numel() >= _WORTH_A_KERNEL:
         from jagrec.kernels.cpu.noise import fill_uniform as fill
@@ -18,9 +21,10 @@ def fill_uniform(weight: Tensor, key: int, low: float, high: float) -> None:
     block_rows = max(1, _BLOCK_VALUES // weight.size(1))
     for first_row in range(0, len(weight), block_rows):
         block = weight.detach()[first_row : first_row + block_rows]
+        at = (origin[0] + first_row, origin[1])
         if block.dtype == torch.float32 and block.is_contiguous():
-            fill(block, key, first_row, low, high)
+            fill(block, key, at, low, high)
         else:
             values = block.new_empty(block.shape, dtype=torch.float32)
-            fill(values, key, first_row, low, high)
+            fill(values, key, at, low, high)
             block.copy_(values)

@@ -45,6 +45,12 @@ STATE_SLOTS: dict[Formula, tuple[Slot, ...]] = {
 }
 
 
+# These formulas read statistics of a whole row: the mean square of its gradient, or for LAMB those
+# of its weights and its direction.
+ROW_STATISTICS = (Formula.ROWWISE_ADAGRAD, Formula.PARTIAL_ROWWISE_ADAM, Formula.LAMB)
+STATISTICS = 2
+
+
 class Rule(NamedTuple):
     """The numbers that a formula takes."""
 
@@ -61,7 +67,10 @@ class Rule(NamedTuple):
 
 
 class Table(NamedTuple):
-    """A table as the kernels see it. All its tensors are contiguous and on one device."""
+    """A table, or a cell of one, as the kernels see it. All its tensors are on one device.
+
+    They are contiguous, except that the rows of a frozen table may start any distance apart.
+    """
 
     weight: Tensor
     mean: bool  # pool by mean, not by sum
@@ -69,6 +78,10 @@ class Table(NamedTuple):
     state: tuple[Tensor, ...]  # as STATE_SLOTS lists them
     rule: int  # which of an update's rules applies
     key: int  # seeds stochastic rounding
+    first_row: int = 0  # where a cell lies in its table
+    first_column: int = 0
+    # If so, an update uses each row once, and the row's STATISTICS follow its gradient in memory.
+    is_given_statistics: bool = False
 
 
 class Lookup(NamedTuple):
@@ -112,14 +125,18 @@ class Backend(Protocol):
     """Kernels bound to a list of tables. Lookups index the memory of outputs and gradients."""
 
     name: str
+    dtype: torch.dtype  # of vectors
 
     def route(
         self, features: KeyedJaggedTensor, layout: Layout, weighted: bool, skip: bool
     ) -> tuple[Route, Sequence[int]]:
         """Check and copy a batch. Also returns how many ids each lookup skipped, if any did."""
 
-    def look_up(self, route: Route) -> Tensor:
-        """The pooled vectors, in the route's shape."""
+    def empty(self, shape: tuple[int, ...]) -> Tensor:
+        """Room for vectors."""
+
+    def look_up(self, route: Route, output: Tensor | None = None) -> Tensor:
+        """The pooled vectors, in `output` or in a new tensor of the route's shape."""
 
     def weight_gradients(self, route: Route, gradients: Tensor) -> Tensor:
         """The gradient of each id's weight."""

@@ -1,12 +1,13 @@
 """Collections that run on the engine, and update their tables within the backward pass."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch import nn
 
-from jagrec.engine import Engine
+from jagrec.engine.engine import Engine
+from jagrec.engine.sharded.moving import initialise_cells
+from jagrec.engine.sharded.store import ShardedStore
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from jagrec.kernels import BackendName
 from jagrec.modules.collection import (
@@ -17,20 +18,17 @@ from jagrec.modules.collection import (
     SequenceCollection,
     resolve_device,
 )
-from jagrec.modules.plain import EmbeddingBagCollection, EmbeddingCollection
 from jagrec.optim.fused import FusedOptimizer
 from jagrec.optim.in_backward import optimizer_applied_to
-from jagrec.planning import unsharded
 from jagrec.tables import weights
 from jagrec.tables.configs import EmbeddingBagConfig, EmbeddingConfig, EmbeddingLocation
 from jagrec.tables.optimizers import OptimizerChoice, choose_optimizer
 from jagrec.tables.store import TableStore
 
 OptimizerType = type[torch.optim.Optimizer]
-Model = TypeVar("Model", bound=nn.Module)
 
 
-class _Fused(Collection):
+class Fused(Collection):
     def fused_optimizer(self) -> FusedOptimizer:
         """The tables' optimizer, for schedulers, checkpoints and deferred updates."""
         return self._optimizer
@@ -43,7 +41,17 @@ class _Fused(Collection):
 
     def kernel_backend(self) -> str:
         """The back end in use: "numba" or "reference"."""
-        return self._engine.store.bind().backend.name
+        return self._engine.store.bind().cells.backend.name
+
+    def reset_parameters(self) -> None:
+        """Draw new initial values. Sharded, it is collective, and follows rank 0's generator."""
+        store = self._engine.store if hasattr(self, "_engine") else None
+        if not isinstance(store, ShardedStore):
+            super().reset_parameters()
+            return
+        store.ranks.meet("reset_parameters()")
+        self._seed = store.ranks.gather(weights.draw_seed())[0]
+        initialise_cells(store.ranks, self._configs, self._weights(), self._seed)
 
     def __prepare_scriptable__(self) -> Collection:
         raise TypeError("a fused collection cannot be scripted. Load its weights into a plain one.")
@@ -55,7 +63,6 @@ class _Fused(Collection):
         device: Device,
         location: EmbeddingLocation | None,
         backend: BackendName,
-        weighted: bool,
         plain: Collection | None = None,
     ) -> None:
         """Allocate the tables, as copies of those of `plain` or with initial values."""
@@ -72,12 +79,14 @@ class _Fused(Collection):
             self._copy_tables(plain, place)
         store = TableStore(self._configs, self._tables(), optimizer, backend)
         if plain is not None:
-            _take_over_optimizers(plain, store)
-        self._engine = Engine(store, unsharded(self._configs), weighted, self._skips)
-        self._optimizer = FusedOptimizer(store)
+            set_optimizers(store, optimizers_of(plain))
+        self._attach(Engine(store, getattr(self, "_is_weighted", False), self._skips))
         self._optimizer_type, self._optimizer_kwargs = optimizer_type, dict(optimizer_kwargs)
         if place.type != "meta":
             store.bind()
+
+    def _attach(self, engine: Engine) -> None:
+        self._engine, self._optimizer = engine, FusedOptimizer(engine.store)
 
     def _copy_tables(self, plain: Collection, device: torch.device) -> None:
         sources = plain._weights()
@@ -101,7 +110,7 @@ class _Fused(Collection):
         return output
 
 
-class FusedEmbeddingBagCollection(PooledCollection, _Fused):
+class FusedEmbeddingBagCollection(PooledCollection, Fused):
     """An EmbeddingBagCollection whose tables `optimizer_type` updates when backward() ends.
 
     Only the rows of the batch are touched, and no gradient of a table's size is made.
@@ -120,7 +129,7 @@ class FusedEmbeddingBagCollection(PooledCollection, _Fused):
         backend: BackendName = "auto",
     ) -> None:
         super().__init__(tables, is_weighted, out_of_range)
-        self._start(optimizer_type, optimizer_kwargs, device, location, backend, self._is_weighted)
+        self._start(optimizer_type, optimizer_kwargs, device, location, backend)
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         """A [batch, sum of dims] tensor with a key for each feature, in declared order."""
@@ -128,7 +137,7 @@ class FusedEmbeddingBagCollection(PooledCollection, _Fused):
         return KeyedTensor(list(self._names), list(self._dims), pooled)
 
 
-class FusedEmbeddingCollection(SequenceCollection, _Fused):
+class FusedEmbeddingCollection(SequenceCollection, Fused):
     """An EmbeddingCollection whose tables `optimizer_type` updates when backward() ends."""
 
     def __init__(
@@ -144,97 +153,28 @@ class FusedEmbeddingCollection(SequenceCollection, _Fused):
         backend: BackendName = "auto",
     ) -> None:
         super().__init__(tables, need_indices, out_of_range)
-        self._start(optimizer_type, optimizer_kwargs, device, location, backend, weighted=False)
+        self._start(optimizer_type, optimizer_kwargs, device, location, backend)
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         """For each feature, a jagged tensor of its lengths with [ids, dim] values."""
         return self._by_name(features, self._run(self._engine.gather, features))
 
 
-def fuse_embedding_optimizer(
-    model: Model,
-    optimizer_type: OptimizerType,
-    optimizer_kwargs: Mapping[str, Any],
-    device: Device = None,
-    location: EmbeddingLocation | None = None,
-) -> Model:
-    """Replace the model's plain collections with fused ones, and return the model.
-
-    A model that is itself a collection is left as it is, and its fused copy is returned. Weights
-    and frozen tables stay so, and tables on the meta device get their initial values. A table
-    keeps the optimizer that apply_optimizer_in_backward gave it. `device` defaults to each
-    collection's own.
-    """
-    places = [
-        (name, module)
-        for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, EmbeddingBagCollection | EmbeddingCollection)
-    ]
-    if not places:
-        raise ValueError(f"the {type(model).__name__} has no plain collection to fuse.")
-    plains = {id(module): module for _, module in places}
-    _refuse_tied_tables(model, list(plains.values()))
-    fused: dict[int, Any] = {
-        key: _fuse(plain, optimizer_type, optimizer_kwargs, device, location)
-        for key, plain in plains.items()
-    }
-    if id(model) in fused:
-        return fused[id(model)]
-    for name, plain in places:
-        model.set_submodule(name, fused[id(plain)])
-    return model
+def optimizers_of(collection: Collection) -> list[OptimizerChoice | None]:
+    """Each table's, if it has been given one. Tables that share one have the same object."""
+    if isinstance(collection, Fused):
+        store = collection._engine.store
+        return [store.optimizers[i] for i in store.optimizer_of]
+    applied = [optimizer_applied_to(weight) for weight in collection._weights()]
+    chosen = {key: choose_optimizer(*a) for key, a in {id(a): a for a in applied if a}.items()}
+    return [chosen.get(id(one)) for one in applied]
 
 
-def _fuse(
-    plain: EmbeddingBagCollection | EmbeddingCollection,
-    optimizer_type: OptimizerType,
-    optimizer_kwargs: Mapping[str, Any],
-    device: Device,
-    location: EmbeddingLocation | None,
-) -> _Fused:
-    if type(plain).forward not in (EmbeddingBagCollection.forward, EmbeddingCollection.forward):
-        raise TypeError(f"{type(plain).__name__} has its own forward, which fusing would lose.")
-    if plain._forward_hooks or plain._forward_pre_hooks:
-        raise ValueError("the collection has forward hooks, which fusing would lose. Fuse first.")
-    if device is None and plain.device.type != "meta":
-        device = plain.device
-    shell: dict[str, Any] = {
-        "optimizer_type": optimizer_type,
-        "optimizer_kwargs": optimizer_kwargs,
-        "device": "meta",
-        "out_of_range": "skip" if plain._skips else "raise",
-    }
-    fused: _Fused
-    # The shell draws a seed that it will not use, which must not shift the user's random numbers.
-    with torch.random.fork_rng(devices=[]):
-        if isinstance(plain, EmbeddingBagCollection):
-            weighted = plain.is_weighted()
-            fused = FusedEmbeddingBagCollection(plain._configs, is_weighted=weighted, **shell)
-        else:
-            weighted, indices = False, plain.need_indices()
-            fused = FusedEmbeddingCollection(plain._configs, need_indices=indices, **shell)
-    fused._start(optimizer_type, optimizer_kwargs, device, location, "auto", weighted, plain)
-    return fused
-
-
-def _take_over_optimizers(plain: Collection, store: TableStore) -> None:
-    chosen: dict[int, tuple[OptimizerChoice, list[int]]] = {}
-    for table, weight in enumerate(plain._weights()):
-        if (applied := optimizer_applied_to(weight)) is not None:
-            chosen.setdefault(id(applied), (choose_optimizer(*applied), []))[1].append(table)
-    for optimizer, tables in chosen.values():
-        store.set_optimizer(tables, optimizer)
-
-
-def _refuse_tied_tables(model: nn.Module, plains: Sequence[Collection]) -> None:
-    """Fusing copies a table, which would quietly untie it from its other owner."""
-    tables = {id(w): c.name for p in plains for c, w in zip(p._configs, p._weights(), strict=True)}
-    seen: set[int] = set()
-    for module in model.modules():
-        for parameter in module.parameters(recurse=False):
-            if id(parameter) in tables and id(parameter) in seen:
-                raise ValueError(
-                    f"table '{tables[id(parameter)]}' shares its weights with another module, and "
-                    "cannot be fused. To share a table among features, list them in feature_names."
-                )
-            seen.add(id(parameter))
+def set_optimizers(store: TableStore, optimizers: Sequence[OptimizerChoice | None]) -> None:
+    """Give the tables copies of these. Where there is None, a table keeps what it has."""
+    groups: dict[int, tuple[OptimizerChoice, list[int]]] = {}
+    for table, optimizer in enumerate(optimizers):
+        if optimizer is not None:
+            groups.setdefault(id(optimizer), (optimizer, []))[1].append(table)
+    for (family, options), tables in groups.values():
+        store.set_optimizer(tables, OptimizerChoice(family, {**options, "params": []}))

@@ -7,8 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from jagrec.engine.sharded.store import ShardedStore
+from jagrec.kernels.interface import vector_dtype
 from jagrec.optim.fused import defer, refuse_plain_in_backward, stores_of
 from jagrec.optim.keyed import Closure, CombinedOptimizer, KeyedOptimizer, run_closure
+from jagrec.tables.sharded import Sharded
+from jagrec.tables.store import fused_tables
 
 
 class GradientClipping(enum.Enum):
@@ -32,7 +36,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
                 f"table '{store.configs[0].name}' is updated within backward(), before its "
                 "gradient can be clipped. Call jagrec.defer_updates(model) before training."
             )
-    return _clip_norm(_gradient_values(p for _, p in named), _limit(max_norm), float(norm_type))
+    return _clip_norm([p for _, p in named], _limit(max_norm), float(norm_type))
 
 
 class GradientClippingOptimizer(CombinedOptimizer):
@@ -67,13 +71,11 @@ class GradientClippingOptimizer(CombinedOptimizer):
         return loss
 
     def compute_total_grad_norm(self) -> Tensor:
-        return torch.nn.utils.get_total_norm(
-            _gradient_values(self.params.values()), self._norm_type
-        )
+        return _total_norm(list(self.params.values()), self._norm_type)
 
     def clip_grad_norm_(self) -> Tensor:
-        gradients = _gradient_values(self.params.values())
-        self.last_total_grad_norm = _clip_norm(gradients, self._max_gradient, self._norm_type)
+        parameters = list(self.params.values())
+        self.last_total_grad_norm = _clip_norm(parameters, self._max_gradient, self._norm_type)
         return self.last_total_grad_norm
 
 
@@ -96,9 +98,24 @@ def _gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
     return values
 
 
-def _clip_norm(gradients: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
-    norm = torch.nn.utils.get_total_norm(gradients, norm_type)
+def _total_norm(parameters: list[Tensor], norm_type: float) -> Tensor:
+    """Collective if a table is sharded. What every rank has a copy of counts once."""
+    cut = [parameter for parameter in parameters if isinstance(parameter, Sharded)]
+    gradients = _gradient_values(p for p in parameters if not isinstance(p, Sharded))
+    if cut:
+        if not norm_type > 0:
+            raise ValueError(f"a norm over ranks needs a norm_type above 0, and got {norm_type}.")
+        store = fused_tables()[id(cut[0])][0]
+        assert isinstance(store, ShardedStore)
+        mine = float(torch.nn.utils.get_total_norm(_gradient_values(cut), norm_type))
+        norms = store.ranks.floats("clipping", [mine]).ravel()
+        gradients.append(torch.tensor(norms, dtype=vector_dtype(cut[0]), device=cut[0].device))
+    return torch.nn.utils.get_total_norm(gradients, norm_type)
+
+
+def _clip_norm(parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
+    norm = _total_norm(parameters, norm_type)
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)
-    for gradient in gradients:
+    for gradient in _gradient_values(parameters):
         gradient.mul_(factor.to(gradient.device))
     return norm

@@ -19,7 +19,10 @@ class Applied(NamedTuple):
     kwargs: dict[str, Any]
 
 
-_applied = WeakIdKeyDictionary()  # For each plain parameter, an Applied and its hook's handle.
+_applied = (
+    WeakIdKeyDictionary()
+)  # For each plain parameter: an Applied, its hook's handle, its step.
+_postponed = WeakIdKeyDictionary()
 
 
 def apply_optimizer_in_backward(
@@ -64,12 +67,22 @@ def optimizer_applied_to(parameter: Tensor) -> Applied | None:
     return _applied[parameter][0] if parameter in _applied else None
 
 
+def postpone_steps(parameters: Iterable[Tensor]) -> None:
+    """Their gradients are averaged over ranks first, and `step_postponed` is called after that."""
+    for parameter in parameters:
+        _postponed[parameter] = True
+
+
+def step_postponed(parameter: Tensor) -> None:
+    if parameter in _applied:
+        _applied[parameter][2](parameter)
+
+
 def _make_step(parameter: Tensor, applied: Applied) -> Callable[[Tensor], None]:
     # Python cannot collect a parameter whose hook refers to it, so the optimizer gets a stand-in.
     stand_in = parameter.detach().requires_grad_()
     optimizer = applied.optimizer_type([stand_in], **applied.kwargs)
 
-    @unserializable_hook
     def step(updated: Tensor) -> None:
         stand_in.data = updated.data
         stand_in.grad, updated.grad = updated.grad, None
@@ -80,9 +93,14 @@ def _make_step(parameter: Tensor, applied: Applied) -> Callable[[Tensor], None]:
 
 
 def _install(parameter: Tensor, step: Callable[[Tensor], None], applied: Applied) -> None:
+    @unserializable_hook
+    def hook(updated: Tensor) -> None:
+        if updated not in _postponed:
+            step(updated)
+
     if parameter in _applied:
         _applied[parameter][1].remove()
     trains = parameter.requires_grad  # A frozen one takes no hook, but may be thawed later.
-    handle = parameter.requires_grad_().register_post_accumulate_grad_hook(step)
+    handle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
     parameter.requires_grad_(trains)
-    _applied[parameter] = (applied, handle)
+    _applied[parameter] = (applied, handle, step)

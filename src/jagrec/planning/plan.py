@@ -1,30 +1,137 @@
-"""Where each table lives."""
+"""A model's plan: a placement for each table of each collection."""
 
+import json
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+from jagrec import files
+from jagrec.errors import InputError, suggest
+from jagrec.planning.grids import Grid, Hosts
+from jagrec.planning.placement import Placement, whole_numbers
 from jagrec.tables.configs import TableConfig
 
-
-@dataclass(frozen=True)
-class Grid:
-    """Cell (i, j) holds rows row_cuts[i]:row_cuts[i + 1] of column block j, on ranks[i][j]."""
-
-    row_cuts: tuple[int, ...]
-    column_cuts: tuple[int, ...]
-    ranks: tuple[tuple[int, ...], ...]
-
-    def describe(self) -> str:
-        ranks = sorted({rank for row in self.ranks for rank in row})
-        cells = f"{len(self.row_cuts) - 1} by {len(self.column_cuts) - 1} cells"
-        if len(self.row_cuts) == len(self.column_cuts) == 2:
-            cells = "whole"
-        return f"{cells}, on rank {', '.join(map(str, ranks))}"
+_FORMAT_VERSION = 1
+_FIELDS = ("format_version", "world_size", "local_world_size", "plan")
 
 
-Plan = Mapping[str, Grid]
+class ShardingPlan:
+    """`plan` maps each collection's path in the model, and then each table's name, to its place.
+
+    A place is a strategy's name, or a dict with the fields that docs/planning.md lists. The two
+    sizes say what the plan is meant for; without them it fits any job that has its ranks.
+    """
+
+    def __init__(
+        self,
+        plan: Mapping[str, Mapping[str, Any]],
+        *,
+        world_size: int | None = None,
+        local_world_size: int | None = None,
+    ) -> None:
+        self.world_size, self.local_world_size = world_size, local_world_size
+        for name, size in vars(self).items():
+            if size is not None:
+                whole_numbers(name, [size], least=1)
+        if not isinstance(plan, Mapping) or not all(isinstance(t, Mapping) for t in plan.values()):
+            raise InputError("a plan has the form {collection's path: {table's name: place}}.")
+        self.plan: dict[str, dict[str, Placement]] = {path: {} for path in plan}
+        for path, tables in plan.items():
+            for name, written in tables.items():
+                try:
+                    self.plan[path][name] = Placement.of(written)
+                except InputError as error:
+                    raise InputError(f"the plan for table '{name}' is wrong: {error}") from None
+
+    def get_plan_for_module(self, module_path: str) -> dict[str, Placement] | None:
+        return self.plan.get(module_path)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ShardingPlan) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            f"{path}{'.' * bool(path)}{name}: {placement.describe()}"
+            for path, tables in self.plan.items()
+            for name, placement in tables.items()
+        )
+
+    def to_json(self) -> str:
+        """With a line for each table."""
+        collections = [
+            f"  {json.dumps(path)}: {{\n"
+            + ",\n".join(
+                f"   {json.dumps(n)}: {json.dumps(p.written())}" for n, p in tables.items()
+            )
+            + "\n  }"
+            for path, tables in self.plan.items()
+        ]
+        sizes = _FORMAT_VERSION, self.world_size, self.local_world_size
+        head = "".join(f' "{k}": {v},\n' for k, v in zip(_FIELDS, sizes, strict=False) if v)
+        return f'{{\n{head} "plan": {{\n' + ",\n".join(collections) + "\n }\n}\n"
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "ShardingPlan":
+        try:
+            document = json.loads(text, object_pairs_hook=_without_repeats)
+        except json.JSONDecodeError as error:
+            raise InputError(f"line {error.lineno} is not JSON: {error.msg}.") from None
+        except UnicodeError:
+            raise InputError("it is not text in UTF-8 or UTF-16.") from None
+        if not isinstance(document, dict) or "plan" not in document:
+            raise InputError('it needs a field "plan".')
+        for name in document:
+            if name not in _FIELDS:
+                raise InputError(f"there is no field '{name}'. {suggest(name, _FIELDS)}")
+        if (version := document.pop("format_version", _FORMAT_VERSION)) != _FORMAT_VERSION:
+            raise InputError(
+                f"it has format version {version!r}, and this jagrec reads {_FORMAT_VERSION}."
+            )
+        return ShardingPlan(**document)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        files.write_text(Path(path), self.to_json())
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "ShardingPlan":
+        try:
+            return ShardingPlan.from_json(Path(path).read_bytes())
+        except OSError as error:
+            raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
 
 
-def unsharded(tables: Sequence[TableConfig]) -> Plan:
-    """The plan of one process: each table is one cell."""
-    return {t.name: Grid((0, t.num_embeddings), (0, t.embedding_dim), ((0,),)) for t in tables}
+def grids_under(
+    plan: ShardingPlan, tables: Mapping[str, Sequence[TableConfig]], hosts: Hosts
+) -> dict[str, list[Grid]]:
+    """`tables` has the configs of each collection, by its path."""
+    if plan.world_size not in (None, hosts.ranks):
+        raise InputError(f"the plan is for {plan.world_size} ranks, and the job has {hosts.ranks}.")
+    if hosts.ranks % hosts.per_host:
+        raise InputError(f"{hosts.ranks} ranks do not make hosts of {hosts.per_host} each.")
+    for path in plan.plan:
+        if path not in tables:
+            paths = ", ".join(map(repr, tables))
+            raise InputError(f"the plan has a collection at {path!r}. The model's are at {paths}.")
+    grids = {}
+    for path, configs in tables.items():
+        places, names = plan.plan.get(path, {}), dict.fromkeys(c.name for c in configs)
+        for name in places:
+            if name not in names:
+                raise InputError(f"the plan has a table '{name}' too many. {suggest(name, names)}")
+        for name in names:
+            if name not in places:
+                raise InputError(f"the plan has no place for table '{name}' of {path!r}.")
+        grids[path] = [places[config.name].grid(config, hosts) for config in configs]
+    return grids
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in found:
+            raise InputError(f"'{name}' is given twice.")
+        found[name] = value
+    return found

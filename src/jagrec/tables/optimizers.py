@@ -34,7 +34,7 @@ _FORMULAS = {
     "LAMB": Formula.LAMB,
 }
 # PyTorch's choices of implementation, which mean nothing here, and so may only be off.
-_SWITCHES = ("foreach", "fused", "capturable", "differentiable")
+SWITCHES = ("foreach", "fused", "capturable", "differentiable")
 
 
 class OptimizerChoice(NamedTuple):
@@ -60,7 +60,7 @@ def choose_optimizer(optimizer_type: type, kwargs: Mapping[str, Any]) -> Optimiz
             options["lr"] = value
         elif name in options:
             options[name] = value
-        elif name not in _SWITCHES or value:
+        elif name not in SWITCHES or value:
             raise ValueError(
                 f"fused {family} does not implement {name}={value!r}. {suggest(name, options)}"
             )

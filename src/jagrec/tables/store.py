@@ -12,20 +12,29 @@ from torch.utils.hooks import unserializable_hook
 
 from jagrec.kernels import BackendName, bind_backend
 from jagrec.kernels.counters import make_key
-from jagrec.kernels.interface import STATE_SLOTS, Backend, Formula, Route, Table, vector_dtype
+from jagrec.kernels.interface import STATE_SLOTS, Backend, Formula, Route, Rule, Table, vector_dtype
 from jagrec.tables.configs import TORCH_DTYPES, TableConfig, pools_by_mean
 from jagrec.tables.optimizers import OptimizerChoice, formula_of, rule_of
-from jagrec.tables.weights import allocate
+from jagrec.tables.sharded import pieces_of
+from jagrec.tables.weights import Shape, allocate
 
 _stores: "weakref.WeakSet[TableStore]" = weakref.WeakSet()
 _requires_grad = attrgetter("requires_grad")
 
 
-class Binding(NamedTuple):
-    """The tables as they were when the back end took their addresses."""
+class Cells(NamedTuple):
+    """What this process holds of the tables. Unsharded, each table is one cell."""
 
     backend: Backend
     tables: list[Table]
+    table_of: list[int]  # for each cell
+    checker: Backend  # knows the sizes of the whole tables, and so can route a batch
+
+
+class Binding(NamedTuple):
+    """The tables as they were when the back end took their addresses."""
+
+    cells: Cells
     trainable: Tensor  # 1 or 0 for each table
     frozen: frozenset[int]
     trains: bool
@@ -92,7 +101,7 @@ class TableStore:
 
     def bind(self) -> Binding:
         weights, binding = self.weights(), self._binding
-        if binding is None or _marks(weights) != self._weight_marks:
+        if binding is None or self._marks(weights) != self._weight_marks:
             with self._lock, torch.inference_mode(False):
                 binding = self._binding = self._rebind(weights)
         return binding
@@ -101,7 +110,7 @@ class TableStore:
         """One optimizer step for `tables`; by default, for all that are not frozen."""
         with self._lock:
             state, addresses, formulas = self._state_marks
-            if list(map(Tensor.data_ptr, state)) != addresses or self._formulas() != formulas:
+            if self._addresses(state) != addresses or self._formulas() != formulas:
                 self._binding = None
             binding = self.bind()
             rules = [rule_of(*optimizer) for optimizer in self.optimizers]
@@ -110,7 +119,38 @@ class TableStore:
             else:
                 self.steps[tables] += binding.trainable[tables]
             self.updates += 1
-            binding.backend.update(route, gradients, rules, self.steps)
+            self._apply(binding, route, gradients, rules)
+
+    def settings(self) -> dict[str, Any]:
+        """What decides an update beside the gradients and the state."""
+        return {
+            "defer_updates": self.deferred,
+            "the frozen tables": [self.configs[t].name for t in sorted(self.bind().frozen)],
+            "the formulas": [formula.value for formula in self._formulas()],
+            "the options": [rule_of(*optimizer) for optimizer in self.optimizers],
+            "each table's optimizer": self.optimizer_of,
+        }
+
+    # A sharded store overrides the methods from here to _bind_cells.
+
+    def share_overflow(self) -> None:
+        """Called when gradients have been kept."""
+
+    def _apply(self, binding: Binding, route: Route, gradients: Tensor, rules: list[Rule]) -> None:
+        binding.cells.backend.update(route, gradients, rules, self.steps)
+
+    def _addresses(self, tensors: Sequence[Tensor]) -> list[int]:
+        return list(map(Tensor.data_ptr, tensors))
+
+    def _marks(self, weights: list[Tensor]) -> tuple[list[int], list[bool]]:
+        return list(map(Tensor.data_ptr, weights)), list(map(_requires_grad, weights))
+
+    def _allocate(self, tables: Sequence[int], shapes: Sequence[Shape]) -> list[Tensor]:
+        return allocate(shapes, self.weights()[0].device)
+
+    def _bind_cells(self, tables: list[Table]) -> Cells:
+        backend = bind_backend(self._backend_name, tables)
+        return Cells(backend, tables, list(range(len(tables))), checker=backend)
 
     def _formulas(self) -> list[Formula]:
         return [formula_of(*optimizer) for optimizer in self.optimizers]
@@ -120,7 +160,8 @@ class TableStore:
             _check_weight(config, weight, weights[0].device)
             if not weight.is_contiguous():
                 weight.data = weight.data.contiguous()
-        if len({weight.data_ptr() for weight in weights}) < len(weights):
+        addresses = self._addresses(weights)
+        if len(set(addresses)) < len(addresses):
             raise ValueError(
                 "two fused tables share their weights, so rows would be updated twice. To share a "
                 "table among features, list them in its feature_names."
@@ -133,14 +174,14 @@ class TableStore:
             state = tuple(self._state[t][s.name] for s in STATE_SLOTS[formula]) if formula else ()
             mean, key = pools_by_mean(config), make_key("rounding", config.name)
             tables.append(Table(weight.detach(), mean, formula, state, rule, key))
-        backend = bind_backend(self._backend_name, tables)
+        cells = self._bind_cells(tables)
         self._guard(weights)
         all_state = [tensor for table in tables for tensor in table.state]
-        self._state_marks = (all_state, list(map(Tensor.data_ptr, all_state)), formulas)
-        self._weight_marks = _marks(weights)
+        self._state_marks = (all_state, self._addresses(all_state), formulas)
+        self._weight_marks = self._marks(weights)
         trainable = torch.tensor(self._weight_marks[1], dtype=torch.int64, device="cpu")
         frozen = frozenset(t for t, weight in enumerate(weights) if not weight.requires_grad)
-        return Binding(backend, tables, trainable, frozen, trains=len(frozen) < len(tables))
+        return Binding(cells, trainable, frozen, trains=len(frozen) < len(tables))
 
     def _prepare_state(self) -> None:
         formulas, missing, shapes = self._formulas(), [], []
@@ -158,7 +199,7 @@ class TableStore:
                     shape = weight.shape[:1] if slot.per_row else weight.shape
                     shapes.append((tuple(shape), vector_dtype(weight)))
         if missing:
-            fresh = allocate(shapes, weights[missing[0][0]].device)
+            fresh = self._allocate([t for t, _ in missing], shapes)
             for (t, name), tensor in zip(missing, fresh, strict=True):
                 options = self.optimizers[self.optimizer_of[t]].options
                 # Zeros are written too, so that steps take no page faults and no new memory.
@@ -179,10 +220,6 @@ def fused_tables() -> dict[int, tuple[TableStore, int]]:
     return {id(w): (store, t) for store in list(_stores) for t, w in enumerate(store.weights())}
 
 
-def _marks(weights: list[Tensor]) -> tuple[list[int], list[bool]]:
-    return list(map(Tensor.data_ptr, weights)), list(map(_requires_grad, weights))
-
-
 def _check_weight(config: TableConfig, weight: Tensor, device: torch.device) -> None:
     shape = [config.num_embeddings, config.embedding_dim]
     fault = None
@@ -194,7 +231,9 @@ def _check_weight(config: TableConfig, weight: Tensor, device: torch.device) -> 
         fault = f"has weights of dtype {weight.dtype}, which cannot be trained"
     elif weight.device != device:
         fault = f"is on {weight.device}, and others of its collection are on {device}"
-    elif weight.is_contiguous() and weight.untyped_storage().nbytes() < weight.nbytes:
+    elif any(
+        p.is_contiguous() and p.untyped_storage().nbytes() < p.nbytes for p, _ in pieces_of(weight)
+    ):
         fault = "has had its memory freed"
     if fault:
         raise ValueError(f"table '{config.name}' {fault}.")

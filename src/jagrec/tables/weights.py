@@ -9,6 +9,7 @@ from jagrec.kernels import memory
 from jagrec.kernels.counters import make_key
 from jagrec.kernels.initial import fill_uniform
 from jagrec.tables.configs import TORCH_DTYPES, EmbeddingBagConfig, TableConfig
+from jagrec.tables.sharded import pieces_of
 
 Shape = tuple[tuple[int, ...], torch.dtype]
 
@@ -34,7 +35,8 @@ def initialise(config: TableConfig, weight: Tensor, seed: int) -> None:
         return
     if config.init_fn is None:
         low, high = config.get_weight_init_min(), config.get_weight_init_max()
-        fill_uniform(weight, make_key(seed, config.name), low, high)
+        for piece, origin in pieces_of(weight):
+            fill_uniform(piece, make_key(seed, config.name), origin, low, high)
         return
     with torch.no_grad():
         returned = config.init_fn(weight)

@@ -45,6 +45,9 @@ class TrainConfig:
     seed: int = _setting(0, "integer", least=0)
     device: str = _setting("cpu", "text")
     checkpoint_every: int = _setting(1000, "integer")
+    nproc: int = _setting(1, "integer")
+    sharding: str = _setting("auto", "text")
+    timeout: float = _setting(600.0, "rate")
 
     def updated(self, settings: Mapping[str, Any], file: Path | None = None) -> "TrainConfig":
         """With these settings checked and put in. They come from `file`, or else from flags."""

@@ -16,8 +16,10 @@ _SECONDS_BETWEEN_LINES = 30  # Where there is no terminal to draw a bar on.
 
 
 class Display:
-    def __init__(self) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    def __init__(self, is_silent: bool) -> None:
+        self._console = Console(
+            stderr=True, markup=False, highlight=False, soft_wrap=True, quiet=is_silent
+        )
         columns = (TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[pace]}"))
         self._bar = Progress(
             *columns, console=self._console, transient=True, disable=not self._console.is_terminal
@@ -34,12 +36,12 @@ class Display:
         return self._console.status(text)
 
     def introduce(self, trainer: Trainer) -> None:
-        data = trainer.dataset
+        data, ranks = trainer.dataset, trainer.ranks.size
         rows = sum(len(vocabulary) for vocabulary in data.encoder.vocabularies.values())
         self.say(
             f"Training on {len(data.train):,} {'generated ' if data.is_generated else ''}rows, "
             f"validating on {len(data.valid):,}. The tables have {rows:,} rows; batches have "
-            f"{trainer.batch_size:,}."
+            f"{trainer.batch_size:,}{f', over {ranks} ranks' * (ranks > 1)}."
         )
         if data.valid.labels.min() == data.valid.labels.max():
             self.say("warning: all validation rows have one label, so AUC and NE are undefined.")
@@ -93,6 +95,7 @@ def summarise(metrics: Mapping[str, Any]) -> dict[str, str]:
         "Stopped": f"at epoch {metrics['epochs']:.2f}: {metrics['stop_reason']}",
         "Samples a second": figure(metrics["samples_per_second"], ",.0f"),
         "Kernels": metrics["kernel_backend"],
+        "Ranks": str(metrics["ranks"]),
     }
     if metrics["best_reachable_auc"] is not None:
         rows["AUC"] += (

@@ -48,6 +48,8 @@ def render_report(
     }
     figures = "".join(f"<div><h3>{title}</h3>{_svg(axes)}</div>" for title, axes in charts.items())
     title = "jagrec run" + (" on generated data" if trainer.dataset.is_generated else "")
+    ranks = trainer.ranks.size
+    holders = f"{ranks} ranks share the tables" if ranks > 1 else "One process holds every table"
     return f"""<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -64,7 +66,7 @@ def render_report(
 <h2>Training</h2>
 <div class="charts">{figures}</div>
 <h2>Tables and plan</h2>
-<p>One process on {html.escape(trainer.config.device)} holds every table. Values seen fewer than
+<p>{holders} on {html.escape(trainer.config.device)}. Values seen fewer than
 {trainer.config.min_count} times in training, or never, share a table's row for unknown values.</p>
 {_tables(trainer)}
 <h2>Settings</h2>
@@ -76,7 +78,7 @@ def render_report(
 
 
 def _tables(trainer: Trainer) -> str:
-    data, plan = trainer.dataset, trainer.tables._engine.plan
+    data, (plan,) = trainer.dataset, trainer.plan.plan.values()
     rows = []
     for i, (name, vocabulary) in enumerate(data.encoder.vocabularies.items()):
         weight = trainer.tables.get_parameter(f"embedding_bags.{name}.weight")

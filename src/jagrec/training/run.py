@@ -5,21 +5,22 @@ import shlex
 import signal
 import threading
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from jagrec import files
+from jagrec.distributed import checkpoint_folders
+from jagrec.engine.ranks import Ranks
 from jagrec.errors import InputError
-from jagrec.training.config import TrainConfig, read_settings
+from jagrec.training import job
+from jagrec.training.config import TrainConfig
 from jagrec.training.dataset import load_dataset
 from jagrec.training.display import Display
 from jagrec.training.report import render_report
 from jagrec.training.run_folder import RunFolder
-from jagrec.training.trainer import Trainer, usable_device
-
-# These may differ on resuming. The data may have moved, since its content is compared.
-_MAY_CHANGE = ("epochs", "patience", "checkpoint_every", "device", "data", "valid")
+from jagrec.training.settling import MAY_CHANGE, settle_config
+from jagrec.training.trainer import Trainer
 
 
 class Interrupted(Exception):
@@ -31,80 +32,76 @@ class Interrupted(Exception):
 def train(
     out: Path, config_file: Path | None, flags: Mapping[str, Any], resume: bool, overwrite: bool
 ) -> dict[str, Any]:
-    """Train and evaluate. Returns what metrics.json holds."""
-    folder, display = RunFolder(out), Display()
-    folder.check_usable(resume, overwrite)
-    config = _settle_config(folder, config_file, flags, resume)
-    usable_device(config.device)
-    with display.waiting("Reading the data" if config.data else "Generating a click log"):
-        dataset = load_dataset(config)
-    try:
-        trainer = Trainer(config.resolved(len(dataset.train)), dataset)
-    except RuntimeError as error:
-        if "allocate" not in str(error) and "overflow" not in str(error):
-            raise
-        raise InputError("the model does not fit in memory. Choose smaller layers.") from None
+    """Train and evaluate, as one rank of a job or alone. Returns what metrics.json holds."""
+    folder = RunFolder(out)
+    config = settle_config(folder, config_file, flags, resume)
+    with job.joined(config, flags) as ranks, contextlib.ExitStack() as claim:
+        launchers, is_restart = job.launchers(ranks)
+        if ranks.gather(is_restart and folder.was_started_by(launchers))[0]:
+            resume, overwrite = True, False
+            config = settle_config(folder, config_file, flags, resume)
+        with ranks.together("checking the RUN folder"):
+            if ranks.rank == 0:
+                folder.check_usable(resume, overwrite)
+        display = Display(is_silent=ranks.rank > 0)
+        trainer = _build(replace(config, nproc=job.local_size()), ranks, display)
 
-    with folder.claimed(resume, overwrite):
+        with ranks.together("claiming the RUN folder"):
+            if ranks.rank == 0:
+                claim.enter_context(folder.claimed(resume, overwrite, launchers))
         display.introduce(trainer)
         if resume:
             display.say(_restore(trainer, folder))
-        files.write_text(folder.config, trainer.config.to_yaml())
+        with ranks.together("writing the settings"):
+            if ranks.rank == 0:
+                files.write_text(folder.config, trainer.config.to_yaml())
         with _noting_signals() as signals:
             _fit(trainer, folder, display, signals)
             return _finish(trainer, folder)
 
 
-def _settle_config(
-    folder: RunFolder, config_file: Path | None, flags: Mapping[str, Any], resume: bool
-) -> TrainConfig:
-    continues = resume and folder.holds_a_run()
-    config = stored = TrainConfig()
-    if continues:
-        config = stored = stored.updated(read_settings(folder.config), folder.config)
-    if config_file is not None:
-        config = config.updated(read_settings(config_file), config_file)
-    config = config.updated(flags)
-    if config.valid and (idle := {"valid_fraction", "split"} & set(flags)):
-        flag = "--" + min(idle).replace("_", "-")
-        raise InputError(f"--valid names the validation rows, so {flag} has nothing to split.")
-    if config.valid and not config.data:
-        raise InputError("there are files to validate on, but none to train on. Name DATA too.")
-    if both := set(config.valid) & set(config.data):
-        raise InputError(f"{min(both)} cannot serve for both training and validation.")
-    for name, value in asdict(config).items():
-        before = getattr(stored, name)
-        if continues and name not in _MAY_CHANGE and value not in (before, None):
-            raise InputError(
-                f"{folder.path} was started with {name} {before}, and cannot be resumed with "
-                f"{value}. Leave that setting out, or start a new run."
-            )
-    return config
+def _build(config: TrainConfig, ranks: Ranks, display: Display) -> Trainer:
+    waiting = display.waiting("Reading the data" if config.data else "Generating a click log")
+    with ranks.together("reading the data"), waiting:
+        dataset = load_dataset(config)
+    config = config.resolved(len(dataset.train))
+    may_differ = ("data", "valid", "device", "nproc", "sharding")
+    shared = {name: value for name, value in asdict(config).items() if name not in may_differ}
+    ranks.agree({**shared, "the content of the data": dataset.fingerprint})
+    try:
+        return Trainer(config, dataset, ranks)
+    except RuntimeError as error:
+        if "allocate" not in str(error) and "overflow" not in str(error):
+            raise
+        raise InputError("the model does not fit in memory. Choose smaller layers.") from None
 
 
 def _restore(trainer: Trainer, folder: RunFolder) -> str:
-    steps = folder.steps()
+    steps, has_model = trainer.ranks.gather((folder.steps(), folder.model.exists()))[0]
     if not steps:
-        if folder.model.exists():
+        if has_model:
             raise InputError(f"{folder.path} has a model, but no checkpoint to resume from.")
         source = (
             "generated data, since no DATA was given" if trainer.dataset.is_generated else "DATA"
         )
         return f"warning: {folder.path} has no checkpoint, so training starts afresh on {source}."
-    facts, tensors = folder.load_checkpoint(steps[-1])
-    if facts["data_fingerprint"] != trainer.dataset.fingerprint:
+    with folder.reading(steps[-1]) as newest, trainer.ranks.together("resuming"):
+        facts = checkpoint_folders.read_facts(newest)
+    if facts.get("data_fingerprint") != trainer.dataset.fingerprint:
         raise InputError(
             f"the data is not what {folder.path} was trained on, so it cannot be resumed. Give "
             "the same rows, or start a new run."
         )
     for name, before in facts["settings"].items():
-        if name not in _MAY_CHANGE and getattr(trainer.config, name) != before:
+        if name not in MAY_CHANGE and getattr(trainer.config, name) != before:
             raise InputError(f"{folder.config} was edited: its checkpoints have {name} {before}.")
     if steps[-1] > trainer.last_step:
         raise InputError(f"{folder.path} is already past --epochs {trainer.config.epochs}.")
     if facts["best_step"] not in (None, steps[-1]):
-        folder.load_checkpoint(facts["best_step"])  # The end of the run may need it.
-    trainer.load_state(facts, tensors)
+        with folder.reading(facts["best_step"]) as best:
+            trainer.load(best, dry_run=True)  # The end of the run may need it.
+    with folder.reading(steps[-1]) as newest:
+        trainer.progress = trainer.load(newest)
     if reason := trainer.stop_reason():
         return f"Nothing is left to train: {reason}. To go on, raise --epochs with --patience 0."
     return f"Resuming after step {steps[-1]:,}."
@@ -121,7 +118,7 @@ def _fit(trainer: Trainer, folder: RunFolder, display: Display, signals: list[in
                 improved = record is trainer.progress.best()
                 display.validated(trainer, record, improved)
             # Read once: a signal that comes during the save is for the next step.
-            stop_signal = signals[0] if signals else None
+            stop_signal = int(trainer.ranks.meet("the end of a step", signals[:1] or [0]).max())
             is_due = step % trainer.config.checkpoint_every == 0
             if improved or is_due or stop_signal or trainer.stop_reason():
                 _save(trainer, folder)
@@ -134,19 +131,24 @@ def _fit(trainer: Trainer, folder: RunFolder, display: Display, signals: list[in
 
 
 def _save(trainer: Trainer, folder: RunFolder) -> None:
-    facts, tensors = trainer.state()
-    if not all(tensor.sum().isfinite() for tensor in tensors.values()):
-        raise trainer.divergence("a weight or its optimizer state is not finite")
-    facts |= {"data_fingerprint": trainer.dataset.fingerprint, "settings": asdict(trainer.config)}
     best = trainer.progress.best()
-    folder.save_checkpoint(trainer.progress.step, best["step"] if best else None, facts, tensors)
+    facts = {
+        "data_fingerprint": trainer.dataset.fingerprint,
+        "settings": asdict(trainer.config),
+        "best_step": best["step"] if best else None,
+    }
+    trainer.save(folder.checkpoint(trainer.progress.step), facts)
+    with trainer.ranks.together("deleting old checkpoints"):
+        if trainer.ranks.rank == 0:
+            folder.prune(lambda path: checkpoint_folders.FORMAT.load_facts(path)["best_step"])
 
 
 def _finish(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
-    progress, dataset = trainer.progress, trainer.dataset
+    progress, dataset, ranks = trainer.progress, trainer.dataset, trainer.ranks
     best = progress.best()
     assert best is not None, "every epoch ends with a validation"
-    trainer.load_weights(folder.load_checkpoint(best["step"])[1])
+    with folder.reading(best["step"]) as path:
+        trainer.load(path)
     measured = trainer.measure()
     seconds = sum(record["seconds"] for record in progress.history)
     timed_samples = sum(record["timed_samples"] for record in progress.history)
@@ -163,13 +165,17 @@ def _finish(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
         "stop_reason": trainer.stop_reason(),
         "samples_per_second": timed_samples / seconds if seconds else None,
         "kernel_backend": trainer.tables.kernel_backend(),
+        "ranks": ranks.size,
         "history": progress.history,
     }
     trainer.model.save(folder.model)
-    files.write_text(folder.report, render_report(trainer, metrics, measured.calibration_curve()))
-    # Last, so that a folder with metrics.json is a finished run.
-    files.write_text(folder.metrics, files.to_json(metrics) + "\n")
-    folder.drop_replaced()
+    with ranks.together("writing the report"):
+        if ranks.rank == 0:
+            report = render_report(trainer, metrics, measured.calibration_curve())
+            files.write_text(folder.report, report)
+            # Last, so that a folder with metrics.json is a finished run.
+            files.write_text(folder.metrics, files.to_json(metrics) + "\n")
+            folder.drop_replaced()
     return metrics
 
 

@@ -1,19 +1,14 @@
 """The RUN folder: who may write to it, and its checkpoints."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
 from jagrec import files
 from jagrec.errors import InputError
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-_CHECKPOINT = files.BundleFormat("checkpoint", version=1)
 _KEPT_CHECKPOINTS = 2
 
 
@@ -34,6 +29,11 @@ class RunFolder:
 
     def holds_a_run(self) -> bool:
         return self._marker.exists() and self.config.exists()
+
+    def was_started_by(self, launchers: Collection[str]) -> bool:
+        return self._marker.exists() and any(
+            n in launchers for n in self._marker.read_text().split()
+        )
 
     def check_usable(self, resume: bool, overwrite: bool) -> None:
         if resume and overwrite:
@@ -65,7 +65,7 @@ class RunFolder:
             )
 
     @contextlib.contextmanager
-    def claimed(self, resume: bool, overwrite: bool) -> Iterator[None]:
+    def claimed(self, resume: bool, overwrite: bool, launchers: Collection[str]) -> Iterator[None]:
         """Hold the folder against other processes, and clear the way for this run."""
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self._lock)
@@ -79,7 +79,7 @@ class RunFolder:
             files.sweep(self.checkpoints)
             if overwrite and self.holds_a_run():
                 self._set_aside()
-            self._marker.touch()
+            self._marker.write_text("".join(f"{name}\n" for name in sorted(launchers)))
             yield
         finally:
             lock.release()
@@ -89,25 +89,21 @@ class RunFolder:
         numbers = (path.name.removeprefix("step-") for path in self.checkpoints.glob("step-*"))
         return sorted(int(number) for number in numbers if number.isdecimal())
 
-    def save_checkpoint(
-        self,
-        step: int,
-        best_step: int | None,
-        facts: Mapping[str, Any],
-        tensors: Mapping[str, "Tensor"],
-    ) -> None:
-        """Keeps the newest checkpoints, and those that they name as the best so far."""
-        if step in self.steps():
-            return
-        _CHECKPOINT.save(self._checkpoint(step), {**facts, "best_step": best_step}, tensors)
-        newest = self.steps()[-_KEPT_CHECKPOINTS:]
-        best = [_CHECKPOINT.load_facts(self._checkpoint(kept))["best_step"] for kept in newest]
-        for old in set(self.steps()) - {*newest, *best}:
-            files.discard(self._checkpoint(old))
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:09d}"
 
-    def load_checkpoint(self, step: int) -> tuple[dict[str, Any], dict[str, "Tensor"]]:
+    def prune(self, best_step_in: Callable[[Path], int | None]) -> None:
+        """Keep the newest checkpoints, and those that they name as the best so far."""
+        newest = self.steps()[-_KEPT_CHECKPOINTS:]
+        best = [best_step_in(self.checkpoint(kept)) for kept in newest]
+        for old in set(self.steps()) - {*newest, *best}:
+            files.discard(self.checkpoint(old))
+
+    @contextlib.contextmanager
+    def reading(self, step: int) -> Iterator[Path]:
+        """Yields a checkpoint's path, and adds a remedy to any complaint about it."""
         try:
-            return _CHECKPOINT.load(self._checkpoint(step))
+            yield self.checkpoint(step)
         except InputError as error:
             remedy = "Restore it from a copy, or start again with --overwrite."
             if step == max(self.steps(), default=0) and len(self.steps()) > 1:
@@ -117,9 +113,6 @@ class RunFolder:
     def drop_replaced(self) -> None:
         if self._replaced_marker.exists():
             files.discard(self.replaced)
-
-    def _checkpoint(self, step: int) -> Path:
-        return self.checkpoints / f"step-{step:09d}"
 
     def _set_aside(self) -> None:
         """The run that is overwritten stays in replaced/ until the new one has finished."""

@@ -1,25 +1,34 @@
 """A model in training: everything that a checkpoint has to hold, and one step of it."""
 
+import itertools
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
+from jagrec.data.batch import Batch
+from jagrec.distributed import checkpoints
+from jagrec.distributed.model_parallel import DistributedModelParallel
+from jagrec.distributed.pipelines import TrainPipelineSparseDist
+from jagrec.engine.ranks import Ranks
 from jagrec.errors import InputError
-from jagrec.inference.click_model import Architecture, ClickModel, join_parts, take_part
+from jagrec.inference.click_model import Architecture, ClickModel
 from jagrec.metrics import BinaryMetrics
-from jagrec.models.dlrm import DLRM, DLRMTrain
 from jagrec.modules.fused import FusedEmbeddingBagCollection
 from jagrec.optim.in_backward import in_backward_optimizer_filter
-from jagrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from jagrec.optim.row_optimizers import RowWiseAdagrad
+from jagrec.tables.sharded import pieces_of
 from jagrec.training.config import TrainConfig
 from jagrec.training.dataset import Dataset
+from jagrec.training.job import device_for
+from jagrec.training.planning import plan_for
 
 _VALIDATIONS_PER_EPOCH = 4
 _FEWEST_STEPS_BETWEEN_VALIDATIONS = 10
@@ -43,42 +52,44 @@ class Progress:
 class Trainer:
     """Each step depends only on the settings, the data and the state, so a resumed run is exact.
 
+    Every method is collective.
+
     `model` is what gets validated and saved. It shares the tables of the network in training, and
     its MLPs are a running average of that network's, which takes out the noise of the last steps.
     """
 
-    def __init__(self, config: TrainConfig, dataset: Dataset) -> None:
+    def __init__(self, config: TrainConfig, dataset: Dataset, ranks: Ranks) -> None:
         assert config.batch_size is not None, "the config must be resolved"
-        self.config, self.dataset, self.progress = config, dataset, Progress()
+        self.config, self.dataset, self.ranks, self.progress = config, dataset, ranks, Progress()
         self.batch_size = config.batch_size
         self.steps_per_epoch = math.ceil(len(dataset.train) / self.batch_size)
         self.last_step = config.epochs * self.steps_per_epoch
-        self._device = usable_device(config.device)
-        self._order = (-1, torch.empty(0))
-        self._is_warm = False
+        self._batches: Iterator[Batch] | None = None
 
         torch.manual_seed(config.seed)
+        device, encoder = device_for(config.device), dataset.encoder
         shape = Architecture(
             config.model, config.embedding_dim, config.bottom_layers, config.top_layers
         )
-        self.tables = FusedEmbeddingBagCollection(
-            shape.tables(dataset.encoder),
-            RowWiseAdagrad,
-            {"lr": config.table_lr},
-            False,
-            self._device,
+        declared = FusedEmbeddingBagCollection(
+            shape.tables(encoder), RowWiseAdagrad, {"lr": config.table_lr}, device="meta"
         )
-        self._training = DLRMTrain(shape.network(self.tables, dataset.encoder))
-        averaged = shape.network(self.tables, dataset.encoder)
-        averaged.load_state_dict(_dense(self._training.model), strict=False)
-        self.model = ClickModel(shape, dataset.encoder, averaged, dataset.is_generated)
-        self._dense = _dense(self._training.model)
-        self._averages = _dense(averaged)
-        mlps = KeyedOptimizerWrapper(
-            self._dense, lambda parameters: torch.optim.Adam(parameters, config.lr, fused=True)
+        network = shape.network(declared, encoder, device)
+        self.plan = plan_for(config, network, ranks, device)
+        self._network = DistributedModelParallel(
+            network, device=device, plan=self.plan, timeout=config.timeout
         )
-        self._optimizer = CombinedOptimizer([mlps, self.tables.fused_optimizer()])
-        self._optimizer.save_param_groups(False)  # They are in the settings.
+        self.tables: Any = network.sparse_arch.embedding_bag_collection
+        averaged = shape.network(self.tables, encoder, device)
+        self._dense, self._averages = _dense(network), _dense(averaged)
+        averaged.load_state_dict(self._dense, strict=False)
+        self.model = ClickModel(shape, encoder, averaged, dataset.is_generated)
+        layers = {name: part for name, part in averaged.named_children() if name != "sparse_arch"}
+        self._saved = nn.ModuleDict({"network": self._network, "averaged": nn.ModuleDict(layers)})
+        self._optimizer = torch.optim.Adam(self._dense.values(), config.lr, fused=True)
+        self._pipeline = TrainPipelineSparseDist(
+            self._network, self._optimizer, device, custom_model_fwd=self._forward
+        )
 
     def stop_reason(self) -> str | None:
         history, best = self.progress.history, self.progress.best()
@@ -88,14 +99,9 @@ class Trainer:
 
     def train_step(self) -> None:
         started, progress = time.perf_counter(), self.progress
-        batch = self.dataset.train.batch(self._next_rows()).to(self._device)
-        loss, _ = self._training(batch)
-        loss_value = loss.item()
-        if not math.isfinite(loss_value):
-            raise self.divergence(f"the loss is {loss_value}")
-        self._optimizer.zero_grad()
-        loss.backward()
-        self._optimizer.step()
+        is_warm = self._batches is not None  # A process's first step loads or compiles the kernels.
+        self._batches = self._batches or self._my_batches(progress.step)
+        loss_sum, samples = self._pipeline.progress(self._batches)
         progress.step += 1
         # Early on the window is shorter, so that the initial weights fade out quickly.
         share = 1 / min(1 + progress.step / 10, _AVERAGED_STEPS)
@@ -103,12 +109,11 @@ class Trainer:
             for name, average in self._averages.items():
                 average.lerp_(self._dense[name], share)
 
-        progress.loss_sum += loss_value * len(batch.labels)
-        progress.samples += len(batch.labels)
-        if self._is_warm:  # A process's first step loads or compiles the kernels.
-            progress.timed_samples += len(batch.labels)
+        progress.loss_sum += loss_sum
+        progress.samples += samples
+        if is_warm:
+            progress.timed_samples += samples
             progress.seconds += time.perf_counter() - started
-        self._is_warm = True
 
     def validation_is_due(self) -> bool:
         """At even intervals, one of which ends each epoch."""
@@ -136,28 +141,19 @@ class Trainer:
         self.progress = Progress(progress.step, [*progress.history, record])
         return record
 
-    def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        saved = self._optimizer.state_dict()["state"]
-        parts = {
-            "weights": self._training.model.state_dict(),
-            "averages": self._averages,
-            # Copied, since the tables' step counts are views of one tensor.
-            "optimizer": join_parts(
-                {name: {**state, "step": state["step"].clone()} for name, state in saved.items()}
-            ),
-        }
-        return {"progress": asdict(self.progress)}, join_parts(parts)
+    def save(self, folder: Path, facts: Mapping[str, Any]) -> None:
+        optimizers = (self._optimizer, self._network.fused_optimizer)
+        state = [t for o in optimizers for slots in o.state.values() for t in slots.values()]
+        held = [piece for t in (*self._saved.parameters(), *state) for piece, _ in pieces_of(t)]
+        if not self.ranks.meet("saving", [all(piece.sum().isfinite() for piece in held)]).all():
+            raise self.divergence("a weight or its optimizer state is not finite")
+        facts = {**facts, "progress": asdict(self.progress)}
+        checkpoints.save(folder, self._saved, self._optimizer, facts)
 
-    def load_state(self, facts: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        self.load_weights(tensors)
-        flat = take_part(tensors, "optimizer")
-        names = {key.rpartition("/")[0] for key in flat}
-        self._optimizer.load_state_dict({"state": {name: take_part(flat, name) for name in names}})
-        self.progress = Progress(**facts["progress"])
-
-    def load_weights(self, tensors: Mapping[str, Tensor]) -> None:
-        self._training.model.load_state_dict(take_part(tensors, "weights"))
-        self.model.network.load_state_dict(take_part(tensors, "averages"), strict=False)
+    def load(self, folder: Path, dry_run: bool = False) -> Progress:
+        return Progress(
+            **checkpoints.load(folder, self._saved, self._optimizer, dry_run)["progress"]
+        )
 
     def divergence(self, symptom: str) -> InputError:
         return InputError(
@@ -166,23 +162,27 @@ class Trainer:
             f"table_lr {self.config.table_lr}; --lr sets both."
         )
 
-    def _next_rows(self) -> Tensor:
-        epoch, position = divmod(self.progress.step, self.steps_per_epoch)
-        if self._order[0] != epoch:
+    def _forward(self, batch: Batch) -> tuple[Tensor, tuple[float, int]]:
+        """Gradients are averaged over ranks, so this loss makes every sample count the same."""
+        logits = self._network(batch.dense_features, batch.sparse_features).squeeze(-1)
+        labels = batch.labels.to(logits.dtype)
+        loss = functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+        loss_sum, samples = self.ranks.floats("a step", [loss.item(), len(labels)]).sum(0).tolist()
+        if not math.isfinite(loss_sum):
+            raise self.divergence(f"the loss is {loss_sum}")
+        return loss * (self.ranks.size / samples), (loss_sum, int(samples))
+
+    def _my_batches(self, first_step: int) -> Iterator[Batch]:
+        """This rank's share of each global batch, which does not depend on the number of ranks."""
+        first_epoch, skipped = divmod(first_step, self.steps_per_epoch)
+        for epoch in itertools.count(first_epoch):
             random = np.random.default_rng([self.config.seed, epoch + 1])
-            self._order = (epoch, torch.from_numpy(random.permutation(len(self.dataset.train))))
-        return self._order[1][position * self.batch_size : (position + 1) * self.batch_size]
+            order = torch.from_numpy(random.permutation(len(self.dataset.train)))
+            for start in range(skipped * self.batch_size, len(order), self.batch_size):
+                shares = order[start : start + self.batch_size].tensor_split(self.ranks.size)
+                yield self.dataset.train.batch(shares[self.ranks.rank])
+            skipped = 0
 
 
-def usable_device(name: str) -> torch.device:
-    try:
-        device = torch.device(name)
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).splitlines()[0].split(". ")[0]
-        raise InputError(f"--device {name} cannot be used: {cause}. Try --device cpu.") from None
-    return device
-
-
-def _dense(network: DLRM) -> dict[str, Tensor]:
+def _dense(network: nn.Module) -> dict[str, Tensor]:
     return dict(in_backward_optimizer_filter(network.named_parameters()))

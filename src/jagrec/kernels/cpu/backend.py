@@ -32,13 +32,14 @@ _TASKS_PER_WORKER = 4  # So that one that is done can help the others.
 
 class NumbaBackend:
     name = "numba"
+    dtype = torch.float32
 
     def __init__(self, tables: Sequence[Table], recycler: Recycler | None = None) -> None:
         self._tables = tables  # Also keeps alive the memory that the records point to.
         records = [_record(table) for table in tables]
         self._records = torch.tensor(records, dtype=torch.int64, device=_CPU)
-        self._pool_cost = sum(record.pool_cost for record in records) // len(records)
-        self._update_cost = sum(record.update_cost for record in records) // len(records)
+        self._pool_cost = sum(record.pool_cost for record in records) // (len(records) or 1)
+        self._update_cost = sum(record.update_cost for record in records) // (len(records) or 1)
         self._compiled: set[str] = set()
         self._recycler = recycler or Recycler()
         self._rules: tuple[Sequence[Rule], Tensor] = ((), _NOTHING)
@@ -59,9 +60,12 @@ class NumbaBackend:
             return ReferenceBackend(self._tables).route(features, layout, weighted, skip)
         return route, ()
 
-    def look_up(self, route: Route) -> Tensor:
+    def empty(self, shape: tuple[int, ...]) -> Tensor:
+        return self._recycler.empty(shape, np.float32)
+
+    def look_up(self, route: Route, output: Tensor | None = None) -> Tensor:
         self._compile("pool_kernel", lookup.pool_kernel)
-        output = self._recycler.empty(route.shape, np.float32)
+        output = self.empty(route.shape) if output is None else output
         self._run_bags(route, _or_nothing(route.weights), output, backward=False)
         return output
 
@@ -143,7 +147,7 @@ class NumbaBackend:
         )
 
     def _compile(self, field: str, kernel_for: Callable[[int, str], int]) -> None:
-        if field not in self._compiled:
+        if field not in self._compiled and self._tables:
             self._set(field, [kernel_for(*_row_format(table)) for table in self._tables])
             self._compiled.add(field)
 
@@ -186,7 +190,7 @@ def _update_kernels(table: Table, without_decay: bool) -> tuple[int, int, int, b
         return 0, 0, 0, False
     dim, dtype = _row_format(table)
     linear = table.formula is Formula.SGD and without_decay and dtype == "float32"
-    by_row = update.update_kernel(dim, dtype, table.formula)
+    by_row = update.update_kernel(dim, dtype, table.formula, table.is_given_statistics)
     return update.scatter_kernel(dim), by_row, summing.table_kernel(), linear
 
 
@@ -202,6 +206,10 @@ def _record(table: Table) -> TableRecord:
         state2=state2,
         rows=rows,
         dim=dim,
+        pitch=table.weight.stride(0),
+        first_row=table.first_row,
+        first_column=table.first_column,
+        is_given_statistics=table.is_given_statistics,
         mean=table.mean,
         linear=0,
         rule=table.rule,

@@ -35,6 +35,14 @@ class Factors(NamedTuple):
     nesterov: Any
 
 
+class Given(NamedTuple):
+    """Statistics of the whole row, for a cell that has only some of its columns."""
+
+    exists: bool  # a constant, so the other branch is compiled away
+    first: Any
+    second: Any
+
+
 @inlined
 def factors_at(rule: Record, step: int, is_adam: bool) -> Factors:
     lr = rule.lr / (1 + (step - 1) * rule.lr_decay)
@@ -60,12 +68,19 @@ def factors_at(rule: Record, step: int, is_adam: bool) -> Factors:
     )
 
 
-def _sgd(formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors) -> Any:
+@inlined
+def _mean_square(g: Vector, dim: int, given: Given) -> Any:
+    return given.first if given.exists else total(g * g) / np.float32(dim)
+
+
+def _sgd(
+    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors, given: Given
+) -> Any:
     return w - f.lr * g
 
 
 def _momentum(
-    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors
+    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors, given: Given
 ) -> Any:
     velocity = f.beta1 * load(state[0], row * dim, dim) + f.gain1 * g
     store(state[0], row * dim, velocity)
@@ -73,7 +88,7 @@ def _momentum(
 
 
 def _adagrad(
-    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors
+    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors, given: Given
 ) -> Any:
     squares = load(state[0], row * dim, dim) + g * g
     store(state[0], row * dim, squares)
@@ -81,9 +96,9 @@ def _adagrad(
 
 
 def _rowwise_adagrad(
-    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors
+    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors, given: Given
 ) -> Any:
-    squares = state[0][row] + total(g * g) / np.float32(dim)
+    squares = state[0][row] + _mean_square(g, dim, given)
     state[0][row] = squares
     return f.keep * w - f.lr / (math.sqrt(squares) + f.eps) * g
 
@@ -100,14 +115,16 @@ def _adam_direction(first: Vector, second: Vector, f: Factors) -> Vector:
     return f.unbias1 * first / (f.unbias2 * sqrt(second) + f.eps)
 
 
-def _adam(formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors) -> Any:
+def _adam(
+    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors, given: Given
+) -> Any:
     first = _average(state[0], row, dim, f.beta1, f.gain1 * g)
     second = _average(state[1], row, dim, f.beta2, f.gain2 * g * g)
     return f.keep * w - f.lr * _adam_direction(first, second, f)
 
 
 def _amsgrad(
-    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors
+    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors, given: Given
 ) -> Any:
     first = _average(state[0], row, dim, f.beta1, f.gain1 * g)
     second = _average(state[1], row, dim, f.beta2, f.gain2 * g * g)
@@ -117,19 +134,22 @@ def _amsgrad(
 
 
 def _partial_rowwise_adam(
-    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors
+    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors, given: Given
 ) -> Any:
     first = _average(state[0], row, dim, f.beta1, f.gain1 * g)
-    second = f.beta2 * state[1][row] + f.gain2 * total(g * g) / np.float32(dim)
+    second = f.beta2 * state[1][row] + f.gain2 * _mean_square(g, dim, given)
     state[1][row] = second
     return f.keep * w - f.lr * f.unbias1 / (f.unbias2 * math.sqrt(second) + f.eps) * first
 
 
-def _lamb(formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors) -> Any:
+def _lamb(
+    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors, given: Given
+) -> Any:
     first = _average(state[0], row, dim, f.beta1, f.gain1 * g)
     second = _average(state[1], row, dim, f.beta2, f.gain2 * g * g)
     direction = _adam_direction(first, second, f) + f.decay * w
-    size, pace = math.sqrt(total(w * w)), math.sqrt(total(direction * direction))
+    size = math.sqrt(given.first if given.exists else total(w * w))
+    pace = math.sqrt(given.second if given.exists else total(direction * direction))
     return w - (f.lr * size / pace if size > 0 and pace > 0 else f.lr) * direction
 
 
@@ -146,7 +166,7 @@ _FORMULAS = {
 
 
 def apply_formula(
-    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors
+    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors, given: Given
 ) -> Any:
     """In a kernel, the function for the constant `formula` takes the place of this call."""
     raise TypeError("only a kernel can call apply_formula.")

@@ -29,17 +29,18 @@ def pool_kernel(dim: int, dtype: str) -> int:
     def pool(
         table: Record, rows: Span, offsets: Span, weights: Span, out: Span, start: int, stride: int
     ) -> bool:
-        values = span_at(table.weight, table.rows * dim, dtype)
+        pitch = table.pitch
+        values = span_at(table.weight, (table.rows - 1) * pitch + dim, dtype)
         mean, last = table.mean, offsets[len(offsets) - 1] - 1
         end = offsets[0]
         for i in range(end, min(end + ahead, last)):
-            prefetch(values, rows[i] * dim, dim)
+            prefetch(values, rows[i] * pitch, dim)
         for bag in range(len(offsets) - 1):
             begin, end = end, offsets[bag + 1]
             pooled = zeros(dim)
             for i in range(begin, end):
-                prefetch(values, rows[min(i + ahead, last)] * dim, dim)
-                row = load(values, rows[i] * dim, dim)
+                prefetch(values, rows[min(i + ahead, last)] * pitch, dim)
+                row = load(values, rows[i] * pitch, dim)
                 if len(weights):
                     row *= weights[i]
                 pooled += row
@@ -58,15 +59,16 @@ def dot_kernel(dim: int, dtype: str) -> int:
     def dot(
         table: Record, rows: Span, offsets: Span, out: Span, grads: Span, start: int, stride: int
     ) -> bool:
-        values = span_at(table.weight, table.rows * dim, dtype)
+        pitch = table.pitch
+        values = span_at(table.weight, (table.rows - 1) * pitch + dim, dtype)
         last = offsets[len(offsets) - 1] - 1
         for bag in range(len(offsets) - 1):
             begin, end = offsets[bag], offsets[bag + 1]
             gradient = load(grads, start + bag * stride, dim)
             divisor = np.float32(end - begin if table.mean else 1)
             for i in range(begin, end):
-                prefetch(values, rows[min(i + ahead, last)] * dim, dim)
-                out[i] = total(load(values, rows[i] * dim, dim) * gradient) / divisor
+                prefetch(values, rows[min(i + ahead, last)] * pitch, dim)
+                out[i] = total(load(values, rows[i] * pitch, dim) * gradient) / divisor
         return True
 
     return compile_kernel(dot, _BAG_PARAMETERS)

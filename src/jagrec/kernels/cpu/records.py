@@ -14,6 +14,10 @@ class TableRecord(NamedTuple):
     state2: int
     rows: int
     dim: int
+    pitch: int  # from one row to the next, in values
+    first_row: int
+    first_column: int
+    is_given_statistics: int
     mean: int
     linear: int  # whether gradients may be added to the weights one by one
     rule: int

@@ -4,8 +4,9 @@ import functools
 
 import numpy as np
 
+from jagrec.kernels.counters import GOLDEN_32
 from jagrec.kernels.cpu.compiler import compile_kernel
-from jagrec.kernels.cpu.formulas import apply_formula, factors_at
+from jagrec.kernels.cpu.formulas import Given, apply_formula, factors_at
 from jagrec.kernels.cpu.lookup import ids_ahead
 from jagrec.kernels.cpu.noise import next_key
 from jagrec.kernels.cpu.spans import Record, Span, span_at
@@ -54,7 +55,7 @@ def scatter_kernel(dim: int) -> int:
 
 
 @functools.cache
-def update_kernel(dim: int, dtype: str, formula: Formula) -> int:
+def update_kernel(dim: int, dtype: str, formula: Formula, is_given_statistics: bool) -> int:
     name, ahead = formula.value, ids_ahead(2 * dim)  # Gradients are fetched too.
     widths = [1 if slot.per_row else dim for slot in STATE_SLOTS[formula]]
     is_adam = len(widths) > 1
@@ -71,6 +72,7 @@ def update_kernel(dim: int, dtype: str, formula: Formula) -> int:
             span_at(table.state2, table.rows * width2, "float32"),
         )
         factors, key = factors_at(rule, step, is_adam), next_key(table.key, step)
+        first_row, column_key = table.first_row, table.first_column * GOLDEN_32
         adjusts, fetched = rule.sign < 0 or rule.l2 != 0, -1
         for i in range(-ahead, len(firsts)):
             # A prefetch waits for its page walk, and this loop is too long for the CPU to overlap
@@ -98,8 +100,11 @@ def update_kernel(dim: int, dtype: str, formula: Formula) -> int:
             w = load(values, row * dim, dim)
             if adjusts:
                 g = factors.sign * g + factors.l2 * w
-            w = apply_formula(name, w, g, state, row, dim, factors)
-            store(values, row * dim, w, next_key(key, row))
+            given = Given(False, np.float32(0), np.float32(0))
+            if is_given_statistics:
+                given = Given(True, grads[use.position + dim], grads[use.position + dim + 1])
+            w = apply_formula(name, w, g, state, row, dim, factors, given)
+            store(values, row * dim, w, next_key(key, first_row + row) + column_key)
         return True
 
     return compile_kernel(update, "Table Rule int64 Use[] int32[] float32[]")

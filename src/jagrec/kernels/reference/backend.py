@@ -1,5 +1,6 @@
 """Route, look up and update with ordinary tensor operations."""
 
+import copy
 import itertools
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.ops import offsets_from_lengths
 from jagrec.jagged.validation import checked_features
-from jagrec.kernels.interface import Layout, Lookup, Route, Rule, Table, vector_dtype
+from jagrec.kernels.interface import STATISTICS, Layout, Lookup, Route, Rule, Table, vector_dtype
 from jagrec.kernels.reference.formulas import update_rows
 from jagrec.kernels.reference.noise import round_stochastically
 
@@ -21,10 +22,12 @@ class ReferenceBackend:
         self._tables = tables
         self._device = tables[0].weight.device
         wide = any(table.weight.dtype == torch.float64 for table in tables)
-        self._dtype = torch.float64 if wide else torch.float32
+        self.dtype = torch.float64 if wide else torch.float32
 
     def over(self, tables: Sequence[Table]) -> "ReferenceBackend":
-        return ReferenceBackend(tables)
+        other = copy.copy(self)
+        other._tables = tables
+        return other
 
     def route(
         self, features: KeyedJaggedTensor, layout: Layout, weighted: bool, skip: bool
@@ -34,16 +37,19 @@ class ReferenceBackend:
             layout.lookups,
             torch.cat([feed.values() for feed in bags]),
             offsets_from_lengths(torch.cat([feed.lengths() for feed in bags])),
-            torch.cat([feed.weights() for feed in bags]).to(self._dtype) if weighted else None,
+            torch.cat([feed.weights() for feed in bags]).to(self.dtype) if weighted else None,
             layout.shape,
         )
         return route, skipped
 
-    def look_up(self, route: Route) -> Tensor:
-        output = torch.zeros(route.shape, dtype=self._dtype, device=self._device)
+    def empty(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self._device)
+
+    def look_up(self, route: Route, output: Tensor | None = None) -> Tensor:
+        output = self.empty(route.shape) if output is None else output
         for lookup in _lookups(route):
             ids, bag_of_id, divisors = self._spread(route, lookup)
-            found = self._tables[lookup.table].weight[route.rows[ids]].to(self._dtype)
+            found = self._tables[lookup.table].weight[route.rows[ids]].to(self.dtype)
             if route.weights is not None:
                 found *= route.weights[ids, None]
             sums = found.new_zeros(lookup.bags, found.size(1)).index_add_(0, bag_of_id, found)
@@ -58,17 +64,29 @@ class ReferenceBackend:
         return torch.cat(parts)
 
     def update(self, route: Route, gradients: Tensor, rules: Sequence[Rule], steps: Tensor) -> None:
-        for t, lookups in itertools.groupby(_lookups(route), key=lambda lookup: lookup.table):
+        for t, group in itertools.groupby(_lookups(route), key=lambda lookup: lookup.table):
             table = self._tables[t]
             if table.formula is None:
                 continue
-            rows, summed = self._row_gradients(route, gradients, list(lookups))
+            lookups = list(group)
+            rows, summed = self._row_gradients(route, gradients, lookups)
             step, dtype = int(steps[t]), vector_dtype(table.weight)
             weight = table.weight[rows].to(dtype)
             state = [tensor[rows] for tensor in table.state]
-            update_rows(table.formula, rules[table.rule], step, weight, summed.to(dtype), state)
+            given = None
+            if table.is_given_statistics:
+                (lookup,) = lookups
+                after = gradients.view(-1)[lookup.start + summed.size(1) :]
+                given = after.as_strided((len(rows), STATISTICS), (lookup.stride, 1)).to(dtype)
+            rule = rules[table.rule]
+            update_rows(table.formula, rule, step, weight, summed.to(dtype), state, given)
             table.weight[rows] = round_stochastically(
-                weight, table.weight.dtype, table.key, step, rows
+                weight,
+                table.weight.dtype,
+                table.key,
+                step,
+                table.first_row + rows,
+                table.first_column,
             )
             for tensor, updated in zip(table.state, state, strict=True):
                 tensor[rows] = updated

@@ -5,29 +5,63 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from jagrec.kernels.interface import Formula, Rule
+from jagrec.kernels.interface import Formula, Rule, Table
 
 
 def update_rows(
-    formula: Formula, rule: Rule, step: int, w: Tensor, gradient: Tensor, state: Sequence[Tensor]
+    formula: Formula,
+    rule: Rule,
+    step: int,
+    w: Tensor,
+    gradient: Tensor,
+    state: Sequence[Tensor],
+    given: Tensor | None = None,
 ) -> None:
-    """Update the rows `w` [n, dim] and their state in place. `step` counts from 1."""
-    g = rule.sign * gradient
-    if rule.l2:
-        g.add_(w, alpha=rule.l2)
+    """Update the rows `w` [n, dim] and their state in place. `step` counts from 1.
+
+    If `w` has only some columns, `given` [n, 2] has the statistics of the whole rows.
+    """
     lr = rule.lr / (1 + (step - 1) * rule.lr_decay)
-    direction = _direction(formula, rule, step, g, state)
+    direction = _direction(formula, rule, step, _adjusted(rule, w, gradient), state, given)
     if formula is Formula.LAMB:
         direction.add_(w, alpha=rule.decay)
         size, pace = w.norm(dim=1, keepdim=True), direction.norm(dim=1, keepdim=True)
+        if given is not None:
+            size, pace = given.sqrt().split(1, dim=1)
         direction *= torch.where((size > 0) & (pace > 0), size / pace, 1.0)
     elif rule.decay:
         w.mul_(1 - lr * rule.decay)
     w.sub_(direction, alpha=lr)
 
 
+def sum_squares(
+    cell: Table, rule: Rule, step: int, rows: Tensor, gradient: Tensor, sums: Tensor
+) -> None:
+    """Write a cell's share of its rows' statistics, as sums over its columns, to `sums` [n, 2]."""
+    vectors = [gradient]
+    if cell.formula is Formula.LAMB or rule.l2:
+        w = cell.weight[rows].to(gradient.dtype)
+        vectors = [_adjusted(rule, w, gradient)]
+        if cell.formula is Formula.LAMB:
+            copies = [state[rows] for state in cell.state]
+            direction = _direction(cell.formula, rule, step, vectors[0], copies, None)
+            vectors = [w, direction.add_(w, alpha=rule.decay)]
+    for k, vector in enumerate(vectors):
+        sums[:, k] = torch.linalg.vector_norm(vector, dim=1).square_()
+
+
+def _adjusted(rule: Rule, w: Tensor, gradient: Tensor) -> Tensor:
+    g = rule.sign * gradient
+    return g.add_(w, alpha=rule.l2) if rule.l2 else g
+
+
 def _direction(
-    formula: Formula, rule: Rule, step: int, g: Tensor, state: Sequence[Tensor]
+    formula: Formula,
+    rule: Rule,
+    step: int,
+    g: Tensor,
+    state: Sequence[Tensor],
+    given: Tensor | None,
 ) -> Tensor:
     match formula:
         case Formula.SGD:
@@ -37,19 +71,22 @@ def _direction(
             velocity.add_(g, alpha=1 if step == 1 else 1 - rule.dampening)
             return g + rule.beta1 * velocity if rule.nesterov else velocity
         case Formula.ADAGRAD | Formula.ROWWISE_ADAGRAD:
-            squares = state[0].add_(_squares(g, like=state[0]))
+            squares = state[0].add_(_squares(g, state[0], given))
             return g / (_by_row(squares).sqrt() + rule.eps)
         case _:
             first = state[0].mul_(rule.beta1).add_(g, alpha=1 - rule.beta1)
-            second = state[1].mul_(rule.beta2).add_(_squares(g, state[1]), alpha=1 - rule.beta2)
+            news = _squares(g, state[1], given)
+            second = state[1].mul_(rule.beta2).add_(news, alpha=1 - rule.beta2)
             if formula is Formula.AMSGRAD:
                 second = torch.maximum(state[2], second, out=state[2])
             spread = (_by_row(second) / (1 - rule.beta2**step)).sqrt() + rule.eps
             return first / (1 - rule.beta1**step) / spread
 
 
-def _squares(g: Tensor, like: Tensor) -> Tensor:
-    return g.square().mean(1) if like.dim() == 1 else g.square()
+def _squares(g: Tensor, like: Tensor, given: Tensor | None) -> Tensor:
+    if like.dim() > 1:
+        return g.square()
+    return g.square().mean(1) if given is None else given[:, 0]
 
 
 def _by_row(state: Tensor) -> Tensor:

@@ -8,22 +8,22 @@ from jagrec.kernels.counters import GOLDEN_32, GOLDEN_64, MULTIPLIERS_32, MULTIP
 _LOW_32 = 2**32 - 1
 
 
-def fill_uniform(block: Tensor, key: int, first_row: int, low: float, high: float) -> None:
-    """Fill the float32 `block` [n, dim], which is a table's rows from `first_row` on."""
-    rows = torch.arange(first_row, first_row + len(block), device=block.device)
-    columns = torch.arange(block.size(1), device=block.device)
+def fill_uniform(block: Tensor, key: int, origin: tuple[int, int], low: float, high: float) -> None:
+    """Fill the float32 `block`, which starts at this row and column of its table."""
+    rows = origin[0] + torch.arange(len(block), device=block.device)
+    columns = origin[1] + torch.arange(block.size(1), device=block.device)
     bits = _next_key(_next_key(key, rows)[:, None], columns)
     block.copy_(_shift_right(bits, 40)).mul_((high - low) / 2**24).add_(low)
 
 
 def round_stochastically(
-    values: Tensor, dtype: torch.dtype, key: int, step: int, rows: Tensor
+    values: Tensor, dtype: torch.dtype, key: int, step: int, rows: Tensor, first_column: int = 0
 ) -> Tensor:
     """Round float32 `values` [n, dim] up or down to `dtype`, so that on average they are kept."""
     if dtype == values.dtype:
         return values
     row_keys = _next_key(_next_key(key, rows.new_tensor(step)), rows)
-    columns = torch.arange(values.size(1), device=values.device)
+    columns = first_column + torch.arange(values.size(1), device=values.device)
     noise = _mix_32((row_keys[:, None] + columns * GOLDEN_32) & _LOW_32) >> 16
     bits = values.view(torch.int32)
     if dtype == torch.bfloat16:

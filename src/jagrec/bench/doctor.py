@@ -1,0 +1,103 @@
+"""`jagrec doctor`: what is installed, and whether sharded training gives the right answer here."""
+
+import importlib.metadata
+import platform
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+import jagrec
+from jagrec.bench.timing import processor_name, system_fact
+from jagrec.engine.ranks import Ranks
+from jagrec.training import job
+
+_FEATURES = {
+    **{"avx2": "AVX2", "avx512f": "AVX-512", "f16c": "float16", "avx512_bf16": "bfloat16"},
+    **{"amx_tile": "AMX", "asimd": "NEON", "sve": "SVE", "bf16": "bfloat16"},
+}
+_STEPS, _SAMPLES, _TOLERANCE, _TIMEOUT_SECONDS = 5, 16, 1e-4, 120
+
+
+def examine(device_name: str) -> dict[str, Any]:
+    flags = (system_fact("cpuinfo", "flags") or system_fact("cpuinfo", "Features") or "").split()
+    packages = ("torch", "numba", "numpy", "pyarrow")
+    with job.connected(device_name, _TIMEOUT_SECONDS) as ranks:
+        started = time.perf_counter()
+        backend, difference = _train_both_ways(ranks, job.device_for(device_name))
+        difference = float(ranks.floats("comparing results", [difference]).max())
+        return {
+            "versions": {
+                "jagrec": jagrec.__version__,
+                "python": platform.python_version(),
+                **{name: importlib.metadata.version(name) for name in packages},
+            },
+            "processor": processor_name(),
+            "cpu_features": [name for flag, name in _FEATURES.items() if flag in flags],
+            "threads": torch.get_num_threads(),
+            "gpus": [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())],
+            "kernel_backend": backend,
+            "ranks": ranks.size,
+            "distributed_backend": torch.distributed.get_backend() if ranks.size > 1 else None,
+            "largest_difference": difference,
+            "seconds": time.perf_counter() - started,
+            "ok": difference < _TOLERANCE,
+        }
+
+
+def describe(findings: Mapping[str, Any]) -> dict[str, str]:
+    over = f" over {findings['distributed_backend']}" * (findings["ranks"] > 1)
+    return {
+        "Versions": ", ".join(f"{name} {number}" for name, number in findings["versions"].items()),
+        "Processor": findings["processor"],
+        "CPU features": ", ".join(findings["cpu_features"]) or "unknown",
+        "GPUs": ", ".join(findings["gpus"]) or "none",
+        "Kernels": f"{findings['kernel_backend']}; threads a rank: {findings['threads']}",
+        "Ranks": f"{findings['ranks']}{over}",
+        "Training check": (
+            f"{'ok' if findings['ok'] else 'FAILED'}: after {_STEPS} steps under all seven "
+            f"strategies, weights are within {findings['largest_difference']:.0e} of PyTorch's"
+        ),
+    }
+
+
+def _train_both_ways(ranks: Ranks, device: torch.device) -> tuple[str, float]:
+    """The kernels' name, and how far a sharded DLRM ends from a plain one that saw every batch."""
+    kinds = [kind.value for kind in jagrec.ShardingType]
+
+    def build() -> jagrec.DLRMTrain:
+        torch.manual_seed(0)
+        tables = jagrec.EmbeddingBagCollection(
+            [jagrec.EmbeddingBagConfig(100, 16, k) for k in kinds]
+        )
+        jagrec.apply_optimizer_in_backward(jagrec.RowWiseAdagrad, tables.parameters(), {"lr": 0.01})
+        return jagrec.DLRMTrain(jagrec.DLRM(tables, 4, [16], [16, 1]))
+
+    def dense_optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
+        dense = dict(jagrec.in_backward_optimizer_filter(model.named_parameters()))
+        return torch.optim.SGD(dense.values(), lr=0.1)
+
+    data = [
+        list(
+            jagrec.RandomRecDataset(
+                kinds, _SAMPLES, 100, num_dense=4, manual_seed=r, num_batches=_STEPS
+            )
+        )
+        for r in range(ranks.size)
+    ]
+    plan = jagrec.ShardingPlan(
+        {"model.sparse_arch.embedding_bag_collection": {k: k for k in kinds}}
+    )
+    plain, sharded = build(), jagrec.DistributedModelParallel(build(), device=device, plan=plan)
+    pipeline = jagrec.TrainPipelineSparseDist(sharded, dense_optimizer(sharded), device)
+    optimizer, mine = dense_optimizer(plain), iter(data[ranks.rank])
+    for batches in zip(*data, strict=True):
+        pipeline.progress(mine)
+        optimizer.zero_grad()
+        torch.stack([plain(batch)[0] for batch in batches]).mean().backward()
+        optimizer.step()
+    found, expected = jagrec.full_state_dict(sharded), plain.state_dict()
+    gaps = torch.stack([(found[key].cpu() - expected[key]).abs().max() for key in expected])
+    tables: Any = sharded.get_submodule(next(iter(plan.plan)))
+    return tables.kernel_backend(), float(gaps.max())

@@ -1,0 +1,1 @@
+"""Models on several ranks: sharding, planning for a module, pipelines and checkpoints."""

@@ -1,0 +1,107 @@
+"""Look into batches of any class, and keep ranks in step when their numbers of batches differ."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jagrec.engine.ranks import Ranks
+from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+
+_LEAVES = (Tensor, KeyedJaggedTensor, JaggedTensor, KeyedTensor)
+
+
+def map_batch(change: Callable[[Any], Any], batch: Any, is_top: bool = True) -> Any:
+    """A copy with each tensor and jagged tensor changed. The batch itself is left as it is.
+
+    It looks into dicts, lists, tuples, dataclasses, and objects that have a `to` method.
+    """
+    if isinstance(batch, _LEAVES):
+        return change(batch)
+    if isinstance(batch, list | tuple):
+        items = [map_batch(change, item, False) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if isinstance(batch, Mapping):
+        twin: Any = copy.copy(batch) if hasattr(batch, "update") else {}
+        twin.update({key: map_batch(change, item, False) for key, item in batch.items()})
+        return twin
+    names = list(getattr(batch, "__dict__", ()))
+    if isinstance(batch, torch.nn.Module | type):
+        return batch
+    if dataclasses.is_dataclass(batch):
+        names = [*dict.fromkeys([*names, *(field.name for field in dataclasses.fields(batch))])]
+    elif not is_top and not hasattr(batch, "to"):
+        return batch
+    twin = copy.copy(batch)
+    for name in names:
+        object.__setattr__(twin, name, map_batch(change, getattr(batch, name), False))
+    return twin
+
+
+def move_batch(batch: Any, device: torch.device) -> Any:
+    def move(part: Any) -> Any:
+        return part.to(device) if device.type == "cpu" else part.to(device, non_blocking=True)
+
+    return move(batch) if hasattr(batch, "to") else map_batch(move, batch)
+
+
+class Read(NamedTuple):
+    found: tuple[Any, ...]  # The batch, or nothing at the end of the data.
+    error: Exception | None = None
+
+
+class Evener:
+    """Gives a rank that has run out batches of no samples, while any other rank has more."""
+
+    def __init__(self, ranks: Ranks, device: torch.device | None = None) -> None:
+        self._ranks, self._device = ranks, device
+        self._last: tuple[Any, ...] = ()
+        self.marks_were_equal = True
+
+    @staticmethod
+    def read(iterator: Iterator[Any]) -> Read:
+        try:
+            return Read((next(iterator),))
+        except StopIteration:
+            return Read(())
+        except Exception as error:
+            return Read((), error)
+
+    def agree(self, read: Read, mark: int = 0) -> tuple[Any, ...]:
+        """Collective. The batch to run, or nothing once all have ended. All raise if one failed."""
+        self._last = read.found or self._last
+        state = [bool(read.found), bool(self._last), mark]
+        has_batch, had_batch, marks = self._ranks.meet("reading a batch", state, read.error).T
+        self.marks_were_equal = bool((marks == mark).all())
+        if not has_batch.any():
+            return ()
+        if not had_batch.all():  # A rank with no data at all has to be shown what a batch is.
+            example = None
+            if self._ranks.rank == has_batch.argmax():
+                example = move_batch(map_batch(_emptied, read.found[0]), torch.device("cpu"))
+            shown = self._ranks.gather(example)[has_batch.argmax()]
+            self._last = self._last or (shown,)
+        if read.found:
+            return read.found
+        empty = map_batch(_emptied, self._last[0])
+        return (empty if self._device is None else move_batch(empty, self._device),)
+
+
+def _emptied(part: Any) -> Any:
+    """Samples run along the first dimension of a tensor."""
+
+    def cut(tensor: Tensor | None) -> Any:
+        return None if tensor is None else tensor.detach()[:0].clone()
+
+    if isinstance(part, Tensor):
+        return cut(part) if part.dim() else part
+    if isinstance(part, KeyedTensor):
+        values = part.values().detach().narrow(1 if part.key_dim() == 0 else 0, 0, 0).clone()
+        return KeyedTensor(part.keys(), part.length_per_key(), values, part.key_dim())
+    content = cut(part.values()), cut(part.weights_or_none()), cut(part.lengths())
+    if isinstance(part, JaggedTensor):
+        return JaggedTensor(*content)
+    return KeyedJaggedTensor(part.keys(), *content)

@@ -1,0 +1,114 @@
+"""Save and load named tensors and facts: collectively, atomically, and with every byte checked."""
+
+import contextlib
+import math
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from jagrec import files, tensor_files
+from jagrec.engine.ranks import Ranks
+from jagrec.errors import InputError
+
+FORMAT = files.BundleFormat("checkpoint", version=1)
+_DATA_FILES = "rank-*.safetensors"
+
+
+def save(
+    folder: Path, ranks: Ranks, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]
+) -> None:
+    """A checkpoint that is already there stays whole until the new one has taken its place."""
+    from torch.distributed import checkpoint as dcp  # Slow to import.
+
+    from jagrec.distributed.storage import Writer
+
+    scratch = None
+    try:
+        generation = 0
+        with ranks.together("save_checkpoint()"), files.writing_errors(folder):
+            if ranks.rank == 0:
+                generation = _next_generation(folder)
+                scratch = files.scratch_folder(folder)
+        name, generation = ranks.gather((scratch and scratch.name, generation))[0]
+        shared = Path(os.path.realpath(folder)).with_name(name)
+        with ranks.together("save_checkpoint()"):
+            if not shared.is_dir():
+                raise InputError(
+                    f"rank {ranks.rank} does not see what rank 0 writes to {folder}. All ranks "
+                    "have to give the same path, on a file system that all hosts share."
+                )
+        writer = Writer(shared / f"rank-{ranks.rank}.{generation}.safetensors")
+        planner = dcp.DefaultSavePlanner(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
+        with files.writing_errors(folder), ranks.watching("save_checkpoint()"), _plain_errors():
+            dcp.save(
+                tensor_files.widest_first(tensors),
+                storage_writer=writer,
+                planner=planner,
+                process_group=ranks.control_group,
+                no_dist=ranks.size == 1,
+            )
+        with ranks.together("save_checkpoint()"), files.writing_errors(folder):
+            if scratch is not None:
+                sizes = {path.name: path.stat().st_size for path in sorted(scratch.iterdir())}
+                layout = {"generation": generation, "files": sizes, "tensors": writer.tensors}
+                FORMAT.write_facts(scratch, {**facts, **layout})
+                files.publish_into(scratch, folder, FORMAT.document(folder).name, _DATA_FILES)
+    finally:
+        if scratch is not None:
+            files.discard(scratch)
+
+
+def read_facts(folder: Path) -> dict[str, Any]:
+    """The document of a checkpoint whose files are all there, and whose cells cover each tensor."""
+    document = FORMAT.load_facts(folder)
+    for name, size in document["files"].items():
+        if not (folder / name).is_file():
+            raise InputError(f"the checkpoint {folder} is incomplete: {name} is missing.")
+        if (found := (folder / name).stat().st_size) != size:
+            raise InputError(f"{folder / name} is damaged: it has {found:,} bytes, not {size:,}.")
+    for name, whole in document["tensors"].items():
+        if sum(math.prod(cell["shape"]) for cell in whole["cells"]) != math.prod(whole["shape"]):
+            raise InputError(f"the checkpoint {folder} is incomplete: '{name}' has gaps.")
+    return document
+
+
+def load(
+    folder: Path, document: Mapping[str, Any], targets: Mapping[str, Tensor], dry_run: bool
+) -> None:
+    """Fill this rank's part of the targets; or, in a dry run, only check what that would read."""
+    from torch.distributed import checkpoint as dcp
+
+    from jagrec.distributed.storage import Reader
+
+    with _plain_errors():
+        dcp.load(
+            dict(targets),
+            storage_reader=Reader(folder, document["tensors"], dry_run),
+            planner=dcp.DefaultLoadPlanner(flatten_state_dict=False),
+            no_dist=True,
+        )
+
+
+def _next_generation(folder: Path) -> int:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, and a checkpoint is a folder. Choose another path.")
+    earlier = [path.name.split(".")[1] for path in folder.glob(_DATA_FILES)]
+    if not earlier and not FORMAT.document(folder).exists() and any(folder.glob("*")):
+        raise InputError(f"{folder} holds files, and no checkpoint. Choose another path.")
+    return max((int(number) for number in earlier if number.isdecimal()), default=0) + 1
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    from torch.distributed.checkpoint import CheckpointException
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield
+    except CheckpointException as wrapper:  # It is no Exception, and all ranks have the same.
+        raise wrapper.failures[min(wrapper.failures)][0] from None

@@ -1,0 +1,261 @@
+"""A model whose tables are cut over the ranks, and whose dense part is copied to each."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from jagrec.distributed import dense
+from jagrec.distributed.batches import Evener
+from jagrec.distributed.planner import (
+    EmbeddingShardingPlanner,
+    collections_of,
+    ranks_per_host,
+    refuse_sharders,
+)
+from jagrec.distributed.sharding import describe, shard
+from jagrec.engine.ranks import Ranks
+from jagrec.engine.sharded.backward import Backward
+from jagrec.engine.sharded.codecs import Codec, QCommsConfig
+from jagrec.engine.sharded.dispatch import Codecs
+from jagrec.engine.sharded.moving import gather_whole, geometry_of
+from jagrec.engine.sharded.store import ShardedStore
+from jagrec.modules.collection import Collection, Device
+from jagrec.modules.fused import Fused, optimizers_of
+from jagrec.modules.fusing import check_replaceable, replace_collections
+from jagrec.optim.in_backward import postpone_steps
+from jagrec.optim.keyed import CombinedOptimizer
+from jagrec.planning.grids import Hosts
+from jagrec.planning.plan import ShardingPlan, grids_under
+from jagrec.tables.sharded import Sharded
+
+Batch = TypeVar("Batch")
+
+
+class DistributedModelParallel(nn.Module):
+    """Replaces the collections of `module` with sharded, fused ones. Every rank has to call it.
+
+    Gradients are averaged over the ranks, so a step equals that of one process on the mean of the
+    ranks' losses. Names in state_dict and named_parameters are those of `module`.
+
+    `env` is a process group, by default the whole job. Without a `plan`, the planner makes one. A
+    rank that keeps the others waiting for `timeout` seconds, by default the group's, ends the job.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        env: Any = None,
+        device: Device = None,
+        plan: ShardingPlan | None = None,
+        sharders: None = None,
+        init_data_parallel: bool = True,
+        init_parameters: bool = True,
+        *,
+        qcomms: QCommsConfig | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        super().__init__()
+        refuse_sharders(sharders)
+        for name, value, kind in (
+            ("module", module, nn.Module),
+            ("env", env, torch.distributed.ProcessGroup),
+            ("plan", plan, ShardingPlan),
+            ("qcomms", qcomms, QCommsConfig),
+        ):
+            if value is not None and not isinstance(value, kind):
+                raise TypeError(f"{name} is a {type(value).__name__}, not a {kind.__name__}.")
+        ranks = self._ranks = Ranks(env, timeout)
+        self._backward = Backward(ranks)
+        collections, qcomms = collections_of(module), qcomms or QCommsConfig()
+        self.device = _choose_device(device, module)
+        with ranks.together("DistributedModelParallel()"):
+            facts = _check(module, collections, init_parameters)
+        ranks.agree({**facts, "qcomms": qcomms, "whether there is a plan": plan is not None})
+
+        self._plan = plan or EmbeddingShardingPlanner()._plan_together(module, ranks, self.device)
+        per_host = ranks_per_host(ranks)
+        hosts = Hosts(ranks.size, self._plan.local_world_size or per_host)
+        with ranks.together("reading the plan"):
+            grids = grids_under(self._plan, {p: c._configs for p, c in collections.items()}, hosts)
+        ranks.agree({"the plan's hosts": hosts, **_places(collections, grids)})
+        _warn_of_default_optimizers(collections.values())
+
+        paths = {id(collection): path for path, collection in collections.items()}
+        codecs = Codecs(
+            Codec(qcomms.forward_precision, qcomms.forward_loss_scale),
+            Codec(qcomms.backward_precision, qcomms.backward_loss_scale),
+        )
+
+        def convert(collection: Collection) -> Fused:
+            path = paths[id(collection)]
+            name = f"'{path}'" if path else "the collection"
+            return shard(collection, name, grids[path], hosts, codecs, self._backward, self.device)
+
+        self.module = replace_collections(module, list(collections.values()), convert)
+        self.training = self.module.training
+        with ranks.together("initialising the dense layers"):
+            dense.materialise(self._dense_modules(), self.device)
+        self._optimizer = CombinedOptimizer(
+            (f"{path}{'.' * bool(path)}{fused._holder}", fused.fused_optimizer())
+            for path, fused in collections_of(self.module).items()
+            if isinstance(fused, Fused)
+        )
+        if init_data_parallel:
+            self.init_data_parallel()
+
+    @property
+    def plan(self) -> ShardingPlan:
+        return self._plan
+
+    @property
+    def fused_optimizer(self) -> CombinedOptimizer:
+        """The optimizer of all tables, with their names as keys."""
+        return self._optimizer
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def init_data_parallel(self) -> None:
+        """Copy rank 0's dense layers to all ranks, and average their gradients from now on."""
+        if self._ranks.size == 1 or self._backward.after_averaging is not None:
+            return
+        self._ranks.meet("init_data_parallel()")
+        modules = self._dense_modules()
+        tensors = {id(t): t for module in modules for t in dense.own_tensors(module).values()}
+        dense.copy_from_first_rank(self._ranks, list(tensors.values()))
+        inexact = [t for t in tensors.values() if t.is_floating_point() or t.is_complex()]
+        self._backward.average([t for t in inexact if isinstance(t, nn.Parameter)])
+        self._backward.after_averaging = dense.AfterAveraging(self._ranks, modules)
+        postpone_steps(self._backward.parameters)
+
+    def even_batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Yields `batches`, and then batches of no samples until every rank has run out."""
+        evener, iterator = Evener(self._ranks), iter(batches)
+        while found := evener.agree(Evener.read(iterator)):
+            yield found[0]
+
+    def bytes_sent(self) -> dict[str, list[int]]:
+        """How many bytes of ids, vectors and gradients this rank has sent to each rank so far."""
+        return {
+            stage: self._ranks.sent[stage].tolist() for stage in ("ids", "vectors", "gradients")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        postpone_steps(self._backward.parameters)
+
+    # The rest keeps "module." out of every name.
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """A table has its whole shape, and holds this rank's cells."""
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Takes whole tables, or the state_dict of a model under the same plan."""
+        if assign:
+            raise ValueError("a sharded model cannot take assign=True. It copies the values in.")
+        return self.module.load_state_dict(state_dict, strict)
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        if memo is None or self.module not in memo:
+            yield prefix, self
+            yield from self.module.named_modules(memo, prefix, remove_duplicate)
+
+    def get_submodule(self, target: str) -> nn.Module:
+        return self.module.get_submodule(target)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+        for key in [key for key in state_dict if key.startswith(prefix)]:
+            state_dict[f"{prefix}module.{key.removeprefix(prefix)}"] = state_dict.pop(key)
+
+    def _dense_modules(self) -> list[nn.Module]:
+        tables = _table_ids(collections_of(self.module))
+        return [module for _, module in dense.dense_modules(self.module, tables)]
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """Collective. Every rank gets whole, plain copies, and so needs room for the whole model."""
+    ranks, state = ranks_of(model), model.state_dict()
+    ranks.meet("full_state_dict()")
+    sharded = {key: value for key, value in state.items() if isinstance(value, Sharded)}
+    geometries = dict(zip(sharded, geometry_of(ranks, list(sharded.values())), strict=True))
+    for key, value in state.items():
+        if key in sharded:
+            state[key] = gather_whole(ranks, value, geometries[key])
+        elif isinstance(value, Tensor):
+            state[key] = value.clone()
+    return state
+
+
+def ranks_of(model: nn.Module) -> Ranks:
+    """Those that `model`, or a part of it, is sharded over."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected the model, and got a {type(model).__name__}.")
+    for module in model.modules():
+        if isinstance(module, DistributedModelParallel):
+            return module._ranks
+        if isinstance(module, Fused) and isinstance(module._engine.store, ShardedStore):
+            return module._engine.store.ranks
+    return Ranks.alone()
+
+
+def _check(
+    module: nn.Module, collections: Mapping[str, Collection], may_initialise: bool
+) -> dict[str, Any]:
+    """Returns what the ranks have to agree on."""
+    if ranks_of(module).size > 1:
+        raise ValueError("the model is sharded already. To change its plan, save and load it.")
+    check_replaceable(module, list(collections.values()))
+    facts: dict[str, Any] = {"the paths of the collections": list(collections)}
+    for path, collection in collections.items():
+        where = f" of '{path}'" if path else ""
+        facts |= {f"{name}{where}": fact for name, fact in describe(collection).items()}
+    for path, part in dense.dense_modules(module, _table_ids(collections)):
+        dense.check_dense(path, part, may_initialise)
+        for key, tensor in dense.own_tensors(part).items():
+            name = f"'{path}{'.' * bool(path)}{key}'"
+            facts[name] = list(tensor.shape), tensor.dtype, f"requires_grad={tensor.requires_grad}"
+    return facts
+
+
+def _places(collections: Mapping[str, Collection], grids: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        f"the plan for table '{config.name}'" + f" of '{path}'" * bool(path): grid
+        for path, collection in collections.items()
+        for config, grid in zip(collection._configs, grids[path], strict=True)
+    }
+
+
+def _table_ids(collections: Mapping[str, Collection]) -> set[int]:
+    return {id(weight) for collection in collections.values() for weight in collection._weights()}
+
+
+def _choose_device(device: Device, module: nn.Module) -> torch.device:
+    if device is None:
+        return next((p.device for p in module.parameters() if not p.is_meta), torch.device("cpu"))
+    if torch.device(device).type == "meta":
+        raise ValueError("device is where the cells are allocated, so it cannot be 'meta'.")
+    return torch.device(device)
+
+
+def _warn_of_default_optimizers(collections: Iterable[Collection]) -> None:
+    names = [
+        config.name
+        for c in collections
+        for config, weight, chosen in zip(c._configs, c._weights(), optimizers_of(c), strict=True)
+        if chosen is None and weight.requires_grad
+    ]
+    if names:
+        more = f" and {len(names) - 1} more have" if names[1:] else " has"
+        warnings.warn(
+            f"table '{names[0]}'{more} no optimizer, so SGD at a rate of 0.01 is used. Choose one "
+            "with apply_optimizer_in_backward() before sharding.",
+            stacklevel=3,
+        )

@@ -1,0 +1,228 @@
+"""Training loops in which the next batches are loaded, copied and routed during this one's step."""
+
+import contextlib
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import torch
+from torch import nn
+
+from jagrec.distributed.batches import Evener, Read, map_batch, move_batch
+from jagrec.distributed.model_parallel import ranks_of
+from jagrec.engine.ranks import digest
+from jagrec.engine.sharded.engine import ShardedEngine
+from jagrec.engine.sharded.tickets import tickets_of, with_tickets
+from jagrec.errors import PerformanceWarning, RankError
+from jagrec.jagged import KeyedJaggedTensor
+from jagrec.modules.collection import Device
+from jagrec.modules.fused import Fused
+
+Readers = list[tuple[int, int]]  # Which of a batch's features go into which engine, by position.
+
+
+class _Queue:
+    """What has been taken from one iterator and not yet run."""
+
+    def __init__(self, evener: Evener) -> None:
+        self.evener = evener
+        self.loaded: deque[Future[Any]] = deque()
+        self.routed: deque[Future[Any]] = deque()
+
+
+class TrainPipelineBase:
+    """Loads batches, and copies them to the device, on a thread of its own.
+
+    `model(batch)`, or `custom_model_fwd(batch)`, returns (loss, output). In eval mode nothing is
+    trained. A rank whose data ends early runs batches of no samples until every rank's has.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        device: Device,
+        custom_model_fwd: Callable[[Any], tuple[torch.Tensor, Any]] | None = None,
+    ) -> None:
+        self._model, self._optimizer = model, optimizer
+        self._forward = custom_model_fwd or model
+        self._device = torch.device(device or "cpu")
+        if self._device.type == "cuda" and self._device.index is None:
+            self._device = torch.device("cuda", torch.cuda.current_device())
+        self._ranks = ranks_of(model).in_background()
+        self._loader, self._router = _Stage(self._device), _Stage(self._device)
+        self._queues: dict[int, tuple[Any, _Queue]] = {}
+        self._readers: Readers | None = None
+
+    def progress(self, dataloader_iter: Iterator[Any]) -> Any:
+        """Run the next batch, and return its output. Raises StopIteration when there is none.
+
+        Two more batches are read ahead, and wait for the next call with this iterator. Nothing
+        runs in the background between calls.
+        """
+        queue = self._queue_of(dataloader_iter)
+        if not queue.routed:
+            self._load(queue, dataloader_iter)
+            self._route(queue)
+            self._load(queue, dataloader_iter)
+        current = queue.routed.popleft()
+        if isinstance(failure := current.exception(), RankError):
+            raise failure
+        if failure is None and not current.result():
+            wait(queue.loaded)
+            del self._queues[id(dataloader_iter)]
+            raise StopIteration
+        self._route(queue)
+        self._load(queue, dataloader_iter)
+        try:
+            return self._step(*current.result())
+        finally:
+            wait([*queue.routed, *queue.loaded])
+
+    def reset(self) -> None:
+        """Drop the batches that were read ahead."""
+        self._queues.clear()
+
+    def _step(self, batch: Any) -> Any:
+        if self._model.training:
+            self._optimizer.zero_grad()
+        result = self._forward(batch)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(
+                f"a pipeline's model returns (loss, output), and this one a "
+                f"{type(result).__name__}. Wrap it, as DLRMTrain does, or pass custom_model_fwd."
+            )
+        if self._model.training:
+            result[0].sum().backward()
+            self._optimizer.step()
+        return result[1]
+
+    def _prepare(self, batch: Any, readers: Readers) -> Any:
+        """What the router's thread does to a batch. It is collective."""
+        return batch
+
+    def _queue_of(self, iterator: Iterator[Any]) -> _Queue:
+        if not hasattr(iterator, "__next__"):
+            raise TypeError(
+                f"progress takes an iterator. Pass iter() of the {type(iterator).__name__}."
+            )
+        queues, key = self._queues, id(iterator)
+        if key not in queues:
+            try:  # Weakly, so that an abandoned DataLoader's workers end.
+                hold: Any = weakref.ref(iterator, lambda _: queues.pop(key, None))
+            except TypeError:
+                hold = iterator
+            queues[key] = hold, _Queue(Evener(self._ranks, self._device))
+        return queues[key][1]
+
+    def _load(self, queue: _Queue, iterator: Iterator[Any]) -> None:
+        def load() -> Read:
+            read = Evener.read(iterator)
+            try:
+                return read._replace(found=tuple(move_batch(b, self._device) for b in read.found))
+            except Exception as error:
+                return Read((), error)
+
+        queue.loaded.append(self._loader.submit(load))
+
+    def _route(self, queue: _Queue) -> None:
+        loaded, readers, evener = queue.loaded.popleft(), self._readers or [], queue.evener
+
+        def route() -> list[Any]:
+            found = evener.agree(loaded.result(), digest(readers))
+            return [self._prepare(batch, readers * evener.marks_were_equal) for batch in found]
+
+        queue.routed.append(self._router.submit(route))
+
+
+class TrainPipelineSparseDist(TrainPipelineBase):
+    """Also sends the next batch's ids to their cells, on a thread and process groups of its own.
+
+    It sees in each step which of the batch's KeyedJaggedTensors go into which collections.
+    Features that the model builds or edits itself are routed when they are looked up.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        device: Device,
+        *,
+        custom_model_fwd: Callable[[Any], tuple[torch.Tensor, Any]] | None = None,
+    ) -> None:
+        super().__init__(model, optimizer, device, custom_model_fwd)
+        engines = [module._engine for module in model.modules() if isinstance(module, Fused)]
+        self._engines = [engine for engine in engines if isinstance(engine, ShardedEngine)]
+
+    def _step(self, batch: Any) -> Any:
+        output = super()._step(batch)
+        if self._engines:
+            readers = [
+                (i, self._engines.index(engine))
+                for i, features in enumerate(_features_in(batch))
+                if (tickets := tickets_of(features))
+                for engine in tickets.readers
+                if engine in self._engines
+            ]
+            if not readers and self._readers is None:
+                warnings.warn(
+                    "routing cannot overlap with compute, since the model does not give the "
+                    "batch's own KeyedJaggedTensors to its collections. Build them in the loader.",
+                    PerformanceWarning,
+                    stacklevel=3,
+                )
+            self._readers = readers
+        return output
+
+    def _prepare(self, batch: Any, readers: Readers) -> Any:
+        if not self._engines:
+            return batch
+        batch = map_batch(_ticketed, batch)
+        found = _features_in(batch)
+        for i, e in readers:
+            if i < len(found) and (tickets := tickets_of(found[i])):
+                route = tickets.routes[self._engines[e]] = Future[Any]()
+                try:
+                    route.set_result(self._engines[e].route(found[i], self._ranks))
+                except RankError:
+                    raise
+                except Exception as error:  # It counts only if the model makes this call.
+                    route.set_exception(error)
+        return batch
+
+
+class _Stage:
+    """A thread, and on CUDA a stream, whose work is complete when its future is."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._thread = ThreadPoolExecutor(1, "jagrec-pipeline")
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def submit(self, work: Callable[[], Any]) -> Future[Any]:
+        stream = self._stream
+        if stream is not None:
+            # The stream may reuse the memory of earlier batches, so their steps have to be over.
+            stream.wait_stream(torch.cuda.current_stream(self._device))
+
+        def run() -> Any:
+            with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
+                result = work()
+            if stream is not None:
+                stream.synchronize()
+            return result
+
+        return self._thread.submit(run)
+
+
+def _ticketed(part: Any) -> Any:
+    return with_tickets(part) if isinstance(part, KeyedJaggedTensor) else part
+
+
+def _features_in(batch: Any) -> list[KeyedJaggedTensor]:
+    parts: list[Any] = []
+    map_batch(parts.append, batch)
+    return [part for part in parts if isinstance(part, KeyedJaggedTensor)]

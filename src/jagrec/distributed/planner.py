@@ -1,0 +1,133 @@
+"""The planner's face: read a model's tables, and the hardware that the job runs on."""
+
+import math
+import os
+import socket
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from jagrec.engine.ranks import Ranks
+from jagrec.errors import InputError, suggest
+from jagrec.kernels.interface import Formula
+from jagrec.modules.collection import Collection
+from jagrec.modules.fused import optimizers_of
+from jagrec.planning.costs import Demand
+from jagrec.planning.plan import ShardingPlan
+from jagrec.planning.planner import make_plan
+from jagrec.planning.topology import ParameterConstraints, Topology
+from jagrec.tables.optimizers import formula_of
+
+_COPIES_OF_DENSE = 5  # Weights, gradients, their copy for averaging, and two moments.
+
+
+class EmbeddingShardingPlanner:
+    """Plans so that the slowest rank is as fast as its memory allows.
+
+    `batch_size` is that of one rank. `constraints` go by table name. Without a topology, it is
+    that of the running job.
+    """
+
+    def __init__(
+        self,
+        topology: Topology | None = None,
+        batch_size: int | None = None,
+        *,
+        constraints: Mapping[str, ParameterConstraints] | None = None,
+    ) -> None:
+        if topology is not None and not isinstance(topology, Topology):
+            raise TypeError(f"topology is {topology!r}. Use a Topology from jagrec.")
+        if batch_size is not None and not (hasattr(batch_size, "__index__") and batch_size > 0):
+            raise ValueError(f"batch_size is {batch_size!r}. Use a whole number from 1 up.")
+        self._topology, self._batch_size = topology, batch_size or 512
+        self._constraints = dict(constraints or {})
+        for name, wanted in self._constraints.items():
+            if not isinstance(wanted, ParameterConstraints):
+                raise TypeError(f"'{name}' has {wanted!r}. Use ParameterConstraints from jagrec.")
+
+    def plan(self, module: nn.Module, sharders: None = None) -> ShardingPlan:
+        """In this process alone. Equal arguments give equal plans."""
+        refuse_sharders(sharders)
+        topology = self._topology
+        if topology is None:
+            is_connected = torch.distributed.is_available() and torch.distributed.is_initialized()
+            size = torch.distributed.get_world_size() if is_connected else 1
+            per_host = math.gcd(size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+            topology = _topology_here(size, per_host, _likely_device())
+        return self._plan(module, topology)
+
+    def collective_plan(
+        self, module: nn.Module, sharders: None = None, pg: Any = None
+    ) -> ShardingPlan:
+        """Every rank of `pg` calls it, and gets rank 0's plan."""
+        refuse_sharders(sharders)
+        return self._plan_together(module, Ranks(pg), _likely_device())
+
+    def _plan_together(self, module: nn.Module, ranks: Ranks, device: torch.device) -> ShardingPlan:
+        ranks.meet("planning")
+        per_host, plan = ranks_per_host(ranks), None
+        with ranks.together("planning"):
+            if ranks.rank == 0:
+                topology = self._topology or _topology_here(ranks.size, per_host, device)
+                plan = self._plan(module, topology)
+        return ranks.gather(plan)[0]
+
+    def _plan(self, module: nn.Module, topology: Topology) -> ShardingPlan:
+        demands, tables = [], set()
+        for path, collection in collections_of(module).items():
+            optimizers = optimizers_of(collection)
+            found = zip(collection._configs, collection._weights(), optimizers, strict=True)
+            for config, weight, optimizer in found:
+                formula = formula_of(*optimizer) if optimizer else Formula.SGD
+                wanted = self._constraints.get(config.name) or ParameterConstraints()
+                demands.append(
+                    Demand(path, config, formula if weight.requires_grad else None, wanted)
+                )
+                tables.add(id(weight))
+        names = dict.fromkeys(demand.table.name for demand in demands)
+        for name in self._constraints:
+            if name not in names:
+                raise InputError(f"there is no table '{name}' to constrain. {suggest(name, names)}")
+        dense = sum(p.nbytes for p in module.parameters() if id(p) not in tables)
+        return make_plan(demands, topology, self._batch_size, _COPIES_OF_DENSE * dense)
+
+
+def collections_of(module: nn.Module) -> dict[str, Collection]:
+    """By path. One that is reached by several has the first."""
+    return {path: found for path, found in module.named_modules() if isinstance(found, Collection)}
+
+
+def refuse_sharders(sharders: object) -> None:
+    if sharders is not None:
+        raise TypeError(
+            "jagrec needs no sharders. Choose optimizers with apply_optimizer_in_backward, and "
+            "pass a QCommsConfig to DistributedModelParallel as qcomms."
+        )
+
+
+def ranks_per_host(ranks: Ranks) -> int:
+    """Collective. Hosts of unequal sizes count as several of a size that divides them all."""
+    launch = 0  # torchrun's agents count as hosts, even where they share a name.
+    if per_agent := int(os.environ.get("LOCAL_WORLD_SIZE", 0)):
+        rank = int(os.environ.get("RANK", ranks.rank))
+        launch = int(os.environ.get("GROUP_RANK", rank // per_agent))
+    hosts = ranks.gather((socket.gethostname(), launch))
+    changes = [r for r in range(1, ranks.size) if hosts[r] != hosts[r - 1]]
+    return math.gcd(*changes, *Counter(hosts).values())
+
+
+def _likely_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _topology_here(size: int, per_host: int, device: torch.device) -> Topology:
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+        return Topology(size, "cuda", hbm_cap=memory, local_world_size=per_host)
+    share = None
+    if hasattr(os, "sysconf"):
+        share = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // per_host
+    return Topology(size, "cpu", ddr_cap=share, local_world_size=per_host)

@@ -1,0 +1,84 @@
+"""Index arithmetic over runs of a flat tensor, with no Python loop over the runs.
+
+Small arrays that describe runs are NumPy's. What has an entry for each id is on the device.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_LONG_RUN = 256  # From here on, copying runs one by one beats indexing their elements.
+
+
+def starts_of(counts: np.ndarray) -> np.ndarray:
+    """[2, 0, 3] -> [0, 2, 2]."""
+    return counts.cumsum().reshape(counts.shape) - counts
+
+
+def totals_by(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
+    return np.bincount(groups.ravel(), values.ravel(), count).astype(np.int64)
+
+
+def repeat(
+    values: np.ndarray | Tensor, counts: np.ndarray | Tensor, device: torch.device
+) -> Tensor:
+    if device.type == "cpu":  # NumPy's is several times as fast.
+        return torch.from_numpy(np.repeat(np.asarray(values), np.asarray(counts)))
+    values, counts = (torch.as_tensor(x, device=device) for x in (values, counts))
+    return values.repeat_interleave(counts)
+
+
+def progressions(
+    starts: np.ndarray, steps: np.ndarray, counts: np.ndarray, device: torch.device
+) -> Tensor:
+    """For each i, counts[i] numbers that rise from starts[i] by steps[i]."""
+    numbers = torch.arange(int(counts.sum()), device=device).mul_(repeat(steps, counts, device))
+    return numbers.add_(repeat(starts - steps * starts_of(counts), counts, device))
+
+
+def take_runs(source: Tensor, starts: np.ndarray, counts: np.ndarray) -> Tensor:
+    """source[starts[i]:starts[i] + counts[i]] for each i, joined. It may be a view."""
+    starts, counts = starts[counts > 0], counts[counts > 0]
+    shifts, total = starts - starts_of(counts), int(counts.sum())
+    if not total or (shifts == shifts[0]).all():
+        return source.narrow(0, int(shifts[0]) if total else 0, total)
+    if total >= _LONG_RUN * len(counts):
+        pairs = zip(starts.tolist(), (starts + counts).tolist(), strict=True)
+        return torch.cat([source[start:end] for start, end in pairs])
+    positions = torch.arange(total, device=source.device)
+    return source.index_select(0, positions.add_(repeat(shifts, counts, source.device)))
+
+
+def sort_stably(keys: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+    """Keys from 0 to below `limit` in ascending order, and the position that each came from."""
+    bits = len(keys).bit_length()
+    if not keys.is_cpu or limit.bit_length() + bits > 63:
+        return keys.sort(stable=True)
+    # With the position in its low bits, a key can go through NumPy's vectorised unstable sort.
+    packed = torch.arange(len(keys), device="cpu").add_(keys, alpha=1 << bits)
+    packed.numpy().sort()
+    return packed >> bits, packed.bitwise_and_((1 << bits) - 1)
+
+
+class Uses(NamedTuple):
+    """Distinct key d occurs at the positions order[offsets[d]:offsets[d + 1]], ascending."""
+
+    distinct: Tensor
+    order: Tensor
+    offsets: Tensor
+
+    @staticmethod
+    def of(keys: Tensor, limit: int) -> "Uses":
+        ascending, order = sort_stably(keys, limit)
+        is_edge = torch.ones(len(keys) + 1, dtype=torch.bool, device=keys.device)
+        torch.ne(ascending[1:], ascending[:-1], out=is_edge[1:-1])
+        offsets = is_edge.nonzero().view(-1)
+        return Uses(ascending.index_select(0, offsets[:-1]), order, offsets)
+
+    def index(self) -> Tensor:
+        """For each position, which of the distinct keys it has."""
+        device = self.order.device
+        ranks = repeat(torch.arange(len(self.distinct), device=device), self.offsets.diff(), device)
+        return torch.empty_like(ranks).scatter_(0, self.order, ranks)

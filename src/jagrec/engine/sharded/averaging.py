@@ -1,0 +1,66 @@
+"""Average the gradients of the dense parameters over the ranks, while the backward pass goes on.
+
+DistributedDataParallel does this only for passes through its own forward, needs every parameter
+used, and would run its collectives outside of `Ranks`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jagrec.engine.ranks import Ranks
+
+_BUCKET_BYTES = 4 << 20
+
+
+class Averaging:
+    """For one backward pass. Buckets start in one order on all ranks, each once it is complete."""
+
+    def __init__(self, ranks: Ranks, parameters: Sequence[Tensor]) -> None:
+        self._ranks = ranks
+        self._buckets: list[list[Tensor]] = []
+        self._started: list[tuple[Tensor, Any]] = []
+        self.ready: set[int] = set()
+        size, kind = 0, None
+        for parameter in reversed(parameters):  # Roughly the order in which gradients come.
+            if size >= _BUCKET_BYTES or kind != (parameter.dtype, parameter.device):
+                self._buckets.append([])
+                size, kind = 0, (parameter.dtype, parameter.device)
+            self._buckets[-1].append(parameter)
+            size += parameter.nbytes
+
+    def add(self, parameter: Tensor) -> None:
+        self.ready.add(id(parameter))
+        for bucket in self._buckets[len(self._started) :]:
+            if not all(id(member) in self.ready for member in reversed(bucket)):
+                break
+            self._start(bucket)
+
+    def start_the_rest(self) -> None:
+        for bucket in self._buckets[len(self._started) :]:
+            self._start(bucket)
+
+    def finish(self) -> list[Tensor]:
+        """Set the gradients. Returns the parameters that got one on any rank."""
+        reached = []
+        for bucket, (flat, work) in zip(self._buckets, self._started, strict=False):
+            self._ranks.finish(work)
+            *averages, flags = flat.split([*(member.numel() for member in bucket), len(bucket)])
+            is_complete = all(id(member) in self.ready for member in bucket)
+            used = [True] * len(bucket) if is_complete else (flags != 0).tolist()
+            for parameter, average, is_used in zip(bucket, averages, used, strict=True):
+                if is_used:
+                    if parameter.grad is None or parameter.grad.is_sparse:
+                        parameter.grad = torch.empty_like(parameter)
+                    parameter.grad.copy_(average.view(parameter.shape))
+                    reached.append(parameter)
+        return reached
+
+    @torch.no_grad()
+    def _start(self, bucket: list[Tensor]) -> None:
+        parts = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in bucket]
+        flags = bucket[0].new_tensor([id(member) in self.ready for member in bucket])
+        flat = torch.cat([*(part.reshape(-1) for part in parts), flags]).div_(self._ranks.size)
+        self._started.append((flat, self._ranks.start_sum(flat)))

@@ -1,0 +1,284 @@
+"""One routed batch: the look-ups that its vectors, and then its gradients, pass through.
+
+Combining is itself a look-up. A buffer counts as a table in which a row starts at every element,
+so the pooling kernel can add up any vectors in it. The backward pass is the transposed look-up,
+into the gradient.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jagrec.engine.layouts import id_counts, make_route, place, select
+from jagrec.engine.ranks import Ranks
+from jagrec.engine.runs import Uses, progressions, repeat, starts_of, take_runs
+from jagrec.engine.sharded.codecs import Codec
+from jagrec.engine.sharded.requests import Requests
+from jagrec.engine.sharded.traffic import Traffic
+from jagrec.engine.sharded.wiring import Wiring
+from jagrec.kernels.interface import BAGS, FIRST_BAG, START, STRIDE, Backend, Route, Table
+
+
+class Codecs(NamedTuple):
+    forward: Codec
+    backward: Codec
+
+
+class Dispatch:
+    """It is made collectively, and holds no weight, so it may be made a batch ahead."""
+
+    def __init__(
+        self,
+        wiring: Wiring,
+        ranks: Ranks,
+        codecs: Codecs,
+        means: np.ndarray,
+        route: Route,
+        requests: Requests,
+        header: np.ndarray,
+    ) -> None:
+        self.route, self._wiring, self._codecs, self._means = route, wiring, codecs, means
+        self._device, self._distinct = route.rows.device, requests.distinct
+        channels, feeds = wiring.channels, len(wiring.feed_table)
+        bags, ids = header[:, :feeds], header[:, feeds : feeds + len(wiring.mine)]
+        my_bags = bags[:, channels.feed[wiring.mine]]
+        self._served = requests.swap(ranks, my_bags.T, ids.T)
+        self._is_pooled = np.concatenate([requests.bags[channels.feed] > 0, wiring.bundles.is_far])
+        served = np.where(my_bags > 0, my_bags, ids)
+        asked = np.where(
+            requests.bags[channels.feed] > 0, requests.bags[channels.feed], requests.ids
+        )
+
+        self._out = Traffic(wiring, bags, served, asked, codecs.forward.granule, backward=False)
+        self._back = self._out
+        if wiring.has_replicas or codecs.forward.granule != codecs.backward.granule:
+            self._back = Traffic(wiring, bags, served, asked, codecs.backward.granule, True)
+        self._lookups = self._at_owner(self._out)
+        self._relay = self._add_bundles() if self._out.first else None
+        self._sums = self._add_partial_sums()
+        self._rows = self._pool_rows() if self._distinct else None
+
+    def look_up(self, ranks: Ranks, cells: Backend, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """This rank's vectors, in its route's shape, and the buffer that they were made from."""
+        traffic, buffer = self._out, self._buffer(cells, self._out, self._codecs.forward)
+        cells.look_up(self._in(self._lookups, dtype), buffer)
+        arrived = over_buffer(cells, buffer, self._wiring.widths)
+        if traffic.first and self._relay:
+            traffic.first.forward(ranks, "vectors", buffer, Codec())
+            arrived.look_up(self._relay, buffer)
+        traffic.last.forward(ranks, "vectors", buffer, self._codecs.forward)
+        output = cells.empty(self.route.shape)
+        for route in filter(None, (self._sums, self._rows)):
+            arrived.look_up(route, output)
+        for feed in np.flatnonzero(self._means):
+            self._divide_by_lengths(output, feed)
+        return output, buffer
+
+    def return_gradients(
+        self, ranks: Ranks, cells: Backend, layout: Route, gradient: Tensor
+    ) -> tuple[Route, Tensor]:
+        """Send `gradient`, which `layout` indexes. Returns the cells' route, and its gradients."""
+        traffic, codec = self._back, self._codecs.backward
+        buffer = self._buffer(cells, traffic, codec)
+        source, scales = over_buffer(cells, gradient, self._wiring.widths), self._scales(gradient)
+        source.look_up(self._copy_to_partial_sums(layout, scales), buffer)
+        if self._distinct:
+            source.look_up(self._sum_by_row(layout, scales), buffer)
+        traffic.last.backward(ranks, "gradients", buffer, codec)
+        if self._wiring.has_replicas:  # Every copy has to get the same bits.
+            codec.round(traffic.last.own(buffer))
+        if traffic.first:
+            over_buffer(cells, buffer, self._wiring.widths).look_up(self._copy_bundles(), buffer)
+            traffic.first.backward(ranks, "gradients", buffer, Codec())
+        route = self._in(self._at_owner(traffic), buffer.dtype)
+        weights = buffer.new_ones(len(route.rows)) if route.weights is None else route.weights
+        return route._replace(weights=weights / ranks.size), buffer
+
+    def weight_gradients(
+        self, cells: Backend, buffer: Tensor, layout: Route, gradient: Tensor
+    ) -> Tensor:
+        """The gradient of each id's weight. Learned weights make all feeds ask for rows."""
+        blocks, ids = self._wiring.blocks, id_counts(self.route)
+        assert self._rows is not None
+        route = self._in_blocks(self._rows, layout, np.arange(len(blocks.feed)))
+        parts = over_buffer(cells, buffer, self._wiring.widths).weight_gradients(route, gradient)
+        positions = torch.arange(len(self.route.rows), device=self._device)
+        index = take_runs(positions, starts_of(ids)[blocks.feed], ids[blocks.feed])
+        per_id = parts.new_zeros(len(positions)).index_add_(0, index, parts)
+        if (scales := self._scales(gradient)) is not None:
+            per_id *= repeat(scales, self.route.offsets.diff(), self._device)
+        return per_id
+
+    def _at_owner(self, traffic: Traffic) -> Route:
+        widths = np.repeat(self._wiring.channels.width[self._wiring.mine], self._wiring.size)
+        route = place(self._served, None, traffic.served_at.T.ravel(), widths)
+        return route._replace(lookups=route.lookups[torch.from_numpy(traffic.serves.T.ravel())])
+
+    def _add_bundles(self) -> Route:
+        wiring, traffic = self._wiring, self._out
+        assert traffic.first is not None
+        bundle = wiring.channels.bundle[wiring.bundled_here]
+        fan = np.tile(np.unique(bundle, return_counts=True)[1], len(wiring.served))
+        terms = traffic.first.taken_at[:, bundle.argsort(kind="stable")].ravel()
+        widths = np.tile(wiring.bundles.width[wiring.bundles_here], len(wiring.served))
+        bags, starts = (
+            x[wiring.served].ravel() for x in (traffic.relayed_bags, traffic.relayed_at)
+        )
+        return self._place(_add_runs(terms, fan, widths, bags, self._device), widths, starts)
+
+    def _copy_bundles(self) -> Route:
+        wiring, traffic = self._wiring, self._back
+        assert traffic.first is not None
+        bundle = wiring.bundles_here.searchsorted(wiring.channels.bundle[wiring.bundled_here])
+        bags, terms = (
+            x[wiring.served][:, bundle].ravel() for x in (traffic.relayed_bags, traffic.relayed_at)
+        )
+        widths = np.tile(wiring.channels.width[wiring.bundled_here], len(wiring.served))
+        route = make_route(bags, progressions(terms, widths, bags, self._device))
+        return self._place(route, widths, traffic.first.taken_at.ravel())
+
+    def _partial_sums(self, traffic: Traffic) -> tuple[np.ndarray, np.ndarray]:
+        """The parcels that hold any, and the block of each, in the order of the blocks."""
+        parcels = np.flatnonzero(self._is_pooled & (traffic.vectors > 0))
+        blocks = np.concatenate([self._wiring.channels.block, self._wiring.bundles.block])[parcels]
+        order = blocks.argsort(kind="stable")
+        return parcels[order], blocks[order]
+
+    def _add_partial_sums(self) -> Route | None:
+        parcels, blocks = self._partial_sums(self._out)
+        if not len(parcels):
+            return None
+        blocks, fan = np.unique(blocks, return_counts=True)
+        bags = self.route.lookups.numpy()[self._wiring.blocks.feed[blocks], BAGS]
+        terms, widths = self._out.last.taken_at[parcels], self._wiring.blocks.width[blocks]
+        return self._in_blocks(
+            _add_runs(terms, fan, widths, bags, self._device), self.route, blocks
+        )
+
+    def _copy_to_partial_sums(self, layout: Route, scales: Tensor | None) -> Route:
+        parcels, block = self._partial_sums(self._back)
+        blocks = self._wiring.blocks
+        lookups = layout.lookups.numpy()[blocks.feed[block]]
+        bags, starts = lookups[:, BAGS], lookups[:, START] + blocks.column[block]
+        rows = progressions(starts, lookups[:, STRIDE], bags, self._device)
+        weights = None if scales is None else take_runs(scales, lookups[:, FIRST_BAG], bags)
+        route = make_route(bags, rows, None, weights)
+        return self._place(route, blocks.width[block], self._back.last.taken_at[parcels])
+
+    def _pool_rows(self) -> Route:
+        wiring, traffic, distinct = self._wiring, self._out, self._distinct
+        assert distinct is not None
+        channels, tables, blocks = wiring.channels, wiring.tables, wiring.blocks
+        # Where each distinct row arrives, for each column block of its table in turn.
+        chosen = wiring.by_block[~self._is_pooled[wiring.by_block]]
+        counts = traffic.vectors[chosen]
+        at = progressions(
+            traffic.last.taken_at[chosen], channels.width[chosen], counts, self._device
+        )
+
+        wanted = np.flatnonzero(np.isin(blocks.feed, distinct.feeds))
+        feed = blocks.feed[wanted]
+        table = wiring.feed_table[feed]
+        asking = wiring.first_block[tables.first_feed[table]] + wanted - wiring.first_block[feed]
+        shifts = starts_of(counts)[channels.block[chosen].searchsorted(asking)]
+        shifts -= distinct.bounds[tables.first_strip[table]]
+        weights = distinct.route.weights
+        route = distinct.route._replace(
+            rows=distinct.uses.index(), weights=None if weights is None else weights.detach()
+        )
+        route = _shifted(select(route, distinct.feeds.searchsorted(feed)), shifts)
+        route = route._replace(rows=at.index_select(0, route.rows))
+        return self._in_blocks(route, self.route, wanted)
+
+    def _sum_by_row(self, layout: Route, scales: Tensor | None) -> Route:
+        wiring, traffic, distinct = self._wiring, self._back, self._distinct
+        assert distinct is not None
+        lookups = layout.lookups.numpy()[distinct.feeds]
+        if scales is not None:
+            scales = take_runs(scales, lookups[:, FIRST_BAG], lookups[:, BAGS])
+        feeds = place(distinct.route, None, lookups[:, START], lookups[:, STRIDE])
+        by_strip = transpose(feeds, distinct.uses, np.diff(distinct.bounds), scales)
+        chosen = wiring.by_strip
+        chosen = chosen[~self._is_pooled[chosen] & (traffic.vectors[chosen] > 0)]
+        columns = wiring.blocks.column[wiring.channels.block[chosen]]
+        route = _shifted(select(by_strip, wiring.channels.strip[chosen]), columns)
+        return self._place(route, wiring.channels.width[chosen], traffic.last.taken_at[chosen])
+
+    def _scales(self, like: Tensor) -> Tensor | None:
+        """What the gradient of each bag is multiplied by, if any feed is a mean."""
+        if not self._means.any():
+            return None
+        is_mean = repeat(self._means, self.route.lookups.numpy()[:, BAGS], self._device)
+        return 1 / torch.where(is_mean, self.route.offsets.diff().clamp(min=1), 1).to(like.dtype)
+
+    def _divide_by_lengths(self, output: Tensor, feed: int) -> None:
+        _, _, first, bags, start, stride = self.route.lookups[feed].tolist()
+        dim = int(self._wiring.blocks.width[self._wiring.blocks.feed == feed].sum())
+        lengths = self.route.offsets[first : first + bags + 1].diff().clamp_(min=1)
+        output.view(-1)[start:].as_strided((bags, dim), (stride, 1)).div_(lengths[:, None])
+
+    def _in_blocks(self, route: Route, layout: Route, chosen: np.ndarray) -> Route:
+        """Lookup i is of block chosen[i], in an output or a gradient that `layout` indexes."""
+        blocks = self._wiring.blocks
+        lookups = layout.lookups.numpy()[blocks.feed[chosen]]
+        table = self._wiring.widths.searchsorted(blocks.width[chosen])
+        return place(route, table, lookups[:, START] + blocks.column[chosen], lookups[:, STRIDE])
+
+    def _place(self, route: Route, widths: np.ndarray, starts: np.ndarray) -> Route:
+        return place(route, self._wiring.widths.searchsorted(widths), starts, widths)
+
+    def _buffer(self, cells: Backend, traffic: Traffic, codec: Codec) -> Tensor:
+        buffer = cells.empty((traffic.size,))
+        return buffer.zero_() if codec.granule > 1 else buffer  # Padding must not set a scale.
+
+    @staticmethod
+    def _in(route: Route, dtype: torch.dtype) -> Route:
+        return route if route.weights is None else route._replace(weights=route.weights.to(dtype))
+
+
+def over_buffer(backend: Backend, buffer: Tensor, widths: np.ndarray) -> Backend:
+    """Over a table for each width, whose row r is buffer[r:r + width]."""
+    flat = buffer.view(-1)
+    views = [
+        flat.as_strided((len(flat) - width + 1, width), (1, 1))
+        if width <= len(flat)
+        else flat.new_zeros(1, width)
+        for width in widths.tolist()
+    ]
+    return backend.over([Table(view, False, None, (), 0, 0) for view in views])
+
+
+def transpose(route: Route, uses: Uses, counts: np.ndarray, scales: Tensor | None) -> Route:
+    """The route that adds up the gradients of each distinct row. Lookup i has counts[i] of those.
+
+    Its rows are positions in the gradient that `route` indexes. `scales` has a factor a bag.
+    """
+    lookups, lengths, device = route.lookups.numpy(), route.offsets.diff(), route.rows.device
+    at = progressions(lookups[:, START], lookups[:, STRIDE], lookups[:, BAGS], device)
+    weights = None if route.weights is None else route.weights.detach()
+    if scales is not None:
+        scales = repeat(scales, lengths, device)
+        weights = scales if weights is None else weights * scales
+    rows = repeat(at, lengths, device).index_select(0, uses.order)
+    weights = None if weights is None else weights.index_select(0, uses.order)
+    return make_route(counts, rows, uses.offsets.diff(), weights)
+
+
+def _shifted(route: Route, shifts: np.ndarray) -> Route:
+    if not shifts.any():
+        return route
+    return route._replace(rows=route.rows + repeat(shifts, id_counts(route), route.rows.device))
+
+
+def _add_runs(
+    terms: np.ndarray, fan: np.ndarray, widths: np.ndarray, bags: np.ndarray, device: torch.device
+) -> Route:
+    """Lookup i adds up fan[i] runs of bags[i] vectors. `terms` has where each run starts."""
+    within = progressions(np.zeros_like(bags), widths, bags, device)
+    lengths = repeat(fan, bags, device)
+    shifts = repeat(starts_of(fan), bags, device) - (lengths.cumsum(0) - lengths)
+    term = repeat(shifts, lengths, device).add_(torch.arange(int(fan @ bags), device=device))
+    rows = torch.as_tensor(terms, device=device).index_select(0, term)
+    return make_route(bags, rows.add_(repeat(within, lengths, device)), lengths)

@@ -1,0 +1,121 @@
+"""A store whose tables are cut into cells, of which this rank holds some."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from jagrec.engine.ranks import Ranks
+from jagrec.engine.sharded.whole_rows import find_peers, update_with_whole_rows
+from jagrec.kernels import BackendName, bind_backend
+from jagrec.kernels.interface import ROW_STATISTICS, Route, Rule, Table
+from jagrec.planning.grids import Grid
+from jagrec.tables.configs import TableConfig
+from jagrec.tables.optimizers import OptimizerChoice
+from jagrec.tables.sharded import Sharded, phantom, pieces_of
+from jagrec.tables.store import Binding, Cells, TableStore
+from jagrec.tables.weights import Shape, allocate
+
+
+class ShardedStore(TableStore):
+    """Weights and state have their whole shape on every rank. A replica is an ordinary tensor."""
+
+    def __init__(
+        self,
+        configs: Sequence[TableConfig],
+        modules: nn.ModuleDict,
+        optimizer: OptimizerChoice,
+        backend: BackendName,
+        grids: Sequence[Grid],
+        ranks: Ranks,
+    ) -> None:
+        super().__init__(configs, modules, optimizer, backend)
+        self.grids, self.ranks = grids, ranks
+        self._peers = find_peers(grids, ranks)
+        self._column_cut = [t for t, grid in enumerate(grids) if len(grid.column_cuts) > 2]
+
+    def share_overflow(self) -> None:
+        """Put one gradient that is not finite on every rank, so that all loss scalers skip."""
+        weights, found = self.weights(), (-1, -1)
+        for t, weight in enumerate(weights):
+            gradient = weight.grad
+            if gradient is not None and gradient.is_sparse:
+                rows = gradient._indices()[0][~gradient._values().isfinite().all(1)]
+                if len(rows):
+                    found = (t, int(rows[0]))
+                    break
+        if self.ranks.meet("keeping gradients", [found[0] >= 0]).any():
+            t, row = max(self.ranks.gather(found))
+            kept = weights[t].grad
+            assert kept is not None
+            values = kept._values().new_full((1, kept.size(1)), torch.nan)
+            at = torch.tensor([[row]], device=kept.device)
+            weights[t].grad = kept + torch.sparse_coo_tensor(
+                at, values, kept.shape, check_invariants=False
+            )
+
+    def _addresses(self, tensors: Sequence[Tensor]) -> list[int]:
+        held = (t.pieces if isinstance(t, Sharded) else [t] for t in tensors)
+        return [piece.data_ptr() for pieces in held for piece in pieces]
+
+    def _marks(self, weights: list[Tensor]) -> tuple[list[int], list[bool]]:
+        return [*self._addresses(weights), *map(id, weights)], [w.requires_grad for w in weights]
+
+    def _allocate(self, tables: Sequence[int], shapes: Sequence[Shape]) -> list[Tensor]:
+        grids = [self.grids[t] for t in tables]
+        return allocate_cells(shapes, grids, self.ranks, self.weights()[0].device)
+
+    def _bind_cells(self, tables: list[Table]) -> Cells:
+        cells, table_of = [], []
+        for t, (table, grid) in enumerate(zip(tables, self.grids, strict=True)):
+            if isinstance(table.weight, Sharded) == grid.replicated:
+                raise ValueError(
+                    f"the weights of sharded table '{self.configs[t].name}' were replaced. Set "
+                    "them with load_state_dict, without assign=True."
+                )
+            states = [pieces_of(state) for state in table.state]
+            for i, (piece, (row, column)) in enumerate(pieces_of(table.weight)):
+                state = tuple(pieces[i][0] for pieces in states)
+                # Only the source knows the length of a whole bag, so a cell never takes a mean.
+                cell = Table(piece, False, table.formula, state, table.rule, table.key, row, column)
+                is_cut = piece.size(1) < table.weight.size(1) and table.formula in ROW_STATISTICS
+                cells.append(cell._replace(is_given_statistics=is_cut))
+                table_of.append(t)
+        shapes = [
+            Table(phantom(w.shape, w.dtype, w.device), False, None, (), 0, 0) for w, *_ in tables
+        ]
+        checker = bind_backend(self._backend_name, shapes)
+        return Cells(checker.over(cells), cells, table_of, checker)
+
+    def _apply(self, binding: Binding, route: Route, gradients: Tensor, rules: list[Rule]) -> None:
+        steps = self.steps[binding.cells.table_of] if binding.cells.tables else self.steps[:0]
+        formulas = self._formulas()
+        if any(
+            formulas[self.optimizer_of[t]] in ROW_STATISTICS and t not in binding.frozen
+            for t in self._column_cut
+        ):
+            dims = np.array([config.embedding_dim for config in self.configs])
+            peers = self.ranks, self._peers, dims[binding.cells.table_of]
+            route = update_with_whole_rows(*peers, binding.cells, route, gradients, rules, steps)
+        if len(route.lookups):
+            binding.cells.backend.update(route, gradients, rules, steps)
+
+
+def allocate_cells(
+    shapes: Sequence[Shape], grids: Sequence[Grid], ranks: Ranks, device: torch.device
+) -> list[Tensor]:
+    """Zeroed tensors of [rows, dim] or [rows], with memory for this rank's cells alone."""
+    mine = [[(i, j) for i, j, r in grid.cells(ranks.size) if r == ranks.rank] for grid in grids]
+    sizes = [
+        (grid.shape(*cell)[: len(shape)], dtype)
+        for (shape, dtype), grid, cells in zip(shapes, grids, mine, strict=True)
+        for cell in cells
+    ]
+    pieces, tensors = iter(allocate(sizes, device) if sizes else ()), []
+    for (shape, dtype), grid, cells in zip(shapes, grids, mine, strict=True):
+        held = [next(pieces) for _ in cells]
+        origins = [grid.origin(*cell)[: len(shape)] for cell in cells]
+        whole = phantom(shape, dtype, device)
+        tensors.append(held[0] if grid.replicated else Sharded(whole, held, origins))
+    return tensors

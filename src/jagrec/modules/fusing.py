@@ -1,0 +1,108 @@
+"""Replace a model's collections with fused ones."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from jagrec.modules.collection import Collection, Device, PooledCollection, SequenceCollection
+from jagrec.modules.fused import (
+    Fused,
+    FusedEmbeddingBagCollection,
+    FusedEmbeddingCollection,
+    OptimizerType,
+)
+from jagrec.modules.plain import EmbeddingBagCollection, EmbeddingCollection
+from jagrec.tables.configs import EmbeddingLocation
+
+Model = TypeVar("Model", bound=nn.Module)
+_PLAIN = (EmbeddingBagCollection, EmbeddingCollection)
+_KNOWN = (*_PLAIN, FusedEmbeddingBagCollection, FusedEmbeddingCollection)
+
+
+def fuse_embedding_optimizer(
+    model: Model,
+    optimizer_type: OptimizerType,
+    optimizer_kwargs: Mapping[str, Any],
+    device: Device = None,
+    location: EmbeddingLocation | None = None,
+) -> Model:
+    """Replace the model's plain collections with fused ones, and return the model.
+
+    A model that is itself a collection is left as it is, and its fused copy is returned. Weights
+    and frozen tables stay so, and tables on the meta device get their initial values. A table
+    keeps the optimizer that apply_optimizer_in_backward gave it. `device` defaults to each
+    collection's own.
+    """
+    plains = [module for module in model.modules() if isinstance(module, _PLAIN)]
+    if not plains:
+        raise ValueError(f"the {type(model).__name__} has no plain collection to fuse.")
+    check_replaceable(model, plains)
+
+    def fuse(plain: Collection) -> Fused:
+        place = plain.device if device is None and plain.device.type != "meta" else device
+        fused = shell_of(plain, optimizer_type, optimizer_kwargs)
+        fused._start(optimizer_type, optimizer_kwargs, place, location, "auto", plain)
+        return fused
+
+    return replace_collections(model, plains, fuse)
+
+
+def replace_collections(
+    model: Model, collections: Sequence[Collection], convert: Callable[[Any], Any]
+) -> Model:
+    """All are converted first, so that a failure leaves the model as it was."""
+    converted = {id(collection): convert(collection) for collection in collections}
+    if id(model) in converted:
+        return converted[id(model)]
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if id(module) in converted:
+            model.set_submodule(name, converted[id(module)])
+    return model
+
+
+def shell_of(
+    collection: Collection, optimizer_type: OptimizerType, optimizer_kwargs: Mapping[str, Any]
+) -> Fused:
+    """A fused collection of the same tables, on the meta device."""
+    options: dict[str, Any] = {
+        "optimizer_type": optimizer_type,
+        "optimizer_kwargs": optimizer_kwargs,
+        "device": "meta",
+        "out_of_range": "skip" if collection._skips else "raise",
+    }
+    # The shell draws a seed that it will not use, which must not shift the user's random numbers.
+    with torch.random.fork_rng(devices=[]):
+        if isinstance(collection, PooledCollection):
+            weighted = collection.is_weighted()
+            return FusedEmbeddingBagCollection(collection._configs, is_weighted=weighted, **options)
+        assert isinstance(collection, SequenceCollection)
+        indices = collection.need_indices()
+        return FusedEmbeddingCollection(collection._configs, need_indices=indices, **options)
+
+
+def check_replaceable(model: nn.Module, collections: Sequence[Collection]) -> None:
+    """Refuse what a replacement would quietly lose."""
+    for collection in collections:
+        if type(collection).forward not in [kind.forward for kind in _KNOWN]:
+            name = type(collection).__name__
+            raise TypeError(f"{name} has its own forward, which fusing would lose.")
+        if collection._forward_hooks or collection._forward_pre_hooks:
+            raise ValueError(
+                "the collection has forward hooks, which fusing would lose. Fuse first."
+            )
+    tables = {
+        id(weight): config.name
+        for collection in collections
+        for config, weight in zip(collection._configs, collection._weights(), strict=True)
+    }
+    seen: set[int] = set()
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            if id(parameter) in tables and id(parameter) in seen:
+                raise ValueError(
+                    f"table '{tables[id(parameter)]}' shares its weights with another module, and "
+                    "cannot be fused. To share a table among features, list them in feature_names."
+                )
+            seen.add(id(parameter))

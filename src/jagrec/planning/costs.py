@@ -1,0 +1,183 @@
+"""The one function that says what a grid costs in time and memory, and its sum over a plan."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jagrec.errors import InputError
+from jagrec.kernels.interface import ROW_STATISTICS, STATE_SLOTS, Formula
+from jagrec.planning.grids import RETURNS, Grid
+from jagrec.planning.topology import ParameterConstraints, Topology
+from jagrec.tables.configs import TORCH_DTYPES, EmbeddingConfig, TableConfig
+
+# Work that is no plain copy, as the bytes of memory traffic that take as long.
+_BYTES_TO_HANDLE_AN_ID = 200
+_BYTES_TO_SORT_AN_ID = 400
+_BYTES_TO_HANDLE_A_CHANNEL = 2000
+_CACHED = 0.3  # What a row costs once it has been read in this step.
+_INDEX_BYTES = 64  # Memory for an id's copies and the kernels' scratch.
+
+
+@dataclass(frozen=True)
+class Demand:
+    """A table, and how it will be used."""
+
+    path: str  # of its collection
+    table: TableConfig
+    formula: Formula | None  # None if it is frozen
+    constraints: ParameterConstraints
+
+    def __post_init__(self) -> None:
+        factors, features = self.constraints.pooling_factors, self.table.feature_names
+        if len(factors) not in (1, len(features)):
+            raise InputError(
+                f"table '{self.table.name}' has {len(features)} features, and {len(factors)} "
+                "pooling_factors. Give one for each, or one for all."
+            )
+
+    def numbers(self) -> tuple[float, ...]:
+        """The fields of Tables."""
+        table, factors = self.table, self.constraints.pooling_factors
+        feeds, slots = len(table.feature_names), STATE_SLOTS[self.formula] if self.formula else ()
+        return (
+            table.num_embeddings,
+            table.embedding_dim,
+            TORCH_DTYPES[table.data_type].itemsize,
+            4 * sum(not slot.per_row for slot in slots),
+            4 * sum(slot.per_row for slot in slots),
+            feeds,
+            sum(factors) * feeds / len(factors),
+            isinstance(table, EmbeddingConfig),
+            self.formula is not None,
+            self.formula in ROW_STATISTICS,
+        )
+
+
+class Tables(NamedTuple):
+    """Each field is an array, with an entry for each grid to be costed."""
+
+    rows: Any
+    dim: Any
+    value_bytes: Any
+    state_bytes_a_value: Any
+    state_bytes_a_row: Any
+    feeds: Any
+    ids_a_sample: Any
+    is_sequence: Any
+    trains: Any
+    needs_whole_rows: Any
+
+
+class Cuts(NamedTuple):
+    strips: Any
+    blocks: Any
+    sums_a_bag: Any
+    is_replicated: Any
+    returns: Any  # as its position in RETURNS
+
+
+class Cost(NamedTuple):
+    """`cells` are shared out among a table's cells, and `everywhere` falls on every rank."""
+
+    cells_ms: Any
+    everywhere_ms: Any
+    weights: Any  # bytes, like the rest
+    state: Any
+    cells_buffers: Any
+    everywhere_buffers: Any
+
+
+def estimate(tables: Tables, cuts: Cuts, topology: Topology, batch_size: int) -> Cost:
+    """For one training step with `batch_size` samples a rank, and ids that are uniform.
+
+    A replicated table counts as a cell on each rank, and so has all copies in its totals.
+    """
+    ranks, per_host = topology._hosts()
+    copies = np.where(cuts.is_replicated, ranks, 1)
+    row, vector = tables.dim * tables.value_bytes, 4 * tables.dim
+    state = tables.dim * tables.state_bytes_a_value + cuts.blocks * tables.state_bytes_a_row
+
+    # What one source asks for, and gets back.
+    ids, bags = batch_size * tables.ids_a_sample, batch_size * tables.feeds
+    rows_are_fewer = np.minimum(ids, tables.rows) <= bags * cuts.sums_a_bag
+    by_rows = np.where(cuts.returns == 0, rows_are_fewer, cuts.returns == RETURNS.index("rows"))
+    by_rows = by_rows | (tables.is_sequence + cuts.is_replicated > 0)
+    asked = np.where(by_rows, _distinct(ids, tables.rows), ids)
+    vectors = np.where(by_rows, asked, bags * cuts.strips)
+    far_vectors = np.where(by_rows, asked, bags * cuts.sums_a_bag)
+
+    # Each way, a byte on a link is charged half to either end.
+    ways = np.where(cuts.is_replicated, tables.trains * ranks, 1 + tables.trains)
+    relayed = np.where(far_vectors < vectors, (ranks - per_host) * (1 - 1 / per_host), 0)
+    near = (vectors * (per_host - 1 + relayed)) / topology.intra_host_bw
+    link_ms = ways * vector * (near + far_vectors * (ranks - per_host) / topology.inter_host_bw)
+
+    served, touched = ranks * asked, _distinct(ranks * asked, tables.rows)
+    reads = touched + _CACHED * (served - touched)
+    update = 2 * (touched * (row + state) + _CACHED * (served - touched) * vector)
+    update += 3 * served * vector * tables.needs_whole_rows * (cuts.blocks > 1)
+    handling = served * cuts.blocks * _BYTES_TO_HANDLE_AN_ID + ranks * vectors * vector
+    at_cells = reads * row + handling + tables.trains * copies * (update + handling)
+
+    is_sorted = by_rows | (cuts.strips > 1)
+    combining = vectors * vector + by_rows * (ids - asked) * vector * _CACHED
+    combining += np.where(by_rows, ids, vectors) * cuts.blocks * _BYTES_TO_HANDLE_AN_ID
+    channels = tables.feeds * cuts.strips * cuts.blocks * copies
+    outputs = np.where(tables.is_sequence, ids, bags) * vector
+    at_source = (1 + tables.trains * copies) * combining + (1 + tables.trains) * outputs
+    at_source += is_sorted * ids * _BYTES_TO_SORT_AN_ID + channels * _BYTES_TO_HANDLE_A_CHANNEL
+
+    bandwidth = topology._memory_bandwidth()
+    return Cost(
+        cells_ms=at_cells / bandwidth + link_ms / 2,
+        everywhere_ms=at_source / bandwidth + link_ms / 2 / ranks,
+        weights=copies * tables.rows * row,
+        state=copies * tables.rows * state,
+        cells_buffers=copies * ranks * (2 * vectors * vector + asked * cuts.blocks * _INDEX_BYTES),
+        everywhere_buffers=2 * (vectors * vector + outputs) + ids * cuts.blocks * _INDEX_BYTES,
+    )
+
+
+class Loads(NamedTuple):
+    """Each is [tables, ranks]."""
+
+    ms: np.ndarray
+    weights: np.ndarray
+    state: np.ndarray
+    buffers: np.ndarray
+
+    def memory(self) -> np.ndarray:
+        return self.weights + self.state + self.buffers
+
+
+def loads_of(
+    demands: Sequence[Demand], grids: Sequence[Grid], topology: Topology, batch_size: int
+) -> Loads:
+    hosts = topology._hosts()
+    shares = np.zeros((len(grids), hosts.ranks))
+    for share, grid in zip(shares, grids, strict=True):
+        areas = np.outer(np.diff(grid.row_cuts).astype(float), np.diff(grid.column_cuts))
+        np.add.at(share, np.ravel(grid.ranks) if grid.ranks else slice(None), areas.ravel())
+        share /= share.sum()
+    cuts = [
+        (
+            *(len(g.row_cuts) - 1, len(g.column_cuts) - 1),
+            *(g.sums_a_bag(hosts), g.replicated, RETURNS.index(g.returns)),
+        )
+        for g in grids
+    ]
+    tables = Tables(*np.array([demand.numbers() for demand in demands], float).T)
+    cost = estimate(tables, Cuts(*np.array(cuts, float).T), topology, batch_size)
+    cost = Cost(*(field[:, None] for field in cost))
+    return Loads(
+        shares * cost.cells_ms + cost.everywhere_ms,
+        shares * cost.weights,
+        shares * cost.state,
+        shares * cost.cells_buffers + cost.everywhere_buffers,
+    )
+
+
+def _distinct(ids: Any, rows: Any) -> Any:
+    return -rows * np.expm1(-ids / rows)

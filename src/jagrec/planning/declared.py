@@ -1,0 +1,91 @@
+"""Read the tables that `jagrec plan` places, from a YAML or JSON file."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from jagrec.errors import InputError, suggest
+from jagrec.kernels.interface import Formula
+from jagrec.planning.costs import Demand
+from jagrec.planning.topology import ParameterConstraints
+from jagrec.tables.configs import DataType, EmbeddingBagConfig, EmbeddingConfig, checked_configs
+
+# MLPerf's 26 tables for the Criteo Terabyte log.
+DLRM_ROWS = (
+    *(45833188, 36746, 17245, 7413, 20243, 3, 7114, 1441, 62, 29275261, 1572176, 345138, 10),
+    *(2209, 11267, 128, 4, 974, 14, 48937457, 11316796, 40094537, 452104, 12606, 104, 35),
+)
+_SIZES = ("name", "num_embeddings", "embedding_dim")
+_CONSTRAINTS = ("sharding_types", "min_partition", "pooling_factors", "ranks")
+_FIELDS = (*_SIZES, "data_type", "feature_names", "optimizer", "sequence", "path", *_CONSTRAINTS)
+_OPTIMIZERS = {
+    **{formula.value: formula for formula in Formula},
+    "adamw": Formula.ADAM,
+    "none": None,
+}
+
+
+def read_tables(path: Path) -> list[Any]:
+    try:
+        document = yaml.safe_load(path.read_bytes().replace(b"\t", b" "))  # JSON may have tabs.
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{path} is not YAML or JSON: {' '.join(str(error).split())}.") from None
+    tables = document.get("tables") if isinstance(document, dict) else document
+    if isinstance(document, dict) and tables and len(document) > 1:
+        raise InputError(
+            f"{path} has '{min(map(str, set(document) - {'tables'}))}' beside 'tables'."
+        )
+    if not isinstance(tables, list) or not tables:
+        raise InputError(f"{path} has to be a list of tables, each with {', '.join(_SIZES)}.")
+    return tables
+
+
+def demands_of(tables: list[Any], source: str, defaults: Mapping[str, Any]) -> list[Demand]:
+    """`defaults` has the fields that a table may leave out."""
+    demands = []
+    for number, fields in enumerate(tables, 1):
+        try:
+            if not isinstance(fields, dict):
+                raise InputError(f"it is {fields!r}, and needs {', '.join(_SIZES)}.")
+            demands.append(_demand({**defaults, **fields}))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{source}, table {number}: {error}") from None
+    for (_, name), count in Counter((d.path, d.table.name) for d in demands).items():
+        if count > 1:
+            raise InputError(f"{source} has {count} tables named '{name}'.")
+    return demands
+
+
+def _demand(fields: Mapping[str, Any]) -> Demand:
+    for name in fields:
+        if name not in _FIELDS:
+            raise InputError(f"there is no field '{name}'. {suggest(str(name), _FIELDS)}")
+    for name in _SIZES:
+        if name not in fields:
+            raise InputError(f"it has no {name}.")
+    if not isinstance(fields.get("sequence", False), bool):
+        raise InputError(f"sequence is {fields['sequence']!r}. Use true or false.")
+    kind: Any = EmbeddingConfig if fields.get("sequence") else EmbeddingBagConfig
+    table = kind(
+        **{name: fields[name] for name in _SIZES},
+        data_type=_choice(fields, "data_type", {t.value.lower(): t for t in DataType}),
+        feature_names=fields.get("feature_names", []),
+    )
+    return Demand(
+        str(fields.get("path", "")),
+        checked_configs([table], kind)[0],
+        _choice(fields, "optimizer", _OPTIMIZERS),
+        ParameterConstraints(**{name: fields[name] for name in _CONSTRAINTS if name in fields}),
+    )
+
+
+def _choice(fields: Mapping[str, Any], name: str, choices: Mapping[str, Any]) -> Any:
+    value = str(fields.get(name, next(iter(choices)))).lower()
+    if value not in choices:
+        raise InputError(f"there is no {name} '{fields[name]}'. {suggest(value, choices)}")
+    return choices[value]

@@ -1,0 +1,73 @@
+"""Where a table lives: a grid of cells. The strategies are only ways to make one."""
+
+import enum
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+RETURNS = ("auto", "sums", "rows")
+
+
+class ShardingType(enum.Enum):
+    """How a table is cut. The `table_` kinds keep it within one host."""
+
+    DATA_PARALLEL = "data_parallel"
+    TABLE_WISE = "table_wise"
+    COLUMN_WISE = "column_wise"
+    ROW_WISE = "row_wise"
+    TABLE_ROW_WISE = "table_row_wise"
+    TABLE_COLUMN_WISE = "table_column_wise"
+    GRID_SHARD = "grid_shard"
+
+
+class Hosts(NamedTuple):
+    """Host h has the ranks from h * per_host on."""
+
+    ranks: int
+    per_host: int
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Cell (i, j) holds rows row_cuts[i]:row_cuts[i + 1] of column block j, on ranks[i][j].
+
+    A replicated table is one cell with no ranks, since every rank has it.
+    """
+
+    row_cuts: tuple[int, ...]
+    column_cuts: tuple[int, ...]
+    ranks: tuple[tuple[int, ...], ...]
+    returns: str = "auto"
+
+    @property
+    def replicated(self) -> bool:
+        return not self.ranks
+
+    def cells(self, world_size: int) -> Iterator[tuple[int, int, int]]:
+        """The i, j and rank of each cell, or of each copy."""
+        if self.replicated:
+            return ((0, 0, rank) for rank in range(world_size))
+        return ((i, j, rank) for i, row in enumerate(self.ranks) for j, rank in enumerate(row))
+
+    def origin(self, i: int, j: int) -> tuple[int, int]:
+        return self.row_cuts[i], self.column_cuts[j]
+
+    def shape(self, i: int, j: int) -> tuple[int, int]:
+        rows, columns = self.row_cuts, self.column_cuts
+        return rows[i + 1] - rows[i], columns[j + 1] - columns[j]
+
+    def sums_a_bag(self, hosts: Hosts) -> int:
+        """How many partial sums of a bag cross the slowest kind of link."""
+        if self.replicated or hosts.per_host == hosts.ranks:
+            return len(self.row_cuts) - 1
+        return len({row[0] // hosts.per_host for row in self.ranks})
+
+
+def even_cuts(size: int, parts: int) -> tuple[int, ...]:
+    return tuple(size * part // parts for part in range(parts + 1))
+
+
+def even_grid(rows: int, dim: int, ranks: Sequence[Sequence[int]]) -> Grid:
+    """Equal cells on ranks[i][j]. A table with too few rows or columns uses the first ranks."""
+    kept = tuple(tuple(row[:dim]) for row in ranks[:rows])
+    return Grid(even_cuts(rows, len(kept) or 1), even_cuts(dim, len(kept[0]) if kept else 1), kept)

@@ -1,0 +1,141 @@
+"""What a plan says about one table, as the planner or a person writes it."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from jagrec.errors import InputError, suggest
+from jagrec.planning.grids import RETURNS, Grid, Hosts, ShardingType, even_grid
+from jagrec.tables.configs import TableConfig
+
+_TYPES = [kind.value for kind in ShardingType]
+BY_ROWS = ("row_wise", "table_row_wise")
+BY_COLUMNS = ("column_wise", "table_column_wise")
+IN_ONE_HOST = ("table_row_wise", "table_column_wise")
+
+
+@dataclass(frozen=True)
+class Placement:
+    sharding_type: str
+    ranks: list[int] | None = None
+    """The rank of each cell, row by row. By default all ranks, or the first host's."""
+    row_cuts: list[int] | None = None
+    column_cuts: list[int] | None = None
+    """From 0 to the table's size. By default cells are equal."""
+    column_blocks: int | None = None
+    """For grid_shard. Without it, each host of `ranks` has a block, and cuts that by rows."""
+    returns: str = "auto"
+    """What comes back to a source: partial "sums", "rows", or whichever is less in a batch."""
+
+    @staticmethod
+    def of(written: "Placement | Mapping[str, Any] | str | ShardingType") -> "Placement":
+        if isinstance(written, Placement):
+            written = vars(written)
+        if not isinstance(written, Mapping):
+            written = {"sharding_type": written}
+        known = [field.name for field in fields(Placement)]
+        for name in written:
+            if name not in known:
+                raise InputError(f"there is no field '{name}'. {suggest(str(name), known)}")
+        given = {"sharding_type": "grid_shard", **written}
+        given["sharding_type"] = sharding_type_named(given["sharding_type"])
+        ranks = given.get("ranks")
+        if isinstance(ranks, list | tuple) and ranks and isinstance(ranks[0], list | tuple):
+            if any(not isinstance(row, list | tuple) or len(row) != len(ranks[0]) for row in ranks):
+                raise InputError(f"the rows of ranks {ranks} are not equally long.")
+            given |= {"ranks": [r for row in ranks for r in row], "column_blocks": len(ranks[0])}
+        for name in ("ranks", "row_cuts", "column_cuts"):
+            if given.get(name) is not None:
+                given[name] = whole_numbers(name, given[name])
+        if given.get("column_blocks") is not None:
+            whole_numbers("column_blocks", [given["column_blocks"]], least=1)
+        if given.get("returns", "auto") not in RETURNS:
+            raise InputError(f"returns is {given['returns']!r}. Choose from: {', '.join(RETURNS)}.")
+        return Placement(**given)
+
+    def written(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value not in (None, "auto")}
+
+    def describe(self) -> str:
+        if self.sharding_type == "data_parallel" or self.ranks is None:
+            return self.sharding_type
+        ranks = sorted(set(self.ranks))
+        runs = [[r for _, r in run] for _, run in itertools.groupby(enumerate(ranks), _gap)]
+        where = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else f"{run[0]}" for run in runs)
+        return f"{self.sharding_type} on rank{'s' if ranks[1:] else ''} {where}"
+
+    def grid(self, table: TableConfig, hosts: Hosts) -> Grid:
+        rows, dim = table.num_embeddings, table.embedding_dim
+        try:
+            ranks = self._rank_matrix(hosts)
+            grid = replace(even_grid(rows, dim, ranks), returns=self.returns)
+            if self.row_cuts is not None:
+                cuts = _checked_cuts("row_cuts", self.row_cuts, rows, len(ranks) or 1)
+                grid = replace(grid, row_cuts=cuts)
+            if self.column_cuts is not None:
+                cuts = _checked_cuts("column_cuts", self.column_cuts, dim, len((ranks or [[0]])[0]))
+                grid = replace(grid, column_cuts=cuts)
+        except InputError as error:
+            raise InputError(f"the plan for table '{table.name}' is wrong: {error}") from None
+        return grid
+
+    def _rank_matrix(self, hosts: Hosts) -> list[list[int]]:
+        kind, ranks = self.sharding_type, self.ranks
+        if ranks is None:
+            count = 1 if kind == "table_wise" else hosts.per_host if kind in IN_ONE_HOST else None
+            ranks = list(range(count or hosts.ranks))
+        if max(ranks) >= hosts.ranks:
+            raise InputError(f"it names rank {max(ranks)}, and the last is {hosts.ranks - 1}.")
+        by_host = [list(run) for _, run in itertools.groupby(ranks, lambda r: r // hosts.per_host)]
+        if kind == "data_parallel":
+            if sorted(ranks) != list(range(hosts.ranks)) or self.returns == "sums":
+                raise InputError("data_parallel takes all ranks, and returns nothing.")
+            return []
+        if kind == "table_wise" and len(ranks) > 1:
+            raise InputError(f"table_wise takes one rank, and it has {ranks}.")
+        if kind in IN_ONE_HOST and len(by_host) > 1:
+            raise InputError(
+                f"{kind} takes the ranks of one host, and it has {ranks}, with {hosts.per_host} "
+                "ranks a host."
+            )
+        blocks = len(ranks) if kind in BY_COLUMNS else 1
+        if kind == "grid_shard":
+            if self.column_blocks is None and self.column_cuts is None and self.row_cuts is None:
+                if len({len(run) for run in by_host}) > 1:
+                    raise InputError(f"ranks {ranks} are not equally many on each of their hosts.")
+                return [list(row) for row in zip(*by_host, strict=True)]
+            strips, blocks = (len(cuts or [0]) - 1 for cuts in (self.row_cuts, self.column_cuts))
+            blocks = self.column_blocks or blocks or len(ranks) // max(strips, 1) or 1
+        if len(ranks) % blocks or self.column_blocks not in (None, blocks):
+            wanted = self.column_blocks or blocks
+            raise InputError(f"ranks {ranks} do not make a {kind} of {wanted} column blocks.")
+        return [ranks[first : first + blocks] for first in range(0, len(ranks), blocks)]
+
+
+def sharding_type_named(kind: object) -> str:
+    name = kind.value if isinstance(kind, ShardingType) else kind
+    if not isinstance(name, str) or name not in _TYPES:
+        raise InputError(f"there is no sharding type {name!r}. {suggest(str(name), _TYPES)}")
+    return name
+
+
+def whole_numbers(name: str, values: Any, least: int = 0) -> list[int]:
+    numbers = list(values) if isinstance(values, list | tuple | range) else []
+    if not numbers or not all(
+        hasattr(n, "__index__") and not isinstance(n, bool) and n >= least for n in numbers
+    ):
+        raise InputError(f"{name} is {values!r}. Give a list of whole numbers from {least} up.")
+    return [int(n) for n in numbers]
+
+
+def _gap(numbered: tuple[int, int]) -> int:
+    return numbered[1] - numbered[0]
+
+
+def _checked_cuts(name: str, cuts: Sequence[int], size: int, parts: int) -> tuple[int, ...]:
+    if cuts[0] != 0 or cuts[-1] != size or any(a >= b for a, b in itertools.pairwise(cuts)):
+        raise InputError(f"{name} are {cuts}, and must rise from 0 to {size}.")
+    if len(cuts) != parts + 1:
+        raise InputError(f"{name} {cuts} make {len(cuts) - 1} parts, and its ranks make {parts}.")
+    return tuple(cuts)

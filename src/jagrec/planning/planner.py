@@ -1,0 +1,110 @@
+"""From tables and a topology to a plan, or to the reason why there is none."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jagrec.errors import InputError
+from jagrec.kernels.interface import STATE_SLOTS, Formula
+from jagrec.planning.costs import Demand, Loads, loads_of
+from jagrec.planning.placement import Placement
+from jagrec.planning.plan import ShardingPlan
+from jagrec.planning.search import Search
+from jagrec.planning.topology import ParameterConstraints, Topology
+from jagrec.tables.configs import DataType
+
+_MOST_GROWTH = 64  # Of the number of ranks, in looking for a remedy.
+
+
+def make_plan(
+    demands: Sequence[Demand], topology: Topology, batch_size: int, reserved: float = 0
+) -> ShardingPlan:
+    plan: dict[str, dict[str, Placement]] = {}
+    if demands:
+        placements, fits = Search(demands, topology, batch_size, reserved).best()
+        if not fits:
+            raise InputError(_explain(demands, placements, topology, batch_size, reserved))
+        for demand, placement in zip(demands, placements, strict=True):
+            plan.setdefault(demand.path, {})[demand.table.name] = placement
+    sizes = topology._hosts()
+    return ShardingPlan(plan, world_size=sizes.ranks, local_world_size=sizes.per_host)
+
+
+def loads_under(
+    demands: Sequence[Demand], placements: Sequence[Placement], topology: Topology, batch_size: int
+) -> Loads:
+    pairs = zip(demands, placements, strict=True)
+    grids = [placement.grid(demand.table, topology._hosts()) for demand, placement in pairs]
+    return loads_of(demands, grids, topology, batch_size)
+
+
+def describe_bytes(count: float) -> str:
+    power = min(max(int(count).bit_length() - 1, 0) // 10, 5)
+    unit = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB")[power]
+    return f"{count / 1024**power:,.{min(power, 1)}f} {unit}"
+
+
+def _explain(
+    demands: Sequence[Demand],
+    closest: Sequence[Placement],
+    topology: Topology,
+    batch_size: int,
+    reserved: float,
+) -> str:
+    loads, capacity = loads_under(demands, closest, topology, batch_size), topology._capacity()
+    memory = loads.memory()
+    rank = int(memory.sum(0).argmax())
+    t, needed = int(memory[:, rank].argmax()), memory[:, rank].sum() + reserved
+    weights, state, buffers = (describe_bytes(part[t, rank]) for part in loads[1:])
+    dense = f" The dense layers take {describe_bytes(reserved)}." if reserved else ""
+    remedies = [*_remedies(demands, topology, batch_size, reserved)]
+    remedies.append(f"{describe_bytes(needed)} a rank")
+    return (
+        f"table '{demands[t].table.name}' does not fit. In the closest plan, rank {rank} needs "
+        f"{describe_bytes(max(needed - capacity, 1))} more than its {describe_bytes(capacity)}. "
+        f"There that table, {closest[t].describe()}, has {weights} of weights, {state} of "
+        f"optimizer state and {buffers} of buffers.{dense} Any one of these would do: "
+        f"{'; '.join(remedies)}."
+    )
+
+
+def _remedies(
+    demands: Sequence[Demand], topology: Topology, batch_size: int, reserved: float
+) -> list[str]:
+    """Only what has been tried, and fits."""
+
+    def fits(
+        changed: Sequence[Demand], where: Topology = topology, batch: int = batch_size
+    ) -> bool:
+        return Search(changed, where, batch, reserved).best().fits
+
+    def free(demand: Demand) -> Demand:
+        factors = demand.constraints.pooling_factors
+        return replace(demand, constraints=ParameterConstraints(pooling_factors=factors))
+
+    def lighter(demand: Demand) -> Demand:
+        has_state = demand.formula is not None and STATE_SLOTS[demand.formula]
+        return replace(demand, formula=Formula.ROWWISE_ADAGRAD) if has_state else demand
+
+    def halved(demand: Demand) -> Demand:
+        return replace(demand, table=replace(demand.table, data_type=DataType.FP16))
+
+    changes = {
+        "no constraints on sharding types and ranks": free,
+        "RowWiseAdagrad, whose state is one number a row": lighter,
+        "tables of DataType.FP16 or BF16": halved,
+    }
+    found = [
+        remedy
+        for remedy, change in changes.items()
+        if (changed := list(map(change, demands))) != list(demands) and fits(changed)
+    ]
+    if batch_size > 1 and fits(demands, batch=batch_size // 2):
+        found.append(f"a batch of {batch_size // 2} a rank")
+    larger = Topology(1, topology.compute_device)
+    vars(larger).update(vars(topology))
+    while larger.world_size < min(_MOST_GROWTH * topology.world_size, 4096):
+        larger.world_size *= 2
+        if fits(demands, larger):
+            found.append(f"{larger.world_size} ranks")
+            break
+    return found

@@ -1,0 +1,144 @@
+"""Choose a grid for each table and ranks for its cells, so that the slowest rank is fast.
+
+An attempt gives each table its cheapest grid whose cells are small enough, and deals the cells
+out, largest first, to the least loaded ranks. Attempts differ in what is small enough, and in how
+much memory counts beside time. The best one that fits wins.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jagrec.planning.candidates import Candidate, list_candidates
+from jagrec.planning.costs import Cuts, Demand, Tables, estimate
+from jagrec.planning.placement import IN_ONE_HOST, Placement
+from jagrec.planning.topology import Topology
+
+
+class _Attempt(NamedTuple):
+    most_time: float  # of a cell, as a share of a mean rank's
+    most_memory: float
+    memory_weight: float
+
+
+_ATTEMPTS = [
+    *(_Attempt(share, math.inf, 0.02) for share in (math.inf, 1, 0.5, 0.25, 0.1)),
+    *(_Attempt(share, share, 0.5) for share in (1, 0.5, 0.25)),
+    *(_Attempt(math.inf, share, 1000) for share in (0.5, 0.1, 0)),
+]
+_PRICE_OF_UNEVEN_MEMORY = 0.05  # A plan may be this much slower, to halve its fullest rank.
+
+
+class Outcome(NamedTuple):
+    placements: list[Placement]
+    fits: bool  # If not, this is the attempt that came closest.
+
+
+class Search:
+    def __init__(
+        self, demands: Sequence[Demand], topology: Topology, batch_size: int, reserved: float
+    ) -> None:
+        """`reserved` bytes of every rank are not for the tables."""
+        self._hosts, self._room = topology._hosts(), topology._capacity() - reserved
+        by_table = [list_candidates(demand, self._hosts) for demand in demands]
+        self._candidates = [candidate for found in by_table for candidate in found]
+        counts = np.array([len(found) for found in by_table])
+        self._table, self._firsts = (
+            np.repeat(np.arange(len(counts)), counts),
+            counts.cumsum() - counts,
+        )
+        self._barred = np.zeros((len(demands), self._hosts.ranks))
+        for barred, demand in zip(self._barred, demands, strict=True):
+            if demand.constraints.ranks is not None:
+                barred[np.setdiff1d(range(self._hosts.ranks), demand.constraints.ranks)] = math.inf
+
+        tables = Tables(*np.array([d.numbers() for d in demands], float)[self._table].T)
+        shapes = [(*c[1:], c.kind == "data_parallel", 0) for c in self._candidates]
+        cuts = Cuts(*np.array(shapes, float).T)
+        cost = estimate(tables, cuts, topology, batch_size)
+        copies = np.where(cuts.is_replicated, self._hosts.ranks, 1)
+        share = np.ceil(tables.rows / cuts.strips) * np.ceil(tables.dim / cuts.blocks)
+        share /= tables.rows * tables.dim * copies
+        memory = cost.weights + cost.state + cost.cells_buffers
+        self._cell_ms, self._cell_bytes = share * cost.cells_ms, share * memory
+        self._shared_ms, self._shared_bytes = cost.everywhere_ms, cost.everywhere_buffers
+        self._mean_ms = cost.cells_ms / self._hosts.ranks + cost.everywhere_ms
+        self._unit_ms = max(self._least(self._mean_ms).sum(), 1e-9)
+        self._unit_bytes = self._least(memory).sum() / self._hosts.ranks
+
+    def best(self) -> Outcome:
+        tried = {}
+        for attempt in _ATTEMPTS:
+            chosen = self._choose(attempt)
+            key = (chosen.tobytes(), attempt.memory_weight)
+            if key not in tried:
+                tried[key] = (*self._deal(chosen, attempt.memory_weight), chosen)
+        (excess, _), ranks, chosen = min(tried.values(), key=lambda found: found[0])
+        pairs = zip((self._candidates[c] for c in chosen), ranks, strict=True)
+        return Outcome([_placement(*pair) for pair in pairs], fits=not excess)
+
+    def _least(self, values: np.ndarray) -> np.ndarray:
+        return np.minimum.reduceat(values, self._firsts)
+
+    def _choose(self, attempt: _Attempt) -> np.ndarray:
+        """Each table's cheapest candidate among those that exceed the limits least."""
+        room = self._room - self._least(self._shared_bytes).sum()
+        most_bytes = max(min(attempt.most_memory * self._unit_bytes, room), 1)
+        too_large = np.maximum(self._cell_bytes / most_bytes, 1)
+        too_slow = np.maximum(self._cell_ms / (attempt.most_time * self._unit_ms), 1)
+        return np.lexsort((self._mean_ms, too_slow, too_large, self._table))[self._firsts]
+
+    def _deal(
+        self, chosen: np.ndarray, memory_weight: float
+    ) -> tuple[tuple[float, float], list[np.ndarray]]:
+        """The bytes by which a rank overflows, and the plan's price; and each table's ranks."""
+        ms = np.full(self._hosts.ranks, self._shared_ms[chosen].sum())
+        memory = np.full(self._hosts.ranks, self._shared_bytes[chosen].sum())
+        cell_ms, cell_bytes = self._cell_ms[chosen], self._cell_bytes[chosen]
+        sizes = cell_ms / self._unit_ms + memory_weight * cell_bytes / self._unit_bytes
+        load, dealt = np.zeros(self._hosts.ranks), [np.empty(0)] * len(chosen)
+        # Tables with the fewest ranks to choose from go first.
+        for t in np.lexsort((-sizes, (self._barred == 0).sum(1))).tolist():
+            overflow = np.maximum(memory + (cell_bytes[t] - self._room), 0)
+            ranks = self._pick(self._candidates[chosen[t]], load + self._barred[t] + overflow)
+            cells = np.bincount(ranks, minlength=self._hosts.ranks)
+            load += cells * sizes[t]
+            ms += cells * cell_ms[t]
+            memory += cells * cell_bytes[t]
+            dealt[t] = ranks
+        price = ms.max() * (
+            1 + _PRICE_OF_UNEVEN_MEMORY * math.log2(memory.max() / self._unit_bytes)
+        )
+        return (max(memory.max() - self._room, 0), price), dealt
+
+    def _pick(self, candidate: Candidate, load: np.ndarray) -> np.ndarray:
+        """The rank of each cell, row by row. A barred rank has an infinite load."""
+        kind, strips, blocks, _ = candidate
+        if kind == "table_wise":
+            return load.argmin(keepdims=True)
+        if kind == "data_parallel":
+            return np.arange(len(load))
+        if kind not in (*IN_ONE_HOST, "grid_shard"):
+            return _least_loaded(load, strips * blocks)
+        per_host = self._hosts.per_host
+        by_host = load.reshape(-1, per_host)
+        wanted = strips if kind == "grid_shard" else strips * blocks
+        most_allowed = int(np.isfinite(by_host).sum(1).max())
+        busiest = np.sort(by_host, axis=1)[:, min(wanted, most_allowed) - 1]
+        hosts = _least_loaded(busiest, blocks if kind == "grid_shard" else 1)
+        return np.stack(
+            [h * per_host + _least_loaded(by_host[h], wanted) for h in hosts], 1
+        ).ravel()
+
+
+def _least_loaded(load: np.ndarray, count: int) -> np.ndarray:
+    """In ascending order. If too few are allowed, they take turns."""
+    allowed = load.argsort(kind="stable")[: np.isfinite(load).sum()]
+    return np.sort(allowed[:count] if count <= len(allowed) else np.resize(allowed, count))
+
+
+def _placement(candidate: Candidate, ranks: np.ndarray) -> Placement:
+    blocks = candidate.blocks if candidate.kind == "grid_shard" else None
+    return Placement(candidate.kind, ranks.tolist(), column_blocks=blocks)

@@ -1,0 +1,107 @@
+"""What the planner is told: the hardware, and what is asked of single tables."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+
+from jagrec.errors import InputError
+from jagrec.planning.grids import Hosts, ShardingType
+from jagrec.planning.placement import sharding_type_named, whole_numbers
+
+_GIB = 2**30
+_GB_A_SECOND = 1e6  # In bytes a millisecond.
+# A rank's memory, and its links within and between hosts. The CPU's links are gloo's over TCP.
+_BANDWIDTHS = {"cpu": (10, 2, 1), "cuda": (900, 300, 12.5)}
+
+
+class Topology:
+    """Sizes are bytes for each rank, and bandwidths bytes a millisecond, as in TorchRec.
+
+    Tables live in `hbm_cap` on "cuda", and in `ddr_cap` on "cpu".
+    """
+
+    def __init__(
+        self,
+        world_size: int,
+        compute_device: str,
+        hbm_cap: int | None = None,
+        ddr_cap: int | None = None,
+        *,
+        local_world_size: int | None = None,
+        hbm_mem_bw: float | None = None,
+        ddr_mem_bw: float | None = None,
+        intra_host_bw: float | None = None,
+        inter_host_bw: float | None = None,
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name.endswith(("cap", "bw"))}
+        if compute_device not in _BANDWIDTHS:
+            raise InputError(f"compute_device is {compute_device!r}. Use 'cpu' or 'cuda'.")
+        for name, value in given.items():
+            is_unused = name == ("hbm_cap" if compute_device == "cpu" else "ddr_cap")
+            if value is not None and not (value > 0 or (value == 0 and is_unused)):
+                raise InputError(f"{name} is {value!r}. Use a number above 0.")
+        local_world_size = world_size if local_world_size is None else local_world_size
+        for name, size in ("world_size", world_size), ("local_world_size", local_world_size):
+            if not hasattr(size, "__index__") or size < 1:
+                raise InputError(f"{name} is {size!r}. Use a whole number from 1 up.")
+        if world_size % local_world_size:
+            raise InputError(f"{world_size} ranks do not make hosts of {local_world_size} each.")
+        _, intra, inter = _BANDWIDTHS[compute_device]
+        self.world_size, self.local_world_size = int(world_size), int(local_world_size)
+        self.compute_device = compute_device
+        self.hbm_cap, self.ddr_cap = hbm_cap or 32 * _GIB, ddr_cap or 128 * _GIB
+        self.hbm_mem_bw = hbm_mem_bw or _BANDWIDTHS["cuda"][0] * _GB_A_SECOND
+        self.ddr_mem_bw = ddr_mem_bw or _BANDWIDTHS["cpu"][0] * _GB_A_SECOND
+        self.intra_host_bw = intra_host_bw or intra * _GB_A_SECOND
+        self.inter_host_bw = inter_host_bw or inter * _GB_A_SECOND
+
+    def __repr__(self) -> str:
+        return f"Topology({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+    def _hosts(self) -> Hosts:
+        return Hosts(self.world_size, self.local_world_size)
+
+    def _capacity(self) -> int:
+        return self.ddr_cap if self.compute_device == "cpu" else self.hbm_cap
+
+    def _memory_bandwidth(self) -> float:
+        return self.ddr_mem_bw if self.compute_device == "cpu" else self.hbm_mem_bw
+
+
+@dataclass
+class ParameterConstraints:
+    """What the planner has to obey, and should know, about one table."""
+
+    sharding_types: Sequence[str | ShardingType] | None = None
+    """Those to choose from. A `row_wise` that is asked for takes all of `ranks`."""
+    compute_kernels: Sequence[str] | None = None
+    """Every table is "fused"."""
+    min_partition: int | None = None
+    """The least width of a column block. Column-wise tables are cut as finely as it allows."""
+    pooling_factors: Sequence[float] = field(default_factory=lambda: [1.0])
+    """The mean number of ids in a bag: one for each of the table's features, or one for all."""
+    _: KW_ONLY
+    ranks: Sequence[int] | None = None
+    """The only ranks that may hold its cells."""
+
+    def __post_init__(self) -> None:
+        kinds = self.sharding_types
+        if kinds is not None:
+            if not isinstance(kinds, list | tuple) or not kinds:
+                raise InputError(f"sharding_types is {kinds!r}. Give a list of at least one.")
+            self.sharding_types = [sharding_type_named(kind) for kind in kinds]
+        if self.compute_kernels is not None and "fused" not in self.compute_kernels:
+            raise InputError(f"compute_kernels is {self.compute_kernels!r}. There is only 'fused'.")
+        if self.min_partition is not None:
+            whole_numbers("min_partition", [self.min_partition], least=1)
+        if self.ranks is not None:
+            self.ranks = sorted(set(whole_numbers("ranks", self.ranks)))
+        factors = self.pooling_factors
+        if not isinstance(factors, list | tuple) or not factors or not all(map(_is_size, factors)):
+            raise InputError(f"pooling_factors is {factors!r}. Give a list of numbers from 0 up.")
+
+
+def _is_size(value: object) -> bool:
+    return (
+        not isinstance(value, str) and hasattr(value, "__float__") and 0 <= float(value) < math.inf
+    )

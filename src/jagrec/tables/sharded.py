@@ -1,0 +1,194 @@
+"""A tensor of which this rank holds only some rectangles."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+Origin = tuple[int, ...]
+
+_BLOCK_BYTES = 8 << 20
+_aten = torch.ops.aten
+# Beside the pointwise operations, these also treat each element by itself.
+_ELEMENTWISE = {
+    *(_aten.alias, _aten.detach, _aten.clone, _aten._to_copy, _aten.copy_, _aten.fill_),
+    *(_aten.zero_, _aten.zeros_like, _aten.empty_like, _aten.lerp_),
+}
+
+
+class Sharded(Tensor):
+    """It has the shape of the whole. Element 0 of pieces[i] is the element at origins[i].
+
+    Element-wise operations work on the pieces, and take whole tensors as their other arguments.
+    torch.distributed.checkpoint saves and loads it as it is.
+    """
+
+    pieces: list[Tensor]
+    origins: list[Origin]
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, like: Tensor, pieces: list[Tensor], origins: list[Origin]) -> "Sharded":
+        """`like` gives the whole's shape, dtype and device. See `phantom`."""
+        whole = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+        whole.pieces, whole.origins = pieces, origins
+        return whole
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not isinstance(value, Sharded):
+            self.detach().copy_(value)
+            return
+        _check_same_cells(self, value)
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        self.pieces = value.pieces
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        held = [f"{list(p.shape)} at {list(o)}" for p, o in pieces_of(self)]
+        return f"Sharded({list(self.shape)}, {self.dtype}, here: {', '.join(held) or 'nothing'})"
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        form = (tuple(self.shape), self.dtype, self.device, is_parameter, self.requires_grad)
+        return _rebuild, (*form, self.pieces, self.origins)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        rebuild, (*form, pieces, origins) = self.__reduce_ex__(None)
+        return memo.setdefault(id(self), rebuild(*form, [p.clone() for p in pieces], origins))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        arguments = (args, kwargs or {})
+        tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+        first = next(tensor for tensor in tensors if isinstance(tensor, Sharded))
+        is_elementwise = torch.Tag.pointwise in func.tags or func.overloadpacket in _ELEMENTWISE
+        in_place = func._schema.is_mutable
+        if not is_elementwise or (in_place and args[0] is not first) or "out" in arguments[1]:
+            raise TypeError(
+                f"{func.overloadpacket.__name__} needs a whole tensor, and this one is sharded. "
+                "jagrec.full_state_dict(model) gathers the tables, and load_state_dict sets them."
+            )
+        for tensor in tensors:
+            _check_same_cells(first, tensor)
+
+        def run(cut: Callable[[Tensor], Tensor]) -> Tensor:
+            positional, keywords = tree_map_only(Tensor, cut, arguments)
+            return func(*positional, **keywords)
+
+        pieces = [run(_cutter(first, i)) for i in range(len(first.pieces))]
+        if in_place:
+            return first
+        sample = run(lambda x: torch.zeros((1,) * x.dim(), dtype=x.dtype, device=x.device))
+        return Sharded(sample.expand(first.shape), pieces, first.origins)
+
+    # What torch.distributed.checkpoint asks of a tensor. It is slow to import.
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+        return [ChunkStorageMetadata(torch.Size(at), piece.shape) for piece, at in pieces_of(self)]
+
+    def __create_write_items__(self, name: str, _: Any) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+        from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+        # The column blocks of a row each have a copy of its per-row state.
+        chunks = {chunk.offsets: chunk for chunk in self.__create_chunk_list__()}
+        return [
+            WriteItem(
+                MetadataIndex(name, origin),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, TensorProperties(self.dtype), self.shape),
+            )
+            for origin, chunk in chunks.items()
+        ]
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        origin, hint = tuple(index.offset), index.index
+        is_right = hint is not None and self.origins[hint : hint + 1] == [origin]
+        return self.pieces[hint if is_right else self.origins.index(origin)]
+
+
+def phantom(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor of any size that takes no memory."""
+    return torch.zeros((), dtype=dtype, device=device).expand(tuple(shape))
+
+
+def pieces_of(tensor: Tensor) -> list[tuple[Tensor, Origin]]:
+    """What this rank holds of a sharded or an ordinary tensor."""
+    if isinstance(tensor, Sharded):
+        return list(zip(tensor.pieces, tensor.origins, strict=True))
+    return [(tensor.detach(), (0,) * tensor.dim())]
+
+
+def window(origin: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(start, start + size) for start, size in zip(origin, shape, strict=True))
+
+
+def row_blocks(tensor: Tensor) -> list[tuple[Origin, tuple[int, ...]]]:
+    """The origins and shapes of runs of rows that are small enough to copy at a time."""
+    if tensor.dim() == 0:
+        return [((), ())]
+    rows, *rest = tensor.shape
+    step = max(_BLOCK_BYTES * rows // max(tensor.nbytes, 1), 1)
+    return [((r, *[0] * len(rest)), (min(step, rows - r), *rest)) for r in range(0, rows, step)]
+
+
+def copy_overlap(target: Tensor, target_at: Origin, source: Tensor, source_at: Origin) -> None:
+    """Copy the part that two rectangles of one whole have in common, if there is any."""
+    into, out_of = [], []
+    for t, t_size, s, s_size in zip(target_at, target.shape, source_at, source.shape, strict=True):
+        low, high = max(t, s), min(t + t_size, s + s_size)
+        if low >= high:
+            return
+        into.append(slice(low - t, high - t))
+        out_of.append(slice(low - s, high - s))
+    target[tuple(into)].copy_(source[tuple(out_of)])
+
+
+def _cutter(cells: Sharded, i: int) -> Callable[[Tensor], Tensor]:
+    def cut(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, Sharded):
+            return tensor.pieces[i]
+        if tensor.dim() == 0:
+            return tensor
+        return tensor.expand(cells.shape)[window(cells.origins[i], cells.pieces[i].shape)]
+
+    return cut
+
+
+def _check_same_cells(first: Sharded, other: Tensor) -> None:
+    def cells(tensor: Tensor) -> list[Any]:
+        return [tensor.shape, *((piece.shape, origin) for piece, origin in pieces_of(tensor))]
+
+    if not isinstance(other, Sharded):
+        other.expand(first.shape)  # Raises on every rank, with or without pieces.
+    elif cells(first) != cells(other):
+        raise ValueError(
+            f"{first!r} and {other!r} are cut differently. To change the plan, go through "
+            "save_checkpoint and load_checkpoint, or full_state_dict."
+        )
+
+
+def _rebuild(
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    is_parameter: bool,
+    requires_grad: bool,
+    pieces: list[Tensor],
+    origins: list[Origin],
+) -> Tensor:
+    whole = Sharded(phantom(shape, dtype, pieces[0].device if pieces else device), pieces, origins)
+    return torch.nn.Parameter(whole, requires_grad) if is_parameter else whole

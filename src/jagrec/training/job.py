@@ -1,0 +1,113 @@
+"""Take part in the job that torchrun, or jagrec's own launcher, has started this process for."""
+
+import contextlib
+import datetime
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import distributed as dist
+
+from jagrec.engine.ranks import Ranks
+from jagrec.errors import InputError, RankError
+from jagrec.training import launcher
+from jagrec.training.config import TrainConfig
+
+_LEAST_START_SECONDS = 120  # Ranks take unequal times to import torch.
+
+
+def local_size() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launcher.is_a_rank() else 1
+
+
+def device_for(name: str) -> torch.device:
+    """In a job, "cuda" is the GPU of this rank's place on its host."""
+    try:
+        device = torch.device(name)
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).splitlines()[0].split(". ")[0]
+        raise InputError(f"--device {name} cannot be used: {cause}. Try --device cpu.") from None
+    return device
+
+
+@contextlib.contextmanager
+def joined(config: TrainConfig, flags: Mapping[str, Any]) -> Iterator[Ranks]:
+    if launcher.is_a_rank() and flags.get("nproc", local_size()) != local_size():
+        raise InputError(
+            f"--nproc is {flags['nproc']}, but torchrun has started {local_size()} processes on "
+            "this host. Leave it out."
+        )
+    if config.device.startswith("cuda:") and local_size() > 1:
+        raise InputError(f"ranks cannot share {config.device}. Pass --device cuda, for one each.")
+    with connected(config.device, config.timeout) as ranks:
+        yield ranks
+
+
+@contextlib.contextmanager
+def connected(device_name: str, timeout: float) -> Iterator[Ranks]:
+    if not launcher.is_a_rank() or os.environ["WORLD_SIZE"] == "1":
+        device_for(device_name)
+        yield Ranks.alone()
+        return
+    if launcher.is_ours():
+        launcher.end_with_launcher()
+    _connect(device_name.startswith("cuda") and dist.is_nccl_available(), timeout)
+    with Ranks().together("choosing a device"):
+        if (device := device_for(device_name)).type == "cuda":
+            torch.cuda.set_device(device)
+    try:
+        yield Ranks(timeout=timeout)
+    except RankError:
+        raise  # Closing the groups could wait for the rank that failed.
+    except BaseException:
+        dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
+
+
+def launchers(ranks: Ranks) -> tuple[set[str], bool]:
+    """A name for each of the job's torchrun agents, and whether one has restarted its ranks."""
+    run_id = os.environ.get("TORCHELASTIC_RUN_ID")
+    name = run_id and "/".join([socket.gethostname(), str(os.getppid()), *run_id.split()])
+    found = ranks.gather((name, _restarts()))
+    return {name for name, _ in found if name}, any(count for _, count in found)
+
+
+def _restarts() -> int:
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+
+
+def _connect(over_nccl: bool, timeout: float) -> None:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    limit = datetime.timedelta(seconds=max(timeout, _LEAST_START_SECONDS))
+    try:
+        if launcher.is_ours():
+            store: Any = dist.FileStore(os.environ[launcher.STORE_VARIABLE], size)
+        else:
+            store, _, _ = next(dist.rendezvous("env://", timeout=limit))
+            store = dist.PrefixStore(f"jagrec-{_attempt(store, rank)}", store)
+        backend = "nccl" if over_nccl else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise RankError(f"rank {rank} could not connect to the other {size - 1}: {cause}") from None
+
+
+def _attempt(store: Any, rank: int) -> str:
+    """A name for this start of the job, which all its ranks agree on.
+
+    torchrun's store outlives a restart, with the dead ranks' addresses in it, and its agents do
+    not all count the same restarts. So each rank asks rank 0, under a key that is new.
+    """
+    if rank > 0:
+        question = store.add("jagrec-questions", 1)
+        return store.get(f"jagrec-answer-{question}").decode()
+    name = str(store.add("jagrec-attempts", 1))
+    for _ in range(int(os.environ["WORLD_SIZE"]) - 1):
+        store.set(f"jagrec-answer-{store.add('jagrec-answers', 1)}", name)
+    return name

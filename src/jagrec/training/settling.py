@@ -1,0 +1,43 @@
+"""Work out a run's settings from the RUN folder, a file and flags. It does not import torch."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from jagrec.errors import InputError
+from jagrec.training.config import TrainConfig, read_settings
+from jagrec.training.run_folder import RunFolder
+
+# These may differ on resuming. The data may have moved, since its content is compared.
+MAY_CHANGE = (
+    *("epochs", "patience", "checkpoint_every", "data", "valid"),
+    *("device", "nproc", "sharding", "timeout"),
+)
+
+
+def settle_config(
+    folder: RunFolder, config_file: Path | None, flags: Mapping[str, Any], resume: bool
+) -> TrainConfig:
+    continues = resume and folder.holds_a_run()
+    config = stored = TrainConfig()
+    if continues:
+        config = stored = stored.updated(read_settings(folder.config), folder.config)
+    if config_file is not None:
+        config = config.updated(read_settings(config_file), config_file)
+    config = config.updated(flags)
+    if config.valid and (idle := {"valid_fraction", "split"} & set(flags)):
+        flag = "--" + min(idle).replace("_", "-")
+        raise InputError(f"--valid names the validation rows, so {flag} has nothing to split.")
+    if config.valid and not config.data:
+        raise InputError("there are files to validate on, but none to train on. Name DATA too.")
+    if both := set(config.valid) & set(config.data):
+        raise InputError(f"{min(both)} cannot serve for both training and validation.")
+    for name, value in asdict(config).items():
+        before = getattr(stored, name)
+        if continues and name not in MAY_CHANGE and value not in (before, None):
+            raise InputError(
+                f"{folder.path} was started with {name} {before}, and cannot be resumed with "
+                f"{value}. Leave that setting out, or start a new run."
+            )
+    return config

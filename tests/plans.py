@@ -1,5 +1,6 @@
 """The helper that holds any plan against one process, and ways to make plans for it."""
 
+import functools
 import itertools
 import random
 
@@ -70,7 +71,7 @@ class Whole:
     """Stands in for a sharded model where the oracle wants its state_dict."""
 
     def __init__(self, model):
-        self.state_dict = lambda state=jagrec.full_state_dict(model): state
+        self.state_dict = functools.partial(jagrec.full_state_dict, model)
 
 
 def oracle_of(configs, optimizer="sgd"):

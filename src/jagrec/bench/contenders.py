@@ -69,6 +69,49 @@ def build_steps(
     return steps
 
 
+def declare(workload: Workload) -> jagrec.FusedEmbeddingBagCollection:
+    optimizer = torch.optim.SGD if workload.optimizer == "sgd" else jagrec.RowWiseAdagrad
+    return jagrec.FusedEmbeddingBagCollection(
+        _tables(jagrec, workload, 1), optimizer, {"lr": LEARNING_RATE}, device="meta"
+    )
+
+
+def sharded_step(
+    workload: Workload, batches: Sequence[tuple[Tensor, Tensor]], plan: jagrec.ShardingPlan
+) -> Step:
+    model = jagrec.DistributedModelParallel(declare(workload), plan=plan)
+    return _step(model, None, _inputs(jagrec, workload, batches))
+
+
+def torchrec_sharded_step(
+    workload: Workload, batches: Sequence[tuple[Tensor, Tensor]], plan: jagrec.ShardingPlan
+) -> Step:
+    """The same table-, row- or column-wise plan, on TorchRec's fused kernels."""
+    from torchrec.distributed import DistributedModelParallel, sharding_plan
+    from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+    from torchrec.distributed.types import ShardingPlan
+    from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
+
+    peer, size = load_torchrec(), torch.distributed.get_world_size()
+    tables = peer.EmbeddingBagCollection(_tables(peer, workload, 4), device=torch.device("meta"))
+    optimizer = torch.optim.SGD if workload.optimizer == "sgd" else peer.RowWiseAdagrad
+    apply_optimizer_in_backward(optimizer, tables.parameters(), {"lr": LEARNING_RATE})
+    makers = {
+        "table_wise": lambda ranks: sharding_plan.table_wise(ranks[0], compute_kernel="fused"),
+        "row_wise": lambda _: sharding_plan.row_wise(compute_kernel="fused"),
+        "column_wise": lambda ranks: sharding_plan.column_wise(ranks, compute_kernel="fused"),
+    }
+    places = {name: makers[p.sharding_type](p.ranks) for name, p in plan.plan[""].items()}
+    sharder = EmbeddingBagCollectionSharder()
+    its_plan = sharding_plan.construct_module_sharding_plan(
+        tables, places, sharder, local_size=size, world_size=size, device_type="cpu"
+    )
+    model = DistributedModelParallel(
+        tables, device=torch.device("cpu"), plan=ShardingPlan({"": its_plan}), sharders=[sharder]
+    )
+    return _step(model, None, _inputs(peer, workload, batches))
+
+
 def _tables(library: Any, workload: Workload, multiple: int) -> list[Any]:
     return [
         library.EmbeddingBagConfig(rows, dim + -dim % multiple, name, feature_names=[name])

@@ -102,7 +102,5 @@ def _measure(workload: Workload, rounds: int, plain: bool) -> dict[str, Any]:
     }
     for ratio, (slow, fast) in RATIOS.items():
         if slow in times:
-            case[ratio] = timing.spread(
-                [a / b for a, b in zip(times[slow], times[fast], strict=True)]
-            )
+            case[ratio] = timing.ratio(times[slow], times[fast])
     return case

@@ -42,21 +42,73 @@ def tabulate(result: Mapping[str, Any]) -> Table:
 
 
 def plot(result: Mapping[str, Any], path: Path) -> None:
-    cases, contenders = result["cases"], _contenders(result)
-    figure = new_figure(9, 1.6 + 0.14 * len(cases) * (len(contenders) + 1))
+    styles = {name: _CONTENDERS[name] for name in _contenders(result)}
+    _plot_times(result["cases"], styles, _title(result), path)
+
+
+def tabulate_sharding(result: Mapping[str, Any]) -> Table:
+    cases = result["cases"]
+    contenders, figures = (
+        list(dict.fromkeys(name for case in cases for name in case[part]))
+        for part in ("step_ms", "figures")
+    )
+    caption = f"Medians of {result['rounds']} alternating rounds, with the range in brackets."
+    table = Table("Case", box=box.SIMPLE_HEAD, title=_sharding_title(result))
+    table.caption = caption if contenders else None
+    for title in [*(f"{name}, ms" for name in contenders), *figures]:
+        table.add_column(title, justify="right")
+    for case in cases:
+        times = [case["step_ms"].get(name, {}).get("median") for name in contenders]
+        table.add_row(case["name"], *map(_cell, [*times, *map(case["figures"].get, figures)]))
+    return table
+
+
+def plot_sharding(result: Mapping[str, Any], path: Path) -> None:
+    title, cases = _sharding_title(result), [case for case in result["cases"] if case["step_ms"]]
+    if cases:
+        colours = zip(cases[0]["step_ms"], _CONTENDERS.values(), strict=False)
+        _plot_times(cases, {name: (name, colour) for name, (_, colour) in colours}, title, path)
+        return
+    found = {
+        f"{case['name']}: {name}": value["median"] if isinstance(value, dict) else value
+        for case in result["cases"]
+        for name, value in case["figures"].items()
+    }
+    figure = new_figure(9, 1.2 + 0.4 * len(found))
+    figure.subplots().barh(list(found)[::-1], list(found.values())[::-1], color="#2563eb")
+    figure.suptitle(title)
+    save_figure(figure, path)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{median:.2f} ({min:.2f}-{max:.2f})".format(**value)
+    return "" if value is None else f"{value:,.2f}"
+
+
+def _sharding_title(result: Mapping[str, Any]) -> str:
+    text = (
+        "Sharding: {suite}. {ranks} ranks with batches of {batch_size_per_rank}, threads: {threads}"
+    )
+    return text.format(**result)
+
+
+def _plot_times(
+    cases: list[Any], styles: Mapping[str, tuple[str, str]], title: str, path: Path
+) -> None:
+    figure = new_figure(9, 1.6 + 0.14 * len(cases) * (len(styles) + 1))
     axes = figure.subplots()
-    for i, name in enumerate(contenders):
+    for i, (name, (label, colour)) in enumerate(styles.items()):
         median, least, most = (
             np.array([case["step_ms"][name][key] for case in cases])
             for key in ("median", "min", "max")
         )
-        title, colour = _CONTENDERS[name]
-        places = np.arange(len(cases)) + 0.8 * ((i + 0.5) / len(contenders) - 0.5)
+        places = np.arange(len(cases)) + 0.8 * ((i + 0.5) / len(styles) - 0.5)
         whiskers = [median - least, most - median]
-        axes.barh(places, median, 0.8 / len(contenders), xerr=whiskers, color=colour, label=title)
+        axes.barh(places, median, 0.8 / len(styles), xerr=whiskers, color=colour, label=label)
     axes.set_yticks(range(len(cases)), [case["name"] for case in cases])
     axes.set(xscale="log", xlabel="ms a step: median and range", ylim=(len(cases) - 0.5, -0.5))
-    figure.suptitle(_title(result))
+    figure.suptitle(title)
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
     save_figure(figure, path)
 

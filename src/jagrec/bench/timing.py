@@ -10,27 +10,45 @@ from pathlib import Path
 
 import torch
 
+from jagrec.engine.ranks import Ranks
+
 _LEAST_ROUND_SECONDS = 0.1
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def alternate(
-    steps: Mapping[str, Callable[[int], None]], batches: int, rounds: int
+    steps: Mapping[str, Callable[[int], None]],
+    batches: int,
+    rounds: int,
+    ranks: Ranks | None = None,
 ) -> dict[str, list[float]]:
-    """Milliseconds a step, for each round. A round is whole passes over the batches."""
-    passes = {}
+    """Milliseconds a step, for each round. A round is whole passes over the batches.
+
+    Ranks start each round together, and its time is that of the slowest.
+    """
+    job, passes = ranks or Ranks.alone(), {}
+
+    def seconds(step: Callable[[int], None], count: int) -> float:
+        job.meet("starting a round")
+        return float(job.floats("ending a round", [_seconds(step, batches, count)]).max())
+
     for name, step in steps.items():
         step(0)  # Compiles kernels and allocates state.
-        passes[name] = math.ceil(_LEAST_ROUND_SECONDS / (batches * _seconds(step, batches, 2)))
+        passes[name] = math.ceil(_LEAST_ROUND_SECONDS / (batches * seconds(step, 2)))
     times: dict[str, list[float]] = {name: [] for name in steps}
     for turn in range(rounds):
         for name in reversed(list(steps)) if turn % 2 else steps:
-            times[name].append(1000 * _seconds(steps[name], batches, batches * passes[name]))
+            times[name].append(1000 * seconds(steps[name], batches * passes[name]))
     return times
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:
     return {"median": statistics.median(values), "min": min(values), "max": max(values)}
+
+
+def ratio(slow: Sequence[float], fast: Sequence[float]) -> dict[str, float]:
+    """Round by round, so that both sides of each ratio met the same noise."""
+    return spread([a / b for a, b in zip(slow, fast, strict=True)])
 
 
 def copy_bandwidth() -> float:
@@ -63,6 +81,11 @@ def processor_name() -> str:
 def available_bytes() -> float:
     kibibytes = system_fact("meminfo", "MemAvailable")
     return int(kibibytes.split()[0]) * 1024 if kibibytes else math.inf
+
+
+def resident_bytes(peak: bool) -> int | None:
+    kibibytes = system_fact("self/status", "VmHWM" if peak else "VmRSS")
+    return int(kibibytes.split()[0]) * 1024 if kibibytes else None
 
 
 def system_fact(file: str, name: str) -> str | None:

@@ -41,9 +41,9 @@ class Workload:
     def table_bytes(self) -> int:
         return sum(4 * rows * dim for _, rows, dim in self.tables)
 
-    def batches(self) -> list[tuple[Tensor, Tensor]]:
+    def batches(self, seed: int = 0) -> list[tuple[Tensor, Tensor]]:
         """The int64 ids and int32 lengths of each batch."""
-        random = np.random.default_rng(0)
+        random = np.random.default_rng(seed)
         return [self._batch(random) for _ in range(BATCHES)]
 
     def bytes_moved(self, ids: Tensor, lengths: Tensor) -> int:
@@ -76,6 +76,14 @@ class Workload:
 def dlrm_rows(divisor: int) -> list[int]:
     """MLPerf's 26 Criteo tables, with those of over 10 million rows divided."""
     return [rows // divisor if rows > 10_000_000 else rows for rows in DLRM_ROWS]
+
+
+def sharding_suite(batch_size: int) -> list[Workload]:
+    return [
+        Workload(name, dlrm_rows(128), [128], batch_size, bags, optimizer)
+        for name, bags in (("one id", (1,)), ("multi-hot", _MLPERF_BAGS))
+        for optimizer in ("sgd", "rowwise_adagrad")
+    ]
 
 
 def dlrm_suite() -> list[Workload]:

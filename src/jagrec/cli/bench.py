@@ -6,8 +6,20 @@ import typer
 from jagrec.cli.common import Json, Plot, print_table
 from jagrec.files import to_json
 from jagrec.plots import check_plot_path
+from jagrec.training import launcher
 
 app = typer.Typer(help="Measure speed.", no_args_is_help=True, rich_markup_mode=None)
+Only = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="Only cases with this in their name.")
+]
+Rounds = Annotated[int, typer.Option(min=1, help="How often the contenders take turns.")]
+
+
+class ShardingSuite(enum.StrEnum):
+    strategies = "strategies"
+    planner = "planner"
+    pipeline = "pipeline"
+    memory = "memory"
 
 
 class Suite(enum.StrEnum):
@@ -23,14 +35,12 @@ def embeddings(
     full: Annotated[
         bool, typer.Option("--full", help="All of the scaling suite, not its quick subset.")
     ] = False,
-    only: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Only cases with this in their name.")
-    ] = None,
+    only: Only = None,
     plain: Annotated[bool, typer.Option(help="Time the plain collections too.")] = True,
     threads: Annotated[
         int | None, typer.Option(min=1, help="For every contender. By default, PyTorch's.")
     ] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="How often the contenders take turns.")] = 5,
+    rounds: Rounds = 5,
     plot: Plot = None,
     as_json: Json = False,
 ) -> None:
@@ -47,7 +57,7 @@ def embeddings(
         threads or torch.get_num_threads(),
         rounds,
         plain,
-        announce=lambda line: typer.echo(line, err=True),
+        _announce,
     )
     if as_json:
         print(to_json(result))
@@ -55,3 +65,33 @@ def embeddings(
         print_table(results.tabulate(result))
     if plot is not None:
         results.plot(result, plot)
+
+
+@app.command()
+def sharding(
+    suite: Annotated[ShardingSuite, typer.Option(help="Which cases.")] = ShardingSuite.strategies,
+    nproc: Annotated[int, typer.Option(min=2, help="Ranks, unless torchrun starts them.")] = 2,
+    batch_size: Annotated[int, typer.Option(min=1, help="Of each rank.")] = 2048,
+    only: Only = None,
+    rounds: Rounds = 5,
+    plot: Plot = None,
+    as_json: Json = False,
+) -> None:
+    """Time sharded steps beside TorchRec's, and check the planner, the pipeline and memory."""
+    check_plot_path(plot)
+    if not launcher.is_a_rank():
+        raise typer.Exit(launcher.run_again(nproc))
+    from jagrec.bench import results, sharding
+
+    result = sharding.run(suite.value, batch_size, rounds, only or "", _announce)
+    if launcher.is_first_rank():
+        if as_json:
+            print(to_json(result))
+        else:
+            print_table(results.tabulate_sharding(result))
+        if plot is not None:
+            results.plot_sharding(result, plot)
+
+
+def _announce(line: str) -> None:
+    typer.echo(line, err=True)

@@ -12,7 +12,6 @@ from jagrec.distributed.batches import Evener
 from jagrec.distributed.planner import (
     EmbeddingShardingPlanner,
     collections_of,
-    ranks_per_host,
     refuse_sharders,
 )
 from jagrec.distributed.sharding import describe, shard
@@ -42,6 +41,7 @@ class DistributedModelParallel(nn.Module):
 
     `env` is a process group, by default the whole job. Without a `plan`, the planner makes one. A
     rank that keeps the others waiting for `timeout` seconds, by default the group's, ends the job.
+    CPU ranks of one host exchange through `shared_memory`, or else through gloo.
     """
 
     def __init__(
@@ -56,6 +56,7 @@ class DistributedModelParallel(nn.Module):
         *,
         qcomms: QCommsConfig | None = None,
         timeout: float | None = None,
+        shared_memory: bool = True,
     ) -> None:
         super().__init__()
         refuse_sharders(sharders)
@@ -67,7 +68,7 @@ class DistributedModelParallel(nn.Module):
         ):
             if value is not None and not isinstance(value, kind):
                 raise TypeError(f"{name} is a {type(value).__name__}, not a {kind.__name__}.")
-        ranks = self._ranks = Ranks(env, timeout)
+        ranks = self._ranks = Ranks(env, timeout, shared_memory)
         self._backward = Backward(ranks)
         collections, qcomms = collections_of(module), qcomms or QCommsConfig()
         self.device = _choose_device(device, module)
@@ -76,8 +77,7 @@ class DistributedModelParallel(nn.Module):
         ranks.agree({**facts, "qcomms": qcomms, "whether there is a plan": plan is not None})
 
         self._plan = plan or EmbeddingShardingPlanner()._plan_together(module, ranks, self.device)
-        per_host = ranks_per_host(ranks)
-        hosts = Hosts(ranks.size, self._plan.local_world_size or per_host)
+        hosts = Hosts(ranks.size, self._plan.local_world_size or ranks.per_host)
         with ranks.together("reading the plan"):
             grids = grids_under(self._plan, {p: c._configs for p, c in collections.items()}, hosts)
         ranks.agree({"the plan's hosts": hosts, **_places(collections, grids)})

@@ -183,14 +183,8 @@ class TrainPipelineSparseDist(TrainPipelineBase):
         batch = map_batch(_ticketed, batch)
         found = _features_in(batch)
         for i, e in readers:
-            if i < len(found) and (tickets := tickets_of(found[i])):
-                route = tickets.routes[self._engines[e]] = Future[Any]()
-                try:
-                    route.set_result(self._engines[e].route(found[i], self._ranks))
-                except RankError:
-                    raise
-                except Exception as error:  # It counts only if the model makes this call.
-                    route.set_exception(error)
+            if i < len(found):
+                self._engines[e].route_ahead(found[i], self._ranks)
         return batch
 
 

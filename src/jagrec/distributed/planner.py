@@ -2,8 +2,6 @@
 
 import math
 import os
-import socket
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -67,11 +65,10 @@ class EmbeddingShardingPlanner:
         return self._plan_together(module, Ranks(pg), _likely_device())
 
     def _plan_together(self, module: nn.Module, ranks: Ranks, device: torch.device) -> ShardingPlan:
-        ranks.meet("planning")
-        per_host, plan = ranks_per_host(ranks), None
+        plan = None
         with ranks.together("planning"):
             if ranks.rank == 0:
-                topology = self._topology or _topology_here(ranks.size, per_host, device)
+                topology = self._topology or _topology_here(ranks.size, ranks.per_host, device)
                 plan = self._plan(module, topology)
         return ranks.gather(plan)[0]
 
@@ -106,17 +103,6 @@ def refuse_sharders(sharders: object) -> None:
             "jagrec needs no sharders. Choose optimizers with apply_optimizer_in_backward, and "
             "pass a QCommsConfig to DistributedModelParallel as qcomms."
         )
-
-
-def ranks_per_host(ranks: Ranks) -> int:
-    """Collective. Hosts of unequal sizes count as several of a size that divides them all."""
-    launch = 0  # torchrun's agents count as hosts, even where they share a name.
-    if per_agent := int(os.environ.get("LOCAL_WORLD_SIZE", 0)):
-        rank = int(os.environ.get("RANK", ranks.rank))
-        launch = int(os.environ.get("GROUP_RANK", rank // per_agent))
-    hosts = ranks.gather((socket.gethostname(), launch))
-    changes = [r for r in range(1, ranks.size) if hosts[r] != hosts[r - 1]]
-    return math.gcd(*changes, *Counter(hosts).values())
 
 
 def _likely_device() -> torch.device:

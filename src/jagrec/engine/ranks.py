@@ -3,69 +3,66 @@
 import builtins
 import contextlib
 import copy
-import datetime
 import os
-import threading
-import time
-import weakref
+import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from jagrec.errors import InputError, RankError
+from jagrec.engine.lanes import open_lanes
+from jagrec.errors import InputError, PerformanceWarning, RankError
 
 # Every meeting starts with a message of this one size, since gloo does not notice when ranks
 # disagree on a size. Its first words are the activity and an error flag.
 _HEADER_WORDS, _ACTIVITY, _FAILED, _FIRST_NUMBER = 512, 0, 1, 2
-_ROLL_CALL_SECONDS = 2.0
-
-
-class _Lane(NamedTuple):
-    """Headers go by gloo even beside NCCL, so that reading them does not wait for the GPU."""
-
-    control: Any
-    data: Any
-
-
-# For each of the user's groups, by timeout, a lane for the caller and one for a pipeline's thread.
-_lanes: weakref.WeakKeyDictionary[Any, dict[float, list[_Lane]]] = weakref.WeakKeyDictionary()
 
 
 class Ranks:
     """Creating it is collective. Without torch.distributed it is a job of one rank."""
 
-    def __init__(self, group: Any = None, timeout: float | None = None) -> None:
+    rank: int
+    size: int
+    per_host: int
+    sent: dict[str, np.ndarray]  # Bytes, by stage and by rank.
+    _options: tuple[Any, float | None, bool]
+
+    def __init__(
+        self, group: Any = None, timeout: float | None = None, shares_memory: bool = True
+    ) -> None:
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout is {timeout!r}. Give a number of seconds above 0.")
-        self.rank, self.size, self.timeout = 0, 1, timeout
-        self.sent: dict[str, np.ndarray] = defaultdict(self._no_bytes)
-        self._is_default = group is None
-        if dist.is_available() and dist.is_initialized():
-            group = group or dist.group.WORLD
-            self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        elif int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise ValueError(
-                f"this is one of {os.environ['WORLD_SIZE']} ranks, but they are not connected. "
-                "Call torch.distributed.init_process_group() first."
-            )
-        if self.size > 1:
-            self.timeout = timeout or _timeout_of(group)
-            with self.watching("start-up"):
-                self._lanes = _open_lanes(group, self.timeout)
-            self._lane = self._lanes[0]
+        vars(self).update(vars(Ranks.alone()), sent=defaultdict(self._no_bytes))
+        if not dist.is_available() or not dist.is_initialized():
+            if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+                raise ValueError(
+                    f"this is one of {os.environ['WORLD_SIZE']} ranks, but they are not connected. "
+                    "Call torch.distributed.init_process_group() first."
+                )
+        elif dist.get_world_size(group) > 1:
+            self._lanes = open_lanes(group or dist.group.WORLD, timeout)
+            lane = self._lane = self._lanes[0]
+            self.rank, self.size, self.per_host = lane.rank, lane.size, lane.per_host
+            self._options = group, timeout, shares_memory
+            self._shares_memory = shares_memory
+            if shares_memory and lane.per_host > 1 and lane.neighbours is None:
+                warnings.warn(
+                    "the ranks of a host cannot share memory here, so they exchange over TCP.",
+                    PerformanceWarning,
+                    stacklevel=1,
+                )
 
     @staticmethod
     def alone() -> "Ranks":
         """This process by itself, whatever job it is part of."""
         ranks = object.__new__(Ranks)
-        vars(ranks).update(rank=0, size=1, timeout=None, _is_default=True)
-        ranks.sent = defaultdict(ranks._no_bytes)
+        ranks.rank, ranks.size, ranks.per_host = 0, 1, 1
+        ranks._options, ranks.sent = (None, None, True), defaultdict(ranks._no_bytes)
         return ranks
 
     def __copy__(self) -> "Ranks":
@@ -79,9 +76,9 @@ class Ranks:
         return twin
 
     def __reduce__(self) -> Any:
-        if not self._is_default:
+        if self._options[0] is not None and self._options[0] is not dist.group.WORLD:
             raise TypeError("a model on a process group of its own cannot be pickled.")
-        return _reconnect, (self.rank, self.size, self.timeout)
+        return _reconnect, (self.rank, self.size, *self._options[1:])
 
     def in_background(self) -> "Ranks":
         """The same ranks on other process groups, for a thread that works beside the caller."""
@@ -151,12 +148,7 @@ class Ranks:
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, by pickle."""
-        if self.size == 1:
-            return [value]
-        values: list[Any] = [None] * self.size
-        with self.watching("an exchange of objects"):
-            dist.all_gather_object(values, value, self._lane.control)
-        return values
+        return [value] if self.size == 1 else self._lane.gather(value)
 
     def exchange(
         self, stage: str, outgoing: Tensor, sent: np.ndarray, incoming: Tensor, received: np.ndarray
@@ -165,8 +157,8 @@ class Ranks:
         row_bytes = outgoing.element_size() * outgoing.shape[1:].numel()
         self.sent[stage] += sent * row_bytes * (np.arange(self.size) != self.rank)
         with self.watching(f"the exchange of {stage}"):
-            splits = received.tolist(), sent.tolist()
-            dist.all_to_all_single(incoming, outgoing, *splits, group=self._lane.data)
+            ends = outgoing, sent, incoming, received
+            self._lane.all_to_all(self._lane.data, *ends, self._shares_memory)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         """Give a contiguous tensor the values that it has on `source`."""
@@ -183,6 +175,10 @@ class Ranks:
         with self.watching("the sum of dense gradients"):
             work.wait()
 
+    def watching(self, activity: str) -> contextlib.AbstractContextManager[None]:
+        """For collectives on these ranks' groups."""
+        return self._lane.watching(activity) if self.size > 1 else contextlib.nullcontext()
+
     def _no_bytes(self) -> np.ndarray:
         return np.zeros(self.size, np.int64)
 
@@ -190,7 +186,9 @@ class Ranks:
         outgoing = torch.from_numpy(numbers)
         incoming = torch.empty_like(outgoing)
         with self.watching(activity):
-            dist.all_to_all_single(incoming, outgoing, group=self._lane.control)
+            one, is_one_host = np.ones(self.size, np.int64), self.per_host == self.size
+            ends = outgoing, one, incoming, one
+            self._lane.all_to_all(self._lane.control, *ends, self._shares_memory and is_one_host)
         return incoming.numpy()
 
     def _raise_together(self, error: BaseException | None) -> None:
@@ -200,71 +198,14 @@ class Ranks:
         rank, (kind, message) = next((r, fault) for r, fault in enumerate(found) if fault)
         raise kind(f"on rank {rank}: {message}")
 
-    @contextlib.contextmanager
-    def watching(self, activity: str) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            text = str(error).lower()
-            if "timed out" in text or "timeout" in text:
-                fate = f"froze or is too slow: no answer in the timeout of {self.timeout:g} s"
-            elif any(word in text for word in ("connection", "peer", "broken pipe", "socket")):
-                fate = "died, or left the job"
-            else:
-                raise
-            raise RankError(
-                f"{self._find_missing()} {fate}. Rank {self.rank} was in {activity}."
-            ) from error
-
-    def _find_missing(self) -> str:
-        """Those that have noticed a failure report to the store. Its host may be what failed."""
-        missing: list[int] = []
-
-        def call_the_roll() -> None:
-            with contextlib.suppress(RuntimeError, AttributeError):
-                store = self._lanes[0].control.get_group_store()
-                store.set(f"jagrec-present-{self.rank}", "")
-                time.sleep(_ROLL_CALL_SECONDS)
-                absent = [r for r in range(self.size) if not store.check([f"jagrec-present-{r}"])]
-                missing.extend(absent)
-
-        if self.size == 2:
-            return f"rank {1 - self.rank}"
-        caller = threading.Thread(target=call_the_roll, daemon=True)
-        caller.start()
-        caller.join(2 * _ROLL_CALL_SECONDS)
-        return f"rank {' or '.join(map(str, missing))}" if 0 < len(missing) < 5 else "a rank"
-
 
 def digest(value: object) -> int:
     """A number that fits a header, and is equal on ranks whose values print alike."""
     return zlib.crc32(repr(value).encode()) >> 1
 
 
-def _open_lanes(group: Any, timeout: float) -> list[_Lane]:
-    known = _lanes.setdefault(group, {})
-    if timeout not in known:
-        options: dict[str, Any] = {"timeout": datetime.timedelta(seconds=timeout)}
-        if group is not dist.group.WORLD:
-            options |= {"ranks": dist.get_process_group_ranks(group)}
-            options |= {"use_local_synchronization": True}
-        backend = dist.get_backend_config(group)
-        known[timeout] = [
-            _Lane(
-                dist.new_group(backend="gloo", **options),
-                dist.new_group(backend=backend, **options),
-            )
-            for _ in range(2)
-        ]
-    return known[timeout]
-
-
-def _timeout_of(group: Any) -> float:
-    return group._get_backend(group._device_types[0]).options._timeout.total_seconds()
-
-
-def _reconnect(rank: int, size: int, timeout: float | None) -> Ranks:
-    ranks = Ranks(timeout=timeout) if size > 1 else Ranks.alone()
+def _reconnect(rank: int, size: int, timeout: float | None, shares_memory: bool) -> Ranks:
+    ranks = Ranks(None, timeout, shares_memory) if size > 1 else Ranks.alone()
     if (ranks.rank, ranks.size) != (rank, size):
         raise ValueError(
             f"the model was pickled on rank {rank} of {size}, and this is rank {ranks.rank} of "

@@ -132,6 +132,12 @@ class Backend(Protocol):
     ) -> tuple[Route, Sequence[int]]:
         """Check and copy a batch. Also returns how many ids each lookup skipped, if any did."""
 
+    def cut_bags(self, route: Route, cuts: Sequence[Sequence[int]]) -> Route:
+        """Cut lookup i's bags at the rows cuts[i], strip after strip. Rows count from their cut.
+
+        The result has no lookups. It has the ids' order within each new bag.
+        """
+
     def empty(self, shape: tuple[int, ...]) -> Tensor:
         """Room for vectors."""
 

@@ -35,7 +35,7 @@ def check_shareable(paths: Iterable[Path | str | None]) -> None:
             raise InputError(f"{path} is a pipe, and every rank has to read it. Give a file.")
 
 
-def run_again(nproc: int, threads: int | None = None) -> int:
+def run_again(nproc: int) -> int:
     """Returns the job's exit status. No rank outlives this process."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with tempfile.TemporaryDirectory(prefix="jagrec-") as folder:
@@ -43,7 +43,6 @@ def run_again(nproc: int, threads: int | None = None) -> int:
             "OMP_NUM_THREADS": str(max((cores or 1) // nproc, 1)),
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
             **os.environ,
-            **({"OMP_NUM_THREADS": str(threads)} if threads else {}),
             **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(nproc)),
             STORE_VARIABLE: str(Path(folder, "store")),
         }

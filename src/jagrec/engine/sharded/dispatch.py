@@ -1,9 +1,4 @@
-"""One routed batch: the look-ups that its vectors, and then its gradients, pass through.
-
-Combining is itself a look-up. A buffer counts as a table in which a row starts at every element,
-so the pooling kernel can add up any vectors in it. The backward pass is the transposed look-up,
-into the gradient.
-"""
+"""One routed batch: the look-ups that its vectors, and then its gradients, pass through."""
 
 from typing import NamedTuple
 
@@ -13,12 +8,13 @@ from torch import Tensor
 
 from jagrec.engine.layouts import id_counts, make_route, place, select
 from jagrec.engine.ranks import Ranks
-from jagrec.engine.runs import Uses, progressions, repeat, starts_of, take_runs
+from jagrec.engine.runs import progressions, repeat, starts_of, take_runs
 from jagrec.engine.sharded.codecs import Codec
 from jagrec.engine.sharded.requests import Requests
+from jagrec.engine.sharded.sums import add_runs, over_buffer, shifted, transpose
 from jagrec.engine.sharded.traffic import Traffic
 from jagrec.engine.sharded.wiring import Wiring
-from jagrec.kernels.interface import BAGS, FIRST_BAG, START, STRIDE, Backend, Route, Table
+from jagrec.kernels.interface import BAGS, FIRST_BAG, START, STRIDE, Backend, Route
 
 
 class Codecs(NamedTuple):
@@ -126,7 +122,7 @@ class Dispatch:
         bags, starts = (
             x[wiring.served].ravel() for x in (traffic.relayed_bags, traffic.relayed_at)
         )
-        return self._place(_add_runs(terms, fan, widths, bags, self._device), widths, starts)
+        return self._place(add_runs(terms, fan, widths, bags, self._device), widths, starts)
 
     def _copy_bundles(self) -> Route:
         wiring, traffic = self._wiring, self._back
@@ -153,9 +149,7 @@ class Dispatch:
         blocks, fan = np.unique(blocks, return_counts=True)
         bags = self.route.lookups.numpy()[self._wiring.blocks.feed[blocks], BAGS]
         terms, widths = self._out.last.taken_at[parcels], self._wiring.blocks.width[blocks]
-        return self._in_blocks(
-            _add_runs(terms, fan, widths, bags, self._device), self.route, blocks
-        )
+        return self._in_blocks(add_runs(terms, fan, widths, bags, self._device), self.route, blocks)
 
     def _copy_to_partial_sums(self, layout: Route, scales: Tensor | None) -> Route:
         parcels, block = self._partial_sums(self._back)
@@ -188,7 +182,7 @@ class Dispatch:
         route = distinct.route._replace(
             rows=distinct.uses.index(), weights=None if weights is None else weights.detach()
         )
-        route = _shifted(select(route, distinct.feeds.searchsorted(feed)), shifts)
+        route = shifted(select(route, distinct.feeds.searchsorted(feed)), shifts)
         route = route._replace(rows=at.index_select(0, route.rows))
         return self._in_blocks(route, self.route, wanted)
 
@@ -203,7 +197,7 @@ class Dispatch:
         chosen = wiring.by_strip
         chosen = chosen[~self._is_pooled[chosen] & (traffic.vectors[chosen] > 0)]
         columns = wiring.blocks.column[wiring.channels.block[chosen]]
-        route = _shifted(select(by_strip, wiring.channels.strip[chosen]), columns)
+        route = shifted(select(by_strip, wiring.channels.strip[chosen]), columns)
         return self._place(route, wiring.channels.width[chosen], traffic.last.taken_at[chosen])
 
     def _scales(self, like: Tensor) -> Tensor | None:
@@ -236,49 +230,3 @@ class Dispatch:
     @staticmethod
     def _in(route: Route, dtype: torch.dtype) -> Route:
         return route if route.weights is None else route._replace(weights=route.weights.to(dtype))
-
-
-def over_buffer(backend: Backend, buffer: Tensor, widths: np.ndarray) -> Backend:
-    """Over a table for each width, whose row r is buffer[r:r + width]."""
-    flat = buffer.view(-1)
-    views = [
-        flat.as_strided((len(flat) - width + 1, width), (1, 1))
-        if width <= len(flat)
-        else flat.new_zeros(1, width)
-        for width in widths.tolist()
-    ]
-    return backend.over([Table(view, False, None, (), 0, 0) for view in views])
-
-
-def transpose(route: Route, uses: Uses, counts: np.ndarray, scales: Tensor | None) -> Route:
-    """The route that adds up the gradients of each distinct row. Lookup i has counts[i] of those.
-
-    Its rows are positions in the gradient that `route` indexes. `scales` has a factor a bag.
-    """
-    lookups, lengths, device = route.lookups.numpy(), route.offsets.diff(), route.rows.device
-    at = progressions(lookups[:, START], lookups[:, STRIDE], lookups[:, BAGS], device)
-    weights = None if route.weights is None else route.weights.detach()
-    if scales is not None:
-        scales = repeat(scales, lengths, device)
-        weights = scales if weights is None else weights * scales
-    rows = repeat(at, lengths, device).index_select(0, uses.order)
-    weights = None if weights is None else weights.index_select(0, uses.order)
-    return make_route(counts, rows, uses.offsets.diff(), weights)
-
-
-def _shifted(route: Route, shifts: np.ndarray) -> Route:
-    if not shifts.any():
-        return route
-    return route._replace(rows=route.rows + repeat(shifts, id_counts(route), route.rows.device))
-
-
-def _add_runs(
-    terms: np.ndarray, fan: np.ndarray, widths: np.ndarray, bags: np.ndarray, device: torch.device
-) -> Route:
-    """Lookup i adds up fan[i] runs of bags[i] vectors. `terms` has where each run starts."""
-    within = progressions(np.zeros_like(bags), widths, bags, device)
-    lengths = repeat(fan, bags, device)
-    shifts = repeat(starts_of(fan), bags, device) - (lengths.cumsum(0) - lengths)
-    term = repeat(shifts, lengths, device).add_(torch.arange(int(fan @ bags), device=device))
-    rows = torch.as_tensor(terms, device=device).index_select(0, term)
-    return make_route(bags, rows.add_(repeat(within, lengths, device)), lengths)

@@ -25,6 +25,7 @@ from jagrec.engine.sharded.requests import Requests
 from jagrec.engine.sharded.store import ShardedStore
 from jagrec.engine.sharded.tickets import tickets_of
 from jagrec.engine.sharded.wiring import Wiring
+from jagrec.errors import RankError
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.kernels.interface import BAGS, STRIDE, Route
 from jagrec.planning.grids import Hosts
@@ -63,6 +64,18 @@ class ShardedEngine(Engine):
             ranks.meet(self._activity(), self._empty_header(), error)
             raise
         return routed, self._dispatch(routed.route, ranks)
+
+    def route_ahead(self, features: KeyedJaggedTensor, ranks: Ranks) -> None:
+        """Leave the route with features that have tickets, for the forward call to find."""
+        tickets, route = tickets_of(features), Ahead()
+        assert tickets is not None
+        try:
+            route.set_result(self.route(features, ranks))
+        except RankError:
+            raise
+        except Exception as error:  # It counts only if the model makes that call.
+            route.set_exception(error)
+        tickets.routes[self] = route
 
     def route_again(self, filed: list[Filed]) -> list[Filed]:
         """Where ranks' losses used different outputs: route just the ids that have a gradient."""
@@ -107,11 +120,7 @@ class ShardedEngine(Engine):
         rows_only = self._is_sequence or (weights is not None and weights.requires_grad)
         if weights is not None:
             route = route._replace(weights=weights.detach())
-        is_wide = wiring.has_wide_ids or self._dtype() == torch.float64
-        edges = torch.as_tensor(wiring.edges, device=route.rows.device)
-        requests = Requests(
-            wiring, route, rows_only, torch.int64 if is_wide else torch.int32, edges
-        )
+        requests = Requests(wiring, self.store.bind().cells.checker, route, rows_only)
         header = ranks.meet(self._activity(), requests.header())
         return Dispatch(wiring, ranks, self._codecs, self._means, route, requests, header)
 

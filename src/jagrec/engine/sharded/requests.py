@@ -8,9 +8,9 @@ from torch import Tensor
 
 from jagrec.engine.layouts import id_counts, make_route, place, select
 from jagrec.engine.ranks import Ranks
-from jagrec.engine.runs import Uses, repeat, sort_stably, starts_of, take_runs, totals_by
+from jagrec.engine.runs import Uses, repeat, starts_of, take_runs, totals_by
 from jagrec.engine.sharded.wiring import Wiring
-from jagrec.kernels.interface import BAGS, Route
+from jagrec.kernels.interface import BAGS, Backend, Route
 
 _IDS, _LENGTHS, _WEIGHTS = range(3)  # The parts of a request, in the order in which they travel.
 
@@ -27,10 +27,9 @@ class Distinct(NamedTuple):
 class Requests:
     """What this rank asks of each channel. It chooses the return mode, by table and by batch."""
 
-    def __init__(
-        self, wiring: Wiring, route: Route, rows_only: bool, word: torch.dtype, edges: Tensor
-    ) -> None:
-        self._wiring, self._edges, self._word = wiring, edges, word
+    def __init__(self, wiring: Wiring, backend: Backend, route: Route, rows_only: bool) -> None:
+        word = torch.int64 if wiring.has_wide_ids or backend.dtype == torch.float64 else torch.int32
+        self._wiring, self._backend, self._word = wiring, backend, word
         self._is_weighted = route.weights is not None
         tables, feed_table = wiring.tables, wiring.feed_table
         bags, ids = route.lookups.numpy()[:, BAGS], id_counts(route)
@@ -92,7 +91,8 @@ class Requests:
         wiring, route, device = self._wiring, select(route, feeds), route.rows.device
         keys = repeat(wiring.tables.base[wiring.feed_table[feeds]], ids[feeds], device)
         uses = Uses.of(keys.add_(route.rows), int(wiring.edges[-1]))
-        bounds = torch.searchsorted(uses.distinct, self._edges).cpu().numpy()
+        edges = torch.as_tensor(wiring.edges, device=device)
+        bounds = torch.searchsorted(uses.distinct, edges).cpu().numpy()
         counts = np.diff(bounds)
         rows = uses.distinct - repeat(wiring.edges[:-1], counts, device)
         self._file(_IDS, self._segments(wiring.tables.first_feed), rows, counts)
@@ -103,35 +103,17 @@ class Requests:
             return
         route, segments = select(route, feeds), self._segments(feeds)
         bags = self.bags[self._wiring.segment_feed[segments]]
-        rows, lengths, weights, counts = route.rows, route.offsets.diff(), route.weights, ids[feeds]
+        counts = ids[feeds]
         if cut:
-            rows, lengths, order = self._cut_bags(route, feeds, ids[feeds])
-            weights = None if weights is None else weights.index_select(0, order)
-            ends = torch.as_tensor(bags.cumsum() - 1, device=rows.device)
-            counts = np.diff(lengths.cumsum(0)[ends].cpu().numpy(), prepend=0)
-        self._file(_IDS, segments, rows, counts)
-        self._file(_LENGTHS, segments, lengths, bags)
-        if weights is not None:
-            bits = weights.detach().to(_FLOAT_OF[self._word]).view(self._word)
+            cuts = [self._wiring.row_cuts[table] for table in self._wiring.feed_table[feeds]]
+            route = self._backend.cut_bags(route, cuts)
+            ends = torch.as_tensor(bags.cumsum(), device=route.rows.device)
+            counts = np.diff(route.offsets[ends].cpu().numpy(), prepend=0)
+        self._file(_IDS, segments, route.rows, counts)
+        self._file(_LENGTHS, segments, route.offsets.diff(), bags)
+        if route.weights is not None:
+            bits = route.weights.to(_FLOAT_OF[self._word]).view(self._word)
             self._file(_WEIGHTS, segments, bits, counts)
-
-    def _cut_bags(
-        self, route: Route, feeds: np.ndarray, ids: np.ndarray
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """A bag for each feed, strip and sample: their rows, lengths, and each id's old place."""
-        tables, device = self._wiring.tables, route.rows.device
-        table, bags = self._wiring.feed_table[feeds], self.bags[feeds]
-        keys = repeat(tables.base[table], ids, device).add_(route.rows)
-        strips = torch.searchsorted(self._edges[1:], keys, right=True)
-        new_bags = bags * tables.strips[table]
-        shifts = starts_of(new_bags) - starts_of(bags) - tables.first_strip[table] * bags
-        first = repeat(shifts, bags, device).add_(torch.arange(int(bags.sum()), device=device))
-        bag = repeat(first, route.offsets.diff(), device).addcmul_(
-            strips, repeat(bags, ids, device)
-        )
-        order = sort_stably(bag, int(new_bags.sum()))[1]
-        rows = keys.sub_(self._edges.index_select(0, strips)).index_select(0, order)
-        return rows, torch.bincount(bag, minlength=int(new_bags.sum())), order
 
     def _segments(self, feeds: np.ndarray) -> np.ndarray:
         chosen = np.zeros(len(self.bags), bool)

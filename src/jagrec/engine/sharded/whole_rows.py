@@ -9,8 +9,8 @@ from torch import Tensor
 
 from jagrec.engine.layouts import id_counts, make_route, place, select
 from jagrec.engine.ranks import Ranks
-from jagrec.engine.runs import Uses, progressions, repeat, starts_of, take_runs, totals_by
-from jagrec.engine.sharded.dispatch import over_buffer, transpose
+from jagrec.engine.runs import Uses, repeat, starts_of, take_runs, totals_by
+from jagrec.engine.sharded.sums import add_runs, over_buffer, transpose
 from jagrec.kernels.interface import STATISTICS, TABLE, Route, Rule
 from jagrec.kernels.reference.formulas import sum_squares
 from jagrec.planning.grids import Grid
@@ -84,11 +84,12 @@ def update_with_whole_rows(
         if len(mine):
             gradient = summed[starts[c] :].as_strided((len(mine), widths[c]), (strides[c], 1))
             sum_squares(tables[c], rules[tables[c].rule], int(steps[c]), mine, gradient, statistics)
-    whole = _add_over_peers(ranks, peers, partial, counts)
-    whole /= repeat(whole_dims, counts, device)[:, None]
-    at = progressions(starts + widths, strides, counts, device)
-    for k in range(STATISTICS):
-        summed.index_copy_(0, at + k, whole[:, k])
+            statistics /= whole_dims[c]
+    arrived, terms = _swap(ranks, peers, partial, counts)
+    fan, two = np.bincount(peers.cell, minlength=len(tables)), np.full(len(tables), STATISTICS)
+    # Every peer adds in the order of the columns, so that their copies of per-row state stay equal.
+    adding = place(add_runs(terms, fan, two, counts, device), 0, starts + widths, strides)
+    over_buffer(cells.backend, arrived, np.array([STATISTICS])).look_up(adding, summed)
 
     if len(rows):
         by_row = place(make_route(counts, rows), np.arange(len(tables)), starts, strides)
@@ -97,12 +98,15 @@ def update_with_whole_rows(
     return route._replace(lookups=route.lookups[torch.from_numpy(~is_chosen)])
 
 
-def _add_over_peers(ranks: Ranks, peers: Peers, partial: Tensor, counts: np.ndarray) -> Tensor:
-    """Every peer adds in one order, so that their copies of per-row state stay equal."""
+def _swap(
+    ranks: Ranks, peers: Peers, partial: Tensor, counts: np.ndarray
+) -> tuple[Tensor, np.ndarray]:
+    """The peers' statistics, and where in them those of each entry of `peers` start."""
     firsts, sizes = starts_of(counts)[peers.cell], counts[peers.cell]
     sending, receiving = peers.sending_order, peers.receiving_order
-    outgoing = take_runs(partial, firsts[sending], sizes[sending]).contiguous()
+    outgoing = take_runs(partial, firsts[sending], sizes[sending])
     incoming, by_rank = torch.empty_like(outgoing), totals_by(peers.rank, sizes, ranks.size)
     ranks.exchange("statistics", outgoing, by_rank, incoming, by_rank)
-    rows = progressions(firsts[receiving], np.ones_like(sizes), sizes[receiving], partial.device)
-    return torch.zeros_like(partial).index_put_((rows,), incoming, accumulate=True)
+    starts = np.empty_like(sizes)
+    starts[receiving] = starts_of(sizes[receiving]) * STATISTICS
+    return incoming, starts

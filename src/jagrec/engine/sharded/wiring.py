@@ -40,6 +40,7 @@ class Wiring:
             sums_a_bag=np.array([grid.sums_a_bag(hosts) for grid in grids]),
         )
         self.feed_table = np.repeat(np.arange(len(configs)), feeds)
+        self.row_cuts = [np.array(grid.row_cuts) for grid in grids]
         bases = zip(self.tables.base, grids, strict=True)
         self.edges = np.array([*(b + cut for b, g in bases for cut in g.row_cuts[:-1]), rows.sum()])
         self.first_segment = starts_of(strips[self.feed_table])

@@ -10,10 +10,11 @@ from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.faults import is_integer
 from jagrec.jagged.validation import check_tensors
 from jagrec.kernels.cpu import lookup, ownership, summing, update
+from jagrec.kernels.cpu.cutting import cut_driver
 from jagrec.kernels.cpu.records import RECORDS, TableRecord
 from jagrec.kernels.cpu.route import route_driver
 from jagrec.kernels.cpu.threads import count_workers
-from jagrec.kernels.interface import KEY, Formula, Layout, Route, Rule, Table
+from jagrec.kernels.interface import BAGS, KEY, Formula, Layout, Route, Rule, Table
 from jagrec.kernels.memory import Recycler, allocate
 from jagrec.kernels.reference import ReferenceBackend
 
@@ -59,6 +60,21 @@ class NumbaBackend:
             # The reference puts the fault into words, or skips the ids that are out of range.
             return ReferenceBackend(self._tables).route(features, layout, weighted, skip)
         return route, ()
+
+    def cut_bags(self, route: Route, cuts: Sequence[Sequence[int]]) -> Route:
+        counts, ids = np.array([len(of_one) for of_one in cuts]), len(route.rows)
+        first_bags = np.append(0, ((counts - 1) * route.lookups.numpy()[:, BAGS]).cumsum())
+        given = map(
+            torch.from_numpy, (np.concatenate(cuts), np.append(0, counts.cumsum()), first_bags)
+        )
+        rows = self._recycler.empty((ids,), np.int64)
+        offsets = self._recycler.empty((int(first_bags[-1]) + 1,), np.int64)
+        order = self._recycler.empty((0 if route.weights is None else ids,), np.int64)
+        offsets[0], workers = 0, count_workers(ids * _BYTES_PER_ID)
+        bags = route.lookups, route.rows, route.offsets
+        cut_driver().complete(len(cuts), workers, *bags, *given, rows, offsets[1:], order)
+        weights = None if route.weights is None else route.weights.index_select(0, order)
+        return Route(route.lookups[:0], rows, offsets, weights, ())
 
     def empty(self, shape: tuple[int, ...]) -> Tensor:
         return self._recycler.empty(shape, np.float32)

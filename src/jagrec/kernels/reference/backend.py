@@ -42,6 +42,20 @@ class ReferenceBackend:
         )
         return route, skipped
 
+    def cut_bags(self, route: Route, cuts: Sequence[Sequence[int]]) -> Route:
+        rows, bags, first = [], [], 0
+        for lookup, its_cuts in zip(_lookups(route), cuts, strict=True):
+            offsets = route.offsets[lookup.first_bag : lookup.first_bag + lookup.bags + 1]
+            ids, edges = route.rows[offsets[0] : offsets[-1]], route.rows.new_tensor(its_cuts)
+            strips = torch.searchsorted(edges[1:], ids, right=True)
+            rows.append(ids - edges[strips])
+            bags.append(first + strips * lookup.bags + torch.repeat_interleave(offsets.diff()))
+            first += (len(its_cuts) - 1) * lookup.bags
+        order = torch.cat(bags).argsort(stable=True)
+        offsets = offsets_from_lengths(torch.cat(bags).bincount(minlength=first))
+        weights = None if route.weights is None else route.weights[order]
+        return Route(route.lookups[:0], torch.cat(rows)[order], offsets, weights, ())
+
     def empty(self, shape: tuple[int, ...]) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self._device)
 

@@ -1,0 +1,156 @@
+"""The connections between a job's ranks, and what it means when one of them fails."""
+
+import contextlib
+import datetime
+import math
+import os
+import socket
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from jagrec.engine.neighbours import Neighbours, Silence
+from jagrec.errors import RankError
+
+_ROLL_CALL_SECONDS = 2.0
+
+
+class Lane:
+    """Process groups that only one thread uses, so that their collectives have one order.
+
+    Headers go by `control`, which is gloo even beside NCCL, and so does not wait for the GPU.
+    """
+
+    def __init__(self, group: Any, timeout: float) -> None:
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        self.timeout = timeout
+        options: dict[str, Any] = {"timeout": datetime.timedelta(seconds=timeout)}
+        if group is not dist.group.WORLD:
+            options |= {"ranks": dist.get_process_group_ranks(group)}
+            options |= {"use_local_synchronization": True}
+        with self.watching("start-up"):
+            self.control: Any = dist.new_group(backend="gloo", **options)
+            self.data: Any = dist.new_group(backend=dist.get_backend_config(group), **options)
+        self.per_host = self._count_per_host()
+        first = self.rank - self.rank % self.per_host
+        self._here = range(first, first + self.per_host)
+        others = [rank for rank in self._here if rank != self.rank]
+        self.neighbours = Neighbours.connect(self.rank, others, self.gather, timeout)
+
+    def gather(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self.size
+        with self.watching("an exchange of objects"):
+            dist.all_gather_object(values, value, self.control)
+        return values
+
+    def all_to_all(
+        self,
+        group: Any,
+        outgoing: Tensor,
+        sent: np.ndarray,
+        incoming: Tensor,
+        received: np.ndarray,
+        shares_memory: bool,
+    ) -> None:
+        neighbours = self.neighbours
+        if not (shares_memory and outgoing.is_cpu and neighbours and neighbours.ranks):
+            dist.all_to_all_single(incoming, outgoing, received.tolist(), sent.tolist(), group)
+            return
+        messages, rooms = _bytes_by_rank(outgoing, sent), _bytes_by_rank(incoming, received)
+        neighbours.send(messages)
+        rooms[self.rank][:] = messages[self.rank]
+        far = [rank for rank in range(self.size) if rank not in self._here]
+        if far:
+            sizes = [[len(x[r]) * (r not in self._here) for r in x] for x in (rooms, messages)]
+            leaving = torch.from_numpy(np.concatenate([messages[rank] for rank in far]))
+            arriving = leaving.new_empty(sum(sizes[0]))
+            dist.all_to_all_single(arriving, leaving, sizes[0], sizes[1], group)
+            for rank, part in enumerate(arriving.split(sizes[0])):
+                if rank not in self._here:
+                    rooms[rank][:] = part.numpy()
+        neighbours.receive(rooms)
+
+    @contextlib.contextmanager
+    def watching(self, activity: str) -> Iterator[None]:
+        """Turn a failed collective into a RankError that says who failed, and how."""
+        try:
+            yield
+        except BufferError:
+            raise RankError(
+                f"the ranks are out of step. Rank {self.rank} was in {activity}."
+            ) from None
+        except Silence as silence:
+            raise self._failure(silence.ranks, silence.has_left, activity) from None
+        except RankError:
+            raise
+        except RuntimeError as error:
+            text = str(error).lower()
+            timed_out = "timed out" in text or "timeout" in text
+            if not timed_out and not any(w in text for w in ("connection", "pipe", "socket")):
+                raise
+            raise self._failure(None, not timed_out, activity) from error
+
+    def _failure(self, suspects: list[int] | None, has_left: bool, activity: str) -> RankError:
+        # A silent rank may only be waiting for the one that failed.
+        missing = [1 - self.rank] if self.size == 2 else self._call_the_roll() or suspects
+        who = f"rank {' or '.join(map(str, missing))}" if missing and len(missing) < 5 else "a rank"
+        fate = f"froze or is too slow: it gave no answer within the timeout of {self.timeout:g} s"
+        return RankError(
+            f"{who} {'died, or left the job' if has_left else fate}. Rank {self.rank} was in "
+            f"{activity}."
+        )
+
+    def _call_the_roll(self) -> list[int]:
+        """Those that have noticed a failure report to the store. Its host may be what failed."""
+        missing: list[int] = []
+
+        def call() -> None:
+            with contextlib.suppress(RuntimeError, AttributeError):
+                store = self.control.get_group_store()
+                store.set(f"jagrec-present-{self.rank}", "")
+                time.sleep(_ROLL_CALL_SECONDS)
+                absent = [r for r in range(self.size) if not store.check([f"jagrec-present-{r}"])]
+                missing.extend(absent)
+
+        caller = threading.Thread(target=call, daemon=True)
+        caller.start()
+        caller.join(2 * _ROLL_CALL_SECONDS)
+        return missing
+
+    def _count_per_host(self) -> int:
+        """Hosts of unequal sizes count as several of a size that divides them all."""
+        launch = 0  # torchrun's agents count as hosts, even where they share a name.
+        if per_agent := int(os.environ.get("LOCAL_WORLD_SIZE", 0)):
+            launch = int(os.environ.get("GROUP_RANK", dist.get_rank() // per_agent))
+        hosts = self.gather((socket.gethostname(), launch))
+        changes = [r for r in range(1, self.size) if hosts[r] != hosts[r - 1]]
+        return math.gcd(*changes, *Counter(hosts).values())
+
+
+_open: weakref.WeakKeyDictionary[Any, dict[float, tuple[Lane, Lane]]] = weakref.WeakKeyDictionary()
+
+
+def open_lanes(group: Any, timeout: float | None) -> tuple[Lane, Lane]:
+    """One for the caller and one for a pipeline's thread. Models on one group share them."""
+    own = group._get_backend(group._device_types[0]).options._timeout.total_seconds()
+    known, timeout = _open.setdefault(group, {}), timeout or own
+    if timeout not in known:
+        known[timeout] = Lane(group, timeout), Lane(group, timeout)
+    return known[timeout]
+
+
+def _bytes_by_rank(tensor: Tensor, rows: np.ndarray) -> dict[int, np.ndarray]:
+    data = tensor.view(-1).view(torch.uint8).numpy() if tensor.numel() else np.empty(0, np.uint8)
+    ends = (rows.cumsum() * (len(data) // max(len(tensor), 1))).tolist()
+    return {
+        rank: data[start:end]
+        for rank, (start, end) in enumerate(zip([0, *ends], ends, strict=False))
+    }

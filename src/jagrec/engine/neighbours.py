@@ -1,0 +1,140 @@
+"""Exchanges between the CPU ranks of one host, through memory that they share.
+
+gloo sends these over TCP, at a twentieth of the speed of a copy. Here a rank copies its message
+into a mapping that its neighbour also has, and says so on a Unix socket. A neighbour that dies
+closes that socket, and one that freezes leaves it silent.
+"""
+
+import contextlib
+import mmap
+import os
+import secrets
+import select
+import socket
+import struct
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+_WORD = struct.Struct("<q")
+_LEAST_SLOT_BYTES = 1 << 16
+_CONNECT_SECONDS = 30
+
+
+class Silence(Exception):
+    def __init__(self, ranks: list[int], has_left: bool) -> None:
+        self.ranks, self.has_left = ranks, has_left
+
+
+class _Link:
+    """Messages take turns in two slots. By the time one is written again, the neighbour has sent
+    the notice of the exchange in between, and so has finished reading it."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self._outboxes = [np.empty(0, np.uint8)] * 2
+        self._inboxes = [np.empty(0, np.uint8)] * 2
+        self._slot = 0
+
+    def send(self, message: np.ndarray) -> None:
+        self._slot ^= 1
+        descriptors = []
+        try:
+            if len(message) > len(self._outboxes[self._slot]):
+                descriptors.append(os.memfd_create("jagrec-exchange"))
+                os.ftruncate(descriptors[0], max(len(message) * 9 // 8, _LEAST_SLOT_BYTES))
+                self._outboxes[self._slot] = _map(descriptors[0])
+            self._outboxes[self._slot][: len(message)] = message
+            notice = [_WORD.pack(len(message))]
+            with contextlib.suppress(ConnectionError):  # `receive` reports it.
+                if descriptors:
+                    socket.send_fds(self.socket, notice, descriptors)
+                else:
+                    self.socket.sendmsg(notice)
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def receive(self, room: np.ndarray) -> bool:
+        """False if the neighbour has gone. A message of the wrong size raises."""
+        try:
+            notice, descriptors, _, _ = socket.recv_fds(self.socket, _WORD.size, 1)
+        except ConnectionError:
+            return False
+        for descriptor in descriptors:
+            self._inboxes[self._slot] = _map(descriptor)
+            os.close(descriptor)
+        if notice and _WORD.unpack(notice)[0] != len(room):
+            raise BufferError
+        if notice:
+            room[:] = self._inboxes[self._slot][: len(room)]
+        return bool(notice)
+
+
+class Neighbours:
+    def __init__(self, links: Mapping[int, socket.socket], timeout: float) -> None:
+        self._links = {rank: _Link(connection) for rank, connection in links.items()}
+        self._timeout = timeout
+        self.ranks = sorted(links)
+
+    @staticmethod
+    def connect(
+        me: int, others: list[int], gather: Callable[[Any], list[Any]], timeout: float
+    ) -> "Neighbours | None":
+        """Collective over the whole job. None on all ranks if it fails on any."""
+        links: dict[int, socket.socket] = {}
+        # Anyone on the host can list abstract addresses, so a caller has to know the secret too.
+        address, secret = f"\0jagrec-{secrets.token_hex(8)}", secrets.token_bytes(16)
+        with contextlib.ExitStack() as stack:
+            listener = None
+            with contextlib.suppress(OSError, AttributeError):
+                os.close(os.memfd_create("jagrec-probe"))
+                fresh = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+                fresh.bind(address)
+                fresh.listen(len(others) + 1)
+                fresh.settimeout(_CONNECT_SECONDS)
+                listener = fresh
+            doors = gather(listener and (address, secret))
+            earlier = [rank for rank in others if rank < me]
+            with contextlib.suppress(OSError):
+                for rank in earlier if all(doors) else ():
+                    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+                    connection.connect(doors[rank][0])
+                    connection.send(doors[rank][1] + _WORD.pack(me))
+                    links[rank] = connection
+            if not all(gather(all(doors) and len(links) == len(earlier))):
+                return None
+            assert listener is not None
+            while len(links) < len(others):
+                connection, _ = listener.accept()
+                with contextlib.suppress(BlockingIOError):
+                    greeting = connection.recv(len(secret) + _WORD.size, socket.MSG_DONTWAIT)
+                    if secrets.compare_digest(greeting[: len(secret)], secret):
+                        links[_WORD.unpack(greeting[len(secret) :])[0]] = connection
+        return Neighbours(links, timeout)
+
+    def send(self, messages: Mapping[int, np.ndarray]) -> None:
+        """Bytes for every neighbour. `receive` has to follow."""
+        for rank, link in self._links.items():
+            link.send(messages[rank])
+
+    def receive(self, rooms: Mapping[int, np.ndarray]) -> None:
+        waiting = {link.socket.fileno(): rank for rank, link in self._links.items()}
+        deadline, poller = time.monotonic() + self._timeout, select.poll()
+        for descriptor in waiting:
+            poller.register(descriptor, select.POLLIN)
+        while waiting:
+            ready = poller.poll(min(max(deadline - time.monotonic(), 0) * 1000, 2**31 - 1))
+            if not ready:
+                raise Silence(sorted(waiting.values()), has_left=False)
+            arrived = [waiting.pop(descriptor) for descriptor, _ in ready]
+            if gone := [rank for rank in arrived if not self._links[rank].receive(rooms[rank])]:
+                raise Silence(gone, has_left=True)
+            for descriptor, _ in ready:
+                poller.unregister(descriptor)
+
+
+def _map(descriptor: int) -> np.ndarray:
+    return np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)

@@ -1,0 +1,59 @@
+"""Routes that add up vectors which lie anywhere in a buffer.
+
+A buffer counts as a table in which a row starts at every element. So the pooling kernel can combine
+what ranks have sent, and sum gradients by the transposed look-up.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jagrec.engine.layouts import id_counts, make_route
+from jagrec.engine.runs import Uses, progressions, repeat, starts_of
+from jagrec.kernels.interface import BAGS, START, STRIDE, Backend, Route, Table
+
+
+def over_buffer(backend: Backend, buffer: Tensor, widths: np.ndarray) -> Backend:
+    """Over a table for each width, whose row r is buffer[r:r + width]."""
+    flat = buffer.view(-1)
+    views = [
+        flat.as_strided((len(flat) - width + 1, width), (1, 1))
+        if width <= len(flat)
+        else flat.new_zeros(1, width)
+        for width in widths.tolist()
+    ]
+    return backend.over([Table(view, False, None, (), 0, 0) for view in views])
+
+
+def transpose(route: Route, uses: Uses, counts: np.ndarray, scales: Tensor | None) -> Route:
+    """The route that adds up the gradients of each distinct row. Lookup i has counts[i] of those.
+
+    Its rows are positions in the gradient that `route` indexes. `scales` has a factor a bag.
+    """
+    lookups, lengths, device = route.lookups.numpy(), route.offsets.diff(), route.rows.device
+    at = progressions(lookups[:, START], lookups[:, STRIDE], lookups[:, BAGS], device)
+    weights = None if route.weights is None else route.weights.detach()
+    if scales is not None:
+        scales = repeat(scales, lengths, device)
+        weights = scales if weights is None else weights * scales
+    rows = repeat(at, lengths, device).index_select(0, uses.order)
+    weights = None if weights is None else weights.index_select(0, uses.order)
+    return make_route(counts, rows, uses.offsets.diff(), weights)
+
+
+def shifted(route: Route, shifts: np.ndarray) -> Route:
+    if not shifts.any():
+        return route
+    return route._replace(rows=route.rows + repeat(shifts, id_counts(route), route.rows.device))
+
+
+def add_runs(
+    terms: np.ndarray, fan: np.ndarray, widths: np.ndarray, bags: np.ndarray, device: torch.device
+) -> Route:
+    """Lookup i adds up fan[i] runs of bags[i] vectors. `terms` has where each run starts."""
+    within = progressions(np.zeros_like(bags), widths, bags, device)
+    lengths = repeat(fan, bags, device)
+    shifts = repeat(starts_of(fan), bags, device) - (lengths.cumsum(0) - lengths)
+    term = repeat(shifts, lengths, device).add_(torch.arange(int(fan @ bags), device=device))
+    rows = torch.as_tensor(terms, device=device).index_select(0, term)
+    return make_route(bags, rows.add_(repeat(within, lengths, device)), lengths)

@@ -9,9 +9,9 @@ from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
 from jagrec.engine.layouts import id_counts, row_by_row
-from jagrec.engine.runs import Uses, repeat
+from jagrec.engine.runs import repeat
 from jagrec.jagged.ops import running_totals
-from jagrec.kernels.interface import FIRST_BAG, TABLE, Formula, Route, Rule, Table
+from jagrec.kernels.interface import FIRST_BAG, TABLE, Backend, Formula, Route, Rule, Table
 from jagrec.tables.store import Cells, TableStore
 
 _ADD = Rule(-1.0, 0.0, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)  # SGD at a rate of -1.
@@ -72,7 +72,9 @@ def _sum_by_row(
     """Each cell, with its distinct rows in ascending order, and the summed gradient of each."""
     if not cells.tables:
         return []
-    rows, compact_route = _renumber(route, [len(cell.weight) for cell in cells.tables])
+    rows, compact_route = _renumber(
+        cells.backend, route, [len(cell.weight) for cell in cells.tables]
+    )
     sums = [
         Table(
             gradients.new_zeros(max(len(distinct), 1), cell.weight.size(1)),
@@ -121,17 +123,17 @@ def _within(cell: Table, rows: Tensor, values: Tensor, weight: Tensor) -> tuple[
     return rows[inside] - cell.first_row, values[inside]
 
 
-def _renumber(route: Route, table_rows: list[int]) -> tuple[list[Tensor], Route]:
+def _renumber(backend: Backend, route: Route, table_rows: list[int]) -> tuple[list[Tensor], Route]:
     """Each table's distinct rows, ascending, and the route into tables of only those rows."""
     device, lookups = route.rows.device, route.lookups.numpy()
     in_memory = lookups[:, FIRST_BAG].argsort()
     table_of_id = repeat(lookups[in_memory, TABLE], id_counts(route)[in_memory], device)
     bases = torch.tensor(running_totals(table_rows), device=device)
-    uses = Uses.of(route.rows + bases[table_of_id], sum(table_rows))
+    uses = backend.group(route.rows + bases[table_of_id], sum(table_rows))
     firsts = torch.searchsorted(uses.distinct, bases)
     by_table = uses.distinct.split(firsts.diff().tolist())
     rows = [part - base for part, base in zip(by_table, bases.tolist(), strict=False)]
-    return rows, route._replace(rows=uses.index() - firsts[table_of_id])
+    return rows, route._replace(rows=uses.distinct_at - firsts[table_of_id])
 
 
 def _checked_gradient(weight: Tensor, table: str) -> tuple[Tensor, Tensor]:

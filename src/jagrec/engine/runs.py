@@ -3,7 +3,6 @@
 Small arrays that describe runs are NumPy's. What has an entry for each id is on the device.
 """
 
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -49,36 +48,3 @@ def take_runs(source: Tensor, starts: np.ndarray, counts: np.ndarray) -> Tensor:
         return torch.cat([source[start:end] for start, end in pairs])
     positions = torch.arange(total, device=source.device)
     return source.index_select(0, positions.add_(repeat(shifts, counts, source.device)))
-
-
-def sort_stably(keys: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-    """Keys from 0 to below `limit` in ascending order, and the position that each came from."""
-    bits = len(keys).bit_length()
-    if not keys.is_cpu or limit.bit_length() + bits > 63:
-        return keys.sort(stable=True)
-    # With the position in its low bits, a key can go through NumPy's vectorised unstable sort.
-    packed = torch.arange(len(keys), device="cpu").add_(keys, alpha=1 << bits)
-    packed.numpy().sort()
-    return packed >> bits, packed.bitwise_and_((1 << bits) - 1)
-
-
-class Uses(NamedTuple):
-    """Distinct key d occurs at the positions order[offsets[d]:offsets[d + 1]], ascending."""
-
-    distinct: Tensor
-    order: Tensor
-    offsets: Tensor
-
-    @staticmethod
-    def of(keys: Tensor, limit: int) -> "Uses":
-        ascending, order = sort_stably(keys, limit)
-        is_edge = torch.ones(len(keys) + 1, dtype=torch.bool, device=keys.device)
-        torch.ne(ascending[1:], ascending[:-1], out=is_edge[1:-1])
-        offsets = is_edge.nonzero().view(-1)
-        return Uses(ascending.index_select(0, offsets[:-1]), order, offsets)
-
-    def index(self) -> Tensor:
-        """For each position, which of the distinct keys it has."""
-        device = self.order.device
-        ranks = repeat(torch.arange(len(self.distinct), device=device), self.offsets.diff(), device)
-        return torch.empty_like(ranks).scatter_(0, self.order, ranks)

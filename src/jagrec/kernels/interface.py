@@ -121,6 +121,15 @@ class Route(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Uses(NamedTuple):
+    """Distinct key d occurs at the positions order[offsets[d]:offsets[d + 1]]. Both ascend."""
+
+    distinct: Tensor
+    order: Tensor
+    offsets: Tensor
+    distinct_at: Tensor  # for each position, its d
+
+
 class Backend(Protocol):
     """Kernels bound to a list of tables. Lookups index the memory of outputs and gradients."""
 
@@ -137,6 +146,9 @@ class Backend(Protocol):
 
         The result has no lookups. It has the ids' order within each new bag.
         """
+
+    def group(self, keys: Tensor, limit: int) -> Uses:
+        """`keys` are contiguous int64, from 0 to below `limit`."""
 
     def empty(self, shape: tuple[int, ...]) -> Tensor:
         """Room for vectors."""

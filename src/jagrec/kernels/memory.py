@@ -16,7 +16,7 @@ _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 # Below this, malloc serves a request from memory that it already has.
 _WORTH_RECYCLING = 128 << 10
-_MOST_SPARE_BLOCKS = 4
+_MOST_SPARE_BLOCKS = 16  # A sharded step has about a dozen in use at once.
 
 
 def allocate(shapes: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[Tensor]:

@@ -180,7 +180,7 @@ class Dispatch:
         shifts -= distinct.bounds[tables.first_strip[table]]
         weights = distinct.route.weights
         route = distinct.route._replace(
-            rows=distinct.uses.index(), weights=None if weights is None else weights.detach()
+            rows=distinct.uses.distinct_at, weights=None if weights is None else weights.detach()
         )
         route = shifted(select(route, distinct.feeds.searchsorted(feed)), shifts)
         route = route._replace(rows=at.index_select(0, route.rows))

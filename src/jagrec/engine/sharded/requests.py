@@ -8,9 +8,9 @@ from torch import Tensor
 
 from jagrec.engine.layouts import id_counts, make_route, place, select
 from jagrec.engine.ranks import Ranks
-from jagrec.engine.runs import Uses, repeat, starts_of, take_runs, totals_by
+from jagrec.engine.runs import repeat, starts_of, take_runs, totals_by
 from jagrec.engine.sharded.wiring import Wiring
-from jagrec.kernels.interface import BAGS, Backend, Route
+from jagrec.kernels.interface import BAGS, Backend, Route, Uses
 
 _IDS, _LENGTHS, _WEIGHTS = range(3)  # The parts of a request, in the order in which they travel.
 
@@ -90,7 +90,7 @@ class Requests:
             return None
         wiring, route, device = self._wiring, select(route, feeds), route.rows.device
         keys = repeat(wiring.tables.base[wiring.feed_table[feeds]], ids[feeds], device)
-        uses = Uses.of(keys.add_(route.rows), int(wiring.edges[-1]))
+        uses = self._backend.group(keys.add_(route.rows), int(wiring.edges[-1]))
         edges = torch.as_tensor(wiring.edges, device=device)
         bounds = torch.searchsorted(uses.distinct, edges).cpu().numpy()
         counts = np.diff(bounds)

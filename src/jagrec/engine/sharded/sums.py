@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from jagrec.engine.layouts import id_counts, make_route
-from jagrec.engine.runs import Uses, progressions, repeat, starts_of
-from jagrec.kernels.interface import BAGS, START, STRIDE, Backend, Route, Table
+from jagrec.engine.runs import progressions, repeat, starts_of
+from jagrec.kernels.interface import BAGS, START, STRIDE, Backend, Route, Table, Uses
 
 
 def over_buffer(backend: Backend, buffer: Tensor, widths: np.ndarray) -> Backend:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jagrec.engine.layouts import id_counts, make_route, place, select
 from jagrec.engine.ranks import Ranks
-from jagrec.engine.runs import Uses, repeat, starts_of, take_runs, totals_by
+from jagrec.engine.runs import repeat, starts_of, take_runs, totals_by
 from jagrec.engine.sharded.sums import add_runs, over_buffer, transpose
 from jagrec.kernels.interface import STATISTICS, TABLE, Route, Rule
 from jagrec.kernels.reference.formulas import sum_squares
@@ -64,7 +64,7 @@ def update_with_whole_rows(
     chosen = select(route, np.flatnonzero(is_chosen))
     bases = starts_of(heights)
     keys = repeat(bases[chosen.lookups.numpy()[:, TABLE]], id_counts(chosen), device)
-    uses = Uses.of(keys.add_(chosen.rows), int(heights.sum()))
+    uses = cells.backend.group(keys.add_(chosen.rows), int(heights.sum()))
     edges = torch.as_tensor(np.append(bases, heights.sum()), device=device)
     counts = np.diff(torch.searchsorted(uses.distinct, edges).cpu().numpy())
     rows = uses.distinct - repeat(bases, counts, device)

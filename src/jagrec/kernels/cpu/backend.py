@@ -11,10 +11,11 @@ from jagrec.jagged.faults import is_integer
 from jagrec.jagged.validation import check_tensors
 from jagrec.kernels.cpu import lookup, ownership, summing, update
 from jagrec.kernels.cpu.cutting import cut_driver
+from jagrec.kernels.cpu.grouping import MOST_DIGIT_BITS, group_driver
 from jagrec.kernels.cpu.records import RECORDS, TableRecord
 from jagrec.kernels.cpu.route import route_driver
 from jagrec.kernels.cpu.threads import count_workers
-from jagrec.kernels.interface import BAGS, KEY, Formula, Layout, Route, Rule, Table
+from jagrec.kernels.interface import BAGS, KEY, Formula, Layout, Route, Rule, Table, Uses
 from jagrec.kernels.memory import Recycler, allocate
 from jagrec.kernels.reference import ReferenceBackend
 
@@ -75,6 +76,16 @@ class NumbaBackend:
         cut_driver().complete(len(cuts), workers, *bags, *given, rows, offsets[1:], order)
         weights = None if route.weights is None else route.weights.index_select(0, order)
         return Route(route.lookups[:0], rows, offsets, weights, ())
+
+    def group(self, keys: Tensor, limit: int) -> Uses:
+        size, bits = len(keys), max(limit - 1, 0).bit_length()
+        counts, scratch, results, offsets = (
+            self._recycler.empty(shape, np.int64)
+            for shape in [(1 << MOST_DIGIT_BITS,), (2, size), (3, size), (size + 1,)]
+        )
+        group_driver().complete(1, 1, keys, bits, counts, scratch, results, offsets)
+        (distinct, order, index), count = results, int(counts[0])
+        return Uses(distinct[:count], order, offsets[: count + 1], index)
 
     def empty(self, shape: tuple[int, ...]) -> Tensor:
         return self._recycler.empty(shape, np.float32)

@@ -10,7 +10,16 @@ from torch import Tensor
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.ops import offsets_from_lengths
 from jagrec.jagged.validation import checked_features
-from jagrec.kernels.interface import STATISTICS, Layout, Lookup, Route, Rule, Table, vector_dtype
+from jagrec.kernels.interface import (
+    STATISTICS,
+    Layout,
+    Lookup,
+    Route,
+    Rule,
+    Table,
+    Uses,
+    vector_dtype,
+)
 from jagrec.kernels.reference.formulas import update_rows
 from jagrec.kernels.reference.noise import round_stochastically
 
@@ -55,6 +64,10 @@ class ReferenceBackend:
         offsets = offsets_from_lengths(torch.cat(bags).bincount(minlength=first))
         weights = None if route.weights is None else route.weights[order]
         return Route(route.lookups[:0], torch.cat(rows)[order], offsets, weights, ())
+
+    def group(self, keys: Tensor, limit: int) -> Uses:
+        distinct, index, counts = keys.unique(return_inverse=True, return_counts=True)
+        return Uses(distinct, index.argsort(stable=True), offsets_from_lengths(counts), index)
 
     def empty(self, shape: tuple[int, ...]) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self._device)

@@ -28,7 +28,7 @@ def test_help_does_not_import_torch():
         import sys, jagrec
         from tests.commands import jagrec
 
-        for command in "", "train", "evaluate", "predict", "data generate", "bench embeddings":
+        for command in "", "train", "predict", "plan", "doctor", "data generate", "bench sharding":
             assert "Usage: jagrec" in jagrec(*command.split(), "--help").out
         print({"torch", "numba", "pyarrow"} & set(sys.modules))
     """

@@ -48,8 +48,7 @@ def publishing(path: Path) -> Iterator[Path]:
             scratch.replace(target)
             _flush(target.parent)
     finally:
-        with contextlib.suppress(OSError):
-            _delete(scratch)
+        delete_scratch(scratch)
 
 
 @contextlib.contextmanager
@@ -69,6 +68,11 @@ def scratch_folder(folder: Path) -> Path:
     scratch = _scratch_beside(target)
     scratch.mkdir(parents=True)
     return scratch
+
+
+def delete_scratch(scratch: Path) -> None:
+    with contextlib.suppress(OSError):
+        _delete(scratch)
 
 
 def publish_into(scratch: Path, folder: Path, document: str, data: str) -> None:

@@ -49,9 +49,9 @@ def test_bounds_checking_does_notice_a_row_that_is_out_of_range():
         from tests.oracle import batch
 
         engine = build("numba", [table("", 5, 3, "t")])._engine
-        binding, route, _ = engine._route(batch({"t": [[4]]}), side_by_side=True)
+        route, *_, binding = engine._check(batch({"t": [[4]]}))
         route.rows[0] = 5
-        binding.backend.look_up(route)
+        binding.cells.backend.look_up(route)
     """
     result = finish(start_python(code, NUMBA_BOUNDSCHECK=1))
     assert result.status == 1

@@ -58,7 +58,7 @@ def outcome(run):
     last = max((run / "checkpoints").glob("step-*"))
     history = json.loads((run / "metrics.json").read_text())["history"]
     curve = [(record["step"], record["train_loss"], record["log_loss"]) for record in history]
-    return snapshot(run / "model"), (last / "tensors.safetensors").read_bytes(), curve
+    return snapshot(run / "model"), (last / "rank-0.1.safetensors").read_bytes(), curve
 
 
 @pytest.fixture(scope="module")
@@ -108,8 +108,8 @@ def test_resuming_refuses_other_settings_other_data_and_a_damaged_checkpoint(tmp
     assert snapshot(run) == before
 
     last = max((run / "checkpoints").glob("step-*"))
-    (last / "tensors.safetensors").write_bytes(b"")
-    assert f"{last.name}/tensors.safetensors is damaged" in refusal(*resume)
+    (last / "rank-0.1.safetensors").write_bytes(b"")
+    assert f"{last.name}/rank-0.1.safetensors is damaged" in refusal(*resume)
     shutil.rmtree(last)
     assert jagrec(*resume).status == 0
     assert outcome(run) == outcome(unbroken)

@@ -56,35 +56,46 @@ class _Bench:
 def run(
     suite: str, batch_size: int, rounds: int, only: str, announce: Callable[[str], None]
 ) -> dict[str, Any]:
+    with job.connected("cpu", _TIMEOUT_SECONDS) as ranks:
+        if ranks.size < 2:
+            raise InputError("this benchmark needs at least two ranks.")
+        if suite != "memory":
+            timing.keep_freed_memory()
+        return measure(ranks, suite, batch_size, rounds, only, announce)
+
+
+def measure(
+    ranks: Ranks,
+    suite: str,
+    batch_size: int,
+    rounds: int,
+    only: str,
+    announce: Callable[[str], None],
+) -> dict[str, Any]:
     suites = {
         "strategies": _strategies,
         "planner": _planner,
         "pipeline": _pipeline,
         "memory": _memory,
     }
-    with job.connected("cpu", _TIMEOUT_SECONDS) as ranks:
-        if ranks.size < 2:
-            raise InputError("this benchmark needs at least two ranks.")
-        if suite != "memory":
-            timing.keep_freed_memory()
-        cases = list(suites[suite](_Bench(ranks, batch_size, rounds, only, announce)))
-        if not cases:
-            raise InputError(f"no case of {suite} has {only!r} in its name.")
-        peer = contenders.load_torchrec() if suite == "strategies" else None
-        return {
-            "suite": suite,
-            "processor": timing.processor_name(),
-            "ranks": ranks.size,
-            "threads": torch.get_num_threads(),
-            "batch_size_per_rank": batch_size,
-            "rounds": rounds,
-            "versions": {
-                "jagrec": jagrec.__version__,
-                "torch": torch.__version__,
-                "torchrec": peer and peer.__version__,
-            },
-            "cases": cases,
-        }
+    cases = list(suites[suite](_Bench(ranks, batch_size, rounds, only, announce)))
+    if not cases:
+        raise InputError(f"no case of {suite} has {only!r} in its name.")
+    peer = contenders.load_torchrec() if suite == "strategies" else None
+    return {
+        "suite": suite,
+        "processor": timing.processor_name(),
+        "ranks": ranks.size,
+        "threads": torch.get_num_threads(),
+        "batch_size_per_rank": batch_size,
+        "rounds": rounds,
+        "versions": {
+            "jagrec": jagrec.__version__,
+            "torch": torch.__version__,
+            "torchrec": peer and peer.__version__,
+        },
+        "cases": cases,
+    }
 
 
 def _strategies(bench: _Bench) -> Iterator[Case]:
@@ -224,6 +235,8 @@ def _pipeline(bench: _Bench) -> Iterator[Case]:
 def _memory(bench: _Bench) -> Iterator[Case]:
     """The most that a rank holds while it starts, steps and saves, and loads under another plan."""
     workload, ranks = workloads.sharding_suite(bench.batch_size)[1], bench.ranks
+    if not bench.wants(f"start-up, save and load, {workload.name}"):
+        return
     if (before := timing.resident_bytes(peak=False)) is None:
         raise InputError("this suite reads /proc, and so needs Linux.")
     with tempfile.TemporaryDirectory(dir=Path.cwd() if ranks.rank == 0 else None) as mine:

@@ -59,7 +59,7 @@ def save(
                 files.publish_into(scratch, folder, FORMAT.document(folder).name, _DATA_FILES)
     finally:
         if scratch is not None:
-            files.discard(scratch)
+            files.delete_scratch(scratch)
 
 
 def read_facts(folder: Path) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from jagrec.engine.ranks import Ranks
-from jagrec.optim.in_backward import step_postponed
+from jagrec.optim.in_backward import renew_hook, step_postponed
 
 
 def dense_modules(model: nn.Module, tables: Collection[int]) -> Iterator[tuple[str, nn.Module]]:
@@ -88,7 +88,6 @@ def _give_memory(tensor: Tensor, device: torch.device) -> None:
     real = torch.zeros_like(tensor, device=device)
     if isinstance(tensor, nn.Parameter):
         real = nn.Parameter(real, tensor.requires_grad)
-    vars(real).update(vars(tensor))
-    # swap_tensors, without its refusal of a tensor that anything holds a weak reference to.
+    # swap_tensors, without its refusal of a tensor that an optimizer's registry refers to.
     torch._C._swap_tensor_impl(tensor, real)
-    tensor._post_accumulate_grad_hooks = None
+    renew_hook(tensor)

@@ -59,7 +59,10 @@ def shard(
     fused = shell_of(collection, *default)
     with ranks.together(f"allocating {name}"):
         shapes = [(tuple(source.shape), source.dtype) for source in sources]
-        arguments: Any = choose_optimizer(*default), before._backend_name if before else "auto"
+        arguments: tuple[Any, Any] = (
+            choose_optimizer(*default),
+            before._backend_name if before else "auto",
+        )
         if ranks.size == 1:
             fused._hold(weights.allocate(shapes, device))
             store = TableStore(configs, fused._tables(), *arguments)

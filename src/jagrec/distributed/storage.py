@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
@@ -85,11 +86,12 @@ class Reader(_NoSetUp, dcp.StorageReader):
 
     def __init__(self, folder: Path, tensors: Mapping[str, Any], dry_run: bool) -> None:
         self._folder, self._tensors, self._dry_run = folder, tensors, dry_run
+        self._buffer = np.empty(0, np.uint8)
 
     def set_up_storage_reader(self, *_: Any, **__: Any) -> None:
         pass
 
-    def read_metadata(self) -> dcp.Metadata:  # type: ignore[override]
+    def read_metadata(self) -> dcp.Metadata:
         return dcp.Metadata(
             {
                 name: dcp.TensorStorageMetadata(
@@ -127,16 +129,20 @@ class Reader(_NoSetUp, dcp.StorageReader):
         with path.open("rb") as file:
             for count, checksum in cell["rows_and_crc32"]:
                 if first < rows.stop and first + count > rows.start:
-                    data = torch.empty(count * row_bytes, dtype=torch.uint8, device="cpu")
+                    data = self._room(count * row_bytes)
                     file.seek(cell["start"] + first * row_bytes)
-                    is_whole = file.readinto(data.numpy().data) == len(data)
-                    if not is_whole or (
-                        self._dry_run and zlib.crc32(data.numpy().data) != checksum
-                    ):
+                    is_whole = file.readinto(data.data) == len(data)
+                    if not is_whole or (self._dry_run and zlib.crc32(data.data) != checksum):
                         raise InputError(f"{path} is damaged: the checksum of '{name}' is wrong.")
                     shape = [count, *rest][: len(cell["shape"])]
-                    yield (first, *[0] * len(rest))[: len(shape)], data.view(dtype).view(shape)
+                    block = torch.from_numpy(data).view(dtype).view(shape)
+                    yield (first, *[0] * len(rest))[: len(shape)], block
                 first += count
+
+    def _room(self, size: int) -> np.ndarray:
+        if size > len(self._buffer):
+            self._buffer = np.empty(size, np.uint8)
+        return self._buffer[:size]
 
 
 def dtype_of(entry: Mapping[str, Any]) -> torch.dtype:

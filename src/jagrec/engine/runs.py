@@ -3,7 +3,6 @@
 Small arrays that describe runs are NumPy's. What has an entry for each id is on the device.
 """
 
-
 import numpy as np
 import torch
 from torch import Tensor

@@ -45,10 +45,13 @@ STATE_SLOTS: dict[Formula, tuple[Slot, ...]] = {
 }
 
 
-# These formulas read statistics of a whole row: the mean square of its gradient, or for LAMB those
-# of its weights and its direction.
-ROW_STATISTICS = (Formula.ROWWISE_ADAGRAD, Formula.PARTIAL_ROWWISE_ADAM, Formula.LAMB)
-STATISTICS = 2
+# How many statistics of a whole row these formulas read: the mean square of its gradient, or for
+# LAMB those of its weights and its direction.
+ROW_STATISTICS: dict[Formula | None, int] = {
+    Formula.ROWWISE_ADAGRAD: 1,
+    Formula.PARTIAL_ROWWISE_ADAM: 1,
+    Formula.LAMB: 2,
+}
 
 
 class Rule(NamedTuple):
@@ -80,8 +83,11 @@ class Table(NamedTuple):
     key: int  # seeds stochastic rounding
     first_row: int = 0  # where a cell lies in its table
     first_column: int = 0
-    # If so, an update uses each row once, and the row's STATISTICS follow its gradient in memory.
-    is_given_statistics: bool = False
+    whole_dim: int = 0
+    # [rows, n], for a cell that lacks columns. An update reads its ROW_STATISTICS from there; or,
+    # if it `only_measures`, writes the cell's share of them, and changes nothing else.
+    statistics: Tensor | None = None
+    only_measures: bool = False
 
 
 class Lookup(NamedTuple):

@@ -78,6 +78,16 @@ def step_postponed(parameter: Tensor) -> None:
         _applied[parameter][2](parameter)
 
 
+def renew_hook(parameter: Tensor) -> None:
+    """For a parameter that has left the meta device, and has lost its hooks on the way."""
+    hooks = parameter._post_accumulate_grad_hooks
+    if parameter in _applied:
+        applied = _applied[parameter][0]
+        _install(parameter, _make_step(parameter, applied), applied)
+    if hooks is not None:
+        parameter._post_accumulate_grad_hooks = hooks
+
+
 def _make_step(parameter: Tensor, applied: Applied) -> Callable[[Tensor], None]:
     # Python cannot collect a parameter whose hook refers to it, so the optimizer gets a stand-in.
     stand_in = parameter.detach().requires_grad_()

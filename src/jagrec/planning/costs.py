@@ -17,6 +17,7 @@ _BYTES_TO_HANDLE_AN_ID = 200
 _BYTES_TO_SORT_AN_ID = 400
 _BYTES_TO_HANDLE_A_CHANNEL = 2000
 _CACHED = 0.3  # What a row costs once it has been read in this step.
+_SKEW = 1.15  # Real ids are not uniform, so one strip of a table is busier than the others.
 _INDEX_BYTES = 64  # Memory for an id's copies and the kernels' scratch.
 
 
@@ -51,7 +52,7 @@ class Demand:
             sum(factors) * feeds / len(factors),
             isinstance(table, EmbeddingConfig),
             self.formula is not None,
-            self.formula in ROW_STATISTICS,
+            4 * ROW_STATISTICS.get(self.formula, 0),
         )
 
 
@@ -67,7 +68,7 @@ class Tables(NamedTuple):
     ids_a_sample: Any
     is_sequence: Any
     trains: Any
-    needs_whole_rows: Any
+    statistics_bytes_a_row: Any
 
 
 class Cuts(NamedTuple):
@@ -97,7 +98,10 @@ def estimate(tables: Tables, cuts: Cuts, topology: Topology, batch_size: int) ->
     ranks, per_host = topology._hosts()
     copies = np.where(cuts.is_replicated, ranks, 1)
     row, vector = tables.dim * tables.value_bytes, 4 * tables.dim
-    state = tables.dim * tables.state_bytes_a_value + cuts.blocks * tables.state_bytes_a_row
+    statistics = tables.statistics_bytes_a_row * (cuts.blocks > 1)
+    state = tables.dim * tables.state_bytes_a_value + cuts.blocks * (
+        tables.state_bytes_a_row + statistics
+    )
 
     # What one source asks for, and gets back.
     ids, bags = batch_size * tables.ids_a_sample, batch_size * tables.feeds
@@ -117,7 +121,7 @@ def estimate(tables: Tables, cuts: Cuts, topology: Topology, batch_size: int) ->
     served, touched = ranks * asked, _distinct(ranks * asked, tables.rows)
     reads = touched + _CACHED * (served - touched)
     update = 2 * (touched * (row + state) + _CACHED * (served - touched) * vector)
-    update += 3 * served * vector * tables.needs_whole_rows * (cuts.blocks > 1)
+    update += (statistics > 0) * served * (vector + 2 * cuts.blocks * _BYTES_TO_HANDLE_AN_ID)
     handling = served * cuts.blocks * _BYTES_TO_HANDLE_AN_ID + ranks * vectors * vector
     at_cells = reads * row + handling + tables.trains * copies * (update + handling)
 
@@ -131,7 +135,7 @@ def estimate(tables: Tables, cuts: Cuts, topology: Topology, batch_size: int) ->
 
     bandwidth = topology._memory_bandwidth()
     return Cost(
-        cells_ms=at_cells / bandwidth + link_ms / 2,
+        cells_ms=(at_cells / bandwidth + link_ms / 2) * np.where(cuts.strips > 1, _SKEW, 1),
         everywhere_ms=at_source / bandwidth + link_ms / 2 / ranks,
         weights=copies * tables.rows * row,
         state=copies * tables.rows * state,
@@ -159,7 +163,7 @@ def loads_of(
     shares = np.zeros((len(grids), hosts.ranks))
     for share, grid in zip(shares, grids, strict=True):
         areas = np.outer(np.diff(grid.row_cuts).astype(float), np.diff(grid.column_cuts))
-        np.add.at(share, np.ravel(grid.ranks) if grid.ranks else slice(None), areas.ravel())
+        np.add.at(share, np.ravel(grid.ranks or range(hosts.ranks)), areas.ravel())
         share /= share.sum()
     cuts = [
         (

@@ -117,7 +117,7 @@ class Search:
         """The rank of each cell, row by row. A barred rank has an infinite load."""
         kind, strips, blocks, _ = candidate
         if kind == "table_wise":
-            return load.argmin(keepdims=True)
+            return load.argmin(0, keepdims=True)
         if kind == "data_parallel":
             return np.arange(len(load))
         if kind not in (*IN_ONE_HOST, "grid_shard"):

@@ -39,7 +39,7 @@ class Sharded(Tensor):
     def __init__(self, *_: Any) -> None:
         pass
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 

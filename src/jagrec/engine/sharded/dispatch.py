@@ -68,7 +68,7 @@ class Dispatch:
         output = cells.empty(self.route.shape)
         for route in filter(None, (self._sums, self._rows)):
             arrived.look_up(route, output)
-        for feed in np.flatnonzero(self._means):
+        for feed in np.flatnonzero(self._means).tolist():
             self._divide_by_lengths(output, feed)
         return output, buffer
 

@@ -101,7 +101,7 @@ class ShardedEngine(Engine):
 
     def _vectors(self, features: KeyedJaggedTensor) -> tuple[Routed, Any]:
         tickets = tickets_of(features)
-        ahead: Ahead | None = tickets and tickets.redeem(self, features)
+        ahead: Ahead | None = tickets.redeem(self, features) if tickets else None
         routed, dispatch = ahead.result() if ahead else self.route(features, self.store.ranks)
         binding, weights = self.store.bind(), routed.route.weights
         dtype = self._dtype()

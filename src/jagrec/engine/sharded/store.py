@@ -1,13 +1,13 @@
 """A store whose tables are cut into cells, of which this rank holds some."""
 
 from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from jagrec.engine.ranks import Ranks
-from jagrec.engine.sharded.whole_rows import find_peers, update_with_whole_rows
+from jagrec.engine.sharded.whole_rows import WholeRows, find_peers
 from jagrec.kernels import BackendName, bind_backend
 from jagrec.kernels.interface import ROW_STATISTICS, Route, Rule, Table
 from jagrec.planning.grids import Grid
@@ -33,7 +33,10 @@ class ShardedStore(TableStore):
         super().__init__(configs, modules, optimizer, backend)
         self.grids, self.ranks = grids, ranks
         self._peers = find_peers(grids, ranks)
-        self._column_cut = [t for t, grid in enumerate(grids) if len(grid.column_cuts) > 2]
+        self._whole_rows: WholeRows | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_whole_rows": None}
 
     def share_overflow(self) -> None:
         """Put one gradient that is not finite on every rank, so that all loss scalers skip."""
@@ -79,25 +82,22 @@ class ShardedStore(TableStore):
                 state = tuple(pieces[i][0] for pieces in states)
                 # Only the source knows the length of a whole bag, so a cell never takes a mean.
                 cell = Table(piece, False, table.formula, state, table.rule, table.key, row, column)
-                is_cut = piece.size(1) < table.weight.size(1) and table.formula in ROW_STATISTICS
-                cells.append(cell._replace(is_given_statistics=is_cut))
+                cells.append(cell._replace(whole_dim=table.weight.size(1)))
                 table_of.append(t)
         shapes = [
             Table(phantom(w.shape, w.dtype, w.device), False, None, (), 0, 0) for w, *_ in tables
         ]
-        checker = bind_backend(self._backend_name, shapes)
+        checker, self._whole_rows = bind_backend(self._backend_name, shapes), None
+        cut = (t for t, grid in zip(tables, self.grids, strict=True) if len(grid.column_cuts) > 2)
+        if count := max((ROW_STATISTICS.get(table.formula, 0) for table in cut), default=0):
+            self._whole_rows = WholeRows(cells, checker, shapes[0].weight, count)
+            cells = self._whole_rows.cells
         return Cells(checker.over(cells), cells, table_of, checker)
 
     def _apply(self, binding: Binding, route: Route, gradients: Tensor, rules: list[Rule]) -> None:
         steps = self.steps[binding.cells.table_of] if binding.cells.tables else self.steps[:0]
-        formulas = self._formulas()
-        if any(
-            formulas[self.optimizer_of[t]] in ROW_STATISTICS and t not in binding.frozen
-            for t in self._column_cut
-        ):
-            dims = np.array([config.embedding_dim for config in self.configs])
-            peers = self.ranks, self._peers, dims[binding.cells.table_of]
-            route = update_with_whole_rows(*peers, binding.cells, route, gradients, rules, steps)
+        if self._whole_rows is not None:
+            self._whole_rows.measure(self.ranks, self._peers, route, gradients, rules, steps)
         if len(route.lookups):
             binding.cells.backend.update(route, gradients, rules, steps)
 

@@ -1,4 +1,8 @@
-"""Update cells that hold only some columns by a formula that needs statistics of whole rows."""
+"""Statistics of whole rows, for formulas that need them, in cells that have only some columns.
+
+The update runs twice. The first time it only measures, and writes each touched row's share of the
+statistics. Peers add those up, and the second time the update reads them.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,14 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec.engine.layouts import id_counts, make_route, place, select
+from jagrec.engine.layouts import id_counts, select
 from jagrec.engine.ranks import Ranks
 from jagrec.engine.runs import repeat, starts_of, take_runs, totals_by
-from jagrec.engine.sharded.sums import add_runs, over_buffer, transpose
-from jagrec.kernels.interface import STATISTICS, TABLE, Route, Rule
-from jagrec.kernels.reference.formulas import sum_squares
+from jagrec.kernels.interface import ROW_STATISTICS, TABLE, Backend, Route, Rule, Table
 from jagrec.planning.grids import Grid
-from jagrec.tables.store import Cells
+from jagrec.tables.weights import allocate
 
 
 class Peers(NamedTuple):
@@ -22,6 +24,7 @@ class Peers(NamedTuple):
 
     cell: np.ndarray
     rank: np.ndarray
+    block: np.ndarray  # the other cell's
     sending_order: np.ndarray
     receiving_order: np.ndarray
 
@@ -38,75 +41,65 @@ def find_peers(grids: Sequence[Grid], ranks: Ranks) -> Peers:
     return Peers(
         cells,
         peers,
+        theirs,
         sending_order=np.lexsort((theirs, mine, strip, table, peers)),
         receiving_order=np.lexsort((mine, theirs, strip, table, peers)),
     )
 
 
-def update_with_whole_rows(
-    ranks: Ranks,
-    peers: Peers,
-    whole_dims: np.ndarray,
-    cells: Cells,
-    route: Route,
-    gradients: Tensor,
-    rules: Sequence[Rule],
-    steps: Tensor,
-) -> Route:
-    """Update the cells that are given statistics. Returns the route of the other cells.
+class WholeRows:
+    """`cells` are those that it was given, with room for statistics where they need it."""
 
-    Peers got the same ids, so each knows how many statistics the others send, and their order.
-    """
-    device, tables = gradients.device, cells.tables
-    heights, widths = np.array([t.weight.shape for t in tables], np.int64).reshape(-1, 2).T
-    is_given = np.array([table.is_given_statistics for table in tables], bool)
-    is_chosen = is_given[route.lookups.numpy()[:, TABLE]]
-    chosen = select(route, np.flatnonzero(is_chosen))
-    bases = starts_of(heights)
-    keys = repeat(bases[chosen.lookups.numpy()[:, TABLE]], id_counts(chosen), device)
-    uses = cells.backend.group(keys.add_(chosen.rows), int(heights.sum()))
-    edges = torch.as_tensor(np.append(bases, heights.sum()), device=device)
-    counts = np.diff(torch.searchsorted(uses.distinct, edges).cpu().numpy())
-    rows = uses.distinct - repeat(bases, counts, device)
+    def __init__(self, cells: list[Table], backend: Backend, like: Tensor, count: int) -> None:
+        """`count` is the most statistics that any of the collection's formulas reads."""
+        is_cut = [c.weight.size(1) < c.whole_dim and c.formula in ROW_STATISTICS for c in cells]
+        self._is_cut = np.array(is_cut, bool)
+        heights = np.array([len(cell.weight) for cell in cells], np.int64) * self._is_cut
+        self._bases = starts_of(heights)
+        (self._room,) = allocate([((int(heights.sum()) + 1, count), backend.dtype)], like.device)
+        self.cells = [
+            cell._replace(statistics=self._room[base : base + height]) if height else cell
+            for cell, base, height in zip(cells, self._bases, heights, strict=True)
+        ]
+        self._measuring = backend.over(
+            [
+                c._replace(formula=None) if c.statistics is None else c._replace(only_measures=True)
+                for c in self.cells
+            ]
+        )
 
-    # Each distinct row's summed gradient, with room for its statistics right after it.
-    strides = widths + STATISTICS
-    starts, kinds = starts_of(counts * strides), np.unique(widths)
-    summed = cells.backend.empty((int(counts @ strides),))
-    summing = place(
-        transpose(chosen, uses, counts, None), kinds.searchsorted(widths), starts, strides
-    )
-    over_buffer(cells.backend, gradients, kinds).look_up(summing, summed)
-
-    partial = summed.new_zeros(len(rows), STATISTICS)
-    blocks = zip(rows.split(counts.tolist()), partial.split(counts.tolist()), strict=True)
-    for c, (mine, statistics) in enumerate(blocks if len(counts) else ()):
-        if len(mine):
-            gradient = summed[starts[c] :].as_strided((len(mine), widths[c]), (strides[c], 1))
-            sum_squares(tables[c], rules[tables[c].rule], int(steps[c]), mine, gradient, statistics)
-            statistics /= whole_dims[c]
-    arrived, terms = _swap(ranks, peers, partial, counts)
-    fan, two = np.bincount(peers.cell, minlength=len(tables)), np.full(len(tables), STATISTICS)
-    # Every peer adds in the order of the columns, so that their copies of per-row state stay equal.
-    adding = place(add_runs(terms, fan, two, counts, device), 0, starts + widths, strides)
-    over_buffer(cells.backend, arrived, np.array([STATISTICS])).look_up(adding, summed)
-
-    if len(rows):
-        by_row = place(make_route(counts, rows), np.arange(len(tables)), starts, strides)
-        by_row = by_row._replace(lookups=by_row.lookups[torch.from_numpy(counts > 0)])
-        cells.backend.update(by_row, summed, rules, steps)
-    return route._replace(lookups=route.lookups[torch.from_numpy(~is_chosen)])
+    def measure(
+        self,
+        ranks: Ranks,
+        peers: Peers,
+        route: Route,
+        gradients: Tensor,
+        rules: Sequence[Rule],
+        steps: Tensor,
+    ) -> None:
+        """Peers got the same ids in the same order, so they send statistics for each, and no id."""
+        route = select(route, np.flatnonzero(self._is_cut[route.lookups.numpy()[:, TABLE]]))
+        cells, ids = route.lookups.numpy()[:, TABLE], id_counts(route)
+        if len(cells):
+            self._measuring.update(route, gradients, rules, steps)
+        rows = repeat(self._bases[cells], ids, gradients.device).add_(route.rows)
+        counts = totals_by(cells, ids, len(self.cells))
+        whole = _add_over_peers(ranks, peers, self._room.index_select(0, rows), counts)
+        self._room.index_copy_(0, rows, whole)
 
 
-def _swap(
-    ranks: Ranks, peers: Peers, partial: Tensor, counts: np.ndarray
-) -> tuple[Tensor, np.ndarray]:
-    """The peers' statistics, and where in them those of each entry of `peers` start."""
+def _add_over_peers(ranks: Ranks, peers: Peers, partial: Tensor, counts: np.ndarray) -> Tensor:
+    """All add in the order of the columns, so that their copies of per-row state stay equal."""
     firsts, sizes = starts_of(counts)[peers.cell], counts[peers.cell]
-    sending, receiving = peers.sending_order, peers.receiving_order
-    outgoing = take_runs(partial, firsts[sending], sizes[sending])
-    incoming, by_rank = torch.empty_like(outgoing), totals_by(peers.rank, sizes, ranks.size)
-    ranks.exchange("statistics", outgoing, by_rank, incoming, by_rank)
-    starts = np.empty_like(sizes)
-    starts[receiving] = starts_of(sizes[receiving]) * STATISTICS
-    return incoming, starts
+    outgoing = take_runs(partial, firsts[peers.sending_order], sizes[peers.sending_order])
+    by_rank = totals_by(peers.rank, sizes, ranks.size)
+    arrived = outgoing.new_zeros(len(outgoing) + counts.max(initial=0), outgoing.size(1))
+    ranks.exchange("statistics", outgoing, by_rank, arrived[: len(outgoing)], by_rank)
+    # A cell with fewer peers than others takes the zeros at the end.
+    starts = np.full((peers.block.max(initial=0) + 1, len(counts)), len(outgoing))
+    order = peers.receiving_order
+    starts[peers.block[order], peers.cell[order]] = starts_of(sizes[order])
+    whole = torch.zeros_like(partial)
+    for of_one_block in starts:
+        whole += take_runs(arrived, of_one_block, counts)
+    return whole

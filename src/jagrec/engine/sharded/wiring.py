@@ -50,7 +50,7 @@ class Wiring:
             "feed column width",
             [
                 (feed, low, high - low)
-                for feed, table in enumerate(self.feed_table)
+                for feed, table in enumerate(self.feed_table.tolist())
                 for low, high in pairwise(grids[table].column_cuts)
             ],
         )

@@ -217,7 +217,9 @@ def _update_kernels(table: Table, without_decay: bool) -> tuple[int, int, int, b
         return 0, 0, 0, False
     dim, dtype = _row_format(table)
     linear = table.formula is Formula.SGD and without_decay and dtype == "float32"
-    by_row = update.update_kernel(dim, dtype, table.formula, table.is_given_statistics)
+    by_row = update.update_kernel(
+        dim, dtype, table.formula, table.statistics is not None, table.only_measures
+    )
     return update.scatter_kernel(dim), by_row, summing.table_kernel(), linear
 
 
@@ -236,7 +238,9 @@ def _record(table: Table) -> TableRecord:
         pitch=table.weight.stride(0),
         first_row=table.first_row,
         first_column=table.first_column,
-        is_given_statistics=table.is_given_statistics,
+        whole_dim=table.whole_dim,
+        statistics=0 if table.statistics is None else table.statistics.data_ptr(),
+        statistics_pitch=0 if table.statistics is None else table.statistics.size(1),
         mean=table.mean,
         linear=0,
         rule=table.rule,

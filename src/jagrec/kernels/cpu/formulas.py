@@ -153,6 +153,14 @@ def _lamb(
     return w - (f.lr * size / pace if size > 0 and pace > 0 else f.lr) * direction
 
 
+@inlined
+def foresee_lamb(w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors) -> Vector:
+    """LAMB's direction, with the state left as it is."""
+    first = f.beta1 * load(state[0], row * dim, dim) + f.gain1 * g
+    second = f.beta2 * load(state[1], row * dim, dim) + f.gain2 * g * g
+    return _adam_direction(first, second, f) + f.decay * w
+
+
 _FORMULAS = {
     Formula.SGD: _sgd,
     Formula.MOMENTUM: _momentum,

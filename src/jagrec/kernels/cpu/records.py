@@ -17,7 +17,9 @@ class TableRecord(NamedTuple):
     pitch: int  # from one row to the next, in values
     first_row: int
     first_column: int
-    is_given_statistics: int
+    whole_dim: int
+    statistics: int  # an address
+    statistics_pitch: int
     mean: int
     linear: int  # whether gradients may be added to the weights one by one
     rule: int

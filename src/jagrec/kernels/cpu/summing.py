@@ -51,7 +51,7 @@ def _update_table(
     if linear:
         values = span_at(table.weight, table.rows * table.dim, "float32")
         return _scatter(table, values, -rule.sign * rule.lr, lookups, bags, grads)
-    if table.rows <= ids and table.rows * table.dim <= SUMS and not table.is_given_statistics:
+    if table.rows <= ids and table.rows * table.dim <= SUMS:
         for i in range(table.rows * table.dim):
             sums[i] = 0
         if not _scatter(table, sums, 1.0, lookups, bags, grads):

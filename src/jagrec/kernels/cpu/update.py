@@ -6,11 +6,11 @@ import numpy as np
 
 from jagrec.kernels.counters import GOLDEN_32
 from jagrec.kernels.cpu.compiler import compile_kernel
-from jagrec.kernels.cpu.formulas import Given, apply_formula, factors_at
+from jagrec.kernels.cpu.formulas import Given, apply_formula, factors_at, foresee_lamb
 from jagrec.kernels.cpu.lookup import ids_ahead
 from jagrec.kernels.cpu.noise import next_key
 from jagrec.kernels.cpu.spans import Record, Span, span_at
-from jagrec.kernels.cpu.vectors import load, prefetch, store
+from jagrec.kernels.cpu.vectors import load, prefetch, store, total
 from jagrec.kernels.interface import STATE_SLOTS, Formula
 
 _BEYOND_THE_TLB = 1 << 23  # Values: a few times what a TLB covers with small pages.
@@ -55,11 +55,12 @@ def scatter_kernel(dim: int) -> int:
 
 
 @functools.cache
-def update_kernel(dim: int, dtype: str, formula: Formula, is_given_statistics: bool) -> int:
+def update_kernel(dim: int, dtype: str, formula: Formula, is_cut: bool, only_measures: bool) -> int:
     name, ahead = formula.value, ids_ahead(2 * dim)  # Gradients are fetched too.
     widths = [1 if slot.per_row else dim for slot in STATE_SLOTS[formula]]
-    is_adam = len(widths) > 1
-    width0, width1, width2 = [*widths, 0, 0, 0][:3]
+    is_adam, is_lamb = len(widths) > 1, formula is Formula.LAMB
+    reads_state = is_lamb or not only_measures
+    width0, width1, width2 = [*(widths if reads_state else []), 0, 0, 0][:3]
 
     def update(
         table: Record, rule: Record, step: int, uses: Span, firsts: Span, grads: Span
@@ -71,17 +72,21 @@ def update_kernel(dim: int, dtype: str, formula: Formula, is_given_statistics: b
             span_at(table.state1, table.rows * width1, "float32"),
             span_at(table.state2, table.rows * width2, "float32"),
         )
+        pitch = table.statistics_pitch
+        statistics = span_at(table.statistics, table.rows * pitch, "float32")
         factors, key = factors_at(rule, step, is_adam), next_key(table.key, step)
         first_row, column_key = table.first_row, table.first_column * GOLDEN_32
         adjusts, fetched = rule.sign < 0 or rule.l2 != 0, -1
+        reads_weights = reads_state or adjusts
         for i in range(-ahead, len(firsts)):
             # A prefetch waits for its page walk, and this loop is too long for the CPU to overlap
             # many of them. So a large table's pages are looked up in bursts.
-            if len(values) > _BEYOND_THE_TLB and i % _BURST == 0:
+            if reads_weights and len(values) > _BEYOND_THE_TLB and i % _BURST == 0:
                 for j in range(i + ahead, min(i + ahead + _BURST, len(firsts))):
                     prefetch(values, uses[firsts[j]].row * dim, 1)
             coming = uses[firsts[min(i + ahead, len(firsts) - 1)]]
-            prefetch(values, coming.row * dim, dim)
+            if reads_weights:
+                prefetch(values, coming.row * dim, dim)
             if coming.position != fetched:
                 fetched = coming.position
                 prefetch(grads, fetched, dim)
@@ -89,6 +94,8 @@ def update_kernel(dim: int, dtype: str, formula: Formula, is_given_statistics: b
             prefetch(state[0], coming.row * width0, width0)
             prefetch(state[1], coming.row * width1, width1)
             prefetch(state[2], coming.row * width2, width2)
+            if is_cut:
+                prefetch(statistics, coming.row * pitch, 1)
             if i < 0:
                 continue
             use = uses[firsts[i]]
@@ -97,12 +104,19 @@ def update_kernel(dim: int, dtype: str, formula: Formula, is_given_statistics: b
             while use.next:
                 use = uses[use.next]
                 g += use.scale * load(grads, use.position, dim)
-            w = load(values, row * dim, dim)
+            w = load(values, row * dim, dim) if reads_weights else g
             if adjusts:
                 g = factors.sign * g + factors.l2 * w
+            if only_measures:
+                if is_lamb:
+                    direction = foresee_lamb(w, g, state, row, dim, factors)
+                    statistics[row * pitch + 1] = total(direction * direction) / table.whole_dim
+                    g = w
+                statistics[row * pitch] = total(g * g) / table.whole_dim
+                continue
             given = Given(False, np.float32(0), np.float32(0))
-            if is_given_statistics:
-                given = Given(True, grads[use.position + dim], grads[use.position + dim + 1])
+            if is_cut:
+                given = Given(True, statistics[row * pitch], statistics[row * pitch + pitch - 1])
             w = apply_formula(name, w, g, state, row, dim, factors, given)
             store(values, row * dim, w, next_key(key, first_row + row) + column_key)
         return True

@@ -11,7 +11,6 @@ from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.ops import offsets_from_lengths
 from jagrec.jagged.validation import checked_features
 from jagrec.kernels.interface import (
-    STATISTICS,
     Layout,
     Lookup,
     Route,
@@ -20,7 +19,7 @@ from jagrec.kernels.interface import (
     Uses,
     vector_dtype,
 )
-from jagrec.kernels.reference.formulas import update_rows
+from jagrec.kernels.reference.formulas import sum_squares, update_rows
 from jagrec.kernels.reference.noise import round_stochastically
 
 
@@ -91,22 +90,22 @@ class ReferenceBackend:
         return torch.cat(parts)
 
     def update(self, route: Route, gradients: Tensor, rules: Sequence[Rule], steps: Tensor) -> None:
-        for t, group in itertools.groupby(_lookups(route), key=lambda lookup: lookup.table):
+        for t, lookups in itertools.groupby(_lookups(route), key=lambda lookup: lookup.table):
             table = self._tables[t]
             if table.formula is None:
                 continue
-            lookups = list(group)
-            rows, summed = self._row_gradients(route, gradients, lookups)
+            rows, summed = self._row_gradients(route, gradients, list(lookups))
             step, dtype = int(steps[t]), vector_dtype(table.weight)
             weight = table.weight[rows].to(dtype)
             state = [tensor[rows] for tensor in table.state]
-            given = None
-            if table.is_given_statistics:
-                (lookup,) = lookups
-                after = gradients.view(-1)[lookup.start + summed.size(1) :]
-                given = after.as_strided((len(rows), STATISTICS), (lookup.stride, 1)).to(dtype)
-            rule = rules[table.rule]
-            update_rows(table.formula, rule, step, weight, summed.to(dtype), state, given)
+            arguments = table.formula, rules[table.rule], step, weight, summed.to(dtype), state
+            if table.statistics is not None and table.only_measures:
+                share = sum_squares(*arguments).to(self.dtype) / table.whole_dim
+                table.statistics[rows, : share.size(1)] = share
+                continue
+            update_rows(
+                *arguments, None if table.statistics is None else table.statistics[rows].to(dtype)
+            )
             table.weight[rows] = round_stochastically(
                 weight,
                 table.weight.dtype,

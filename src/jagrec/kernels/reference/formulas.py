@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from jagrec.kernels.interface import Formula, Rule, Table
+from jagrec.kernels.interface import Formula, Rule
 
 
 def update_rows(
@@ -19,7 +19,7 @@ def update_rows(
 ) -> None:
     """Update the rows `w` [n, dim] and their state in place. `step` counts from 1.
 
-    If `w` has only some columns, `given` [n, 2] has the statistics of the whole rows.
+    If `w` has only some columns, `given` [n, 1 or 2] has the statistics of the whole rows.
     """
     lr = rule.lr / (1 + (step - 1) * rule.lr_decay)
     direction = _direction(formula, rule, step, _adjusted(rule, w, gradient), state, given)
@@ -35,19 +35,14 @@ def update_rows(
 
 
 def sum_squares(
-    cell: Table, rule: Rule, step: int, rows: Tensor, gradient: Tensor, sums: Tensor
-) -> None:
-    """Write a cell's share of its rows' statistics, as sums over its columns, to `sums` [n, 2]."""
-    vectors = [gradient]
-    if cell.formula is Formula.LAMB or rule.l2:
-        w = cell.weight[rows].to(gradient.dtype)
-        vectors = [_adjusted(rule, w, gradient)]
-        if cell.formula is Formula.LAMB:
-            copies = [state[rows] for state in cell.state]
-            direction = _direction(cell.formula, rule, step, vectors[0], copies, None)
-            vectors = [w, direction.add_(w, alpha=rule.decay)]
-    for k, vector in enumerate(vectors):
-        sums[:, k] = torch.linalg.vector_norm(vector, dim=1).square_()
+    formula: Formula, rule: Rule, step: int, w: Tensor, gradient: Tensor, state: Sequence[Tensor]
+) -> Tensor:
+    """These columns' share of the rows' statistics, as sums [n, 1 or 2]. It spoils `state`."""
+    vectors = [_adjusted(rule, w, gradient)]
+    if formula is Formula.LAMB:
+        direction = _direction(formula, rule, step, vectors[0], state, None)
+        vectors = [w, direction.add_(w, alpha=rule.decay)]
+    return torch.stack([vector.square().sum(1) for vector in vectors], dim=1)
 
 
 def _adjusted(rule: Rule, w: Tensor, gradient: Tensor) -> Tensor:

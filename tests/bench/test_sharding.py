@@ -1,0 +1,29 @@
+import json
+
+import pytest
+
+from jagrec.bench import results, sharding, workloads
+from jagrec.engine.ranks import Ranks
+from tests import ranks
+
+
+def _run_small(suite):
+    """The suite's own code, on three small tables, with one pass a round."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            workloads, "DLRM_ROWS", [rows // 10**4 + 3 for rows in workloads.DLRM_ROWS[:3]]
+        )
+        patch.setattr("jagrec.bench.timing._LEAST_ROUND_SECONDS", 1e-6)
+        patch.setattr("jagrec.bench.contenders.load_torchrec", lambda: None)
+        return sharding.measure(Ranks(), suite, 8, 1, "one id" * (suite != "pipeline"), print)
+
+
+@pytest.mark.parametrize(
+    ("suite", "cases"), [("strategies", 6), ("planner", 9), ("pipeline", 1), ("memory", 2)]
+)
+def test_each_sharding_suite_gives_json_a_table_and_a_plot(tmp_path, suite, cases):
+    result = json.loads(json.dumps(ranks.run(2, _run_small, suite)[0]))
+    assert len(result["cases"]) == results.tabulate_sharding(result).row_count == cases
+    assert all(time["min"] > 0 for case in result["cases"] for time in case["step_ms"].values())
+    results.plot_sharding(result, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,211 @@
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import jagrec
+from jagrec import EmbeddingShardingPlanner, ParameterConstraints, ShardingPlan, Topology
+from jagrec.planning.grids import Hosts
+from tests import ranks
+from tests.commands import jagrec as command
+from tests.commands import refusal
+from tests.kinds import table
+from tests.plans import STRATEGIES, declare
+
+GIB = 2**30
+
+
+def plan(configs, topology, optimizer="sgd", **constraints):
+    planner = EmbeddingShardingPlanner(topology, constraints=constraints)
+    return planner.plan(declare(configs, optimizer)).get_plan_for_module("")
+
+
+def weight_bytes(configs, places, topology):
+    held = np.zeros(topology.world_size)
+    for config in configs:
+        grid = places[config.name].grid(
+            config, Hosts(topology.world_size, topology.local_world_size)
+        )
+        for i, j, rank in grid.cells(topology.world_size):
+            held[rank] += 4 * np.prod(grid.shape(i, j))
+    return held
+
+
+def test_three_tables_constrained_to_one_rank_go_there():
+    configs = [table("", 10**6, 64, name) for name in "abcde"]
+    places = plan(
+        configs, Topology(4, "cpu"), **dict.fromkeys("abc", ParameterConstraints(ranks=[2]))
+    )
+    assert [places[name].ranks for name in "abc"] == [[2]] * 3
+    assert 2 not in places["d"].ranks + places["e"].ranks
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_constraints_are_obeyed_and_every_plan_is_valid(seed):
+    dice = random.Random(seed)
+    per_host = dice.choice([1, 2, 3, 8])
+    topology = Topology(per_host * dice.randint(1, 4), "cuda", local_world_size=per_host)
+    hosts, configs, wanted = Hosts(topology.world_size, per_host), [], {}
+    for name in "abcdefgh":
+        configs.append(
+            table("", int(10 ** dice.uniform(0, 6)), dice.choice([1, 10, 64, 130]), name)
+        )
+        allowed = dice.choice([None, dice.sample(range(hosts.ranks), dice.randint(1, hosts.ranks))])
+        kinds = dice.choice([None, dice.sample(STRATEGIES[bool(allowed) :], dice.randint(1, 2))])
+        narrowest, bags = dice.choice([None, 4, 32]), [dice.choice([0, 1, 50])]
+        wanted[name] = ParameterConstraints(kinds, None, narrowest, bags, ranks=allowed)
+    places = plan(configs, topology, **wanted)
+    for config in configs:
+        place, constraints = places[config.name], wanted[config.name]
+        narrowest = min(np.diff(place.grid(config, hosts).column_cuts))
+        assert place.sharding_type in (constraints.sharding_types or STRATEGIES)
+        assert set(place.ranks) <= set(constraints.ranks or range(hosts.ranks))
+        assert narrowest >= min(constraints.min_partition or 1, config.embedding_dim)
+
+
+def test_a_named_strategy_cuts_as_torchrec_users_expect():
+    places = plan(
+        [table("", 1000, 128, name) for name in ("rows", "host", "columns", "grid")],
+        Topology(8, "cuda", local_world_size=4),
+        rows=ParameterConstraints(["row_wise"]),
+        host=ParameterConstraints([jagrec.ShardingType.TABLE_ROW_WISE]),
+        columns=ParameterConstraints(["column_wise"], min_partition=32),
+        grid=ParameterConstraints(["grid_shard"]),
+    )
+    assert [len(place.ranks) for place in places.values()] == [8, 4, 4, 8]
+
+
+def test_small_tables_stay_whole_and_one_larger_than_a_rank_is_cut():
+    configs = [
+        table("", 50 * GIB // 512, 128, "huge"),
+        *(table("", 99, 16, f"t{i}") for i in range(32)),
+    ]
+    topology = Topology(4, "cuda", hbm_cap=14 * GIB)
+    places = plan(configs, topology)
+    assert weight_bytes(configs, places, topology).max() <= 14 * GIB
+    assert {places[config.name].sharding_type for config in configs[1:]} == {"table_wise"}
+
+
+def test_long_bags_are_kept_from_row_cuts_over_slow_links():
+    configs, topology = (
+        [table("", 60 * GIB // 64, 16, "t")],
+        Topology(16, "cuda", 40 * GIB, local_world_size=8),
+    )
+    place = plan(configs, topology, t=ParameterConstraints(pooling_factors=[100]))["t"]
+    assert len(place.ranks) > 1
+
+
+def test_when_nothing_fits_it_says_which_table_by_how_much_and_what_would_help():
+    configs = [table("", 1000, 8, "small"), table("", 10 * GIB // 512, 128, "users")]
+    with pytest.raises(ValueError, match="table 'users' does not fit") as error:
+        plan(configs, Topology(2, "cpu", ddr_cap=8 * GIB), "adam")
+    for words in "7.0 GiB more than its 8.0 GiB", "RowWiseAdagrad", "4 ranks", "15.0 GiB a rank":
+        assert words in str(error.value)
+    assert "FP16" not in str(error.value), "that would not be enough"
+    with pytest.raises(ValueError, match="no constraints"):
+        plan(
+            configs, Topology(2, "cpu", ddr_cap=8 * GIB), users=ParameterConstraints(["table_wise"])
+        )
+
+
+def test_a_thousand_tables_on_128_ranks_are_balanced(tmp_path):
+    dice = random.Random(0)
+    tables = [
+        {
+            "name": f"t{i}",
+            "num_embeddings": int(10 ** dice.uniform(1, 8)),
+            "embedding_dim": dice.choice([16, 64, 256]),
+            "pooling_factors": [dice.choice([1, 3, 100])],
+        }
+        for i in range(1000)
+    ]
+    (tmp_path / "tables.json").write_text(json.dumps(tables))
+    job = ["--world-size", 128, "--local-world-size", 8, "--device", "cuda", "--memory", "80GB"]
+    result = json.loads(command("plan", tmp_path / "tables.json", *job, "--json").out)
+    assert result["fits"]
+    assert result["busiest_over_mean"] < 1.1
+    declared = sum(t["num_embeddings"] * t["embedding_dim"] * 4 for t in tables)
+    assert sum(rank["weights_bytes"] for rank in result["ranks"]) == pytest.approx(declared)
+
+
+def _plan_collectively():
+    module = declare([table("", 10**4, 8, name) for name in "abc"])
+    return EmbeddingShardingPlanner(batch_size=1 + 999 * ranks.rank()).collective_plan(module)
+
+
+def test_all_ranks_get_one_plan_for_the_job_that_they_are_in():
+    plans = ranks.run(4, _plan_collectively)
+    assert plans[1:] == plans[:-1]
+    assert (plans[0].world_size, plans[0].local_world_size) == (4, 2)
+
+
+def test_the_command_shows_writes_draws_and_reads_back_a_plan(tmp_path):
+    job = ["plan", "--world-size", 16, "--local-world-size", 8, "--memory", "16GiB"]
+    shown = command(*job, "--out", tmp_path / "plan.json", "--plot", tmp_path / "plan.png")
+    assert "48,937,457" in shown.out
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+    assert command(*job, "--sharding", tmp_path / "plan.json").out == shown.out
+    assert (
+        ShardingPlan.load(tmp_path / "plan.json").to_json() == (tmp_path / "plan.json").read_text()
+    )
+    assert "table 'cat_19' does not fit" in refusal(*job, "--sharding", "table_wise")
+    assert "with its unit" in refusal("plan", "--memory", 80)
+
+
+@pytest.mark.parametrize(
+    ("place", "message"),
+    [
+        ("rowwise", "Did you mean 'row_wise'"),
+        ({"rank": 0}, "Did you mean 'ranks'"),
+        ({"ranks": [-1]}, "whole numbers"),
+        ({"ranks": [[0, 1], [2]]}, "not equally long"),
+        ({"ranks": [4]}, "names rank 4"),
+        ({"sharding_type": "table_wise", "ranks": [0, 1]}, "takes one rank"),
+        ({"sharding_type": "table_row_wise", "ranks": [1, 2]}, "ranks of one host"),
+        ({"sharding_type": "data_parallel", "ranks": [0]}, "takes all ranks"),
+        (
+            {"sharding_type": "row_wise", "ranks": [0, 1], "row_cuts": [0, 5, 9]},
+            "rise from 0 to 10",
+        ),
+        ({"sharding_type": "row_wise", "ranks": [0, 1], "column_cuts": [0, 2, 4]}, "make 2 parts"),
+        ({"ranks": [0, 1, 2], "column_cuts": [0, 2, 4]}, "2 column blocks"),
+        ({"returns": "all"}, "returns is 'all'"),
+    ],
+)
+def test_a_wrong_place_is_refused_by_name(place, message):
+    with pytest.raises(ValueError, match=f"table 't' is wrong: .*{message}"):
+        ShardingPlan({"": {"t": place}}).plan[""]["t"].grid(table("", 10, 4, "t"), Hosts(4, 2))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: ShardingPlan.from_json('{"plan": {}, "format_version": 2}'), "format version 2"),
+        (lambda: ShardingPlan.from_json('{"plan": {"": {"t": "row_wise", "t": 1}}}'), "twice"),
+        (lambda: ShardingPlan.from_json("{\n,"), "line 2"),
+        (lambda: Topology(6, "cpu", local_world_size=4), "hosts of 4"),
+        (lambda: ParameterConstraints("row_wise"), "a list"),
+        (lambda: ParameterConstraints(compute_kernels=["dense"]), "only 'fused'"),
+        (
+            lambda: plan([table("", 9, 2, "t")], Topology(2, "cpu"), u=ParameterConstraints()),
+            "no table 'u'",
+        ),
+        (
+            lambda: jagrec.DistributedModelParallel(
+                declare([table("", 9, 2, "t")]), plan=ShardingPlan({})
+            ),
+            "no place for table 't'",
+        ),
+        (
+            lambda: jagrec.DistributedModelParallel(
+                torch.nn.ReLU(), plan=ShardingPlan({}, world_size=2)
+            ),
+            "for 2 ranks",
+        ),
+    ],
+)
+def test_wrong_plans_topologies_and_constraints_are_refused(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench bench-sharding
 
 install: $(VENV)/.installed
 
@@ -32,3 +32,6 @@ lint: install
 
 bench: $(VENV)/.peer
 	$(BIN)/jagrec bench embeddings $(ARGS)
+
+bench-sharding: $(VENV)/.peer
+	$(BIN)/jagrec bench sharding $(ARGS)

@@ -56,8 +56,8 @@ def test_results_equal_the_plain_loops_and_the_model_can_still_be_called(kind):
     assert_alike(piped, plain, tolerance=0)
 
 
-@on_ranks(2)
-def test_routing_happens_ahead_from_the_third_batch_on():
+@on_ranks(4)
+def test_between_hosts_routing_happens_in_the_background_from_the_third_batch_on():
     model = build(PLACES)
     pipeline = jagrec.TrainPipelineSparseDist(model, optimizer_of(model), "cpu")
     with noting_routes() as ahead:
@@ -88,7 +88,7 @@ def test_with_unequal_numbers_of_batches_every_sample_is_trained_once(counts, lo
     assert_alike(model, alone, tolerance=1e-4)
 
 
-@on_ranks(2)
+@on_ranks(2, 4)
 def test_a_bad_batch_or_a_failing_loader_raises_on_all_ranks_in_its_turn():
     data, model, plain = data_of(ranks.rank(), 7), build(PLACES), build(PLACES)
     if ranks.rank() == 1:

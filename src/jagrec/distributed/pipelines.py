@@ -1,6 +1,7 @@
 """Training loops in which the next batches are loaded, copied and routed during this one's step."""
 
 import contextlib
+import os
 import warnings
 import weakref
 from collections import deque
@@ -13,7 +14,7 @@ from torch import nn
 
 from jagrec.distributed.batches import Evener, Read, map_batch, move_batch
 from jagrec.distributed.model_parallel import ranks_of
-from jagrec.engine.ranks import digest
+from jagrec.engine.ranks import Ranks, digest
 from jagrec.engine.sharded.engine import ShardedEngine
 from jagrec.engine.sharded.tickets import tickets_of, with_tickets
 from jagrec.errors import PerformanceWarning, RankError
@@ -53,7 +54,10 @@ class TrainPipelineBase:
         if self._device.type == "cuda" and self._device.index is None:
             self._device = torch.device("cuda", torch.cuda.current_device())
         self._ranks = ranks_of(model).in_background()
-        self._loader, self._router = _Stage(self._device), _Stage(self._device)
+        self._loader = _Stage(self._device)
+        self._router = _Stage(
+            self._device, is_inline=_has_nothing_to_hide(self._ranks, self._device)
+        )
         self._queues: dict[int, tuple[Any, _Queue]] = {}
         self._readers: Readers | None = None
 
@@ -191,12 +195,19 @@ class TrainPipelineSparseDist(TrainPipelineBase):
 class _Stage:
     """A thread, and on CUDA a stream, whose work is complete when its future is."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._thread = ThreadPoolExecutor(1, "jagrec-pipeline")
+    def __init__(self, device: torch.device, is_inline: bool = False) -> None:
+        self._thread = None if is_inline else ThreadPoolExecutor(1, "jagrec-pipeline")
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def submit(self, work: Callable[[], Any]) -> Future[Any]:
+        if self._thread is None:
+            done: Future[Any] = Future()
+            try:
+                done.set_result(work())
+            except Exception as error:
+                done.set_exception(error)
+            return done
         stream = self._stream
         if stream is not None:
             # The stream may reuse the memory of earlier batches, so their steps have to be over.
@@ -210,6 +221,15 @@ class _Stage:
             return result
 
         return self._thread.submit(run)
+
+
+def _has_nothing_to_hide(ranks: Ranks, device: torch.device) -> bool:
+    """With no link to wait for and no spare core, a routing thread only slows the step down."""
+    if ranks.size == 1 or device.type != "cpu":
+        return device.type == "cpu"
+    return ranks.needs_no_network() and ranks.size * torch.get_num_threads() >= (
+        os.cpu_count() or 1
+    )
 
 
 def _ticketed(part: Any) -> Any:

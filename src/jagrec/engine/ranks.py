@@ -87,6 +87,10 @@ class Ranks:
             other._lane = self._lanes[1]
         return other
 
+    def needs_no_network(self) -> bool:
+        """Whether CPU tensors reach every rank through shared memory."""
+        return self.per_host == self.size and self._shares_memory and bool(self._lane.neighbours)
+
     @property
     def control_group(self) -> Any:
         return self._lane.control if self.size > 1 else None
@@ -186,9 +190,9 @@ class Ranks:
         outgoing = torch.from_numpy(numbers)
         incoming = torch.empty_like(outgoing)
         with self.watching(activity):
-            one, is_one_host = np.ones(self.size, np.int64), self.per_host == self.size
+            one = np.ones(self.size, np.int64)
             ends = outgoing, one, incoming, one
-            self._lane.all_to_all(self._lane.control, *ends, self._shares_memory and is_one_host)
+            self._lane.all_to_all(self._lane.control, *ends, self.needs_no_network())
         return incoming.numpy()
 
     def _raise_together(self, error: BaseException | None) -> None:

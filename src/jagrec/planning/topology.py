@@ -10,8 +10,8 @@ from jagrec.planning.placement import sharding_type_named, whole_numbers
 
 _GIB = 2**30
 _GB_A_SECOND = 1e6  # In bytes a millisecond.
-# A rank's memory, and its links within and between hosts. The CPU's links are gloo's over TCP.
-_BANDWIDTHS = {"cpu": (10, 2, 1), "cuda": (900, 300, 12.5)}
+# A rank's memory, and its links within and between hosts. Those of a CPU are shared memory and TCP.
+_BANDWIDTHS = {"cpu": (10, 4, 1), "cuda": (900, 300, 12.5)}
 
 
 class Topology:

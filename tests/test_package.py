@@ -8,6 +8,7 @@ import zipfile
 import pytest
 
 import jagrec
+from tests import ranks
 from tests.commands import ROOT, python
 
 
@@ -39,11 +40,19 @@ def test_help_does_not_import_torch():
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
 )
 def test_a_pages_links_lead_somewhere_and_its_python_runs(page):
-    text, names = page.read_text(), {}
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists()
-    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+    _run_samples(page)
+
+
+def _run_samples(page):
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(code, names)
+
+
+def test_the_sharding_sample_runs_on_two_ranks():
+    ranks.run(2, _run_samples, ROOT / "docs/sharding.md")
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

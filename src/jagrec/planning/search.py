@@ -26,8 +26,9 @@ class _Attempt(NamedTuple):
 _ATTEMPTS = [
     *(_Attempt(share, math.inf, 0.02) for share in (math.inf, 1, 0.5, 0.25, 0.1)),
     *(_Attempt(share, share, 0.5) for share in (1, 0.5, 0.25)),
-    *(_Attempt(math.inf, share, 1000) for share in (0.5, 0.1, 0)),
+    *(_Attempt(math.inf, share, 1000) for share in (0.5, 0.1, 0.01, 0)),
 ]
+_PRICE_OF_CUTS = 0.05  # Of cutting every table over all ranks. A simpler plan surprises less.
 _PRICE_OF_UNEVEN_MEMORY = 0.05  # A plan may be this much slower, to halve its fullest rank.
 
 
@@ -111,6 +112,7 @@ class Search:
         price = ms.max() * (
             1 + _PRICE_OF_UNEVEN_MEMORY * math.log2(memory.max() / self._unit_bytes)
         )
+        price *= 1 + _PRICE_OF_CUTS * sum(map(len, dealt)) / (len(dealt) * self._hosts.ranks)
         return (max(memory.max() - self._room, 0), price), dealt
 
     def _pick(self, candidate: Candidate, load: np.ndarray) -> np.ndarray:

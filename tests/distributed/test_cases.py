@@ -305,6 +305,7 @@ def test_a_table_of_over_two_billion_rows_keeps_its_ids():
 
 @on_ranks(3)
 def test_a_model_on_some_of_the_ranks_and_one_without_shared_memory():
+    torch.distributed.new_group([0, 1])  # Ranks 1 and 2 are then in unequally many groups.
     configs, group = mixed_tables("pooled"), torch.distributed.new_group([1, 2])
     plan, features = plan_of(configs, "row_wise"), random_batches(configs, 1)[ranks.rank()]
     expected = declare(configs, device="cpu")(features).values()

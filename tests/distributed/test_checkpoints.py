@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 import jagrec
 from tests import dlrm, ranks
@@ -112,7 +113,7 @@ def test_a_checkpoint_of_another_model_or_optimizer_is_refused(tmp_path):
     for model, message in [
         (fused(rows=6), r"shape \[6, 3\], and in .* \[5, 3\]"),
         (fused(name="u"), "another model"),
-        (fused(kind=jagrec.RowWiseAdagrad), r"sum' has the shape \[5\]"),
+        (fused(kind=jagrec.RowWiseAdagrad), "trained by RowWiseAdagrad, and in .* by Adagrad"),
         (fused(kind=torch.optim.SGD), "optimizer that it was saved with"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -224,3 +225,30 @@ def test_no_rank_ever_holds_a_whole_large_table(tmp_path):
     assert _peak_while(lambda: jagrec.load_checkpoint(tmp_path / "large", model))[1] < constant
     if ranks.rank() == 0:
         shutil.rmtree(tmp_path / "large")
+
+
+@on_ranks(2)
+def test_a_frozen_table_keeps_its_state_through_inference_mode_and_compile(tmp_path):
+    model, other = (build(PLACES, seed, tables=torch.optim.Adam) for seed in (0, 1))
+    dlrm.step(model, optimizer_of(model), [make_batch(0)])
+    for module in model, other:
+        module.get_submodule(dlrm.PATH).requires_grad_(False)
+    with torch.inference_mode():
+        jagrec.save_checkpoint(tmp_path, torch.compile(model))
+        jagrec.load_checkpoint(tmp_path, other)
+        assert_alike(other, model, tolerance=0)
+    for module in model, other:
+        dlrm.step(module.requires_grad_(True), optimizer_of(module), [make_batch(1)])
+    assert_alike(other, model)
+
+
+@on_ranks(2)
+def test_pytorchs_other_ways_to_save_work_or_warn(tmp_path):
+    model, other = build(PLACES), build(PLACES, seed=1)
+    dcp.async_save(get_model_state_dict(model), checkpoint_id=tmp_path).result()
+    dcp.load(other.state_dict(), checkpoint_id=tmp_path)
+    assert_alike(other, model, tolerance=0)
+    with pytest.warns(UserWarning, match="only this rank's cells"):
+        torch.save(build(PLACES, seed=2).state_dict(), tmp_path / f"{ranks.rank()}.pt")
+    other.load_state_dict(torch.load(tmp_path / f"{ranks.rank()}.pt"))
+    assert_alike(other, build(seed=2), tolerance=0)

@@ -1,5 +1,6 @@
 import contextlib
 import threading
+import weakref
 
 import pytest
 import torch
@@ -120,7 +121,8 @@ class Editing(nn.Module):
 
     def forward(self, batch):
         if batch["edit"]:
-            batch["features"].values().remainder_(5)
+            ids = batch["features"].values().numpy()  # PyTorch does not see this edit.
+            ids %= 5
         output = self.tables(batch["features"]).values()
         return output.square().sum(1), output.detach()
 
@@ -171,3 +173,46 @@ def test_the_next_batches_are_loaded_during_a_step():
 
     pipeline = jagrec.TrainPipelineBase(model, optimizer_of(model), "cpu", custom_model_fwd=forward)
     assert len(drain(pipeline, read())) == 3
+
+
+class Weighted(nn.Module):
+    """On an empty batch its loss is NaN, and so are a gradient and a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.weight = build(), nn.Parameter(torch.ones(()))
+        self.register_buffer("mean", torch.zeros(()))
+
+    def forward(self, batch):
+        self.mean.lerp_(batch.dense_features.mean(), 0.5)
+        return self.inner(batch)[0] * self.weight, None
+
+
+@on_ranks(2)
+def test_the_undefined_loss_of_a_rank_that_has_run_out_harms_nothing():
+    model = jagrec.DistributedModelParallel(Weighted())
+    dense = dict(jagrec.in_backward_optimizer_filter(model.named_parameters()))
+    pipeline = jagrec.TrainPipelineSparseDist(model, torch.optim.SGD(dense.values(), 0.1), "cpu")
+    assert (
+        len(drain(pipeline, model.even_batches(data_of(ranks.rank(), 1 + 2 * ranks.rank())))) == 3
+    )
+    assert all(tensor.isfinite().all() for tensor in jagrec.full_state_dict(model).values())
+
+
+def test_a_loader_with_persistent_workers_gives_every_epoch_whole():
+    model = nn.Linear(1, 1).eval()
+    pipeline = jagrec.TrainPipelineBase(model, None, "cpu", lambda batch: (None, batch.item()))
+    loader = torch.utils.data.DataLoader(range(4), num_workers=1, persistent_workers=True)
+    for count in 4, 4, 2, 4:
+        iterator = iter(loader)
+        assert [pipeline.progress(iterator) for _ in range(count)] == list(range(count))
+
+
+def test_the_batches_of_an_abandoned_iterator_are_let_go():
+    pipeline = jagrec.TrainPipelineBase(nn.Identity().eval(), None, "cpu", lambda _: (None, None))
+    batches = [torch.zeros(1) for _ in range(5)]
+    read_ahead = weakref.ref(batches[1])
+    pipeline.progress(iter(batches))
+    del batches
+    pipeline.progress(iter([0]))
+    assert read_ahead() is None

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import jagrec
 from tests import dlrm, ranks
@@ -151,3 +152,57 @@ def test_without_a_job_it_is_one_process():
     for module in model, alone:
         dlrm.step(module, optimizer_of(module), [dlrm.make_batch(0)])
     torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=0, atol=0)
+
+
+def _gradients(module):
+    return [parameter.grad for parameter in module.parameters()]
+
+
+@on_ranks(2)
+def test_two_models_in_one_loss_keep_their_gradients_apart():
+    plain = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    first, second = (jagrec.DistributedModelParallel(copy.deepcopy(layer)) for layer in plain)
+
+    def loss(inner, outer, rank):
+        hidden = inner(torch.arange(3.0) + rank)
+        return (outer(hidden) if rank else hidden @ outer.weight).square().sum()
+
+    loss(first, second, ranks.rank()).backward()
+    ((loss(*plain, 0) + loss(*plain, 1)) / 2).backward()
+    torch.testing.assert_close(_gradients(first) + _gradients(second), _gradients(plain))
+
+
+@on_ranks(2)
+def test_a_model_and_its_copy_cannot_be_called_in_different_orders():
+    model = build(PLACES)
+    with pytest.raises(jagrec.RankError, match=r"out of step.*rank 1 is .* in copy 1 of model"):
+        [model, copy.deepcopy(model)][ranks.rank()](dlrm.make_batch(0))
+
+
+@on_ranks(2)
+def test_reentrant_checkpointing_and_a_layer_added_later_are_averaged():
+    plain = nn.Sequential(nn.Linear(3, 3))
+    model = jagrec.DistributedModelParallel(nn.Sequential(nn.Linear(3, 3)))
+    model.module[0] = copy.deepcopy(plain[0])
+    model.init_data_parallel()
+
+    def loss(module, rank):
+        inputs = (torch.arange(3.0) + rank).requires_grad_()
+        return module(checkpoint(module, inputs, use_reentrant=True)).square().sum()
+
+    loss(model, ranks.rank()).backward()
+    ((loss(plain, 0) + loss(plain, 1)) / 2).backward()
+    torch.testing.assert_close(_gradients(model), _gradients(plain))
+
+
+def test_layers_on_the_meta_device_get_the_values_of_construction_or_are_refused():
+    attention = nn.MultiheadAttention(4, 1, device="meta")
+    assert not jagrec.DistributedModelParallel(attention).module.out_proj.bias.any()
+    attention = nn.MultiheadAttention(4, 1, device="meta")
+    attention.out_proj = nn.Linear(4, 4)
+    nn.init.constant_(attention.out_proj.bias, 7)
+    assert jagrec.DistributedModelParallel(attention).module.out_proj.bias.tolist() == [7] * 4
+    scaled = nn.Linear(2, 2, device="meta")
+    scaled.scale = nn.Parameter(torch.ones(1, device="meta"))
+    with pytest.raises(ValueError, match=r"'scale' .* does not set it"):
+        jagrec.DistributedModelParallel(scaled)

@@ -59,13 +59,15 @@ class Evener:
     def __init__(self, ranks: Ranks, device: torch.device | None = None) -> None:
         self._ranks, self._device = ranks, device
         self._last: tuple[Any, ...] = ()
+        self._has_ended = False
         self.marks_were_equal = True
 
-    @staticmethod
-    def read(iterator: Iterator[Any]) -> Read:
+    def read(self, iterator: Iterator[Any]) -> Read:
+        """It never reads past the end, since some iterators then start over."""
         try:
-            return Read((next(iterator),))
+            return Read(() if self._has_ended else (next(iterator),))
         except StopIteration:
+            self._has_ended = True
             return Read(())
         except Exception as error:
             return Read((), error)
@@ -88,6 +90,16 @@ class Evener:
             return read.found
         empty = map_batch(_emptied, self._last[0])
         return (empty if self._device is None else move_batch(empty, self._device),)
+
+
+class EvenBatches(Iterator[Any]):
+    def __init__(self, source: Iterator[Any], ranks: Ranks) -> None:
+        self.source, self._evener = source, Evener(ranks)
+
+    def __next__(self) -> Any:
+        for batch in self._evener.agree(self._evener.read(self.source)):
+            return batch
+        raise StopIteration
 
 
 def _emptied(part: Any) -> Any:

@@ -31,6 +31,8 @@ def check_dense(path: str, module: nn.Module, may_initialise: bool) -> None:
     for key, tensor in own_tensors(module).items():
         if nn.parameter.is_lazy(tensor):
             raise ValueError(f"'{key}' of {name} has no shape yet. Run the model once first.")
+        if tensor.is_meta and tensor.dtype is torch.bool:
+            raise ValueError(f"the mask '{key}' of {name} has to be built on a real device.")
         if tensor.is_meta and not (may_initialise and _resetter(module)):
             cause = "it has no reset_parameters()" if may_initialise else "init_parameters is False"
             raise ValueError(
@@ -39,29 +41,46 @@ def check_dense(path: str, module: nn.Module, may_initialise: bool) -> None:
             )
 
 
-def materialise(modules: list[nn.Module], device: torch.device) -> None:
-    """Bring the modules to `device`, and give what was on the meta device its initial values.
+def materialise(model: nn.Module, tables: Collection[int], device: torch.device) -> None:
+    """Bring the dense layers to `device`, and give those on the meta device their initial values.
 
     A parameter stays the object that it was, so ties and optimizers hold.
     """
-    everything = {id(t): t for module in modules for t in own_tensors(module).values()}
-    fresh = {key for key, tensor in everything.items() if tensor.is_meta}
-    for key in fresh:
-        _give_memory(everything[key], device)
-    for module in modules:
-        tensors = own_tensors(module).values()
-        if any(id(tensor) in fresh for tensor in tensors):
-            kept = [(t, t.detach().clone()) for t in tensors if id(t) not in fresh]
-            _resetter(module)()
-            for tensor, values in kept:
-                tensor.detach().copy_(values)
+    named = [*model.named_parameters(), *model.named_buffers()]
+    fresh = {name: tensor for name, tensor in named if tensor.is_meta}
+    for tensor in fresh.values():
+        _give_memory(tensor, device)
+    _reset(model, set(map(id, fresh.values())), tables, done=set())
+    for name, tensor in fresh.items():
+        if (tensor.isnan() if _is_inexact(tensor) else tensor == _unset(tensor)).any():
+            raise ValueError(
+                f"'{name}' was on the meta device, and its module's reset_parameters() does not "
+                "set it. Set it there, or build that module on a real device."
+            )
+    for _, module in dense_modules(model, tables):
         module._apply(lambda tensor: tensor.to(device), recurse=False)
 
 
-def copy_from_first_rank(ranks: Ranks, tensors: list[Tensor]) -> None:
+def _reset(module: nn.Module, fresh: set[int], tables: Collection[int], done: set[int]) -> None:
+    """Children first, as in construction. What had values keeps them."""
+    done.add(id(module))
+    for child in module.children():
+        if id(child) not in done:
+            _reset(child, fresh, tables, done)
+    tensors = [*module.parameters(), *module.buffers()]
+    if _resetter(module) and any(id(tensor) in fresh for tensor in tensors):
+        kept = [
+            (t, t.detach().clone()) for t in tensors if id(t) not in fresh and id(t) not in tables
+        ]
+        _resetter(module)()
+        for tensor, values in kept:
+            tensor.detach().copy_(values)
+
+
+def copy_from_rank(ranks: Ranks, source: int, tensors: list[Tensor]) -> None:
     for tensor in tensors:
         values = tensor.data.contiguous()  # Through .data, so that saved graphs stay valid.
-        ranks.broadcast(values, 0)
+        ranks.broadcast(values, source)
         tensor.data.copy_(values)
 
 
@@ -72,11 +91,11 @@ class AfterAveraging:
         self._ranks = ranks
         self._modules = [module for module in modules if list(module.buffers(recurse=False))]
 
-    def __call__(self, reached: list[Tensor]) -> None:
+    def __call__(self, reached: list[Tensor], source: int) -> None:
         for parameter in reached:
             step_postponed(parameter)
         buffers = [buffer for m in self._modules for buffer in m.buffers(recurse=False)]
-        copy_from_first_rank(self._ranks, buffers)
+        copy_from_rank(self._ranks, source, buffers)
 
 
 def _resetter(module: nn.Module) -> Any:
@@ -84,8 +103,19 @@ def _resetter(module: nn.Module) -> Any:
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _unset(tensor: Tensor) -> int:
+    """What marks an integer as not yet initialised."""
+    return torch.iinfo(tensor.dtype).max
+
+
 def _give_memory(tensor: Tensor, device: torch.device) -> None:
-    real = torch.zeros_like(tensor, device=device)
+    real = torch.full_like(
+        tensor, torch.nan if _is_inexact(tensor) else _unset(tensor), device=device
+    )
     if isinstance(tensor, nn.Parameter):
         real = nn.Parameter(real, tensor.requires_grad)
     # swap_tensors, without its refusal of a tensor that an optimizer's registry refers to.

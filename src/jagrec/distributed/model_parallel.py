@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from jagrec.distributed import dense
-from jagrec.distributed.batches import Evener
+from jagrec.distributed.batches import EvenBatches
 from jagrec.distributed.planner import (
     EmbeddingShardingPlanner,
     collections_of,
@@ -97,7 +97,7 @@ class DistributedModelParallel(nn.Module):
         self.module = replace_collections(module, list(collections.values()), convert)
         self.training = self.module.training
         with ranks.together("initialising the dense layers"):
-            dense.materialise(self._dense_modules(), self.device)
+            dense.materialise(self.module, _table_ids(collections_of(self.module)), self.device)
         self._optimizer = CombinedOptimizer(
             (f"{path}{'.' * bool(path)}{fused._holder}", fused.fused_optimizer())
             for path, fused in collections_of(self.module).items()
@@ -119,13 +119,16 @@ class DistributedModelParallel(nn.Module):
         return self.module(*args, **kwargs)
 
     def init_data_parallel(self) -> None:
-        """Copy rank 0's dense layers to all ranks, and average their gradients from now on."""
-        if self._ranks.size == 1 or self._backward.after_averaging is not None:
+        """Copy rank 0's dense layers to all ranks, and average their gradients from now on.
+
+        Call it again after adding or replacing a layer.
+        """
+        if self._ranks.size == 1:
             return
         self._ranks.meet("init_data_parallel()")
         modules = self._dense_modules()
         tensors = {id(t): t for module in modules for t in dense.own_tensors(module).values()}
-        dense.copy_from_first_rank(self._ranks, list(tensors.values()))
+        dense.copy_from_rank(self._ranks, 0, list(tensors.values()))
         inexact = [t for t in tensors.values() if t.is_floating_point() or t.is_complex()]
         self._backward.average([t for t in inexact if isinstance(t, nn.Parameter)])
         self._backward.after_averaging = dense.AfterAveraging(self._ranks, modules)
@@ -133,9 +136,7 @@ class DistributedModelParallel(nn.Module):
 
     def even_batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Yields `batches`, and then batches of no samples until every rank has run out."""
-        evener, iterator = Evener(self._ranks), iter(batches)
-        while found := evener.agree(Evener.read(iterator)):
-            yield found[0]
+        return EvenBatches(iter(batches), self._ranks)
 
     def bytes_sent(self) -> dict[str, list[int]]:
         """How many bytes of ids, vectors and gradients this rank has sent to each rank so far."""
@@ -167,6 +168,14 @@ class DistributedModelParallel(nn.Module):
         if memo is None or self.module not in memo:
             yield prefix, self
             yield from self.module.named_modules(memo, prefix, remove_duplicate)
+
+    def __getattr__(self, name: str) -> Any:
+        wrapped = vars(self).get("_modules", {}).get("module")
+        if name != "module" and wrapped is not None:
+            for members in wrapped._modules, wrapped._parameters, wrapped._buffers:
+                if name in members:
+                    return members[name]
+        return super().__getattr__(name)
 
     def get_submodule(self, target: str) -> nn.Module:
         return self.module.get_submodule(target)

@@ -2,8 +2,8 @@
 
 import contextlib
 import os
+import sys
 import warnings
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from jagrec.distributed.batches import Evener, Read, map_batch, move_batch
+from jagrec.distributed.batches import EvenBatches, Evener, Read, map_batch, move_batch
 from jagrec.distributed.model_parallel import ranks_of
 from jagrec.engine.ranks import Ranks, digest
 from jagrec.engine.sharded.engine import ShardedEngine
@@ -28,10 +28,19 @@ Readers = list[tuple[int, int]]  # Which of a batch's features go into which eng
 class _Queue:
     """What has been taken from one iterator and not yet run."""
 
-    def __init__(self, evener: Evener) -> None:
-        self.evener = evener
+    def __init__(self, iterator: Iterator[Any], evener: Evener) -> None:
+        self.iterator, self.evener = iterator, evener
         self.loaded: deque[Future[Any]] = deque()
         self.routed: deque[Future[Any]] = deque()
+        self._epoch = self._current_epoch()
+
+    def is_stale(self) -> bool:
+        """Whether nobody else has the iterator any more, or it has started over."""
+        return sys.getrefcount(self.iterator) <= 2 or self._current_epoch() is not self._epoch
+
+    def _current_epoch(self) -> object:
+        # With persistent workers, iter() of a DataLoader rewinds the one iterator that it has.
+        return getattr(self.iterator, "_sampler_iter", None)
 
 
 class TrainPipelineBase:
@@ -58,7 +67,7 @@ class TrainPipelineBase:
         self._router = _Stage(
             self._device, is_inline=_has_nothing_to_hide(self._ranks, self._device)
         )
-        self._queues: dict[int, tuple[Any, _Queue]] = {}
+        self._queues: dict[int, _Queue] = {}
         self._readers: Readers | None = None
 
     def progress(self, dataloader_iter: Iterator[Any]) -> Any:
@@ -67,11 +76,13 @@ class TrainPipelineBase:
         Two more batches are read ahead, and wait for the next call with this iterator. Nothing
         runs in the background between calls.
         """
+        if isinstance(dataloader_iter, EvenBatches):  # It must not run on the loader's thread.
+            dataloader_iter = dataloader_iter.source
         queue = self._queue_of(dataloader_iter)
         if not queue.routed:
-            self._load(queue, dataloader_iter)
+            self._load(queue)
             self._route(queue)
-            self._load(queue, dataloader_iter)
+            self._load(queue)
         current = queue.routed.popleft()
         if isinstance(failure := current.exception(), RankError):
             raise failure
@@ -80,7 +91,7 @@ class TrainPipelineBase:
             del self._queues[id(dataloader_iter)]
             raise StopIteration
         self._route(queue)
-        self._load(queue, dataloader_iter)
+        self._load(queue)
         try:
             return self._step(*current.result())
         finally:
@@ -113,18 +124,15 @@ class TrainPipelineBase:
             raise TypeError(
                 f"progress takes an iterator. Pass iter() of the {type(iterator).__name__}."
             )
-        queues, key = self._queues, id(iterator)
-        if key not in queues:
-            try:  # Weakly, so that an abandoned DataLoader's workers end.
-                hold: Any = weakref.ref(iterator, lambda _: queues.pop(key, None))
-            except TypeError:
-                hold = iterator
-            queues[key] = hold, _Queue(Evener(self._ranks, self._device))
-        return queues[key][1]
+        for key in [key for key, queue in self._queues.items() if queue.is_stale()]:
+            del self._queues[key]
+        if id(iterator) not in self._queues:
+            self._queues[id(iterator)] = _Queue(iterator, Evener(self._ranks, self._device))
+        return self._queues[id(iterator)]
 
-    def _load(self, queue: _Queue, iterator: Iterator[Any]) -> None:
+    def _load(self, queue: _Queue) -> None:
         def load() -> Read:
-            read = Evener.read(iterator)
+            read = queue.evener.read(queue.iterator)
             try:
                 return read._replace(found=tuple(move_batch(b, self._device) for b in read.found))
             except Exception as error:
@@ -160,14 +168,17 @@ class TrainPipelineSparseDist(TrainPipelineBase):
         super().__init__(model, optimizer, device, custom_model_fwd)
         engines = [module._engine for module in model.modules() if isinstance(module, Fused)]
         self._engines = [engine for engine in engines if isinstance(engine, ShardedEngine)]
+        self._edited: set[int] = set()
 
     def _step(self, batch: Any) -> Any:
         output = super()._step(batch)
         if self._engines:
+            found = dict(enumerate(map(tickets_of, _features_in(batch))))
+            self._edited |= {i for i, tickets in found.items() if tickets and tickets.was_edited}
             readers = [
                 (i, self._engines.index(engine))
-                for i, features in enumerate(_features_in(batch))
-                if (tickets := tickets_of(features))
+                for i, tickets in found.items()
+                if tickets and i not in self._edited
                 for engine in tickets.readers
                 if engine in self._engines
             ]

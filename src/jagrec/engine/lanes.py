@@ -27,18 +27,24 @@ class Lane:
     """Process groups that only one thread uses, so that their collectives have one order.
 
     Headers go by `control`, which is gloo even beside NCCL, and so does not wait for the GPU.
+    A pipeline's lane has no `data` group: NCCL can deadlock when two threads launch collectives.
     """
 
-    def __init__(self, group: Any, timeout: float) -> None:
+    def __init__(self, group: Any, timeout: float, has_data: bool) -> None:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self.timeout = timeout
+        self.notes: dict[str, Any] = {}
+        self._in_use = threading.RLock()
         options: dict[str, Any] = {"timeout": datetime.timedelta(seconds=timeout)}
         if group is not dist.group.WORLD:
             options |= {"ranks": dist.get_process_group_ranks(group)}
             options |= {"use_local_synchronization": True}
         with self.watching("start-up"):
+            if group is not dist.group.WORLD:
+                _count_groups_alike(group)
             self.control: Any = dist.new_group(backend="gloo", **options)
-            self.data: Any = dist.new_group(backend=dist.get_backend_config(group), **options)
+            backend = dist.get_backend_config(group)
+            self.data: Any = dist.new_group(backend=backend, **options) if has_data else None
         self.per_host = self._count_per_host()
         first = self.rank - self.rank % self.per_host
         self._here = range(first, first + self.per_host)
@@ -81,6 +87,8 @@ class Lane:
     @contextlib.contextmanager
     def watching(self, activity: str) -> Iterator[None]:
         """Turn a failed collective into a RankError that says who failed, and how."""
+        if not self._in_use.acquire(blocking=False):
+            raise RankError(f"{activity} began while another thread was in a collective call.")
         try:
             yield
         except BufferError:
@@ -97,6 +105,8 @@ class Lane:
             if not timed_out and not any(w in text for w in ("connection", "pipe", "socket")):
                 raise
             raise self._failure(None, not timed_out, activity) from error
+        finally:
+            self._in_use.release()
 
     def _failure(self, suspects: list[int] | None, has_left: bool, activity: str) -> RankError:
         # A silent rank may only be waiting for the one that failed.
@@ -143,8 +153,16 @@ def open_lanes(group: Any, timeout: float | None) -> tuple[Lane, Lane]:
     own = group._get_backend(group._device_types[0]).options._timeout.total_seconds()
     known, timeout = _open.setdefault(group, {}), timeout or own
     if timeout not in known:
-        known[timeout] = Lane(group, timeout), Lane(group, timeout)
+        known[timeout] = Lane(group, timeout, has_data=True), Lane(group, timeout, has_data=False)
     return known[timeout]
+
+
+def _count_groups_alike(group: Any) -> None:
+    """PyTorch names a group of some ranks after how many groups each has, so those must be equal."""
+    counts: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(counts, len(dist.distributed_c10d._world.pg_names), group)
+    for _ in range(max(counts) - counts[dist.get_rank(group)]):
+        dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
 
 
 def _bytes_by_rank(tensor: Tensor, rows: np.ndarray) -> dict[int, np.ndarray]:

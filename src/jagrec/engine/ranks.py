@@ -30,6 +30,7 @@ class Ranks:
     size: int
     per_host: int
     sent: dict[str, np.ndarray]  # Bytes, by stage and by rank.
+    notes: dict[str, Any]  # Shared by all models on these ranks.
     _options: tuple[Any, float | None, bool]
 
     def __init__(
@@ -49,7 +50,7 @@ class Ranks:
             lane = self._lane = self._lanes[0]
             self.rank, self.size, self.per_host = lane.rank, lane.size, lane.per_host
             self._options = group, timeout, shares_memory
-            self._shares_memory = shares_memory
+            self._shares_memory, self.notes = shares_memory, lane.notes
             if shares_memory and lane.per_host > 1 and lane.neighbours is None:
                 warnings.warn(
                     "the ranks of a host cannot share memory here, so they exchange over TCP.",
@@ -61,7 +62,7 @@ class Ranks:
     def alone() -> "Ranks":
         """This process by itself, whatever job it is part of."""
         ranks = object.__new__(Ranks)
-        ranks.rank, ranks.size, ranks.per_host = 0, 1, 1
+        ranks.rank, ranks.size, ranks.per_host, ranks.notes = 0, 1, 1, {}
         ranks._options, ranks.sent = (None, None, True), defaultdict(ranks._no_bytes)
         return ranks
 
@@ -86,6 +87,11 @@ class Ranks:
         if self.size > 1:
             other._lane = self._lanes[1]
         return other
+
+    def count(self, kind: str) -> int:
+        """1 at the first call for this kind in this process, and so on."""
+        self.notes[kind] = self.notes.get(kind, 0) + 1
+        return self.notes[kind]
 
     def needs_no_network(self) -> bool:
         """Whether CPU tensors reach every rank through shared memory."""
@@ -162,7 +168,13 @@ class Ranks:
         self.sent[stage] += sent * row_bytes * (np.arange(self.size) != self.rank)
         with self.watching(f"the exchange of {stage}"):
             ends = outgoing, sent, incoming, received
-            self._lane.all_to_all(self._lane.data, *ends, self._shares_memory)
+            if self._lane.data is not None:
+                self._lane.all_to_all(self._lane.data, *ends, self._shares_memory)
+                return
+            on_host = incoming if incoming.is_cpu else torch.empty_like(incoming, device="cpu")
+            ends = outgoing.cpu(), sent, on_host, received
+            self._lane.all_to_all(self._lane.control, *ends, self._shares_memory)
+            incoming.copy_(on_host)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         """Give a contiguous tensor the values that it has on `source`."""

@@ -49,7 +49,7 @@ class Placement:
             if given.get(name) is not None:
                 given[name] = whole_numbers(name, given[name])
         if given.get("column_blocks") is not None:
-            whole_numbers("column_blocks", [given["column_blocks"]], least=1)
+            whole_number("column_blocks", given["column_blocks"])
         if given.get("returns", "auto") not in RETURNS:
             raise InputError(f"returns is {given['returns']!r}. Choose from: {', '.join(RETURNS)}.")
         return Placement(**given)
@@ -120,13 +120,19 @@ def sharding_type_named(kind: object) -> str:
     return name
 
 
-def whole_numbers(name: str, values: Any, least: int = 0) -> list[int]:
+def whole_numbers(name: str, values: Any) -> list[int]:
     numbers = list(values) if isinstance(values, list | tuple | range) else []
     if not numbers or not all(
-        hasattr(n, "__index__") and not isinstance(n, bool) and n >= least for n in numbers
+        hasattr(n, "__index__") and not isinstance(n, bool) and n >= 0 for n in numbers
     ):
-        raise InputError(f"{name} is {values!r}. Give a list of whole numbers from {least} up.")
+        raise InputError(f"{name} is {values!r}. Give a list of whole numbers from 0 up.")
     return [int(n) for n in numbers]
+
+
+def whole_number(name: str, value: Any) -> int:
+    if not hasattr(value, "__index__") or isinstance(value, bool) or value < 1:
+        raise InputError(f"{name} is {value!r}. Give a whole number from 1 up.")
+    return int(value)
 
 
 def _gap(numbered: tuple[int, int]) -> int:

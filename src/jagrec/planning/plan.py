@@ -9,7 +9,7 @@ from typing import Any
 from jagrec import files
 from jagrec.errors import InputError, suggest
 from jagrec.planning.grids import Grid, Hosts
-from jagrec.planning.placement import Placement, whole_numbers
+from jagrec.planning.placement import Placement, whole_number
 from jagrec.tables.configs import TableConfig
 
 _FORMAT_VERSION = 1
@@ -33,7 +33,7 @@ class ShardingPlan:
         self.world_size, self.local_world_size = world_size, local_world_size
         for name, size in vars(self).items():
             if size is not None:
-                whole_numbers(name, [size], least=1)
+                whole_number(name, size)
         if not isinstance(plan, Mapping) or not all(isinstance(t, Mapping) for t in plan.values()):
             raise InputError("a plan has the form {collection's path: {table's name: place}}.")
         self.plan: dict[str, dict[str, Placement]] = {path: {} for path in plan}

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 from jagrec.errors import InputError
 from jagrec.planning.grids import Hosts, ShardingType
-from jagrec.planning.placement import sharding_type_named, whole_numbers
+from jagrec.planning.placement import sharding_type_named, whole_number, whole_numbers
 
 _GIB = 2**30
 _GB_A_SECOND = 1e6  # In bytes a millisecond.
@@ -42,8 +42,7 @@ class Topology:
                 raise InputError(f"{name} is {value!r}. Use a number above 0.")
         local_world_size = world_size if local_world_size is None else local_world_size
         for name, size in ("world_size", world_size), ("local_world_size", local_world_size):
-            if not hasattr(size, "__index__") or size < 1:
-                raise InputError(f"{name} is {size!r}. Use a whole number from 1 up.")
+            whole_number(name, size)
         if world_size % local_world_size:
             raise InputError(f"{world_size} ranks do not make hosts of {local_world_size} each.")
         _, intra, inter = _BANDWIDTHS[compute_device]
@@ -93,7 +92,7 @@ class ParameterConstraints:
         if self.compute_kernels is not None and "fused" not in self.compute_kernels:
             raise InputError(f"compute_kernels is {self.compute_kernels!r}. There is only 'fused'.")
         if self.min_partition is not None:
-            whole_numbers("min_partition", [self.min_partition], least=1)
+            whole_number("min_partition", self.min_partition)
         if self.ranks is not None:
             self.ranks = sorted(set(whole_numbers("ranks", self.ranks)))
         factors = self.pooling_factors

@@ -1,5 +1,6 @@
 """A tensor of which this rank holds only some rectangles."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ _BLOCK_BYTES = 8 << 20
 _aten = torch.ops.aten
 # Beside the pointwise operations, these also treat each element by itself.
 _ELEMENTWISE = {
-    *(_aten.alias, _aten.detach, _aten.clone, _aten._to_copy, _aten.copy_, _aten.fill_),
+    *(_aten.clone, _aten._to_copy, _aten.copy_, _aten.fill_),
     *(_aten.zero_, _aten.zeros_like, _aten.empty_like, _aten.lerp_),
 }
 
@@ -57,18 +58,31 @@ class Sharded(Tensor):
         return f"Sharded({list(self.shape)}, {self.dtype}, here: {', '.join(held) or 'nothing'})"
 
     def __reduce_ex__(self, _: Any) -> Any:
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        form = (tuple(self.shape), self.dtype, self.device, is_parameter, self.requires_grad)
-        return _rebuild, (*form, self.pieces, self.origins)
+        if not isinstance(self, torch.nn.Parameter):
+            warnings.warn(
+                "a pickle of a sharded tensor has only this rank's cells. To store whole tables, "
+                "use jagrec.save_checkpoint, or jagrec.full_state_dict.",
+                stacklevel=1,
+            )
+        return _rebuild, (*self._form(), self.pieces, self.origins)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        rebuild, (*form, pieces, origins) = self.__reduce_ex__(None)
-        return memo.setdefault(id(self), rebuild(*form, [p.clone() for p in pieces], origins))
+        pieces = [piece.clone() for piece in self.pieces]
+        return memo.setdefault(id(self), _rebuild(*self._form(), pieces, self.origins))
+
+    def _form(self) -> tuple[tuple[int, ...], torch.dtype, torch.device, bool, bool]:
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return tuple(self.shape), self.dtype, self.device, is_parameter, self.requires_grad
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func is _aten.new_empty.default and tuple(args[1]) == args[0].shape:
+            func, args = _aten.empty_like.default, args[:1]  # As dcp.async_save asks for it.
+        if func.overloadpacket in (_aten.alias, _aten.detach):
+            with torch.inference_mode(args[0].is_inference()):  # A view has its base's kind.
+                return Sharded(args[0], args[0].pieces, args[0].origins)
         arguments = (args, kwargs or {})
         tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
         first = next(tensor for tensor in tensors if isinstance(tensor, Sharded))
@@ -192,3 +206,6 @@ def _rebuild(
 ) -> Tensor:
     whole = Sharded(phantom(shape, dtype, pieces[0].device if pieces else device), pieces, origins)
     return torch.nn.Parameter(whole, requires_grad) if is_parameter else whole
+
+
+torch.serialization.add_safe_globals([_rebuild])

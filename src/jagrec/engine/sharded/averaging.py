@@ -18,8 +18,8 @@ _BUCKET_BYTES = 4 << 20
 class Averaging:
     """For one backward pass. Buckets start in one order on all ranks, each once it is complete."""
 
-    def __init__(self, ranks: Ranks, parameters: Sequence[Tensor]) -> None:
-        self._ranks = ranks
+    def __init__(self, ranks: Ranks, parameters: Sequence[Tensor], starts_early: bool) -> None:
+        self._ranks, self._starts_early = ranks, starts_early
         self._buckets: list[list[Tensor]] = []
         self._started: list[tuple[Tensor, Any]] = []
         self.ready: set[int] = set()
@@ -34,13 +34,18 @@ class Averaging:
     def add(self, parameter: Tensor) -> None:
         self.ready.add(id(parameter))
         for bucket in self._buckets[len(self._started) :]:
-            if not all(id(member) in self.ready for member in reversed(bucket)):
+            if not self._starts_early or not all(id(p) in self.ready for p in reversed(bucket)):
                 break
             self._start(bucket)
 
-    def start_the_rest(self) -> None:
+    def start_the_rest(self, again: bool) -> None:
+        """With `again`, gradients have changed since the first buckets took them."""
         for bucket in self._buckets[len(self._started) :]:
             self._start(bucket)
+        if again:
+            while self._started:
+                self._ranks.finish(self._started.pop()[1])
+            self.start_the_rest(again=False)
 
     def finish(self) -> list[Tensor]:
         """Set the gradients. Returns the parameters that got one on any rank."""

@@ -1,4 +1,4 @@
-"""The end of a backward pass, at which the ranks of one model exchange all their gradients.
+"""The end of a backward pass, at which the ranks exchange all their gradients.
 
 Nodes of the graph only file what they are given. So the collectives come in one order, whichever
 nodes ran on a rank, and a rank whose loss left a collection out still serves the others.
@@ -32,78 +32,130 @@ class Filed(NamedTuple):
 
 
 class Backward:
-    """Shared by a model's engines. `after_averaging` gets the dense parameters with a gradient."""
+    """Shared by one model's engines.
+
+    `after_averaging` gets the dense parameters with a gradient, and the first rank with samples.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
+        self.name = f"model {ranks.count('models')}"  # In the order of making, on every rank.
         self.engines: list[ShardedEngine] = []
         self.parameters: list[Tensor] = []
-        self.after_averaging: Callable[[list[Tensor]], None] | None = None
-        self._passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
+        self.after_averaging: Callable[[list[Tensor], int], None] | None = None
+        self.had_samples: bool | None = None  # In the forward calls since the last pass.
+        self._copies = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_passes"}
+        self._copies += 1
+        return {**vars(self), "name": f"copy {self._copies} of {self.name}", "_copies": 0}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _passes=weakref.WeakValueDictionary())
-        self.average(self.parameters)  # Hooks are not copied.
+        vars(self).update(state)
+        self._hook(self.parameters)  # Hooks are not copied.
 
     def average(self, parameters: Sequence[Tensor]) -> None:
         """From now on, average the gradients of these."""
+        known = set(map(id, self.parameters))
+        self._hook([parameter for parameter in parameters if id(parameter) not in known])
         self.parameters = list(parameters)
+        if any(parameter.requires_grad for parameter in parameters):
+            self.ranks.notes["starts early"] = self.name
+
+    def file(self, engine: "ShardedEngine", filed: Filed) -> None:
+        self._my_part().filed[self.engines.index(engine)].append(filed)
+
+    def _hook(self, parameters: Sequence[Tensor]) -> None:
         reference = weakref.ref(self)  # A parameter whose hook refers to it is never collected.
+
+        @unserializable_hook
+        def drop_undefined(gradient: Tensor | None) -> Tensor | None:
+            """The mean loss of no samples is NaN, and must not reach the other ranks."""
+            is_idle = (backward := reference()) is not None and backward.had_samples is False
+            return gradient.nan_to_num(0, 0, 0) if is_idle and gradient is not None else None
 
         @unserializable_hook
         def note(parameter: Tensor) -> None:
             if (backward := reference()) is not None:
-                backward._current().dense.add(parameter)
+                backward._my_part().dense.add(parameter)
 
-        for parameter in self.parameters:
+        for parameter in parameters:
             trains = parameter.requires_grad  # A frozen one takes no hook, but may be thawed.
-            parameter.requires_grad_().register_post_accumulate_grad_hook(note)
+            parameter.requires_grad_().register_hook(drop_undefined)
+            parameter.register_post_accumulate_grad_hook(note)
             parameter.requires_grad_(trains)
 
-    def file(self, engine: "ShardedEngine", filed: Filed) -> None:
-        self._current().filed[self.engines.index(engine)].append(filed)
-
-    def _current(self) -> "_Pass":
-        key = torch._C._current_graph_task_id()
-        current = self._passes.get(key)
+    def _my_part(self) -> "_Part":
+        key = (torch._C._current_graph_task_id(), id(self.ranks.notes))
+        current = _passes.get(key)
         if current is None:
-            current = self._passes[key] = _Pass(self)
+            current = _passes[key] = _Pass(self.ranks)
             torch.autograd.Variable._execution_engine.queue_callback(current)
-        return current
+        if self not in current.parts:
+            current.parts[self] = _Part(self)
+        return current.parts[self]
 
 
 class _Pass:
-    """Only autograd holds it, so if the pass fails it is dropped, and no weight changes."""
+    """For all models on one group. Only autograd holds it, so if it fails no weight changes."""
 
-    def __init__(self, backward: Backward) -> None:
-        self._backward = backward
-        self.filed: list[list[Filed]] = [[] for _ in backward.engines]
-        self.dense = Averaging(backward.ranks, [p for p in backward.parameters if p.requires_grad])
+    def __init__(self, ranks: Ranks) -> None:
+        self.parts: dict[Backward, _Part] = {}
+        self._ranks, self._number = ranks, ranks.count("backward passes")
 
     @torch.no_grad()
     def __call__(self) -> None:
-        backward, ranks = self._backward, self._backward.ranks
+        # Reentrant checkpointing runs passes within this one, which change the dense gradients.
+        had_inner_pass = self._ranks.notes["backward passes"] != self._number
+        parts = sorted(self.parts.values(), key=lambda p: (not p.starts_early, p.backward.name))
+        activity = f"a backward pass of {' and '.join(part.backward.name for part in parts)}"
+        for part in parts:
+            part.finish(activity, had_inner_pass)
+
+
+_passes: weakref.WeakValueDictionary[tuple[int, int], _Pass] = weakref.WeakValueDictionary()
+
+
+class _Part:
+    """One model's gradients in one pass."""
+
+    def __init__(self, backward: Backward) -> None:
+        self.backward = backward
+        self.filed: list[list[Filed]] = [[] for _ in backward.engines]
+        # Buckets of two models could come in either order, so only one may start them in the pass.
+        self.starts_early = backward.ranks.notes.get("starts early") == backward.name
+        trained = [parameter for parameter in backward.parameters if parameter.requires_grad]
+        self.dense = Averaging(backward.ranks, trained, self.starts_early)
+
+    def finish(self, activity: str, had_inner_pass: bool) -> None:
+        backward, ranks = self.backward, self.backward.ranks
         for filed in self.filed:
             filed.sort(key=lambda one: one.call)
         calls = digest([[one.call for one in filed] for filed in self.filed])
         is_partial = any(one.feeds is not None for filed in self.filed for one in filed)
-        settings = [engine.store.settings() for engine in backward.engines]
-        frozen = [p.requires_grad for p in backward.parameters]
-        mine = [calls, is_partial, bool(self.dense.ready), digest((settings, frozen))]
-        all_calls, any_partial, any_dense, all_settings = ranks.meet("a backward pass", mine).T
+        frozen = [parameter.requires_grad for parameter in backward.parameters]
+        settings = [engine.store.settings() for engine in backward.engines], frozen
+        flags = (
+            is_partial,
+            bool(self.dense.ready),
+            had_inner_pass,
+            backward.had_samples is not False,
+        )
+        all_calls, all_settings, *all_flags = ranks.meet(
+            activity, [calls, digest(settings), *flags]
+        ).T
+        any_partial, any_dense, any_inner_pass, _ = (flag.any() for flag in all_flags)
+        backward.had_samples = None
         if (all_settings != all_settings[0]).any():
-            raise ValueError(_describe_disagreement(ranks.gather((settings, frozen))))
+            raise ValueError(_describe_disagreement(ranks.gather(settings)))
 
-        if any_dense.any():
-            self.dense.start_the_rest()
-        as_routed = (all_calls == calls).all() and not any_partial.any()
+        if any_dense:
+            self.dense.start_the_rest(again=any_inner_pass)
+        as_routed = (all_calls == calls).all() and not any_partial
         for engine, filed in zip(backward.engines, self.filed, strict=True):
             engine.train_on(filed if as_routed else engine.route_again(filed))
-        if any_dense.any() and backward.after_averaging:
-            backward.after_averaging(self.dense.finish())
+        if any_dense and backward.after_averaging:
+            backward.after_averaging(self.dense.finish(), int(all_flags[-1].argmax()))
 
 
 def _describe_disagreement(found: list[tuple[Any, Any]]) -> str:

@@ -109,6 +109,9 @@ class ShardedEngine(Engine):
             vectors, buffer = dispatch.look_up(self.store.ranks, binding.cells.backend, dtype)
         outputs = split_sequences(routed.route, vectors) if self._is_sequence else [vectors]
         self._calls += 1
+        if torch.is_grad_enabled():
+            has_bags = len(routed.bags.offsets) > 1
+            self._backward.had_samples = has_bags or bool(self._backward.had_samples)
         if torch.is_grad_enabled() and binding.trains:
             outputs = _Trained.apply(ANCHOR, self, self._calls, dispatch, binding.frozen, outputs)
         if torch.is_grad_enabled() and weights is not None and weights.requires_grad:
@@ -125,7 +128,7 @@ class ShardedEngine(Engine):
         return Dispatch(wiring, ranks, self._codecs, self._means, route, requests, header)
 
     def _activity(self) -> str:
-        return f"a forward call of {self.name}"
+        return f"a forward call of {self.name} in {self._backward.name}"
 
     def _empty_header(self) -> np.ndarray:
         return np.zeros(len(self._means) + self._wiring.most_channels, np.int64)

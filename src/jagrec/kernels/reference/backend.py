@@ -128,7 +128,10 @@ class ReferenceBackend:
             parts.append(per_id if route.weights is None else per_id * route.weights[ids, None])
         distinct, index = torch.cat(rows).unique(return_inverse=True)
         summed = gradients.new_zeros(len(distinct), parts[0].size(1))
-        return distinct, summed.index_add_(0, index, torch.cat(parts))
+        # Replicas stay equal only if sums have one order. Each device has its own way to that.
+        if summed.is_cpu:
+            return distinct, summed.index_add_(0, index, torch.cat(parts))
+        return distinct, summed.index_put_((index,), torch.cat(parts), accumulate=True)
 
     def _id_gradients(
         self, route: Route, gradients: Tensor, lookup: Lookup

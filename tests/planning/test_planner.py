@@ -1,5 +1,6 @@
 import json
 import random
+import re
 
 import numpy as np
 import pytest
@@ -88,20 +89,29 @@ def test_small_tables_stay_whole_and_one_larger_than_a_rank_is_cut():
     assert {places[config.name].sharding_type for config in configs[1:]} == {"table_wise"}
 
 
-def test_long_bags_are_kept_from_row_cuts_over_slow_links():
-    configs, topology = (
-        [table("", 60 * GIB // 64, 16, "t")],
-        Topology(16, "cuda", 40 * GIB, local_world_size=8),
-    )
-    place = plan(configs, topology, t=ParameterConstraints(pooling_factors=[100]))["t"]
-    assert len(place.ranks) > 1
+def test_long_bags_over_row_cuts_stay_within_a_host():
+    configs = [table("", 60 * GIB // 256, 64, name) for name in "ab"]
+    long_bags = dict.fromkeys("ab", ParameterConstraints(pooling_factors=[100]))
+    places = plan(configs, Topology(16, "cuda", 12 * GIB, local_world_size=8), **long_bags)
+    assert sorted(place.ranks for place in places.values()) == [[*range(8)], [*range(8, 16)]]
+
+
+@pytest.mark.parametrize(
+    ("size", "capacity", "whole", "free"),
+    [(4, 10, [8], [26]), (2, 10, [6], [13]), (2, 6.1, [3, 3, 2, 2, 2], [])],
+)
+def test_tight_memory_is_filled_by_uneven_cuts_and_swaps(size, capacity, whole, free):
+    configs = [table("", n * GIB // 512, 128, f"t{i}") for i, n in enumerate(whole + free)]
+    topology = Topology(size, "cpu", ddr_cap=capacity * GIB)
+    wanted = {config.name: ParameterConstraints(["table_wise"]) for config in configs[: len(whole)]}
+    assert weight_bytes(configs, plan(configs, topology, **wanted), topology).max() < capacity * GIB
 
 
 def test_when_nothing_fits_it_says_which_table_by_how_much_and_what_would_help():
     configs = [table("", 1000, 8, "small"), table("", 10 * GIB // 512, 128, "users")]
     with pytest.raises(ValueError, match="table 'users' does not fit") as error:
         plan(configs, Topology(2, "cpu", ddr_cap=8 * GIB), "adam")
-    for words in "7.0 GiB more than its 8.0 GiB", "RowWiseAdagrad", "4 ranks", "15.0 GiB a rank":
+    for words in "7.0 GiB more than its 8.0 GiB", "RowWiseAdagrad", "4 ranks", "15.1 GiB a rank":
         assert words in str(error.value)
     assert "FP16" not in str(error.value), "that would not be enough"
     with pytest.raises(ValueError, match="no constraints"):
@@ -118,16 +128,43 @@ def test_a_thousand_tables_on_128_ranks_are_balanced(tmp_path):
             "num_embeddings": int(10 ** dice.uniform(1, 8)),
             "embedding_dim": dice.choice([16, 64, 256]),
             "pooling_factors": [dice.choice([1, 3, 100])],
+            "optimizer": dice.choice(["sgd", "rowwise_adagrad", "adam", "none"]),
         }
         for i in range(1000)
     ]
     (tmp_path / "tables.json").write_text(json.dumps(tables))
-    job = ["--world-size", 128, "--local-world-size", 8, "--device", "cuda", "--memory", "80GB"]
+    job = ["--world-size", 128, "--local-world-size", 8, "--device", "cuda", "--memory", "200GB"]
     result = json.loads(command("plan", tmp_path / "tables.json", *job, "--json").out)
     assert result["fits"]
     assert result["busiest_over_mean"] < 1.1
+    memory = [rank["memory_bytes"] for rank in result["ranks"]]
+    assert max(memory) < 1.6 * np.mean(memory)
     declared = sum(t["num_embeddings"] * t["embedding_dim"] * 4 for t in tables)
     assert sum(rank["weights_bytes"] for rank in result["ranks"]) == pytest.approx(declared)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "- name: a\n  num_embeddings: 1e6\n  embedding_dim: 4\n  name: b",
+            "line 4.*'name' is given twice",
+        ),
+        ("- {name: a, num_embeddings: true, embedding_dim: 4}", "num_embeddings is True"),
+        ("- {name: a, num_embeddings: 1e6, embedding_dim: 4, optimizer: }", "no optimizer 'None'"),
+        ("-\n\tname: a", "Indent with spaces"),
+    ],
+)
+def test_a_wrong_file_of_tables_is_refused(tmp_path, text, message):
+    (tmp_path / "tables.yaml").write_text(text)
+    assert re.search(message, refusal("plan", tmp_path / "tables.yaml"))
+
+
+def test_a_model_can_be_planned_and_not_written_over(finished_run):
+    assert "cat_25" in command("plan", finished_run).out
+    assert "part of a run" in refusal(
+        "plan", finished_run, "--out", finished_run / "model/model.json"
+    )
 
 
 def _plan_collectively():

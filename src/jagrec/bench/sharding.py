@@ -20,7 +20,8 @@ from jagrec.engine.ranks import Ranks
 from jagrec.engine.sharded.tickets import with_tickets
 from jagrec.errors import InputError
 from jagrec.planning import declared
-from jagrec.planning.planner import loads_under, make_plan
+from jagrec.planning.costs import loads_under
+from jagrec.planning.planner import make_plan
 from jagrec.tables.sharded import pieces_of
 from jagrec.training import job
 

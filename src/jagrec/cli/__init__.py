@@ -52,12 +52,17 @@ def main() -> None:
         try:
             app(prog_name="jagrec")
         except (InputError, OSError, MemoryError) as error:
-            if not is_quiet or not isinstance(error, InputError):
-                print(f"error: {_describe(error)}", file=sys.stderr)
+            if not is_quiet or not (isinstance(error, InputError) or "on rank " in str(error)):
+                _complain(_describe(error))
             sys.exit(2)
         except RankError as error:
-            print(f"error: {error}", file=sys.stderr, flush=True)
+            _complain(str(error))
             os._exit(1)  # Closing the process groups could wait for the rank that failed.
+
+
+def _complain(message: str) -> None:
+    sys.stderr.write(f"error: {message}\n")  # In one piece, since ranks share the stream.
+    sys.stderr.flush()
 
 
 def _describe(error: Exception) -> str:

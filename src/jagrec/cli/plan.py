@@ -6,7 +6,7 @@ import typer
 
 from jagrec.cli.common import Json, Plot, print_table
 from jagrec.errors import InputError
-from jagrec.files import to_json
+from jagrec.files import belongs_to_a_run, to_json
 
 
 def _option(text: str, *names: str, **more: Any) -> Any:
@@ -20,7 +20,9 @@ def plan(
             help="A YAML or JSON list of tables, or a MODEL. By default, MLPerf's DLRM."
         ),
     ] = None,
-    world_size: Annotated[int, _option("Ranks in all.", "--world-size", "--nproc", min=1)] = 8,
+    world_size: Annotated[
+        int | None, _option("Ranks in all. By default, 8.", "--world-size", "--nproc", min=1)
+    ] = None,
     local_world_size: Annotated[
         int | None, _option("Ranks a host. By default, all.", min=1)
     ] = None,
@@ -28,8 +30,12 @@ def plan(
     memory: Annotated[
         str | None, _option("Of a rank, as in 80GB. By default 128GiB, or 32GiB.", metavar="SIZE")
     ] = None,
-    intra_host_bw: Annotated[float | None, _option("A rank's link within a host, in GB/s.")] = None,
-    inter_host_bw: Annotated[float | None, _option("Its link between hosts, in GB/s.")] = None,
+    intra_host_bw: Annotated[
+        float | None, _option("A rank's link within a host, in GB/s.", min=1e-6)
+    ] = None,
+    inter_host_bw: Annotated[
+        float | None, _option("Its link between hosts, in GB/s.", min=1e-6)
+    ] = None,
     batch_size: Annotated[int | None, _option("Global. By default, 512 a rank.", min=1)] = None,
     optimizer: Annotated[str, _option("For tables that name none.")] = "rowwise_adagrad",
     sharding: Annotated[
@@ -43,12 +49,20 @@ def plan(
     """Plan for hardware that need not be there, and show each rank's memory and load."""
     from jagrec import plots
     from jagrec.planning import summary
+    from jagrec.planning.plan import ShardingPlan
     from jagrec.planning.topology import Topology
     from jagrec.training import planning
 
     plots.check_plot_path(plot)
-    if out is not None and tables is not None and out.exists() and out.samefile(tables):
-        raise InputError(f"{out} is the input. Write the plan to another file.")
+    if out is not None and out.is_file():
+        is_input = tables is not None and tables.exists() and out.samefile(tables)
+        if is_input or belongs_to_a_run(out):
+            raise InputError(f"{out} is an input or part of a run. Write the plan to another file.")
+    if Path(sharding).is_file():
+        written = ShardingPlan.load(sharding)
+        world_size = world_size or written.world_size
+        local_world_size = local_world_size or written.local_world_size
+    world_size = world_size or 8
     capacity = None if memory is None else _bytes(memory)
     topology = Topology(
         *(world_size, device, capacity, capacity),

@@ -19,6 +19,7 @@ from jagrec.planning.planner import make_plan
 from jagrec.planning.topology import ParameterConstraints, Topology
 from jagrec.tables.optimizers import formula_of
 
+_USABLE = 0.85  # Of the memory that is found. The rest is for activations and data.
 _COPIES_OF_DENSE = 5  # Weights, gradients, their copy for averaging, and two moments.
 
 
@@ -111,9 +112,9 @@ def _likely_device() -> torch.device:
 
 def _topology_here(size: int, per_host: int, device: torch.device) -> Topology:
     if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-        return Topology(size, "cuda", hbm_cap=memory, local_world_size=per_host)
+        memory = torch.cuda.get_device_properties(device).total_memory * _USABLE
+        return Topology(size, "cuda", hbm_cap=int(memory), local_world_size=per_host)
     share = None
     if hasattr(os, "sysconf"):
-        share = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // per_host
+        share = int(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * _USABLE / per_host)
     return Topology(size, "cpu", ddr_cap=share, local_world_size=per_host)

@@ -20,6 +20,7 @@ from torch import distributed as dist
 from jagrec.engine.neighbours import Neighbours, Silence
 from jagrec.errors import RankError
 
+LONGEST_TIMEOUT = 1e7  # Seconds, or four months. Far longer ones overflow gloo's clock.
 _ROLL_CALL_SECONDS = 2.0
 
 
@@ -151,14 +152,14 @@ _open: weakref.WeakKeyDictionary[Any, dict[float, tuple[Lane, Lane]]] = weakref.
 def open_lanes(group: Any, timeout: float | None) -> tuple[Lane, Lane]:
     """One for the caller and one for a pipeline's thread. Models on one group share them."""
     own = group._get_backend(group._device_types[0]).options._timeout.total_seconds()
-    known, timeout = _open.setdefault(group, {}), timeout or own
+    known, timeout = _open.setdefault(group, {}), min(timeout or own, LONGEST_TIMEOUT)
     if timeout not in known:
         known[timeout] = Lane(group, timeout, has_data=True), Lane(group, timeout, has_data=False)
     return known[timeout]
 
 
 def _count_groups_alike(group: Any) -> None:
-    """PyTorch names a group of some ranks after how many groups each has, so those must be equal."""
+    """PyTorch names a subgroup after how many groups a rank has, so those must be equal."""
     counts: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(counts, len(dist.distributed_c10d._world.pg_names), group)
     for _ in range(max(counts) - counts[dist.get_rank(group)]):

@@ -8,7 +8,8 @@ import numpy as np
 
 from jagrec.errors import InputError
 from jagrec.kernels.interface import ROW_STATISTICS, STATE_SLOTS, Formula
-from jagrec.planning.grids import RETURNS, Grid
+from jagrec.planning.grids import RETURNS
+from jagrec.planning.placement import Placement
 from jagrec.planning.topology import ParameterConstraints, Topology
 from jagrec.tables.configs import TORCH_DTYPES, EmbeddingConfig, TableConfig
 
@@ -118,6 +119,11 @@ def estimate(tables: Tables, cuts: Cuts, topology: Topology, batch_size: int) ->
     near = (vectors * (per_host - 1 + relayed)) / topology.intra_host_bw
     link_ms = ways * vector * (near + far_vectors * (ranks - per_host) / topology.inter_host_bw)
 
+    a_byte_ms = (per_host - 1) / topology.intra_host_bw + (
+        ranks - per_host
+    ) / topology.inter_host_bw
+    link_ms += 4 * asked * cuts.blocks * copies * a_byte_ms
+
     served, touched = ranks * asked, _distinct(ranks * asked, tables.rows)
     reads = touched + _CACHED * (served - touched)
     update = 2 * (touched * (row + state) + _CACHED * (served - touched) * vector)
@@ -151,15 +157,17 @@ class Loads(NamedTuple):
     weights: np.ndarray
     state: np.ndarray
     buffers: np.ndarray
+    shared_buffers: np.ndarray  # [tables, 1]: the part of `buffers` that every rank has
 
     def memory(self) -> np.ndarray:
         return self.weights + self.state + self.buffers
 
 
-def loads_of(
-    demands: Sequence[Demand], grids: Sequence[Grid], topology: Topology, batch_size: int
+def loads_under(
+    demands: Sequence[Demand], placements: Sequence[Placement], topology: Topology, batch_size: int
 ) -> Loads:
     hosts = topology._hosts()
+    grids = [p.grid(demand.table, hosts) for demand, p in zip(demands, placements, strict=True)]
     shares = np.zeros((len(grids), hosts.ranks))
     for share, grid in zip(shares, grids, strict=True):
         areas = np.outer(np.diff(grid.row_cuts).astype(float), np.diff(grid.column_cuts))
@@ -180,6 +188,7 @@ def loads_of(
         shares * cost.weights,
         shares * cost.state,
         shares * cost.cells_buffers + cost.everywhere_buffers,
+        cost.everywhere_buffers,
     )
 
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from jagrec.errors import InputError, suggest
 from jagrec.kernels.interface import Formula
 from jagrec.planning.costs import Demand
+from jagrec.planning.placement import whole_number
 from jagrec.planning.topology import ParameterConstraints
 from jagrec.tables.configs import DataType, EmbeddingBagConfig, EmbeddingConfig, checked_configs
+from jagrec.yaml_files import read_yaml
 
 # MLPerf's 26 tables for the Criteo Terabyte log.
 DLRM_ROWS = (
@@ -29,12 +29,7 @@ _OPTIMIZERS = {
 
 
 def read_tables(path: Path) -> list[Any]:
-    try:
-        document = yaml.safe_load(path.read_bytes().replace(b"\t", b" "))  # JSON may have tabs.
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{path} is not YAML or JSON: {' '.join(str(error).split())}.") from None
+    document = read_yaml(path)
     tables = document.get("tables") if isinstance(document, dict) else document
     if isinstance(document, dict) and tables and len(document) > 1:
         raise InputError(
@@ -72,7 +67,8 @@ def _demand(fields: Mapping[str, Any]) -> Demand:
         raise InputError(f"sequence is {fields['sequence']!r}. Use true or false.")
     kind: Any = EmbeddingConfig if fields.get("sequence") else EmbeddingBagConfig
     table = kind(
-        **{name: fields[name] for name in _SIZES},
+        name=fields["name"],
+        **{name: whole_number(name, _exact(fields[name])) for name in _SIZES[1:]},
         data_type=_choice(fields, "data_type", {t.value.lower(): t for t in DataType}),
         feature_names=fields.get("feature_names", []),
     )
@@ -84,8 +80,12 @@ def _demand(fields: Mapping[str, Any]) -> Demand:
     )
 
 
+def _exact(size: Any) -> Any:
+    return int(size) if isinstance(size, float) and size.is_integer() else size
+
+
 def _choice(fields: Mapping[str, Any], name: str, choices: Mapping[str, Any]) -> Any:
     value = str(fields.get(name, next(iter(choices)))).lower()
-    if value not in choices:
+    if value not in choices or fields.get(name, value) is None:
         raise InputError(f"there is no {name} '{fields[name]}'. {suggest(value, choices)}")
     return choices[value]

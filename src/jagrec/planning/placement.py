@@ -40,16 +40,18 @@ class Placement:
                 raise InputError(f"there is no field '{name}'. {suggest(str(name), known)}")
         given = {"sharding_type": "grid_shard", **written}
         given["sharding_type"] = sharding_type_named(given["sharding_type"])
-        ranks = given.get("ranks")
+        ranks = as_list(given.get("ranks"))
         if isinstance(ranks, list | tuple) and ranks and isinstance(ranks[0], list | tuple):
             if any(not isinstance(row, list | tuple) or len(row) != len(ranks[0]) for row in ranks):
                 raise InputError(f"the rows of ranks {ranks} are not equally long.")
+            if given.get("column_blocks") not in (None, len(ranks[0])):
+                raise InputError(f"column_blocks is not the length of the rows of ranks {ranks}.")
             given |= {"ranks": [r for row in ranks for r in row], "column_blocks": len(ranks[0])}
         for name in ("ranks", "row_cuts", "column_cuts"):
             if given.get(name) is not None:
                 given[name] = whole_numbers(name, given[name])
         if given.get("column_blocks") is not None:
-            whole_number("column_blocks", given["column_blocks"])
+            given["column_blocks"] = whole_number("column_blocks", given["column_blocks"])
         if given.get("returns", "auto") not in RETURNS:
             raise InputError(f"returns is {given['returns']!r}. Choose from: {', '.join(RETURNS)}.")
         return Placement(**given)
@@ -120,8 +122,15 @@ def sharding_type_named(kind: object) -> str:
     return name
 
 
+def as_list(values: Any) -> Any:
+    """Of any array or sequence. Anything else stays as it is."""
+    if hasattr(values, "tolist"):
+        return values.tolist()
+    return list(values) if isinstance(values, tuple | range) else values
+
+
 def whole_numbers(name: str, values: Any) -> list[int]:
-    numbers = list(values) if isinstance(values, list | tuple | range) else []
+    numbers = as_list(values) if isinstance(as_list(values), list) else []
     if not numbers or not all(
         hasattr(n, "__index__") and not isinstance(n, bool) and n >= 0 for n in numbers
     ):

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from jagrec.errors import InputError
 from jagrec.kernels.interface import STATE_SLOTS, Formula
-from jagrec.planning.costs import Demand, Loads, loads_of
+from jagrec.planning.costs import Demand, loads_under
 from jagrec.planning.placement import Placement
 from jagrec.planning.plan import ShardingPlan
 from jagrec.planning.search import Search
+from jagrec.planning.squeezing import squeeze
 from jagrec.planning.topology import ParameterConstraints, Topology
 from jagrec.tables.configs import DataType
 
@@ -18,9 +19,15 @@ _MOST_GROWTH = 64  # Of the number of ranks, in looking for a remedy.
 def make_plan(
     demands: Sequence[Demand], topology: Topology, batch_size: int, reserved: float = 0
 ) -> ShardingPlan:
+    """`reserved` bytes of every rank are for the dense layers."""
     plan: dict[str, dict[str, Placement]] = {}
+    if reserved >= topology._capacity():
+        raise InputError(
+            f"the dense layers do not fit. With gradients and optimizer state they take "
+            f"{describe_bytes(reserved)} on every rank, of {describe_bytes(topology._capacity())}."
+        )
     if demands:
-        placements, fits = Search(demands, topology, batch_size, reserved).best()
+        placements, fits = _place(demands, topology, batch_size, reserved)
         if not fits:
             raise InputError(_explain(demands, placements, topology, batch_size, reserved))
         for demand, placement in zip(demands, placements, strict=True):
@@ -29,12 +36,20 @@ def make_plan(
     return ShardingPlan(plan, world_size=sizes.ranks, local_world_size=sizes.per_host)
 
 
-def loads_under(
-    demands: Sequence[Demand], placements: Sequence[Placement], topology: Topology, batch_size: int
-) -> Loads:
-    pairs = zip(demands, placements, strict=True)
-    grids = [placement.grid(demand.table, topology._hosts()) for demand, placement in pairs]
-    return loads_of(demands, grids, topology, batch_size)
+def _place(
+    demands: Sequence[Demand], topology: Topology, batch_size: int, reserved: float
+) -> tuple[list[Placement], bool]:
+    """The best plan and True, or the closest and False."""
+
+    def excess(placements: Sequence[Placement]) -> float:
+        memory = loads_under(demands, placements, topology, batch_size).memory()
+        return memory.sum(0).max() + reserved - topology._capacity()
+
+    best = Search(demands, topology, batch_size, reserved).best()
+    if excess(best) <= 0:
+        return best, True
+    best = min(best, squeeze(demands, best, topology, batch_size), key=excess)
+    return best, excess(best) <= 0
 
 
 def describe_bytes(count: float) -> str:
@@ -54,16 +69,17 @@ def _explain(
     memory = loads.memory()
     rank = int(memory.sum(0).argmax())
     t, needed = int(memory[:, rank].argmax()), memory[:, rank].sum() + reserved
-    weights, state, buffers = (describe_bytes(part[t, rank]) for part in loads[1:])
+    weights, state, buffers = (describe_bytes(part[t, rank]) for part in loads[1:4])
     dense = f" The dense layers take {describe_bytes(reserved)}." if reserved else ""
-    remedies = [*_remedies(demands, topology, batch_size, reserved)]
-    remedies.append(f"{describe_bytes(needed)} a rank")
+    remedies = _remedies(demands, topology, batch_size, reserved)
     return (
-        f"table '{demands[t].table.name}' does not fit. In the closest plan, rank {rank} needs "
-        f"{describe_bytes(max(needed - capacity, 1))} more than its {describe_bytes(capacity)}. "
-        f"There that table, {closest[t].describe()}, has {weights} of weights, {state} of "
-        f"optimizer state and {buffers} of buffers.{dense} Any one of these would do: "
-        f"{'; '.join(remedies)}."
+        f"table '{demands[t].table.name}' does not fit. In the closest plan found, rank {rank} "
+        f"needs {describe_bytes(max(needed - capacity, 1))} more than its "
+        f"{describe_bytes(capacity)}. There that table, {closest[t].describe()}, has {weights} of "
+        f"weights, {state} of optimizer state and {buffers} of buffers.{dense} All tables take "
+        f"{describe_bytes(memory.sum())}, and all ranks have "
+        f"{describe_bytes(capacity * topology.world_size)}. It would fit with "
+        f"{'; or with '.join([*remedies, f'{describe_bytes(needed * 1.005)} a rank'])}."
     )
 
 
@@ -75,7 +91,7 @@ def _remedies(
     def fits(
         changed: Sequence[Demand], where: Topology = topology, batch: int = batch_size
     ) -> bool:
-        return Search(changed, where, batch, reserved).best().fits
+        return _place(changed, where, batch, reserved)[1]
 
     def free(demand: Demand) -> Demand:
         factors = demand.constraints.pooling_factors

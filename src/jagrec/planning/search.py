@@ -2,7 +2,7 @@
 
 An attempt gives each table its cheapest grid whose cells are small enough, and deals the cells
 out, largest first, to the least loaded ranks. Attempts differ in what is small enough, and in how
-much memory counts beside time. The best one that fits wins.
+full a rank may get. The best one that fits wins.
 """
 
 import math
@@ -18,23 +18,25 @@ from jagrec.planning.topology import Topology
 
 
 class _Attempt(NamedTuple):
-    most_time: float  # of a cell, as a share of a mean rank's
-    most_memory: float
-    memory_weight: float
+    """The limits are shares of a mean rank's time or memory."""
+
+    cell_time: float = math.inf
+    cell_memory: float = math.inf
+    rank_memory: float = math.inf
+    memory_first: bool = False
+    replicates: bool = False  # Unless it is asked for. Copies that are each cheap add up.
 
 
 _ATTEMPTS = [
-    *(_Attempt(share, math.inf, 0.02) for share in (math.inf, 1, 0.5, 0.25, 0.1)),
-    *(_Attempt(share, share, 0.5) for share in (1, 0.5, 0.25)),
-    *(_Attempt(math.inf, share, 1000) for share in (0.5, 0.1, 0.01, 0)),
+    *(_Attempt(share) for share in (math.inf, 1, 0.5, 0.25, 0.1)),
+    _Attempt(0.25, replicates=True),
+    *(_Attempt(share, share, 1 + share) for share in (1, 0.5, 0.25, 0.1)),
+    *(_Attempt(cell_memory=share, memory_first=True) for share in (0.5, 0.1, 0.01, 0)),
 ]
+_MEMORY_BREAKS_TIES = 0.02
+_FEW_RANKS = 8
 _PRICE_OF_CUTS = 0.05  # Of cutting every table over all ranks. A simpler plan surprises less.
 _PRICE_OF_UNEVEN_MEMORY = 0.05  # A plan may be this much slower, to halve its fullest rank.
-
-
-class Outcome(NamedTuple):
-    placements: list[Placement]
-    fits: bool  # If not, this is the attempt that came closest.
 
 
 class Search:
@@ -59,6 +61,7 @@ class Search:
         shapes = [(*c[1:], c.kind == "data_parallel", 0) for c in self._candidates]
         cuts = Cuts(*np.array(shapes, float).T)
         cost = estimate(tables, cuts, topology, batch_size)
+        self._is_replicated = cuts.is_replicated
         copies = np.where(cuts.is_replicated, self._hosts.ranks, 1)
         share = np.ceil(tables.rows / cuts.strips) * np.ceil(tables.dim / cuts.blocks)
         share /= tables.rows * tables.dim * copies
@@ -69,16 +72,17 @@ class Search:
         self._unit_ms = max(self._least(self._mean_ms).sum(), 1e-9)
         self._unit_bytes = self._least(memory).sum() / self._hosts.ranks
 
-    def best(self) -> Outcome:
+    def best(self) -> list[Placement]:
+        """If no attempt fits, the one that comes closest."""
         tried = {}
         for attempt in _ATTEMPTS:
             chosen = self._choose(attempt)
-            key = (chosen.tobytes(), attempt.memory_weight)
+            key = (chosen.tobytes(), attempt.rank_memory, attempt.memory_first)
             if key not in tried:
-                tried[key] = (*self._deal(chosen, attempt.memory_weight), chosen)
-        (excess, _), ranks, chosen = min(tried.values(), key=lambda found: found[0])
+                tried[key] = (*self._deal(chosen, attempt), chosen)
+        _, ranks, chosen = min(tried.values(), key=lambda found: found[0])
         pairs = zip((self._candidates[c] for c in chosen), ranks, strict=True)
-        return Outcome([_placement(*pair) for pair in pairs], fits=not excess)
+        return [_placement(*pair) for pair in pairs]
 
     def _least(self, values: np.ndarray) -> np.ndarray:
         return np.minimum.reduceat(values, self._firsts)
@@ -86,23 +90,29 @@ class Search:
     def _choose(self, attempt: _Attempt) -> np.ndarray:
         """Each table's cheapest candidate among those that exceed the limits least."""
         room = self._room - self._least(self._shared_bytes).sum()
-        most_bytes = max(min(attempt.most_memory * self._unit_bytes, room), 1)
+        most_bytes = max(min(attempt.cell_memory * self._unit_bytes, room), 1)
         too_large = np.maximum(self._cell_bytes / most_bytes, 1)
-        too_slow = np.maximum(self._cell_ms / (attempt.most_time * self._unit_ms), 1)
-        return np.lexsort((self._mean_ms, too_slow, too_large, self._table))[self._firsts]
+        too_slow = np.maximum(self._cell_ms / (attempt.cell_time * self._unit_ms), 1)
+        avoided = self._is_replicated * (not attempt.replicates)
+        return np.lexsort((self._mean_ms, too_slow, too_large, avoided, self._table))[self._firsts]
 
     def _deal(
-        self, chosen: np.ndarray, memory_weight: float
+        self, chosen: np.ndarray, attempt: _Attempt
     ) -> tuple[tuple[float, float], list[np.ndarray]]:
         """The bytes by which a rank overflows, and the plan's price; and each table's ranks."""
         ms = np.full(self._hosts.ranks, self._shared_ms[chosen].sum())
         memory = np.full(self._hosts.ranks, self._shared_bytes[chosen].sum())
+        room = min(self._room, memory[0] + attempt.rank_memory * self._unit_bytes)
         cell_ms, cell_bytes = self._cell_ms[chosen], self._cell_bytes[chosen]
-        sizes = cell_ms / self._unit_ms + memory_weight * cell_bytes / self._unit_bytes
+        times, spaces = cell_ms / self._unit_ms, cell_bytes / self._unit_bytes
+        sizes = spaces if attempt.memory_first else times + _MEMORY_BREAKS_TIES * spaces
+        largest = sizes if attempt.rank_memory == math.inf else np.maximum(times, spaces)
         load, dealt = np.zeros(self._hosts.ranks), [np.empty(0)] * len(chosen)
-        # Tables with the fewest ranks to choose from go first.
-        for t in np.lexsort((-sizes, (self._barred == 0).sum(1))).tolist():
-            overflow = np.maximum(memory + (cell_bytes[t] - self._room), 0)
+        # Tables that have hardly a choice of ranks go first.
+        choices = (self._barred == 0).sum(1)
+        choices[choices > min(_FEW_RANKS, self._hosts.ranks - 1)] = self._hosts.ranks
+        for t in np.lexsort((-largest, choices)).tolist():
+            overflow = np.maximum(memory + (cell_bytes[t] - room), 0)
             ranks = self._pick(self._candidates[chosen[t]], load + self._barred[t] + overflow)
             cells = np.bincount(ranks, minlength=self._hosts.ranks)
             load += cells * sizes[t]
@@ -117,15 +127,19 @@ class Search:
 
     def _pick(self, candidate: Candidate, load: np.ndarray) -> np.ndarray:
         """The rank of each cell, row by row. A barred rank has an infinite load."""
-        kind, strips, blocks, _ = candidate
+        kind, strips, blocks, sums_a_bag = candidate
         if kind == "table_wise":
             return load.argmin(0, keepdims=True)
         if kind == "data_parallel":
             return np.arange(len(load))
-        if kind not in (*IN_ONE_HOST, "grid_shard"):
-            return _least_loaded(load, strips * blocks)
         per_host = self._hosts.per_host
         by_host = load.reshape(-1, per_host)
+        if kind == "row_wise" and len(by_host) > 1:  # It was costed as spread over this many hosts.
+            hosts = _least_loaded(by_host.min(1), sums_a_bag)
+            load = load.copy()
+            load[hosts * per_host + by_host.argmin(1)[hosts]] = -1
+        if kind not in (*IN_ONE_HOST, "grid_shard"):
+            return _least_loaded(load, strips * blocks)
         wanted = strips if kind == "grid_shard" else strips * blocks
         most_allowed = int(np.isfinite(by_host).sum(1).max())
         busiest = np.sort(by_host, axis=1)[:, min(wanted, most_allowed) - 1]

@@ -9,9 +9,9 @@ import numpy as np
 from rich import box
 from rich.table import Table
 
-from jagrec.planning.costs import Demand
+from jagrec.planning.costs import Demand, loads_under
 from jagrec.planning.plan import ShardingPlan
-from jagrec.planning.planner import describe_bytes, loads_under
+from jagrec.planning.planner import describe_bytes
 from jagrec.planning.topology import Topology
 from jagrec.plots import new_figure, save_figure
 

@@ -1,12 +1,11 @@
 """What the planner is told: the hardware, and what is asked of single tables."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from jagrec.errors import InputError
 from jagrec.planning.grids import Hosts, ShardingType
-from jagrec.planning.placement import sharding_type_named, whole_number, whole_numbers
+from jagrec.planning.placement import as_list, sharding_type_named, whole_number, whole_numbers
 
 _GIB = 2**30
 _GB_A_SECOND = 1e6  # In bytes a millisecond.
@@ -38,8 +37,9 @@ class Topology:
             raise InputError(f"compute_device is {compute_device!r}. Use 'cpu' or 'cuda'.")
         for name, value in given.items():
             is_unused = name == ("hbm_cap" if compute_device == "cpu" else "ddr_cap")
-            if value is not None and not (value > 0 or (value == 0 and is_unused)):
-                raise InputError(f"{name} is {value!r}. Use a number above 0.")
+            if value is not None and not (_is_size(value) and (value >= 1 or is_unused)):
+                unit = "bytes" if name.endswith("cap") else "bytes a millisecond"
+                raise InputError(f"{name} is {value!r}. Give a number of {unit}, from 1 up.")
         local_world_size = world_size if local_world_size is None else local_world_size
         for name, size in ("world_size", world_size), ("local_world_size", local_world_size):
             whole_number(name, size)
@@ -74,7 +74,7 @@ class ParameterConstraints:
     sharding_types: Sequence[str | ShardingType] | None = None
     """Those to choose from. A `row_wise` that is asked for takes all of `ranks`."""
     compute_kernels: Sequence[str] | None = None
-    """Every table is "fused"."""
+    """Every table is "fused". TorchRec calls a data_parallel one "dense", and so may you."""
     min_partition: int | None = None
     """The least width of a column block. Column-wise tables are cut as finely as it allows."""
     pooling_factors: Sequence[float] = field(default_factory=lambda: [1.0])
@@ -89,18 +89,17 @@ class ParameterConstraints:
             if not isinstance(kinds, list | tuple) or not kinds:
                 raise InputError(f"sharding_types is {kinds!r}. Give a list of at least one.")
             self.sharding_types = [sharding_type_named(kind) for kind in kinds]
-        if self.compute_kernels is not None and "fused" not in self.compute_kernels:
+        kernels = {"fused", *["dense"] * (self.sharding_types == ["data_parallel"])}
+        if self.compute_kernels is not None and not kernels & set(self.compute_kernels):
             raise InputError(f"compute_kernels is {self.compute_kernels!r}. There is only 'fused'.")
         if self.min_partition is not None:
             whole_number("min_partition", self.min_partition)
         if self.ranks is not None:
             self.ranks = sorted(set(whole_numbers("ranks", self.ranks)))
-        factors = self.pooling_factors
+        factors = self.pooling_factors = as_list(self.pooling_factors)
         if not isinstance(factors, list | tuple) or not factors or not all(map(_is_size, factors)):
             raise InputError(f"pooling_factors is {factors!r}. Give a list of numbers from 0 up.")
 
 
 def _is_size(value: object) -> bool:
-    return (
-        not isinstance(value, str) and hasattr(value, "__float__") and 0 <= float(value) < math.inf
-    )
+    return not isinstance(value, str) and hasattr(value, "__float__") and 0 <= float(value) < 1e18

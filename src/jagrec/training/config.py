@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from jagrec.errors import InputError, suggest
+from jagrec.yaml_files import read_yaml
 
 _HEADER = "# The settings of a jagrec run. To repeat it: jagrec train --config THIS_FILE --out RUN"
 
@@ -46,7 +47,7 @@ class TrainConfig:
     device: str = _setting("cpu", "text")
     checkpoint_every: int = _setting(1000, "integer")
     nproc: int = _setting(1, "integer")
-    sharding: str = _setting("auto", "text")
+    sharding: str = _setting("auto", "name or path")
     timeout: float = _setting(600.0, "rate")
 
     def updated(self, settings: Mapping[str, Any], file: Path | None = None) -> "TrainConfig":
@@ -87,15 +88,7 @@ class TrainConfig:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    try:
-        settings = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{path}, line {line}: this is not YAML: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{path} is not YAML: {' '.join(str(error).split())}.") from None
+    settings = read_yaml(path)
     if not isinstance(settings, dict):
         raise InputError(f"{path}, line 1: expected settings, one a line, such as 'epochs: 2'.")
     return settings
@@ -114,7 +107,9 @@ def _convert(value: Any, kind: str, least: int, choices: tuple[str, ...]) -> Any
         if len(value) < least:
             raise ValueError("a list of at least one layer size")
         return value
-    if kind == "text":
+    if kind == "name or path" and isinstance(value, str) and Path(value).is_file():
+        return str(Path(value).absolute())
+    if kind in ("text", "name or path"):
         if not isinstance(value, str) or (choices and value not in choices):
             raise ValueError(" or ".join(map(repr, choices)) or "text")
         return value
@@ -123,7 +118,7 @@ def _convert(value: Any, kind: str, least: int, choices: tuple[str, ...]) -> Any
             raise ValueError(f"a whole number from {least} up")
         return value
     try:
-        number = float(str(value))  # YAML reads 1e-3 as text.
+        number = float(str(value))
     except ValueError:
         number = math.nan
     if not 0 < number < (1 if kind == "fraction" else 1e36):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import distributed as dist
 
+from jagrec.engine.lanes import LONGEST_TIMEOUT
 from jagrec.engine.ranks import Ranks
 from jagrec.errors import InputError, RankError
 from jagrec.training import launcher
@@ -57,11 +58,12 @@ def connected(device_name: str, timeout: float) -> Iterator[Ranks]:
     if launcher.is_ours():
         launcher.end_with_launcher()
     _connect(device_name.startswith("cuda") and dist.is_nccl_available(), timeout)
-    with Ranks().together("choosing a device"):
-        if (device := device_for(device_name)).type == "cuda":
-            torch.cuda.set_device(device)
     try:
-        yield Ranks(timeout=timeout)
+        ranks = Ranks(timeout=timeout)
+        with ranks.together("choosing a device"):
+            if (device := device_for(device_name)).type == "cuda":
+                torch.cuda.set_device(device)
+        yield ranks
     except RankError:
         raise  # Closing the groups could wait for the rank that failed.
     except BaseException:
@@ -84,7 +86,7 @@ def _restarts() -> int:
 
 def _connect(over_nccl: bool, timeout: float) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    limit = datetime.timedelta(seconds=max(timeout, _LEAST_START_SECONDS))
+    limit = datetime.timedelta(seconds=min(max(timeout, _LEAST_START_SECONDS), LONGEST_TIMEOUT))
     try:
         if launcher.is_ours():
             store: Any = dist.FileStore(os.environ[launcher.STORE_VARIABLE], size)
@@ -95,7 +97,10 @@ def _connect(over_nccl: bool, timeout: float) -> None:
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
     except (RuntimeError, ValueError) as error:
         cause = str(error).splitlines()[0]
-        raise RankError(f"rank {rank} could not connect to the other {size - 1}: {cause}") from None
+        raise RankError(
+            f"rank {rank} could not connect to the other {size - 1}: {cause.rstrip('.')}. "
+            "Check the address, and the network interface that GLOO_SOCKET_IFNAME names."
+        ) from None
 
 
 def _attempt(store: Any, rank: int) -> str:

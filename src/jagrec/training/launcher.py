@@ -18,7 +18,8 @@ _GRACE_SECONDS = 10  # For the others to say why they stop, once one rank has fa
 
 
 def is_a_rank() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    is_one_of_several = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+    return is_one_of_several or "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def is_first_rank() -> bool:
@@ -79,7 +80,14 @@ def _supervise(ranks: Sequence["subprocess.Popen[bytes]"]) -> int:
         for process in ranks:
             process.send_signal(number)
 
+    def suspend(*_: object) -> None:
+        pass_on(signal.SIGSTOP, None)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        pass_on(signal.SIGCONT, None)
+
     previous = {n: signal.signal(n, pass_on) for n in (signal.SIGINT, signal.SIGTERM)}
+    if hasattr(signal, "SIGTSTP"):
+        previous[signal.SIGTSTP] = signal.signal(signal.SIGTSTP, suspend)
     try:
         deadline = None
         while None in (statuses := [process.poll() for process in ranks]):

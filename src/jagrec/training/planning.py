@@ -13,7 +13,7 @@ from jagrec.errors import InputError, suggest
 from jagrec.inference.click_model import ClickModel
 from jagrec.planning import declared
 from jagrec.planning.costs import Demand
-from jagrec.planning.grids import ShardingType
+from jagrec.planning.grids import Hosts, ShardingType
 from jagrec.planning.plan import ShardingPlan, grids_under
 from jagrec.planning.planner import make_plan
 from jagrec.planning.topology import ParameterConstraints, Topology
@@ -29,6 +29,14 @@ def plan_for(
     ((path, tables),) = collections_of(network).items()
     with ranks.together("reading the plan"):
         written = _written_plan(config.sharding, [path])
+        if written is not None:
+            try:
+                hosts = Hosts(ranks.size, written.local_world_size or ranks.per_host)
+                grids_under(written, {path: tables._configs}, hosts)
+            except InputError as error:
+                raise InputError(
+                    f"{config.sharding}: {error} Mend it, or pass --sharding auto."
+                ) from None
     planner = EmbeddingShardingPlanner(
         batch_size=-(-(config.batch_size or 1) // ranks.size),
         constraints={

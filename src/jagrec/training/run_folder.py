@@ -67,12 +67,16 @@ class RunFolder:
     @contextlib.contextmanager
     def claimed(self, resume: bool, overwrite: bool, launchers: Collection[str]) -> Iterator[None]:
         """Hold the folder against other processes, and clear the way for this run."""
-        self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self._lock)
         try:
+            self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
         except Timeout:
             raise InputError(f"another process is training in {self.path}.") from None
+        except OSError as error:
+            raise InputError(
+                f"{self.path} cannot be written: {error.strerror}. Choose another --out."
+            ) from None
         try:
             self.check_usable(resume, overwrite)  # Another run may have come since the first look.
             files.sweep(self.path)

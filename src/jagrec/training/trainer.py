@@ -158,8 +158,8 @@ class Trainer:
     def divergence(self, symptom: str) -> InputError:
         return InputError(
             f"training diverged: {symptom} after step {self.progress.step}. Nothing more was "
-            f"updated or saved. Start again with lower rates than lr {self.config.lr} and "
-            f"table_lr {self.config.table_lr}; --lr sets both."
+            f"updated or saved. Start again with --overwrite, and lower rates than lr "
+            f"{self.config.lr} and table_lr {self.config.table_lr}; --lr sets both."
         )
 
     def _forward(self, batch: Batch) -> tuple[Tensor, tuple[float, int]]:

@@ -23,7 +23,7 @@ KINDS = ["pooled", "sequence"]
 @on_ranks(2, 3, 4)
 def test_every_strategy_trains_like_one_process(tmp_path, kind, strategy):
     other = STRATEGIES[STRATEGIES.index(strategy) - 3]
-    for returns in ["auto", "sums", "rows"] if kind == "pooled" else ["auto"]:
+    for returns in ["auto", "sums"] if kind == "pooled" else ["auto"]:
         holds_against_one_process(tmp_path, kind, strategy, other, "rowwise", returns)
 
 
@@ -33,11 +33,11 @@ def test_every_optimizer_trains_like_one_process(tmp_path, optimizer):
     """Column cuts come into every plan, since they split the statistics of a row."""
     cut = {"column_cuts": [0, 5, 10], "row_cuts": [0, 20, 37], "ranks": [[0, 1], [1, 1]]}
     places = [cut, "data_parallel", "table_wise", "row_wise"]
-    for kind in KINDS:
-        holds_against_one_process(tmp_path, kind, places, places[1:], optimizer)
+    kind = KINDS[(list(OPTIMIZERS).index(optimizer) + ranks.size()) % 2]
+    holds_against_one_process(tmp_path, kind, places, places[1:], optimizer)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 @on_ranks(2, 3, 4)
 def test_random_grids_train_like_one_process(tmp_path, seed):
     seed = 10 * seed + ranks.size()

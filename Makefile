@@ -21,8 +21,9 @@ $(VENV)/.peer: $(VENV)/.installed
 demo: install
 	$(BIN)/jagrec train --out runs/demo --overwrite
 
+# Threads that spin while they wait would take the cores from the other worker.
 test: install
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

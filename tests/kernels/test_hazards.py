@@ -38,7 +38,8 @@ def test_the_properties_hold_under_bounds_checking():
     code = """
         import pytest, sys
         strict = "error::pytest.PytestUnraisableExceptionWarning"
-        sys.exit(pytest.main(["-q", "-x", "-W", strict, "tests/kernels/test_properties.py"]))
+        files = [f"tests/kernels/test_{name}.py" for name in ("properties", "sharding_kernels")]
+        sys.exit(pytest.main(["-q", "-x", "-W", strict, *files]))
     """
     assert " passed" in python(code, NUMBA_BOUNDSCHECK=1).out
 

@@ -82,7 +82,7 @@ def test_one_and_two_ranks_give_the_same_predictions_on_criteo(tmp_path, real_da
         (
             signal.SIGSTOP,
             1,
-            "error: rank 1 froze or is too slow: it gave no answer within the timeout of 8 s",
+            "error: rank 1 froze or is too slow: it gave no answer within the timeout of 15 s",
         ),
     ],
 )
@@ -90,7 +90,7 @@ def test_a_stopped_dead_or_frozen_rank_ends_the_job_and_one_process_resumes_it(
     tmp_path, clicks, alone, number, status, message
 ):
     run, job = tmp_path / "run", ["--nproc", 2, "--sharding", "column_wise"]
-    job += ["--timeout", 8] * (number == signal.SIGSTOP)
+    job += ["--timeout", 15] * (number == signal.SIGSTOP)
     process = start_python(
         MAIN, "train", clicks, *SETTINGS, *job, "--out", run, **doomed(tmp_path, number)
     )

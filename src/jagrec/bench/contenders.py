@@ -77,9 +77,14 @@ def declare(workload: Workload) -> jagrec.FusedEmbeddingBagCollection:
 
 
 def sharded_step(
-    workload: Workload, batches: Sequence[tuple[Tensor, Tensor]], plan: jagrec.ShardingPlan
+    workload: Workload,
+    batches: Sequence[tuple[Tensor, Tensor]],
+    plan: jagrec.ShardingPlan,
+    shared_memory: bool = True,
 ) -> Step:
-    model = jagrec.DistributedModelParallel(declare(workload), plan=plan)
+    model = jagrec.DistributedModelParallel(
+        declare(workload), plan=plan, shared_memory=shared_memory
+    )
     return _step(model, None, _inputs(jagrec, workload, batches))
 
 

@@ -110,15 +110,16 @@ def _strategies(bench: _Bench) -> Iterator[Case]:
 def _beside_torchrec(bench: _Bench, workload: Workload, kind: str) -> Case:
     batches = workload.batches(bench.ranks.rank)
     plan = bench.planner(workload, [kind])(contenders.declare(workload))
-    steps = {"jagrec": contenders.sharded_step(workload, batches, plan)}
+    steps = {
+        "jagrec": contenders.sharded_step(workload, batches, plan),
+        "jagrec on gloo alone": contenders.sharded_step(workload, batches, plan, False),
+    }
     if contenders.load_torchrec():
         steps["TorchRec"] = contenders.torchrec_sharded_step(workload, batches, plan)
-    times = bench.time(steps)
-    figures = (
-        {"over TorchRec": timing.ratio(*list(times.values())[::-1])}
-        if steps.keys() - {"jagrec"}
-        else {}
-    )
+    times, figures = bench.time(steps), {}
+    if peer := times.get("TorchRec"):
+        figures["over TorchRec"] = timing.ratio(peer, times["jagrec"])
+        figures["on gloo alone"] = timing.ratio(peer, times["jagrec on gloo alone"])
     return {"step_ms": _spreads(times), "figures": figures}
 
 

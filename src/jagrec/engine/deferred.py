@@ -150,4 +150,5 @@ def _checked_gradient(weight: Tensor, table: str) -> tuple[Tensor, Tensor]:
     rows = gradient._indices()[0]
     if len(rows) and not 0 <= int(rows.min()) <= int(rows.max()) < len(weight):
         raise IndexError(f"the gradient of table '{table}' has rows outside of its {len(weight)}.")
-    return rows, gradient._values()
+    gradient = gradient.coalesce()  # So that the cells of a row list it alike on every rank.
+    return gradient._indices()[0], gradient._values()

@@ -104,7 +104,7 @@ class Sharded(Tensor):
         if in_place:
             return first
         sample = run(lambda x: torch.zeros((1,) * x.dim(), dtype=x.dtype, device=x.device))
-        return Sharded(sample.expand(first.shape), pieces, first.origins)
+        return Sharded(sample.expand(first.shape), [p.contiguous() for p in pieces], first.origins)
 
     # What torch.distributed.checkpoint asks of a tensor. It is slow to import.
 

@@ -56,10 +56,10 @@ class Dispatch:
         self._sums = self._add_partial_sums()
         self._rows = self._pool_rows() if self._distinct else None
 
-    def look_up(self, ranks: Ranks, cells: Backend, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def look_up(self, ranks: Ranks, cells: Backend) -> tuple[Tensor, Tensor]:
         """This rank's vectors, in its route's shape, and the buffer that they were made from."""
         traffic, buffer = self._out, self._buffer(cells, self._out, self._codecs.forward)
-        cells.look_up(self._in(self._lookups, dtype), buffer)
+        cells.look_up(self._in(self._lookups, cells.dtype), buffer)
         arrived = over_buffer(cells, buffer, self._wiring.widths)
         if traffic.first and self._relay:
             traffic.first.forward(ranks, "vectors", buffer, Codec())

@@ -1,6 +1,5 @@
 """The engine, where the cells of a collection are on several ranks."""
 
-from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -11,14 +10,14 @@ from torch import Tensor
 from jagrec.engine.autograd import ANCHOR, apply_gradients
 from jagrec.engine.engine import Engine, Routed
 from jagrec.engine.layouts import (
-    dense_gradients,
     id_counts,
     make_route,
     place,
     split_sequences,
 )
 from jagrec.engine.ranks import Ranks
-from jagrec.engine.runs import repeat, starts_of
+from jagrec.engine.runs import repeat
+from jagrec.engine.sharded.autograd import Trained, WeightGradient
 from jagrec.engine.sharded.backward import Backward, Filed
 from jagrec.engine.sharded.dispatch import Codecs, Dispatch
 from jagrec.engine.sharded.requests import Requests
@@ -27,7 +26,7 @@ from jagrec.engine.sharded.tickets import tickets_of
 from jagrec.engine.sharded.wiring import Wiring
 from jagrec.errors import RankError
 from jagrec.jagged import KeyedJaggedTensor
-from jagrec.kernels.interface import BAGS, STRIDE, Route
+from jagrec.kernels.interface import BAGS, Route
 from jagrec.planning.grids import Hosts
 from jagrec.tables.configs import pools_by_mean
 
@@ -104,18 +103,17 @@ class ShardedEngine(Engine):
         ahead: Ahead | None = tickets.redeem(self, features) if tickets else None
         routed, dispatch = ahead.result() if ahead else self.route(features, self.store.ranks)
         binding, weights = self.store.bind(), routed.route.weights
-        dtype = self._dtype()
         with torch.no_grad():
-            vectors, buffer = dispatch.look_up(self.store.ranks, binding.cells.backend, dtype)
+            vectors, buffer = dispatch.look_up(self.store.ranks, binding.cells.backend)
         outputs = split_sequences(routed.route, vectors) if self._is_sequence else [vectors]
         self._calls += 1
         if torch.is_grad_enabled():
             has_bags = len(routed.bags.offsets) > 1
             self._backward.had_samples = has_bags or bool(self._backward.had_samples)
         if torch.is_grad_enabled() and binding.trains:
-            outputs = _Trained.apply(ANCHOR, self, self._calls, dispatch, binding.frozen, outputs)
+            outputs = Trained.apply(ANCHOR, self, self._calls, dispatch, binding.frozen, outputs)
         if torch.is_grad_enabled() and weights is not None and weights.requires_grad:
-            outputs = [_WeightGradient.apply(outputs[0], weights, self, dispatch, buffer)]
+            outputs = [WeightGradient.apply(outputs[0], weights, self, dispatch, buffer)]
         return routed, list(outputs) if self._is_sequence else outputs[0]
 
     def _dispatch(self, route: Route, ranks: Ranks) -> Dispatch:
@@ -133,12 +131,8 @@ class ShardedEngine(Engine):
     def _empty_header(self) -> np.ndarray:
         return np.zeros(len(self._means) + self._wiring.most_channels, np.int64)
 
-    def _dtype(self) -> torch.dtype:
-        return self.store.bind().cells.backend.dtype
-
     def _nothing(self) -> tuple[Route, Tensor]:
-        weight = self.store.weights()[0]
-        gradient = torch.zeros(0, dtype=self._dtype(), device=weight.device)
+        gradient = self.store.bind().cells.backend.empty((0,))
         bags = np.zeros(len(self._means), np.int64)
         route = make_route(bags, gradient.long(), None, gradient if self._weighted else None)
         return place(route, self._wiring.feed_table, 0, 0), gradient
@@ -156,85 +150,3 @@ def _used_part(filed: Filed) -> tuple[Route, Tensor]:
     weights = None if route.weights is None else route.weights[kept]
     emptied = make_route(lookups[:, BAGS], route.rows[kept], lengths, weights)
     return emptied._replace(lookups=route.lookups, shape=route.shape), filed.gradient
-
-
-class _Trained(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        _: Tensor,
-        engine: ShardedEngine,
-        call: int,
-        dispatch: Dispatch,
-        frozen: frozenset[int],
-        outputs: Sequence[Tensor],
-    ) -> Any:
-        ctx.engine, ctx.call, ctx.frozen = engine, call, frozen
-        _hold(ctx, dispatch)
-        ctx.set_materialize_grads(False)
-        if engine._is_sequence:
-            pairs = zip(outputs, engine._wiring.feed_table.tolist(), strict=True)
-            ctx.mark_non_differentiable(*(output for output, table in pairs if table in frozen))
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
-        engine, dispatch = ctx.engine, _held(ctx)
-        route, tables = dispatch.route, engine._wiring.feed_table.tolist()
-        found = [g.detach() for g in gradients if g is not None]
-        if not found:
-            return (None,) * 6
-        frozen = engine.store.bind().frozen
-        has = [g is not None for g in gradients] if engine._is_sequence else [True] * len(tables)
-        # A table that was frozen during the forward call gets no gradient from it, as in PyTorch.
-        used = [f for f, t in enumerate(tables) if has[f] and t not in ctx.frozen]
-        is_whole = len(used) == len(tables) or (all(has) and ctx.frozen <= frozen)
-        if engine._is_sequence:
-            lookups = route.lookups.numpy()
-            starts = starts_of(lookups[:, BAGS] * lookups[:, STRIDE] * np.array(has))
-            layout = place(route, None, starts, lookups[:, STRIDE])
-            gradient = torch.cat([g.to_dense().reshape(-1) for g in found])
-        else:
-            layout, gradient = dense_gradients(route, found[0])
-        filed = Filed(ctx.call, dispatch, layout, gradient, None if is_whole else used)
-        engine._backward.file(engine, filed)
-        return (None,) * 6
-
-
-class _WeightGradient(torch.autograd.Function):
-    """The rows came to this rank, so it needs no exchange."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        vectors: Tensor,
-        _: Tensor,
-        engine: ShardedEngine,
-        dispatch: Dispatch,
-        rows: Tensor,
-    ) -> Tensor:
-        ctx.engine, ctx.dispatch = engine, dispatch
-        ctx.save_for_backward(rows)
-        ctx.mark_dirty(vectors)
-        return vectors
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        cells, (rows,) = ctx.engine.store.bind().cells.backend, ctx.saved_tensors
-        layout, flat = dense_gradients(ctx.dispatch.route, gradient)
-        return gradient, ctx.dispatch.weight_gradients(cells, rows, layout, flat), None, None, None
-
-
-def _hold(ctx: Any, dispatch: Dispatch) -> None:
-    """Keep the dispatch as long as saved tensors are kept, and not as long as the loss is."""
-    ctx.dispatch = dispatch
-    ctx.save_for_backward(torch.empty(0, device="cpu"))
-
-
-def _held(ctx: Any) -> Dispatch:
-    _ = ctx.saved_tensors  # Raises PyTorch's own error on a second backward pass.
-    dispatch = ctx.dispatch
-    if not torch._C._autograd._get_current_graph_task_keep_graph():
-        del ctx.dispatch
-    return dispatch

@@ -216,3 +216,11 @@ def test_the_batches_of_an_abandoned_iterator_are_let_go():
     del batches
     pipeline.progress(iter([0]))
     assert read_ahead() is None
+
+
+@pytest.mark.skipif("sys.platform != 'linux'")
+def test_the_loader_leaves_the_cores_to_the_step():
+    torch.set_num_threads(2)
+    pipeline = jagrec.TrainPipelineBase(nn.Identity().eval(), None, "cpu", lambda n: (None, n))
+    assert drain(pipeline, (torch.get_num_threads() for _ in range(2))) == [1, 1]
+    assert torch.get_num_threads() == 2

@@ -1,12 +1,10 @@
 """Training loops in which the next batches are loaded, copied and routed during this one's step."""
 
-import contextlib
-import os
 import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from typing import Any
 
 import torch
@@ -14,7 +12,8 @@ from torch import nn
 
 from jagrec.distributed.batches import EvenBatches, Evener, Read, map_batch, move_batch
 from jagrec.distributed.model_parallel import ranks_of
-from jagrec.engine.ranks import Ranks, digest
+from jagrec.distributed.stages import Stage, has_nothing_to_hide
+from jagrec.engine.ranks import digest
 from jagrec.engine.sharded.engine import ShardedEngine
 from jagrec.engine.sharded.tickets import tickets_of, with_tickets
 from jagrec.errors import PerformanceWarning, RankError
@@ -63,10 +62,8 @@ class TrainPipelineBase:
         if self._device.type == "cuda" and self._device.index is None:
             self._device = torch.device("cuda", torch.cuda.current_device())
         self._ranks = ranks_of(model).in_background()
-        self._loader = _Stage(self._device)
-        self._router = _Stage(
-            self._device, is_inline=_has_nothing_to_hide(self._ranks, self._device)
-        )
+        self._loader = Stage(self._device)
+        self._router = Stage(self._device, is_inline=has_nothing_to_hide(self._ranks, self._device))
         self._queues: dict[int, _Queue] = {}
         self._readers: Readers | None = None
 
@@ -201,46 +198,6 @@ class TrainPipelineSparseDist(TrainPipelineBase):
             if i < len(found):
                 self._engines[e].route_ahead(found[i], self._ranks)
         return batch
-
-
-class _Stage:
-    """A thread, and on CUDA a stream, whose work is complete when its future is."""
-
-    def __init__(self, device: torch.device, is_inline: bool = False) -> None:
-        self._thread = None if is_inline else ThreadPoolExecutor(1, "jagrec-pipeline")
-        self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-
-    def submit(self, work: Callable[[], Any]) -> Future[Any]:
-        if self._thread is None:
-            done: Future[Any] = Future()
-            try:
-                done.set_result(work())
-            except Exception as error:
-                done.set_exception(error)
-            return done
-        stream = self._stream
-        if stream is not None:
-            # The stream may reuse the memory of earlier batches, so their steps have to be over.
-            stream.wait_stream(torch.cuda.current_stream(self._device))
-
-        def run() -> Any:
-            with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
-                result = work()
-            if stream is not None:
-                stream.synchronize()
-            return result
-
-        return self._thread.submit(run)
-
-
-def _has_nothing_to_hide(ranks: Ranks, device: torch.device) -> bool:
-    """With no link to wait for and no spare core, a routing thread only slows the step down."""
-    if ranks.size == 1 or device.type != "cpu":
-        return device.type == "cpu"
-    return ranks.needs_no_network() and ranks.size * torch.get_num_threads() >= (
-        os.cpu_count() or 1
-    )
 
 
 def _ticketed(part: Any) -> Any:

@@ -1,0 +1,61 @@
+"""The threads and streams on which a pipeline works ahead."""
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from jagrec.engine.ranks import Ranks
+
+
+class Stage:
+    """A thread, and on CUDA a stream, whose work is complete when its future is."""
+
+    def __init__(self, device: torch.device, is_inline: bool = False) -> None:
+        self._thread = (
+            None if is_inline else ThreadPoolExecutor(1, "jagrec-pipeline", _use_one_core)
+        )
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def submit(self, work: Callable[[], Any]) -> Future[Any]:
+        if self._thread is None:
+            done: Future[Any] = Future()
+            try:
+                done.set_result(work())
+            except Exception as error:
+                done.set_exception(error)
+            return done
+        stream = self._stream
+        if stream is not None:
+            # The stream may reuse the memory of earlier batches, so their steps have to be over.
+            stream.wait_stream(torch.cuda.current_stream(self._device))
+
+        def run() -> Any:
+            with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
+                result = work()
+            if stream is not None:
+                stream.synchronize()
+            return result
+
+        return self._thread.submit(run)
+
+
+def has_nothing_to_hide(ranks: Ranks, device: torch.device) -> bool:
+    """With no link to wait for and no spare core, a routing thread only slows the step down."""
+    if ranks.size == 1 or device.type != "cpu":
+        return device.type == "cpu"
+    return ranks.needs_no_network() and ranks.size * torch.get_num_threads() >= (
+        os.cpu_count() or 1
+    )
+
+
+def _use_one_core() -> None:
+    """In this thread alone. A second team of OpenMP threads would slow down the step's."""
+    torch.get_num_threads()  # PyTorch sets a thread's count at its first use.
+    with contextlib.suppress(AttributeError, OSError):  # It may be built without OpenMP.
+        ctypes.CDLL(torch._C.__file__).omp_set_num_threads(1)

@@ -29,7 +29,7 @@ def test_help_does_not_import_torch():
         import sys, jagrec
         from tests.commands import jagrec
 
-        for command in "", "train", "predict", "plan", "doctor", "data generate", "bench sharding":
+        for command in "", "train", "predict", "plan", "doctor", "data inspect", "bench sharding":
             assert "Usage: jagrec" in jagrec(*command.split(), "--help").out
         print({"torch", "numba", "pyarrow"} & set(sys.modules))
     """
@@ -75,6 +75,13 @@ def test_installed_elsewhere_it_trains_in_an_empty_folder(tmp_path, source):
     run(sys.executable, "-m", "pip", "install", *offline, "--target", site, target)
     empty.mkdir()
     environment = {"PYTHONPATH": str(site), "HOME": str(tmp_path)}
+    if source == "git":  # The same files as the wheel's, whose kernels take long to compile.
+        files = [
+            {p.relative_to(at) for p in at.glob("jagrec/**/*.py")} for at in (site, ROOT / "src")
+        ]
+        assert files[0] == files[1]
+        assert b"jagrec" in run(site / "bin/jagrec", "--version", env=environment).stdout
+        return
     run(site / "bin/jagrec", "train", "--out", "run", "--epochs", 1, cwd=empty, env=environment)
     assert json.loads((empty / "run/metrics.json").read_text())["kernel_backend"] == "numba"
     assert list(site.rglob("*.nbi")), "the installed copy is the one that ran"

@@ -11,6 +11,7 @@ from jagrec.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from jagrec.data.batch import Batch
+    from jagrec.data.datasets import FileDataset
     from jagrec.data.random import RandomRecDataset
     from jagrec.distributed.checkpoints import load_checkpoint, save_checkpoint
     from jagrec.distributed.model_parallel import DistributedModelParallel, full_state_dict
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from jagrec.distributed.planner import EmbeddingShardingPlanner
     from jagrec.engine.sharded.codecs import CommType, QCommsConfig
     from jagrec.errors import PerformanceWarning, RankError
+    from jagrec.inference.predictor import Predictor
     from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
     from jagrec.metrics import BinaryMetrics
     from jagrec.models.dlrm import DLRM, DLRMTrain
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
 
 _NAMES_BY_MODULE = {
     "data.batch": ["Batch"],
+    "data.datasets": ["FileDataset"],
     "data.random": ["RandomRecDataset"],
     "distributed.checkpoints": ["load_checkpoint", "save_checkpoint"],
     "distributed.model_parallel": ["DistributedModelParallel", "full_state_dict"],
@@ -51,6 +54,7 @@ _NAMES_BY_MODULE = {
     "distributed.planner": ["EmbeddingShardingPlanner"],
     "engine.sharded.codecs": ["CommType", "QCommsConfig"],
     "errors": ["PerformanceWarning", "RankError"],
+    "inference.predictor": ["Predictor"],
     "jagged": ["JaggedTensor", "KeyedJaggedTensor", "KeyedTensor"],
     "metrics": ["BinaryMetrics"],
     "models.dlrm": ["DLRM", "DLRMTrain"],
@@ -93,6 +97,7 @@ __all__ = [
     "EmbeddingConfig",
     "EmbeddingLocation",
     "EmbeddingShardingPlanner",
+    "FileDataset",
     "FusedEmbeddingBagCollection",
     "FusedEmbeddingCollection",
     "GradientClipping",
@@ -106,6 +111,7 @@ __all__ = [
     "PartialRowWiseAdam",
     "PerformanceWarning",
     "PoolingType",
+    "Predictor",
     "QCommsConfig",
     "RandomRecDataset",
     "RankError",

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+_MOST_NAMES = 45
+
 
 class InputError(ValueError):
     """A file, folder or setting cannot be used. The message gives the cause and the remedy."""
@@ -18,6 +20,18 @@ class PerformanceWarning(UserWarning):
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that points from a mistyped name to the nearest known one, or lists them."""
-    names = list(known)
-    nearest = difflib.get_close_matches(name, names, n=1)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
+    names = {known_name.casefold(): known_name for known_name in known}
+    if nearest := difflib.get_close_matches(name.casefold(), names, n=1):
+        return f"Did you mean {quoted(names[nearest[0]])}?"
+    shown = [printable(known_name) for known_name in list(names.values())[:_MOST_NAMES]]
+    return f"Choose from: {', '.join(shown)}{', ..' * (len(names) > _MOST_NAMES)}."
+
+
+def quoted(text: str) -> str:
+    return f"'{printable(text)}'"
+
+
+def printable(text: str, most: int = 60) -> str:
+    """A user's text, short, and with nothing in it that a terminal would obey."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:most])
+    return shown + "..." * (len(text) > most)

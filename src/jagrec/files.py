@@ -1,7 +1,7 @@
 """Write files and folders so that a crash leaves the old or the new one, and read them back safely.
 
 A *bundle* is a folder with one JSON document, and tensors in safetensors. The document carries a
-format version and checksums. Models and checkpoints are bundles; neither holds a pickle.
+format version and checksums. Models, checkpoints and prepared data are such. None has a pickle.
 """
 
 import contextlib
@@ -15,17 +15,15 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jagrec.errors import InputError
 from jagrec.version import __version__
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 _UNFINISHED = ".unfinished-"
 _TENSORS = "tensors.safetensors"
 RUN_MARKER = ".jagrec-run"  # Only `jagrec train` makes this file, so it proves whose a folder is.
+DATA_MARKER = ".jagrec-data"  # The same for prepared data, finished or not.
 
 
 @contextlib.contextmanager
@@ -161,10 +159,11 @@ class BundleFormat:
             if folder.is_dir():  # Whatever a user has put beside the bundle stays.
                 own = shutil.ignore_patterns(_TENSORS, self.document(folder).name)
                 shutil.copytree(folder, scratch, symlinks=True, ignore=own, dirs_exist_ok=True)
-            write(scratch / _TENSORS)
-            self.write_facts(
-                scratch, {**facts, "tensors_crc32": _file_checksum(scratch / _TENSORS)}
-            )
+            self.write(scratch, facts, write)
+
+    def write(self, folder: Path, facts: Mapping[str, Any], write: Callable[[Path], Any]) -> None:
+        write(folder / _TENSORS)
+        self.write_facts(folder, {**facts, "tensors_crc32": file_checksum(folder / _TENSORS)})
 
     def write_facts(self, folder: Path, facts: Mapping[str, Any]) -> None:
         document = {
@@ -177,13 +176,12 @@ class BundleFormat:
         fields = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in document.items())
         self.document(folder).write_text("{\n" + ",\n".join(fields) + "\n}\n", encoding="utf-8")
 
-    def load(self, folder: Path) -> tuple[dict[str, Any], dict[str, "Tensor"]]:
-        from safetensors.torch import load_file
-
+    def load(self, folder: Path, load_file: Callable[[Path], Any]) -> tuple[dict[str, Any], Any]:
+        """`load_file` is that of safetensors, for PyTorch or NumPy."""
         document, path = self.load_facts(folder), folder / _TENSORS
         if not path.is_file():
             raise InputError(f"the {self.kind} {folder} is incomplete: {_TENSORS} is missing.")
-        if _file_checksum(path) != document["tensors_crc32"]:
+        if file_checksum(path) != document["tensors_crc32"]:
             raise InputError(f"{path} is damaged or cut short: its checksum is wrong.")
         return document, load_file(path)
 
@@ -216,7 +214,7 @@ def _document_checksum(document: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(document, sort_keys=True).encode())
 
 
-def _file_checksum(path: Path) -> int:
+def file_checksum(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 22):

@@ -9,7 +9,7 @@ import pytest
 from pyarrow import parquet
 from sklearn.metrics import log_loss, roc_auc_score
 
-from jagrec.data import text
+from jagrec.data.reading import streams
 from tests.commands import generate, jagrec, refusal
 
 
@@ -26,7 +26,7 @@ def test_rows_are_scored_alone_and_in_order_with_or_without_labels(
     (tmp_path / "reversed.gz").write_bytes(
         gzip.compress("\n".join(x[2:] for x in lines[::-1]).encode())
     )
-    monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 100_000)
+    monkeypatch.setattr(streams, "CHUNK_BYTES", 100_000)
     both = predictions(finished_run, tmp_path / "reversed.gz", clicks)
     np.testing.assert_allclose(both, np.r_[expected[::-1], expected], atol=1e-6)
 
@@ -65,7 +65,9 @@ def test_a_failed_prediction_leaves_files_as_they_were(tmp_path, finished_run, c
     out, bad = tmp_path / "p.csv", tmp_path / "bad"
     out.write_text("earlier")
     bad.write_text("nonsense")
-    assert "bad, line 1" in refusal("predict", finished_run, clicks, bad, "--out", out)
+    assert "bad has no column 'int_0'" in refusal(
+        "predict", finished_run, clicks, bad, "--out", out
+    )
     assert "is an input" in refusal("predict", finished_run, bad, "--out", bad)
     assert "'cat_1'?" in refusal("predict", finished_run, clicks, "--keep", "cat1", "--out", out)
     assert {path.read_text() for path in tmp_path.iterdir()} == {"earlier", "nonsense"}
@@ -110,9 +112,7 @@ def test_predictions_do_not_replace_a_part_of_a_run(tmp_path, finished_run, clic
     assert gzip.decompress((run / "p.csv.gz").read_bytes()).startswith(b"prediction\n")
 
 
-def test_well_formed_files_that_look_wrong_get_a_warning(tmp_path, finished_run, clicks):
+def test_criteos_rows_that_have_lost_a_field_get_a_warning(tmp_path, finished_run, clicks):
     lines = clicks.read_text().splitlines()
     (tmp_path / "shifted").write_text("".join(x.rpartition("\t")[0] + "\n" for x in lines))
-    (tmp_path / "cut").write_text(lines[0].rpartition("\t")[0] + "\tab12")
     assert "looks like a label" in jagrec("predict", finished_run, tmp_path / "shifted").err
-    assert "may be cut short" in jagrec("predict", finished_run, tmp_path / "cut").err

@@ -50,7 +50,8 @@ def test_the_kept_model_is_the_best_by_validation_loss(tmp_path, clicks):
     assert metrics == read_metrics(run)
     assert (metrics["train_rows"], metrics["valid_rows"]) == (2500, 500)
     losses = [record["log_loss"] for record in metrics["history"]]
-    assert metrics["log_loss"] == min(losses) == losses[-4]
+    assert metrics["log_loss"] == min(losses) < min(losses[-3:])
+    assert result.err.count("to train the tables alone") == 1
     assert metrics["epochs"] < 10
     evaluated = json.loads(jagrec("evaluate", run / "model", valid, "--json").out)
     for name in "auc", "log_loss", "ne", "calibration":
@@ -59,7 +60,8 @@ def test_the_kept_model_is_the_best_by_validation_loss(tmp_path, clicks):
 
 def test_the_resolved_config_repeats_the_run_and_flags_win(tmp_path, finished_run):
     config = finished_run / "config.yaml"
-    assert None not in yaml.safe_load(config.read_text()).values()
+    unset = {name for name, value in yaml.safe_load(config.read_text()).items() if value is None}
+    assert not unset & {"label", "split", "valid_fraction", "min_count", "batch_size", "table_lr"}
     jagrec("train", "--config", config, "--out", tmp_path / "same")
     jagrec("train", "--config", config, "--out", tmp_path / "other", "--seed", 1)
     assert snapshot(tmp_path / "same/model") == snapshot(finished_run / "model")
@@ -93,7 +95,7 @@ def test_a_tiny_file_trains_and_undefined_metrics_are_null(tmp_path, clicks, row
         (["--lr", "nan"], "--lr is nan"),
         (["--valid-fraction", 1], "above 0 and below 1"),
         (["--valid-fraction", 0.9999], "leaves 0 to train on"),
-        (["--split", "time"], "'tail' or 'random'"),
+        (["--split", "head"], "'tail' or 'random' or 'time'"),
         (["--model", "deepfm"], "must be 'dlrm'"),
         (["--device", "toaster"], "--device toaster cannot be used"),
         (["--valid", "nowhere"], "nowhere: there is no such file"),
@@ -176,7 +178,7 @@ def test_a_users_own_files_survive_whatever_they_are_named(tmp_path, clicks, fin
 
 
 def test_lr_moves_the_tables_rate_of_a_resolved_config(tmp_path, finished_run):
-    jagrec("train", "--config", finished_run / "config.yaml", "--out", tmp_path, "--lr", 0.0003)
+    jagrec("train", "--config", finished_run / "config.yaml", "--out", tmp_path, "--lr", 0.0002)
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["table_lr"] == pytest.approx(
-        0.003
+        0.004
     )

@@ -36,3 +36,11 @@ def test_workers_share_the_batches_out():
     dataset = RandomRecDataset(["a"], 9, num_batches=5, num_generated_batches=-1)
     assert len(dataset) == 5
     assert ids(DataLoader(dataset, batch_size=None, num_workers=2)) == ids(dataset)
+
+
+def test_ranks_share_the_batches_out():
+    settings = {"manual_seed": 0, "num_generated_batches": -1}
+    whole = ids(RandomRecDataset(["a"], 9, num_batches=6, **settings))
+    for rank in range(3):
+        mine = RandomRecDataset(["a"], 9, num_batches=2, rank=rank, world_size=3, **settings)
+        assert ids(mine) == whole[rank::3]

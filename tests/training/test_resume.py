@@ -5,7 +5,9 @@ import shutil
 import signal
 
 import pytest
+import torch
 
+from jagrec.training.trainer import Trainer
 from tests.commands import finish, generate, jagrec, python, refusal, snapshot, start_python
 
 SETTINGS = ["--epochs", 2, "--batch-size", 128, "--checkpoint-every", 9, "--patience", 0]
@@ -14,8 +16,10 @@ SETTINGS = ["--epochs", 2, "--batch-size", 128, "--checkpoint-every", 9, "--pati
 KILL_AT_EVERY_WRITE = """
     import itertools, os, signal, sys, torch
     torch.set_num_threads(1)
+    from jagrec.training import run
     from tests.commands import jagrec
 
+    run.render_report = lambda *_: ""  # Drawing it would take most of the time.
     root, *arguments = sys.argv[1:]
     assert jagrec("train", *arguments, "--out", f"{root}/unbroken").status == 0
     for doomed in itertools.count():
@@ -102,7 +106,7 @@ def test_a_finished_run_can_be_given_more_epochs(tmp_path, clicks, unbroken):
 def test_resuming_refuses_other_settings_other_data_and_a_damaged_checkpoint(tmp_path, unbroken):
     run = shutil.copytree(unbroken, tmp_path / "run")
     resume, before = ["train", "--out", run, "--resume"], snapshot(run)
-    assert "started with lr 0.003" in refusal(*resume, "--lr", 0.1)
+    assert "started with lr 0.002" in refusal(*resume, "--lr", 0.1)
     assert "already past" in refusal(*resume, "--epochs", 1)
     assert "data is not what" in refusal(*resume, generate(tmp_path / "other", 3000, seed=1))
     assert snapshot(run) == before
@@ -113,3 +117,21 @@ def test_resuming_refuses_other_settings_other_data_and_a_damaged_checkpoint(tmp
     shutil.rmtree(last)
     assert jagrec(*resume).status == 0
     assert outcome(run) == outcome(unbroken)
+
+
+def test_the_tables_go_on_alone_after_a_stall_and_that_resumes_too(tmp_path, clicks, monkeypatch):
+    def signal_after(trainer, train_step=Trainer.train_step):
+        train_step(trainer)
+        if (frozen_at := trainer.progress.tables_alone_after) is not None:
+            dense.append(torch.cat([weight.flatten() for weight in trainer._dense.values()]))
+            if trainer.progress.step == frozen_at + 2:
+                signal.raise_signal(signal.SIGTERM)
+
+    train, dense = ["train", clicks, "--batch-size", 128, "--patience", 1, "--out"], []
+    assert "to train the tables alone" in jagrec(*train, tmp_path / "unbroken").err
+    monkeypatch.setattr(Trainer, "train_step", signal_after)
+    assert jagrec(*train, tmp_path / "run").status == 143
+    assert jagrec(*train, tmp_path / "run", "--resume").status == 0
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+    assert len(dense) > 2
+    assert all(torch.equal(weights, dense[0]) for weights in dense)

@@ -13,7 +13,7 @@ FIXTURES = sorted((ROOT / "tests/fixtures").glob("format-*"))
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
 def test_a_stored_model_gives_its_stored_predictions(fixture):
-    scores = jagrec("predict", fixture / "run/model", fixture / "generated.txt.gz").out.split()[1:]
+    scores = jagrec("predict", fixture / "run/model", fixture / "generated.csv.gz").out.split()[1:]
     expected = np.loadtxt(fixture / "predictions.csv", skiprows=1)
     np.testing.assert_allclose(np.float64(scores), expected, atol=1e-5)
 
@@ -21,7 +21,15 @@ def test_a_stored_model_gives_its_stored_predictions(fixture):
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
 def test_a_stored_checkpoint_resumes_to_its_stored_loss(tmp_path, fixture):
     run = shutil.copytree(fixture / "run", tmp_path / "run")
-    data = fixture / "generated.txt.gz"
+    data = fixture / "generated.csv.gz"
     result = jagrec("train", data, "--out", run, "--resume", "--epochs", 2, "--json")
+    losses = [record["log_loss"] for record in json.loads(result.out)["history"]]
+    assert losses == pytest.approx(json.loads((fixture / "losses.json").read_text()), abs=1e-4)
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+def test_stored_prepared_data_trains_to_the_stored_loss(tmp_path, fixture):
+    settings = ["--config", fixture / "run/config.yaml", "--epochs", 2, "--json"]
+    result = jagrec("train", fixture / "prepared", "--out", tmp_path, *settings)
     losses = [record["log_loss"] for record in json.loads(result.out)["history"]]
     assert losses == pytest.approx(json.loads((fixture / "losses.json").read_text()), abs=1e-4)

@@ -88,6 +88,12 @@ def sharded_step(
     return _step(model, None, _inputs(jagrec, workload, batches))
 
 
+def versions() -> dict[str, str | None]:
+    peer = load_torchrec()
+    ours = {"jagrec": jagrec.__version__, "torch": str(torch.__version__)}
+    return {**ours, "torchrec": peer and peer.__version__}
+
+
 def torchrec_sharded_step(
     workload: Workload, batches: Sequence[tuple[Tensor, Tensor]], plan: jagrec.ShardingPlan
 ) -> Step:

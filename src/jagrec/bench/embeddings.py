@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-import jagrec
 from jagrec.bench import timing, workloads
-from jagrec.bench.contenders import build_steps, load_torchrec
+from jagrec.bench.contenders import build_steps, load_torchrec, versions
 from jagrec.bench.workloads import Workload
 from jagrec.errors import InputError
 
@@ -60,11 +59,7 @@ def run(
         "processor": timing.processor_name(),
         "threads": threads,
         "rounds": rounds,
-        "versions": {
-            "jagrec": jagrec.__version__,
-            "torch": torch.__version__,
-            "torchrec": peer and peer.__version__,
-        },
+        "versions": versions(),
         "allocator_keeps_freed_memory": keeps_memory,
         "copy_bytes_per_second": timing.copy_bandwidth(),
         "cases": [],

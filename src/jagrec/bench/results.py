@@ -21,6 +21,16 @@ _RATIOS = {
     "fused_over_plain": "fused over plain",
     "plain_over_torchrec": "plain over TorchRec plain",
 }
+_DATA_FIGURES = {
+    "seconds": ("seconds", ".2f"),
+    "rows_per_second": ("rows a second", ",.0f"),
+    "jagrec_over_this": ("jagrec over this", ".1f"),
+    "peak_megabytes": ("peak MB", ",.0f"),
+    "table_rows": ("table rows", ","),
+    "step_ms": ("step, ms", ".2f"),
+    "waiting_percent": ("waiting, % of a step", ".2f"),
+    "loading_percent": ("loading alone, % of a step", ".2f"),
+}
 
 
 def tabulate(result: Mapping[str, Any]) -> Table:
@@ -80,10 +90,39 @@ def plot_sharding(result: Mapping[str, Any], path: Path) -> None:
     save_figure(figure, path)
 
 
-def _cell(value: Any) -> str:
+def tabulate_data(result: Mapping[str, Any]) -> Table:
+    figures = [name for name in _DATA_FIGURES if any(name in case for case in result["cases"])]
+    table = Table("Case", box=box.SIMPLE_HEAD, title=_data_title(result))
+    table.caption = f"Medians of {result['rounds']} rounds, with the range in brackets."
+    for name in figures:
+        table.add_column(_DATA_FIGURES[name][0], justify="right")
+    for case in result["cases"]:
+        table.add_row(case["name"], *(_cell(case.get(n), _DATA_FIGURES[n][1]) for n in figures))
+    return table
+
+
+def plot_data(result: Mapping[str, Any], path: Path) -> None:
+    name, cases = (
+        "waiting_percent" if result["suite"] == "wait" else "rows_per_second",
+        result["cases"],
+    )
+    figure = new_figure(9, 1.4 + 0.4 * len(cases))
+    axes = figure.subplots()
+    axes.barh(range(len(cases)), [case[name]["median"] for case in cases], color="#2563eb")
+    axes.set_yticks(range(len(cases)), [case["name"] for case in cases], parse_math=False)
+    axes.set(xlabel=_DATA_FIGURES[name][0], ylim=(len(cases) - 0.5, -0.5))
+    figure.suptitle(_data_title(result))
+    save_figure(figure, path)
+
+
+def _data_title(result: Mapping[str, Any]) -> str:
+    return "Data: {suite}, on {processor}".format(**result)
+
+
+def _cell(value: Any, form: str = ",.2f") -> str:
     if isinstance(value, dict):
-        return "{median:.2f} ({min:.2f}-{max:.2f})".format(**value)
-    return "" if value is None else f"{value:,.2f}"
+        return f"{value['median']:{form}} ({value['min']:{form}}-{value['max']:{form}})"
+    return "" if value is None else format(value, form)
 
 
 def _sharding_title(result: Mapping[str, Any]) -> str:

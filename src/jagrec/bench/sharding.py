@@ -82,7 +82,6 @@ def measure(
     cases = list(suites[suite](_Bench(ranks, batch_size, rounds, only, announce)))
     if not cases:
         raise InputError(f"no case of {suite} has {only!r} in its name.")
-    peer = contenders.load_torchrec() if suite == "strategies" else None
     return {
         "suite": suite,
         "processor": timing.processor_name(),
@@ -90,11 +89,7 @@ def measure(
         "threads": torch.get_num_threads(),
         "batch_size_per_rank": batch_size,
         "rounds": rounds,
-        "versions": {
-            "jagrec": jagrec.__version__,
-            "torch": torch.__version__,
-            "torchrec": peer and peer.__version__,
-        },
+        "versions": contenders.versions(),
         "cases": cases,
     }
 

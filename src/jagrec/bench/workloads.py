@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jagrec.data.batching import MLPERF_BAGS
 from jagrec.planning.declared import DLRM_ROWS
 
-_MLPERF_BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
 BATCHES = 10
 LEARNING_RATE = 0.02
 
@@ -81,7 +81,7 @@ def dlrm_rows(divisor: int) -> list[int]:
 def sharding_suite(batch_size: int) -> list[Workload]:
     return [
         Workload(name, dlrm_rows(128), [128], batch_size, bags, optimizer)
-        for name, bags in (("one id", (1,)), ("multi-hot", _MLPERF_BAGS))
+        for name, bags in (("one id", (1,)), ("multi-hot", MLPERF_BAGS))
         for optimizer in ("sgd", "rowwise_adagrad")
     ]
 
@@ -114,7 +114,7 @@ def shapes_suite() -> list[Workload]:
     shapes = [
         Workload("DLRM 128, batch 64, 64 ids", dlrm, [128], 64, [64]),
         Workload("DLRM 128, batch 2048, 1 id", dlrm, [128], 2048, [1]),
-        Workload("DLRM 128, batch 1024, multi-hot", dlrm, [128], 1024, _MLPERF_BAGS),
+        Workload("DLRM 128, batch 1024, multi-hot", dlrm, [128], 1024, MLPERF_BAGS),
         Workload("DLRM 16, batch 2048, 1 id", dlrm, [16], 2048, [1]),
         Workload("100 tables of 1024 x 16", [1024] * 100, [16], 64, [64]),
         Workload("one table of 10M x 64", [10_000_000], [64], 4096, [20]),

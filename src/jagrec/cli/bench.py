@@ -1,5 +1,7 @@
 import enum
-from typing import Annotated
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -20,6 +22,12 @@ class ShardingSuite(enum.StrEnum):
     planner = "planner"
     pipeline = "pipeline"
     memory = "memory"
+
+
+class DataSuite(enum.StrEnum):
+    convert = "convert"
+    growth = "growth"
+    wait = "wait"
 
 
 class Suite(enum.StrEnum):
@@ -59,12 +67,7 @@ def embeddings(
         plain,
         _announce,
     )
-    if as_json:
-        print(to_json(result))
-    else:
-        print_table(results.tabulate(result))
-    if plot is not None:
-        results.plot(result, plot)
+    _present(result, as_json, results.tabulate, plot, results.plot)
 
 
 @app.command()
@@ -85,12 +88,43 @@ def sharding(
 
     result = sharding.run(suite.value, batch_size, rounds, only or "", _announce)
     if launcher.is_first_rank():
-        if as_json:
-            print(to_json(result))
-        else:
-            print_table(results.tabulate_sharding(result))
-        if plot is not None:
-            results.plot_sharding(result, plot)
+        _present(result, as_json, results.tabulate_sharding, plot, results.plot_sharding)
+
+
+@app.command()
+def data(
+    file: Annotated[
+        Path | None, typer.Argument(help="Plain text in Criteo's layout. By default, generated.")
+    ] = None,
+    suite: Annotated[DataSuite, typer.Option(help="Which cases.")] = DataSuite.convert,
+    rows: Annotated[
+        list[int] | None, typer.Option(min=100, help="How many to generate. It may be repeated.")
+    ] = None,
+    rounds: Rounds = 3,
+    plot: Plot = None,
+    as_json: Json = False,
+) -> None:
+    """Time the preparation of Criteo's text beside TorchRec's, and the trainer's wait for data."""
+    check_plot_path(plot)
+    from jagrec.bench import data, results
+
+    result = data.run(suite.value, file, rows or [], rounds, _announce)
+    _present(result, as_json, results.tabulate_data, plot, results.plot_data)
+
+
+def _present(
+    result: Any,
+    as_json: bool,
+    tabulate: Callable[[Any], Any],
+    plot: Path | None,
+    draw: Callable[[Any, Path], None],
+) -> None:
+    if as_json:
+        print(to_json(result))
+    else:
+        print_table(tabulate(result))
+    if plot is not None:
+        draw(result, plot)
 
 
 def _announce(line: str) -> None:

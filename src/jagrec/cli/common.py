@@ -14,7 +14,8 @@ from jagrec.files import to_json
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
 Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it, as PNG, SVG or PDF.")]
 Model = Annotated[Path, typer.Argument(help="A model's folder, or the RUN that holds it.")]
-Data = Annotated[list[Path], typer.Argument(help="Files in Criteo's layout, plain or gzip.")]
+Data = Annotated[list[Path], typer.Argument(help="Files, folders or patterns.")]
+Config = Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in YAML. Flags win.")]
 
 GENERATED_MODEL = "This model was trained on generated data."
 

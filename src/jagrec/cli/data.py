@@ -1,12 +1,114 @@
+import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from rich import box
+from rich.table import Column, Table
 
-from jagrec.cli.common import Json, show
-from jagrec.files import is_stream
+from jagrec.cli.common import Config, Json, print_table, show
+from jagrec.cli.flags import COLUMNS, PREPARING, with_flags
+from jagrec.data import download as downloads
+from jagrec.data.config import DataConfig
+from jagrec.errors import InputError, printable
+from jagrec.files import is_stream, to_json
+from jagrec.progress import showing_progress
+from jagrec.settings import read_settings
+from jagrec.training.config import TrainConfig
 
-app = typer.Typer(help="Make data.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(
+    help="Inspect, prepare, generate or fetch data.", no_args_is_help=True, rich_markup_mode=None
+)
+Data = Annotated[list[Path] | None, typer.Argument(help="Files, folders or patterns.")]
+
+
+@app.command()
+@with_flags(COLUMNS)
+def inspect(
+    *,
+    data: Data = None,
+    config: Config = None,
+    flags: dict[str, Any],
+    rows: Annotated[int | None, typer.Option(min=1, help="Stop after about this many.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show how each column will be read, and the rows that are bad."""
+    from jagrec.data import inspection
+
+    with showing_progress("Inspecting") as report:
+        result = inspection.inspect(_settings(data, config, flags), rows, report)
+    if as_json:
+        print(to_json(result))
+        return
+    counts = Column("Distinct", justify="right"), Column("Missing", justify="right")
+    table = Table("Column", "Read as", "Because of", *counts, "Examples", box=box.SIMPLE_HEAD)
+    table.title = "{rows:,} rows of {format}".format(**result)
+    table.caption = "Counts of distinct values beyond 4,096 are estimates."
+    for column in result["columns"]:
+        table.add_row(
+            *(printable(column["name"]), column["kind"], column["reason"]),
+            *(f"{column['distinct']:,}", f"{column['missing']:,}"),
+            ", ".join(printable(text, 24) for text in column["examples"]),
+        )
+    print_table(table)
+
+
+@app.command()
+@with_flags(PREPARING)
+def prepare(
+    *,
+    data: Data = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write, for 'train DIR'.")],
+    config: Config = None,
+    flags: dict[str, Any],
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace other prepared data in DIR.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Convert files once, to the form that training maps. If interrupted, run it again."""
+    from jagrec.data.preparing.prepare import prepare
+
+    with showing_progress("Preparing") as report:
+        prepared, how = prepare(_settings(data, config, flags), out, report, overwrite)
+    for notice in prepared.facts["notices"]:
+        warnings.warn(notice, stacklevel=1)
+    features = prepared.features
+    result: dict[str, Any] = {
+        "out": str(out),
+        "status": how,
+        **{f"{part}_rows": prepared.rows(part) for part in prepared.parts},
+        "skipped_rows": prepared.facts["skipped_rows"],
+        "table_rows": dict(zip(features.id_columns, map(len, features.vocabularies), strict=True)),
+    }
+    table = {
+        "Folder": f"{out} ({how})",
+        "Rows": "{train_rows:,} training, {valid_rows:,} validation".format(**result),
+        "Tables": f"{len(result['table_rows'])}, with {sum(result['table_rows'].values()):,} rows",
+    }
+    show(result, table, as_json)
+
+
+@app.command()
+def download(
+    name: Annotated[str, typer.Argument(help=f"{', '.join(downloads.MOVIELENS)}, or criteo.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="By default, the set's name.")
+    ] = None,
+    url: Annotated[
+        str, typer.Option("--url", metavar="URL", help="The folder that has NAME.zip.")
+    ] = downloads.MOVIELENS_URL,
+    as_json: Json = False,
+) -> None:
+    """Fetch and unpack a MovieLens set, and show its terms. For Criteo, say where to get it."""
+    folder = out or Path(name)
+    downloads.check_downloadable(name, folder)
+    typer.echo(downloads.TERMS, err=True)
+    with showing_progress("Connecting", unit="bytes") as report:
+        names = downloads.download(name, folder, url, lambda size: report("Fetching", size))
+    result = {"name": name, "out": str(folder), "files": names}
+    command = f"jagrec train {folder} --threshold 4 --out run"
+    show(result, {"Files": printable(", ".join(names), 400), "To train": command}, as_json)
 
 
 @app.command()
@@ -33,3 +135,12 @@ def generate(
     }
     if not is_stream(out):  # It may be standard output itself.
         show(result, table, as_json)
+
+
+def _settings(data: list[Path] | None, file: Path | None, flags: dict[str, Any]) -> DataConfig:
+    """A file may have settings for training too."""
+    config = TrainConfig() if file is None else TrainConfig().updated(read_settings(file), file)
+    config = config.updated(flags | ({"data": data} if data else {}))
+    if not config.data:
+        raise InputError("there is no DATA. Name a file, a folder or a pattern.")
+    return DataConfig.within(config)

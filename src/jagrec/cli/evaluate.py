@@ -1,13 +1,20 @@
+from typing import Any
+
 from jagrec.cli.common import GENERATED_MODEL, Data, Json, Model, show
+from jagrec.cli.flags import READING, SKIPPING, with_flags
+from jagrec.data.config import DataConfig
 
 
-def evaluate(model: Model, data: Data, as_json: Json = False) -> None:
+@with_flags(SKIPPING | READING)
+def evaluate(model: Model, data: Data, flags: dict[str, Any], as_json: Json = False) -> None:
     """Measure a model on labelled files."""
+    from jagrec.data.reading.sources import find_sources
     from jagrec.inference import scoring
-    from jagrec.inference.click_model import ClickModel
+    from jagrec.inference.tabular_model import TabularModel
     from jagrec.training.display import describe_quality
 
-    result = scoring.evaluate(ClickModel.load(model), data)
+    options, loaded = DataConfig().updated(flags), TabularModel.load(model)
+    result = scoring.evaluate(loaded, find_sources(data), options, options.skip_bad_rows)
     rows = {"Rows": f"{result['rows']:,}", **describe_quality(result)}
     if result["trained_on_generated_data"]:
         rows["Note"] = GENERATED_MODEL

@@ -1,6 +1,8 @@
 """What a model takes for one step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,22 +17,18 @@ class Batch:
     sparse_features: KeyedJaggedTensor
     labels: Tensor
     """[batch]."""
+    weights: Tensor | None = None
+    """[batch]: how much each sample counts, if not all count the same."""
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
-        return Batch(
-            self.dense_features.to(device, non_blocking=non_blocking),
-            self.sparse_features.to(device, non_blocking=non_blocking),
-            self.labels.to(device, non_blocking=non_blocking),
-        )
+        return Batch(*self._each(lambda part: part.to(device, non_blocking=non_blocking)))
 
     def pin_memory(self) -> "Batch":
-        return Batch(
-            self.dense_features.pin_memory(),
-            self.sparse_features.pin_memory(),
-            self.labels.pin_memory(),
-        )
+        return Batch(*self._each(lambda part: part.pin_memory()))
 
     def record_stream(self, stream: torch.cuda.Stream) -> None:
-        self.dense_features.record_stream(stream)
-        self.sparse_features.record_stream(stream)
-        self.labels.record_stream(stream)
+        self._each(lambda part: part.record_stream(stream))
+
+    def _each(self, action: Callable[[Any], Any]) -> list[Any]:
+        parts = self.dense_features, self.sparse_features, self.labels, self.weights
+        return [action(part) for part in parts if part is not None]

@@ -1,114 +1,77 @@
-"""Turn raw rows into model inputs, the same way in training and in prediction."""
+"""What was fitted on the training rows, and how it turns parsed rows into a model's inputs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from jagrec.data.batch import Batch
-from jagrec.data.click_log import CATEGORICAL_COLUMNS, ClickLog
-from jagrec.jagged import KeyedJaggedTensor
+from jagrec.data.columns.parser import Parsed
+from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, Schema
+from jagrec.data.dense import DenseInputs
+from jagrec.data.reading.joins import Lookup
+from jagrec.data.values.cells import Cells
+from jagrec.data.values.dictionary import Dictionary
+from jagrec.data.vocabulary import Vocabulary
 
-
-@dataclass(frozen=True)
-class Vocabulary:
-    """Each known value has a row of its own. All others share the rows that come before those."""
-
-    values: np.ndarray  # int64, ascending
-    unknown_rows: int = 1
-
-    @staticmethod
-    def fit(column: np.ndarray, min_count: int, unknown_rows: int = 1) -> "Vocabulary":
-        """Rare values stay unknown, so the rows that unseen values will use get trained."""
-        values, counts = np.unique(column, return_counts=True)
-        return Vocabulary(values[counts >= min_count], unknown_rows)
-
-    def __len__(self) -> int:
-        return self.unknown_rows + len(self.values)
-
-    def rows(self, column: np.ndarray) -> np.ndarray:
-        unknown = column % self.unknown_rows
-        if not len(self.values):
-            return unknown
-        position = np.searchsorted(self.values, column).clip(max=len(self.values) - 1)
-        return np.where(self.values[position] == column, self.unknown_rows + position, unknown)
+Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Examples:
-    """Encoded rows, ready to be cut into batches."""
-
-    dense: Tensor  # [n, dense features] float32
-    rows: Tensor  # [n, 26] int32
-    labels: Tensor  # [n] int8
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def batch(self, chosen: slice | Tensor) -> Batch:
-        ids = self.rows[chosen].T.flatten()
-        sparse = KeyedJaggedTensor(list(CATEGORICAL_COLUMNS), ids, lengths=torch.ones_like(ids))
-        return Batch(self.dense[chosen], sparse, self.labels[chosen])
-
-
-@dataclass(frozen=True)
-class FeatureEncoder:
-    """A number x becomes sign(x) log(1 + |x|), standardised, and a flag that says it was missing.
-
-    A missing category is a value like any other.
-    """
-
-    mean: np.ndarray
-    scale: np.ndarray
-    vocabularies: Mapping[str, Vocabulary]
-
-    @staticmethod
-    def fit(log: ClickLog, min_count: int) -> "FeatureEncoder":
-        means, scales = [], []
-        for column in log.numbers.T:
-            present = _compress(column[~np.isnan(column)]).astype(np.float64)
-            means.append(present.mean() if len(present) else 0.0)
-            scales.append(present.std() if len(present) and np.ptp(present) else 1.0)
-        vocabularies = {
-            name: Vocabulary.fit(column, min_count)
-            for name, column in zip(CATEGORICAL_COLUMNS, log.categories.T, strict=True)
-        }
-        return FeatureEncoder(
-            np.array(means, np.float32), np.array(scales, np.float32), vocabularies
-        )
-
-    @staticmethod
-    def from_tensors(tensors: Mapping[str, Tensor]) -> "FeatureEncoder":
-        vocabularies = {
-            name: Vocabulary(
-                tensors[f"{name}.values"].numpy(), int(tensors[f"{name}.unknown_rows"])
-            )
-            for name in CATEGORICAL_COLUMNS
-        }
-        return FeatureEncoder(tensors["mean"].numpy(), tensors["scale"].numpy(), vocabularies)
-
-    def to_tensors(self) -> dict[str, Tensor]:
-        tensors = {"mean": torch.from_numpy(self.mean), "scale": torch.from_numpy(self.scale)}
-        for name, vocabulary in self.vocabularies.items():
-            tensors[f"{name}.values"] = torch.from_numpy(vocabulary.values)
-            tensors[f"{name}.unknown_rows"] = torch.tensor(vocabulary.unknown_rows)
-        return tensors
+class Features:
+    schema: Schema
+    dense: DenseInputs
+    vocabularies: Sequence[Vocabulary]  # Of the categorical columns, then the multi-valued ones.
+    lookups: Sequence[Lookup]
+    label_mean: float
+    label_scale: float
+    weight_mean: float
 
     @property
-    def dense_features(self) -> int:
-        return 2 * len(self.mean)
+    def id_columns(self) -> list[str]:
+        return self.schema.names(CATEGORICAL, MULTI_VALUED)
 
-    def encode(self, log: ClickLog) -> Examples:
-        missing = np.isnan(log.numbers)
-        standard = np.where(missing, 0, (_compress(log.numbers) - self.mean) / self.scale)
-        rows = np.empty(log.categories.shape, np.int32)
-        for i, vocabulary in enumerate(self.vocabularies.values()):
-            rows[:, i] = vocabulary.rows(log.categories[:, i])
-        dense = np.concatenate([standard, missing], axis=1, dtype=np.float32)
-        return Examples(torch.from_numpy(dense), torch.from_numpy(rows), torch.tensor(log.labels))
+    def encode(self, parsed: Parsed) -> Arrays:
+        """The arrays that a `Batcher` takes."""
+        ids = np.empty((len(parsed.numbers), len(parsed.ids)), np.int32)
+        for i, cells in enumerate(parsed.ids):
+            ids[:, i] = self.vocabularies[i].rows(cells)
+        arrays = {"numbers": parsed.numbers, "ids": ids}
+        for i, (lengths, items) in enumerate(parsed.bags):
+            arrays[f"bounds-{i}"] = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+            arrays[f"items-{i}"] = self.vocabularies[len(parsed.ids) + i].rows(items)
+        answers = {"labels": parsed.labels, "weights": parsed.weights}
+        return arrays | {name: values for name, values in answers.items() if values is not None}
 
+    def to_stored(self) -> tuple[dict[str, Any], Arrays]:
+        facts = {
+            "schema": asdict(self.schema),
+            "unknown_rows": [vocabulary.unknown_rows for vocabulary in self.vocabularies],
+            "lookups": [[lookup.key, *lookup.columns] for lookup in self.lookups],
+            "answers": [self.label_mean, self.label_scale, self.weight_mean],
+        }
+        texts = {f"vocabulary-{i}": v.values for i, v in enumerate(self.vocabularies)}
+        for i, lookup in enumerate(self.lookups):
+            columns = [lookup.ids.values(), *lookup.columns.values()]
+            texts |= {f"lookup-{i}-{j}": cells for j, cells in enumerate(columns)}
+        arrays = dict(vars(self.dense))
+        for name, cells in texts.items():
+            arrays[f"{name}.text"], arrays[f"{name}.bounds"] = cells.packed()
+        return facts, arrays
 
-def _compress(numbers: np.ndarray) -> np.ndarray:
-    return np.copysign(np.log1p(np.abs(numbers)), numbers)
+    @staticmethod
+    def from_stored(facts: Mapping[str, Any], arrays: Arrays) -> "Features":
+        def texts(name: str) -> Cells:
+            return Cells.between(arrays[f"{name}.text"], arrays[f"{name}.bounds"])
+
+        lookups = []
+        for i, (key, *names) in enumerate(facts["lookups"]):
+            columns = {name: texts(f"lookup-{i}-{j}") for j, name in enumerate(names, 1)}
+            lookups.append(Lookup(key, Dictionary(texts(f"lookup-{i}-0")), columns))
+        return Features(
+            Schema.from_json(facts["schema"]),
+            DenseInputs(*(arrays[spec.name] for spec in fields(DenseInputs))),
+            [Vocabulary(texts(f"vocabulary-{i}"), n) for i, n in enumerate(facts["unknown_rows"])],
+            lookups,
+            *facts["answers"],
+        )

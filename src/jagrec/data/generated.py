@@ -7,13 +7,14 @@ rows. Since the true probabilities are known, so is the best AUC that any model 
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import torch
+from pyarrow import csv
 
-from jagrec.data import criteo
-from jagrec.data.click_log import MISSING, NUMERIC_COLUMNS, ClickLog
+from jagrec.data.reading.layouts import CRITEO_COLUMNS
 from jagrec.errors import InputError
 from jagrec.files import is_stream, writing
 from jagrec.metrics import BinaryMetrics
@@ -24,8 +25,25 @@ _DISTINCT_VALUES = (
 )
 _INTERACTING_COLUMNS = ((0, 1), (4, 7), (13, 24), (5, 22))
 _OFTEN_MISSING_COLUMNS = (2, 11, 18, 19, 25)
-_RANK = 2
+_RANK, _NUMBERS, _MISSING = 2, 13, -1
 _BLOCK_ROWS = 1 << 16
+
+
+class ClickLog(NamedTuple):
+    labels: np.ndarray  # [n] int8
+    numbers: np.ndarray  # [n, 13] float32, NaN where missing
+    categories: np.ndarray  # [n, 26] int64 of 32 bits, -1 where missing
+
+    def to_text(self) -> bytes:
+        columns = [pa.array(self.labels)]
+        columns += [pa.array(x, from_pandas=True).cast(pa.int64()) for x in self.numbers.T]
+        for values in self.categories.T:
+            digits = np.frombuffer(values.astype(">u4").tobytes().hex().encode(), "S8")
+            columns.append(pa.array(digits, pa.binary(), mask=values == _MISSING).cast(pa.string()))
+        options = csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
+        text = pa.BufferOutputStream()
+        csv.write_csv(pa.table(columns, names=CRITEO_COLUMNS), text, options)
+        return text.getvalue().to_pybytes()
 
 
 def generate(rows: int, seed: int) -> Iterator[tuple[ClickLog, np.ndarray]]:
@@ -42,7 +60,7 @@ def write(path: Path, rows: int, seed: int, overwrite: bool) -> dict[str, Any]:
     truth, clicks = BinaryMetrics(), 0
     with writing(path) as file:
         for log, probabilities in generate(rows, seed):
-            file.write(criteo.to_text(log))
+            file.write(log.to_text())
             truth.update(torch.from_numpy(probabilities), torch.from_numpy(log.labels))
             clicks += int(log.labels.sum())
     return {
@@ -63,7 +81,7 @@ class _Signal:
         ]
         self.names = [random.choice(2**32, n, replace=False) for n in _DISTINCT_VALUES]
         for column in _OFTEN_MISSING_COLUMNS:
-            self.names[column][1] = MISSING
+            self.names[column][1] = _MISSING
         self.effects = [self._centred(random.normal(0, 0.2, len(s)), s) for s in self.shares]
         # Centred, so that no sum of single effects can stand in for an interaction.
         self.factors = {
@@ -71,9 +89,9 @@ class _Signal:
             for pair in _INTERACTING_COLUMNS
             for c in pair
         }
-        self.log_means = random.uniform(1, 5, len(NUMERIC_COLUMNS))
-        self.slopes = random.normal(0, 0.15, len(NUMERIC_COLUMNS))
-        self.missing_rates = random.choice([0, 0.05, 0.4], len(NUMERIC_COLUMNS))
+        self.log_means = random.uniform(1, 5, _NUMBERS)
+        self.slopes = random.normal(0, 0.15, _NUMBERS)
+        self.missing_rates = random.choice([0, 0.05, 0.4], _NUMBERS)
 
     def draw(self, rows: int, random: np.random.Generator) -> tuple[ClickLog, np.ndarray]:
         values = [random.choice(len(shares), rows, p=shares) for shares in self.shares]

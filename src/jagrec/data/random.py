@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
 from jagrec.data.batch import Batch
+from jagrec.data.order import checked_place, place_among_workers
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.kernels.counters import make_key
 
@@ -17,7 +18,7 @@ class RandomRecDataset(IterableDataset[Batch]):
     A bag has from `min_ids_per_feature` to `ids_per_feature` ids. The plural arguments give one
     number for each key. It makes `num_generated_batches` different batches and repeats them; if
     that is -1, every batch is new. Without `num_batches` it never ends. DataLoader workers share
-    the batches out.
+    the batches out. With `rank` and `world_size`, each rank gets `num_batches` others.
     """
 
     def __init__(
@@ -34,7 +35,11 @@ class RandomRecDataset(IterableDataset[Batch]):
         num_generated_batches: int = 10,
         min_ids_per_feature: int | None = None,
         min_ids_per_features: Sequence[int] | None = None,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
     ) -> None:
+        self._rank, self._world_size = checked_place(rank, world_size)
         self._keys = list(keys)
         self._sizes = self._per_key("hash_size", hash_size, hash_sizes, [100] * len(keys))
         self._most = self._per_key(
@@ -56,8 +61,7 @@ class RandomRecDataset(IterableDataset[Batch]):
         self._made = [self._make(i) for i in range(num_generated_batches)]
 
     def __iter__(self) -> Iterator[Batch]:
-        worker = get_worker_info()
-        first, stride = (0, 1) if worker is None else (worker.id, worker.num_workers)
+        first, stride = place_among_workers()
         for i in itertools.islice(itertools.count(), first, self._num_batches, stride):
             yield self._made[i % len(self._made)] if self._made else self._make(i)
 
@@ -67,7 +71,8 @@ class RandomRecDataset(IterableDataset[Batch]):
         return self._num_batches
 
     def _make(self, index: int) -> Batch:
-        random = torch.Generator().manual_seed(make_key(self._seed, index))
+        key = make_key(self._seed, index * self._world_size + self._rank)
+        random = torch.Generator().manual_seed(key)
         lengths = [
             torch.randint(low, high + 1, (self._batch_size,), generator=random, dtype=torch.int32)
             for low, high in zip(self._fewest, self._most, strict=True)

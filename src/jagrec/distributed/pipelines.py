@@ -1,6 +1,7 @@
 """Training loops in which the next batches are loaded, copied and routed during this one's step."""
 
 import sys
+import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -66,6 +67,7 @@ class TrainPipelineBase:
         self._router = Stage(self._device, is_inline=has_nothing_to_hide(self._ranks, self._device))
         self._queues: dict[int, _Queue] = {}
         self._readers: Readers | None = None
+        self._last_wait_seconds = 0.0  # For the loader, once the last step was done.
 
     def progress(self, dataloader_iter: Iterator[Any]) -> Any:
         """Run the next batch, and return its output. Raises StopIteration when there is none.
@@ -92,7 +94,10 @@ class TrainPipelineBase:
         try:
             return self._step(*current.result())
         finally:
-            wait([*queue.routed, *queue.loaded])
+            started = time.perf_counter()
+            wait(queue.loaded)
+            self._last_wait_seconds = time.perf_counter() - started
+            wait(queue.routed)
 
     def reset(self) -> None:
         """Drop the batches that were read ahead."""

@@ -1,69 +1,95 @@
 """Score files block by block, so that their size does not matter."""
 
-import codecs
-import csv
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
-from pyarrow import compute, parquet
+from pyarrow import compute
 
-from jagrec.data import criteo
-from jagrec.data.click_log import COLUMNS
-from jagrec.errors import InputError, suggest
-from jagrec.files import belongs_to_a_run, writing
-from jagrec.inference.click_model import ClickModel
-from jagrec.metrics import BinaryMetrics
+from jagrec.data.columns.parser import Parser
+from jagrec.data.columns.schema import LABEL, WEIGHT
+from jagrec.data.config import ReadOptions
+from jagrec.data.features import Arrays
+from jagrec.data.reading import joins
+from jagrec.data.reading.block import Block
+from jagrec.data.reading.scanning import BadRows, checked, without_blank_rows
+from jagrec.data.reading.sources import Source
+from jagrec.data.values.cells import ITEM_MARK
+from jagrec.errors import InputError, quoted
+from jagrec.inference.tabular_model import TabularModel
 
-
-def evaluate(model: ClickModel, paths: Sequence[Path]) -> dict[str, Any]:
-    metrics, rows = BinaryMetrics(), 0
-    for block in criteo.read(paths, labels=True):
-        examples = model.encoder.encode(block.rows)
-        metrics.update(model.score(examples), examples.labels)
-        rows += len(examples)
-    generated = model.trained_on_generated_data
-    return {**metrics.compute(), "rows": rows, "trained_on_generated_data": generated}
+PREDICTION = "prediction"
 
 
-def predict(model: ClickModel, paths: Sequence[Path], keep: Sequence[str]) -> Iterator[pa.Table]:
+def encoded(
+    model: TabularModel,
+    blocks: Iterator[Block],
+    origin: str,
+    parser: Parser,
+    keep: Sequence[str] = (),
+) -> Iterator[tuple[Block, Arrays]]:
+    features = model.features
+    needed = [*features.schema.features, *features.schema.names(*parser.answers), *keep]
+    joined = (joins.joined(block, features.lookups) for block in blocks)
+    for block in checked(joined, origin, needed):
+        yield block, features.encode(parser.parse(block))
+
+
+def evaluate(
+    model: TabularModel, sources: Sequence[Source], options: ReadOptions, skip_bad_rows: bool
+) -> dict[str, Any]:
+    schema, bad_rows = model.features.schema, BadRows(skip_bad_rows)
+    metrics, rows, answers = model.task.new_metrics(), 0, None
+    for source in sources:
+        blocks = map(without_blank_rows, source.blocks(options, schema.expected))
+        first = list(itertools.islice(blocks, 1))
+        answers = answers or _answers_in(first, schema.names(WEIGHT))
+        parser = Parser(schema, bad_rows, answers, options.date_order)
+        for _, arrays in encoded(model, itertools.chain(first, blocks), source.origin, parser):
+            model.measure(arrays, metrics)
+            rows += len(arrays["labels"])
+    if bad_rows.count:
+        warnings.warn(bad_rows.notice(), stacklevel=1)
+    return {
+        **metrics.compute(),
+        "rows": rows,
+        "skipped_rows": bad_rows.count,
+        "trained_on_generated_data": model.trained_on_generated_data,
+    }
+
+
+def predict(
+    model: TabularModel,
+    sources: Sequence[Source],
+    options: ReadOptions,
+    keep: Sequence[str],
+    keeps_types: bool,
+) -> Iterator[pa.Table]:
     """The columns of `keep`, as they were written, and a prediction for each row, in order."""
-    for name in keep:
-        if name not in COLUMNS:
-            raise InputError(f"there is no column '{name}' to keep. {suggest(name, COLUMNS)}")
-    for block in criteo.read(paths, labels=False):
-        for name in set(keep) - set(block.cells.column_names):
-            raise InputError(f"{block.path} has no column '{name}' to keep.")
-        scores = model.score(model.encoder.encode(block.rows)).numpy()
-        yield pa.table({**{name: block.cells[name] for name in keep}, "prediction": scores})
+    if PREDICTION in keep:
+        raise InputError(f"--keep {PREDICTION} would give two columns of that name. Rename it.")
+    schema = model.features.schema
+    for source in sources:
+        parser = Parser(schema, BadRows(None), (), options.date_order)
+        blocks = source.blocks(options, schema.expected)
+        for block, arrays in encoded(model, blocks, source.origin, parser, keep):
+            if len(block):
+                kept = {name: _kept(block, name, keeps_types) for name in keep}
+                yield pa.table({**kept, PREDICTION: model.predict(arrays)})
 
 
-def write_file(tables: Iterator[pa.Table], path: Path, inputs: Iterable[Path]) -> int:
-    """Write Parquet or CSV, by the extension, and count the rows. A failure leaves no file."""
-    if path.is_file() and any(source.exists() and path.samefile(source) for source in inputs):
-        raise InputError(f"{path} is an input. Write the predictions to another file.")
-    if path.is_file() and belongs_to_a_run(path):
-        raise InputError(f"{path} is part of a run. Write the predictions to another file.")
-    with writing(path) as file:
-        if path.suffix.lower() not in (".parquet", ".pq"):
-            return write_csv(tables, codecs.getwriter("utf-8")(file))
-        first = next(tables)
-        with parquet.ParquetWriter(file, first.schema) as writer:
-            rows = 0
-            for table in itertools.chain([first], tables):
-                writer.write_table(table)
-                rows += len(table)
-        return rows
+def _answers_in(first: Sequence[Block], weight: Sequence[str]) -> list[str]:
+    if weight and first and first[0].name_for(weight[0]) is None:
+        message = f"has no column {quoted(weight[0])}, so all rows count the same."
+        warnings.warn(f"{first[0].origin} {message}", stacklevel=1)
+        return [LABEL]
+    return [LABEL, WEIGHT]
 
 
-def write_csv(tables: Iterable[pa.Table], file: Any) -> int:
-    writer, rows = csv.writer(file, lineterminator="\n"), 0
-    for table in tables:
-        if not rows:
-            writer.writerow(table.column_names)
-        columns = [compute.cast(column, pa.string()).to_pylist() for column in table.columns]
-        writer.writerows(zip(*columns, strict=True))
-        rows += len(table)
-    return rows
+def _kept(block: Block, name: str, keeps_type: bool) -> pa.Array:
+    if keeps_type and (spelling := block.name_for(name) or "") in block.typed:
+        return block.typed[spelling]
+    texts = compute.ascii_ltrim(block.cells(name).to_arrow(), ITEM_MARK)
+    return compute.replace_substring(texts, ITEM_MARK, "|").cast(pa.string())

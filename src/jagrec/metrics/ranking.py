@@ -21,9 +21,9 @@ class ScoreCounts:
         self._waiting: list[tuple[np.ndarray, np.ndarray]] = []
         self._waiting_size = 0
 
-    def add(self, scores: np.ndarray, labels: np.ndarray) -> None:
+    def add(self, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | float = 1) -> None:
         bits = (scores.astype(np.float32) + np.float32(0)).view(np.int32)  # Adding 0 turns -0 to 0.
-        self._waiting.append((_flip_negatives(bits), np.stack([1 - labels, labels])))
+        self._waiting.append((_flip_negatives(bits), np.stack([1 - labels, labels]) * weights))
         self._waiting_size += len(scores)
         if self._waiting_size > self._most_scores:
             self._merge()

@@ -1,16 +1,19 @@
-"""Read a run's data, split it, and fit the features on the training rows alone."""
+"""A run's data: prepared from the user's files, or from the built-in generated log."""
 
-from dataclasses import dataclass
+import tempfile
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from jagrec.data import criteo, generated
-from jagrec.data.click_log import ClickLog
-from jagrec.data.features import Examples, FeatureEncoder
-from jagrec.data.text import check_readable
-from jagrec.errors import InputError
+from jagrec.data import generated
+from jagrec.data.columns.survey import Report
+from jagrec.data.config import DataConfig
+from jagrec.data.preparing.cache import load_prepared, prepare_for_one_use
+from jagrec.data.preparing.prepared import Prepared
+from jagrec.data.preparing.splits import Split
 from jagrec.metrics import BinaryMetrics
 from jagrec.training.config import TrainConfig
 
@@ -20,59 +23,37 @@ BUILT_IN_SEED = 2**32
 
 @dataclass(frozen=True)
 class Dataset:
-    encoder: FeatureEncoder
-    train: Examples
-    valid: Examples
-    fingerprint: str
-    is_generated: bool
-    best_reachable_auc: float | None  # on the validation rows, if those are generated
+    prepared: Prepared
+    whence: str = ""  # A sentence for the user.
+    is_generated: bool = False
+    best_reachable_auc: float | None = None  # on the validation rows, if those are generated
+
+    def settled(self, config: TrainConfig) -> TrainConfig:
+        """With every setting that the data has decided."""
+        own: dict[str, Any] = {"data": config.data, "seed": config.seed}
+        config = replace(config, **(asdict(self.prepared.settings) | own))
+        return config.resolved(self.prepared.rows("train"))
 
 
-def load_dataset(config: TrainConfig) -> Dataset:
-    data_paths, valid_paths = list(map(Path, config.data)), list(map(Path, config.valid))
-    for path in data_paths + valid_paths:
-        check_readable(path)
-    truth = best_auc = None
-    if data_paths:
-        log = criteo.read_all(data_paths)
-    else:
-        blocks, truths = zip(*generated.generate(config.generated_rows, BUILT_IN_SEED), strict=True)
-        log, truth = ClickLog.join(blocks), np.concatenate(truths)
-    source = ", ".join(config.data) or "the generated log"
-
-    if valid_paths:
-        train, valid = log, criteo.read_all(valid_paths)
-    else:
-        train_rows, valid_rows = _split(len(log), config, source)
-        train, valid = log[train_rows], log[valid_rows]
-        if truth is not None:
-            metrics = BinaryMetrics()
-            metrics.update(torch.from_numpy(truth[valid_rows]), torch.from_numpy(valid.labels))
-            best_auc = metrics.compute()["auc"]
-    if train.labels.min() == train.labels.max():
-        raise InputError(
-            f"{source}: all {len(train):,} training rows have the label {train.labels[0]}, so "
-            "there is nothing to learn. Give rows with and without a click."
-        )
-    encoder = FeatureEncoder.fit(train, config.min_count)
-    return Dataset(
-        encoder,
-        encoder.encode(train),
-        encoder.encode(valid),
-        fingerprint=train.fingerprint() + valid.fingerprint(),
-        is_generated=not data_paths,
-        best_reachable_auc=best_auc,
+def load_dataset(config: TrainConfig, report: Report) -> Dataset:
+    settings = DataConfig.within(config)
+    if config.data:
+        return Dataset(*load_prepared(settings, report))
+    with tempfile.TemporaryDirectory(prefix="jagrec-") as folder:
+        path, labels, truths = Path(folder, "generated click log"), [], []
+        with path.open("wb") as file:
+            for log, truth in generated.generate(config.generated_rows, BUILT_IN_SEED):
+                file.write(log.to_text())
+                labels.append(log.labels)
+                truths.append(truth)
+        prepared = prepare_for_one_use(replace(settings, data=[str(path)]), report)
+    method, valid_rows = prepared.settings.split, prepared.rows("valid")
+    is_as_generated = config.label in (None, "label") and prepared.settings.task == "binary"
+    if method not in ("tail", "random") or not is_as_generated or config.skip_bad_rows:
+        return Dataset(prepared, is_generated=True)
+    is_valid = np.concatenate(
+        [*Split(method, config.generated_rows, valid_rows, config.seed).masks()]
     )
-
-
-def _split(rows: int, config: TrainConfig, source: str) -> list[slice] | list[np.ndarray]:
-    cut = rows - max(round(rows * config.valid_fraction), 1)
-    if cut < 2:
-        raise InputError(
-            f"{source}: of {rows:,} rows, --valid-fraction {config.valid_fraction} leaves {cut} to "
-            "train on. Give more rows."
-        )
-    if config.split == "tail":
-        return [slice(cut), slice(cut, None)]
-    order = np.random.default_rng(config.seed).permutation(rows)
-    return [np.sort(order[:cut]), np.sort(order[cut:])]
+    metrics = BinaryMetrics()
+    metrics.update(*(torch.from_numpy(np.concatenate(x)[is_valid]) for x in (truths, labels)))
+    return Dataset(prepared, is_generated=True, best_reachable_auc=metrics.compute()["auc"])

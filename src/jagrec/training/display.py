@@ -10,9 +10,15 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, NUMERIC, TIME
+from jagrec.errors import printable
+from jagrec.progress import SECONDS_BETWEEN_LINES
 from jagrec.training.trainer import Trainer
 
-_SECONDS_BETWEEN_LINES = 30  # Where there is no terminal to draw a bar on.
+TITLES = {
+    **{"auc": "AUC", "log_loss": "Log loss", "ne": "NE", "calibration": "Calibration"},
+    **{"rmse": "RMSE", "mae": "MAE", "mse": "MSE", "r2": "R2"},
+}
 
 
 class Display:
@@ -32,18 +38,23 @@ class Display:
         self._console.print(text)
         self._last_line = time.monotonic()
 
-    def waiting(self, text: str) -> contextlib.AbstractContextManager[object]:
-        return self._console.status(text)
-
     def introduce(self, trainer: Trainer) -> None:
-        data, ranks = trainer.dataset, trainer.ranks.size
-        rows = sum(len(vocabulary) for vocabulary in data.encoder.vocabularies.values())
+        data, ranks, schema = trainer.dataset, trainer.ranks.size, trainer.model.features.schema
+        for notice in data.prepared.facts["notices"]:
+            self.say(f"warning: {notice}")
+        for kind in NUMERIC, CATEGORICAL, MULTI_VALUED, TIME:
+            if names := [printable(name) for name in schema.names(kind)]:
+                self.say(f"{kind.capitalize()} ({len(names)}): {printable(', '.join(names), 160)}")
+        if data.whence:
+            self.say(data.whence)
         self.say(
-            f"Training on {len(data.train):,} {'generated ' if data.is_generated else ''}rows, "
-            f"validating on {len(data.valid):,}. The tables have {rows:,} rows; batches have "
+            f"Training on {data.prepared.rows('train'):,} {'generated ' * data.is_generated}rows, "
+            f"validating on {data.prepared.rows('valid'):,}. The tables have "
+            f"{sum(trainer.model.batcher.table_rows):,} rows; batches have "
             f"{trainer.batch_size:,}{f', over {ranks} ranks' * (ranks > 1)}."
         )
-        if data.valid.labels.min() == data.valid.labels.max():
+        labels = data.prepared.parts["valid"]["labels"]
+        if schema.task == "binary" and labels.min() == labels.max():
             self.say("warning: all validation rows have one label, so AUC and NE are undefined.")
 
     @contextlib.contextmanager
@@ -61,14 +72,15 @@ class Display:
         if self._console.is_terminal:
             description, pace = _epoch(trainer), self._pace(trainer)
             self._bar.update(self._task, completed=step, description=description, pace=pace)
-        elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+        elif time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
             self.say(f"{_epoch(trainer)}  {self._pace(trainer)}")
 
     def validated(self, trainer: Trainer, record: Mapping[str, Any], improved: bool) -> None:
+        quality = trainer.model.task.quality_name
         line = (
             f"{_epoch(trainer)}  train loss {record['train_loss']:.4f}  "
-            f"valid loss {record['log_loss']:.4f}  AUC {figure(record['auc'])}  "
-            f"{'best' if improved else '    '}"
+            f"valid loss {record['valid_loss']:.4f}  "
+            f"{TITLES[quality]} {figure(record[quality])}  {'best' if improved else '    '}"
         )
         self.say(line if self._console.is_terminal else f"{line}  {self._pace(trainer)}")
 
@@ -78,18 +90,19 @@ class Display:
         step = trainer.progress.step
         steps_per_second = (step - self._first[0]) / max(time.monotonic() - self._first[1], 1e-3)
         left = datetime.timedelta(seconds=round((trainer.last_step - step) / steps_per_second))
-        rate = steps_per_second * len(trainer.dataset.train) / trainer.steps_per_epoch
+        rate = steps_per_second * trainer.dataset.prepared.rows("train") / trainer.steps_per_epoch
         return f"{rate:,.0f} samples/s, at most {left} left"
 
 
 def summarise(metrics: Mapping[str, Any]) -> dict[str, str]:
     """The rows of the closing table, which the report repeats."""
     is_generated = metrics["data"] == "generated"
+    skipped = f", {metrics['skipped_rows']:,} bad ones skipped" * (metrics["skipped_rows"] > 0)
     rows = {
         "Data": "generated click log, not real data"
         if is_generated
         else "\n".join(metrics["data"]),
-        "Rows": f"{metrics['train_rows']:,} training, {metrics['valid_rows']:,} validation",
+        "Rows": f"{metrics['train_rows']:,} training, {metrics['valid_rows']:,} validation{skipped}",
         **describe_quality(metrics),
         "Kept model": f"step {metrics['best_step']:,}, epoch {metrics['best_epoch']:.2f}",
         "Stopped": f"at epoch {metrics['epochs']:.2f}: {metrics['stop_reason']}",
@@ -105,8 +118,7 @@ def summarise(metrics: Mapping[str, Any]) -> dict[str, str]:
 
 
 def describe_quality(metrics: Mapping[str, Any]) -> dict[str, str]:
-    names = {"AUC": "auc", "Log loss": "log_loss", "NE": "ne", "Calibration": "calibration"}
-    return {title: figure(metrics[name]) for title, name in names.items()}
+    return {title: figure(metrics[name]) for name, title in TITLES.items() if name in metrics}
 
 
 def figure(value: float | None, form: str = ".4f") -> str:

@@ -10,7 +10,7 @@ from torch import nn
 from jagrec.distributed.planner import EmbeddingShardingPlanner, collections_of
 from jagrec.engine.ranks import Ranks
 from jagrec.errors import InputError, suggest
-from jagrec.inference.click_model import ClickModel
+from jagrec.inference.tabular_model import TabularModel
 from jagrec.planning import declared
 from jagrec.planning.costs import Demand
 from jagrec.planning.grids import Hosts, ShardingType
@@ -68,7 +68,7 @@ def _tables_in(source: Path | None) -> list[Any]:
         return declared.read_tables(source)
     shapes = [(f"cat_{i}", rows, 128) for i, rows in enumerate(declared.DLRM_ROWS)]
     if source is not None:
-        (tables,) = collections_of(ClickModel.load(source).network).values()
+        (tables,) = collections_of(TabularModel.load(source).network).values()
         shapes = [(t.name, t.num_embeddings, t.embedding_dim) for t in tables._configs]
     return [{"name": n, "num_embeddings": rows, "embedding_dim": dim} for n, rows, dim in shapes]
 

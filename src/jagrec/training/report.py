@@ -8,9 +8,9 @@ from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-from jagrec.training.display import summarise
+from jagrec.plots import new_figure
+from jagrec.training.display import TITLES, summarise
 from jagrec.training.trainer import Trainer
 from jagrec.version import __version__
 
@@ -27,7 +27,8 @@ thead { border-bottom: 1px solid #9ca3af; }
 .numbers :is(td, th):not(:first-child, :last-child) { text-align: right; }
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(22rem, 100%), 1fr));
           gap: 1.5rem; }
-.notice { background: #fef3c7; padding: .6rem 1rem; border-radius: .3rem; }
+.notice { background: #fef3c7; padding: .6rem 1rem; border-radius: .3rem; white-space: pre-line;
+          overflow-wrap: anywhere; }
 svg { width: 100%; height: auto; }
 pre { background: #f3f4f6; padding: 1rem; overflow-x: auto; }
 """
@@ -40,9 +41,10 @@ _GENERATED = (
 def render_report(
     trainer: Trainer, metrics: Mapping[str, Any], calibration: Sequence[tuple[float, float]]
 ) -> str:
+    task = trainer.model.task
     charts = {
-        "Learning curve": _learning_curve(metrics),
-        "Validation AUC": _auc_curve(metrics),
+        "Learning curve": _learning_curve(metrics, task.loss_name),
+        f"Validation {TITLES[task.quality_name]}": _quality_curve(metrics, task.quality_name),
         "Calibration of the kept model": _calibration(calibration),
         "Throughput": _throughput(metrics),
     }
@@ -65,9 +67,10 @@ def render_report(
 <p>Quality is measured on the validation rows, which also chose the kept model.</p>
 <h2>Training</h2>
 <div class="charts">{figures}</div>
+<h2>Columns</h2>
+{_columns(trainer)}
 <h2>Tables and plan</h2>
-<p>{holders} on {html.escape(trainer.config.device)}. Values seen fewer than
-{trainer.config.min_count} times in training, or never, share a table's row for unknown values.</p>
+<p>{holders} on {html.escape(trainer.config.device)}. {_unknown_values(trainer)}</p>
 {_tables(trainer)}
 <h2>Settings</h2>
 <pre>{html.escape(trainer.config.to_yaml())}</pre>
@@ -77,22 +80,39 @@ def render_report(
 """
 
 
+def _columns(trainer: Trainer) -> str:
+    notices = map(html.escape, trainer.dataset.prepared.facts["notices"])
+    rows = [(c.name, c.kind, c.reason) for c in trainer.model.features.schema.columns]
+    table = _table(["Column", "Read as", "Because of"], rows, "")
+    return "".join(f'<p class="notice">{notice}</p>' for notice in notices) + table
+
+
+def _unknown_values(trainer: Trainer) -> str:
+    if trainer.config.id_map == "hash":
+        return "Values are hashed to their rows."
+    return (
+        f"A value has a row of its own from a count of {trainer.config.min_count} in training, "
+        "while the table has room. The others share its rows for unknown values."
+    )
+
+
 def _tables(trainer: Trainer) -> str:
-    data, (plan,) = trainer.dataset, trainer.plan.plan.values()
+    shares, (plan,) = trainer.dataset.prepared.facts["unknown_shares"], trainer.plan.plan.values()
     rows = []
-    for i, (name, vocabulary) in enumerate(data.encoder.vocabularies.items()):
-        weight = trainer.tables.get_parameter(f"embedding_bags.{name}.weight")
-        unknown = [
-            f"{(part.rows[:, i] < vocabulary.unknown_rows).float().mean():.1%}"
-            for part in (data.train, data.valid)
-        ]
+    for i, name in enumerate(trainer.model.batcher.keys):
+        weight = trainer.tables.embedding_bags[name].weight
+        unknown = [f"{part[i]:.1%}" if part else "" for part in shares.values()]
         size = f"{weight.nbytes / 1024:,.1f}"
         rows.append(
             [name, f"{len(weight):,}", weight.size(1), size, *unknown, plan[name].describe()]
         )
     titles = ["Table", "Rows", "Dimension", "KiB", "Unknown in training", "in validation", "Plan"]
+    return _table(titles, rows, "numbers")
+
+
+def _table(titles: Sequence[str], rows: Iterable[Sequence[object]], style: str) -> str:
     head = "".join(f"<th>{title}</th>" for title in titles)
-    return f'<table class="numbers"><thead><tr>{head}</tr></thead>{_rows(rows)}</table>'
+    return f'<table class="{style}"><thead><tr>{head}</tr></thead>{_rows(rows)}</table>'
 
 
 def _rows(rows: Iterable[Sequence[object]]) -> str:
@@ -103,17 +123,17 @@ def _rows(rows: Iterable[Sequence[object]]) -> str:
     return "".join(lines)
 
 
-def _learning_curve(metrics: Mapping[str, Any]) -> Axes:
-    axes = _axes("epoch", "log loss")
+def _learning_curve(metrics: Mapping[str, Any], loss: str) -> Axes:
+    axes = _axes("epoch", TITLES[loss])
     _plot(axes, metrics, "train_loss", _ORANGE, "training")
-    _plot(axes, metrics, "log_loss", _BLUE, "validation")
+    _plot(axes, metrics, loss, _BLUE, "validation")
     axes.axvline(metrics["best_epoch"], color=_GREY, linestyle=":", label="kept model")
     return axes
 
 
-def _auc_curve(metrics: Mapping[str, Any]) -> Axes:
-    axes = _axes("epoch", "AUC")
-    _plot(axes, metrics, "auc", _BLUE, "validation")
+def _quality_curve(metrics: Mapping[str, Any], name: str) -> Axes:
+    axes = _axes("epoch", TITLES[name])
+    _plot(axes, metrics, name, _BLUE, "validation")
     axes.axvline(metrics["best_epoch"], color=_GREY, linestyle=":", label="kept model")
     if (best := metrics["best_reachable_auc"]) is not None:
         axes.axhline(best, color=_ORANGE, linestyle="--", label="best reachable (generated)")
@@ -121,9 +141,9 @@ def _auc_curve(metrics: Mapping[str, Any]) -> Axes:
 
 
 def _calibration(points: Sequence[tuple[float, float]]) -> Axes:
-    axes = _axes("predicted click rate", "observed click rate")
-    top = max(max(point) for point in points)
-    axes.plot([0, top], [0, top], color=_GREY, linestyle=":", label="perfect")
+    axes = _axes("mean prediction", "mean label")
+    ends = [min(map(min, points)), max(map(max, points))]
+    axes.plot(ends, ends, color=_GREY, linestyle=":", label="perfect")
     axes.plot(*zip(*points, strict=True), "o-", color=_BLUE, label="tenths of the validation rows")
     return axes
 
@@ -146,7 +166,7 @@ def _plot(axes: Axes, metrics: Mapping[str, Any], name: str, colour: str, label:
 
 
 def _axes(x_label: str, y_label: str) -> Axes:
-    axes = Figure(figsize=(5.2, 3.2), layout="constrained").subplots()
+    axes = new_figure(5.2, 3.2).subplots()
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e5e7eb")

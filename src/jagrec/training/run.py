@@ -13,6 +13,7 @@ from jagrec import files
 from jagrec.distributed import checkpoint_folders
 from jagrec.engine.ranks import Ranks
 from jagrec.errors import InputError
+from jagrec.progress import showing_progress
 from jagrec.training import job
 from jagrec.training.config import TrainConfig
 from jagrec.training.dataset import load_dataset
@@ -61,13 +62,15 @@ def train(
 
 
 def _build(config: TrainConfig, ranks: Ranks, display: Display) -> Trainer:
-    waiting = display.waiting("Reading the data" if config.data else "Generating a click log")
-    with ranks.together("reading the data"), waiting:
-        dataset = load_dataset(config)
-    config = config.resolved(len(dataset.train))
+    waiting = showing_progress(
+        "Reading the data" if config.data else "Generating a click log", ranks.rank > 0
+    )
+    with ranks.together("reading the data"), waiting as report:
+        dataset = load_dataset(config, report)
+    config = dataset.settled(config)
     may_differ = ("data", "valid", "device", "nproc", "sharding")
     shared = {name: value for name, value in asdict(config).items() if name not in may_differ}
-    ranks.agree({**shared, "the content of the data": dataset.fingerprint})
+    ranks.agree({**shared, "the content of the data": dataset.prepared.fingerprint})
     try:
         return Trainer(config, dataset, ranks)
     except RuntimeError as error:
@@ -87,7 +90,7 @@ def _restore(trainer: Trainer, folder: RunFolder) -> str:
         return f"warning: {folder.path} has no checkpoint, so training starts afresh on {source}."
     with folder.reading(steps[-1]) as newest, trainer.ranks.together("resuming"):
         facts = checkpoint_folders.read_facts(newest)
-    if facts.get("data_fingerprint") != trainer.dataset.fingerprint:
+    if facts.get("data_fingerprint") != trainer.dataset.prepared.fingerprint:
         raise InputError(
             f"the data is not what {folder.path} was trained on, so it cannot be resumed. Give "
             "the same rows, or start a new run."
@@ -117,6 +120,12 @@ def _fit(trainer: Trainer, folder: RunFolder, display: Display, signals: list[in
                 record = trainer.validate()
                 improved = record is trainer.progress.best()
                 display.validated(trainer, record, improved)
+                if trainer.should_freeze() and (best := trainer.progress.best()):
+                    with folder.reading(best["step"]) as path:
+                        trainer.freeze_at(path)
+                    display.say(
+                        f"Going back to epoch {best['epoch']:.2f}, to train the tables alone."
+                    )
             # Read once: a signal that comes during the save is for the next step.
             stop_signal = int(trainer.ranks.meet("the end of a step", signals[:1] or [0]).max())
             is_due = step % trainer.config.checkpoint_every == 0
@@ -133,7 +142,7 @@ def _fit(trainer: Trainer, folder: RunFolder, display: Display, signals: list[in
 def _save(trainer: Trainer, folder: RunFolder) -> None:
     best = trainer.progress.best()
     facts = {
-        "data_fingerprint": trainer.dataset.fingerprint,
+        "data_fingerprint": trainer.dataset.prepared.fingerprint,
         "settings": asdict(trainer.config),
         "best_step": best["step"] if best else None,
     }
@@ -150,20 +159,24 @@ def _finish(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
     with folder.reading(best["step"]) as path:
         trainer.load(path)
     measured = trainer.measure()
-    seconds = sum(record["seconds"] for record in progress.history)
-    timed_samples = sum(record["timed_samples"] for record in progress.history)
+    seconds, timed_samples, waited = (
+        sum(record[name] for record in progress.history)
+        for name in ("seconds", "timed_samples", "data_wait_seconds")
+    )
     metrics = {
         "data": "generated" if dataset.is_generated else trainer.config.data,
         **measured.compute(),
         "best_reachable_auc": dataset.best_reachable_auc,
-        "train_rows": len(dataset.train),
-        "valid_rows": len(dataset.valid),
+        "train_rows": dataset.prepared.rows("train"),
+        "valid_rows": dataset.prepared.rows("valid"),
+        "skipped_rows": dataset.prepared.facts["skipped_rows"],
         "steps": progress.step,
         "epochs": progress.step / trainer.steps_per_epoch,
         "best_step": best["step"],
         "best_epoch": best["epoch"],
         "stop_reason": trainer.stop_reason(),
         "samples_per_second": timed_samples / seconds if seconds else None,
+        "data_wait_share": waited / seconds if seconds else None,
         "kernel_backend": trainer.tables.kernel_backend(),
         "ranks": ranks.size,
         "history": progress.history,

@@ -5,8 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from jagrec.data.config import check_consistent
 from jagrec.errors import InputError
-from jagrec.training.config import TrainConfig, read_settings
+from jagrec.settings import read_settings
+from jagrec.training.config import TrainConfig
 from jagrec.training.run_folder import RunFolder
 
 # These may differ on resuming. The data may have moved, since its content is compared.
@@ -14,6 +16,12 @@ MAY_CHANGE = (
     *("epochs", "patience", "checkpoint_every", "data", "valid"),
     *("device", "nproc", "sharding", "timeout"),
 )
+# Flags win, so one of these also takes back a file's settings that it leaves without a use.
+_DISPLACED = {
+    "valid": ("split", "valid_fraction"),
+    "id_map": ("min_count", "unknown_rows"),
+    "task": ("threshold",),
+}
 
 
 def settle_config(
@@ -25,14 +33,13 @@ def settle_config(
         config = stored = stored.updated(read_settings(folder.config), folder.config)
     if config_file is not None:
         config = config.updated(read_settings(config_file), config_file)
+    for name, displaced in _DISPLACED.items():
+        if name in flags and flags[name] != getattr(config, name) and config_file is not None:
+            config = config.updated(dict.fromkeys(displaced))
     config = config.updated(flags)
-    if config.valid and (idle := {"valid_fraction", "split"} & set(flags)):
-        flag = "--" + min(idle).replace("_", "-")
-        raise InputError(f"--valid names the validation rows, so {flag} has nothing to split.")
+    check_consistent(config)
     if config.valid and not config.data:
         raise InputError("there are files to validate on, but none to train on. Name DATA too.")
-    if both := set(config.valid) & set(config.data):
-        raise InputError(f"{min(both)} cannot serve for both training and validation.")
     for name, value in asdict(config).items():
         before = getattr(stored, name)
         if continues and name not in MAY_CHANGE and value not in (before, None):

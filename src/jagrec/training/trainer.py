@@ -8,45 +8,50 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from jagrec.data import order
 from jagrec.data.batch import Batch
 from jagrec.distributed import checkpoints
 from jagrec.distributed.model_parallel import DistributedModelParallel
 from jagrec.distributed.pipelines import TrainPipelineSparseDist
 from jagrec.engine.ranks import Ranks
 from jagrec.errors import InputError
-from jagrec.inference.click_model import Architecture, ClickModel
-from jagrec.metrics import BinaryMetrics
+from jagrec.inference.tabular_model import Architecture, TabularModel
+from jagrec.inference.tasks import task_for
+from jagrec.metrics.scores import ScoreMetrics, ratio
 from jagrec.modules.fused import FusedEmbeddingBagCollection
 from jagrec.optim.in_backward import in_backward_optimizer_filter
 from jagrec.optim.row_optimizers import RowWiseAdagrad
 from jagrec.tables.sharded import pieces_of
 from jagrec.training.config import TrainConfig
 from jagrec.training.dataset import Dataset
+from jagrec.training.initial import start_additive
 from jagrec.training.job import device_for
 from jagrec.training.planning import plan_for
 
 _VALIDATIONS_PER_EPOCH = 4
 _FEWEST_STEPS_BETWEEN_VALIDATIONS = 10
 _AVERAGED_STEPS = 50
+# From zero, Adagrad moves a row by the whole rate at its first use, however little it was wrong.
+_FIRST_ACCUMULATOR = 0.003
 
 
 @dataclass
 class Progress:
     step: int = 0
     history: list[dict[str, Any]] = field(default_factory=list)  # a record for each validation
+    tables_alone_after: int | None = None  # The step at which the MLPs were frozen.
     # Since the last validation:
     loss_sum: float = 0.0
-    samples: int = 0
+    weight_sum: float = 0.0
     timed_samples: int = 0
     seconds: float = 0.0
+    data_wait_seconds: float = 0.0
 
     def best(self) -> dict[str, Any] | None:
-        return min(self.history, key=lambda record: record["log_loss"], default=None)
+        return min(self.history, key=lambda record: record["valid_loss"], default=None)
 
 
 class Trainer:
@@ -62,28 +67,35 @@ class Trainer:
         assert config.batch_size is not None, "the config must be resolved"
         self.config, self.dataset, self.ranks, self.progress = config, dataset, ranks, Progress()
         self.batch_size = config.batch_size
-        self.steps_per_epoch = math.ceil(len(dataset.train) / self.batch_size)
+        self.steps_per_epoch = math.ceil(dataset.prepared.rows("train") / self.batch_size)
         self.last_step = config.epochs * self.steps_per_epoch
         self._batches: Iterator[Batch] | None = None
 
         torch.manual_seed(config.seed)
-        device, encoder = device_for(config.device), dataset.encoder
+        device, features = device_for(config.device), dataset.prepared.features
         shape = Architecture(
-            config.model, config.embedding_dim, config.bottom_layers, config.top_layers
+            config.model,
+            config.embedding_dim,
+            config.bottom_layers,
+            config.top_layers,
+            config.multi_hot,
         )
+        start = _FIRST_ACCUMULATOR / self.batch_size**2  # A gradient is a mean over the batch.
+        options = {"lr": config.table_lr, "initial_accumulator_value": start}
         declared = FusedEmbeddingBagCollection(
-            shape.tables(encoder), RowWiseAdagrad, {"lr": config.table_lr}, device="meta"
+            shape.tables(features), RowWiseAdagrad, options, device="meta"
         )
-        network = shape.network(declared, encoder, device)
+        network = shape.network(declared, features, device)
+        start_additive(network, task_for(features).mean_output)
         self.plan = plan_for(config, network, ranks, device)
         self._network = DistributedModelParallel(
             network, device=device, plan=self.plan, timeout=config.timeout
         )
         self.tables: Any = network.sparse_arch.embedding_bag_collection
-        averaged = shape.network(self.tables, encoder, device)
+        averaged = shape.network(self.tables, features, device)
         self._dense, self._averages = _dense(network), _dense(averaged)
         averaged.load_state_dict(self._dense, strict=False)
-        self.model = ClickModel(shape, encoder, averaged, dataset.is_generated)
+        self.model = TabularModel(shape, features, averaged, dataset.is_generated)
         layers = {name: part for name, part in averaged.named_children() if name != "sparse_arch"}
         self._saved = nn.ModuleDict({"network": self._network, "averaged": nn.ModuleDict(layers)})
         self._optimizer = torch.optim.Adam(self._dense.values(), config.lr, fused=True)
@@ -92,16 +104,34 @@ class Trainer:
         )
 
     def stop_reason(self) -> str | None:
-        history, best = self.progress.history, self.progress.best()
-        if best is not None and 0 < self.config.patience <= len(history) - 1 - history.index(best):
+        if self._has_stalled():
             return "the validation loss stopped improving"
         return "all epochs are done" if self.progress.step >= self.last_step else None
+
+    def should_freeze(self) -> bool:
+        is_first_time = self.progress.tables_alone_after is None
+        can_go_on = self.model.features.id_columns and self.progress.step < self.last_step
+        return bool(is_first_time and can_go_on and self._has_stalled())
+
+    @torch.no_grad()
+    def freeze_at(self, best: Path) -> None:
+        """Go back to this checkpoint, and from there train the tables alone.
+
+        In a second epoch a row's vector has seen that row's label, and the MLPs learn to trust it
+        far too much. The tables by themselves can go on learning for several epochs.
+        """
+        self.load(best)
+        for name, average in self._averages.items():
+            self._dense[name].copy_(average)
+        self.progress.tables_alone_after = self.progress.step
 
     def train_step(self) -> None:
         started, progress = time.perf_counter(), self.progress
         is_warm = self._batches is not None  # A process's first step loads or compiles the kernels.
         self._batches = self._batches or self._my_batches(progress.step)
-        loss_sum, samples = self._pipeline.progress(self._batches)
+        is_frozen = progress.tables_alone_after is not None
+        self._optimizer.param_groups[0]["lr"] = 0.0 if is_frozen else self.config.lr
+        loss_sum, weight_sum, samples = self._pipeline.progress(self._batches)
         progress.step += 1
         # Early on the window is shorter, so that the initial weights fade out quickly.
         share = 1 / min(1 + progress.step / 10, _AVERAGED_STEPS)
@@ -109,11 +139,12 @@ class Trainer:
             for name, average in self._averages.items():
                 average.lerp_(self._dense[name], share)
 
-        progress.loss_sum += loss_sum
-        progress.samples += samples
+        progress.loss_sum += loss_sum * self.model.task.loss_unit
+        progress.weight_sum += weight_sum
         if is_warm:
             progress.timed_samples += samples
             progress.seconds += time.perf_counter() - started
+            progress.data_wait_seconds += self._pipeline._last_wait_seconds
 
     def validation_is_due(self) -> bool:
         """At even intervals, one of which ends each epoch."""
@@ -121,24 +152,29 @@ class Trainer:
         count = min(max(steps // _FEWEST_STEPS_BETWEEN_VALIDATIONS, 1), _VALIDATIONS_PER_EPOCH)
         return step * count // steps > (step - 1) * count // steps
 
-    def measure(self) -> BinaryMetrics:
-        scores, metrics = self.model.score(self.dataset.valid), BinaryMetrics()
-        if scores.isnan().any():
-            raise self.divergence("the validation loss is nan")
-        metrics.update(scores, self.dataset.valid.labels)
+    def measure(self) -> ScoreMetrics:
+        metrics = self.model.task.new_metrics()
+        try:
+            self.model.measure(self.dataset.prepared.parts["valid"], metrics)
+        except FloatingPointError as error:
+            raise self.divergence(str(error)) from None
         return metrics
 
     def validate(self) -> dict[str, Any]:
-        progress = self.progress
+        progress, measured = self.progress, self.measure().compute()
         record = {
             "step": progress.step,
             "epoch": progress.step / self.steps_per_epoch,
-            "train_loss": progress.loss_sum / progress.samples,
-            **self.measure().compute(),
+            "train_loss": ratio(progress.loss_sum, progress.weight_sum),
+            "valid_loss": measured[self.model.task.loss_name],
+            **measured,
             "timed_samples": progress.timed_samples,
             "seconds": progress.seconds,
+            "data_wait_seconds": progress.data_wait_seconds,
         }
-        self.progress = Progress(progress.step, [*progress.history, record])
+        self.progress = Progress(
+            progress.step, [*progress.history, record], progress.tables_alone_after
+        )
         return record
 
     def save(self, folder: Path, facts: Mapping[str, Any]) -> None:
@@ -162,25 +198,35 @@ class Trainer:
             f"{self.config.lr} and table_lr {self.config.table_lr}; --lr sets both."
         )
 
-    def _forward(self, batch: Batch) -> tuple[Tensor, tuple[float, int]]:
+    def _has_stalled(self) -> bool:
+        progress, best = self.progress, self.progress.best()
+        since = max(best["step"] if best else 0, progress.tables_alone_after or 0)
+        return 0 < self.config.patience <= sum(r["step"] > since for r in progress.history)
+
+    def _forward(self, batch: Batch) -> tuple[Tensor, tuple[float, float, int]]:
         """Gradients are averaged over ranks, so this loss makes every sample count the same."""
-        logits = self._network(batch.dense_features, batch.sparse_features).squeeze(-1)
-        labels = batch.labels.to(logits.dtype)
-        loss = functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
-        loss_sum, samples = self.ranks.floats("a step", [loss.item(), len(labels)]).sum(0).tolist()
+        outputs = self._network(batch.dense_features, batch.sparse_features).squeeze(-1)
+        losses, weight = self.model.task.losses(outputs, batch.labels), float(len(outputs))
+        if batch.weights is not None:
+            weights = batch.weights / self.model.features.weight_mean
+            losses, weight = losses * weights, weights.sum().item()
+        loss = losses.sum()
+        mine = [loss.item(), weight, len(outputs)]
+        loss_sum, weight_sum, samples = self.ranks.floats("a step", mine).sum(0).tolist()
         if not math.isfinite(loss_sum):
             raise self.divergence(f"the loss is {loss_sum}")
-        return loss * (self.ranks.size / samples), (loss_sum, int(samples))
+        return loss * (self.ranks.size / samples), (loss_sum, weight_sum, int(samples))
 
     def _my_batches(self, first_step: int) -> Iterator[Batch]:
         """This rank's share of each global batch, which does not depend on the number of ranks."""
+        arrays, batcher = self.dataset.prepared.parts["train"], self.model.batcher
+        seed, place = self.config.seed, (self.ranks.rank, self.ranks.size)
         first_epoch, skipped = divmod(first_step, self.steps_per_epoch)
         for epoch in itertools.count(first_epoch):
-            random = np.random.default_rng([self.config.seed, epoch + 1])
-            order = torch.from_numpy(random.permutation(len(self.dataset.train)))
-            for start in range(skipped * self.batch_size, len(order), self.batch_size):
-                shares = order[start : start + self.batch_size].tensor_split(self.ranks.size)
-                yield self.dataset.train.batch(shares[self.ranks.rank])
+            for rows in order.batches_of(
+                len(arrays["labels"]), self.batch_size, seed, epoch, skipped
+            ):
+                yield batcher.batch(arrays, order.share_of(rows, *place))
             skipped = 0
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import overload
 
-from jagrec.kernels.cpu.compiler import inlined
+from jagrec.jit import inlined
 from jagrec.kernels.cpu.spans import Record, Span
 from jagrec.kernels.cpu.vectors import Vector, load, maximum, sqrt, store, total
 from jagrec.kernels.interface import Formula

@@ -4,7 +4,8 @@ import functools
 
 import numpy as np
 
-from jagrec.kernels.cpu.compiler import call, compile_kernel, inlined
+from jagrec.jit import inlined
+from jagrec.kernels.cpu.compiler import call, compile_kernel
 from jagrec.kernels.cpu.spans import Record, Span, part, span_at
 from jagrec.kernels.cpu.threads import Driver
 from jagrec.kernels.cpu.vectors import load, prefetch, store, total, zeros

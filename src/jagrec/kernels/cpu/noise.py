@@ -5,8 +5,8 @@ import functools
 import numpy as np
 from torch import Tensor
 
+from jagrec.jit import inlined
 from jagrec.kernels.counters import GOLDEN_64, MULTIPLIERS_64
-from jagrec.kernels.cpu.compiler import inlined
 from jagrec.kernels.cpu.spans import Span
 from jagrec.kernels.cpu.threads import Driver, count_workers
 

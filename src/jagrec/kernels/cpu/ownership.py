@@ -6,8 +6,9 @@ result is the same for any number of threads, and nothing needs an atomic operat
 
 import functools
 
+from jagrec.jit import inlined
 from jagrec.kernels.counters import GOLDEN_64
-from jagrec.kernels.cpu.compiler import call, inlined
+from jagrec.kernels.cpu.compiler import call
 from jagrec.kernels.cpu.spans import Span, part, piece
 from jagrec.kernels.cpu.summing import BAGS, SCRATCH, bag_scale, count_ids, has_hot_rows
 from jagrec.kernels.cpu.threads import Driver

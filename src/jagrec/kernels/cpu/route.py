@@ -2,7 +2,7 @@
 
 import functools
 
-from jagrec.kernels.cpu.compiler import inlined
+from jagrec.jit import inlined
 from jagrec.kernels.cpu.spans import Span, part, piece
 from jagrec.kernels.cpu.threads import Driver
 

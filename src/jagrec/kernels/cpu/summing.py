@@ -9,8 +9,9 @@ import functools
 
 import numpy as np
 
+from jagrec.jit import inlined
 from jagrec.kernels.counters import GOLDEN_64
-from jagrec.kernels.cpu.compiler import call, compile_kernel, inlined
+from jagrec.kernels.cpu.compiler import call, compile_kernel
 from jagrec.kernels.cpu.spans import Record, Span, part, span_at
 from jagrec.kernels.cpu.vectors import prefetch
 

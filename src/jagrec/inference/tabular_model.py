@@ -1,23 +1,30 @@
 """A MODEL folder: a network together with the feature processing that it was trained on."""
 
+import functools
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from jagrec import tensor_files
-from jagrec.data.features import Examples, FeatureEncoder
+from jagrec.data import order
+from jagrec.data.batching import Batcher
+from jagrec.data.features import Arrays, Features
 from jagrec.distributed.model_parallel import ranks_of
 from jagrec.engine.sharded.moving import geometry_of, stream_rows
 from jagrec.errors import InputError
 from jagrec.files import RUN_MARKER, BundleFormat
+from jagrec.inference.tasks import Task, task_for
+from jagrec.metrics.scores import ScoreMetrics
 from jagrec.models.dlrm import DLRM
 from jagrec.modules.collection import Device, PooledCollection
 from jagrec.modules.plain import EmbeddingBagCollection
-from jagrec.tables.configs import EmbeddingBagConfig
+from jagrec.tables.configs import EmbeddingBagConfig, PoolingType
 
 _FORMAT = BundleFormat("model", version=1)
 _SCORING_BATCH = 4096
@@ -31,34 +38,51 @@ class Architecture:
     embedding_dim: int
     bottom_layers: list[int]  # hidden sizes; a last layer of embedding_dim follows
     top_layers: list[int]  # hidden sizes; a last layer of 1 follows
+    multi_hot: str | list[int] | None
 
-    def tables(self, encoder: FeatureEncoder) -> list[EmbeddingBagConfig]:
-        bounds = {"weight_init_min": -_INITIAL_RANGE, "weight_init_max": _INITIAL_RANGE}
+    def tables(self, features: Features) -> list[EmbeddingBagConfig]:
+        """A list is the mean of its items, so that a long one does not drown the others."""
+        batcher = Batcher(features, self.multi_hot)
         return [
-            EmbeddingBagConfig(len(vocabulary), self.embedding_dim, name, **bounds)  # type: ignore[arg-type]
-            for name, vocabulary in encoder.vocabularies.items()
+            EmbeddingBagConfig(
+                *(rows, self.embedding_dim, key),
+                weight_init_min=-_INITIAL_RANGE,
+                weight_init_max=_INITIAL_RANGE,
+                pooling=PoolingType.SUM if i < batcher.singles else PoolingType.MEAN,
+            )
+            for i, (key, rows) in enumerate(zip(batcher.keys, batcher.table_rows, strict=True))
         ]
 
-    def network(self, tables: PooledCollection, encoder: FeatureEncoder, device: Device) -> DLRM:
+    def network(self, tables: PooledCollection, features: Features, device: Device) -> DLRM:
         bottom, top = [*self.bottom_layers, self.embedding_dim], [*self.top_layers, 1]
-        return DLRM(tables, encoder.dense_features, bottom, top, device)
+        return DLRM(tables, features.dense.width, bottom, top, device)
 
 
 @dataclass(frozen=True)
-class ClickModel:
+class TabularModel:
     architecture: Architecture
-    encoder: FeatureEncoder
+    features: Features
     network: DLRM
     trained_on_generated_data: bool
 
+    @functools.cached_property
+    def batcher(self) -> Batcher:
+        return Batcher(self.features, self.architecture.multi_hot)
+
+    @functools.cached_property
+    def task(self) -> Task:
+        return task_for(self.features)
+
     def save(self, folder: Path) -> None:
         """Collective. Rank 0 writes one file, from blocks of rows that it holds one at a time."""
+        stored, arrays = self.features.to_stored()
         facts = {
             "architecture": asdict(self.architecture),
-            "layout": "criteo",
+            "features": stored,
             "trained_on_generated_data": self.trained_on_generated_data,
         }
-        parts = {"features": self.encoder.to_tensors(), "weights": self.network.state_dict()}
+        features = {name: torch.tensor(array) for name, array in arrays.items()}
+        parts = {"features": features, "weights": self.network.state_dict()}
         ranks, tensors = ranks_of(self.network), tensor_files.widest_first(join_parts(parts))
         pairs = zip(tensors.values(), geometry_of(ranks, list(tensors.values())), strict=True)
         blocks = (block for pair in pairs for block in stream_rows(ranks, *pair))
@@ -76,7 +100,7 @@ class ClickModel:
                 deque(blocks, maxlen=0)  # The others are sending, even if the disk is full.
 
     @staticmethod
-    def load(folder: Path) -> "ClickModel":
+    def load(folder: Path) -> "TabularModel":
         """From a MODEL, or from the RUN that holds one."""
         if (folder / "model").is_dir() and not (folder / "model.json").exists():
             folder = folder / "model"
@@ -87,24 +111,36 @@ class ClickModel:
                     f"the run {run} has not finished, so it has no model. Use --resume."
                     + (f" The model that it replaces is {earlier}." if earlier.exists() else "")
                 )
-        facts, tensors = _FORMAT.load(folder)
+        facts, tensors = _FORMAT.load(folder, load_file)
         architecture = Architecture(**facts["architecture"])
-        encoder = FeatureEncoder.from_tensors(take_part(tensors, "features"))
-        tables = EmbeddingBagCollection(architecture.tables(encoder), device="meta")
-        network = architecture.network(tables, encoder, "meta")
+        arrays = {name: t.numpy() for name, t in take_part(tensors, "features").items()}
+        features = Features.from_stored(facts["features"], arrays)
+        tables = EmbeddingBagCollection(architecture.tables(features), device="meta")
+        network = architecture.network(tables, features, "meta")
         network.load_state_dict(take_part(tensors, "weights"), assign=True)
-        return ClickModel(architecture, encoder, network.eval(), facts["trained_on_generated_data"])
+        return TabularModel(
+            architecture, features, network.eval(), facts["trained_on_generated_data"]
+        )
 
-    @torch.no_grad()
-    def score(self, examples: Examples) -> Tensor:
-        """The click probability of each example, on the CPU. Ranks share the work."""
+    def predict(self, arrays: Arrays) -> np.ndarray:
+        return torch.cat([scores for _, scores in self._scores(arrays)]).numpy()
+
+    def measure(self, arrays: Arrays, metrics: ScoreMetrics) -> None:
+        for rows, scores in self._scores(arrays):
+            if not scores.isfinite().all():
+                raise FloatingPointError("a prediction is not finite")
+            answers = (arrays[name][rows] for name in ("labels", "weights") if name in arrays)
+            metrics.update(scores, *map(torch.from_numpy, answers))
+
+    def _scores(self, arrays: Arrays) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Runs of rows, with their predictions on the CPU. Ranks share the work."""
         ranks, device = ranks_of(self.network), next(self.network.parameters()).device
-        share, logits = -(-len(examples) // ranks.size), []
-        end = (ranks.rank + 1) * share
-        for first in range(end - share, end, _SCORING_BATCH):
-            batch = examples.batch(slice(first, min(first + _SCORING_BATCH, end))).to(device)
-            logits.append(self.network(batch.dense_features, batch.sparse_features).flatten())
-        return torch.cat(ranks.gather(torch.cat(logits).sigmoid().cpu()))
+        for rows in order.batches_of(len(arrays["ids"]), _SCORING_BATCH * ranks.size, None):
+            mine = order.share_of(rows, ranks.rank, ranks.size)
+            batch = self.batcher.batch(arrays, mine).to(device)
+            with torch.no_grad():
+                outputs = self.network(batch.dense_features, batch.sparse_features).flatten()
+            yield rows, torch.cat(ranks.gather(self.task.predictions(outputs).cpu()))
 
 
 def join_parts(parts: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:

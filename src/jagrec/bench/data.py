@@ -1,0 +1,175 @@
+"""The benchmark of data preparation, and of the trainer's wait for its batches."""
+
+import contextlib
+import io
+import itertools
+import multiprocessing
+import shutil
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jagrec.bench import contenders, timing
+from jagrec.data import generated, order
+from jagrec.data.config import DataConfig
+from jagrec.data.preparing.prepare import prepare
+from jagrec.data.reading.layouts import NPY_COLUMNS
+from jagrec.engine.ranks import Ranks
+from jagrec.errors import InputError
+from jagrec.training.config import TrainConfig
+from jagrec.training.dataset import Dataset
+from jagrec.training.trainer import Trainer
+
+DEFAULT_ROWS = {"convert": [10**6], "growth": [10**6, 3 * 10**6, 10**7], "wait": [10**6]}
+_BATCH_SIZES = (128, 2048)
+_STEPS_A_ROUND = 100
+_WARM_UP_ROWS = 1000
+
+
+class _Conversion(NamedTuple):
+    seconds: list[float]  # At the end of each stage.
+    peak_bytes: int | None  # Beyond the imports and the kernels.
+    rows: int = 0
+    table_rows: int = 0
+
+
+def run(
+    suite: str,
+    file: Path | None,
+    sizes: Sequence[int],
+    rounds: int,
+    announce: Callable[[str], None],
+) -> dict[str, Any]:
+    """On `file`, which is Criteo's text, or else on generated logs of these sizes."""
+    if file is not None and (sizes or suite == "growth"):
+        raise InputError("FILE has its own size, so it rules out --rows and --suite growth.")
+    if file is not None and not file.is_file():
+        raise InputError(f"{file}: there is no such file.")
+    with_peer = suite == "convert" and contenders.load_torchrec() is not None
+    with tempfile.TemporaryDirectory(prefix="jagrec-") as folder:
+        scratch, paths = Path(folder), {file.name: file} if file else {}
+        generated.write(scratch / "warm-up", _WARM_UP_ROWS, 0, overwrite=True)
+        for rows in [] if file else sizes or DEFAULT_ROWS[suite]:
+            announce(f"Generating {rows:,} rows")
+            generated.write(scratch / str(rows), rows, 0, overwrite=True)
+            paths[f"{rows:,} generated rows"] = scratch / str(rows)
+        if suite == "wait":
+            cases = [c for name, path in paths.items() for c in _waits(name, path, scratch, rounds)]
+        else:
+            cases = _conversions(paths, scratch, rounds, with_peer, announce)
+    return {
+        "suite": suite,
+        "processor": timing.processor_name(),
+        "rounds": rounds,
+        "versions": contenders.versions(),
+        "cases": cases,
+    }
+
+
+def _conversions(
+    paths: dict[str, Path],
+    scratch: Path,
+    rounds: int,
+    with_peer: bool,
+    announce: Callable[[str], None],
+) -> list[dict[str, Any]]:
+    """Each conversion has a new process, so that its peak memory is its own."""
+    turns = list(itertools.product(paths, [_convert, _convert_with_torchrec][: 1 + with_peer]))
+    found: dict[Any, list[_Conversion]] = {turn: [] for turn in turns}
+    for number in range(rounds):
+        announce(f"Round {number + 1} of {rounds}")
+        for name, convert in turns[:: -1 if number % 2 else 1]:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                found[name, convert].append(process.submit(convert, paths[name], scratch).result())
+            shutil.rmtree(scratch / "out")
+    cases = []
+    for name in paths:
+        ours = found[name, _convert]
+        rows, seconds = ours[0].rows, [result.seconds[0] for result in ours]
+        case = _case(f"jagrec, {name}", rows, seconds, ours) | {"table_rows": ours[0].table_rows}
+        cases.append(case)
+        for stage, title in enumerate(["to .npy", "with vocabularies"] * with_peer):
+            theirs = found[name, _convert_with_torchrec]
+            slower = [result.seconds[stage] for result in theirs]
+            peer = _case(f"TorchRec, {title}", rows, slower, theirs if stage else [])
+            cases.append(peer | {"jagrec_over_this": timing.ratio(slower, seconds)})
+    return cases
+
+
+def _case(
+    name: str, rows: int, seconds: Sequence[float], results: Sequence[_Conversion]
+) -> dict[str, Any]:
+    peaks = [result.peak_bytes / 1e6 for result in results if result.peak_bytes is not None]
+    return {
+        "name": name,
+        "seconds": timing.spread(seconds),
+        "rows_per_second": timing.spread([rows / taken for taken in seconds]),
+        "peak_megabytes": max(peaks, default=None),
+    }
+
+
+def _convert(path: Path, scratch: Path) -> _Conversion:
+    _prepare(scratch / "warm-up", scratch / "warm")
+    shutil.rmtree(scratch / "warm")
+    before, started = timing.resident_bytes(peak=False), time.perf_counter()
+    prepared = _prepare(path, scratch / "out").prepared
+    seconds = time.perf_counter() - started
+    rows, table_rows = sum(map(prepared.rows, prepared.parts)), prepared.features.vocabularies
+    return _Conversion([seconds], _growth(before), rows, sum(map(len, table_rows)))
+
+
+def _convert_with_torchrec(path: Path, scratch: Path) -> _Conversion:
+    from torchrec.datasets.criteo import BinaryCriteoUtils
+
+    (scratch / "out").mkdir()
+    labels, dense, sparse = (str(scratch / "out" / f"day_0_{part}.npy") for part in NPY_COLUMNS)
+    before, started = timing.resident_bytes(peak=False), time.perf_counter()
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        BinaryCriteoUtils.tsv_to_npys(str(path), dense, sparse, labels)
+        parsed = time.perf_counter() - started
+        BinaryCriteoUtils.sparse_to_contiguous([sparse], str(scratch / "out"))
+    return _Conversion([parsed, time.perf_counter() - started], _growth(before))
+
+
+def _growth(before: int | None) -> int | None:
+    peak = timing.resident_bytes(peak=True)
+    return None if peak is None or before is None else peak - before
+
+
+def _prepare(path: Path, folder: Path) -> Dataset:
+    return Dataset(prepare(DataConfig(data=[str(path)]), folder, lambda *_: None, True)[0])
+
+
+def _waits(name: str, path: Path, scratch: Path, rounds: int) -> list[dict[str, Any]]:
+    """The default model's step, how long it waits for the loader, and the loader's work alone."""
+    dataset, cases = _prepare(path, scratch / "out"), []
+    arrays = dataset.prepared.parts["train"]
+    for size in _BATCH_SIZES:
+        trainer = Trainer(dataset.settled(TrainConfig(batch_size=size)), dataset, Ranks.alone())
+        trainer.train_step()
+        epochs = (order.batches_of(len(arrays["labels"]), size, 1, i) for i in itertools.count())
+        rows = itertools.chain.from_iterable(epochs)
+        steps, waits, loads = [], [], []
+        for _ in range(rounds):
+            trainer.progress.seconds = trainer.progress.data_wait_seconds = 0
+            for _ in range(_STEPS_A_ROUND):
+                trainer.train_step()
+            steps.append(trainer.progress.seconds)
+            waits.append(100 * trainer.progress.data_wait_seconds)
+            chosen, started = list(itertools.islice(rows, _STEPS_A_ROUND)), time.perf_counter()
+            for batch in chosen:
+                trainer.model.batcher.batch(arrays, batch)
+            loads.append(100 * (time.perf_counter() - started))
+        cases.append(
+            {
+                "name": f"{name}, batches of {size:,}",
+                "step_ms": timing.spread([1000 * taken / _STEPS_A_ROUND for taken in steps]),
+                "waiting_percent": timing.ratio(waits, steps),
+                "loading_percent": timing.ratio(loads, steps),
+            }
+        )
+    return cases

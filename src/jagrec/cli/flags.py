@@ -1,0 +1,120 @@
+"""The flags of settings. Commands get them by name, and are handed those that were given."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from jagrec.settings import flag
+from jagrec.training.config import TrainConfig
+
+
+class _Flag(NamedTuple):
+    kind: Any
+    help: str
+    metavar: str | None = None
+
+
+def _columns(help: str) -> _Flag:
+    return _Flag(list[str], help, "COL,...")
+
+
+READING = {
+    "delimiter": _Flag(str, "What parts the cells, if it is not found.", "CHAR|tab"),
+    "decimal": _Flag(str, "The decimal mark, if the file leaves it open.", ".|,"),
+    "date_order": _Flag(str, "What comes first in 01/02/2024.", "dmy|mdy"),
+    "encoding": _Flag(str, "If it is not UTF-8, UTF-16 or Latin-1.", "NAME"),
+    "header": _columns("The columns' names, for a file without them."),
+}
+SKIPPING = {"skip_bad_rows": _Flag(bool, "Count bad rows and go on. By default, one stops all.")}
+COLUMNS = {
+    "label": _Flag(str, "The column to predict.", "COL"),
+    "threshold": _Flag(float, "A label counts as positive from this number up.", "X"),
+    "task": _Flag(str, "Predict a class, or the label's number.", "binary|regression"),
+    "weight": _Flag(str, "The column that says how much each row counts.", "COL"),
+    "numeric": _columns("Read these as quantities."),
+    "categorical": _columns("Read these as ids."),
+    "multi_valued": _columns("Read these as lists of ids."),
+    "time": _columns("Read these as times. The first orders --split time."),
+    "ignore": _columns("Leave these out."),
+    "list_separator": _Flag(str, "What parts a list's items.  [default: |]", "CHAR"),
+    **SKIPPING,
+    **READING,
+}
+PREPARING = {
+    **COLUMNS,
+    "valid": _Flag(list[Path], "Validate on this file, and split nothing off.", "FILE"),
+    "valid_fraction": _Flag(float, "The share of rows to validate on.  [default: 0.1]"),
+    "split": _Flag(str, "Which rows those are. By default it adapts.", "tail|random|time"),
+    "seed": _Flag(int, "Fixes everything that is random."),
+    "id_map": _Flag(str, "How values get their rows.  [default: vocabulary]", "vocabulary|hash"),
+    "min_count": _Flag(int, "Rarer values count as unknown. By default 1 or 3, by the data."),
+    "table_rows": _Flag(int, "The most rows of a table. With hashing, 100000 by default."),
+    "unknown_rows": _Flag(int, "The rows that unknown values share.  [default: 1]"),
+}
+TRAINING = {
+    **PREPARING,
+    "multi_hot": _Flag(str, "Expand each id to a synthetic bag.", "mlperf|SIZE,..."),
+    "model": _Flag(str, "The architecture."),
+    "epochs": _Flag(int, "The most passes over the data."),
+    "patience": _Flag(int, "Stop after this many validations with no new best; 0 for never."),
+    "batch_size": _Flag(int, "By default 16 to 2048, by the data's size."),
+    "lr": _Flag(float, "The MLPs' learning rate. The tables' follows it."),
+    "device": _Flag(str, "Where to train."),
+    "checkpoint_every": _Flag(int, "Save at least this often.", "STEPS"),
+    "nproc": _Flag(int, "Processes to shard over, on this host."),
+    "sharding": _Flag(str, "A strategy for all tables, or a plan's file.", "NAME|FILE"),
+    "timeout": _Flag(float, "End the job if a rank is silent this long.", "SECONDS"),
+}
+
+Command = Callable[..., None]
+
+
+def with_flags(flags: dict[str, _Flag]) -> Callable[[Command], Command]:
+    """Puts these in the place of the command's parameter `flags`, which then gets a dict."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(**arguments: Any) -> None:
+            values = {name: arguments.pop(name) for name in flags}
+            given = {
+                n: v for n, v in values.items() if v is not None and v is not False and v != []
+            }
+            for name in given:
+                if flags[name].kind == list[str]:
+                    given[name] = split_names(given[name])
+            command(**arguments, flags=given)
+
+        parameters: list[inspect.Parameter] = []
+        for parameter in inspect.signature(command).parameters.values():
+            parameters += (
+                map(_parameter, flags.items()) if parameter.name == "flags" else [parameter]
+            )
+        parameters = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in parameters]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
+
+
+def split_names(values: Iterable[str]) -> list[str]:
+    r"""A flag may be repeated, or list names with commas. A name's own comma is written \,."""
+    parts = (part for value in values for part in value.replace("\\,", "\0").split(","))
+    return [part.replace("\0", ",").strip() for part in parts if part.strip()]
+
+
+def _parameter(item: tuple[str, _Flag]) -> inspect.Parameter:
+    """Its default is None, so that a config file can take the flag's place."""
+    name, (kind, text, metavar) = item
+    default = getattr(TrainConfig(), name)
+    text += "" if default is None or isinstance(default, bool | list) else f"  [default: {default}]"
+    option = typer.Option(flag(name), help=text, metavar=metavar, show_default=False)
+    annotation: Any = Annotated[kind if kind is bool else kind | None, option]
+    unset = False if kind is bool else None
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=unset, annotation=annotation
+    )

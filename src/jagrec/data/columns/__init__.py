@@ -1,0 +1,1 @@
+"""What each column is: declared, or inferred from all of its cells."""

@@ -1,0 +1,93 @@
+"""Counts of what a column's cells look like, in memory that does not grow with the file."""
+
+import math
+from collections import Counter
+
+import numpy as np
+
+from jagrec.data.values import numbers, tokens
+from jagrec.data.values.cells import ITEM_MARK, Cells
+from jagrec.data.values.hashing import hashes_of
+from jagrec.data.values.times import times_in
+
+_SAMPLED_VALUES = 4096
+_TRIED_CELLS = 32  # A block's first texts decide whether the others are worth parsing.
+_EXAMPLES = 3
+_WITH_UNIT = r"^([$€£¥] ?-?\d[\d.,]*|-?\d[\d.,]*( \pL{1,7}\.?| ?[%$€£°].?))$"
+
+
+class Profile:
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.least, self.most = math.inf, -math.inf
+        self.examples: list[str] = []
+        # The values with the smallest hashes are a uniform sample of the distinct ones.
+        self._hashes, self._repeats = np.empty(0, np.uint64), np.empty(0, np.int64)
+
+    def add(self, raw: Cells, decimal_mark: str | None, separator: str) -> None:
+        column = tokens.tidy(raw, decimal_mark, separator)
+        is_present = ~column.cells.are_empty()
+        cells, flags = column.cells[is_present], column.flags[is_present]
+        values, kinds = numbers.numbers_in(cells, decimal_mark)
+        by_kind = np.bincount(kinds, minlength=numbers.DOUBTFUL + 1)
+        self._count(
+            present=len(cells),
+            numbers=len(cells) - by_kind[numbers.TEXT],
+            fractions=by_kind[numbers.FRACTION] + by_kind[numbers.DOUBTFUL],
+            negatives=np.count_nonzero((values < -1) & (values > -1e6)),
+            lists=np.count_nonzero(flags & (tokens.IS_NATIVE_LIST | tokens.IS_BRACKETED)),
+            separators=np.count_nonzero(flags & tokens.HAS_SEPARATOR),
+        )
+        self.least = np.fmin.reduce(values, initial=self.least)
+        self.most = np.fmax.reduce(values, initial=self.most)
+        if by_kind[numbers.TEXT]:
+            is_text = kinds == numbers.TEXT
+            self._add_texts(tokens.Tidy(cells[is_text], flags[is_text], column.seen), separator)
+        self._sample(hashes_of(tokens.ids_in(tokens.Tidy(cells, flags, column.seen))[0]))
+        if len(self.examples) < _EXAMPLES:
+            texts = cells[:_TRIED_CELLS].to_arrow().to_pylist()
+            shown = (text.removeprefix(ITEM_MARK).replace(ITEM_MARK, "|") for text in texts)
+            self.examples = [*dict.fromkeys([*self.examples, *shown])][:_EXAMPLES]
+
+    def share(self, what: str, of: str = "present") -> float:
+        return self.counts[what] / max(self.counts[of], 1)
+
+    @property
+    def distinct(self) -> int:
+        """Exact up to 4,096, and within about 2% beyond."""
+        if len(self._hashes) < _SAMPLED_VALUES:
+            return len(self._hashes)
+        estimate = round((_SAMPLED_VALUES - 1) * 2**64 / int(self._hashes[-1]))
+        return min(estimate, self.counts["present"])
+
+    @property
+    def share_seen_once(self) -> float:
+        """Of the cells. One frequent value may escape the sample, but not the count."""
+        in_sample = float(np.mean(self._repeats == 1)) if len(self._repeats) else 0.0
+        of_cells = self.distinct / max(self.counts["present"], 1)
+        is_within_error = len(self._hashes) == _SAMPLED_VALUES and of_cells > 0.94
+        return in_sample * (1 if is_within_error else of_cells)
+
+    def _add_texts(self, texts: tokens.Tidy, separator: str) -> None:
+        tried = texts.cells[:_TRIED_CELLS].to_arrow()
+        if tokens.matches(tried, r"\d[-/. ]\d*\w*[-/., ]+\d").any():
+            times = times_in(texts.cells)
+            dates = np.sum(~np.isnan(times.dmy) | ~np.isnan(times.mdy))
+            self._count(dates=dates, dmy=times.proof_of("dmy").sum())
+            self._count(mdy=times.proof_of("mdy").sum())
+        self._count(with_unit=tokens.matches(tried, _WITH_UNIT).mean() * len(texts.cells))
+        if texts.seen & (tokens.IS_NATIVE_LIST | tokens.IS_BRACKETED | tokens.HAS_SEPARATOR):
+            first = tokens.Tidy(texts.cells[:_TRIED_CELLS], texts.flags[:_TRIED_CELLS], texts.seen)
+            kinds = numbers.numbers_in(tokens.items_in(first, separator)[0].cells, ".").kinds
+            self._count(items=len(kinds), fractional_items=np.sum(kinds == numbers.FRACTION))
+
+    def _count(self, **counts: float | np.number) -> None:
+        self.counts.update({name: int(count) for name, count in counts.items()})
+
+    def _sample(self, hashes: np.ndarray) -> None:
+        if len(self._hashes) == _SAMPLED_VALUES:
+            hashes = hashes[hashes <= self._hashes[-1]]
+        hashes, repeats = np.unique(hashes, return_counts=True)
+        merged, places = np.unique(np.concatenate([self._hashes, hashes]), return_inverse=True)
+        repeats = np.bincount(places, np.concatenate([self._repeats, repeats])).astype(np.int64)
+        self._hashes, self._repeats = merged[:_SAMPLED_VALUES], repeats[:_SAMPLED_VALUES]

@@ -1,0 +1,71 @@
+"""The settings for reading and preparing data. It imports nothing large, so --help is quick."""
+
+from dataclasses import dataclass
+
+from jagrec.errors import InputError
+from jagrec.settings import Settings, flag, setting
+
+
+@dataclass(frozen=True)
+class ReadOptions(Settings):
+    """How a text file is written. What is left out is found from the file."""
+
+    delimiter: str | None = setting(None, "separator")
+    decimal: str | None = setting(None, "text", choices=(".", ","))
+    date_order: str | None = setting(None, "text", choices=("dmy", "mdy"))
+    encoding: str | None = setting(None, "encoding")
+    header: list[str] = setting([], "names")
+
+
+@dataclass(frozen=True)
+class DataConfig(ReadOptions):
+    """docs/data.md explains each setting. None stands for "not given"."""
+
+    data: list[str] = setting([], "paths")
+    valid: list[str] = setting([], "paths")
+
+    label: str | None = setting(None, "name")
+    threshold: float | None = setting(None, "number")
+    task: str | None = setting(None, "text", choices=("binary", "regression"))
+    weight: str | None = setting(None, "name")
+    numeric: list[str] = setting([], "names")
+    categorical: list[str] = setting([], "names")
+    multi_valued: list[str] = setting([], "names")
+    time: list[str] = setting([], "names")
+    ignore: list[str] = setting([], "names")
+    list_separator: str | None = setting(None, "separator")
+    skip_bad_rows: bool = setting(False, "switch")
+
+    split: str | None = setting(None, "text", choices=("tail", "random", "time"))
+    valid_fraction: float | None = setting(None, "fraction")
+    seed: int = setting(0, "integer", least=0)
+
+    id_map: str | None = setting(None, "text", choices=("vocabulary", "hash"))
+    min_count: int | None = setting(None, "integer")
+    table_rows: int | None = setting(None, "integer", least=2)
+    unknown_rows: int | None = setting(None, "integer")
+
+
+def check_consistent(config: DataConfig) -> None:
+    """No setting may be one that has no effect."""
+
+    def refuse(names: tuple[str, ...], why: str) -> None:
+        for name in names:
+            if getattr(config, name) is not None:
+                raise InputError(why.format(flag(name)))
+
+    if config.valid:
+        refuse(
+            ("split", "valid_fraction"),
+            "--valid names the validation rows, so {} has nothing to split.",
+        )
+    if config.id_map == "hash":
+        refuse(("min_count", "unknown_rows"), "--id-map hash has no vocabulary, and so no {}.")
+    if config.task == "regression":
+        refuse(("threshold",), "{} makes a binary label, so it rules out --task regression.")
+    if config.table_rows and config.table_rows <= (config.unknown_rows or 0):
+        raise InputError("--table-rows has to be above --unknown-rows, which it includes.")
+    if max(config.table_rows or 0, config.unknown_rows or 0) >= 2**31:
+        raise InputError("--table-rows and --unknown-rows have to be below 2,147,483,648.")
+    if config.list_separator == "::":
+        raise InputError("--list-separator is '::', and must be one character.")

@@ -1,0 +1,86 @@
+"""Fetch a MovieLens set. The others have terms that must be accepted on their makers' pages."""
+
+import http.client
+import shutil
+import tempfile
+import urllib.request
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from jagrec import files
+from jagrec.errors import InputError, suggest
+
+MOVIELENS_URL = "https://files.grouplens.org/datasets/movielens"
+MOVIELENS = ("ml-latest-small", "ml-100k", "ml-1m", "ml-10m", "ml-20m", "ml-25m", "ml-32m")
+TERMS = """\
+MovieLens is collected by GroupLens, at the University of Minnesota. Its terms, in short:
+  - It is for research. Commercial use needs GroupLens's permission first.
+  - Publications have to acknowledge it, and may not imply GroupLens's endorsement.
+  - Whether it may be passed on differs from set to set.
+The README in the download has the terms that bind you."""
+_CRITEO = """\
+jagrec does not fetch Criteo's logs, since Criteo hands them out under terms of its own. Get the \
+Terabyte logs from https://ailab.criteo.com/download-criteo-1tb-click-logs-dataset/ or those of \
+Kaggle's Display Advertising Challenge from https://ailab.criteo.com, and give day_0.gz or \
+train.txt to 'jagrec train' as it is."""
+_RATINGS = ("ratings.csv", "ratings.dat", "u.data")
+_SILENT_SECONDS = 60
+_MOST_UNPACKED_BYTES = 16 << 30
+
+
+def check_downloadable(name: str, folder: Path) -> None:
+    if name.lower().startswith("criteo"):
+        raise InputError(_CRITEO)
+    if name not in MOVIELENS:
+        raise InputError(f"there is no data set '{name}'. {suggest(name, [*MOVIELENS, 'criteo'])}")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(
+            f"{folder} already exists, and is not an empty folder. Choose another --out."
+        )
+
+
+def download(name: str, folder: Path, base_url: str, report: Callable[[int], None]) -> list[str]:
+    """Unpack the set into `folder`, which appears only once it is whole. Returns the names."""
+    url = f"{base_url.rstrip('/')}/{name}.zip"
+    if not url.startswith(("https://", "http://")):
+        raise InputError(f"--url is {base_url}, and must start with https:// or http://.")
+    with files.publishing(folder) as scratch:
+        scratch.mkdir()
+        with tempfile.TemporaryFile(dir=scratch) as archive:
+            _fetch(url, archive, report)
+            try:
+                return _unpack(zipfile.ZipFile(archive), scratch, url)
+            except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+                raise InputError(f"{url} is not a whole zip archive: {error}.") from None
+
+
+def _fetch(url: str, file: IO[bytes], report: Callable[[int], None]) -> None:
+    try:
+        with urllib.request.urlopen(url, timeout=_SILENT_SECONDS) as response:
+            while data := response.read(1 << 20):
+                file.write(data)
+                report(file.tell())
+            if response.length:
+                raise EOFError(f"the connection ended {response.length:,} bytes early")
+    except (OSError, EOFError, ValueError, http.client.HTTPException) as error:
+        cause = error if hasattr(error, "code") else getattr(error, "reason", error)
+        raise InputError(
+            f"{url} cannot be fetched: {cause}. Try again, or unpack it yourself."
+        ) from None
+
+
+def _unpack(archive: zipfile.ZipFile, folder: Path, url: str) -> list[str]:
+    """Only the files' own names are used, so nothing can land outside `folder`."""
+    members = {PurePosixPath(m.filename.replace("\\", "/")).name: m for m in archive.infolist()}
+    members = {n: m for n, m in members.items() if not m.is_dir() and n and not n.startswith(".")}
+    if not any(name in members for name in _RATINGS):
+        raise InputError(f"{url} is no MovieLens set: it has none of {', '.join(_RATINGS)}.")
+    if sum(member.file_size for member in members.values()) > _MOST_UNPACKED_BYTES:
+        raise InputError(f"{url} is no MovieLens set: it would unpack to over 16 GiB.")
+    for name, member in members.items():
+        with archive.open(member) as source, (folder / name).open("wb") as target:
+            shutil.copyfileobj(source, target)
+    return sorted(members)

@@ -1,0 +1,1 @@
+"""From files to memory-mapped examples, in bounded memory."""

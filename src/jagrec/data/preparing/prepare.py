@@ -1,0 +1,193 @@
+"""From settings to a finished folder: survey, stage, split, fit, write."""
+
+import contextlib
+import json
+import shutil
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from safetensors import numpy as safetensors
+
+from jagrec import files
+from jagrec.data.columns.schema import LABEL
+from jagrec.data.columns.survey import Report
+from jagrec.data.config import DataConfig, check_consistent
+from jagrec.data.preparing import fitting
+from jagrec.data.preparing.arrays import ArrayFiles
+from jagrec.data.preparing.prepared import FORMAT, Prepared, is_prepared, serves
+from jagrec.data.preparing.splits import Split, grouping_column
+from jagrec.data.preparing.staging import Staged
+from jagrec.data.reading import joins
+from jagrec.data.reading.sources import Source, find_sources, rereadable
+from jagrec.errors import InputError, quoted
+from jagrec.version import __version__
+
+_VALID_FRACTION, _HASHED_ROWS = 0.1, 100_000
+_SCRATCH = "unfinished"
+
+
+def prepare(
+    config: DataConfig, folder: Path, report: Report, overwrite: bool
+) -> tuple[Prepared, str]:
+    """And how it came about: "prepared", "resumed" or "reused"."""
+    check_consistent(config)
+    found = [find_sources(names) for names in (config.data, config.valid)]
+    _check_sources(found[0], found[1], folder)
+    with rereadable(found[0]) as sources, rereadable(found[1]) as valid, _claimed(folder, report):
+        stamps = stamps_of([*sources, *valid])
+        if (earlier := _reusable(folder, config, stamps, overwrite)) is not None:
+            return earlier, "reused"
+        with files.writing_errors(folder):
+            was_resumed = _build(config, folder, sources, valid, stamps, report)
+        return Prepared.open(folder, verify=False), "resumed" if was_resumed else "prepared"
+
+
+def stamps_of(sources: Sequence[Source]) -> list[Any]:
+    return [stamp for source in sources for stamp in source.stamps()]
+
+
+def _check_sources(sources: Sequence[Source], valid: Sequence[Source], folder: Path) -> None:
+    trained = {source.paths[0].resolve() for source in sources}
+    for source in valid:
+        if source.paths[0].resolve() in trained:
+            raise InputError(f"{source.origin} cannot serve for both training and validation.")
+    if folder.exists() and not is_prepared(folder) and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not empty, and is not prepared data. Choose another --out.")
+
+
+@contextlib.contextmanager
+def _claimed(folder: Path, report: Report) -> Iterator[None]:
+    """A second process waits, and then finds the work done."""
+    with files.writing_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / files.DATA_MARKER).touch()
+        lock = FileLock(folder / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            report("Waiting for another process to prepare the data", 0)
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _reusable(folder: Path, config: DataConfig, stamps: Any, overwrite: bool) -> Prepared | None:
+    if not FORMAT.document(folder).exists():
+        return None
+    try:
+        facts = FORMAT.load_facts(folder)
+    except InputError as error:
+        if overwrite:
+            return None
+        raise InputError(f"{error} Pass --overwrite to prepare it anew.") from None
+    if not serves(config, facts):
+        if overwrite:
+            return None
+        raise InputError(
+            f"{folder} holds data that was prepared from other files or settings. Pass --overwrite "
+            "to replace it, or another --out."
+        )
+    if facts["sources"] != stamps or facts["written_by"] != f"jagrec {__version__}":
+        return None
+    try:
+        return Prepared.open(folder)
+    except InputError as error:
+        warnings.warn(f"{error} It is prepared anew.", stacklevel=1)
+        return None
+
+
+def _build(
+    asked: DataConfig,
+    folder: Path,
+    sources: Sequence[Source],
+    valid: Sequence[Source],
+    stamps: Any,
+    report: Report,
+) -> bool:
+    """What the folder holds stays whole until its replacement is."""
+    config, scratch = _with_defaults(asked), folder / _SCRATCH
+    identity = json.loads(json.dumps([__version__, asdict(asked), stamps]))
+    resumed = Staged.resumed(scratch, config, identity)
+    staged = resumed or Staged.begun(scratch, config, identity, sources, report)
+    staged.finish([*sources, *valid], report)
+    if stamps_of([*sources, *valid]) != stamps:
+        raise InputError(f"{', '.join(config.data)} changed while it was read. Try again.")
+    notices = [*staged.notices, *[staged.bad_rows.notice()] * (staged.bad_rows.count > 0)]
+    if staged.bad_rows.count > staged.rows:
+        raise InputError(f"most rows are bad, so skipping them will not do. {notices[-1]}")
+    split = _split(staged, len(sources), notices)
+    features, rows, min_count = fitting.fit(
+        staged, split, _lookups(staged, [*sources, *valid]), report
+    )
+
+    ready = ArrayFiles(scratch / "ready", {})
+    shutil.rmtree(ready.folder, ignore_errors=True)
+    ready.folder.mkdir()
+    unknown_shares = fitting.write(staged, split, features, rows, ready, report)
+    stored, arrays = features.to_stored()
+    settled = replace(config, label=staged.schema.names(LABEL)[0], min_count=min_count)
+    facts = {
+        "asked": asdict(asked),
+        "settings": asdict(settled if valid else replace(settled, split=split.method)),
+        "sources": stamps,
+        "features": stored,
+        "notices": notices,
+        "skipped_rows": staged.bad_rows.count,
+        "unknown_shares": unknown_shares,
+        "arrays": ready.index,
+    }
+    FORMAT.write(ready.folder, facts, lambda path: path.write_bytes(safetensors.save(arrays)))
+    document = FORMAT.document(folder)
+    for old in [document, *folder.glob("train-*.bin"), *folder.glob("valid-*.bin")]:
+        old.unlink(missing_ok=True)
+    for path in sorted(ready.folder.iterdir(), key=lambda path: path.name == document.name):
+        path.replace(folder / path.name)
+    shutil.rmtree(scratch)
+    return resumed is not None
+
+
+def _with_defaults(config: DataConfig) -> DataConfig:
+    config = replace(config, task=config.task or "binary", id_map=config.id_map or "vocabulary")
+    if not config.valid:
+        config = replace(config, valid_fraction=config.valid_fraction or _VALID_FRACTION)
+    if config.id_map == "hash":
+        return replace(config, table_rows=config.table_rows or _HASHED_ROWS)
+    return replace(config, unknown_rows=config.unknown_rows or 1)
+
+
+def _split(staged: Staged, sources: int, notices: list[str]) -> Split:
+    config, rows = staged.config, staged.rows
+    if config.valid_fraction is None:
+        if staged.rows_in(sources) in (0, rows):
+            empty = config.valid if staged.rows_in(sources) else config.data
+            raise InputError(f"{', '.join(empty)}: no row is left that is not bad or blank.")
+        return Split("tail", rows, rows - staged.rows_in(sources))
+    valid_rows = max(round(rows * config.valid_fraction), 1)
+    if rows - valid_rows < 2:
+        raise InputError(
+            f"{', '.join(config.data)}: of {rows:,} rows, --valid-fraction {config.valid_fraction} "
+            f"leaves {max(rows - valid_rows, 0)} to train on. Give more rows."
+        )
+    if config.split is None and (name := grouping_column(staged)):
+        notices.append(
+            f"the rows come grouped by {quoted(name)}, so the last ones are unlike the others, and "
+            "random ones are held out. To judge the model on later rows, pass --split time or tail."
+        )
+        return Split("random", rows, valid_rows, config.seed)
+    return Split(config.split or "tail", rows, valid_rows, config.seed)
+
+
+def _lookups(staged: Staged, sources: Sequence[Source]) -> list[joins.Lookup]:
+    """Those that the model keeps, so that prediction needs only the ids."""
+    paths = dict.fromkeys(path for source in sources for path in source.side_files)
+    lookups = []
+    for lookup in joins.read_lookups(paths):
+        used = {n: cells for n, cells in lookup.columns.items() if n in staged.schema.features}
+        lookups += [replace(lookup, columns=used)] if used else []
+    return lookups

@@ -1,0 +1,89 @@
+"""A folder of prepared data, and the settings that it stands for."""
+
+import contextlib
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import numpy as safetensors
+
+from jagrec.data.config import DataConfig
+from jagrec.data.features import Arrays, Features
+from jagrec.data.preparing.arrays import ArrayFiles
+from jagrec.data.preparing.fitting import PARTS
+from jagrec.data.reading.block import key_of
+from jagrec.errors import InputError
+from jagrec.files import DATA_MARKER, BundleFormat
+
+FORMAT = BundleFormat("data", version=1)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    facts: Mapping[str, Any]
+    features: Features
+    parts: Mapping[str, Arrays]  # Mapped, so they outlive their folder.
+
+    @staticmethod
+    def open(folder: Path, verify: bool = True) -> "Prepared":
+        if (folder / DATA_MARKER).exists() and not FORMAT.document(folder).exists():
+            raise InputError(f"{folder} is not fully prepared. Run its 'data prepare' again.")
+        facts, arrays = FORMAT.load(folder, safetensors.load_file)
+        files = ArrayFiles(folder, facts["arrays"])
+        if verify:
+            files.verify()
+        parts: dict[str, Arrays] = {part: {} for part in PARTS}
+        for name in files.index:
+            part, _, array = name.partition("-")
+            parts[part][array] = files.mapped(name)
+        return Prepared(facts, Features.from_stored(facts["features"], arrays), parts)
+
+    @property
+    def settings(self) -> DataConfig:
+        return DataConfig(**self.facts["settings"])
+
+    def rows(self, part: str) -> int:
+        return len(self.parts[part]["labels"])
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for equal examples, whatever files they came from."""
+        index = self.facts["arrays"]
+        checksum = zlib.crc32(repr([(name, index[name]) for name in sorted(index)]).encode())
+        return f"{checksum:08x}{self.facts['tensors_crc32']:08x}"
+
+
+def is_prepared(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return (path / DATA_MARKER).exists() or (
+            FORMAT.document(path).is_file() and (path / "train-labels.bin").is_file()
+        )
+    return False
+
+
+def contradiction(config: DataConfig, facts: Mapping[str, Any]) -> str | None:
+    """A setting that is given, and is not what the data was prepared with."""
+    unset = asdict(DataConfig())
+    for name, value in asdict(replace(config, data=[], seed=0)).items():
+        if value != unset[name] and not _is_same(name, value, facts["settings"][name]):
+            return name
+    return None
+
+
+def serves(config: DataConfig, facts: Mapping[str, Any]) -> bool:
+    """Whether preparing with `config` would give this data again.
+
+    A run stores its settings as they were settled, and has to find its data by those too.
+    """
+    asked, settled = facts["asked"], facts["settings"]
+    return all(
+        value in (asked[name], settled[name]) or (name == "seed" and settled["split"] != "random")
+        for name, value in asdict(config).items()
+    )
+
+
+def _is_same(name: str, given: Any, stored: Any) -> bool:
+    is_a_name = name in ("label", "weight") and stored is not None
+    return key_of(given) == key_of(stored) if is_a_name else given == stored

@@ -1,0 +1,79 @@
+"""Some rows of a file, with their columns found by name."""
+
+import functools
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+
+from jagrec.data.reading import layouts
+from jagrec.data.values.cells import Cells
+from jagrec.errors import InputError, quoted, suggest
+
+MOST_COLUMNS = 2_000
+Fault = tuple[int, str]  # A line, and what is wrong with it.
+
+
+@functools.lru_cache(4 * MOST_COLUMNS)
+def key_of(name: str) -> str:
+    """Names with one key are one column."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+@dataclass(frozen=True)
+class Block:
+    origin: str
+    format: str  # In words.
+    columns: Mapping[str, Callable[[], Cells]]  # Only those that are asked for get converted.
+    lines: np.ndarray  # [rows]
+    unit: str = "line"
+    faults: Sequence[Fault] = ()  # Of lines that are not among the rows.
+    decimal_mark: str | None = "."  # See numbers_in.
+    may_omit_columns: bool = False  # As JSON does where all of a block's cells are empty.
+    typed: Mapping[str, pa.Array] = field(default_factory=dict)  # If the format has types.
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @functools.cached_property
+    def layout(self) -> layouts.Layout:
+        return layouts.recognise(self._names)
+
+    def name_for(self, name: str) -> str | None:
+        """This file's spelling of a column's name."""
+        key = key_of(name)
+        return self._names.get(key) or self._names.get(self.layout.aliases.get(key, ""))
+
+    def cells(self, name: str) -> Cells:
+        found = self.name_for(name)
+        if found is None and not self.may_omit_columns:
+            raise no_column(self.origin, name, self.columns)
+        return Cells.empty(len(self)) if found is None else self.columns[found]()
+
+    def with_column(self, name: str, cells: Cells) -> "Block":
+        return replace(self, columns={**self.columns, name: lambda: cells})
+
+    def describe(self, fault: Fault) -> str:
+        return f"{self.origin}, {self.unit} {fault[0]}: {fault[1]}"
+
+    @functools.cached_property
+    def _names(self) -> dict[str, str]:
+        return {key_of(name): name for name in self.columns}
+
+
+def check_names(names: Sequence[str], place: str) -> None:
+    if len(names) > MOST_COLUMNS:
+        raise InputError(f"{place}: there are over {MOST_COLUMNS:,} columns, which is the limit.")
+    seen: dict[str, int] = {}
+    for number, name in enumerate(names, 1):
+        if (first := seen.setdefault(key_of(name), number)) != number:
+            raise InputError(
+                f"{place}: columns {first} and {number} are both named {quoted(name)}, if letter "
+                "case and spaces are set aside. Rename one."
+            )
+
+
+def no_column(origin: str, name: str, known: Iterable[str]) -> InputError:
+    return InputError(f"{origin} has no column {quoted(name)}. {suggest(name, known)}")

@@ -1,0 +1,82 @@
+"""CSV and its kin."""
+
+import functools
+import itertools
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+
+from jagrec.data.config import ReadOptions
+from jagrec.data.reading import forms, layouts, splitting
+from jagrec.data.reading.block import Block, Fault
+from jagrec.data.reading.streams import Chunk
+from jagrec.data.values.cells import Cells
+
+
+def read(
+    first: Chunk,
+    others: Iterator[Chunk],
+    origin: str,
+    options: ReadOptions,
+    expected: forms.Expected,
+) -> Iterator[Block]:
+    form = forms.recognise(first.text, origin, options, expected)
+    has_warned = False
+    for number, rows in enumerate(_rows(itertools.chain([first], others), form)):
+        is_body = rows.lines > form.last_header_line
+        is_odd = (rows.widths < len(form.names)) | (rows.flags & ~splitting.MAY_HIDE_ROWS > 0)
+        faults = [_fault(rows, row, form) for row in np.flatnonzero(is_body & is_odd).tolist()]
+        is_kept = is_body & ~is_odd
+        kept = slice(None) if is_kept.all() else np.flatnonzero(is_kept)
+        if not has_warned and len(lines := rows.lines[rows.flags & splitting.MAY_HIDE_ROWS > 0]):
+            has_warned = True
+            warnings.warn(
+                f"{origin}, line {lines[0]}: a cell in quotes spans lines that look like rows. "
+                "If the quote is a stray one, remove it.",
+                stacklevel=1,
+            )
+        columns = {n: functools.partial(_cells, rows, i, kept) for i, n in enumerate(form.names)}
+        block = Block(
+            origin, form.describe(), columns, rows.lines[kept], "line", faults, form.decimal_mark
+        )
+        if number == 0 and form.names == layouts.CRITEO_COLUMNS[1:] and not form.last_header_line:
+            _check_for_a_lost_column(block)
+        yield block
+
+
+def _rows(chunks: Iterator[Chunk], form: forms.Form) -> Iterator[splitting.Rows]:
+    text, line = b"", 1
+    for chunk, following in itertools.pairwise(itertools.chain(chunks, [None])):
+        assert chunk is not None
+        text += chunk.text
+        if following is None and len(form.names) == 1:
+            text = text.rstrip() and text.rstrip() + b"\n"
+        while text:
+            rows = splitting.split(text, line, form.delimiter, len(form.names), following is None)
+            if rows.next_line == line:
+                break
+            text, line = rows.rest, rows.next_line
+            yield rows
+
+
+def _cells(rows: splitting.Rows, column: int, kept: slice | np.ndarray) -> Cells:
+    return rows.column(column)[kept]
+
+
+def _fault(rows: splitting.Rows, row: int, form: forms.Form) -> Fault:
+    width, wanted = int(rows.widths[row]), len(form.names)
+    if rows.flags[row] & splitting.OPEN_QUOTE:
+        cause = 'a quote opens here and is not closed. Within a quoted cell, write " as "".'
+    else:
+        holder = "the header has" if form.last_header_line else "the file has"
+        hint = " Put a cell that holds the separator in quotes." * (width > wanted)
+        cause = f"found {width} field{'s' * (width > 1)}, but {holder} {wanted}.{hint}"
+    return int(rows.lines[row]), cause
+
+
+def _check_for_a_lost_column(block: Block) -> None:
+    first = block.cells(layouts.CRITEO_COLUMNS[1])[:1000].to_arrow().to_pylist()
+    if len(first) >= 20 and set(first) == {"0", "1"}:
+        message = "has 39 fields, so its first is read as a number, but that looks like a label."
+        warnings.warn(f"{block.origin} {message}", stacklevel=1)

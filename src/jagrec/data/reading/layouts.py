@@ -1,0 +1,82 @@
+"""The public data sets whose columns are known: Criteo and MovieLens."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+_NUMBERS = [f"int_{i}" for i in range(13)]
+_CATEGORIES = [f"cat_{i}" for i in range(26)]
+_KAGGLE_NAMES = [*(f"i{i}" for i in range(1, 14)), *(f"c{i}" for i in range(1, 27))]
+_PAIRS = list(zip(_NUMBERS + _CATEGORIES, _KAGGLE_NAMES, strict=True))
+CRITEO_COLUMNS = ["label", *_NUMBERS, *_CATEGORIES]
+# Other names than the text's, since a model of one form would silently misread the other.
+NPY_COLUMNS = {
+    "labels": ["label"],
+    "dense": [f"dense_{i}" for i in range(13)],
+    "sparse": [f"sparse_{i}" for i in range(26)],
+}
+RATING_COLUMNS = ["userId", "movieId", "rating", "timestamp"]
+
+_CRITEO_LINE = re.compile(
+    r"([01](\.0)?|)(\|(-?\d+(\.0+)?|na|nan|null|)){13}(\|([\da-f]*|na|nan|null)){26}"
+)
+_RATING_LINE = re.compile(r"\d+\|\d+\|\d\d?([.,]\d)?\|\d{9,10}")
+
+
+@dataclass(frozen=True)
+class Layout:
+    title: str = ""
+    label: str | None = None
+    kinds: Mapping[str, str] = field(default_factory=dict)  # By key.
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    numbers_are_logged: bool = False
+
+
+_CRITEO = Layout(
+    "Criteo",
+    "label",
+    {
+        name: "numeric" if i < 13 else "categorical"
+        for i, pair in enumerate(_PAIRS)
+        for name in pair
+    },
+    {**dict(_PAIRS), **{kaggle: name for name, kaggle in _PAIRS}},
+)
+_CRITEO_NPY = Layout(
+    "prepared Criteo",
+    "label",
+    dict.fromkeys(NPY_COLUMNS["dense"], "numeric")
+    | dict.fromkeys(NPY_COLUMNS["sparse"], "categorical"),
+    numbers_are_logged=True,
+)
+_MOVIELENS = Layout(
+    "MovieLens",
+    "rating",
+    dict.fromkeys(("userid", "movieid", "gender", "occupation", "zip"), "categorical")
+    | {"genres": "multi-valued"},
+)
+
+
+def recognise(keys: Collection[str]) -> Layout:
+    if all(name in keys or kaggle in keys for name, kaggle in _PAIRS):
+        return _CRITEO
+    if all(name in keys for name in _CRITEO_NPY.kinds):
+        return _CRITEO_NPY
+    return _MOVIELENS if "userid" in keys and "movieid" in keys else Layout()
+
+
+def names_for(rows: Sequence[Sequence[str]], delimiter: str) -> list[str] | None:
+    """The columns of a file with no header, if most of its first rows are in a known layout."""
+    lines = ["|".join(row).lower() for row in rows]
+
+    def mostly(pattern: re.Pattern[str], start: str = "", end: str = "") -> bool:
+        fits = [bool(pattern.fullmatch(start + line.removesuffix(end))) for line in lines]
+        return 2 * sum(fits) >= len(lines)
+
+    if mostly(_CRITEO_LINE) or mostly(_CRITEO_LINE, end="|"):
+        return CRITEO_COLUMNS
+    if mostly(_CRITEO_LINE, start="|"):
+        return CRITEO_COLUMNS[1:]
+    if mostly(_RATING_LINE) or (delimiter == "::" and len(rows[0]) == len(RATING_COLUMNS)):
+        return RATING_COLUMNS
+    return None

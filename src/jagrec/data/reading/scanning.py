@@ -1,0 +1,86 @@
+"""Go through a file's blocks, with the checks that every reader of rows makes."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import numpy as np
+
+from jagrec.data.reading.block import Block, Fault, no_column
+from jagrec.data.values.cells import Cells
+from jagrec.errors import InputError
+
+_LISTED_ROWS, _MOST_HELD_BLOCKS = 5, 2
+Item = TypeVar("Item")
+
+
+@dataclass
+class BadRows:
+    """Stops at the first bad row, or counts them."""
+
+    are_skipped: bool | None  # None where skipping is no option.
+    count: int = 0
+    first: list[str] = field(default_factory=list)
+
+    def note(self, block: Block, faults: Sequence[Fault]) -> None:
+        if not faults:
+            return
+        by_line = sorted(dict(reversed(faults)).items())
+        if not self.are_skipped:
+            remedy = "" if self.are_skipped is None else " --skip-bad-rows leaves such rows out."
+            raise InputError(block.describe(by_line[0]) + remedy)
+        self.count += len(by_line)
+        self.first += map(block.describe, by_line[: _LISTED_ROWS - len(self.first)])
+
+    def notice(self, fate: str = "skipped") -> str:
+        lines = "".join(f"\n  {fault}" for fault in self.first)
+        more = "\n  ..." * (self.count > len(self.first))
+        return f"{self.count:,} bad row{'s' * (self.count > 1)} {fate}:{lines}{more}"
+
+
+def checked(blocks: Iterator[Block], origin: str, needed: Sequence[str]) -> Iterator[Block]:
+    """Raises if a file has no rows or lacks a column, which in JSON only its end shows.
+
+    A few blocks are held back until then, so that a small file fails before it gives any output.
+    """
+    absent, seen, has_rows, held = list(needed), {}, False, []
+    for block in blocks:
+        absent = [name for name in absent if block.name_for(name) is None]
+        seen.update(dict.fromkeys(block.columns if absent else ()))
+        if absent and not block.may_omit_columns:
+            raise no_column(origin, absent[0], seen)
+        has_rows = has_rows or len(block) > 0 or len(block.faults) > 0
+        held.append(block)
+        if not absent or len(held) > _MOST_HELD_BLOCKS:
+            yield from held
+            held.clear()
+    if not has_rows:
+        raise InputError(f"{origin}, line 1: the file is empty, or has no rows.")
+    if absent:
+        raise no_column(origin, absent[0], seen)
+
+
+def without_blank_rows(block: Block) -> Block:
+    """Rows of bare separators, which spreadsheets leave, are blank lines."""
+    blank = np.arange(len(block))
+    for cells in block.columns.values():
+        if not len(blank := blank[cells()[blank].are_empty()]):
+            return block
+    kept = np.setdiff1d(np.arange(len(block)), blank)
+    columns = {name: functools.partial(_part, get, kept) for name, get in block.columns.items()}
+    return replace(block, columns=columns, lines=block.lines[kept], typed={})
+
+
+def ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """The next item is made on a second thread. Kernels and files release the GIL."""
+    with ThreadPoolExecutor(1, "jagrec-data") as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
+
+
+def _part(get: Callable[[], Cells], rows: np.ndarray) -> Cells:
+    return get()[rows]

@@ -1,0 +1,138 @@
+"""Cut delimited text into cells.
+
+Arrow's reader cannot name the line of a row, take "::", or find a quote behind a space.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jagrec.data.reading.streams import LONGEST_LINE
+from jagrec.data.values.cells import PLAIN_BYTES, Cells
+from jagrec.jit import array_kernel, inlined
+
+# What is odd about a row.
+OPEN_QUOTE, HAS_MORE_CELLS, MAY_HIDE_ROWS = 1, 2, 4
+_MOST_CELLS = 1 << 20
+_NEWLINE, _SPACE, _TAB, _QUOTE = b'\n \t"'
+_UNFINISHED, _LITERAL, _UNCLOSED = -1, -2, -3
+_IS_ODD = np.array([byte not in PLAIN_BYTES for byte in range(256)], np.uint8)
+
+
+class Rows(NamedTuple):
+    data: np.ndarray
+    starts: np.ndarray  # [columns, capacity]; for a row with too few cells, the rest is undefined
+    ends: np.ndarray
+    is_odd: np.ndarray  # [columns + 1]: whether a byte is not plain
+    lines: np.ndarray  # [rows]
+    widths: np.ndarray  # How many cells each row has.
+    flags: np.ndarray
+    rest: bytes  # What was not cut: for lack of room, or since it ends inside quotes.
+    next_line: int
+
+    def column(self, index: int) -> Cells:
+        rows = len(self.lines)
+        spans = self.starts[index, :rows], self.ends[index, :rows]
+        return Cells(self.data, *spans, is_plain=not self.is_odd[index])
+
+    def texts(self, row: int) -> list[str]:
+        count = min(self.widths[row], len(self.starts))
+        spans = zip(self.starts[:count, row].tolist(), self.ends[:count, row].tolist(), strict=True)
+        return [self.data[start:end].tobytes().decode().strip() for start, end in spans]
+
+
+def split(text: bytes, line: int, delimiter: str, columns: int, is_last: bool) -> Rows:
+    """Blank lines are no rows, except in a file of one column."""
+    capacity = min(len(text), _MOST_CELLS // columns) | 1  # Odd, to spread over the cache's sets.
+    starts, ends = np.empty((2, columns, capacity), np.int64)
+    facts, is_odd = np.empty((3, capacity), np.int64), np.zeros(columns + 1, np.uint8)
+    # Doubled quotes are undone in place.
+    data = np.frombuffer(bytearray(text), np.uint8)
+    marks = ord(delimiter[0]), len(delimiter)
+    rows, used, line = _split(data, *marks, is_last, line, starts, ends, facts, is_odd)
+    lines, widths, flags = facts[:, :rows]
+    return Rows(data, starts, ends, is_odd, lines, widths, flags, text[used:], line)
+
+
+@inlined
+def _closing_quote(data: np.ndarray, opening: int, delimiter: int, is_last: bool) -> int:
+    at, crosses_lines = opening + 1, False
+    while at < len(data) and (data[at] != _QUOTE or data[at + 1] == _QUOTE):
+        crosses_lines |= data[at] == _NEWLINE
+        at += 1 + (data[at] == _QUOTE)
+        if at - opening > LONGEST_LINE:
+            return _UNCLOSED
+    if at >= len(data):
+        return _UNCLOSED if is_last else _UNFINISHED
+    after = at + 1
+    while data[after] == _SPACE and delimiter != _SPACE:
+        after += 1
+    if data[after] == delimiter or data[after] == _NEWLINE:
+        return at
+    return _UNCLOSED if crosses_lines else _LITERAL  # As in: "Weird Al" Yankovic
+
+
+@array_kernel("uint8[]! int64 int64 boolean int64 int64[,]! int64[,]! int64[,]! uint8[]!")
+def _split(
+    data: np.ndarray,
+    delimiter: int,
+    delimiter_width: int,
+    is_last: bool,
+    line: int,
+    starts: np.ndarray,
+    ends: np.ndarray,
+    facts: np.ndarray,
+    is_odd: np.ndarray,
+) -> tuple[int, int, int]:
+    columns, capacity = starts.shape
+    rows = at = 0
+    while at < len(data) and rows < capacity:
+        row_start, width, flags, newlines = at, 0, 0, 0
+        is_blank = True
+        while True:
+            while (data[at] == _SPACE or data[at] == _TAB) and data[at] != delimiter:
+                at += 1
+            start, closing = at, _LITERAL
+            if data[at] == _QUOTE and delimiter_width == 1:
+                closing = _closing_quote(data, at, delimiter, is_last)
+                if closing == _UNFINISHED:
+                    return rows, row_start, line
+                flags |= OPEN_QUOTE * (closing == _UNCLOSED)
+            end, inner_lines, inner_delimiters, odd = start, 0, 0, 0
+            if closing >= 0:
+                at += 1
+                while at < closing:
+                    data[end] = data[at]
+                    odd |= _IS_ODD[data[at]]
+                    inner_lines += data[at] == _NEWLINE
+                    inner_delimiters += data[at] == delimiter
+                    at, end = at + 1 + (data[at] == _QUOTE), end + 1
+                if columns > 2 and 0 < inner_lines * (columns - 1) == inner_delimiters:
+                    flags |= MAY_HIDE_ROWS
+                at, newlines = at + 1, newlines + inner_lines
+            while True:
+                byte = data[np.uint64(at)]
+                if byte == _NEWLINE or (
+                    byte == delimiter and data[at + delimiter_width - 1] == byte
+                ):
+                    break
+                odd |= _IS_ODD[byte]
+                at += 1
+            is_odd[min(width, columns)] |= odd
+            if closing < 0:
+                end = at
+                while end > start and data[end - 1] == _SPACE:
+                    end -= 1
+            if width < columns:
+                starts[width, rows], ends[width, rows] = start, end
+            elif end > start:
+                flags |= HAS_MORE_CELLS
+            is_blank = width == 0 and at == start and columns > 1
+            width += 1
+            if data[at] == _NEWLINE:
+                break
+            at += delimiter_width
+        facts[0, rows], facts[1, rows], facts[2, rows] = line, width, flags
+        rows += not is_blank
+        at, line = at + 1, line + newlines + 1
+    return rows, at, line

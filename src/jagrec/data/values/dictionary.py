@@ -1,0 +1,126 @@
+"""Number distinct values in their order of arrival. Values are compared whole, so none collide."""
+
+import numpy as np
+
+from jagrec.data.values.cells import Cells
+from jagrec.data.values.hashing import finish, fnv
+from jagrec.errors import InputError
+from jagrec.jit import array_kernel
+
+_MOST_VALUES = 2**31 - 2**20
+_PIECE = 1 << 16
+_U = np.uint64
+
+
+class Dictionary:
+    """An open-addressing table, which Arrow lacks: its own cannot be kept from call to call.
+
+    A slot is a key, and a word with the value's length and its code + 1. The key of a value of up
+    to 8 bytes is those bytes, so a look-up of one reads nothing else. `find` is thread-safe.
+    """
+
+    def __init__(self, distinct_values: Cells | None = None) -> None:
+        self._slots = np.zeros((16, 2), np.uint64)
+        self._text = np.zeros(0, np.uint8)
+        self._bounds = np.zeros(1, np.int64)
+        self._count = 0
+        for first in range(0, len(distinct_values or ()), _PIECE):
+            assert distinct_values is not None
+            self.add(distinct_values[first : first + _PIECE])
+
+    def __len__(self) -> int:
+        return self._count
+
+    def values(self) -> Cells:
+        return Cells.between(self._text, self._bounds[: self._count + 1])
+
+    def add(self, cells: Cells) -> np.ndarray:
+        """Each cell's code, as int32."""
+        self._reserve(len(cells), int((cells.ends - cells.starts).sum()))
+        codes, self._count = self._look_up(cells, True)
+        return codes
+
+    def find(self, cells: Cells) -> np.ndarray:
+        """Each cell's code, or -1."""
+        return self._look_up(cells, False)[0]
+
+    def _look_up(self, cells: Cells, adds: bool) -> tuple[np.ndarray, int]:
+        keys, codes = np.empty(len(cells), np.uint64), np.empty(len(cells), np.int32)
+        spans, table = (cells.data, cells.starts, cells.ends), (self._text, self._bounds)
+        return codes, _look_up(*spans, self._slots, *table, self._count, adds, keys, codes)
+
+    def _reserve(self, values: int, size: int) -> None:
+        most = self._count + values
+        if most > _MOST_VALUES:
+            raise InputError("a column has over 2 billion distinct values. Pass --id-map hash.")
+        self._text = _grown(self._text, self._bounds[self._count] + size)
+        self._bounds = _grown(self._bounds, most + 1)
+        if 3 * most > 2 * len(self._slots):
+            slots = np.zeros((1 << (3 * most // 2).bit_length(), 2), np.uint64)
+            _rehash(self._slots, slots)
+            self._slots = slots
+
+
+def _grown(array: np.ndarray, least: int) -> np.ndarray:
+    if len(array) >= least:
+        return array
+    larger = np.zeros(max(least, 2 * len(array)), array.dtype)
+    larger[: len(array)] = array
+    return larger
+
+
+@array_kernel(
+    "uint8[] int64[] int64[] uint64[,]! uint8[]! int64[]! int64 boolean uint64[]! int32[]!"
+)
+def _look_up(
+    data: np.ndarray,
+    starts: np.ndarray,
+    ends: np.ndarray,
+    slots: np.ndarray,
+    text: np.ndarray,
+    bounds: np.ndarray,
+    count: int,
+    adds: bool,
+    keys: np.ndarray,
+    codes: np.ndarray,
+) -> int:
+    mask = _U(len(slots) - 1)
+    for i in range(len(starts)):
+        key = _U(0)
+        if ends[i] - starts[i] > 8:
+            key = fnv(data, starts[i], ends[i])
+        else:
+            for k in range(starts[i], ends[i]):
+                key = key << _U(8) | _U(data[_U(k)])
+        keys[i] = key
+    for i in range(len(starts)):  # With no branch, so that many cache misses overlap.
+        codes[i] = slots[finish(keys[i]) & mask, 1]
+    for i in range(len(starts)):
+        start, length, slot = starts[i], ends[i] - starts[i], finish(keys[i]) & mask
+        while slots[slot, 1]:
+            code = np.int64(slots[slot, 1] & _U(0xFFFFFFFF)) - 1
+            is_equal = slots[slot, 0] == keys[i] and slots[slot, 1] >> _U(32) == _U(length)
+            for k in range(length if is_equal and length > 8 else 0):
+                is_equal &= text[_U(bounds[code] + k)] == data[_U(start + k)]
+            if is_equal:
+                break
+            slot = (slot + _U(1)) & mask
+        if adds and not slots[slot, 1]:
+            for k in range(length):
+                text[bounds[count] + k] = data[start + k]
+            bounds[count + 1] = bounds[count] + length
+            count += 1
+            slots[slot, 0], slots[slot, 1] = keys[i], _U(length) << _U(32) | _U(count)
+        codes[i] = np.int64(slots[slot, 1] & _U(0xFFFFFFFF)) - 1
+    return count
+
+
+@array_kernel("uint64[,] uint64[,]!")
+def _rehash(old: np.ndarray, new: np.ndarray) -> None:
+    mask = _U(len(new) - 1)
+    for i in range(len(old)):
+        if old[i, 1]:
+            slot = finish(old[i, 0]) & mask
+            while new[slot, 1]:
+                slot = (slot + _U(1)) & mask
+            new[slot, 0], new[slot, 1] = old[i, 0], old[i, 1]

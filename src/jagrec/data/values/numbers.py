@@ -1,0 +1,124 @@
+"""Numbers, with a decimal point or comma, and with or without thousands separators."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute
+
+from jagrec.data.values.cells import Cells
+from jagrec.data.values.tokens import matches
+from jagrec.jit import array_kernel
+
+MISSING, WHOLE, FRACTION, TEXT, DOUBTFUL = range(5)
+_GROUPED = 5  # Only digits and separators, but no plain number.
+
+_POINT, _COMMA, _ZERO, _NINE, _MINUS, _PLUS, _E = b".,09-+e"
+_GAPS = r"' \x{a0}\x{202f}"
+_SPELLINGS = {
+    mark: rf"^[+-]?([1-9]\d{{0,2}}([{other}{_GAPS}]\d{{3}})+|\d+)([{mark}]\d+)?$"
+    for mark, other in (".,", ",.")
+}
+_POWERS = 10.0 ** np.arange(309)
+
+
+class Numbers(NamedTuple):
+    values: np.ndarray  # float64; NaN unless the kind is WHOLE or FRACTION
+    kinds: np.ndarray  # uint8
+
+
+def numbers_in(cells: Cells, decimal_mark: str | None) -> Numbers:
+    """For tidy cells. With no known mark, 1.234 has a point; under "?" it is DOUBTFUL.
+
+    Under both, 1,234 is DOUBTFUL, and 1,5 and 1.234,5 are read as the only numbers they can be.
+    """
+    values, kinds, has_grouped = _scanned(cells, decimal_mark)
+    if has_grouped:
+        rows = np.flatnonzero(kinds == _GROUPED)
+        texts = cells[rows].to_arrow()
+        found = _spelled(texts, ".")
+        is_doubtful = np.zeros(len(rows), bool)
+        if decimal_mark != ".":
+            with_comma = _spelled(texts, ",")
+            is_doubtful = (np.abs(found - with_comma) > 0) & (decimal_mark != ",")
+            found = np.where(np.isnan(with_comma), found, with_comma)
+        values[rows] = np.where(is_doubtful, np.nan, found)
+        conditions = [is_doubtful, np.isnan(found), found % 1 == 0]
+        kinds[rows] = np.select(conditions, [DOUBTFUL, TEXT, WHOLE], FRACTION)
+    return Numbers(values, kinds)
+
+
+def decimal_marks_in(texts: pa.Array) -> set[str]:
+    """Those that some cell proves, by being a number with one and not with the other."""
+    point, comma = (matches(texts, _SPELLINGS[mark]) for mark in ".,")
+    return {mark for mark, only in {".": point > comma, ",": comma > point}.items() if only.any()}
+
+
+def _spelled(texts: pa.Array, mark: str) -> np.ndarray:
+    plain = compute.replace_substring_regex(texts, rf"[^\d{mark}+-]", "")
+    return np.where(matches(texts, _SPELLINGS[mark]), _scanned(Cells.of(plain), mark)[0], np.nan)
+
+
+def _scanned(cells: Cells, decimal_mark: str | None) -> tuple[np.ndarray, np.ndarray, bool]:
+    values, kinds = np.empty(len(cells)), np.empty(len(cells), np.uint8)
+    mark, is_wary = _COMMA if decimal_mark == "," else _POINT, decimal_mark == "?"
+    spans = cells.data, cells.starts, cells.ends
+    return values, kinds, _scan(*spans, mark, is_wary, _POWERS, values, kinds)
+
+
+@array_kernel("uint8[] int64[] int64[] int64 boolean float64[] float64[]! uint8[]!")
+def _scan(
+    data: np.ndarray,
+    starts: np.ndarray,
+    ends: np.ndarray,
+    mark: int,
+    is_wary: bool,
+    powers: np.ndarray,
+    values: np.ndarray,
+    kinds: np.ndarray,
+) -> bool:
+    has_grouped = False
+    for i in range(len(starts)):
+        at, end = starts[i], ends[i]
+        values[i], kinds[i] = np.nan, MISSING if at == end else TEXT
+        if at == end:
+            continue
+        sign = -1.0 if data[at] == _MINUS else 1.0
+        at += data[at] == _MINUS or data[at] == _PLUS
+        mantissa = exponent = digits = 0
+        decimals = -1
+        while at < end:
+            byte = data[np.uint64(at)]
+            if _ZERO <= byte <= _NINE:
+                is_kept = mantissa < 10**17
+                mantissa = mantissa * 10 + (byte - _ZERO) if is_kept else mantissa
+                exponent += (decimals < 0) - is_kept
+                decimals += decimals >= 0
+                digits += 1
+            elif byte == mark and decimals < 0:
+                decimals = 0
+            else:
+                break
+            at += 1
+        if not digits:
+            continue
+        if at + 1 < end and data[at] | 32 == _E:
+            power, is_negative = 0, data[at + 1] == _MINUS
+            first = at = at + 1 + (is_negative or data[at + 1] == _PLUS)
+            while at < end and _ZERO <= data[at] <= _NINE and power < 1000:
+                power = power * 10 + (data[at] - _ZERO)
+                at += 1
+            if at < end or at == first:
+                continue
+            exponent += -power if is_negative else power
+        if at < end or (is_wary and decimals == 3):
+            while at < end and (data[at] <= _NINE or data[at] >= 0x80):
+                at += 1
+            if at == end:
+                kinds[i], has_grouped = _GROUPED, True
+            continue
+        scale = powers[min(abs(exponent), len(powers) - 1)]
+        value = mantissa / scale if exponent < 0 else mantissa * scale
+        if value < 1e38:
+            values[i], kinds[i] = sign * value, WHOLE if value == np.floor(value) else FRACTION
+    return has_grouped

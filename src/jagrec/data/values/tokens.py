@@ -1,0 +1,204 @@
+"""One spelling for each value: no padding, no "NA", and 12 for 12.0."""
+
+import decimal
+import functools
+import re
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute
+
+from jagrec.data.values.cells import ITEM_MARK, PLAIN_BYTES, Cells
+from jagrec.jit import array_kernel, inlined
+
+LONGEST_LIST = 10_000
+# Bits that say what `tidy` saw in a cell.
+IS_NATIVE_LIST, IS_BRACKETED, HAS_SEPARATOR = 1, 2, 4
+_NOT_ASCII, _HAS_PLUS, _IS_TRUTH, _NEEDS_A_LOOK = 8, 16, 32, 64
+
+_MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "null", "NULL", "None", "\\N")
+_MISSING_WORDS = tuple(int.from_bytes(word.encode()) for word in _MISSING)
+_TRUTH_WORDS = tuple(int.from_bytes(word) for word in (b"True", b"TRUE", b"False", b"FALSE"))
+_SPACE, _TAB, _POINT, _COMMA, _ZERO, _NINE, _MINUS, _PLUS = b" \t.,09-+"
+_OPEN, _CLOSE, _QUOTE, _APOSTROPHE, _MARK = b"[]\"'" + ITEM_MARK.encode()
+_EXPONENT = re.compile(r"-?\d(\.\d+)?[eE]\+\d{1,2}")
+_LARGEST_UNROUNDED = 10**11  # From here on, spreadsheets write numbers with an exponent.
+
+
+class Tidy(NamedTuple):
+    cells: Cells  # Missing ones are empty.
+    flags: np.ndarray  # [n] uint8
+    seen: int  # The flags of all cells.
+
+
+def tidy(cells: Cells, decimal_mark: str | None, separator: str = "|") -> Tidy:
+    if cells.is_plain and ord(separator) not in PLAIN_BYTES:
+        return Tidy(cells, np.zeros(len(cells), np.uint8), 0)
+    starts, ends = np.empty((2, len(cells)), np.int64)
+    flags = np.empty(len(cells), np.uint8)
+    spans = cells.data, cells.starts, cells.ends
+    seen = _tidy(*spans, _byte_flags(separator), decimal_mark == ",", starts, ends, flags)
+    return Tidy(Cells(cells.data, starts, ends), flags, seen)
+
+
+def ids_in(column: Tidy) -> tuple[Cells, np.ndarray]:
+    """The cells as ids, and the rows of those that an exponent has cost their last digits."""
+    cells, rounded = column.cells, []
+    if column.seen & _NOT_ASCII:
+        rows = np.flatnonzero(column.flags & _NOT_ASCII)
+        cells = cells.replaced(
+            rows, Cells.of(compute.utf8_normalize(cells[rows].to_arrow(), "NFC"))
+        )
+    if column.seen & _IS_TRUTH:
+        rows = np.flatnonzero(column.flags & _IS_TRUTH)
+        cells = cells.replaced(rows, Cells.of(compute.ascii_lower(cells[rows].to_arrow())))
+    if column.seen & _HAS_PLUS:
+        rows = np.flatnonzero(column.flags & _HAS_PLUS)
+        texts = cells[rows].to_arrow().to_pylist()
+        for i, text in enumerate(texts):
+            if _EXPONENT.fullmatch(text) and (number := decimal.Decimal(text)) == int(number):
+                texts[i] = str(int(number))
+                if abs(number) >= _LARGEST_UNROUNDED and number.as_tuple().exponent:
+                    rounded.append(rows[i])
+        cells = cells.replaced(rows, Cells.of(texts))
+    return cells, np.array(rounded, np.int64)
+
+
+def items_in(column: Tidy, separator: str) -> tuple[Tidy, np.ndarray]:
+    """The items of lists that are not missing, and the row of each.
+
+    A list is a|b, or [a, b] as pandas and JSON write it, or [a b] as NumPy does.
+    """
+    cells = column.cells
+    most = int((cells.ends - cells.starts).sum()) // 2 + len(cells)
+    starts, ends, rows = np.empty((3, most), np.int64)
+    spans = cells.data, cells.starts, cells.ends
+    count = _split(*spans, column.flags, ord(separator), starts, ends, rows)
+    items = tidy(Cells(cells.data, starts[:count], ends[:count]), None)
+    present = ~items.cells.are_empty()
+    return Tidy(items.cells[present], items.flags[present], items.seen), rows[:count][present]
+
+
+def matches(texts: pa.Array, pattern: str) -> np.ndarray:
+    return compute.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
+
+
+@functools.cache
+def _byte_flags(separator: str) -> np.ndarray:
+    flags = np.zeros(256, np.uint8)
+    flags[0x80:] = _NOT_ASCII | _NEEDS_A_LOOK
+    flags[list(f" \t.,[{ITEM_MARK}NnTF".encode())] = _NEEDS_A_LOOK
+    flags[_PLUS] = _HAS_PLUS
+    flags[ord(separator)] |= HAS_SEPARATOR
+    return flags
+
+
+@inlined
+def _trimmed(data: np.ndarray, start: int, end: int) -> tuple[int, int]:
+    while start < end:
+        if data[start] == _SPACE or data[start] == _TAB:
+            start += 1
+        elif data[end - 1] == _SPACE or data[end - 1] == _TAB:
+            end -= 1
+        elif data[start] == 0xC2 and data[start + 1] == 0xA0:  # A no-break space.
+            start += 2
+        elif data[end - 1] == 0xA0 and data[end - 2] == 0xC2:
+            end -= 2
+        else:
+            break
+    return start, end
+
+
+@inlined
+def _end_of_whole_number(data: np.ndarray, start: int, end: int, has_comma: bool) -> int:
+    """Where 12.00 ends as 12. For any other text, `end`."""
+    mark = end - 1
+    while mark > start and data[mark] == _ZERO:
+        mark -= 1
+    is_thousand = has_comma and end - mark == 4
+    is_mark = (data[mark] == _POINT and not is_thousand) or (data[mark] == _COMMA and has_comma)
+    first = start + (data[start] == _MINUS)
+    if not is_mark or mark <= first or mark == end - 1:
+        return end
+    for k in range(first, mark):
+        if not _ZERO <= data[k] <= _NINE:
+            return end
+    return mark
+
+
+@array_kernel("uint8[] int64[] int64[] uint8[] boolean int64[]! int64[]! uint8[]!")
+def _tidy(
+    data: np.ndarray,
+    starts: np.ndarray,
+    ends: np.ndarray,
+    byte_flags: np.ndarray,
+    has_comma: bool,
+    new_starts: np.ndarray,
+    new_ends: np.ndarray,
+    flags: np.ndarray,
+) -> int:
+    seen = 0
+    for i in range(len(starts)):
+        start, end, found = starts[i], ends[i], 0
+        if end - start <= 8 and start + 8 <= len(data):  # A fixed count needs no branch.
+            for k in range(8):
+                found |= byte_flags[data[np.uint64(start + k)]] * (k < end - start)
+        else:
+            for k in range(start, end):
+                found |= byte_flags[data[np.uint64(k)]]
+        if found & _NEEDS_A_LOOK:
+            start, end = _trimmed(data, start, end)
+            word = 0
+            for k in range(start, end if end - start <= 5 else start):
+                word = word << 8 | data[k]
+            if start == end or word in _MISSING_WORDS:
+                end, found = start, 0
+            elif word in _TRUTH_WORDS:
+                found |= _IS_TRUTH
+            elif data[start] == _MARK:
+                found |= IS_NATIVE_LIST
+            elif data[start] == _OPEN and data[end - 1] == _CLOSE:
+                found |= IS_BRACKETED
+            else:
+                end = _end_of_whole_number(data, start, end, has_comma)
+        new_starts[i], new_ends[i], flags[i] = start, end, found
+        seen |= found
+    return seen
+
+
+@array_kernel("uint8[] int64[] int64[] uint8[] int64 int64[]! int64[]! int64[]!")
+def _split(
+    data: np.ndarray,
+    starts: np.ndarray,
+    ends: np.ndarray,
+    flags: np.ndarray,
+    separator: int,
+    item_starts: np.ndarray,
+    item_ends: np.ndarray,
+    rows: np.ndarray,
+) -> int:
+    count = 0
+    for i in range(len(starts)):
+        at, end = starts[i], ends[i]
+        is_bracketed = flags[i] & (IS_BRACKETED | IS_NATIVE_LIST) == IS_BRACKETED
+        between = _MARK if flags[i] & IS_NATIVE_LIST else separator
+        if is_bracketed:
+            at, end, between = at + 1, end - 1, _SPACE
+            for k in range(at, end):
+                between = _COMMA if data[k] == _COMMA else between
+        while at < end:
+            stop = between
+            if data[at] == between or (is_bracketed and data[at] <= _SPACE):
+                at += 1
+                continue
+            if is_bracketed and (data[at] == _QUOTE or data[at] == _APOSTROPHE):
+                stop = data[at]
+                at += 1
+            item_starts[count], rows[count] = at, i
+            while at < end and data[at] != stop:
+                at += 1
+            item_ends[count] = at - (at > item_starts[count] and data[at - 1] < _SPACE)
+            count += 1
+            at += 1
+    return count

@@ -1,0 +1,62 @@
+"""Score rows that are in memory."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from jagrec.data.columns.parser import Parser
+from jagrec.data.reading import records, typed
+from jagrec.data.reading.block import Block
+from jagrec.data.reading.scanning import BadRows
+from jagrec.inference.scoring import encoded
+from jagrec.inference.tabular_model import TabularModel
+
+_ORIGIN = "the input"
+
+
+class Predictor:
+    """A trained model with its feature processing. Threads may share one."""
+
+    def __init__(self, model: TabularModel) -> None:
+        self._model = model
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "Predictor":
+        """From a MODEL, or from the RUN that holds one."""
+        return cls(TabularModel.load(Path(folder)))
+
+    def predict(self, rows: Any) -> np.ndarray:
+        """A float32 for each row of an Arrow table, a pandas frame or a list of dicts.
+
+        It is what `jagrec predict` gives for the same rows in a file. Errors count rows from 0.
+        """
+        block = _block_of(rows)
+        if not len(block):
+            return np.empty(0, np.float32)
+        parser = Parser(self._model.features.schema, BadRows(None))
+        ((_, arrays),) = encoded(self._model, iter([block]), _ORIGIN, parser)
+        return self._model.predict(arrays)
+
+
+def _block_of(rows: Any) -> Block:
+    if isinstance(rows, pa.Table | pa.RecordBatch):
+        return typed.from_table(pa.table(rows), _ORIGIN, 0)
+    if hasattr(rows, "iloc") and hasattr(rows, "columns"):
+        columns = [_column_of(rows.iloc[:, i]) for i in range(len(rows.columns))]
+        return typed.from_table(pa.table(columns, list(map(str, rows.columns))), _ORIGIN, 0)
+    if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
+        return records.from_records(rows, _ORIGIN, np.arange(len(rows)), "row")
+    raise TypeError(
+        f"predict takes an Arrow table, a pandas frame or a list of dicts, and got this "
+        f"{type(rows).__name__}: {str(rows)[:60]}. For one row, pass [row]."
+    )
+
+
+def _column_of(series: Any) -> pa.Array:
+    if series.dtype != object:
+        return pa.array(series, from_pandas=True)
+    return records.cells_of(series).to_arrow()  # It may mix types, or have ids beyond int64.

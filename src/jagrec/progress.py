@@ -1,0 +1,29 @@
+"""A line on standard error that says how far a long task has come."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+
+SECONDS_BETWEEN_LINES = 30  # Where there is no terminal to redraw a line on.
+
+
+@contextlib.contextmanager
+def showing_progress(
+    first: str, is_silent: bool = False, unit: str = "rows"
+) -> Iterator[Callable[[str, int], None]]:
+    """Yields a function that takes a stage's name and a count."""
+    console, last_line = Console(stderr=True, quiet=is_silent, highlight=False), time.monotonic()
+
+    def report(stage: str, count: int) -> None:
+        nonlocal last_line
+        text = f"{stage}: {count:,} {unit}" if count else stage
+        if console.is_terminal:
+            status.update(text)
+        elif time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+            console.print(text)
+            last_line = time.monotonic()
+
+    with console.status(first) as status:
+        yield report

@@ -1,0 +1,202 @@
+import csv
+import datetime
+import io
+import math
+
+import mmh3
+import numpy as np
+import pytest
+
+from jagrec.data.reading import splitting
+from jagrec.data.values import numbers, times, tokens
+from jagrec.data.values.cells import ITEM_MARK, Cells
+from jagrec.data.values.dictionary import Dictionary
+from jagrec.data.values.hashing import hashes_of
+from jagrec.data.vocabulary import Vocabulary
+
+
+def texts(cells):
+    return cells.to_arrow().to_pylist()
+
+
+def random_texts(random, letters, count, longest):
+    return ["".join(random.choice(letters, random.integers(longest + 1))) for _ in range(count)]
+
+
+def test_numbers_are_pythons():
+    random = np.random.default_rng(0)
+    values = random.normal(size=500) * 10.0 ** random.integers(-20, 25, 500)
+    cells = [format(x, form) for x in values for form in ("", "e", ".2f", ".0f", "+.25G")]
+    cells += random_texts(random, list("0123456789.+-e"), 5000, 5)
+
+    def by_python(text):
+        try:
+            return float(text) if abs(float(text)) < 1e38 else math.nan
+        except ValueError:
+            return math.nan
+
+    found = numbers.numbers_in(Cells.of(cells), ".")
+    np.testing.assert_allclose(found.values, list(map(by_python, cells)), rtol=1e-14, atol=1e-290)
+    assert (found.kinds == numbers.MISSING).tolist() == [not cell for cell in cells]
+
+
+@pytest.mark.parametrize(
+    ("text", "by_mark"),
+    [
+        ("1.234", {".": 1.234, ",": 1234, None: 1.234, "?": "doubt"}),
+        ("1,234", {".": 1234, ",": 1.234, None: "doubt", "?": "doubt"}),
+        ("0.125", {".": 0.125, ",": 0.125, None: 0.125, "?": 0.125}),
+        ("-12,5", {".": "text", ",": -12.5, None: -12.5, "?": -12.5}),
+        ("1.234,5", {".": "text", ",": 1234.5, None: 1234.5}),
+        ("1,234,567.5", {".": 1234567.5, None: 1234567.5}),
+        ("1\N{NO-BREAK SPACE}234,5", {",": 1234.5}),
+        ("1.2.3", {".": "text", ",": "text", None: "text"}),
+        ("3,17,25", {".": "text", ",": "text", None: "text"}),
+    ],
+)
+def test_marks_in_numbers(text, by_mark):
+    for mark, expected in by_mark.items():
+        (value,), (kind,) = numbers.numbers_in(Cells.of([text]), mark)
+        assert {numbers.TEXT: "text", numbers.DOUBTFUL: "doubt"}.get(kind, value) == expected, mark
+
+
+@pytest.mark.parametrize(
+    ("form", "order"),
+    [
+        ("%Y-%m-%d %H:%M:%S", "dmy"),
+        ("%Y-%m-%dT%H:%M:%S.000Z", "mdy"),
+        ("%Y/%m/%d %H:%M:%S UTC", "dmy"),
+        ("%d/%m/%Y %H:%M:%S", "dmy"),
+        ("%m/%d/%y %I:%M:%S %p", "mdy"),
+        ("%d.%m.%Y, %H:%M:%S", "mdy"),
+        ("%d %b %Y %H:%M:%S", "mdy"),
+        ("%B %d, %Y %H:%M:%S", "dmy"),
+        ("%a, %d-%b-%Y %H:%M:%S GMT", "dmy"),
+        ("%Y-%m-%d %H:%M:%S%z", "dmy"),
+        ("%d/%m/%Y %H:%M:%S %z", "dmy"),
+    ],
+)
+def test_dates_are_pythons(form, order):
+    seconds = np.random.default_rng(0).integers(0, 2 * 10**9, 300).tolist()
+    zone = datetime.timezone(datetime.timedelta(minutes=-210 * ("%z" in form)))
+    cells = Cells.of([datetime.datetime.fromtimestamp(s, zone).strftime(form) for s in seconds])
+    assert getattr(times.times_in(cells), order).tolist() == seconds
+
+
+def test_what_is_no_date_and_dates_in_numbers():
+    wrong = [
+        "2023-02-29",
+        "2024-13-01",
+        "1.2.10",
+        "2024-01-01 25:00",
+        "32/13/2024",
+        "soon",
+        "a b 12",
+    ]
+    assert np.isnan(times.times_in(Cells.of(wrong))).all()
+    found = times.from_numbers(
+        np.array([20240131, *(1706659200 * 1000**i for i in range(4)), 45322])
+    )
+    np.testing.assert_array_equal(found, [1706659200] * 5 + [np.nan])
+
+
+def test_a_value_has_one_spelling():
+    spellings = {
+        "12": ["12", "12.0", " 12.000\t", "\N{NO-BREAK SPACE}12", "1.2E+1"],
+        "": ["", " ", "NA", "N/A", "null", "NULL", "NaN", "None", "\\N", "#N/A", " <NA> "],
+        "true": ["true", "True", "TRUE"],
+        "é": ["é", "e\N{COMBINING ACUTE ACCENT}"],
+        "-18446744073709551617": ["-18446744073709551617.0"],
+        **{text: [text] for text in ("012", "1.10", "1e5", "a.0", ".0", "12.", "none", "Nan")},
+    }
+    for expected, written in spellings.items():
+        ids, rounded = tokens.ids_in(tokens.tidy(Cells.of(written), "."))
+        assert (set(texts(ids)), len(rounded)) == ({expected}, 0)
+    assert texts(tokens.tidy(Cells.of(["12,0", "12.000"]), ",").cells) == ["12", "12.000"]
+    assert tokens.ids_in(tokens.tidy(Cells.of(["7", "1.00001E+18"]), "."))[1].tolist() == [1]
+
+
+def test_lists_in_every_spelling():
+    lists = {
+        "a| b||NA|3.0": ["a", "b", "3"],
+        "['x, y', \"it's\", 3]": ["x, y", "it's", "3"],
+        "[ 1  2\n 3]": ["1", "2", "3"],
+        f"{ITEM_MARK}a|b{ITEM_MARK}c": ["a|b", "c"],
+        "[]": [],
+        "": [],
+        "one": ["one"],
+    }
+    items, rows = tokens.items_in(tokens.tidy(Cells.of(list(lists)), "."), "|")
+    assert [texts(items.cells[rows == i]) for i in range(len(lists))] == list(lists.values())
+    cells = Cells.of(random_texts(np.random.default_rng(0), [*"a[],'\" |é", ITEM_MARK], 3000, 6))
+    assert all(texts(tokens.items_in(tokens.tidy(cells, "."), "|")[0].cells))
+
+
+def test_a_dictionary_numbers_values_as_a_dict_does():
+    random, dictionary, known = np.random.default_rng(0), Dictionary(), {}
+    for _ in range(20):
+        cells = random_texts(random, ["a", "\0", "é", "b"], 300, 11)
+        assert dictionary.find(Cells.of(cells)).tolist() == [known.get(c, -1) for c in cells]
+        expected = [known.setdefault(cell, len(known)) for cell in cells]
+        assert dictionary.add(Cells.of(cells)).tolist() == expected
+    assert texts(Dictionary(dictionary.values()).values()) == list(known)
+
+
+def test_hashes_are_murmur3_of_an_integer_or_of_the_fnv_of_other_text():
+    def murmur(number):
+        low, high = mmh3.hash64((number % 2**64).to_bytes(16, "little"), signed=False)
+        return low ^ high
+
+    def fnv(text):
+        word = 0xCBF29CE484222325
+        for byte in text.encode():
+            word = (word ^ byte) * 0x100000001B3 % 2**64
+        return word
+
+    integers = [0, 1, -7, 2**40 + 5, 2**63 - 1, -(2**63)]
+    others = ["", "é", "007", "-0", "-", "1a", str(2**63), str(-(2**63) - 1), str(2**64 + 1)]
+    found = hashes_of(Cells.of([*map(str, integers), *others])).tolist()
+    assert found == [*map(murmur, integers), *map(murmur, map(fnv, others))]
+
+
+def test_four_values_and_two_rows_for_unknown_ones():
+    vocabulary = Vocabulary.ranked(Cells.of(list("abcd")), unknown_rows=2)
+    assert len(vocabulary) == 6
+    assert sorted(vocabulary.rows(Cells.of(list("abcd")))) == [2, 3, 4, 5]
+    assert set(vocabulary.rows(Cells.of(list(map(str, range(40)))))) == {0, 1}
+
+
+@pytest.mark.parametrize("count", [64, 1000, 1024, 4181])
+def test_frequent_values_spread_over_any_number_of_row_shards(count):
+    ranked = Cells.of(list(map(str, range(count))))
+    rows = Vocabulary.ranked(ranked, unknown_rows=1).rows(ranked)
+    assert sorted(rows) == list(range(1, count + 1))
+    for shards in 2, 3, 4, 8:
+        hottest = np.bincount(rows[: 4 * shards] * shards // (count + 1), minlength=shards)
+        assert 2 <= hottest.min() <= hottest.max() <= 6
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t", ";"])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_cells_and_lines_are_those_that_python_wrote(delimiter, quoting):
+    random, text, lines = np.random.default_rng(0), io.StringIO(), []
+    rows = [random_texts(random, [*'a1é",;\n'], 3, 4) for _ in range(500)]
+    for row in rows:
+        lines.append(text.getvalue().count("\n") + 1)
+        csv.writer(text, delimiter=delimiter, quoting=quoting, lineterminator="\n").writerow(row)
+    data = text.getvalue().encode()
+    for cut in [len(data), *(data.index(b"\n", at) + 1 for at in range(0, len(data), 400))]:
+        parts = [splitting.split(data[:cut], 1, delimiter, 3, is_last=False)]
+        parts.append(
+            splitting.split(parts[0].rest + data[cut:], parts[0].next_line, delimiter, 3, True)
+        )
+        found = [[texts(part.column(i)) for i in range(3)] for part in parts]
+        assert [list(row) for part in found for row in zip(*part, strict=True)] == rows
+        assert [line for part in parts for line in part.lines] == lines
+
+
+@pytest.mark.parametrize("delimiter", [",", " ", "::"])
+def test_any_text_is_cut_to_its_end(delimiter):
+    for line in random_texts(np.random.default_rng(0), [*'a", :\n\t'], 500, 12):
+        rows = splitting.split(f"{line}\n".encode(), 1, delimiter, 2, is_last=True)
+        assert (rows.rest, rows.next_line) == (b"", line.count("\n") + 2)

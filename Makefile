@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint bench bench-sharding
+.PHONY: install demo test lint bench bench-sharding bench-data
 
 install: $(VENV)/.installed
 
@@ -36,3 +36,6 @@ bench: $(VENV)/.peer
 
 bench-sharding: $(VENV)/.peer
 	$(BIN)/jagrec bench sharding $(ARGS)
+
+bench-data: $(VENV)/.peer
+	$(BIN)/jagrec bench data $(ARGS)

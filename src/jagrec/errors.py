@@ -1,7 +1,7 @@
 """The errors that the command line reports in one line, and jagrec's warning."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 _MOST_NAMES = 45
 
@@ -16,6 +16,12 @@ class RankError(RuntimeError):
 
 class PerformanceWarning(UserWarning):
     """The result is right, but a slower path computes it."""
+
+
+def check_fields(given: Iterable[object], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise InputError(f"there is no field '{name}'. {suggest(str(name), known)}")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

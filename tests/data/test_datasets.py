@@ -56,7 +56,7 @@ def test_batches_hold_the_files_rows(path):
         assert [[tags[i] for i in bag] for bag in bags] == [TABLE[row]["tags"] for row in rows]
     assert rows_of(jagrec.FileDataset(path, 16, part="valid", **SETTINGS)) == [list(range(93, 103))]
     assert rows_of(pickle.loads(pickle.dumps(dataset))) == rows_of(dataset)
-    with pytest.raises(ValueError, match="no setting 'lable'. Did you mean 'label'"):
+    with pytest.raises(ValueError, match=r"no setting 'lable'\. Did you mean 'label'"):
         jagrec.FileDataset(path, 16, lable="clicked")
 
 

@@ -79,7 +79,7 @@ def test_a_missing_column_is_named_with_the_nearest(tmp_path, run):
         assert not jagrec("predict", run, path).out
     with pytest.raises(ValueError, match=r"no column 'price'\. Did you mean 'prices'"):
         Predictor.load(run).predict(rows)
-    with pytest.raises(ValueError, match="row 1: column 'user' is '1|2', a list"):
+    with pytest.raises(ValueError, match=r"row 1: column 'user' is '1\|2', a list"):
         Predictor.load(run).predict([ROWS[0], {**ROWS[0], "user": [1, 2]}])
     with pytest.raises(TypeError, match=r"For one row, pass \[row\]"):
         Predictor.load(run).predict(ROWS[0])

@@ -96,3 +96,11 @@ def test_mlp_takes_any_form_of_activation(activation, function):
     mlp = jagrec.MLP(3, [4, 2], bias=False, activation=activation, activation_on_last=False)
     (first, second), inputs = copy.deepcopy(mlp).parameters(), torch.randn(5, 3)
     torch.testing.assert_close(mlp(inputs), function(inputs @ first.T) @ second.T)
+
+
+def test_a_batchs_weights_count_in_the_loss():
+    model, batch = make_model(), next(iter(data(1)))
+    batch.weights = torch.rand(32)
+    loss, (_, logits, labels) = model(batch)
+    losses = -torch.where(labels == 1, logits, -logits).sigmoid().log()
+    torch.testing.assert_close(loss, (losses * batch.weights).mean())

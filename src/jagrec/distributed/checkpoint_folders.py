@@ -54,7 +54,7 @@ def save(
         with ranks.together("save_checkpoint()"), files.writing_errors(folder):
             if scratch is not None:
                 sizes = {path.name: path.stat().st_size for path in sorted(scratch.iterdir())}
-                layout = {"generation": generation, "files": sizes, "tensors": writer.tensors}
+                layout = {"files": sizes, "tensors": writer.tensors}
                 FORMAT.write_facts(scratch, {**facts, **layout})
                 files.publish_into(scratch, folder, FORMAT.document(folder).name, _DATA_FILES)
     finally:

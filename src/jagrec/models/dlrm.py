@@ -120,5 +120,12 @@ class DLRMTrain(nn.Module):
     def forward(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor]]:
         """The loss, and detached copies of the loss, the logits [batch] and the labels."""
         logits = self.model(batch.dense_features, batch.sparse_features).squeeze(-1)
-        loss = self.loss_fn(logits, batch.labels.to(logits.dtype))
+        labels, weights = batch.labels.to(logits.dtype), getattr(batch, "weights", None)
+        if weights is None:
+            loss = self.loss_fn(logits, labels)
+        elif type(self.loss_fn) is nn.BCEWithLogitsLoss:
+            options = {"pos_weight": self.loss_fn.pos_weight, "reduction": self.loss_fn.reduction}
+            loss = nn.BCEWithLogitsLoss(weights, **options)(logits, labels)  # type: ignore[arg-type]
+        else:
+            raise TypeError("the batch has weights, which only BCEWithLogitsLoss can be given.")
         return loss, (loss.detach(), logits.detach(), batch.labels.detach())

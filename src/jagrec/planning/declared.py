@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jagrec.errors import InputError, suggest
+from jagrec.errors import InputError, check_fields, suggest
 from jagrec.kernels.interface import Formula
 from jagrec.planning.costs import Demand
 from jagrec.planning.placement import whole_number
@@ -57,9 +57,7 @@ def demands_of(tables: list[Any], source: str, defaults: Mapping[str, Any]) -> l
 
 
 def _demand(fields: Mapping[str, Any]) -> Demand:
-    for name in fields:
-        if name not in _FIELDS:
-            raise InputError(f"there is no field '{name}'. {suggest(str(name), _FIELDS)}")
+    check_fields(fields, _FIELDS)
     for name in _SIZES:
         if name not in fields:
             raise InputError(f"it has no {name}.")

@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from jagrec.errors import InputError, suggest
+from jagrec.errors import InputError, check_fields, suggest
 from jagrec.planning.grids import RETURNS, Grid, Hosts, ShardingType, even_grid
 from jagrec.tables.configs import TableConfig
 
 _TYPES = [kind.value for kind in ShardingType]
-BY_ROWS = ("row_wise", "table_row_wise")
 BY_COLUMNS = ("column_wise", "table_column_wise")
 IN_ONE_HOST = ("table_row_wise", "table_column_wise")
 
@@ -34,10 +33,7 @@ class Placement:
             written = vars(written)
         if not isinstance(written, Mapping):
             written = {"sharding_type": written}
-        known = [field.name for field in fields(Placement)]
-        for name in written:
-            if name not in known:
-                raise InputError(f"there is no field '{name}'. {suggest(str(name), known)}")
+        check_fields(written, [field.name for field in fields(Placement)])
         given = {"sharding_type": "grid_shard", **written}
         given["sharding_type"] = sharding_type_named(given["sharding_type"])
         ranks = as_list(given.get("ranks"))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jagrec import files
-from jagrec.errors import InputError, suggest
+from jagrec.errors import InputError, check_fields, suggest
 from jagrec.planning.grids import Grid, Hosts
 from jagrec.planning.placement import Placement, whole_number
 from jagrec.tables.configs import TableConfig
@@ -81,9 +81,7 @@ class ShardingPlan:
             raise InputError("it is not text in UTF-8 or UTF-16.") from None
         if not isinstance(document, dict) or "plan" not in document:
             raise InputError('it needs a field "plan".')
-        for name in document:
-            if name not in _FIELDS:
-                raise InputError(f"there is no field '{name}'. {suggest(name, _FIELDS)}")
+        check_fields(document, _FIELDS)
         if (version := document.pop("format_version", _FORMAT_VERSION)) != _FORMAT_VERSION:
             raise InputError(
                 f"it has format version {version!r}, and this jagrec reads {_FORMAT_VERSION}."

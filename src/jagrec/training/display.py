@@ -77,11 +77,9 @@ class Display:
 
     def validated(self, trainer: Trainer, record: Mapping[str, Any], improved: bool) -> None:
         quality = trainer.model.task.quality_name
-        line = (
-            f"{_epoch(trainer)}  train loss {record['train_loss']:.4f}  "
-            f"valid loss {record['valid_loss']:.4f}  "
-            f"{TITLES[quality]} {figure(record[quality])}  {'best' if improved else '    '}"
-        )
+        losses = f"train loss {record['train_loss']:.4f}  valid loss {record['valid_loss']:.4f}"
+        measured = f"{TITLES[quality]} {figure(record[quality])}"
+        line = f"{_epoch(trainer)}  {losses}  {measured}  {'best' if improved else '    '}"
         self.say(line if self._console.is_terminal else f"{line}  {self._pace(trainer)}")
 
     def _pace(self, trainer: Trainer) -> str:
@@ -97,12 +95,13 @@ class Display:
 def summarise(metrics: Mapping[str, Any]) -> dict[str, str]:
     """The rows of the closing table, which the report repeats."""
     is_generated = metrics["data"] == "generated"
+    counts = f"{metrics['train_rows']:,} training, {metrics['valid_rows']:,} validation"
     skipped = f", {metrics['skipped_rows']:,} bad ones skipped" * (metrics["skipped_rows"] > 0)
     rows = {
         "Data": "generated click log, not real data"
         if is_generated
         else "\n".join(metrics["data"]),
-        "Rows": f"{metrics['train_rows']:,} training, {metrics['valid_rows']:,} validation{skipped}",
+        "Rows": counts + skipped,
         **describe_quality(metrics),
         "Kept model": f"step {metrics['best_step']:,}, epoch {metrics['best_epoch']:.2f}",
         "Stopped": f"at epoch {metrics['epochs']:.2f}: {metrics['stop_reason']}",

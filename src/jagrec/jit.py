@@ -45,7 +45,7 @@ def array_kernel(parameters: str) -> Callable[[Callable[..., Any]], Callable[...
         def compiled() -> Any:
             signature = tuple(map(_type_named, parameters.split()))
             compiler = functools.partial(numba.njit, [signature], nogil=True)
-            sources = Path(function.__code__.co_filename).parent
+            sources = Path(__file__).parent / function.__module__.split(".")[1]
             return compile_cached(compiler, function, parameters, sources)
 
         return functools.wraps(function)(lambda *arguments: compiled()(*arguments))

@@ -8,6 +8,8 @@ import yaml
 from filelock import FileLock
 from sklearn.metrics import roc_auc_score
 
+from jagrec.training.run_folder import RunFolder
+from jagrec.training.settling import settle_config
 from tests.commands import jagrec, refusal, snapshot
 
 
@@ -122,6 +124,16 @@ def test_a_bad_flag_gets_one_message_and_leaves_no_folder(tmp_path, clicks, flag
 def test_a_bad_config_file_gets_one_message(tmp_path, content, message):
     (tmp_path / "c.yaml").write_text(content)
     assert message in refusal("train", "--config", tmp_path / "c.yaml", "--out", tmp_path / "run")
+
+
+def test_a_flag_takes_back_only_the_settings_that_it_leaves_without_a_use(tmp_path):
+    (file := tmp_path / "c.yaml").write_text("min_count: 5\nthreshold: 4")
+    for id_map, task, kept in (
+        ("vocabulary", "binary", (5, 4)),
+        ("hash", "regression", (None, None)),
+    ):
+        config = settle_config(RunFolder(tmp_path), file, {"id_map": id_map, "task": task}, False)
+        assert (config.min_count, config.threshold) == kept
 
 
 def test_labels_of_one_class_are_refused(tmp_path, clicks):

@@ -37,6 +37,16 @@ COLUMNS = {
     "created_at": ([17 * 10**8 + n for n in range(ROWS)], "time"),
     "day": ([20240101 + n % 28 for n in SMALL], "time"),
     "order date": ([45_000 + n for n in SMALL], "time"),
+    "price_index": ([n / 7 for n in SMALL], "numeric"),
+    "icd_code": ([250 + n / 100 for n in SMALL], "categorical"),
+    "app_version": ([f"2.{n % 9 + 1}" for n in SMALL], "categorical"),
+    "stock": (SMALL, "numeric"),
+    "seen": ([f"Jan {n % 28 + 1}, 2024" for n in SMALL], "time"),
+    "last_login_at": ([n % 3 and 17 * 10**8 + n for n in SMALL], "time"),
+    "stamp": ([17 * 10**8 + n for n in range(ROWS)], "ignored"),
+    "zoned": ([f"2024-01-31 10:{n:02} CET" for n in SMALL], "categorical"),
+    "words": ([f"w{n % 3};w{n % 5}" for n in SMALL], "categorical"),
+    "token": ([f"t{n}" for n in [*range(ROWS - 1), 0]], "categorical"),
     # These change far down the file.
     "item": ([*SMALL[:-1], "A17"], "categorical"),
     "x4": ([*SMALL[:-1], 0.5], "numeric"),
@@ -64,6 +74,15 @@ def test_inspect_shows_the_kinds_that_training_uses(table):
     for name in "row", "request", "title", "constant", "nothing", "vector":
         assert f"column '{name}' is left out" in result.err
     assert "'order date' is read as a spreadsheet's day numbers" in result.err
+    for notice in (
+        "'last_login_at' has 0 or -1 among its times",
+        "If it is a time, pass --time",
+        "'zoned' is read as categories. For times, write them like",
+        "'words' is read as categories. If it has lists, pass --list-separator",
+        "'token' is read as categories, though hardly any value repeats",
+        "'tags' is read as lists, since 1 of 600 cells",
+    ):
+        assert notice in result.err
     assert "'clicked' is taken as the label" in result.err
     assert values_in(data, "huge") == list(map(str, COLUMNS["huge"][0][:540]))
 
@@ -115,7 +134,7 @@ def test_distinct_values_are_estimated_and_one_frequent_value_is_noticed():
     unique, mixed = Profile(), Profile()
     for first in range(0, 100_000, 10_000):
         values = list(map(str, range(first, first + 10_000)))
-        unique.add(Cells.of(values), ".", "|")
-        mixed.add(Cells.of(values + ["guest"] * 3000), ".", "|")
+        unique.add(Cells.of(values), ".")
+        mixed.add(Cells.of(values + ["guest"] * 3000), ".")
     assert unique.distinct == pytest.approx(100_000, rel=0.05)
     assert (unique.share_seen_once, mixed.share_seen_once) == (1, pytest.approx(0.77, abs=0.04))

@@ -162,6 +162,16 @@ def test_it_starts_afresh_if_the_source_or_its_own_files_changed_meanwhile(tmp_p
     assert prepared(path, out).fingerprint == prepared(path).fingerprint
 
 
+def test_validation_rows_that_would_mislead_are_pointed_out(tmp_path):
+    for reverse in False, True:
+        table = sorted(TABLE, key=lambda row: row["when"], reverse=reverse)
+        notices = prepared(saved(tmp_path / "a.csv", table)).facts["notices"]
+        assert ("the newest rows come first" in notices[-1]) == reverse
+    table = [{**row, "w": int(i < 180)} for i, row in enumerate(TABLE)]
+    with pytest.raises(InputError, match="'w' is 0 in all validation rows"):
+        prepared(saved(tmp_path / "a.csv", table), weight="w")
+
+
 def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "CHUNK_BYTES", 1 << 16)
     monkeypatch.setattr(splits, "RUN_ROWS", 1024)
@@ -211,7 +221,10 @@ def test_the_cache_mends_itself_stays_small_and_may_be_read_only(tmp_path, monke
         assert load(first).parts["train"]["labels"].tolist() == labels
     for count in range(2, 7):
         load(first, min_count=count)
+        with pytest.raises(InputError):
+            load(first, label=f"typo {count}")
     assert len(list(tmp_path.rglob("data.json"))) == 3
+    assert len(list(tmp_path.rglob(".jagrec-data"))) == 4
     first.unlink()
     load(second)
     assert len(list(tmp_path.rglob("data.json"))) == 1

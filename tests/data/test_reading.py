@@ -97,12 +97,18 @@ SPELLINGS = {
     "NA": CLEAN.replace(",,", ",NA,").replace(",,", ",null,"),
     "ids as floats": spelled(user="{}.0".format, item="{}.00".format, clicked=float),
     "Python's lists": spelled(tags=repr),
+    "PostgreSQL's lists": spelled(tags=lambda tags: f"{{{','.join(tags)}}}"),
     "true and false": spelled(clicked=bool),
     "yes and no": spelled(clicked=["No", "YES"].__getitem__),
     "day first": dated("%d/%m/%Y %H:%M"),
     "month first": dated("%m/%d/%Y %I:%M %p"),
     "dates with points": dated("%d.%m.%Y %H:%M"),
     "months by name": dated("%d %b %Y %H:%M"),
+    "Python's logging": dated("%Y-%m-%d %H:%M:%S,000"),
+    "Apache's log": dated("%d/%b/%Y:%H:%M:%S +0000"),
+    "ctime": spelled(when=lambda when: when.ctime()),
+    "dates of 14 digits": dated("%Y%m%d%H%M%S"),
+    "dates of 12 digits": dated("%Y%m%d%H%M"),
     "milliseconds": spelled(
         when=lambda w: int((w - w.replace(1970, 1, 1, 0, 0)).total_seconds() * 1000)
     ),
@@ -152,6 +158,12 @@ def test_folders_patterns_and_pipes(tmp_path, clean):
     saved(folder / "part-2.csv.gz", gzip.compress(to_csv(TABLE[:50]).encode()))
     saved(folder / "part-10.jsonl", as_json(TABLE[50:120]))
     saved(folder / "z" / "part.parquet", as_parquet(TABLE[120:]))
+    for name, nothing in (
+        ("part-1.csv", ""),
+        ("part-3.csv", HEADER),
+        ("part-4.gz", gzip.compress(b"")),
+    ):
+        saved(folder / name, nothing)
     for name in "_SUCCESS", ".hidden.csv", "README.md":
         saved(folder / name, "no data")
     with pytest.warns(UserWarning, match="these are not data: README.md"):
@@ -169,8 +181,9 @@ def test_a_folder_named_for_a_value_and_nested_objects_give_columns(tmp_path):
     for shop, rows in ("a%20b", TABLE[:100]), ("c", TABLE[100:]):
         nested = [{"y": row["clicked"], "who": {"id": row["user"]}} for row in rows]
         saved(tmp_path / f"shop={shop}" / "part.jsonl", as_json(nested))
-    data = prepared(tmp_path, split="tail")
-    assert values_in(data, "shop") == ["a b"] * 100 + ["c"] * 80
+    for name in "", "*", "shop=*/*.jsonl":
+        data = prepared(tmp_path / name, split="tail")
+        assert values_in(data, "shop") == ["a b"] * 100 + ["c"] * 80
     assert values_in(data, "who.id") == [str(row["user"]) for row in TABLE[:180]]
 
 
@@ -185,6 +198,16 @@ def test_options_settle_what_a_file_leaves_open(tmp_path, clean):
     assert_same_examples(read(to_csv(TABLE, delimiter="^"), delimiter="^"), clean)
     assert_same_examples(read(spelled(tags=";".join), list_separator=";"), clean)
 
+    assert_same_examples(read(dated("%m.%d.%Y %H:%M"), date_order="mdy"), clean)
+    as_text = [{**row, "price": row["price"] and german(row["price"])} for row in TABLE]
+    for table in as_text, TABLE:
+        assert_same_examples(read(as_json(table), decimal=","), clean)
+        assert_same_examples(read(as_parquet(table), decimal=","), clean)
+    raw = 'y\ttitle\n0\t"Heroes\n1\t12"\n0\t"Heroes\n1\ta\n'
+    assert values_in(read(raw, no_quotes=True), "title") == ['"Heroes', '12"', '"Heroes']
+    pairs = read("y;x;items\n0;1,5;3,0\n1;2,5;3,4\n0;1,5;3,0\n", list_separator=",", numeric="x")
+    assert values_in(pairs, "items") == [["3", "0"], ["3", "4"]]
+
     doubtful = "y;price;date\n0;1.500;01/02/2024\n1;2;03/02/2024\n0;3;01/03/2024\n"
     with pytest.raises(InputError, match=r"line 2: column 'price' is '1.500'.*--decimal"):
         read(doubtful, date_order="dmy")
@@ -195,12 +218,38 @@ def test_options_settle_what_a_file_leaves_open(tmp_path, clean):
     assert most[1] - least[1] == pytest.approx(2 * 86_400, abs=300)
 
 
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("y;price\n0;2\n1;1.000\n0;3\n", "line 3: column 'price' is '1.000'.*--decimal"),
+        ("y\tprice\n" + "0\t1.250\n" * 400 + "1\t1.250,50\n", "line 402: .*--decimal"),
+        ("y,a,b\n" + "0,u,v\n1,w,\n" * 3 + "0,Paris, Texas,\n", "line 8: found 4 fields"),
+        ("y,a\n" + "-1,u\n1,v\n" * 9, r"line 2: .*--threshold X.*regression\.$"),
+        ("user,event\nann,view\nbob,click\nann,click\n", "pass --label .* event, user"),
+        ("ann,y,3\nbob,n,4\nbob,y,4\n", "line 1: this is no header"),
+        ('{"y": 1, "a": 1}\n{}\n{"y": 0, "a": 2}\n', "line 2: column 'y' is empty"),
+    ],
+    ids=range(7),
+)
+def test_what_could_be_misread_is_refused(tmp_path, content, cause):
+    with pytest.raises(InputError, match=cause):
+        prepared(saved(tmp_path / "a", content))
+
+
+def test_ids_that_float32_has_rounded_are_refused(tmp_path):
+    table = [{**row, "user": 2.0**24 + 2 * (i == 7)} for i, row in enumerate(TABLE)]
+    with pytest.raises(InputError, match=r"row 8: column 'user' .* as a float32"):
+        prepared(saved(tmp_path / "a", as_parquet(table)))
+
+
 GOOD = "10,5,Oslo,1.5,a,2024-01-31 10:00:00,1"
 BAD_ROWS = {
     "10,5,Oslo": "found 3 fields, but the header has 7",
     GOOD.replace("Oslo", "Paris, Texas"): "found 8 fields.*in quotes",
     GOOD.replace("Oslo", '"Oslo'): "a quote opens here and is not closed",
     GOOD.replace("1.5", "ca. 5"): r"column 'price' is 'ca\. 5', which is no number",
+    GOOD.replace("1.5", "[5]"): r"column 'price' is '\[5\]', which is no number",
+    HEADER: "column 'clicked' is 'clicked', so the header is repeated",
     GOOD.replace("1.5", "inf"): "column 'price' is 'inf'",
     GOOD.replace("1.5", "\x1b[31m"): r"column 'price' is '\\x1b\[31m'",
     GOOD.replace(",5,", ",1.84467E+19,"): "column 'item' .* last digits are lost",
@@ -234,6 +283,8 @@ def test_bad_rows_of_other_formats_are_named_too(tmp_path):
             prepared(saved(tmp_path / "a", "\n".join([*lines[:3], row, *lines[3:]])))
     with pytest.raises(InputError, match=r"b, row 1: column 'city' is .* no number"):
         prepared(saved(tmp_path / "b", as_parquet()), numeric="city")
+    with pytest.raises(InputError, match=r"line 2: .*a row's name, as R writes"):
+        prepared(saved(tmp_path / "r", "y,a\n" + "1,0,u\n2,1,v\n" * 3), label="y")
     mixed = "y,date\n" + "0,31/01/2024\n1,02/01/2024\n" * 2 + "1,01/31/2024\n"
     with pytest.raises(InputError, match=r"line 6: .* read with the day first"):
         prepared(saved(tmp_path / "c", mixed))

@@ -46,8 +46,8 @@ def test_numbers_are_pythons():
         ("1.234", {".": 1.234, ",": 1234, None: 1.234, "?": "doubt"}),
         ("1,234", {".": 1234, ",": 1.234, None: "doubt", "?": "doubt"}),
         ("0.125", {".": 0.125, ",": 0.125, None: 0.125, "?": 0.125}),
-        ("-12,5", {".": "text", ",": -12.5, None: -12.5, "?": -12.5}),
-        ("1.234,5", {".": "text", ",": 1234.5, None: 1234.5}),
+        ("-12,5", {".": "text", ",": -12.5, None: "doubt", "?": -12.5}),
+        ("1.234,5", {".": "text", ",": 1234.5, None: "doubt", "?": 1234.5}),
         ("1,234,567.5", {".": 1234567.5, None: 1234567.5}),
         ("1\N{NO-BREAK SPACE}234,5", {",": 1234.5}),
         ("1.2.3", {".": "text", ",": "text", None: "text"}),
@@ -104,7 +104,8 @@ def test_a_value_has_one_spelling():
     spellings = {
         "12": ["12", "12.0", " 12.000\t", "\N{NO-BREAK SPACE}12", "1.2E+1"],
         "": ["", " ", "NA", "N/A", "null", "NULL", "NaN", "None", "\\N", "#N/A", " <NA> "],
-        "true": ["true", "True", "TRUE"],
+        "1": ["1", "true", "True", "TRUE"],
+        "0": ["false", "False", "FALSE"],
         "é": ["é", "e\N{COMBINING ACUTE ACCENT}"],
         "-18446744073709551617": ["-18446744073709551617.0"],
         **{text: [text] for text in ("012", "1.10", "1e5", "a.0", ".0", "12.", "none", "Nan")},
@@ -186,9 +187,15 @@ def test_cells_and_lines_are_those_that_python_wrote(delimiter, quoting):
         csv.writer(text, delimiter=delimiter, quoting=quoting, lineterminator="\n").writerow(row)
     data = text.getvalue().encode()
     for cut in [len(data), *(data.index(b"\n", at) + 1 for at in range(0, len(data), 400))]:
-        parts = [splitting.split(data[:cut], 1, delimiter, 3, is_last=False)]
+        parts = [splitting.split(data[:cut], 1, splitting.Dialect(delimiter), 3, is_last=False)]
         parts.append(
-            splitting.split(parts[0].rest + data[cut:], parts[0].next_line, delimiter, 3, True)
+            splitting.split(
+                parts[0].rest + data[cut:],
+                parts[0].next_line,
+                splitting.Dialect(delimiter),
+                3,
+                True,
+            )
         )
         found = [[texts(part.column(i)) for i in range(3)] for part in parts]
         assert [list(row) for part in found for row in zip(*part, strict=True)] == rows
@@ -198,5 +205,7 @@ def test_cells_and_lines_are_those_that_python_wrote(delimiter, quoting):
 @pytest.mark.parametrize("delimiter", [",", " ", "::"])
 def test_any_text_is_cut_to_its_end(delimiter):
     for line in random_texts(np.random.default_rng(0), [*'a", :\n\t'], 500, 12):
-        rows = splitting.split(f"{line}\n".encode(), 1, delimiter, 2, is_last=True)
+        rows = splitting.split(
+            f"{line}\n".encode(), 1, splitting.Dialect(delimiter), 2, is_last=True
+        )
         assert (rows.rest, rows.next_line) == (b"", line.count("\n") + 2)

@@ -45,6 +45,7 @@ def test_files_and_rows_in_memory_score_as_validation_did(tmp_path, run):
     for rows in [
         unlabelled,
         pd.DataFrame(ROWS),
+        pd.DataFrame(ROWS).set_index(["user", "when"]),
         pd.read_csv(tmp_path / "a.csv", dtype={"user": float, "city": "category"}),
         pa.Table.from_pylist(as_text),
         pa.Table.from_pylist(as_text * 2).slice(200),
@@ -91,6 +92,33 @@ def test_doubtful_dates_are_not_guessed_at(tmp_path, run):
     assert "--date-order" in refusal("predict", run, path)
     expected = Predictor.load(run).predict(rows)
     np.testing.assert_array_equal(predictions(run, path, "--date-order", "dmy"), expected)
+
+
+def test_a_model_remembers_how_its_files_were_said_to_be_written(tmp_path):
+    rows = [
+        {"y": i % 2, "price": 1001 + i % 2 * 500, "day": f"2024-0{i % 2 + 1}-03", "new": i % 2 > 0}
+        for i in range(40)
+    ]
+    lines = ["0;1.001;01.03.2024;0\n1;1.501;02.03.2024;1\n"] * 20
+    path, run = saved(tmp_path / "a.csv", "".join(["y;price;day;new\n", *lines])), tmp_path / "run"
+    flags = ["--decimal", ",", "--date-order", "mdy", "--epochs", 1]
+    assert jagrec("train", path, "--out", run, *flags).status == 0
+    predictor = Predictor.load(run)
+    np.testing.assert_array_equal(predictions(run, path), predictor.predict(rows))
+    typed = [{**rows[0], "price": 1001.125}]
+    for same in pd.DataFrame(typed, dtype=object), [{**rows[0], "price": "1001,125"}]:
+        assert predictor.predict(same) == predictor.predict(typed)
+    with pytest.raises(ValueError, match="the decimal mark is not known"):
+        predictor.predict([{**rows[0], "price": "1.001"}])
+
+
+def test_a_column_of_which_the_model_knows_nothing_gets_a_notice(tmp_path, run):
+    assert not jagrec("predict", run, saved(tmp_path / "a.csv", ROWS)).err
+    rows = [{**row, "user": f"u{row['user']}", "price": None} for row in ROWS]
+    path = saved(tmp_path / "a.csv", rows)
+    for command in "predict", "evaluate":
+        assert "does not know: 'price', 'user'." in jagrec(command, run, path).err
+    assert "not .jsonl" in refusal("predict", run, path, "--out", tmp_path / "b.jsonl")
 
 
 def test_kept_text_stays_text_in_csv_and_is_unchanged_in_parquet(tmp_path, run):

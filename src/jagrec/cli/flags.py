@@ -28,6 +28,7 @@ READING = {
     "date_order": _Flag(str, "What comes first in 01/02/2024.", "dmy|mdy"),
     "encoding": _Flag(str, "If it is not UTF-8, UTF-16 or Latin-1.", "NAME"),
     "header": _columns("The columns' names, for a file without them."),
+    "no_quotes": _Flag(bool, 'A " is a character like any other.'),
 }
 SKIPPING = {"skip_bad_rows": _Flag(bool, "Count bad rows and go on. By default, one stops all.")}
 COLUMNS = {

@@ -15,6 +15,7 @@ class ReadOptions(Settings):
     date_order: str | None = setting(None, "text", choices=("dmy", "mdy"))
     encoding: str | None = setting(None, "encoding")
     header: list[str] = setting([], "names")
+    no_quotes: bool = setting(False, "switch")
 
 
 @dataclass(frozen=True)

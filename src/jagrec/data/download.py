@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from jagrec import files
+from jagrec.data.reading.layouts import RATINGS_FILES
 from jagrec.errors import InputError, suggest
 
 MOVIELENS_URL = "https://files.grouplens.org/datasets/movielens"
@@ -26,7 +27,6 @@ jagrec does not fetch Criteo's logs, since Criteo hands them out under terms of 
 Terabyte logs from https://ailab.criteo.com/download-criteo-1tb-click-logs-dataset/ or those of \
 Kaggle's Display Advertising Challenge from https://ailab.criteo.com, and give day_0.gz or \
 train.txt to 'jagrec train' as it is."""
-_RATINGS = ("ratings.csv", "ratings.dat", "u.data")
 _SILENT_SECONDS = 60
 _MOST_UNPACKED_BYTES = 16 << 30
 
@@ -76,8 +76,8 @@ def _unpack(archive: zipfile.ZipFile, folder: Path, url: str) -> list[str]:
     """Only the files' own names are used, so nothing can land outside `folder`."""
     members = {PurePosixPath(m.filename.replace("\\", "/")).name: m for m in archive.infolist()}
     members = {n: m for n, m in members.items() if not m.is_dir() and n and not n.startswith(".")}
-    if not any(name in members for name in _RATINGS):
-        raise InputError(f"{url} is no MovieLens set: it has none of {', '.join(_RATINGS)}.")
+    if not any(name in members for name in RATINGS_FILES):
+        raise InputError(f"{url} is no MovieLens set: it has none of {', '.join(RATINGS_FILES)}.")
     if sum(member.file_size for member in members.values()) > _MOST_UNPACKED_BYTES:
         raise InputError(f"{url} is no MovieLens set: it would unpack to over 16 GiB.")
     for name, member in members.items():

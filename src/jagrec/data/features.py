@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jagrec.data.columns.parser import Parsed
-from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, Schema
+from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, NUMERIC, Schema
 from jagrec.data.dense import DenseInputs
 from jagrec.data.reading.joins import Lookup
 from jagrec.data.values.cells import Cells
@@ -42,6 +42,16 @@ class Features:
             arrays[f"items-{i}"] = self.vocabularies[len(parsed.ids) + i].rows(items)
         answers = {"labels": parsed.labels, "weights": parsed.weights}
         return arrays | {name: values for name, values in answers.items() if values is not None}
+
+    def unfamiliar(self, arrays: Arrays) -> list[str]:
+        """The columns in which these encoded rows have no number, or no value with its own row."""
+        has_number = np.isfinite(arrays["numbers"]).sum(axis=0)
+        names = [name for i, name in enumerate(self.schema.names(NUMERIC)) if not has_number[i]]
+        bags = (arrays[f"items-{i}"] for i in range(len(self.schema.of_kind(MULTI_VALUED))))
+        largest = [*arrays["ids"].max(axis=0, initial=0), *(bag.max(initial=0) for bag in bags)]
+        for name, vocabulary, row in zip(self.id_columns, self.vocabularies, largest, strict=True):
+            names += [name] * bool(row < vocabulary.unknown_rows < len(vocabulary))
+        return names
 
     def to_stored(self) -> tuple[dict[str, Any], Arrays]:
         facts = {

@@ -3,6 +3,7 @@
 import codecs
 import csv
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from pyarrow import compute, parquet
 from jagrec.errors import InputError
 from jagrec.files import belongs_to_a_run, writing
 
+_OTHER_FORMAT = re.compile(r"\.(jsonl?|ndjson|tsv|xlsx?|npy|arrow|feather|bz2|xz|zst|lz4|zip)")
 _FORMULA = r"^\s*[=+\-@]|^[\t\r]"
 _NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
 
@@ -27,6 +29,8 @@ def write_file(tables: Iterator[pa.Table], path: Path, inputs: Iterable[Path]) -
         raise InputError(f"{path} is an input. Write the predictions to another file.")
     if path.is_file() and belongs_to_a_run(path):
         raise InputError(f"{path} is part of a run. Write the predictions to another file.")
+    if _OTHER_FORMAT.fullmatch(path.suffix.lower()):
+        raise InputError(f"{path}: predictions are written as .csv or .parquet, not {path.suffix}.")
     with writing(path) as file:
         if not is_parquet(path):
             return write_csv(tables, codecs.getwriter("utf-8")(file))

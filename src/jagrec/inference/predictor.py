@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,13 +47,18 @@ def _block_of(rows: Any) -> Block:
     if isinstance(rows, pa.Table | pa.RecordBatch):
         return typed.from_table(pa.table(rows), _ORIGIN, 0)
     if hasattr(rows, "iloc") and hasattr(rows, "columns"):
+        named = [name for name in rows.index.names if name and name not in rows.columns]
+        rows = rows.reset_index(named) if named else rows
         columns = [_column_of(rows.iloc[:, i]) for i in range(len(rows.columns))]
-        return typed.from_table(pa.table(columns, list(map(str, rows.columns))), _ORIGIN, 0)
+        block = typed.from_table(pa.table(columns, list(map(str, rows.columns))), _ORIGIN, 0)
+        series = dict(zip(block.columns, (values for _, values in rows.items()), strict=True))
+        return replace(block, has_typed_numbers=lambda n: records.has_fractions(series.get(n, ())))
     if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
         return records.from_records(rows, _ORIGIN, np.arange(len(rows)), "row")
     raise TypeError(
         f"predict takes an Arrow table, a pandas frame or a list of dicts, and got this "
-        f"{type(rows).__name__}: {str(rows)[:60]}. For one row, pass [row]."
+        f"{type(rows).__name__}: {str(rows)[:60]}. For one row, pass [row]; for a dict of "
+        "columns, pyarrow.table(columns)."
     )
 
 

@@ -16,12 +16,6 @@ MAY_CHANGE = (
     *("epochs", "patience", "checkpoint_every", "data", "valid"),
     *("device", "nproc", "sharding", "timeout"),
 )
-# Flags win, so one of these also takes back a file's settings that it leaves without a use.
-_DISPLACED = {
-    "valid": ("split", "valid_fraction"),
-    "id_map": ("min_count", "unknown_rows"),
-    "task": ("threshold",),
-}
 
 
 def settle_config(
@@ -33,9 +27,7 @@ def settle_config(
         config = stored = stored.updated(read_settings(folder.config), folder.config)
     if config_file is not None:
         config = config.updated(read_settings(config_file), config_file)
-    for name, displaced in _DISPLACED.items():
-        if name in flags and flags[name] != getattr(config, name) and config_file is not None:
-            config = config.updated(dict.fromkeys(displaced))
+        config = config.updated(dict.fromkeys(_displaced(flags)))
     config = config.updated(flags)
     check_consistent(config)
     if config.valid and not config.data:
@@ -48,3 +40,12 @@ def settle_config(
                 f"{value}. Leave that setting out, or start a new run."
             )
     return config
+
+
+def _displaced(flags: Mapping[str, Any]) -> list[str]:
+    """Flags win, so they also take back the settings of a file that they leave without a use."""
+    return [
+        *["split", "valid_fraction"] * ("valid" in flags),
+        *["min_count", "unknown_rows"] * (flags.get("id_map") == "hash"),
+        *["threshold"] * (flags.get("task") == "regression"),
+    ]

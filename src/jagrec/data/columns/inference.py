@@ -6,9 +6,9 @@ from jagrec.data.columns.profile import Profile
 from jagrec.data.columns.schema import CATEGORICAL, IGNORED, MULTI_VALUED, NUMERIC, TIME, Column
 from jagrec.data.reading.block import key_of
 from jagrec.data.reading.forms import UNNAMED
-from jagrec.data.values.times import LEAST_EPOCH
 
 _FEWEST_FOR_UNIQUE = 20
+_FEW_LISTS = 0.05
 _SPREADSHEET_DAYS = 20_000, 80_000  # 1954 to 2119.
 
 
@@ -16,9 +16,9 @@ def _words(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"\b({pattern})\b")
 
 
+_CODE_NAME = _words(r"(\w*code|no|category|cat|type|class|version|zone)$")  # May have points.
 _ID_NAME = _words(
-    r"(ids?|uu?id|guid|key|code|zip|sku|isbn|hash|index|idx|no|category|cat|type|class"
-    r"|\w{3,}(?<!pa|al|qu|ap|br|ol|vo)(?<!b)id|\w+code)$"
+    r"(ids?|uu?id|guid|key|zip|sku|isbn|hash|index|idx|\w{3,}(?<!pa|al|qu|ap|br|ol|vo)(?<!b)id)$"
 )
 _THING_NAME = _words(
     "user|item|product|customer|client|visitor|member|account|session|order|device|movie|ad"
@@ -30,6 +30,7 @@ _QUANTITY_NAME = _words(
     "|years?|score|rating|rate|ratio|income|salary|revenue|spend|spent|balance|budget|discount|bid"
     "|cents|views|visits|clicks|impressions|purchases|orders|sessions|likes|followers|votes|reviews"
     "|distance|temperature|temp|rank|position|tenure|recency|frequency|avg|mean|max|min|percent|pct"
+    "|stock|points|depth|volume|speed|area|fee|tax|loss|gain|profit|shares|comments|pages|words"
 )
 _DATE_NAME = _words(r"\w*(timestamp|date|datetime)|ts|dt|epoch|when|at$|created|updated")
 _TIME_NAME = _words(r"\w*time|day")
@@ -39,17 +40,7 @@ def infer(name: str, profile: Profile, rows: int) -> tuple[Column, str | None]:
     """The column, and a notice if the user may want otherwise."""
     kind, reason = _kind_of(name, profile, rows)
     column = time_column(name, profile, reason) if kind == TIME else Column(name, kind, reason)
-    notice = None
-    if kind == IGNORED:
-        notice = f"is left out: {reason}."
-        notice += " If it is a quantity, pass --numeric." * (profile.share_seen_once == 1)
-    elif column.time_unit == "spreadsheet":
-        notice = "is read as a spreadsheet's day numbers. If it is not that, pass --numeric."
-    elif kind == CATEGORICAL and profile.share("with_unit") > 0.5:
-        notice = "has numbers with a unit, and is read as categories. For numbers, remove the unit."
-    elif kind == CATEGORICAL and profile.share("fractions") > 0.1 and profile.distinct > 20:
-        notice = f"has numbers with fractions, but is read as categories: {reason}."
-    return column, notice
+    return column, _notice(column, profile)
 
 
 def time_column(name: str, profile: Profile, reason: str) -> Column:
@@ -58,6 +49,41 @@ def time_column(name: str, profile: Profile, reason: str) -> Column:
     if profile.share("numbers") > 0.5 and not _are_timestamps(profile):
         unit = "spreadsheet" if _are_spreadsheet_days(name, profile) else "count"
     return Column(name, TIME, reason, order, unit)
+
+
+def _notice(column: Column, profile: Profile) -> str | None:
+    hint = _hint(profile) if column.kind in (IGNORED, CATEGORICAL) else ""
+    if column.kind == IGNORED:
+        if profile.share_seen_once == 1 and profile.share("numbers") > 0.5:
+            hint = " If it is a quantity, pass --numeric."
+            hint += " If it is a time, pass --time." * _are_timestamps(profile)
+        return f"is left out: {column.reason}.{hint}"
+    if column.time_unit == "spreadsheet":
+        return "is read as a spreadsheet's day numbers. If it is not that, pass --numeric."
+    if column.kind == TIME and profile.counts["nevers"]:
+        return "has 0 or -1 among its times. Those are read as missing."
+    if column.kind == MULTI_VALUED and profile.share("lists") < _FEW_LISTS:
+        count = f"{profile.counts['lists']:,} of {profile.counts['present']:,} cells"
+        return (
+            f"is read as lists, since {count} look like one. If they are not, pass --categorical."
+        )
+    if column.kind != CATEGORICAL:
+        return None
+    if profile.share("fractions") > 0.1 and profile.distinct > 20:
+        return f"has numbers with fractions, but is read as categories: {column.reason}."
+    if profile.share_seen_once > 0.95 and profile.distinct > 20:
+        return f"is read as categories, though hardly any value repeats.{hint}"
+    return f"is read as categories.{hint}" if hint else None
+
+
+def _hint(profile: Profile) -> str:
+    if profile.share("with_unit") > 0.5:
+        return " It has numbers with a unit. For numbers, remove the unit."
+    if profile.share("like_times") > 0.5:
+        return " For times, write them like 2024-01-31 17:30:00+01:00."
+    if profile.share("like_lists") > 0.2:
+        return " If it has lists, pass --list-separator with what parts their items."
+    return ""
 
 
 def _kind_of(name: str, profile: Profile, rows: int) -> tuple[str, str]:
@@ -69,21 +95,23 @@ def _kind_of(name: str, profile: Profile, rows: int) -> tuple[str, str]:
     if profile.share("dates") > 0.5:
         return TIME, "dates"
     is_unique = present >= _FEWEST_FOR_UNIQUE and profile.share_seen_once == 1
+    words, lists = _words_in(name), profile.share("lists")
+    is_an_id = _CODE_NAME.search(words) or (
+        _ID_NAME.search(words) and profile.share("fractions") <= 0.5
+    )
+    may_be_quantity = profile.share("numbers") > 0.5 and not is_an_id and lists < _FEW_LISTS
+    if may_be_quantity and (found := _kind_of_numbers(name, profile, is_unique)):
+        return found
     # A bar or a bracket in a few titles does not make a list.
-    lists = profile.share("lists") + profile.share("separators")
     if lists > (0.2 if is_unique else 0):
         if profile.share("fractional_items", of="items") > 0.5:
             return IGNORED, "it has lists of fractions, and lists hold ids"
         return MULTI_VALUED, "lists"
-    words = _words_in(name)
-    may_be_quantity = profile.share("numbers") > 0.5 and not _ID_NAME.search(words)
-    if may_be_quantity and (found := _kind_of_numbers(name, profile, is_unique)):
-        return found
     if is_unique:
         return IGNORED, "it is unique per row"
     if profile.share("numbers") <= 0.5:
         return CATEGORICAL, "text"
-    is_named = _ID_NAME.search(words) or _THING_NAME.search(words)
+    is_named = is_an_id or _THING_NAME.search(words)
     return CATEGORICAL, "named like an id" if is_named else "whole numbers"
 
 
@@ -110,7 +138,8 @@ def _kind_of_numbers(name: str, profile: Profile, is_unique: bool) -> tuple[str,
 
 
 def _are_timestamps(profile: Profile) -> bool:
-    return profile.least >= LEAST_EPOCH or 19e6 < profile.least <= profile.most < 22e6
+    counts = profile.counts
+    return counts["timestamps"] > 0.9 * (counts["numbers"] - counts["nevers"])
 
 
 def _are_spreadsheet_days(name: str, profile: Profile) -> bool:

@@ -18,10 +18,10 @@ from jagrec.data.columns.schema import (
     Column,
     Schema,
 )
-from jagrec.data.reading.block import Block, Fault
+from jagrec.data.reading.block import Block, Fault, key_of
 from jagrec.data.reading.scanning import BadRows
 from jagrec.data.values import numbers, times, tokens
-from jagrec.data.values.cells import ITEM_MARK, Cells
+from jagrec.data.values.cells import Cells
 from jagrec.errors import quoted
 
 _LABEL_WORDS = pa.array(["false", "true", "no", "yes", "f", "t", "n", "y"])
@@ -133,10 +133,17 @@ class _Reader:
             self._refuse(column, is_list, "a list, but the column has one value a row")
         ids, rounded = tokens.ids_in(tidy)
         self._refuse_rows(column, rounded, _ROUNDED)
+        typed = self._block.typed.get(self._block.name_for(column.name) or "")
+        if typed is not None and typed.type == pa.float32():
+            is_inexact = np.abs(typed.to_numpy(zero_copy_only=False)) > 2**24
+            self._refuse(column, is_inexact, f"as a float32, and so {_ROUNDED}")
         return ids
 
     def bags(self, column: Column) -> Bags:
-        items, rows = tokens.items_in(self._tidy(column), self._schema.list_separator)
+        separator = self._schema.list_separator
+        mark = None if separator == "," else self._mark(column)  # Or 3,0 would be 3.
+        lists = tokens.tidy(self._block.cells(column.name), mark, separator)
+        items, rows = tokens.items_in(lists, separator)
         lengths = np.bincount(rows, minlength=len(self._block)).astype(np.int32)
         cause = f"a list of over {tokens.LONGEST_LIST:,} items, which is the limit"
         self._refuse(column, lengths > tokens.LONGEST_LIST, cause)
@@ -150,8 +157,11 @@ class _Reader:
         if column.time_unit == "count":
             self._refuse(column, kinds == numbers.TEXT, "but the column's times are numbers")
         else:
+            kinds[times.mean_never(values)] = numbers.MISSING
             is_in_days = column.time_unit == "spreadsheet"
-            days = (values - _SPREADSHEET_1970) * times.DAY
+            days = (
+                np.where(kinds == numbers.MISSING, np.nan, values - _SPREADSHEET_1970) * times.DAY
+            )
             values = np.where(is_in_days & (values < 1e6), days, times.from_numbers(values))
             if len(rows := np.flatnonzero(kinds == numbers.TEXT)):
                 values[rows] = self._dates(column, cells[rows], rows)
@@ -162,13 +172,14 @@ class _Reader:
         return values
 
     def _dates(self, column: Column, cells: Cells, rows: np.ndarray) -> np.ndarray:
-        found, place = times.times_in(cells), f"{self._block.origin}: {column.name}"
+        found = times.times_in(cells, self._parser.date_order or self._schema.date_order)
+        place, remembered = f"{self._block.origin}: {column.name}", self._schema.date_order
         if found.dmy is found.mdy:
             return found.dmy
         proofs = {order: found.proof_of(order) for order in ("dmy", "mdy")}
         shown = max(proofs, key=lambda order: proofs[order].sum())
         order = self._parser.date_order or self._parser.date_orders.get(place)
-        order = order or (shown if proofs[shown].any() else column.date_order)
+        order = order or (shown if proofs[shown].any() else remembered or column.date_order)
         if order is None:
             cause = "which may have the day or the month first. Pass --date-order dmy or mdy"
             self._refuse_rows(column, rows[found.are_doubtful()], cause)
@@ -182,12 +193,17 @@ class _Reader:
 
     def _tidy(self, column: Column) -> tokens.Tidy:
         cells, separator = self._block.cells(column.name), self._schema.list_separator
-        return tokens.tidy(cells, self._block.decimal_mark, separator)
+        return tokens.tidy(cells, self._mark(column), separator)
+
+    def _mark(self, column: Column) -> str | None:
+        return self._block.mark_of(column.name, self._schema.decimal_mark)
 
     def _numbers(self, column: Column, cells: Cells) -> numbers.Numbers:
-        found = numbers.numbers_in(cells, self._block.decimal_mark)
-        cause = "whose mark may be a decimal one or part thousands. Pass --decimal . or --decimal ,"
-        self._refuse(column, found.kinds == numbers.DOUBTFUL, cause + " to say which it is")
+        found = numbers.numbers_in(cells, self._mark(column))
+        cause = (
+            "and the decimal mark is not known. Pass --decimal . or --decimal , to say which it is"
+        )
+        self._refuse(column, found.kinds == numbers.DOUBTFUL, cause)
         return found
 
     def _refuse(self, column: Column, is_wrong: np.ndarray, cause: str) -> None:
@@ -197,9 +213,10 @@ class _Reader:
     def _refuse_rows(self, column: Column, rows: np.ndarray, cause: str) -> None:
         if not len(rows):
             return
-        cells = self._block.cells(column.name)
-        for row in rows[~self.is_bad[rows]]:
-            text = cells.text(row).removeprefix(ITEM_MARK).replace(ITEM_MARK, "|")
+        rows = rows[~self.is_bad[rows]]
+        texts = self._block.cells(column.name)[rows].shown().to_pylist()
+        for line, text in zip(self._block.lines[rows].tolist(), texts, strict=True):
             what = f"column {quoted(column.name)} is {quoted(text) if text else 'empty'}"
-            self.faults.append((int(self._block.lines[row]), f"{what}, {cause}."))
+            why = "so the header is repeated here" if key_of(text) == key_of(column.name) else cause
+            self.faults.append((line, f"{what}, {why}."))
         self.is_bad[rows] = True

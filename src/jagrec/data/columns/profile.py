@@ -5,27 +5,34 @@ from collections import Counter
 
 import numpy as np
 
-from jagrec.data.values import numbers, tokens
-from jagrec.data.values.cells import ITEM_MARK, Cells
+from jagrec.data.values import numbers, times, tokens
+from jagrec.data.values.cells import Cells
 from jagrec.data.values.hashing import hashes_of
-from jagrec.data.values.times import times_in
 
 _SAMPLED_VALUES = 4096
 _TRIED_CELLS = 32  # A block's first texts decide whether the others are worth parsing.
 _EXAMPLES = 3
-_WITH_UNIT = r"^([$€£¥] ?-?\d[\d.,]*|-?\d[\d.,]*( \pL{1,7}\.?| ?[%$€£°].?))$"
+_LIST_FLAGS = tokens.IS_NATIVE_LIST | tokens.IS_BRACKETED | tokens.HAS_SEPARATOR
+_MAY_BE_DATE = r"\d[-/., ] ?\w*[-/., ]*\d"
+# Texts that are read as categories, though they seem to be more.
+_LOOKS = {
+    "with_unit": r"^([$€£¥] ?-?\d[\d.,]*|-?\d[\d.,]*( \pL{1,7}\.?| ?[%$€£°].?))$",
+    "like_times": r"(19|20)\d\d.*\d:\d\d|\d:\d\d.*(19|20)\d\d",
+    "like_lists": r"^[^ ,;]+([,;][^ ,;]+)+$|^[^,;]+([,;] [^ ,;]+){2,}$",
+}
 
 
 class Profile:
-    def __init__(self) -> None:
+    def __init__(self, separator: str = "|", date_order: str | None = None) -> None:
+        self._separator, self._date_order = separator, date_order
         self.counts: Counter[str] = Counter()
         self.least, self.most = math.inf, -math.inf
         self.examples: list[str] = []
         # The values with the smallest hashes are a uniform sample of the distinct ones.
         self._hashes, self._repeats = np.empty(0, np.uint64), np.empty(0, np.int64)
 
-    def add(self, raw: Cells, decimal_mark: str | None, separator: str) -> None:
-        column = tokens.tidy(raw, decimal_mark, separator)
+    def add(self, raw: Cells, decimal_mark: str | None) -> None:
+        column = tokens.tidy(raw, decimal_mark, self._separator)
         is_present = ~column.cells.are_empty()
         cells, flags = column.cells[is_present], column.flags[is_present]
         values, kinds = numbers.numbers_in(cells, decimal_mark)
@@ -35,18 +42,18 @@ class Profile:
             numbers=len(cells) - by_kind[numbers.TEXT],
             fractions=by_kind[numbers.FRACTION] + by_kind[numbers.DOUBTFUL],
             negatives=np.count_nonzero((values < -1) & (values > -1e6)),
-            lists=np.count_nonzero(flags & (tokens.IS_NATIVE_LIST | tokens.IS_BRACKETED)),
-            separators=np.count_nonzero(flags & tokens.HAS_SEPARATOR),
+            timestamps=np.count_nonzero(times.may_be_times(values)),
+            nevers=np.count_nonzero(times.mean_never(values)),
+            lists=np.count_nonzero(flags & _LIST_FLAGS),
         )
         self.least = np.fmin.reduce(values, initial=self.least)
         self.most = np.fmax.reduce(values, initial=self.most)
         if by_kind[numbers.TEXT]:
             is_text = kinds == numbers.TEXT
-            self._add_texts(tokens.Tidy(cells[is_text], flags[is_text], column.seen), separator)
+            self._add_texts(tokens.Tidy(cells[is_text], flags[is_text], column.seen))
         self._sample(hashes_of(tokens.ids_in(tokens.Tidy(cells, flags, column.seen))[0]))
         if len(self.examples) < _EXAMPLES:
-            texts = cells[:_TRIED_CELLS].to_arrow().to_pylist()
-            shown = (text.removeprefix(ITEM_MARK).replace(ITEM_MARK, "|") for text in texts)
+            shown = cells[:_TRIED_CELLS].shown().to_pylist()
             self.examples = [*dict.fromkeys([*self.examples, *shown])][:_EXAMPLES]
 
     def share(self, what: str, of: str = "present") -> float:
@@ -68,17 +75,18 @@ class Profile:
         is_within_error = len(self._hashes) == _SAMPLED_VALUES and of_cells > 0.94
         return in_sample * (1 if is_within_error else of_cells)
 
-    def _add_texts(self, texts: tokens.Tidy, separator: str) -> None:
-        tried = texts.cells[:_TRIED_CELLS].to_arrow()
-        if tokens.matches(tried, r"\d[-/. ]\d*\w*[-/., ]+\d").any():
-            times = times_in(texts.cells)
-            dates = np.sum(~np.isnan(times.dmy) | ~np.isnan(times.mdy))
-            self._count(dates=dates, dmy=times.proof_of("dmy").sum())
-            self._count(mdy=times.proof_of("mdy").sum())
-        self._count(with_unit=tokens.matches(tried, _WITH_UNIT).mean() * len(texts.cells))
-        if texts.seen & (tokens.IS_NATIVE_LIST | tokens.IS_BRACKETED | tokens.HAS_SEPARATOR):
-            first = tokens.Tidy(texts.cells[:_TRIED_CELLS], texts.flags[:_TRIED_CELLS], texts.seen)
-            kinds = numbers.numbers_in(tokens.items_in(first, separator)[0].cells, ".").kinds
+    def _add_texts(self, texts: tokens.Tidy) -> None:
+        first = tokens.Tidy(texts.cells[:_TRIED_CELLS], texts.flags[:_TRIED_CELLS], texts.seen)
+        tried = first.cells.to_arrow()
+        if tokens.matches(tried, _MAY_BE_DATE).any():
+            found = times.times_in(texts.cells, self._date_order)
+            dates = np.sum(~np.isnan(found.dmy) | ~np.isnan(found.mdy))
+            self._count(dates=dates, **{o: found.proof_of(o).sum() for o in ("dmy", "mdy")})
+        if not texts.cells.is_plain:
+            for look, pattern in _LOOKS.items():
+                self._count(**{look: tokens.matches(tried, pattern).mean() * len(texts.cells)})
+        if texts.seen & _LIST_FLAGS:
+            kinds = numbers.numbers_in(tokens.items_in(first, self._separator)[0].cells, ".").kinds
             self._count(items=len(kinds), fractional_items=np.sum(kinds == numbers.FRACTION))
 
     def _count(self, **counts: float | np.number) -> None:

@@ -34,6 +34,8 @@ class Schema:
     list_separator: str
     numbers_are_logged: bool
     header: list[str]  # If the user had to give one.
+    date_order: str | None  # Likewise.
+    decimal_mark: str | None  # Likewise, or if it was a comma.
 
     @staticmethod
     def from_json(facts: Mapping[str, Any]) -> "Schema":

@@ -24,6 +24,7 @@ class Survey:
     bad_rows: BadRows
     rows: int = 0
     format: str = ""  # Of the first file.
+    decimal_mark: str | None = None
     layout: Layout = field(default_factory=Layout)
     names: dict[str, str] = field(default_factory=dict)  # By key, as the first file spells them.
     profiles: dict[str, Profile] = field(default_factory=dict)
@@ -39,9 +40,9 @@ class Survey:
                 if not keys and not block.may_omit_columns:
                     break
                 for key in keys:
-                    profile = self.profiles.setdefault(key, Profile())
+                    profile = self.profiles.setdefault(key, self._new_profile())
                     if block.name_for(key):
-                        profile.add(block.cells(key), block.decimal_mark, self._separator)
+                        profile.add(block.cells(key), block.mark_of(key))
                 self.rows += len(block)
                 report("Inspecting", self.rows)
                 if most_rows and self.rows >= most_rows:
@@ -56,7 +57,8 @@ class Survey:
         columns, notices = [], []
         usual = [key for key in USUAL_LABELS if key in self.names and key not in given]
         for key in sorted(self.names, key=natural_order):
-            name, notice, profile = self.names[key], None, self.profiles.get(key, Profile())
+            name, notice = self.names[key], None
+            profile = self.profiles.get(key) or self._new_profile()
             kind, reason = given.get(key, (None, ""))
             if usual == [key] and not any(kind == LABEL for kind, _ in given.values()):
                 column, notice = Column(name, LABEL, "its name"), "is taken as the label."
@@ -69,8 +71,9 @@ class Survey:
             columns.append(column)
             notices += [f"column {quoted(name)} {notice}"] if notice else []
         task, logged = config.task or "binary", self.layout.numbers_are_logged
-        schema = Schema(columns, task, config.threshold, self._separator, logged, config.header)
-        return schema, notices
+        mark = config.decimal or ("," if self.decimal_mark == "," else None)
+        spelling = config.header, config.date_order, mark
+        return Schema(columns, task, config.threshold, self._separator, logged, *spelling), notices
 
     @property
     def _separator(self) -> str:
@@ -78,11 +81,16 @@ class Survey:
 
     def blocks(self, source: Source) -> Iterator[Block]:
         blocks = source.blocks(self.config, Expected(self._named()))
-        return ahead(map(without_blank_rows, checked(blocks, source.origin, self._named())))
+        blocks = checked(blocks, source.origin, self._named(), source.may_be_empty)
+        return ahead(map(without_blank_rows, blocks))
+
+    def _new_profile(self) -> Profile:
+        return Profile(self._separator, self.config.date_order)
 
     def _note_columns(self, block: Block) -> None:
         if not self.names:
             self.layout, self.format = block.layout, block.format
+            self.decimal_mark = block.decimal_mark
         for name in block.columns:
             self.names.setdefault(self._key(name), name)
         check_names(list(self.names.values()), block.origin)

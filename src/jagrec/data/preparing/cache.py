@@ -98,10 +98,10 @@ def _serves(config: DataConfig, folder: Path) -> bool:
 
 
 def _evict(root: Path, family: Path) -> None:
-    """The variants that were used longest ago, and data whose files are gone."""
+    """The variants that were given up or used longest ago, and data whose files are gone."""
     with contextlib.suppress(OSError):
-        by_use = sorted(filter(is_prepared, family.iterdir()), key=_last_use)
-        for folder in by_use[:-_VARIANTS_KEPT]:
+        kept = sorted(_finished(family), key=_last_use)[-_VARIANTS_KEPT:]
+        for folder in set(filter(is_prepared, family.iterdir())) - set(kept):
             _delete(folder)
     for document in root.glob("*/*/data.json"):
         with contextlib.suppress(InputError, OSError, KeyError):
@@ -111,8 +111,7 @@ def _evict(root: Path, family: Path) -> None:
 
 
 def _last_use(folder: Path) -> float:
-    document = FORMAT.document(folder)
-    return (document if document.exists() else folder).stat().st_mtime
+    return FORMAT.document(folder).stat().st_mtime
 
 
 def _delete(folder: Path) -> None:

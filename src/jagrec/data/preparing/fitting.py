@@ -30,10 +30,11 @@ def fit(
     bases = _bases(staged)
     counts, arrivals = np.zeros((2, bases[-1]), np.int64)
     moments: dict[str, _Moments] = {}
-    arrived = 0
+    arrived, can_validate = 0, "weights" not in staged.files.index
     for done, run, is_valid in _runs(staged, split):
         part = _part(run, ~is_valid)
         if "weights" in part:  # A row with no weight teaches nothing, of its ids either.
+            can_validate = can_validate or bool(run["weights"][is_valid].any())
             part = _part(part, part["weights"] > 0)
         for name in {"numbers", "labels", "weights"} & set(part):
             values = part[name] if name == "numbers" else part[name][:, None]
@@ -44,6 +45,10 @@ def fit(
         report("Counting", done)
     least, most, *answers = moments["labels"].scaling()[:, 0].tolist()
     _check_labels(staged, least, most, int(moments["labels"].count[0]))
+    if not can_validate:
+        origin = ", ".join(staged.config.valid or staged.config.data)
+        name = quoted(staged.schema.names(WEIGHT)[0])
+        raise InputError(f"{origin}: {name} is 0 in all validation rows. Hold out other rows.")
     answers.append(moments["weights"].scaling()[2].item() if "weights" in moments else 1.0)
 
     # Values that are seen once fill large tables, and end the learning after one epoch. That is

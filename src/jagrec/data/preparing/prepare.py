@@ -19,7 +19,7 @@ from jagrec.data.config import DataConfig, check_consistent
 from jagrec.data.preparing import fitting
 from jagrec.data.preparing.arrays import ArrayFiles
 from jagrec.data.preparing.prepared import FORMAT, Prepared, is_prepared, serves
-from jagrec.data.preparing.splits import Split, grouping_column
+from jagrec.data.preparing.splits import Split, grouping_column, is_newest_first
 from jagrec.data.preparing.staging import Staged
 from jagrec.data.reading import joins
 from jagrec.data.reading.sources import Source, find_sources, rereadable
@@ -180,6 +180,11 @@ def _split(staged: Staged, sources: int, notices: list[str]) -> Split:
             "random ones are held out. To judge the model on later rows, pass --split time or tail."
         )
         return Split("random", rows, valid_rows, config.seed)
+    if config.split is None and is_newest_first(staged):
+        notices.append(
+            "the newest rows come first, so the oldest are held out. To judge the model on later "
+            "rows, pass --split time."
+        )
     return Split(config.split or "tail", rows, valid_rows, config.seed)
 
 

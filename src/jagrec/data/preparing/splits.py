@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jagrec.data.columns.schema import CATEGORICAL, LABEL
+from jagrec.data.columns.schema import CATEGORICAL, LABEL, NUMERIC, TIME
 from jagrec.data.preparing.arrays import ArrayFiles
 from jagrec.data.preparing.staging import Staged
 
@@ -58,6 +58,15 @@ def grouping_column(staged: Staged) -> str | None:
     by_chance = (runs == random.permutation(runs)[:, ::-1]).mean(axis=(0, 1))
     is_grouped = (by_chance < 0.99) & (beside - by_chance > 0.5 * (1 - by_chance))
     return staged.schema.names(LABEL, CATEGORICAL)[is_grouped.argmax()] if any(is_grouped) else None
+
+
+def is_newest_first(staged: Staged) -> bool:
+    """By the only time column, in a sample of the rows."""
+    if len(staged.schema.of_kind(TIME)) != 1:
+        return False
+    rows, column = np.linspace(0, staged.rows - 1, 64, dtype=int), len(staged.schema.names(NUMERIC))
+    steps = np.diff([staged.files.read("numbers", i, i + 1)[0, column] for i in rows.tolist()])
+    return bool(np.sum(steps < 0) > 20 * np.sum(steps > 0)) and staged.rows >= _SAMPLED_ROWS
 
 
 def _select(files: ArrayFiles, rank: int) -> tuple[int, int]:

@@ -101,7 +101,9 @@ class Staged:
         )
         blocks = source.blocks(self.config, schema.expected, skip)
         if not skip:
-            blocks = checked(blocks, source.origin, list(schema.expected.names))
+            blocks = checked(
+                blocks, source.origin, list(schema.expected.names), source.may_be_empty
+            )
         for block in blocks:
             parsed = parser.parse(without_blank_rows(block))
             yield parsed, {"bad_rows": asdict(self.bad_rows), "date_orders": dict(orders)}

@@ -30,9 +30,10 @@ class Block:
     lines: np.ndarray  # [rows]
     unit: str = "line"
     faults: Sequence[Fault] = ()  # Of lines that are not among the rows.
-    decimal_mark: str | None = "."  # See numbers_in.
+    decimal_mark: str | None = None  # Of numbers that are written as text. See numbers_in.
     may_omit_columns: bool = False  # As JSON does where all of a block's cells are empty.
     typed: Mapping[str, pa.Array] = field(default_factory=dict)  # If the format has types.
+    has_typed_numbers: Callable[[str], bool] = lambda _: False  # Of a column.
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -51,6 +52,15 @@ class Block:
         if found is None and not self.may_omit_columns:
             raise no_column(self.origin, name, self.columns)
         return Cells.empty(len(self)) if found is None else self.columns[found]()
+
+    def mark_of(self, name: str, remembered: str | None = None) -> str | None:
+        """A column's decimal mark. `remembered` is that of a model's training files."""
+        mark = self.decimal_mark
+        if mark == "?":
+            mark = remembered or mark
+        elif mark is None and remembered == ",":
+            mark = "?"  # This kind of file usually has points, so neither can be assumed.
+        return None if mark and self.has_typed_numbers(self.name_for(name) or "") else mark
 
     def with_column(self, name: str, cells: Cells) -> "Block":
         return replace(self, columns={**self.columns, name: lambda: cells})

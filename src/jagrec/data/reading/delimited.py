@@ -25,7 +25,7 @@ def read(
     has_warned = False
     for number, rows in enumerate(_rows(itertools.chain([first], others), form)):
         is_body = rows.lines > form.last_header_line
-        is_odd = (rows.widths < len(form.names)) | (rows.flags & ~splitting.MAY_HIDE_ROWS > 0)
+        is_odd = _are_odd(rows, form)
         faults = [_fault(rows, row, form) for row in np.flatnonzero(is_body & is_odd).tolist()]
         is_kept = is_body & ~is_odd
         kept = slice(None) if is_kept.all() else np.flatnonzero(is_kept)
@@ -33,7 +33,7 @@ def read(
             has_warned = True
             warnings.warn(
                 f"{origin}, line {lines[0]}: a cell in quotes spans lines that look like rows. "
-                "If the quote is a stray one, remove it.",
+                "If the quote is a stray one, remove it, or pass --no-quotes.",
                 stacklevel=1,
             )
         columns = {n: functools.partial(_cells, rows, i, kept) for i, n in enumerate(form.names)}
@@ -53,11 +53,19 @@ def _rows(chunks: Iterator[Chunk], form: forms.Form) -> Iterator[splitting.Rows]
         if following is None and len(form.names) == 1:
             text = text.rstrip() and text.rstrip() + b"\n"
         while text:
-            rows = splitting.split(text, line, form.delimiter, len(form.names), following is None)
+            rows = splitting.split(text, line, form.dialect, len(form.names), following is None)
             if rows.next_line == line:
                 break
             text, line = rows.rest, rows.next_line
             yield rows
+
+
+def _are_odd(rows: splitting.Rows, form: forms.Form) -> np.ndarray:
+    is_odd = (rows.widths < len(form.names)) | (rows.flags & ~splitting.MAY_HIDE_ROWS > 0)
+    # An extra cell that is empty may be the last one, pushed out by a separator within another.
+    wide = np.flatnonzero(rows.widths > max(form.usual_width, len(form.names)))
+    is_odd[wide] |= (rows.ends[:, wide] > rows.starts[:, wide]).any(axis=0)
+    return is_odd
 
 
 def _cells(rows: splitting.Rows, column: int, kept: slice | np.ndarray) -> Cells:
@@ -67,10 +75,15 @@ def _cells(rows: splitting.Rows, column: int, kept: slice | np.ndarray) -> Cells
 def _fault(rows: splitting.Rows, row: int, form: forms.Form) -> Fault:
     width, wanted = int(rows.widths[row]), len(form.names)
     if rows.flags[row] & splitting.OPEN_QUOTE:
-        cause = 'a quote opens here and is not closed. Within a quoted cell, write " as "".'
+        cause = (
+            'a quote opens here and is not closed. Within a quoted cell, write " as "". If the '
+            "file does not quote cells, pass --no-quotes."
+        )
     else:
         holder = "the header has" if form.last_header_line else "the file has"
         hint = " Put a cell that holds the separator in quotes." * (width > wanted)
+        if width == form.usual_width == wanted + 1:
+            hint = " So do most rows. If they start with a row's name, as R writes, name that too."
         cause = f"found {width} field{'s' * (width > 1)}, but {holder} {wanted}.{hint}"
     return int(rows.lines[row]), cause
 

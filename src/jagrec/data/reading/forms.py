@@ -22,8 +22,9 @@ UNNAMED = re.compile(r"(unnamed column |unnamed: |__index_level_)\d+_*")
 
 
 class Form(NamedTuple):
-    delimiter: str
+    dialect: splitting.Dialect
     names: list[str]
+    usual_width: int  # More than the names, if separators end the rows.
     last_header_line: int  # 0 if there is no header.
     decimal_mark: str | None
 
@@ -32,7 +33,7 @@ class Form(NamedTuple):
             f"a header on line {self.last_header_line}" if self.last_header_line else "no header"
         )
         comma = ", decimal commas" * (self.decimal_mark == ",")
-        return f"text, separated by {self.delimiter!r}, with {header}{comma}"
+        return f"text, separated by {self.dialect.delimiter!r}, with {header}{comma}"
 
 
 class Expected(NamedTuple):
@@ -45,7 +46,7 @@ class Expected(NamedTuple):
 class _Reading(NamedTuple):
     """The first rows under one delimiter."""
 
-    delimiter: str
+    dialect: splitting.Dialect
     lines: list[int]
     rows: list[list[str]]
     usual_width: int
@@ -54,15 +55,19 @@ class _Reading(NamedTuple):
 
 def recognise(text: bytes, origin: str, options: ReadOptions, expected: Expected) -> Form:
     head = b"\n".join(text[: text.find(b"\n", _HEAD_BYTES)].split(b"\n")[:_HEAD_LINES]) + b"\n"
-    readings = [_read(head, d) for d in ([options.delimiter] if options.delimiter else _DELIMITERS)]
+    delimiters = [options.delimiter] if options.delimiter else _DELIMITERS
+    readings = [_read(head, splitting.Dialect(d, not options.no_quotes)) for d in delimiters]
     readings = [reading for reading in readings if reading.rows]
     if not readings:
         raise InputError(f"{origin}, line 1: the file is empty, or has no rows.")
-    keys = {key_of(name) for name in options.header or [*expected.names, *USUAL_LABELS]}
+    keys = {key_of(name) for name in options.header or expected.names}
     candidates = [(r, i) for r in readings for i in range(len(r.rows[:_MOST_TITLE_LINES]))]
     reading, index = max(candidates, key=lambda pair: _merit(pair[0], pair[1], keys))
     names, line = reading.rows[index], reading.lines[index]
     found = len(keys & set(map(key_of, names)))
+    if not found and not options.header:  # "y" and "click" are also values, and then they recur.
+        below = {key_of(cell) for row in reading.rows[index + 1 :] for cell in row}
+        found = len(set(USUAL_LABELS) & set(map(key_of, names)) - below)
 
     if options.header:
         names, line = options.header, line if found == len(keys) else 0
@@ -92,17 +97,21 @@ def recognise(text: bytes, origin: str, options: ReadOptions, expected: Expected
         names = names[:-1]  # A separator ends each line.
     names = [name or f"unnamed column {i}" for i, name in enumerate(names, 1)]
     check_names(names, f"{origin}, line {line}" if line else "--header")
-    mark = options.decimal or _decimal_mark(body, reading.delimiter)
-    return Form(reading.delimiter, names, line, mark)
+    mark = options.decimal or _decimal_mark(body, reading.dialect.delimiter)
+    return Form(reading.dialect, names, _usual_width(body), line, mark)
 
 
-def _read(head: bytes, delimiter: str) -> _Reading:
-    found = splitting.split(head, 1, delimiter, MOST_COLUMNS + 1, is_last=True)
+def _read(head: bytes, dialect: splitting.Dialect) -> _Reading:
+    found = splitting.split(head, 1, dialect, MOST_COLUMNS + 1, is_last=True)
     rows = [found.texts(row) for row in range(len(found.lines))]
-    widths = Counter(len(row) for row in rows if len(row) > 1) or Counter([1])
-    width = max(widths, key=lambda n: (widths[n], n))
+    width = _usual_width(rows)
     regularity = sum(len(row) == width > 1 for row in rows) / max(len(rows), 1)
-    return _Reading(delimiter, found.lines.tolist(), rows, width, regularity)
+    return _Reading(dialect, found.lines.tolist(), rows, width, regularity)
+
+
+def _usual_width(rows: list[list[str]]) -> int:
+    widths = Counter(len(row) for row in rows if len(row) > 1) or Counter([1])
+    return max(widths, key=lambda n: (widths[n], n))
 
 
 def _merit(reading: _Reading, index: int, keys: set[str]) -> tuple[float, ...]:
@@ -131,7 +140,7 @@ def _known_names(reading: _Reading, expected: Expected) -> list[str] | None:
         if len(names) == reading.usual_width:
             return list(names)
     has_names = all(cell[:1].isalpha() for cell in rows[0])
-    return None if has_names else layouts.names_for(rows[:20], reading.delimiter)
+    return None if has_names else layouts.names_for(rows[:20], reading.dialect.delimiter)
 
 
 def _decimal_mark(rows: list[list[str]], delimiter: str) -> str | None:

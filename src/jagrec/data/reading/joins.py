@@ -12,6 +12,7 @@ from jagrec.data.config import ReadOptions
 from jagrec.data.reading import delimited, streams
 from jagrec.data.reading.block import Block
 from jagrec.data.reading.forms import Expected
+from jagrec.data.reading.layouts import RATINGS_FILES
 from jagrec.data.values.cells import Cells
 from jagrec.data.values.dictionary import Dictionary
 from jagrec.data.values.tokens import ids_in, tidy
@@ -48,7 +49,7 @@ class Lookup:
 
 def ratings_in(folder: Path) -> Path | None:
     """The one file to read of a MovieLens folder."""
-    found = [folder / name for name in ("ratings.csv", "ratings.dat", "u.data")]
+    found = [folder / name for name in RATINGS_FILES]
     return next((path for path in found if path.is_file() and side_files_of(path)), None)
 
 
@@ -73,11 +74,9 @@ def joined(block: Block, lookups: Sequence[Lookup]) -> Block:
 
 
 def _read_lookup(path: Path) -> Lookup | None:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*Latin-1")  # As 100K and 1M are known to be.
-        chunks = streams.read_chunks(path, str(path), None)
-        first, expected = next(chunks, streams.Chunk(1, b"\n")), Expected(["movieId", "genres"])
-        blocks = list(delimited.read(first, chunks, str(path), _SIDE_FILES[path.name], expected))
+    chunks = streams.read_chunks(path, str(path), None, expects_latin=True)  # As in 100K and 1M.
+    first, expected = next(chunks, streams.Chunk(1, b"\n")), Expected(["movieId", "genres"])
+    blocks = list(delimited.read(first, chunks, str(path), _SIDE_FILES[path.name], expected))
     if path.name == "u.item":
         blocks = [block.with_column("genres", _genres_from_flags(block)) for block in blocks]
     key = "userId" if "user" in path.name else "movieId"
@@ -98,7 +97,7 @@ def _read_lookup(path: Path) -> Lookup | None:
 
 
 def _ids(block: Block, name: str) -> Cells:
-    return ids_in(tidy(block.cells(name), block.decimal_mark))[0]
+    return ids_in(tidy(block.cells(name), block.mark_of(name)))[0]
 
 
 def _genres_from_flags(block: Block) -> Cells:

@@ -16,6 +16,7 @@ NPY_COLUMNS = {
     "sparse": [f"sparse_{i}" for i in range(26)],
 }
 RATING_COLUMNS = ["userId", "movieId", "rating", "timestamp"]
+RATINGS_FILES = ("ratings.csv", "ratings.dat", "u.data")
 
 _CRITEO_LINE = re.compile(
     r"([01](\.0)?|)(\|(-?\d+(\.0+)?|na|nan|null|)){13}(\|([\da-f]*|na|nan|null)){26}"

@@ -1,8 +1,10 @@
 """JSON Lines, and Python's dicts."""
 
+import decimal
 import functools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,13 @@ from jagrec.data.reading.streams import Chunk
 from jagrec.data.values.cells import ITEM_MARK, Cells
 from jagrec.errors import InputError
 
+
+class _Fraction(str):
+    """It had no quotes, so its point is a decimal one."""
+
+
 # Numbers stay text. Arrow's reader rounds ids beyond int64, and refuses a change of type.
-_decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
+_decode = json.JSONDecoder(parse_int=str, parse_float=_Fraction, parse_constant=str).decode
 
 
 def read_json(chunks: Iterable[Chunk], origin: str, skip: int) -> Iterator[Block | None]:
@@ -69,11 +76,17 @@ def from_records(
     for row, record in enumerate(records):
         add(row, record, "")
     getters = {name: functools.partial(cells_of, values) for name, values in columns.items()}
-    return Block(origin, "JSON Lines", getters, lines, unit, faults, None, may_omit_columns=True)
+    block = Block(origin, "JSON Lines", getters, lines, unit, faults, may_omit_columns=True)
+    return replace(block, has_typed_numbers=lambda name: has_fractions(columns.get(name, ())))
+
+
+def has_fractions(values: Iterable[Any]) -> bool:
+    kinds = _Fraction | float | np.floating | decimal.Decimal
+    return any(isinstance(value, kinds) and value == value for value in values)
 
 
 def cells_of(values: Iterable[Any]) -> Cells:
-    return Cells.of([value if type(value) is str else _text_of(value) for value in values])
+    return Cells.of([value if isinstance(value, str) else _text_of(value) for value in values])
 
 
 def _text_of(value: Any) -> str:

@@ -29,7 +29,10 @@ class BadRows:
             return
         by_line = sorted(dict(reversed(faults)).items())
         if not self.are_skipped:
-            remedy = "" if self.are_skipped is None else " --skip-bad-rows leaves such rows out."
+            are_few = len(by_line) <= max(len(block) / 5, 2)  # Or else a setting is at fault.
+            remedy = " --skip-bad-rows leaves such rows out." * (
+                are_few and self.are_skipped is False
+            )
             raise InputError(block.describe(by_line[0]) + remedy)
         self.count += len(by_line)
         self.first += map(block.describe, by_line[: _LISTED_ROWS - len(self.first)])
@@ -40,7 +43,9 @@ class BadRows:
         return f"{self.count:,} bad row{'s' * (self.count > 1)} {fate}:{lines}{more}"
 
 
-def checked(blocks: Iterator[Block], origin: str, needed: Sequence[str]) -> Iterator[Block]:
+def checked(
+    blocks: Iterator[Block], origin: str, needed: Sequence[str], may_be_empty: bool = False
+) -> Iterator[Block]:
     """Raises if a file has no rows or lacks a column, which in JSON only its end shows.
 
     A few blocks are held back until then, so that a small file fails before it gives any output.
@@ -56,21 +61,23 @@ def checked(blocks: Iterator[Block], origin: str, needed: Sequence[str]) -> Iter
         if not absent or len(held) > _MOST_HELD_BLOCKS:
             yield from held
             held.clear()
-    if not has_rows:
+    if not has_rows and not may_be_empty:
         raise InputError(f"{origin}, line 1: the file is empty, or has no rows.")
-    if absent:
+    if absent and has_rows:
         raise no_column(origin, absent[0], seen)
 
 
 def without_blank_rows(block: Block) -> Block:
     """Rows of bare separators, which spreadsheets leave, are blank lines."""
+    if block.typed or block.may_omit_columns:
+        return block
     blank = np.arange(len(block))
     for cells in block.columns.values():
         if not len(blank := blank[cells()[blank].are_empty()]):
             return block
     kept = np.setdiff1d(np.arange(len(block)), blank)
     columns = {name: functools.partial(_part, get, kept) for name, get in block.columns.items()}
-    return replace(block, columns=columns, lines=block.lines[kept], typed={})
+    return replace(block, columns=columns, lines=block.lines[kept])
 
 
 def ahead(items: Iterator[Item]) -> Iterator[Item]:

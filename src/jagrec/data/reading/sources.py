@@ -9,6 +9,7 @@ import shutil
 import tempfile
 import urllib.parse
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -38,6 +39,7 @@ class Source:
     paths: Sequence[Path]  # One, or the three .npy files of a day.
     partition: Mapping[str, str] = field(default_factory=dict)  # From folders such as day=3/.
     side_files: Sequence[Path] = ()
+    may_be_empty: bool = False  # As some of the parts that Spark writes are.
 
     def stamps(self) -> list[Any]:
         """They differ once a file was changed, even if its date was then put back."""
@@ -48,6 +50,7 @@ class Source:
         lookups = joins.read_lookups(self.side_files)
         for block in itertools.islice(self._blocks(options, expected, skip), skip, None):
             assert block is not None
+            block = replace(block, decimal_mark=options.decimal or block.decimal_mark)
             for name, value in self.partition.items():
                 if block.name_for(name) is None:
                     block = block.with_column(name, Cells.of([value])[np.zeros(len(block), int)])
@@ -64,6 +67,8 @@ class Source:
         else:
             chunks = streams.read_chunks(path, self.origin, options.encoding)
             first = next(chunks, streams.Chunk(1, b"\n"))
+            if self.may_be_empty and not first.text.strip() and not next(chunks, None):
+                return
             if re.match(rb'\s*\[\s*\{\s*"', first.text):
                 raise InputError(
                     f"{self.origin} is one JSON array. Write an object a line, as jq -c '.[]' does."
@@ -76,19 +81,13 @@ class Source:
 
 def find_sources(names: Iterable[str | Path], warn: bool = True) -> list[Source]:
     """Files, folders and patterns. The files of one come in the order of their names."""
-    sources = []
-    for name in names:
-        paths = [Path(name)]
-        if not paths[0].exists():
-            paths = sorted(map(Path, glob.glob(str(name), recursive=True)), key=natural_order)
-            paths = [path for path in paths if "**" not in str(name) or not path.is_dir()]
-        if not paths:
-            cause = "no file matches" if glob.has_magic(str(name)) else "there is no such file"
-            raise InputError(f"{name}: {cause}.")
-        for path in paths:
-            sources += _sources_in(path, warn) if path.is_dir() else [_source(path)]
+    sources = [source for name in names for source in _sources_named(name, warn)]
     days = {source.origin: source for source in sources if len(source.paths) > 1}
-    return [s for s in sources if len(s.paths) == 1 or days[s.origin] is s]
+    sources = [s for s in sources if len(s.paths) == 1 or days[s.origin] is s]
+    for path, count in Counter(source.paths[0].resolve() for source in sources).items():
+        if count > 1 and warn:
+            warnings.warn(f"{path} is named {count} times, and is read as often.", stacklevel=1)
+    return sources
 
 
 @contextlib.contextmanager
@@ -114,6 +113,29 @@ def natural_order(name: object) -> list[Any]:
     return [(int(part), part) if i % 2 else part for i, part in enumerate(parts)]
 
 
+def _sources_named(name: str | Path, warn: bool) -> list[Source]:
+    paths, fixed_parts = [Path(name)], len(Path(name).parts)
+    if not paths[0].exists():
+        fixed_parts = next((i for i, p in enumerate(paths[0].parts) if glob.has_magic(p)), 0)
+        paths = sorted(map(Path, glob.glob(str(name), recursive=True)), key=natural_order)
+        paths = [path for path in paths if "**" not in str(name) or not path.is_dir()]
+    if not paths:
+        cause = "no file matches" if glob.has_magic(str(name)) else "there is no such file"
+        raise InputError(f"{name}: {cause}.")
+    sources = [s for p in paths for s in (_sources_in(p, warn) if p.is_dir() else [_source(p)])]
+    largest = max(sources, key=lambda source: source.paths[0].stat().st_size)
+    return [
+        replace(
+            s, partition=_partition(s.paths[0].parts[fixed_parts:-1]), may_be_empty=s != largest
+        )
+        for s in sources
+    ]
+
+
+def _partition(folders: Sequence[str]) -> dict[str, str]:
+    return dict(urllib.parse.unquote(name).split("=", 1) for name in folders if "=" in name)
+
+
 def _sources_in(folder: Path, warn: bool) -> list[Source]:
     if (folder / DATA_MARKER).exists():
         raise InputError(f"{folder} is prepared data. Only 'train' takes that, and by itself.")
@@ -130,8 +152,7 @@ def _sources_in(folder: Path, warn: bool) -> list[Source]:
         if not _DATA_NAME.fullmatch(path.name.lower()):
             others.append(path.name)
             continue
-        pairs = (urllib.parse.unquote(part).split("=", 1) for part in parts[:-1] if "=" in part)
-        sources.append(replace(_source(path), partition=dict(pairs)))
+        sources.append(_source(path))
     if not sources:
         raise InputError(f"{folder} holds no data files, such as *.csv, *.jsonl or *.parquet.")
     if others and warn:

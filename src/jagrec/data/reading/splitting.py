@@ -41,14 +41,20 @@ class Rows(NamedTuple):
         return [self.data[start:end].tobytes().decode().strip() for start, end in spans]
 
 
-def split(text: bytes, line: int, delimiter: str, columns: int, is_last: bool) -> Rows:
+class Dialect(NamedTuple):
+    delimiter: str
+    has_quotes: bool = True
+
+
+def split(text: bytes, line: int, dialect: Dialect, columns: int, is_last: bool) -> Rows:
     """Blank lines are no rows, except in a file of one column."""
     capacity = min(len(text), _MOST_CELLS // columns) | 1  # Odd, to spread over the cache's sets.
     starts, ends = np.empty((2, columns, capacity), np.int64)
     facts, is_odd = np.empty((3, capacity), np.int64), np.zeros(columns + 1, np.uint8)
     # Doubled quotes are undone in place.
     data = np.frombuffer(bytearray(text), np.uint8)
-    marks = ord(delimiter[0]), len(delimiter)
+    delimiter = dialect.delimiter
+    marks = ord(delimiter[0]), len(delimiter), dialect.has_quotes and len(delimiter) == 1
     rows, used, line = _split(data, *marks, is_last, line, starts, ends, facts, is_odd)
     lines, widths, flags = facts[:, :rows]
     return Rows(data, starts, ends, is_odd, lines, widths, flags, text[used:], line)
@@ -72,11 +78,12 @@ def _closing_quote(data: np.ndarray, opening: int, delimiter: int, is_last: bool
     return _UNCLOSED if crosses_lines else _LITERAL  # As in: "Weird Al" Yankovic
 
 
-@array_kernel("uint8[]! int64 int64 boolean int64 int64[,]! int64[,]! int64[,]! uint8[]!")
+@array_kernel("uint8[]! int64 int64 boolean boolean int64 int64[,]! int64[,]! int64[,]! uint8[]!")
 def _split(
     data: np.ndarray,
     delimiter: int,
     delimiter_width: int,
+    has_quotes: bool,
     is_last: bool,
     line: int,
     starts: np.ndarray,
@@ -93,7 +100,7 @@ def _split(
             while (data[at] == _SPACE or data[at] == _TAB) and data[at] != delimiter:
                 at += 1
             start, closing = at, _LITERAL
-            if data[at] == _QUOTE and delimiter_width == 1:
+            if data[at] == _QUOTE and has_quotes:
                 closing = _closing_quote(data, at, delimiter, is_last)
                 if closing == _UNFINISHED:
                     return rows, row_start, line

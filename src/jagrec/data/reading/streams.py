@@ -74,9 +74,11 @@ def _as_western(error: Any) -> tuple[str, int]:
 codecs.register_error("jagrec-western", _as_western)
 
 
-def read_chunks(path: Path, origin: str, encoding: str | None) -> Iterator[Chunk]:
+def read_chunks(
+    path: Path, origin: str, encoding: str | None, expects_latin: bool = False
+) -> Iterator[Chunk]:
     """It does not seek, so pipes work."""
-    line, has_warned = 1, False
+    line, has_warned = 1, expects_latin
     try:
         with _opened(path) as stream:
             for text in _whole_lines(_in_utf8(stream, origin, encoding)):

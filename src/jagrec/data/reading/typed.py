@@ -5,6 +5,7 @@ Their values are turned into text, so that a table gives the same model in every
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -61,7 +62,14 @@ def from_table(table: pa.Table, origin: str, first_row: int, format: str = "Arro
     typed = {name: part.combine_chunks() for name, part in zip(names, table.columns, strict=True)}
     columns = {name: functools.partial(_cells, array) for name, array in typed.items()}
     rows = np.arange(first_row, first_row + len(table))
-    return Block(origin, format, columns, rows, "row", decimal_mark=None, typed=typed)
+    numbers = {name for name, array in typed.items() if _is_fractional(array.type)}
+    block = Block(origin, format, columns, rows, "row", typed=typed)
+    return replace(block, has_typed_numbers=numbers.__contains__)
+
+
+def _is_fractional(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
 
 def _mapped(path: Path, part: str) -> np.ndarray:

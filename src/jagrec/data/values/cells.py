@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from pyarrow import compute
 
 from jagrec.jit import array_kernel
 
 ITEM_MARK = "\x1f"  # Comes before each item of a list from Parquet, JSON or Python.
-# Text of these has one spelling. Each word for a missing value or a truth has an N, n, T or F.
-PLAIN_BYTES = frozenset(f"{string.ascii_letters}{string.digits}-_".encode()) - set(b"NnTF")
+# Text of these has one spelling. Each word for a missing value or a truth has another letter.
+PLAIN_BYTES = frozenset(f"{string.ascii_letters}{string.digits}-_".encode()) - set(b"NnTtFs")
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,10 @@ class Cells:
     def are_empty(self) -> np.ndarray:
         return self.starts == self.ends
 
-    def text(self, row: int) -> str:
-        return self.data[self.starts[row] : self.ends[row]].tobytes().decode()
+    def shown(self) -> pa.Array:
+        """For people: a list from Parquet, JSON or Python becomes a|b."""
+        texts = compute.ascii_ltrim(self.to_arrow(), ITEM_MARK)
+        return compute.replace_substring(texts, ITEM_MARK, "|").cast(pa.string())
 
     def packed(self) -> tuple[np.ndarray, np.ndarray]:
         """The cells' bytes end to end, and the n + 1 bounds between them."""

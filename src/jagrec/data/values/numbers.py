@@ -28,9 +28,9 @@ class Numbers(NamedTuple):
 
 
 def numbers_in(cells: Cells, decimal_mark: str | None) -> Numbers:
-    """For tidy cells. With no known mark, 1.234 has a point; under "?" it is DOUBTFUL.
+    """For tidy cells. Under "?", 1.234 and 1,234 are DOUBTFUL, and 1.5 and 1,5 are not.
 
-    Under both, 1,234 is DOUBTFUL, and 1,5 and 1.234,5 are read as the only numbers they can be.
+    With no mark, 1.234 has a point. So that two cells never disagree, 1,5 is then DOUBTFUL.
     """
     values, kinds, has_grouped = _scanned(cells, decimal_mark)
     if has_grouped:
@@ -40,7 +40,10 @@ def numbers_in(cells: Cells, decimal_mark: str | None) -> Numbers:
         is_doubtful = np.zeros(len(rows), bool)
         if decimal_mark != ".":
             with_comma = _spelled(texts, ",")
-            is_doubtful = (np.abs(found - with_comma) > 0) & (decimal_mark != ",")
+            if decimal_mark == "?":
+                is_doubtful = np.abs(found - with_comma) > 0
+            elif decimal_mark is None:
+                is_doubtful = (found != with_comma) & ~np.isnan(with_comma)
             found = np.where(np.isnan(with_comma), found, with_comma)
         values[rows] = np.where(is_doubtful, np.nan, found)
         conditions = [is_doubtful, np.isnan(found), found % 1 == 0]

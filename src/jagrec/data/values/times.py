@@ -9,7 +9,7 @@ from pyarrow import compute
 from jagrec.data.values.cells import Cells
 
 DAY = 86_400
-LEAST_EPOCH = 1e8  # In 1973. Smaller numbers are dates such as 20240131, or counts.
+_LEAST_EPOCH = 1e8  # In 1973. Smaller numbers are dates such as 20240131, or counts.
 
 _MONTHS = pa.array(
     ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
@@ -19,10 +19,11 @@ _PATTERN = (
     r"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
     rf"(?P<first>\d{{1,4}}|{_MONTH})(?P<gap>[-/. ]) ?(?P<second>\d\d?|{_MONTH})[-/., ] ?"
     r"(?P<third>\d{1,4})"
-    r"(?:[t ,]+(?P<hour>\d\d?):(?P<minute>\d\d)"
-    r"(?::(?P<seconds>\d\d(?:\.\d+)?))? ?(?P<half>[ap]m)?)?"
+    r"(?:[t ,:]+(?P<hour>\d\d?):(?P<minute>\d\d)"
+    r"(?::(?P<seconds>\d\d(?:[.,]\d+)?))? ?(?P<half>[ap]m)?)?"
     r" ?(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?$"
 )
+_YEAR_LAST = r"^([a-z]{3} [a-z]{3}) +(\d\d?) (\d\d:.*) (\d{4})$"  # As C's ctime writes it.
 
 
 class Times(NamedTuple):
@@ -40,7 +41,8 @@ class Times(NamedTuple):
         return np.abs(self.dmy - self.mdy) > 0
 
 
-def times_in(cells: Cells) -> Times:
+def times_in(cells: Cells, asked_order: str | None = None) -> Times:
+    """01.02.2024 has the day first, as is the custom, unless the user has asked for "mdy"."""
     texts = cells.to_arrow()
     for zone in None, "UTC":
         try:  # ISO 8601, ten times as fast as the pattern.
@@ -48,7 +50,8 @@ def times_in(cells: Cells) -> Times:
             return Times(stamps, stamps)
         except pa.ArrowInvalid:
             continue
-    found = compute.extract_regex(compute.ascii_lower(texts), _PATTERN)
+    texts = compute.replace_substring_regex(compute.ascii_lower(texts), _YEAR_LAST, r"\1 \2 \4 \3")
+    found = compute.extract_regex(texts, _PATTERN)
     parts = dict(zip((field.name for field in found.type), found.flatten(), strict=True))
     hour, minute, seconds, zone_hour, zone_minute = (
         _numbers(parts[name]) for name in ("hour", "minute", "seconds", "zone_hour", "zone_minute")
@@ -58,26 +61,44 @@ def times_in(cells: Cells) -> Times:
     hour = np.where(is_am | is_pm, hour % 12 + 12 * is_pm, hour)
     zone_seconds = (zone_hour * 60 + zone_minute) * np.where(_equal(parts["sign"], "-"), -60, 60)
     clock = np.where(is_clock, (hour * 60 + minute) * 60 + seconds - zone_seconds, np.nan)
-    return Times(*(days + clock for days in _days(parts)))
+    return Times(*(days + clock for days in _days(parts, asked_order)))
 
 
 def from_numbers(numbers: np.ndarray) -> np.ndarray:
-    """Dates such as 20240131, or seconds to nanoseconds since 1970, told apart by their size."""
-    with np.errstate(invalid="ignore"):
-        dates = _midnight(numbers // 10_000, numbers // 100 % 100, numbers % 100)
-        dates[~((numbers >= 19e6) & (numbers < 22e6) & (numbers % 1 == 0))] = np.nan
-    sizes = [numbers >= least for least in (1e17, 1e14, 1e11, LEAST_EPOCH)]
-    return np.select(sizes, [numbers / 1e9, numbers / 1e6, numbers / 1e3, numbers], dates)
+    """20240131, 202401311730 or 20240131173000, or else seconds to nanoseconds since 1970.
+
+    They are told apart by their size.
+    """
+    sizes = [numbers >= least for least in (1e17, 1e14, 1e11, _LEAST_EPOCH)]
+    times = np.select(sizes, [numbers / 1e9, numbers / 1e6, numbers / 1e3, numbers], np.nan)
+    for scale in 1e6, 1e2, 1:
+        if len(rows := np.flatnonzero((numbers >= 19e12 / scale) & (numbers < 22e12 / scale))):
+            digits = numbers[rows] * scale
+            month, day, hour, minute, second = (digits // 100**k % 100 for k in (4, 3, 2, 1, 0))
+            is_clock = (numbers[rows] % 1 == 0) & (hour < 24) & (minute < 60) & (second < 61)
+            clock = np.where(is_clock, (hour * 60 + minute) * 60 + second, np.nan)
+            times[rows] = _midnight(digits // 100**5, month, day) + clock
+    return times
 
 
-def _days(parts: dict[str, pa.Array]) -> list[np.ndarray]:
+def may_be_times(numbers: np.ndarray) -> np.ndarray:
+    return (numbers >= _LEAST_EPOCH) | ((numbers >= 19e6) & (numbers < 22e6))
+
+
+def mean_never(numbers: np.ndarray) -> np.ndarray:
+    """Among timestamps, these stand for a missing one."""
+    return (numbers == 0) | (numbers == -1)
+
+
+def _days(parts: dict[str, pa.Array], asked_order: str | None) -> list[np.ndarray]:
     """Each date's midnight, with the day first and with the month first where it does not say."""
     texts = [parts[name].fill_null("") for name in ("first", "second", "third")]
     widths = [compute.binary_length(text).to_numpy() for text in texts]
     named = [_months(text) for text in texts[:2]]
     first, second = (np.where(named[i], named[i], _numbers(texts[i])) for i in (0, 1))
     third = _numbers(texts[2])
-    has_name, has_points = (named[0] > 0) | (named[1] > 0), _equal(parts["gap"], ".")
+    has_name = (named[0] > 0) | (named[1] > 0)
+    is_day_first = _equal(parts["gap"], ".") & (asked_order != "mdy")
     is_ymd = (widths[0] == 4) & (named[0] == 0)
     # So that version 1.2.10 is no date.
     may_be_short = has_name | _equal(parts["gap"], "/") | ((widths[0] == 2) & (widths[1] == 2))
@@ -86,7 +107,7 @@ def _days(parts: dict[str, pa.Array]) -> list[np.ndarray]:
     dmy = np.where(named[0], np.nan, _midnight(year, second, first))
     mdy = np.where(named[1], np.nan, _midnight(year, first, second))
     only = np.where(is_ymd, _midnight(first, second, third), np.where(named[0], mdy, dmy))
-    return [np.where(is_ymd | has_name | has_points, only, days) for days in (dmy, mdy)]
+    return [np.where(is_ymd | has_name | is_day_first, only, days) for days in (dmy, mdy)]
 
 
 def _midnight(year: np.ndarray, month: np.ndarray, day: np.ndarray) -> np.ndarray:
@@ -100,6 +121,7 @@ def _midnight(year: np.ndarray, month: np.ndarray, day: np.ndarray) -> np.ndarra
 def _numbers(texts: pa.Array) -> np.ndarray:
     """Zero for a part that is absent, or a name."""
     is_number = compute.ascii_is_decimal(compute.utf8_slice_codeunits(texts, 0, 1))
+    texts = compute.replace_substring(texts, ",", ".")
     return compute.if_else(is_number, texts, "0").fill_null("0").cast(pa.float64()).to_numpy()
 
 

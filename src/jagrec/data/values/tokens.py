@@ -19,9 +19,11 @@ _NOT_ASCII, _HAS_PLUS, _IS_TRUTH, _NEEDS_A_LOOK = 8, 16, 32, 64
 
 _MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "null", "NULL", "None", "\\N")
 _MISSING_WORDS = tuple(int.from_bytes(word.encode()) for word in _MISSING)
-_TRUTH_WORDS = tuple(int.from_bytes(word) for word in (b"True", b"TRUE", b"False", b"FALSE"))
+_TRUTHS = ("true", "True", "TRUE", "false", "False", "FALSE")
+_TRUTH_WORDS = tuple(int.from_bytes(word.encode()) for word in _TRUTHS)
 _SPACE, _TAB, _POINT, _COMMA, _ZERO, _NINE, _MINUS, _PLUS = b" \t.,09-+"
-_OPEN, _CLOSE, _QUOTE, _APOSTROPHE, _MARK = b"[]\"'" + ITEM_MARK.encode()
+_OPEN, _CLOSE, _OPEN_BRACE, _CLOSE_BRACE, _COLON = b"[]{}:"
+_QUOTE, _APOSTROPHE, _MARK = b"\"'" + ITEM_MARK.encode()
 _EXPONENT = re.compile(r"-?\d(\.\d+)?[eE]\+\d{1,2}")
 _LARGEST_UNROUNDED = 10**11  # From here on, spreadsheets write numbers with an exponent.
 
@@ -38,7 +40,7 @@ def tidy(cells: Cells, decimal_mark: str | None, separator: str = "|") -> Tidy:
     starts, ends = np.empty((2, len(cells)), np.int64)
     flags = np.empty(len(cells), np.uint8)
     spans = cells.data, cells.starts, cells.ends
-    seen = _tidy(*spans, _byte_flags(separator), decimal_mark == ",", starts, ends, flags)
+    seen = _tidy(*spans, _byte_flags(separator), ord(decimal_mark or "."), starts, ends, flags)
     return Tidy(Cells(cells.data, starts, ends), flags, seen)
 
 
@@ -52,7 +54,8 @@ def ids_in(column: Tidy) -> tuple[Cells, np.ndarray]:
         )
     if column.seen & _IS_TRUTH:
         rows = np.flatnonzero(column.flags & _IS_TRUTH)
-        cells = cells.replaced(rows, Cells.of(compute.ascii_lower(cells[rows].to_arrow())))
+        is_true = cells.ends[rows] - cells.starts[rows] == len("true")
+        cells = cells.replaced(rows, Cells.of(["0", "1"])[is_true.astype(int)])
     if column.seen & _HAS_PLUS:
         rows = np.flatnonzero(column.flags & _HAS_PLUS)
         texts = cells[rows].to_arrow().to_pylist()
@@ -68,7 +71,8 @@ def ids_in(column: Tidy) -> tuple[Cells, np.ndarray]:
 def items_in(column: Tidy, separator: str) -> tuple[Tidy, np.ndarray]:
     """The items of lists that are not missing, and the row of each.
 
-    A list is a|b, or [a, b] as pandas and JSON write it, or [a b] as NumPy does.
+    A list is a|b, or [a, b] as pandas and JSON write it, [a b] as NumPy does, or {a,b} as
+    PostgreSQL does.
     """
     cells = column.cells
     most = int((cells.ends - cells.starts).sum()) // 2 + len(cells)
@@ -88,7 +92,7 @@ def matches(texts: pa.Array, pattern: str) -> np.ndarray:
 def _byte_flags(separator: str) -> np.ndarray:
     flags = np.zeros(256, np.uint8)
     flags[0x80:] = _NOT_ASCII | _NEEDS_A_LOOK
-    flags[list(f" \t.,[{ITEM_MARK}NnTF".encode())] = _NEEDS_A_LOOK
+    flags[list(f" \t.,[{{{ITEM_MARK}NnTtFs".encode())] = _NEEDS_A_LOOK
     flags[_PLUS] = _HAS_PLUS
     flags[ord(separator)] |= HAS_SEPARATOR
     return flags
@@ -111,13 +115,13 @@ def _trimmed(data: np.ndarray, start: int, end: int) -> tuple[int, int]:
 
 
 @inlined
-def _end_of_whole_number(data: np.ndarray, start: int, end: int, has_comma: bool) -> int:
+def _end_of_whole_number(data: np.ndarray, start: int, end: int, decimal_mark: int) -> int:
     """Where 12.00 ends as 12. For any other text, `end`."""
     mark = end - 1
     while mark > start and data[mark] == _ZERO:
         mark -= 1
-    is_thousand = has_comma and end - mark == 4
-    is_mark = (data[mark] == _POINT and not is_thousand) or (data[mark] == _COMMA and has_comma)
+    may_be_thousand = decimal_mark != _POINT and end - mark == 4
+    is_mark = not may_be_thousand if data[mark] == _POINT else data[mark] == decimal_mark == _COMMA
     first = start + (data[start] == _MINUS)
     if not is_mark or mark <= first or mark == end - 1:
         return end
@@ -127,13 +131,23 @@ def _end_of_whole_number(data: np.ndarray, start: int, end: int, has_comma: bool
     return mark
 
 
-@array_kernel("uint8[] int64[] int64[] uint8[] boolean int64[]! int64[]! uint8[]!")
+@inlined
+def _is_bracketed(data: np.ndarray, start: int, end: int) -> bool:
+    if data[start] != _OPEN_BRACE:
+        return data[start] == _OPEN and data[end - 1] == _CLOSE
+    at = start
+    while at < end and data[at] != _COLON:  # With one, it is an object.
+        at += 1
+    return at == end and data[end - 1] == _CLOSE_BRACE
+
+
+@array_kernel("uint8[] int64[] int64[] uint8[] int64 int64[]! int64[]! uint8[]!")
 def _tidy(
     data: np.ndarray,
     starts: np.ndarray,
     ends: np.ndarray,
     byte_flags: np.ndarray,
-    has_comma: bool,
+    decimal_mark: int,
     new_starts: np.ndarray,
     new_ends: np.ndarray,
     flags: np.ndarray,
@@ -158,10 +172,10 @@ def _tidy(
                 found |= _IS_TRUTH
             elif data[start] == _MARK:
                 found |= IS_NATIVE_LIST
-            elif data[start] == _OPEN and data[end - 1] == _CLOSE:
+            elif _is_bracketed(data, start, end):
                 found |= IS_BRACKETED
             else:
-                end = _end_of_whole_number(data, start, end, has_comma)
+                end = _end_of_whole_number(data, start, end, decimal_mark)
         new_starts[i], new_ends[i], flags[i] = start, end, found
         seen |= found
     return seen

@@ -78,6 +78,7 @@ SPELLINGS = {
     "no last line end": CLEAN.rstrip(),
     "UTF-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "Latin-1": CLEAN.encode("latin-1"),
+    "no-break spaces": CLEAN.replace("o P", "o\N{NO-BREAK SPACE}P"),
     "accents apart": unicodedata.normalize("NFD", CLEAN),
     "tabs": to_csv(TABLE, delimiter="\t"),
     "bars": to_csv(TABLE, delimiter="|"),
@@ -223,13 +224,14 @@ def test_options_settle_what_a_file_leaves_open(tmp_path, clean):
     [
         ("y;price\n0;2\n1;1.000\n0;3\n", "line 3: column 'price' is '1.000'.*--decimal"),
         ("y\tprice\n" + "0\t1.250\n" * 400 + "1\t1.250,50\n", "line 402: .*--decimal"),
+        ("y\tviews\n0\t17\n1\t1.786\n", "line 3: column 'views' is '1.786'.*--decimal"),
         ("y,a,b\n" + "0,u,v\n1,w,\n" * 3 + "0,Paris, Texas,\n", "line 8: found 4 fields"),
         ("y,a\n" + "-1,u\n1,v\n" * 9, r"line 2: .*--threshold X.*regression\.$"),
         ("user,event\nann,view\nbob,click\nann,click\n", "pass --label .* event, user"),
         ("ann,y,3\nbob,n,4\nbob,y,4\n", "line 1: this is no header"),
         ('{"y": 1, "a": 1}\n{}\n{"y": 0, "a": 2}\n', "line 2: column 'y' is empty"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_what_could_be_misread_is_refused(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):

@@ -19,7 +19,6 @@ from jagrec.distributed.pipelines import TrainPipelineSparseDist
 from jagrec.engine.ranks import Ranks
 from jagrec.errors import InputError
 from jagrec.inference.tabular_model import Architecture, TabularModel
-from jagrec.inference.tasks import task_for
 from jagrec.metrics.scores import ScoreMetrics, ratio
 from jagrec.modules.fused import FusedEmbeddingBagCollection
 from jagrec.optim.in_backward import in_backward_optimizer_filter
@@ -33,6 +32,7 @@ from jagrec.training.planning import plan_for
 
 _VALIDATIONS_PER_EPOCH = 4
 _FEWEST_STEPS_BETWEEN_VALIDATIONS = 10
+_FEWEST_STEPS_FOR_EARLY_VALIDATION = 300
 _AVERAGED_STEPS = 50
 # From zero, Adagrad moves a row by the whole rate at its first use, however little it was wrong.
 _FIRST_ACCUMULATOR = 0.003
@@ -86,7 +86,7 @@ class Trainer:
             shape.tables(features), RowWiseAdagrad, options, device="meta"
         )
         network = shape.network(declared, features, device)
-        start_additive(network, task_for(features).mean_output)
+        start_additive(network, dataset.prepared)
         self.plan = plan_for(config, network, ranks, device)
         self._network = DistributedModelParallel(
             network, device=device, plan=self.plan, timeout=config.timeout
@@ -147,9 +147,15 @@ class Trainer:
             progress.data_wait_seconds += self._pipeline._last_wait_seconds
 
     def validation_is_due(self) -> bool:
-        """At even intervals, one of which ends each epoch."""
+        """At even intervals, one of which ends each epoch.
+
+        Nothing overfits before the first has ended. With little data, a validation until then
+        could only stop the run by chance.
+        """
         steps, step = self.steps_per_epoch, self.progress.step
         count = min(max(steps // _FEWEST_STEPS_BETWEEN_VALIDATIONS, 1), _VALIDATIONS_PER_EPOCH)
+        if step < steps < _FEWEST_STEPS_FOR_EARLY_VALIDATION:
+            return False
         return step * count // steps > (step - 1) * count // steps
 
     def measure(self) -> ScoreMetrics:

@@ -1,5 +1,6 @@
 """Work out from a delimited file's first lines how it is written."""
 
+import itertools
 import re
 import warnings
 from collections import Counter
@@ -18,6 +19,7 @@ USUAL_LABELS = ("label", "click", "clicked", "target", "y")
 _DELIMITERS = (",", "\t", ";", "|", "::")
 _MOST_TITLE_LINES, _HEAD_LINES, _HEAD_BYTES = 50, 300, 1 << 17
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 UNNAMED = re.compile(r"(unnamed column |unnamed: |__index_level_)\d+_*")
 
 
@@ -149,4 +151,13 @@ def _decimal_mark(rows: list[list[str]], delimiter: str) -> str | None:
     marks = decimal_marks_in(pa.array(cells, pa.string()))
     if marks == {"."} or (marks == {","} and delimiter != ","):
         return marks.pop()
-    return "?" if delimiter == ";" or (marks == {","}) else None
+    is_open = delimiter == ";" or marks == {","}
+    return "?" if is_open or (delimiter != "," and _may_part_thousands(rows)) else None
+
+
+def _may_part_thousands(rows: list[list[str]]) -> bool:
+    """Beside 17, 1.786 is as likely to be a whole number."""
+    return any(
+        any(map(_THOUSANDS.fullmatch, column)) and any(map(str.isdecimal, column))
+        for column in itertools.zip_longest(*rows, fillvalue="")
+    )

@@ -19,7 +19,8 @@ RATING_COLUMNS = ["userId", "movieId", "rating", "timestamp"]
 RATINGS_FILES = ("ratings.csv", "ratings.dat", "u.data")
 
 _CRITEO_LINE = re.compile(
-    r"([01](\.0)?|)(\|(-?\d+(\.0+)?|na|nan|null|)){13}(\|([\da-f]*|na|nan|null)){26}"
+    r"([01](\.0*)?(e\+0+)?|)(\|(-?\d+(\.0+|(\.\d+)?e\+\d+)?|na|nan|null|)){13}"
+    r"(\|([\da-f]*|na|nan|null)){26}"
 )
 _RATING_LINE = re.compile(r"\d+\|\d+\|\d\d?([.,]\d)?\|\d{9,10}")
 

@@ -49,9 +49,9 @@ def ids_in(column: Tidy) -> tuple[Cells, np.ndarray]:
     cells, rounded = column.cells, []
     if column.seen & _NOT_ASCII:
         rows = np.flatnonzero(column.flags & _NOT_ASCII)
-        cells = cells.replaced(
-            rows, Cells.of(compute.utf8_normalize(cells[rows].to_arrow(), "NFC"))
-        )
+        composed = compute.utf8_normalize(cells[rows].to_arrow(), "NFC")
+        spaced = compute.replace_substring(composed, "\N{NO-BREAK SPACE}", " ")
+        cells = cells.replaced(rows, Cells.of(spaced))
     if column.seen & _IS_TRUTH:
         rows = np.flatnonzero(column.flags & _IS_TRUTH)
         is_true = cells.ends[rows] - cells.starts[rows] == len("true")

@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression, Ridge
+
+from jagrec.engine.ranks import Ranks
+from jagrec.training import initial
+from jagrec.training.config import TrainConfig
+from jagrec.training.dataset import Dataset
+from jagrec.training.trainer import Trainer
+from tests.tables import dense_inputs, prepared, saved
+
+
+@pytest.mark.parametrize("task", ["binary", "regression"])
+@pytest.mark.parametrize("layers", [[], [16, 8]])
+def test_the_untrained_network_is_the_linear_model_of_the_numbers(
+    tmp_path, monkeypatch, task, layers
+):
+    random = np.random.default_rng(0)
+    rows = [
+        {"a": a, "b": b, "w": w, "y": int(a - 2 * b + noise > 0.5)}
+        for (a, b, noise), w in zip(random.normal(size=(300, 3)), random.random(300), strict=True)
+    ]
+    data = prepared(saved(tmp_path / "a.csv", rows), task=task, weight="w")
+    monkeypatch.setattr(initial, "_PENALTY", 1e-6)
+    config = TrainConfig(bottom_layers=layers, top_layers=[*layers, 8]).resolved(270)
+    with torch.random.fork_rng():
+        model = Trainer(config, Dataset(data), Ranks.alone()).model
+
+    train, inputs = data.parts["train"], dense_inputs(data)
+    oracle = LogisticRegression(C=1e6, tol=1e-8) if task == "binary" else Ridge(1e-6)
+    oracle.fit(inputs, train["labels"], train["weights"])
+    expected = oracle.predict_proba(inputs)[:, 1] if task == "binary" else oracle.predict(inputs)
+    np.testing.assert_allclose(model.predict(train), expected, atol=0.01)

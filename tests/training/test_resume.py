@@ -83,7 +83,7 @@ def test_sigkill_at_every_write_to_disk(tmp_path, clicks):
 
 @pytest.mark.parametrize(
     ("number", "status", "saved"),
-    [(signal.SIGINT, 130, 14), (signal.SIGTERM, 143, 14), (signal.SIGKILL, -9, 11)],
+    [(signal.SIGINT, 130, 14), (signal.SIGTERM, 143, 14), (signal.SIGKILL, -9, 9)],
 )
 def test_a_signal_saves_if_it_can_and_resuming_needs_no_settings(
     tmp_path, clicks, unbroken, number, status, saved

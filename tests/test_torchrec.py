@@ -6,10 +6,13 @@ import pytest
 import torch
 
 import jagrec
+from tests.id_models import call
 from tests.oracle import descend, random_batch
 
 torchrec = pytest.importorskip("torchrec")
 peer_dlrm = pytest.importorskip("torchrec.models.dlrm")
+peer_sorted = pytest.importorskip("torchrec.modules.mc_modules")
+peer_probe = pytest.importorskip("torchrec.modules.hash_mc_modules")
 peer_fused = pytest.importorskip("torchrec.modules.fused_embedding_modules")
 
 
@@ -34,9 +37,11 @@ def test_containers_have_every_public_method_with_its_arguments(name):
         assert arguments[0] == arguments[1], method
 
 
-def test_a_dlrm_loads_its_weights_and_gives_its_logits():
-    theirs = peer_dlrm.DLRM(torchrec.EmbeddingBagCollection(tables(torchrec)), 3, [5, 8], [6, 7, 1])
-    ours = jagrec.DLRM(jagrec.EmbeddingBagCollection(tables(jagrec)), 3, [5, 8], [6, 7, 1])
+@pytest.mark.parametrize(("name", "cross"), [("DLRM", []), ("DLRM_DCN", [2, 3])])
+def test_a_dlrm_loads_its_weights_and_gives_its_logits(name, cross):
+    sizes = 3, [5, 8], [6, 7, 1], *cross
+    theirs = getattr(peer_dlrm, name)(torchrec.EmbeddingBagCollection(tables(torchrec)), *sizes)
+    ours = getattr(jagrec, name)(jagrec.EmbeddingBagCollection(tables(jagrec)), *sizes)
     ours.load_state_dict(theirs.state_dict())
     dense, sparse = torch.randn(6, 3), random_batch(tables(jagrec), 6)
     torch.testing.assert_close(ours(dense, sparse), theirs(dense, for_peer(sparse)))
@@ -54,3 +59,35 @@ def test_the_benchmarks_optimizers_do_the_same_work(name):
         descend(ours(features).values())
         descend(theirs(for_peer(features)).values())
     torch.testing.assert_close(dict(ours.state_dict()), dict(theirs.state_dict()))
+
+
+def peer_rows(id_map, ids):
+    bags = torchrec.JaggedTensor(torch.tensor(ids), lengths=torch.tensor([len(ids)]))
+    return {"f": id_map({"f": bags})["f"].values().tolist()}
+
+
+@pytest.mark.parametrize("policy", ["LFU", "LRU", "DistanceLFU"])
+@pytest.mark.parametrize("passes", ["none", "average_threshold_filter"])
+def test_a_sorted_map_gives_its_rows_and_goes_on_from_its_state(policy, passes):
+    def make(library):
+        kind = getattr(library, f"{policy}_EvictionPolicy")
+        chosen = kind(threshold_filtering_func=getattr(library, passes, None))
+        return library.MCHManagedCollisionModule(30, torch.device("cpu"), chosen, 2)
+
+    ours, theirs = make(jagrec), make(peer_sorted)
+    for step, ids in enumerate(torch.randint(60, (20, 12)).tolist()):
+        if step == 10:
+            ours = make(jagrec)
+            ours.load_state_dict(theirs.state_dict())
+        assert call(ours, f=ids) == peer_rows(theirs, ids)
+
+
+def test_a_multi_probe_maps_state_is_read_alike():
+    ours = jagrec.HashZchManagedCollisionModule(64, "cpu", 4)
+    theirs = peer_probe.HashZchManagedCollisionModule(64, torch.device("cpu"), 4).eval()
+    ids = torch.randint(2**40, (60,)).tolist()
+    call(ours, f=ids[:40])
+    theirs._hash_zch_identities.data.copy_(ours.state_dict()["_hash_zch_identities"])
+    ours = jagrec.HashZchManagedCollisionModule(64, "cpu", 4).eval()
+    ours.load_state_dict(theirs.state_dict())
+    assert call(ours, f=ids) == peer_rows(theirs, ids)

@@ -19,12 +19,33 @@ if TYPE_CHECKING:
     from jagrec.distributed.planner import EmbeddingShardingPlanner
     from jagrec.engine.sharded.codecs import CommType, QCommsConfig
     from jagrec.errors import PerformanceWarning, RankError
+    from jagrec.idmaps.multi_probe import (
+        HashZchEvictionConfig,
+        HashZchEvictionPolicyName,
+        HashZchManagedCollisionModule,
+    )
+    from jagrec.idmaps.policies import (
+        DistanceLFU_EvictionPolicy,
+        LFU_EvictionPolicy,
+        LRU_EvictionPolicy,
+        average_threshold_filter,
+        dynamic_threshold_filter,
+        probabilistic_threshold_filter,
+    )
+    from jagrec.idmaps.sorted import MCHManagedCollisionModule
     from jagrec.inference.predictor import Predictor
     from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
     from jagrec.metrics import BinaryMetrics
-    from jagrec.models.dlrm import DLRM, DLRMTrain
+    from jagrec.models.dlrm import DLRM, DLRM_DCN, DLRMTrain
+    from jagrec.modules.crossnet import LowRankCrossNet
     from jagrec.modules.fused import FusedEmbeddingBagCollection, FusedEmbeddingCollection
     from jagrec.modules.fusing import fuse_embedding_optimizer
+    from jagrec.modules.id_maps import ManagedCollisionCollection
+    from jagrec.modules.managed import (
+        ManagedCollisionEmbeddingBagCollection,
+        ManagedCollisionEmbeddingCollection,
+        manage_collisions,
+    )
     from jagrec.modules.mlp import MLP
     from jagrec.modules.plain import EmbeddingBagCollection, EmbeddingCollection
     from jagrec.optim.clipping import GradientClipping, GradientClippingOptimizer, clip_grad_norm_
@@ -54,12 +75,33 @@ _NAMES_BY_MODULE = {
     "distributed.planner": ["EmbeddingShardingPlanner"],
     "engine.sharded.codecs": ["CommType", "QCommsConfig"],
     "errors": ["PerformanceWarning", "RankError"],
+    "idmaps.multi_probe": [
+        "HashZchEvictionConfig",
+        "HashZchEvictionPolicyName",
+        "HashZchManagedCollisionModule",
+    ],
+    "idmaps.policies": [
+        "DistanceLFU_EvictionPolicy",
+        "LFU_EvictionPolicy",
+        "LRU_EvictionPolicy",
+        "average_threshold_filter",
+        "dynamic_threshold_filter",
+        "probabilistic_threshold_filter",
+    ],
+    "idmaps.sorted": ["MCHManagedCollisionModule"],
     "inference.predictor": ["Predictor"],
     "jagged": ["JaggedTensor", "KeyedJaggedTensor", "KeyedTensor"],
     "metrics": ["BinaryMetrics"],
-    "models.dlrm": ["DLRM", "DLRMTrain"],
+    "models.dlrm": ["DLRM", "DLRM_DCN", "DLRMTrain"],
+    "modules.crossnet": ["LowRankCrossNet"],
     "modules.fused": ["FusedEmbeddingBagCollection", "FusedEmbeddingCollection"],
     "modules.fusing": ["fuse_embedding_optimizer"],
+    "modules.id_maps": ["ManagedCollisionCollection"],
+    "modules.managed": [
+        "ManagedCollisionEmbeddingBagCollection",
+        "ManagedCollisionEmbeddingCollection",
+        "manage_collisions",
+    ],
     "modules.mlp": ["MLP"],
     "modules.plain": ["EmbeddingBagCollection", "EmbeddingCollection"],
     "optim.clipping": ["GradientClipping", "GradientClippingOptimizer", "clip_grad_norm_"],
@@ -82,6 +124,7 @@ _NAMES_BY_MODULE = {
 
 __all__ = [
     "DLRM",
+    "DLRM_DCN",
     "LAMB",
     "MLP",
     "Batch",
@@ -90,6 +133,7 @@ __all__ = [
     "CommType",
     "DLRMTrain",
     "DataType",
+    "DistanceLFU_EvictionPolicy",
     "DistributedModelParallel",
     "EmbeddingBagCollection",
     "EmbeddingBagConfig",
@@ -102,11 +146,21 @@ __all__ = [
     "FusedEmbeddingCollection",
     "GradientClipping",
     "GradientClippingOptimizer",
+    "HashZchEvictionConfig",
+    "HashZchEvictionPolicyName",
+    "HashZchManagedCollisionModule",
     "JaggedTensor",
     "KeyedJaggedTensor",
     "KeyedOptimizer",
     "KeyedOptimizerWrapper",
     "KeyedTensor",
+    "LFU_EvictionPolicy",
+    "LRU_EvictionPolicy",
+    "LowRankCrossNet",
+    "MCHManagedCollisionModule",
+    "ManagedCollisionCollection",
+    "ManagedCollisionEmbeddingBagCollection",
+    "ManagedCollisionEmbeddingCollection",
     "ParameterConstraints",
     "PartialRowWiseAdam",
     "PerformanceWarning",
@@ -125,12 +179,16 @@ __all__ = [
     "WarmupPolicy",
     "WarmupStage",
     "apply_optimizer_in_backward",
+    "average_threshold_filter",
     "clip_grad_norm_",
     "defer_updates",
+    "dynamic_threshold_filter",
     "full_state_dict",
     "fuse_embedding_optimizer",
     "in_backward_optimizer_filter",
     "load_checkpoint",
+    "manage_collisions",
+    "probabilistic_threshold_filter",
     "save_checkpoint",
 ]
 

@@ -11,8 +11,8 @@ from tests.oracle import batch, tables_of
 
 def test_initial_values_depend_only_on_key_row_and_column():
     whole, part = torch.empty(500, 19), torch.empty(100, 7)
-    cpu_noise.fill_uniform(whole, -12345, (2**33, 7), -0.3, 0.1)
-    noise.fill_uniform(part, -12345, (2**33 + 200, 7), -0.3, 0.1)
+    cpu_noise.fill_uniform(whole, -12345, 2**33 + torch.arange(len(whole)), 7, -0.3, 0.1)
+    noise.fill_uniform(part, -12345, 2**33 + 200 + torch.arange(len(part)), 7, -0.3, 0.1)
     assert torch.equal(part, whole[200:300, :7])
 
 

@@ -13,6 +13,8 @@ from jagrec.distributed.entries import check_shape, from_json, plain_name, to_js
 from jagrec.distributed.model_parallel import ranks_of
 from jagrec.distributed.optimizer_states import Optimizer, OptimizerStates
 from jagrec.errors import InputError
+from jagrec.idmaps.base import IdMap
+from jagrec.idmaps.sorted import HISTORY, MCHManagedCollisionModule
 
 
 def save_checkpoint(
@@ -56,6 +58,7 @@ def load(
     with ranks.together("load_checkpoint()"), torch.inference_mode(False), torch.no_grad():
         document = checkpoint_folders.read_facts(folder)
         weights, states = model.state_dict(), OptimizerStates(model, optimizer)
+        _prepare_id_maps(folder, model, weights, document)
         targets = _weight_targets(folder, weights, document) | states.targets(folder, document)
         checkpoint_folders.load(folder, document, targets, dry_run=True)
     if dry_run:
@@ -72,6 +75,23 @@ def load(
 
 def _key(name: str) -> str:
     return f"model/{plain_name(name)}"
+
+
+def _prepare_id_maps(
+    folder: Path, model: nn.Module, weights: dict[str, Any], document: Mapping[str, Any]
+) -> None:
+    """Check their layouts before anything is loaded, and make room for what varies in size."""
+    saved = document["tensors"]
+    for path, id_map in model.named_modules():
+        prefix = f"{path}{'.' * bool(path)}"
+        if isinstance(id_map, IdMap) and (key := _key(f"{prefix}_layout")) in saved:
+            layout = torch.zeros(saved[key]["shape"], dtype=torch.int64, device="cpu")
+            checkpoint_folders.load(folder, document, {key: layout}, dry_run=True)
+            checkpoint_folders.load(folder, document, {key: layout}, dry_run=False)
+            id_map._check_layout(layout, prefix)
+        if isinstance(id_map, MCHManagedCollisionModule) and _key(prefix + HISTORY) in saved:
+            length = saved[_key(prefix + HISTORY)]["shape"][1]
+            weights[prefix + HISTORY] = id_map._room_for_history(length)
 
 
 def _weight_targets(

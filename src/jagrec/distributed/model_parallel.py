@@ -24,6 +24,7 @@ from jagrec.engine.sharded.store import ShardedStore
 from jagrec.modules.collection import Collection, Device
 from jagrec.modules.fused import Fused, optimizers_of
 from jagrec.modules.fusing import check_replaceable, replace_collections
+from jagrec.modules.id_maps import ManagedCollisionCollection, id_maps_in
 from jagrec.optim.in_backward import postpone_steps
 from jagrec.optim.keyed import CombinedOptimizer
 from jagrec.planning.grids import Hosts
@@ -95,9 +96,11 @@ class DistributedModelParallel(nn.Module):
             return shard(collection, name, grids[path], hosts, codecs, self._backward, self.device)
 
         self.module = replace_collections(module, list(collections.values()), convert)
+        for id_maps in id_maps_in(self.module).values():
+            id_maps._shard(ranks, self.device)
         self.training = self.module.training
         with ranks.together("initialising the dense layers"):
-            dense.materialise(self.module, _table_ids(collections_of(self.module)), self.device)
+            dense.materialise(self.module, _table_ids(self.module), self.device)
         self._optimizer = CombinedOptimizer(
             (f"{path}{'.' * bool(path)}{fused._holder}", fused.fused_optimizer())
             for path, fused in collections_of(self.module).items()
@@ -185,7 +188,7 @@ class DistributedModelParallel(nn.Module):
             state_dict[f"{prefix}module.{key.removeprefix(prefix)}"] = state_dict.pop(key)
 
     def _dense_modules(self) -> list[nn.Module]:
-        tables = _table_ids(collections_of(self.module))
+        tables = _table_ids(self.module)
         return [module for _, module in dense.dense_modules(self.module, tables)]
 
 
@@ -212,6 +215,8 @@ def ranks_of(model: nn.Module) -> Ranks:
             return module._ranks
         if isinstance(module, Fused) and isinstance(module._engine.store, ShardedStore):
             return module._engine.store.ranks
+        if isinstance(module, ManagedCollisionCollection) and module._ranks.size > 1:
+            return module._ranks
     return Ranks.alone()
 
 
@@ -226,7 +231,11 @@ def _check(
     for path, collection in collections.items():
         where = f" of '{path}'" if path else ""
         facts |= {f"{name}{where}": fact for name, fact in describe(collection).items()}
-    for path, part in dense.dense_modules(module, _table_ids(collections)):
+    for path, id_maps in id_maps_in(module).items():
+        facts |= {
+            f"the id map of '{t}' in '{path}'": m._settings() for t, m in id_maps._maps().items()
+        }
+    for path, part in dense.dense_modules(module, _table_ids(module)):
         dense.check_dense(path, part, may_initialise)
         for key, tensor in dense.own_tensors(part).items():
             name = f"'{path}{'.' * bool(path)}{key}'"
@@ -242,8 +251,11 @@ def _places(collections: Mapping[str, Collection], grids: Mapping[str, Any]) -> 
     }
 
 
-def _table_ids(collections: Mapping[str, Collection]) -> set[int]:
-    return {id(weight) for collection in collections.values() for weight in collection._weights()}
+def _table_ids(module: nn.Module) -> set[int]:
+    """Of the tensors that are sharded: the weights of tables, and the state of their id maps."""
+    weights = (weight for c in collections_of(module).values() for weight in c._weights())
+    state = (buffer for id_maps in id_maps_in(module).values() for buffer in id_maps.buffers())
+    return {id(tensor) for tensor in (*weights, *state)}
 
 
 def _choose_device(device: Device, module: nn.Module) -> torch.device:

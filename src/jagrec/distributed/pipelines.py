@@ -21,6 +21,7 @@ from jagrec.errors import PerformanceWarning, RankError
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.modules.collection import Device
 from jagrec.modules.fused import Fused
+from jagrec.modules.id_maps import id_maps_in
 
 Readers = list[tuple[int, int]]  # Which of a batch's features go into which engine, by position.
 
@@ -170,6 +171,8 @@ class TrainPipelineSparseDist(TrainPipelineBase):
         super().__init__(model, optimizer, device, custom_model_fwd)
         engines = [module._engine for module in model.modules() if isinstance(module, Fused)]
         self._engines = [engine for engine in engines if isinstance(engine, ShardedEngine)]
+        # Ids are mapped in their own step: ahead of it, they could evict rows that are in use.
+        self._maps_ids = bool(id_maps_in(model))
         self._edited: set[int] = set()
 
     def _step(self, batch: Any) -> Any:
@@ -184,7 +187,7 @@ class TrainPipelineSparseDist(TrainPipelineBase):
                 for engine in tickets.readers
                 if engine in self._engines
             ]
-            if not readers and self._readers is None:
+            if not readers and self._readers is None and not self._maps_ids:
                 warnings.warn(
                     "routing cannot overlap with compute, since the model does not give the "
                     "batch's own KeyedJaggedTensors to its collections. Build them in the loader.",

@@ -9,10 +9,12 @@ import torch
 from torch import nn
 
 from jagrec.engine.ranks import Ranks
+from jagrec.engine.remapping import bytes_of_fullest
 from jagrec.errors import InputError, suggest
 from jagrec.kernels.interface import Formula
 from jagrec.modules.collection import Collection
 from jagrec.modules.fused import optimizers_of
+from jagrec.modules.id_maps import id_maps_in
 from jagrec.planning.costs import Demand
 from jagrec.planning.plan import ShardingPlan
 from jagrec.planning.planner import make_plan
@@ -90,7 +92,9 @@ class EmbeddingShardingPlanner:
             if name not in names:
                 raise InputError(f"there is no table '{name}' to constrain. {suggest(name, names)}")
         dense = sum(p.nbytes for p in module.parameters() if id(p) not in tables)
-        return make_plan(demands, topology, self._batch_size, _COPIES_OF_DENSE * dense)
+        maps = [m for found in id_maps_in(module).values() for m in found._maps().values()]
+        reserved = _COPIES_OF_DENSE * dense + bytes_of_fullest(maps, topology.world_size)
+        return make_plan(demands, topology, self._batch_size, reserved)
 
 
 def collections_of(module: nn.Module) -> dict[str, Collection]:

@@ -506,6 +506,10 @@ class KeyedJaggedTensor:
         same._offset_per_key = self._offset_per_key
         return same
 
+    def _with_values(self, values: Tensor) -> "KeyedJaggedTensor":
+        content = JaggedTensor(values, self._weights, self._lengths, self._offsets)
+        return self._with_content(content).unsync()
+
     def _with_keys(self, positions: list[int], content: JaggedTensor) -> "KeyedJaggedTensor":
         """A batch of some of the keys. Inverse indices go by key, so they carry over whole."""
         keys = [self._keys[k] for k in positions]

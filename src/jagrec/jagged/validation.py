@@ -86,7 +86,7 @@ def checked_features(
             outside = (bags[i].values() < 0) | (bags[i].values() >= rows)
             if not skip:
                 _raise_out_of_range(bags[i], first_true(outside), feature, table, rows)
-            bags[i] = _drop(bags[i], outside)
+            bags[i] = drop_ids(bags[i], outside)
             skipped[i] = int(outside.sum())
     return bags, skipped
 
@@ -140,14 +140,14 @@ def _extremes(groups: list[Tensor]) -> list[int]:
 def _raise_out_of_range(bags: JaggedTensor, at: int, feature: str, table: str, rows: int) -> None:
     bad_id = int(bags.values()[at])
     sample = first_true(bags.offsets()[1:] > at)
-    remedy = "Ids start at 0." if bad_id < 0 else "Raise num_embeddings, or map ids into range."
+    remedy = "Ids start at 0;" if bad_id < 0 else "Raise num_embeddings, or"
     raise IndexError(
         f"feature '{feature}' has id {bad_id} in sample {sample}, but table '{table}' has "
-        f"{rows} rows. {remedy}"
+        f"{rows} rows. {remedy} map raw ids with manage_collisions()."
     )
 
 
-def _drop(bags: JaggedTensor, unwanted: Tensor) -> JaggedTensor:
+def drop_ids(bags: JaggedTensor, unwanted: Tensor) -> JaggedTensor:
     kept = ~unwanted
     weights = bags.weights_or_none()
     return JaggedTensor(

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from jagrec.data.batch import Batch
 from jagrec.jagged import KeyedJaggedTensor
-from jagrec.modules.collection import Device, PooledCollection
+from jagrec.modules.collection import Device, PooledCollection, resolve_device
+from jagrec.modules.crossnet import LowRankCrossNet
 from jagrec.modules.mlp import MLP
 from jagrec.tables.configs import list_feeds, output_names
 
@@ -50,17 +51,24 @@ class InteractionArch(nn.Module):
 
     def forward(self, dense_features: Tensor, sparse_features: Tensor) -> Tensor:
         """[batch, dim] and [batch, F, dim] -> [batch, dim + F (F + 1) / 2]."""
-        if dense_features.size(0) != sparse_features.size(0):
-            raise ValueError(
-                f"the dense features have {dense_features.size(0)} samples, and the sparse "
-                f"features {sparse_features.size(0)}."
-            )
-        vectors = torch.cat([dense_features.unsqueeze(1), sparse_features], dim=1)
+        vectors = _stacked(dense_features, sparse_features)
         products = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1)
         # Not a buffer, which to_empty() would leave holding garbage.
         pairs = torch.triu_indices(self.F + 1, self.F + 1, 1, device=vectors.device)
         above_diagonal = (pairs[0] * (self.F + 1) + pairs[1]).expand(vectors.size(0), -1)
         return torch.cat([dense_features, products.gather(1, above_diagonal)], dim=1)
+
+
+class InteractionDCNArch(nn.Module):
+    """All vectors end to end, through a cross network."""
+
+    def __init__(self, num_sparse_features: int, crossnet: nn.Module) -> None:
+        super().__init__()
+        self.F, self.crossnet = num_sparse_features, crossnet
+
+    def forward(self, dense_features: Tensor, sparse_features: Tensor) -> Tensor:
+        """[batch, dim] and [batch, F, dim] -> [batch, (F + 1) dim]."""
+        return self.crossnet(_stacked(dense_features, sparse_features).flatten(1))
 
 
 class OverArch(nn.Module):
@@ -99,7 +107,7 @@ class DLRM(nn.Module):
                 f"tables' dimension, {dim}."
             )
         self.dense_arch = DenseArch(dense_in_features, dense_arch_layer_sizes, dense_device)
-        self.inter_arch = InteractionArch(count)
+        self.inter_arch: nn.Module = InteractionArch(count)
         pairs = count * (count + 1) // 2
         self.over_arch = OverArch(dim + pairs, over_arch_layer_sizes, dense_device)
 
@@ -107,6 +115,28 @@ class DLRM(nn.Module):
         """Logits, [batch, over_arch_layer_sizes[-1]]."""
         dense, sparse = self.dense_arch(dense_features), self.sparse_arch(sparse_features)
         return self.over_arch(self.inter_arch(dense, sparse))
+
+
+class DLRM_DCN(DLRM):
+    """A DLRM with DCN-v2's low-rank cross network in the place of the dot products."""
+
+    def __init__(
+        self,
+        embedding_bag_collection: PooledCollection,
+        dense_in_features: int,
+        dense_arch_layer_sizes: Sequence[int],
+        over_arch_layer_sizes: Sequence[int],
+        dcn_num_layers: int,
+        dcn_low_rank_dim: int,
+        dense_device: Device = None,
+    ) -> None:
+        sizes = dense_in_features, dense_arch_layer_sizes, over_arch_layer_sizes
+        super().__init__(embedding_bag_collection, *sizes, dense_device)
+        width = (self.sparse_arch.F + 1) * self.sparse_arch.D
+        with resolve_device(dense_device):
+            crossnet = LowRankCrossNet(width, dcn_num_layers, dcn_low_rank_dim)
+        self.inter_arch = InteractionDCNArch(self.sparse_arch.F, crossnet)
+        self.over_arch = OverArch(width, over_arch_layer_sizes, dense_device)
 
 
 class DLRMTrain(nn.Module):
@@ -129,3 +159,12 @@ class DLRMTrain(nn.Module):
         else:
             raise TypeError("the batch has weights, which only BCEWithLogitsLoss can be given.")
         return loss, (loss.detach(), logits.detach(), batch.labels.detach())
+
+
+def _stacked(dense: Tensor, sparse: Tensor) -> Tensor:
+    if dense.size(0) != sparse.size(0):
+        raise ValueError(
+            f"the dense features have {dense.size(0)} samples, and the sparse features "
+            f"{sparse.size(0)}."
+        )
+    return torch.cat([dense.unsqueeze(1), sparse], dim=1)

@@ -1,7 +1,7 @@
 """What plain and fused, pooled and sequence collections have in common."""
 
-from collections.abc import Sequence
-from typing import ClassVar, Generic, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Generic, Literal
 
 import torch
 from torch import Tensor, nn
@@ -56,12 +56,19 @@ class Collection(nn.Module, Generic[Config]):
         return {name: self._skipped[i] for i, name in enumerate(self._names)}
 
     def __prepare_scriptable__(self) -> "Collection[Config]":
+        if "id_maps" in self._modules:
+            raise TypeError("a collection with id maps cannot be scripted.")
         for name, table in self._tables().items():
             if getattr(self._tables(), name) is not table:
                 raise ValueError(
                     f"TorchScript cannot tell table '{name}' from ModuleDict.{name}. Rename it."
                 )
         return self
+
+    def _through_maps(self, look_up: Callable[..., Any], features: KeyedJaggedTensor) -> Any:
+        """Those that manage_collisions() has given it, if any."""
+        maps: Any = self._modules.get("id_maps")
+        return look_up(features) if maps is None else maps._look_up(self, look_up, features)[0]
 
     def _tables(self) -> nn.ModuleDict:
         return getattr(self, self._holder)

@@ -133,6 +133,9 @@ class FusedEmbeddingBagCollection(PooledCollection, Fused):
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         """A [batch, sum of dims] tensor with a key for each feature, in declared order."""
+        return self._through_maps(self._look_up, features)
+
+    def _look_up(self, features: KeyedJaggedTensor) -> KeyedTensor:
         pooled = self._run(self._engine.pool, features)
         return KeyedTensor(list(self._names), list(self._dims), pooled)
 
@@ -157,6 +160,9 @@ class FusedEmbeddingCollection(SequenceCollection, Fused):
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         """For each feature, a jagged tensor of its lengths with [ids, dim] values."""
+        return self._through_maps(self._look_up, features)
+
+    def _look_up(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         return self._by_name(features, self._run(self._engine.gather, features))
 
 

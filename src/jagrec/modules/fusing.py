@@ -1,5 +1,6 @@
 """Replace a model's collections with fused ones."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from jagrec.modules.fused import (
     FusedEmbeddingCollection,
     OptimizerType,
 )
+from jagrec.modules.managed import move_id_maps
 from jagrec.modules.plain import EmbeddingBagCollection, EmbeddingCollection
 from jagrec.tables.configs import EmbeddingLocation
 
@@ -46,7 +48,13 @@ def fuse_embedding_optimizer(
         fused._start(optimizer_type, optimizer_kwargs, place, location, "auto", plain)
         return fused
 
-    return replace_collections(model, plains, fuse)
+    # A collection that is itself the model stays as it is, and so do its maps.
+    is_copied = isinstance(model, Collection) and "id_maps" in model._modules
+    model = replace_collections(model, plains, fuse)
+    if is_copied:
+        model.id_maps = copy.deepcopy(model.id_maps)
+    move_id_maps(model)
+    return model
 
 
 def replace_collections(
@@ -54,6 +62,9 @@ def replace_collections(
 ) -> Model:
     """All are converted first, so that a failure leaves the model as it was."""
     converted = {id(collection): convert(collection) for collection in collections}
+    for collection in collections:
+        if "id_maps" in collection._modules:
+            converted[id(collection)].id_maps = collection.id_maps
     if id(model) in converted:
         return converted[id(model)]
     for name, module in list(model.named_modules(remove_duplicate=False)):

@@ -41,6 +41,11 @@ class EmbeddingBagCollection(PooledCollection):
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         """A [batch, sum of dims] tensor with a key for each feature, in declared order."""
+        if not torch.jit.is_scripting():
+            return self._through_maps(self._look_up, features)
+        return self._look_up(features)
+
+    def _look_up(self, features: KeyedJaggedTensor) -> KeyedTensor:
         tables = [module.weight for module in self.embedding_bags.values()]  # type: ignore[operator]
         samples = sample_bags(features, self._feeds)
         bags, skipped = checked_features(
@@ -72,6 +77,11 @@ class EmbeddingCollection(SequenceCollection):
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         """For each feature, a jagged tensor of its lengths with [ids, dim] values."""
+        if not torch.jit.is_scripting():
+            return self._through_maps(self._look_up, features)
+        return self._look_up(features)
+
+    def _look_up(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         tables = [module.weight for module in self.embeddings.values()]  # type: ignore[operator]
         bags, skipped = checked_features(
             features, self._feeds, False, self._skips, tables[0].device

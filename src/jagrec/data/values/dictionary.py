@@ -3,9 +3,10 @@
 import numpy as np
 
 from jagrec.data.values.cells import Cells
-from jagrec.data.values.hashing import finish, fnv
+from jagrec.data.values.hashing import fnv
 from jagrec.errors import InputError
 from jagrec.jit import array_kernel
+from jagrec.murmur import finish
 
 _MOST_VALUES = 2**31 - 2**20
 _PIECE = 1 << 16

@@ -4,34 +4,26 @@ import numpy as np
 
 from jagrec.data.values.cells import Cells
 from jagrec.jit import array_kernel, inlined
+from jagrec.murmur import finish, murmur
 
 _U = np.uint64
 _FNV_START, _FNV_PRIME = _U(0xCBF29CE484222325), _U(0x100000001B3)
-_MURMUR = _U(0x87C37B91114253D5), _U(0x4CF5AD432745937F)
-_FINISH = _U(0xFF51AFD7ED558CCD), _U(0xC4CEB9FE1A85EC53)
 _ZERO, _MINUS = b"0-"
 
 
-def hashes_of(cells: Cells) -> np.ndarray:
-    """MurmurHash3 of each cell's id, as uint64.
+def raw_ids_of(cells: Cells) -> np.ndarray:
+    """int64. The id of an integer that fits is itself, and that of any other text its FNV-1a."""
+    return _words(cells, False).view(np.int64)
 
-    The id of an integer that fits int64 is itself, and that of any other text its FNV-1a.
-    """
-    hashes = np.empty(len(cells), np.uint64)
-    _hash_cells(cells.data, cells.starts, cells.ends, hashes)
-    return hashes
+
+def hashes_of(cells: Cells) -> np.ndarray:
+    """MurmurHash3 of each cell's id, as uint64."""
+    return _words(cells, True)
 
 
 def mixed(numbers: np.ndarray) -> np.ndarray:
     """Each uint64 turned into another that looks random."""
     return finish.py_func(numbers)
-
-
-@inlined
-def finish(word: np.uint64) -> np.uint64:
-    word = (word ^ word >> _U(33)) * _FINISH[0]
-    word = (word ^ word >> _U(33)) * _FINISH[1]
-    return word ^ word >> _U(33)
 
 
 @inlined
@@ -56,22 +48,16 @@ def _id_of(data: np.ndarray, start: int, end: int) -> np.uint64:
     return fnv(data, start, end)
 
 
-@inlined
-def _rotated(word: np.uint64, bits: int) -> np.uint64:
-    return word << _U(bits) | word >> _U(64 - bits)
+def _words(cells: Cells, hashes: bool) -> np.ndarray:
+    words = np.empty(len(cells), np.uint64)
+    _fill_words(cells.data, cells.starts, cells.ends, hashes, words)
+    return words
 
 
-@inlined
-def _murmur(word: np.uint64) -> np.uint64:
-    """MurmurHash3 x64-128, with seed 0, of the word and 8 zero bytes. Its halves are XORed."""
-    low = _rotated(_rotated(word * _MURMUR[0], 31) * _MURMUR[1], 27) * _U(5) + _U(0x52DCE729)
-    high = (low * _U(5) + _U(0x38495AB5)) ^ _U(16)
-    low = (low ^ _U(16)) + high
-    low, high = finish(low), finish(high + low)
-    return (low + high) ^ (low + high + high)
-
-
-@array_kernel("uint8[] int64[] int64[] uint64[]!")
-def _hash_cells(data: np.ndarray, starts: np.ndarray, ends: np.ndarray, hashes: np.ndarray) -> None:
+@array_kernel("uint8[] int64[] int64[] boolean uint64[]!")
+def _fill_words(
+    data: np.ndarray, starts: np.ndarray, ends: np.ndarray, hashes: bool, words: np.ndarray
+) -> None:
     for i in range(len(starts)):
-        hashes[i] = _murmur(_id_of(data, starts[i], ends[i]))
+        word = _id_of(data, starts[i], ends[i])
+        words[i] = murmur(word) if hashes else word

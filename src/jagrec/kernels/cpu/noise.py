@@ -11,11 +11,13 @@ from jagrec.kernels.cpu.spans import Span
 from jagrec.kernels.cpu.threads import Driver, count_workers
 
 
-def fill_uniform(block: Tensor, key: int, origin: tuple[int, int], low: float, high: float) -> None:
-    """Fill the contiguous float32 `block`, which starts at this row and column of its table."""
+def fill_uniform(
+    block: Tensor, key: int, rows: Tensor, first_column: int, low: float, high: float
+) -> None:
+    """`block` and `rows` are contiguous."""
     workers = count_workers(block.nbytes)
     scaling = block.new_tensor([(high - low) / 2**24, low])
-    _driver().complete(workers, workers, block, block.size(1), key, *origin, scaling)
+    _driver().complete(workers, workers, block, block.size(1), key, rows, first_column, scaling)
 
 
 @inlined
@@ -28,7 +30,7 @@ def next_key(key: int, counter: int) -> int:
 
 @functools.cache
 def _driver() -> Driver:
-    return Driver(_fill, "float32[] int64 int64 int64 int64 float32[]")
+    return Driver(_fill, "float32[] int64 int64 int64[] int64 float32[]")
 
 
 def _fill(
@@ -38,13 +40,13 @@ def _fill(
     block: Span,
     dim: int,
     key: int,
-    first_row: int,
+    rows: Span,
     first_column: int,
     scaling: Span,
 ) -> bool:
-    rows, step, low = len(block) // dim, scaling[0], scaling[1]
-    for row in range(rows * task // tasks, rows * (task + 1) // tasks):
-        row_key = next_key(key, first_row + row)
+    step, low = scaling[0], scaling[1]
+    for row in range(len(rows) * task // tasks, len(rows) * (task + 1) // tasks):
+        row_key = next_key(key, rows[row])
         for column in range(dim):
             bits = np.int32(next_key(row_key, first_column + column) >> 40 & 2**24 - 1)
             block[row * dim + column] = np.float32(bits) * step + low

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jagrec.kernels.interface import Lookup, Rule
+from jagrec.kernels.slots import Probing, Run
 
 
 class TableRecord(NamedTuple):
@@ -37,6 +38,11 @@ _DTYPES: dict[str, list[tuple[str, type]]] = {
     "Table": [(name, np.int64) for name in TableRecord._fields],
     "Lookup": [(name, np.int64) for name in Lookup._fields],
     "Rule": [(name, np.float64) for name in Rule._fields],
+    "Run": [(name, np.int64) for name in Run._fields],
+    # After the probing, the addresses of a map's tensors, and their lengths.
+    "Slots": [
+        (n, np.int64) for n in (*Probing._fields, "owners", "stamps", "held", "pinned", "pins")
+    ],
     # One use of a row: where its gradient is, and the row's next use, or 0.
     "Use": [("row", np.int64), ("position", np.int64), ("scale", np.float32), ("next", np.int32)],
 }

@@ -159,3 +159,14 @@ def fetch_and_add(_: Any, span: Any, index: Any) -> Any:
         return builder.atomic_rmw("add", pointer, I64(1), "monotonic")
 
     return types.int64(span, types.int64), generate
+
+
+@intrinsic
+def raise_to(_: Any, span: Any, index: Any, value: Any) -> Any:
+    """Atomically make span[index] at least `value`."""
+
+    def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        pointer = pointer_into(context, builder, span, args[0], args[1], 1)
+        return builder.atomic_rmw("max", pointer, args[2], "monotonic")
+
+    return types.int64(span, types.int64, types.int64), generate

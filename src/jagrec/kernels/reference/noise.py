@@ -8,12 +8,13 @@ from jagrec.kernels.counters import GOLDEN_32, GOLDEN_64, MULTIPLIERS_32, MULTIP
 _LOW_32 = 2**32 - 1
 
 
-def fill_uniform(block: Tensor, key: int, origin: tuple[int, int], low: float, high: float) -> None:
-    """Fill the float32 `block`, which starts at this row and column of its table."""
-    rows = origin[0] + torch.arange(len(block), device=block.device)
-    columns = origin[1] + torch.arange(block.size(1), device=block.device)
-    bits = _next_key(_next_key(key, rows)[:, None], columns)
-    block.copy_(_shift_right(bits, 40)).mul_((high - low) / 2**24).add_(low)
+def fill_uniform(
+    block: Tensor, key: int, rows: Tensor, first_column: int, low: float, high: float
+) -> None:
+    """Fill the float32 `block`, which has these rows of its table, from this column on."""
+    columns = first_column + torch.arange(block.size(1), device=block.device)
+    bits = next_key(next_key(key, rows)[:, None], columns)
+    block.copy_(shift_right(bits, 40)).mul_((high - low) / 2**24).add_(low)
 
 
 def round_stochastically(
@@ -22,7 +23,7 @@ def round_stochastically(
     """Round float32 `values` [n, dim] up or down to `dtype`, so that on average they are kept."""
     if dtype == values.dtype:
         return values
-    row_keys = _next_key(_next_key(key, rows.new_tensor(step)), rows)
+    row_keys = next_key(next_key(key, rows.new_tensor(step)), rows)
     columns = first_column + torch.arange(values.size(1), device=values.device)
     noise = _mix_32((row_keys[:, None] + columns * GOLDEN_32) & _LOW_32) >> 16
     bits = values.view(torch.int32)
@@ -36,11 +37,11 @@ def round_stochastically(
     return ((below + (noise < (multiples - below) * 2**16)) * spacing).to(dtype)
 
 
-def _next_key(key: Tensor | int, counter: Tensor) -> Tensor:
+def next_key(key: Tensor | int, counter: Tensor) -> Tensor:
     x = key + counter * GOLDEN_64
-    x = (x ^ _shift_right(x, 30)) * MULTIPLIERS_64[0]
-    x = (x ^ _shift_right(x, 27)) * MULTIPLIERS_64[1]
-    return x ^ _shift_right(x, 31)
+    x = (x ^ shift_right(x, 30)) * MULTIPLIERS_64[0]
+    x = (x ^ shift_right(x, 27)) * MULTIPLIERS_64[1]
+    return x ^ shift_right(x, 31)
 
 
 def _mix_32(x: Tensor) -> Tensor:
@@ -49,6 +50,6 @@ def _mix_32(x: Tensor) -> Tensor:
     return (x ^ x >> 13) * MULTIPLIERS_32[1] & _LOW_32
 
 
-def _shift_right(x: Tensor, bits: int) -> Tensor:
+def shift_right(x: Tensor, bits: int) -> Tensor:
     """The unsigned shift, which int64 tensors lack."""
     return x >> bits & 2 ** (64 - bits) - 1

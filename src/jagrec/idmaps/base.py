@@ -1,0 +1,264 @@
+"""What all id maps have in common: buckets, counters, and the calls that they answer."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
+from jagrec.jagged.faults import raise_fault
+from jagrec.jagged.validation import check_tensors, drop_ids
+from jagrec.kernels.slots import DROPPED, INSERTED, OUTCOMES
+from jagrec.tables.sharded import Sharded, phantom, pieces_of
+from jagrec.tables.weights import allocate
+
+# A map's tally has the count of each outcome, and then these.
+QUERIES, STEPS, SEED = range(len(OUTCOMES), len(OUTCOMES) + 3)
+
+
+class Request(NamedTuple):
+    """What one call asks of one map."""
+
+    map: "IdMap"
+    runs: list[tuple[str, int, int]]  # A feature, and where its ids start and end.
+    writes: bool
+    now: int
+    pinned: Tensor  # The rows that must keep their owners, ascending.
+
+
+class Answer(NamedTuple):
+    counts: np.ndarray  # of each outcome
+    changed: np.ndarray  # the rows that have a new owner, and need fresh values
+    backlog: int = 0  # the most ids that a bucket has kept for its next revision
+
+
+class IdMap(nn.Module):
+    """Id x belongs to bucket x mod `buckets`, and each bucket has a run of rows.
+
+    Sharded, a rank holds a run of buckets. Every rank has the tally of all.
+    """
+
+    # The tensors with an entry for each row. Without the first, a state_dict is not of this map.
+    _STATE: ClassVar[tuple[str, ...]] = ()
+    _evicts = False
+    _input_hash: Callable[[Tensor, int], Tensor] | None = None
+
+    def __init__(self, size: int, buckets: int, name: str | None) -> None:
+        super().__init__()
+        self._size, self._buckets = whole("zch_size", size), whole("the bucket count", buckets)
+        if self._size % self._buckets:
+            raise ValueError(f"{size} rows do not make {buckets} equal buckets. Choose a divisor.")
+        self._bucket_size, self._name = self._size // self._buckets, name
+        self._tally = np.zeros(SEED + 1, np.int64)
+        self._held = range(self._buckets)
+        self._ranks: Tensor | None = None  # Of each bucket, if it is sharded.
+        self._evicted: list[np.ndarray] = []
+
+    def forward(self, features: Mapping[str, JaggedTensor]) -> dict[str, JaggedTensor]:
+        """The features with rows in the place of their ids. In training mode it learns the ids."""
+        if self._ranks is not None:
+            raise ValueError("this id map is sharded. Call it through its collection.")
+        runs, start = [], 0
+        for name, bags in features.items():
+            content = bags.values(), bags.weights_or_none(), bags.lengths(), bags.offsets_or_none()
+            batch = KeyedJaggedTensor([name], *content)
+            check_tensors(batch, False, self._device_for(bags.values()))
+            raise_fault(batch._fault())
+            runs.append((name, start, start := start + len(bags.values())))
+        if not runs:
+            return {}
+        self._check_features(list(features))
+        ids = torch.cat([self._preprocessed(bags.values().long()) for bags in features.values()])
+        request, rows = self._request(runs, self.training, ids[:0]), torch.empty_like(ids)
+        (answer,) = self._answer([request], ids, rows)
+        if request.writes:
+            self._note(answer, len(ids))
+            self._keep_evicted(answer.changed)
+        mapped = {}
+        for (name, start, end), bags in zip(runs, features.values(), strict=True):
+            bags = JaggedTensor(rows[start:end], bags.weights_or_none(), bags.lengths())
+            mapped[name] = drop_ids(bags, bags.values() == DROPPED) if self._drops() else bags
+        return mapped
+
+    def evict(self) -> Tensor | None:
+        """The rows that have changed owner since the last call, for a table of your own to reset."""
+        rows, self._evicted = self._evicted, []
+        return torch.from_numpy(np.unique(np.concatenate(rows))).to(self.device) if rows else None
+
+    def counters(self) -> dict[str, float]:
+        """Over all training calls, on all ranks. The five outcomes add up to the queries."""
+        counts = dict(zip(OUTCOMES, self._tally.tolist(), strict=False))
+        occupancy = counts["inserts"] / self._capacity()
+        return {"queries": int(self._tally[QUERIES]), **counts, "occupancy": occupancy}
+
+    def open_slots(self) -> Tensor:
+        return torch.tensor([self._capacity() - int(self._tally[INSERTED])])
+
+    def output_size(self) -> int:
+        return self._size
+
+    def buckets(self) -> int:
+        return self._buckets
+
+    @property
+    def device(self) -> torch.device:
+        return self._buffers[self._STATE[0]].device if self._STATE else torch.device("cpu")  # type: ignore[union-attr]
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
+
+    # What each kind defines.
+
+    @classmethod
+    def _answer(cls, requests: Sequence[Request], ids: Tensor, rows: Tensor) -> list[Answer]:
+        """Fill in the rows of ids whose buckets are held here."""
+        raise NotImplementedError
+
+    def _settings(self) -> dict[str, Any]:
+        """What ranks have to agree on."""
+        return {"zch_size": self._size, "buckets": self._buckets}
+
+    def _blank(self, name: str, rows: range) -> Tensor:
+        """These rows of a tensor of the state, in an empty map. It may have just one row."""
+        raise NotImplementedError
+
+    def _capacity(self) -> int:
+        return self._size
+
+    def _drops(self) -> bool:
+        return False
+
+    def _preprocessed(self, ids: Tensor) -> Tensor:
+        return ids
+
+    def _check_features(self, names: Sequence[str]) -> None:
+        pass
+
+    def _request(self, runs: list[tuple[str, int, int]], trains: bool, pinned: Tensor) -> Request:
+        return Request(self, runs, trains, int(self._tally[STEPS]) + 1, pinned)
+
+    def _note(self, answer: Answer, queries: int) -> None:
+        """After a call that wrote, with the figures of all ranks."""
+        self._tally[: len(OUTCOMES)] += answer.counts
+        self._tally[QUERIES] += queries
+        self._tally[STEPS] += 1
+
+    # Its memory.
+
+    def _allocate(self, device: torch.device | str | None) -> None:
+        """Empty, for the buckets that are held here."""
+        place = torch.get_default_device() if device is None else torch.device(device)
+        rows = range(self._held.start * self._bucket_size, self._held.stop * self._bucket_size)
+        for name in self._STATE:
+            blank = self._blank(name, rows if place.type != "meta" else range(0))
+            with torch.inference_mode(False):
+                shape = (len(rows), *blank.shape[1:])
+                pieces = allocate([(shape, torch.int64)], place) if rows else []
+                if pieces and place.type != "meta":
+                    pieces[0].copy_(blank)
+                self.register_buffer(name, self._whole(pieces, (self._size, *shape[1:]), place))
+
+    def _whole(self, pieces: list[Tensor], shape: Sequence[int], device: torch.device) -> Tensor:
+        """From this rank's part, if it has one, of a tensor whose first dimension follows buckets."""
+        if self._ranks is None:
+            return pieces[0]
+        origin = (self._held.start * shape[0] // self._buckets, *[0] * (len(shape) - 1))
+        return Sharded(phantom(shape, torch.int64, device), pieces, [origin] * len(pieces))
+
+    def _local(self, name: str) -> Tensor:
+        """The held buckets' part of a tensor of the state, flat. Kernels get its address."""
+        tensor = self._buffers[name]
+        assert tensor is not None
+        piece = tensor.pieces[0] if isinstance(tensor, Sharded) else tensor
+        if piece.dtype != torch.int64 or piece.numel() != len(self._held) * self._bucket_size:
+            raise ValueError(f"'{name}' of an id map was replaced. Set it with load_state_dict.")
+        return piece.view(-1)
+
+    def _device_for(self, ids: Tensor) -> torch.device:
+        if self.device.type == "meta":
+            self._allocate(ids.device)
+        return self.device if self._STATE else ids.device
+
+    def _keep_evicted(self, rows: np.ndarray) -> None:
+        self._evicted += [rows] * bool(len(rows))
+        if len(self._evicted) > 64:  # Nobody may ever ask for them.
+            self._evicted = [np.unique(np.concatenate(self._evicted))]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        was_meta = self.device.type == "meta"
+        super()._apply(fn, recurse)
+        if was_meta and self.device.type != "meta":  # to_empty() leaves garbage.
+            self._allocate(self.device)
+        return self
+
+    # Its state_dict.
+
+    def _layout(self) -> dict[str, int]:
+        """The settings under which ids were placed. Under others, they would not be found."""
+        return {"buckets": self._buckets}
+
+    def _check_layout(self, saved: Tensor, key: str) -> None:
+        for (name, value), before in zip(self._layout().items(), saved.tolist(), strict=False):
+            if value != before:
+                raise ValueError(
+                    f"the id map '{key.removesuffix('_layout').rstrip('.')}' was saved with {name} "
+                    f"{before}, and has {value} here. Its ids would not be found: use {before}."
+                )
+
+    def _extras(self) -> dict[str, Tensor]:
+        """The entries of the state_dict that are no buffers, as copies."""
+        layout, tally = list(self._layout().values()), self._tally.tolist()
+        with torch.device("cpu"):
+            return {"_layout": torch.tensor(layout), "_tally": torch.tensor(tally)}
+
+    def _load_extras(self, found: Mapping[str, Tensor]) -> None:
+        self._tally[:], self._evicted = found["_tally"].tolist(), []
+
+    def _convert(self, entries: dict[str, Tensor]) -> None:
+        """Turn the state of TorchRec's module of this name into ours."""
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + name: tensor for name, tensor in self._extras().items()})
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:  # type: ignore[override]
+        metadata, _, missing, *_ = arguments
+        entries = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        if self._STATE and self._STATE[0] in entries and "_tally" not in entries:
+            self._convert(entries)
+        extras = {name: entries.pop(name, None) for name in self._extras()}
+        if extras["_layout"] is not None:
+            self._check_layout(extras["_layout"], prefix)
+        if self.device.type == "meta" and entries and not metadata.get("assign_to_params_buffers"):
+            self._allocate(next(iter(entries.values())).device)
+        super()._load_from_state_dict(
+            {prefix + k: v for k, v in entries.items()}, prefix, *arguments
+        )
+        missing += (absent := [prefix + name for name, value in extras.items() if value is None])
+        if not absent:
+            self._load_extras(extras)
+
+
+def whole(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
+    if not hasattr(value, "__index__") or isinstance(value, bool) or not least <= value <= most:
+        limit = "up" if most >= 2**62 else f"to {most}"
+        raise ValueError(f"{name} is {value!r}. Give a whole number from {least} {limit}.")
+    return operator.index(value)
+
+
+def refuse(kind: str, **is_given: bool) -> None:
+    """For arguments that are there so that TorchRec's positions and defaults hold."""
+    for name, given in is_given.items():
+        if given:
+            raise ValueError(f"{kind} does not support {name}. Leave it out.")
+
+
+def rows_held(tensor: Tensor, first: int, count: int) -> Tensor:
+    """Of a whole tensor, or of one that is sharded as the map is."""
+    if isinstance(tensor, Sharded):
+        held = {origin[0]: piece for piece, origin in pieces_of(tensor)}
+        return held[first][:count]
+    return tensor[first : first + count]

@@ -1,0 +1,232 @@
+"""Multi-probe zero-collision hashing, and plain hashing, which is that with no slots."""
+
+import enum
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jagrec.idmaps.base import QUERIES, SEED, STEPS, Answer, IdMap, Request, refuse, whole
+from jagrec.kernels import BackendName, check_backend_name, choose_probe
+from jagrec.kernels.counters import make_key
+from jagrec.kernels.slots import CERTAIN, EMPTY, INSERTED, Probing, Run, Slots
+
+Clock = Literal["hours", "steps"] | Callable[[], int]
+_LATEST = 2**62 - 1  # So that a time and a ttl add up within int64.
+
+
+class HashZchEvictionPolicyName(enum.Enum):
+    """The TTL policies take the first expired slot, and LRU the one that expired first."""
+
+    SINGLE_TTL_EVICTION = "SINGLE_TTL_EVICTION"
+    PER_FEATURE_TTL_EVICTION = "PER_FEATURE_TTL_EVICTION"
+    LRU_EVICTION = "LRU_EVICTION"
+
+
+@dataclass
+class HashZchEvictionConfig:
+    """For how long after its last use an id keeps its row, in units of the map's clock."""
+
+    features: list[str]
+    single_ttl: int | None = None
+    per_feature_ttl: list[int] | None = None
+    """One for each of `features`."""
+
+
+class _Probed(IdMap):
+    _backend: BackendName
+
+    @classmethod
+    def _answer(cls, requests: Sequence[Request], ids: Tensor, rows: Tensor) -> list[Answer]:
+        maps, runs = [], []
+        for m, request in enumerate(requests):
+            assert isinstance(request.map, _Probed)
+            maps.append(request.map._slots(request, ids))
+            stamp = request.map._stamp
+            runs += [Run(m, start, end, stamp(f, request.now)) for f, start, end in request.runs]
+        probe = choose_probe(requests[0].map._backend, ids.device)  # type: ignore[arg-type]
+        return [Answer(*probed) for probed in probe(maps, runs, ids, rows)]
+
+    def _slots(self, request: Request, ids: Tensor) -> Slots:
+        raise NotImplementedError
+
+    def _stamp(self, feature: str, now: int) -> int:
+        return 0
+
+
+class Hashing(_Probed):
+    """An id's row is its hash modulo the size. It keeps no ids, so it can count only queries."""
+
+    def __init__(self, size: int, *, backend: BackendName = "auto") -> None:
+        super().__init__(size, 1, None)
+        self._backend = check_backend_name(backend)
+
+    def counters(self) -> dict[str, float]:
+        return {"queries": int(self._tally[QUERIES])}
+
+    def _slots(self, request: Request, ids: Tensor) -> Slots:
+        return Slots(Probing(1, self._size), ids[:0], ids[:0], ids[:0])
+
+
+class HashZchManagedCollisionModule(_Probed):
+    """Gives each id a row of its own, among `max_probe` that start at its hash.
+
+    `clock` tells the time for eviction: "hours", "steps" (its training calls), or a function that
+    returns the data's own time as an integer. docs/id-maps.md has the rules.
+    """
+
+    _STATE = ("_hash_zch_identities", "_hash_zch_metadata")  # Owners and stamps.
+
+    def __init__(
+        self,
+        zch_size: int,
+        device: torch.device | str | None = None,
+        total_num_buckets: int = 1,
+        max_probe: int = 128,
+        input_hash_size: int = 0,
+        output_segments: None = None,
+        is_inference: bool = False,
+        name: str | None = None,
+        tb_logging_frequency: int = 0,
+        eviction_policy_name: HashZchEvictionPolicyName | None = None,
+        eviction_config: HashZchEvictionConfig | None = None,
+        inference_dispatch_div_train_world_size: bool = False,
+        start_bucket: int = 0,
+        end_bucket: None = None,
+        opt_in_prob: int = -1,
+        percent_reserved_slots: float = 0,
+        disable_fallback: bool = False,
+        *,
+        clock: Clock = "hours",
+        backend: BackendName = "auto",
+    ) -> None:
+        super().__init__(zch_size, total_num_buckets, name)
+        refuse(
+            type(self).__name__,
+            output_segments=output_segments is not None,
+            tb_logging_frequency=tb_logging_frequency != 0,
+            inference_dispatch_div_train_world_size=inference_dispatch_div_train_world_size,
+            start_bucket=start_bucket != 0,
+            end_bucket=end_bucket not in (None, total_num_buckets),
+        )
+        if not 0 <= percent_reserved_slots < 100:
+            raise ValueError(f"percent_reserved_slots is {percent_reserved_slots}, not 0 to 99.")
+        if clock not in ("hours", "steps") and not callable(clock):
+            raise ValueError(f"clock is {clock!r}. Use 'hours', 'steps', or a function.")
+        reserved = int(self._bucket_size * percent_reserved_slots // 100)
+        opts_in = whole("opt_in_prob, a percentage,", opt_in_prob, -1, 100) >= 0
+        if not reserved and (percent_reserved_slots or (opts_in and not disable_fallback)):
+            raise ValueError(
+                f"{percent_reserved_slots}% of a bucket's {self._bucket_size} rows is no reserved "
+                "row, for ids that are not admitted. Raise percent_reserved_slots."
+            )
+        self._ttls = _checked_ttls(eviction_policy_name, eviction_config)
+        self._evicts = eviction_policy_name is not None
+        self._probing = Probing(
+            self._buckets,
+            self._bucket_size,
+            reserved,
+            probes=min(whole("max_probe", max_probe), self._bucket_size - reserved),
+            falls_back=not disable_fallback,
+            evicts=self._evicts,
+            takes_oldest=eviction_policy_name is HashZchEvictionPolicyName.LRU_EVICTION,
+            chance=CERTAIN * opt_in_prob // 100 if opts_in else CERTAIN,
+        )
+        self._input_size = whole("input_hash_size", input_hash_size, 0, 2**64)
+        self._is_inference, self._clock = bool(is_inference), clock
+        self._backend = check_backend_name(backend)
+        self._allocate(device)
+
+    def input_size(self) -> int:
+        return self._input_size
+
+    def get_reserved_slots_per_bucket(self) -> int:
+        return self._probing.reserved
+
+    def _settings(self) -> dict[str, Any]:
+        shown = ("reserved", "probes", "falls_back", "takes_oldest", "chance")
+        return super()._settings() | {
+            **{name: getattr(self._probing, name) for name in shown},
+            "ttl": self._ttls if self._evicts else None,
+            "clock": "data" if callable(self._clock) else self._clock,
+        }
+
+    def _layout(self) -> dict[str, int]:
+        own = {"reserved rows": self._probing.reserved, "max_probe": self._probing.probes}
+        return super()._layout() | own
+
+    def _blank(self, name: str, rows: range) -> Tensor:
+        return torch.full((1, 1), EMPTY, device="cpu")
+
+    def _capacity(self) -> int:
+        return self._size - self._buckets * self._probing.reserved
+
+    def _drops(self) -> bool:
+        return not self._probing.falls_back
+
+    def _check_features(self, names: Sequence[str]) -> None:
+        for name in names if isinstance(self._ttls, dict) else ():
+            if name not in self._ttls:  # type: ignore[operator]
+                raise ValueError(f"feature '{name}' has no ttl. Add it to the eviction_config.")
+
+    def _request(self, runs: list[tuple[str, int, int]], trains: bool, pinned: Tensor) -> Request:
+        request = super()._request(runs, trains and not self._is_inference, pinned)
+        if not (request.writes and self._evicts) or self._clock == "steps":
+            return request
+        now = self._clock() if callable(self._clock) else int(time.time() // 3600)
+        return request._replace(now=whole("the clock's time", now, 0, _LATEST))
+
+    def _slots(self, request: Request, ids: Tensor) -> Slots:
+        # Who is admitted follows from the id and the step, so no plan and no seed changes it.
+        opts_in = self._probing.chance < CERTAIN
+        probing = self._probing._replace(
+            writes=request.writes,
+            now=request.now,
+            key=make_key("opt-in", int(self._tally[STEPS])) if opts_in else 0,
+            first_row=self._held.start * self._bucket_size,
+        )
+        return Slots(probing, *map(self._local, self._STATE), request.pinned)  # type: ignore[call-arg]
+
+    def _stamp(self, feature: str, now: int) -> int:
+        ttl = self._ttls[feature] if isinstance(self._ttls, dict) else self._ttls
+        return now + ttl if self._evicts else 0
+
+    def _convert(self, entries: dict[str, Tensor]) -> None:
+        owners, stamps = self._STATE
+        is_owned = entries[owners] != EMPTY
+        saved = entries.get(stamps, is_owned).long().clamp(min=0)
+        entries[stamps] = torch.where(is_owned, saved, EMPTY)
+        entries["_layout"] = entries.pop("_hash_zch_bucket", torch.tensor([])).flatten()
+        entries["_tally"] = torch.from_numpy(np.zeros(SEED + 1, np.int64))
+        entries["_tally"][[INSERTED, QUERIES]] = is_owned.sum().cpu()
+
+
+def _checked_ttls(policy: Any, config: Any) -> int | dict[str, int]:
+    names = HashZchEvictionPolicyName
+    if policy is None and config is None:
+        return 0
+    if not isinstance(policy, names) or not isinstance(config, HashZchEvictionConfig):
+        raise TypeError(
+            "eviction needs a HashZchEvictionPolicyName and a HashZchEvictionConfig from jagrec, "
+            f"and got {policy!r} and {config!r}."
+        )
+    given = [
+        name for name in ("single_ttl", "per_feature_ttl") if getattr(config, name) is not None
+    ]
+    allowed = {
+        names.SINGLE_TTL_EVICTION: ["single_ttl"],
+        names.PER_FEATURE_TTL_EVICTION: ["per_feature_ttl"],
+        names.LRU_EVICTION: ["single_ttl", "per_feature_ttl"],
+    }[policy]
+    if len(given) != 1 or given[0] not in allowed:
+        raise ValueError(f"{policy.name} takes {' or '.join(allowed)} alone, and got {given}.")
+    if config.per_feature_ttl is None:
+        return whole("single_ttl", config.single_ttl, 0)
+    if len(config.per_feature_ttl) != len(config.features):
+        raise ValueError(f"{config.features} need a ttl each, and have {config.per_feature_ttl}.")
+    pairs = zip(config.features, config.per_feature_ttl, strict=True)
+    return {feature: whole(f"the ttl of '{feature}'", ttl, 0) for feature, ttl in pairs}

@@ -1,0 +1,187 @@
+"""Sorted zero-collision hashing: the best ids have rows of their own, and all others share one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jagrec.idmaps.base import (
+    QUERIES,
+    SEED,
+    STEPS,
+    Answer,
+    IdMap,
+    Request,
+    refuse,
+    rows_held,
+    whole,
+)
+from jagrec.idmaps.policies import Policy
+from jagrec.idmaps.revision import VACANT, Bucket, revise
+from jagrec.kernels.counters import make_key
+from jagrec.kernels.slots import COLLIDED, HIT, INSERTED, OUTCOMES, TOOK_OVER
+
+# [buckets, any number, 2]: the ids seen since the last revision, with their steps. Then zeros.
+HISTORY = "_mch_history"
+
+
+class MCHManagedCollisionModule(IdMap):
+    """Every `eviction_interval`-th training call gives the rows to the ids that score best.
+
+    Each bucket is a map by itself, whose last row is for all ids that have none.
+    """
+
+    _STATE = (
+        *("_mch_sorted_raw_ids", "_mch_remapped_ids_mapping"),
+        *("_mch_counts", "_mch_last_access_iter"),
+    )
+    _evicts = True
+
+    def __init__(
+        self,
+        zch_size: int,
+        device: torch.device | str | None,
+        eviction_policy: Policy,
+        eviction_interval: int,
+        input_hash_size: int = 2**63 - 1,
+        input_hash_func: Callable[[Tensor, int], Tensor] | None = None,
+        mch_size: None = None,
+        mch_hash_func: None = None,
+        name: str | None = None,
+        output_global_offset: int = 0,
+        output_segments: None = None,
+        buckets: int = 1,
+    ) -> None:
+        super().__init__(zch_size, buckets, name)
+        refuse(
+            type(self).__name__,
+            mch_size=mch_size is not None,
+            mch_hash_func=mch_hash_func is not None,
+            output_global_offset=output_global_offset != 0,
+            output_segments=output_segments is not None,
+        )
+        if not isinstance(eviction_policy, Policy):
+            raise TypeError(
+                f"eviction_policy is {eviction_policy!r}. Use LFU_EvictionPolicy(), "
+                "LRU_EvictionPolicy() or DistanceLFU_EvictionPolicy() from jagrec."
+            )
+        whole("zch_size / buckets", self._bucket_size, 2)
+        self._policy, self._interval = (
+            eviction_policy,
+            whole("eviction_interval", eviction_interval),
+        )
+        self._input_size = whole("input_hash_size", input_hash_size, 0, 2**64)
+        self._input_hash = input_hash_func
+        self._history: dict[int, list[Tensor]] = {}
+        self._backlog = 0
+        self._allocate(device)
+
+    def input_size(self) -> int:
+        return self._input_size
+
+    @classmethod
+    def _answer(cls, requests: Sequence[Request], ids: Tensor, rows: Tensor) -> list[Answer]:
+        answers = []
+        for request in requests:
+            assert isinstance(request.map, cls)
+            found, answer = request.map._map(
+                torch.cat([ids[a:b] for _, a, b in request.runs]), request
+            )
+            parts = found.split([end - start for _, start, end in request.runs])
+            for (_, start, end), part in zip(request.runs, parts, strict=True):
+                rows[start:end] = part
+            answers.append(answer)
+        return answers
+
+    def _map(self, ids: Tensor, request: Request) -> tuple[Tensor, Answer]:
+        state = [self._local(name).view(-1, self._bucket_size) for name in self._STATE]
+        rows, counts, changed = torch.empty_like(ids), np.zeros(len(OUTCOMES), np.int64), [ids[:0]]
+        homes = ids % self._buckets
+        for b, *columns in zip(self._held, *state, strict=True):
+            bucket, mine = Bucket(*columns), homes == b if self._buckets > 1 else slice(None)
+            wanted, given = ids[mine], ids[:0]
+            if request.writes:
+                seen = torch.stack([wanted, torch.full_like(wanted, request.now)], 1)
+                self._history.setdefault(b, []).append(seen)
+                if request.now % self._interval == 0:
+                    seen, seed = torch.cat(self._history.pop(b)), make_key(request.now, b)
+                    given, lost = revise(
+                        bucket, seen, request.now, self._policy, request.pinned, seed
+                    )
+                    counts[[INSERTED, TOOK_OVER]] += len(given) - lost, lost
+                    changed.append(given)
+            places, is_own = bucket.find(wanted)
+            rows[mine] = found = bucket.rows[places]
+            if request.writes:
+                # One occurrence of each newcomer is recounted: here, or else an earlier collision.
+                hits = int(is_own.sum()) - int(torch.isin(given, found).sum())
+                counts[[HIT, COLLIDED]] += hits, len(wanted) - hits - len(given)
+        backlog = max((sum(map(len, seen)) for seen in self._history.values()), default=0)
+        return rows, Answer(counts, torch.cat(changed).cpu().numpy(), backlog)
+
+    def _note(self, answer: Answer, queries: int) -> None:
+        super()._note(answer, queries)
+        self._backlog = answer.backlog
+
+    def _settings(self) -> dict[str, Any]:
+        policy = type(self._policy).__name__, getattr(self._policy, "decay_exponent", None)
+        return super()._settings() | {"policy": policy, "eviction_interval": self._interval}
+
+    def _blank(self, name: str, rows: range) -> Tensor:
+        if name == self._STATE[1]:
+            return torch.arange(rows.start, rows.stop, device="cpu")
+        return torch.tensor([VACANT if name == self._STATE[0] else 0], device="cpu")
+
+    def _capacity(self) -> int:
+        return self._size - self._buckets
+
+    def _preprocessed(self, ids: Tensor) -> Tensor:
+        if self._input_hash is None:
+            return ids
+        hashed = self._input_hash(ids, self._input_size)
+        if hashed.shape != ids.shape or hashed.is_floating_point():
+            raise ValueError("input_hash_func has to return an integer for each id.")
+        return hashed.long()
+
+    def _allocate(self, device: torch.device | str | None) -> None:
+        super()._allocate(device)
+        self._history, self._backlog = {}, 0
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._history = {b: list(map(fn, seen)) for b, seen in self._history.items()}
+        return super()._apply(fn, recurse)
+
+    def _room_for_history(self, length: int) -> Tensor:
+        held = torch.zeros(len(self._held), length, 2, dtype=torch.int64, device=self.device)
+        return self._whole([held] * bool(self._held), (self._buckets, length, 2), self.device)
+
+    def _extras(self) -> dict[str, Tensor]:
+        history = self._room_for_history(max(self._backlog, 1))
+        for b, parts in self._history.items():
+            seen, held = torch.cat(parts), rows_held(history, self._held.start, len(self._held))
+            # In the order of the ids, so that it does not depend on which rank sent them.
+            held[b - self._held.start, : len(seen)] = seen[seen[:, 0].argsort(stable=True)]
+        return super()._extras() | {HISTORY: history}
+
+    def _load_extras(self, found: Mapping[str, Tensor]) -> None:
+        super()._load_extras(found)
+        held = rows_held(found[HISTORY], self._held.start, len(self._held)) if self._held else ()
+        pairs = zip(self._held, held, strict=True)
+        self._history = {b: [seen[seen[:, 1] > 0].to(self.device)] for b, seen in pairs}
+        self._backlog = found[HISTORY].size(1)
+
+    def _convert(self, entries: dict[str, Tensor]) -> None:
+        is_owned, step = entries[self._STATE[0]] != VACANT, int(entries.pop("_current_iter_tensor"))
+        entries.pop("_output_segments_tensor", None)
+        for name, usual in zip(self._STATE[2:], (1, step), strict=True):
+            entries[name] = entries.get(name, usual) * is_owned
+        # TorchRec's is one sorted list, and it does not save the ids since its last revision.
+        entries["_layout"] = torch.tensor([1])
+        entries[HISTORY] = torch.zeros(1, 1, 2, dtype=torch.int64)
+        entries["_tally"] = torch.from_numpy(np.zeros(SEED + 1, np.int64))
+        entries["_tally"][[INSERTED, QUERIES]], entries["_tally"][STEPS] = (
+            is_owned.sum().cpu(),
+            step,
+        )

@@ -1,0 +1,186 @@
+"""Collections that take raw ids: TorchRec's wrappers, and maps put into a model's own."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeVar
+
+from torch import nn
+
+from jagrec.engine.sharded.store import ShardedStore
+from jagrec.errors import suggest
+from jagrec.idmaps.base import IdMap
+from jagrec.idmaps.multi_probe import (
+    Hashing,
+    HashZchEvictionConfig,
+    HashZchEvictionPolicyName,
+    HashZchManagedCollisionModule,
+)
+from jagrec.idmaps.policies import DistanceLFU_EvictionPolicy
+from jagrec.idmaps.sorted import MCHManagedCollisionModule
+from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from jagrec.modules.collection import Collection, PooledCollection, SequenceCollection
+from jagrec.modules.fused import Fused
+from jagrec.modules.id_maps import ManagedCollisionCollection
+from jagrec.tables.configs import TableConfig
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class _Managed(nn.Module):
+    _embedding_module: Collection
+
+    def __init__(
+        self,
+        collection: Collection,
+        kind: type[Collection],
+        maps: ManagedCollisionCollection,
+        returns_remapped: bool,
+    ) -> None:
+        super().__init__()
+        if not isinstance(collection, kind) or not isinstance(maps, ManagedCollisionCollection):
+            raise TypeError(
+                f"{type(self).__name__} cannot wrap a {type(collection).__name__} and a "
+                f"{type(maps).__name__}."
+            )
+        _check_unmanaged(collection)
+        tables = {c.name: (c.num_embeddings, c.feature_names) for c in collection._configs}
+        for config in maps._mapped:
+            if tables.get(config.name) != (config.num_embeddings, config.feature_names):
+                raise ValueError(
+                    f"the id maps and the collection disagree on table '{config.name}'. Build "
+                    "both from the same configs."
+                )
+        ManagedCollisionCollection(maps._maps(), collection._configs)  # Checks shared features.
+        self._managed_collision_collection, self._embedding_module = maps, collection
+        self._returns_remapped = bool(returns_remapped)
+
+    @property
+    def id_maps(self) -> ManagedCollisionCollection:
+        return self._managed_collision_collection
+
+    def _run(self, features: KeyedJaggedTensor) -> tuple[Any, KeyedJaggedTensor | None]:
+        collection = self._embedding_module
+        output, remapped = self.id_maps._look_up(collection, collection, features)
+        return output, remapped if self._returns_remapped else None
+
+
+class ManagedCollisionEmbeddingBagCollection(_Managed):
+    """A plain or fused collection behind id maps. A row that changes owner starts afresh.
+
+    Resets never disturb autograd, so `allow_in_place_embed_weight_update` is always in effect.
+    """
+
+    def __init__(
+        self,
+        embedding_bag_collection: PooledCollection,
+        managed_collision_collection: ManagedCollisionCollection,
+        return_remapped_features: bool = False,
+        allow_in_place_embed_weight_update: bool = False,
+    ) -> None:
+        maps = managed_collision_collection
+        super().__init__(embedding_bag_collection, PooledCollection, maps, return_remapped_features)
+
+    def forward(self, features: KeyedJaggedTensor) -> tuple[KeyedTensor, KeyedJaggedTensor | None]:
+        """The pooled vectors, and the remapped batch if it was asked for."""
+        return self._run(features)
+
+
+class ManagedCollisionEmbeddingCollection(_Managed):
+    """ManagedCollisionEmbeddingBagCollection, for sequences."""
+
+    def __init__(
+        self,
+        embedding_collection: SequenceCollection,
+        managed_collision_collection: ManagedCollisionCollection,
+        return_remapped_features: bool = False,
+        allow_in_place_embed_weight_update: bool = False,
+    ) -> None:
+        maps = managed_collision_collection
+        super().__init__(embedding_collection, SequenceCollection, maps, return_remapped_features)
+
+    def forward(
+        self, features: KeyedJaggedTensor
+    ) -> tuple[dict[str, JaggedTensor], KeyedJaggedTensor | None]:
+        return self._run(features)
+
+
+def manage_collisions(
+    model: Model,
+    id_map: Literal["mpzch", "mch", "hash"] = "mpzch",
+    *,
+    tables: Iterable[str] | None = None,
+    **options: Any,
+) -> Model:
+    """Let the model's collections take raw ids, in all tables or in these. Returns the model.
+
+    `options` are those of HashZchManagedCollisionModule, where `ttl` is short for LRU eviction, or
+    of MCHManagedCollisionModule. Each collection gets the attribute `id_maps`.
+    """
+    if id_map not in _MAKERS:
+        raise ValueError(f"there is no id map {id_map!r}. {suggest(str(id_map), _MAKERS)}")
+    collections = [part for part in model.modules() if isinstance(part, Collection)]
+    known = dict.fromkeys(config.name for c in collections for config in c._configs)
+    if not known:
+        raise ValueError(f"the {type(model).__name__} has no embedding collection.")
+    wanted = known if tables is None else [tables] if isinstance(tables, str) else list(tables)
+    for name in wanted:
+        if name not in known:
+            raise ValueError(f"there is no table '{name}'. {suggest(name, known)}")
+    wrapped = [part._embedding_module for part in model.modules() if isinstance(part, _Managed)]
+    made = {}
+    for collection in collections:
+        if configs := [config for config in collection._configs if config.name in wanted]:
+            _check_unmanaged(collection, collection in wrapped)
+            maps = {c.name: _make(id_map, c, collection.device, options) for c in configs}
+            made[collection] = ManagedCollisionCollection(maps, collection._configs)
+    for collection, id_maps in made.items():
+        collection.id_maps = id_maps.train(collection.training)
+    return model
+
+
+def move_id_maps(model: nn.Module) -> None:
+    """To where their tables are."""
+    for part in model.modules():
+        if isinstance(part, _Managed) or (
+            isinstance(part, Collection) and part._modules.get("id_maps")
+        ):
+            device = getattr(part, "_embedding_module", part).device
+            for id_map in part.id_maps._maps().values():  # type: ignore[union-attr, operator]
+                id_map._allocate(device) if id_map.device.type == "meta" else id_map.to(device)
+
+
+def _check_unmanaged(collection: Collection, is_wrapped: bool = False) -> None:
+    if is_wrapped or "id_maps" in collection._modules:
+        raise ValueError(f"the collection of '{collection._configs[0].name}' has id maps already.")
+    if isinstance(collection, Fused) and isinstance(collection._engine.store, ShardedStore):
+        raise ValueError("the model is sharded already. Give it its id maps first.")
+
+
+def _make(kind: str, table: TableConfig, device: Any, options: Mapping[str, Any]) -> IdMap:
+    module, make = _MAKERS[kind]
+    names = [*list(inspect.signature(module).parameters)[1:], *["ttl"] * (kind == "mpzch")]
+    for name in options:
+        if name not in names or name == "device":
+            raise TypeError(f"'{kind}' has no option '{name}'. {suggest(name, names)}")
+    return make(table, device, **options)
+
+
+def _multi_probe(table: TableConfig, device: Any, ttl: int | None = None, **options: Any) -> IdMap:
+    if ttl is not None:
+        if "eviction_config" in options:
+            raise ValueError("ttl stands for an eviction_config. Give only one of them.")
+        options.setdefault("eviction_policy_name", HashZchEvictionPolicyName.LRU_EVICTION)
+        options["eviction_config"] = HashZchEvictionConfig(table.feature_names, ttl)
+    return HashZchManagedCollisionModule(table.num_embeddings, device, **options)
+
+
+def _sorted(table: TableConfig, device: Any, **options: Any) -> IdMap:
+    defaults = {"eviction_policy": DistanceLFU_EvictionPolicy(), "eviction_interval": 1}
+    return MCHManagedCollisionModule(table.num_embeddings, device, **(defaults | options))
+
+
+_MAKERS: dict[str, tuple[type[IdMap], Callable[..., IdMap]]] = {
+    "mpzch": (HashZchManagedCollisionModule, _multi_probe),
+    "mch": (MCHManagedCollisionModule, _sorted),
+    "hash": (Hashing, lambda table, _, **options: Hashing(table.num_embeddings, **options)),
+}

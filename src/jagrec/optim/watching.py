@@ -1,0 +1,74 @@
+"""Follow the optimizer of a plain table, which the table is never told about, by its steps."""
+
+import functools
+import weakref
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from jagrec.tables.resets import reset_state
+from jagrec.tables.sharded import Sharded
+
+_watches = WeakIdKeyDictionary()
+
+
+class Watch:
+    def __init__(self) -> None:
+        self.steps = 0
+        self.gradient_mark: tuple[int, int] | None = None
+        self._optimizer: weakref.ref[Optimizer] | None = None
+        self._waiting = np.empty(0, np.int64)  # Rows to clear once the optimizer is known.
+
+    def clear(self, weight: Tensor, rows: np.ndarray) -> None:
+        optimizer = self._optimizer and self._optimizer()
+        if optimizer is None:
+            self._waiting = np.union1d(self._waiting, rows)
+            return
+        for group, parameter in _parameters(optimizer):
+            if parameter.data_ptr() == weight.data_ptr():
+                reset_state(optimizer.state.get(parameter, {}), group, weight, rows)
+
+    def note_gradient(self, weight: Tensor) -> None:
+        self.gradient_mark = self.steps, weight._version
+
+    def is_unused(self, weight: Tensor) -> bool:
+        """Whether no step has followed the last backward pass. A used gradient often lingers."""
+        return self.gradient_mark == (self.steps, weight._version)
+
+    def _note_step(self, optimizer: Optimizer, weight: Tensor) -> None:
+        self._optimizer, self.steps = weakref.ref(optimizer), self.steps + 1
+        if len(self._waiting):
+            self.clear(weight, self._waiting)
+            self._waiting = self._waiting[:0]
+
+
+def watch_of(weight: Tensor) -> Watch:
+    _listen()
+    if weight not in _watches:
+        _watches[weight] = Watch()
+    return _watches[weight]
+
+
+@functools.cache
+def _listen() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    # By address, since an optimizer that steps in the backward pass holds a stand-in.
+    watched = {weight.data_ptr(): (weight, watch) for weight, watch in _watches.items()}
+    for _group, parameter in _parameters(optimizer) if watched else ():
+        if parameter.data_ptr() in watched:
+            weight, watch = watched[parameter.data_ptr()]
+            watch._note_step(optimizer, weight)
+
+
+def _parameters(optimizer: Optimizer) -> list[tuple[dict[str, Any], Tensor]]:
+    pairs = (
+        (group, parameter) for group in optimizer.param_groups for parameter in group["params"]
+    )
+    return [(group, p) for group, p in pairs if not isinstance(p, Sharded) and not p.is_sparse]

@@ -134,7 +134,7 @@ def belongs_to_a_run(file: Path) -> bool:
     if file.name in ("model.json", "checkpoint.json") or file.suffix == ".safetensors":
         return any(file.parent.glob("*.safetensors"))
     in_run = (file.parent / RUN_MARKER).exists()
-    return in_run and file.name in ("config.yaml", "metrics.json", "report.html")
+    return in_run and file.name in ("config.yaml", "metrics.json", "report.html", "id_maps.csv")
 
 
 def is_unfinished(path: Path) -> bool:

@@ -26,6 +26,7 @@ def load_torchrec() -> Any:
         return None
     try:
         import torchrec
+        from torchrec.modules import mc_modules
         from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
         from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
     except (ImportError, OSError) as error:
@@ -37,6 +38,9 @@ def load_torchrec() -> Any:
         EmbeddingBagCollection=torchrec.EmbeddingBagCollection,
         EmbeddingBagConfig=torchrec.EmbeddingBagConfig,
         FusedEmbeddingBagCollection=FusedEmbeddingBagCollection,
+        JaggedTensor=torchrec.JaggedTensor,
+        LFU_EvictionPolicy=mc_modules.LFU_EvictionPolicy,
+        MCHManagedCollisionModule=mc_modules.MCHManagedCollisionModule,
         KeyedJaggedTensor=torchrec.KeyedJaggedTensor,
         RowWiseAdagrad=RowWiseAdagrad,
     )

@@ -53,7 +53,7 @@ def tabulate(result: Mapping[str, Any]) -> Table:
 
 def plot(result: Mapping[str, Any], path: Path) -> None:
     styles = {name: _CONTENDERS[name] for name in _contenders(result)}
-    _plot_times(result["cases"], styles, _title(result), path)
+    plot_times(result["cases"], styles, _title(result), path)
 
 
 def tabulate_sharding(result: Mapping[str, Any]) -> Table:
@@ -69,7 +69,7 @@ def tabulate_sharding(result: Mapping[str, Any]) -> Table:
         table.add_column(title, justify="right")
     for case in cases:
         times = [case["step_ms"].get(name, {}).get("median") for name in contenders]
-        table.add_row(case["name"], *map(_cell, [*times, *map(case["figures"].get, figures)]))
+        table.add_row(case["name"], *map(cell, [*times, *map(case["figures"].get, figures)]))
     return table
 
 
@@ -77,7 +77,7 @@ def plot_sharding(result: Mapping[str, Any], path: Path) -> None:
     title, cases = _sharding_title(result), [case for case in result["cases"] if case["step_ms"]]
     if cases:
         colours = zip(cases[0]["step_ms"], _CONTENDERS.values(), strict=False)
-        _plot_times(cases, {name: (name, colour) for name, (_, colour) in colours}, title, path)
+        plot_times(cases, {name: (name, colour) for name, (_, colour) in colours}, title, path)
         return
     found = {
         f"{case['name']}: {name}": value["median"] if isinstance(value, dict) else value
@@ -97,7 +97,7 @@ def tabulate_data(result: Mapping[str, Any]) -> Table:
     for name in figures:
         table.add_column(_DATA_FIGURES[name][0], justify="right")
     for case in result["cases"]:
-        table.add_row(case["name"], *(_cell(case.get(n), _DATA_FIGURES[n][1]) for n in figures))
+        table.add_row(case["name"], *(cell(case.get(n), _DATA_FIGURES[n][1]) for n in figures))
     return table
 
 
@@ -119,7 +119,7 @@ def _data_title(result: Mapping[str, Any]) -> str:
     return "Data: {suite}, on {processor}".format(**result)
 
 
-def _cell(value: Any, form: str = ",.2f") -> str:
+def cell(value: Any, form: str = ",.2f") -> str:
     if isinstance(value, dict):
         return f"{value['median']:{form}} ({value['min']:{form}}-{value['max']:{form}})"
     return "" if value is None else format(value, form)
@@ -132,7 +132,7 @@ def _sharding_title(result: Mapping[str, Any]) -> str:
     return text.format(**result)
 
 
-def _plot_times(
+def plot_times(
     cases: list[Any], styles: Mapping[str, tuple[str, str]], title: str, path: Path
 ) -> None:
     figure = new_figure(9, 1.6 + 0.14 * len(cases) * (len(styles) + 1))

@@ -1,12 +1,14 @@
 """Time contenders in alternating rounds, so that a noisy machine slows them all alike."""
 
 import ctypes
+import itertools
 import math
 import platform
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -40,6 +42,26 @@ def alternate(
         for name in reversed(list(steps)) if turn % 2 else steps:
             times[name].append(1000 * seconds(steps[name], batches * passes[name]))
     return times
+
+
+def alternate_on_stream(
+    names: Sequence[str],
+    step: Callable[[str, Any], None],
+    stream: Iterator[Any],
+    warm_up: int,
+    batches: int,
+    rounds: int,
+) -> dict[str, list[float]]:
+    """`alternate`, for contenders that learn from their batches, and so must not see one twice."""
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(-1, rounds):
+        fresh = list(itertools.islice(stream, warm_up if turn < 0 else batches))
+        for name in reversed(names) if turn % 2 else names:
+            started = time.perf_counter()
+            for batch in fresh:
+                step(name, batch)
+            times[name].append(1000 * (time.perf_counter() - started) / batches)
+    return {name: taken[1:] for name, taken in times.items()}
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from jagrec.cli.common import Json, Plot, print_table
+from jagrec.cli.flags import COLUMNS, PREPARING, with_flags
+from jagrec.errors import InputError
 from jagrec.files import to_json
 from jagrec.plots import check_plot_path
 from jagrec.training import launcher
@@ -28,6 +30,11 @@ class DataSuite(enum.StrEnum):
     convert = "convert"
     growth = "growth"
     wait = "wait"
+
+
+class ZchSuite(enum.StrEnum):
+    quality = "quality"
+    speed = "speed"
 
 
 class Suite(enum.StrEnum):
@@ -110,6 +117,55 @@ def data(
 
     result = data.run(suite.value, file, rows or [], rounds, _announce)
     _present(result, as_json, results.tabulate_data, plot, results.plot_data)
+
+
+@app.command()
+@with_flags({name: PREPARING[name] for name in (*COLUMNS, "valid_fraction", "split")})
+def zch(
+    data: Annotated[
+        list[Path] | None,
+        typer.Argument(help="Files, as for train. By default, a generated stream whose ids drift."),
+    ] = None,
+    suite: Annotated[ZchSuite, typer.Option(help="Which cases.")] = ZchSuite.quality,
+    table_rows: Annotated[
+        list[int] | None,
+        typer.Option(min=2, help="Of each table. It may be repeated. By default, three sizes."),
+    ] = None,
+    input_hash_size: Annotated[
+        int | None, typer.Option(min=1, max=2**63 - 1, help="First hash the ids to this range.")
+    ] = None,
+    ttl: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="STEPS", help="For MPZCH. By default a tenth of the stream."),
+    ] = None,
+    batch_size: Annotated[int | None, typer.Option(min=1, help="By default it adapts.")] = None,
+    rows: Annotated[int | None, typer.Option(min=1000, help="How many to generate.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Seeds, or turns for the speed.")] = 3,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For CSV, JSON and plots of every batch.")
+    ] = None,
+    flags: Any = None,
+    plot: Plot = None,
+    as_json: Json = False,
+) -> None:
+    """Compare hashing, sorted ZCH and MPZCH in a DLRM-DCNv2: quality, collisions and speed."""
+    check_plot_path(plot)
+    from jagrec.bench.zch import quality, results, speed
+
+    choices = quality.Choices(table_rows or [], input_hash_size, ttl, batch_size, rows)
+    if suite is ZchSuite.speed:
+        if data or flags or out or any(choice not in (None, []) for choice in choices):
+            raise InputError(
+                "--suite speed has its own cases. It takes --rounds, --json and --plot."
+            )
+        timed = speed.run(rounds, _announce)
+        _present(timed, as_json, results.tabulate_speed, plot, results.plot_speed)
+        return
+    results.check_folder(out)
+    result, batches = quality.run({"data": data or [], **flags}, choices, rounds, _announce)
+    _present(result, as_json, results.tabulate_quality, plot, results.plot_quality)
+    if out is not None:
+        results.save(result, batches, out)
 
 
 def _present(

@@ -51,14 +51,18 @@ PREPARING = {
     "valid_fraction": _Flag(float, "The share of rows to validate on.  [default: 0.1]"),
     "split": _Flag(str, "Which rows those are. By default it adapts.", "tail|random|time"),
     "seed": _Flag(int, "Fixes everything that is random."),
-    "id_map": _Flag(str, "How values get their rows.  [default: vocabulary]", "vocabulary|hash"),
+    "id_map": _Flag(
+        str, "How values get their rows.  [default: vocabulary]", "vocabulary|hash|mpzch|mch"
+    ),
     "min_count": _Flag(int, "Rarer values count as unknown. By default 1 or 3, by the data."),
-    "table_rows": _Flag(int, "The most rows of a table. With hashing, 100000 by default."),
+    "table_rows": _Flag(int, "The most rows of a table. With no vocabulary, 100000."),
     "unknown_rows": _Flag(int, "The rows that unknown values share.  [default: 1]"),
 }
 TRAINING = {
     **PREPARING,
     "multi_hot": _Flag(str, "Expand each id to a synthetic bag.", "mlperf|SIZE,..."),
+    "ttl": _Flag(int, "With mpzch, an id may lose its row this long after its last use.", "STEPS"),
+    "eviction_interval": _Flag(int, "With mch, how often rows are given.  [default: 10]", "STEPS"),
     "model": _Flag(str, "The architecture."),
     "epochs": _Flag(int, "The most passes over the data."),
     "patience": _Flag(int, "Stop after this many validations with no new best; 0 for never."),

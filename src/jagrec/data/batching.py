@@ -29,6 +29,8 @@ class Batcher:
         self.table_rows = [len(vocabulary) for vocabulary in features.vocabularies] or [1]
         self.singles = len(features.schema.of_kind(CATEGORICAL))
         self.lists = len(features.vocabularies) - self.singles
+        if multi_hot is not None and features.keeps_ids:
+            raise InputError("--multi-hot draws rows, so it needs --id-map vocabulary or hash.")
         self.bag_sizes = _bag_sizes(multi_hot, self.singles)
 
     def batch(self, arrays: Arrays, rows: np.ndarray) -> Batch:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from jagrec.errors import InputError
 from jagrec.settings import Settings, flag, setting
 
+LEARNED_MAPS = ("mpzch", "mch")  # The data keeps its raw ids, and the model gives them rows.
+
 
 @dataclass(frozen=True)
 class ReadOptions(Settings):
@@ -41,7 +43,7 @@ class DataConfig(ReadOptions):
     valid_fraction: float | None = setting(None, "fraction")
     seed: int = setting(0, "integer", least=0)
 
-    id_map: str | None = setting(None, "text", choices=("vocabulary", "hash"))
+    id_map: str | None = setting(None, "text", choices=("vocabulary", "hash", *LEARNED_MAPS))
     min_count: int | None = setting(None, "integer")
     table_rows: int | None = setting(None, "integer", least=2)
     unknown_rows: int | None = setting(None, "integer")
@@ -60,8 +62,9 @@ def check_consistent(config: DataConfig) -> None:
             ("split", "valid_fraction"),
             "--valid names the validation rows, so {} has nothing to split.",
         )
-    if config.id_map == "hash":
-        refuse(("min_count", "unknown_rows"), "--id-map hash has no vocabulary, and so no {}.")
+    if config.id_map not in (None, "vocabulary"):
+        why = f"--id-map {config.id_map} has no vocabulary, and so no {{}}."
+        refuse(("min_count", "unknown_rows"), why)
     if config.task == "regression":
         refuse(("threshold",), "{} makes a binary label, so it rules out --task regression.")
     if config.table_rows and config.table_rows <= (config.unknown_rows or 0):

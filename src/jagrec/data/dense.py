@@ -25,6 +25,8 @@ class DenseInputs:
         With no input at all there is one constant, since a DLRM needs one.
         """
         dense = np.ones((len(ids), self.width), np.float32)
+        if ids.dtype != np.int32:  # Raw ids have no popularity.
+            ids = np.empty((len(ids), 0), np.int32)
         _fill(numbers, ids, self.scaling, self.flagged, self.popular, self.popularity, dense)
         return dense
 

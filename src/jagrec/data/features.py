@@ -31,9 +31,15 @@ class Features:
     def id_columns(self) -> list[str]:
         return self.schema.names(CATEGORICAL, MULTI_VALUED)
 
+    @property
+    def keeps_ids(self) -> bool:
+        return any(vocabulary.keeps_ids for vocabulary in self.vocabularies)
+
     def encode(self, parsed: Parsed) -> Arrays:
         """The arrays that a `Batcher` takes."""
-        ids = np.empty((len(parsed.numbers), len(parsed.ids)), np.int32)
+        ids = np.empty(
+            (len(parsed.numbers), len(parsed.ids)), np.int64 if self.keeps_ids else np.int32
+        )
         for i, cells in enumerate(parsed.ids):
             ids[:, i] = self.vocabularies[i].rows(cells)
         arrays = {"numbers": parsed.numbers, "ids": ids}
@@ -57,6 +63,7 @@ class Features:
         facts = {
             "schema": asdict(self.schema),
             "unknown_rows": [vocabulary.unknown_rows for vocabulary in self.vocabularies],
+            **({"keeps_ids": True} if self.keeps_ids else {}),
             "lookups": [[lookup.key, *lookup.columns] for lookup in self.lookups],
             "answers": [self.label_mean, self.label_scale, self.weight_mean],
         }
@@ -81,7 +88,10 @@ class Features:
         return Features(
             Schema.from_json(facts["schema"]),
             DenseInputs(*(arrays[spec.name] for spec in fields(DenseInputs))),
-            [Vocabulary(texts(f"vocabulary-{i}"), n) for i, n in enumerate(facts["unknown_rows"])],
+            [
+                Vocabulary(texts(f"vocabulary-{i}"), n, "keeps_ids" in facts)
+                for i, n in enumerate(facts["unknown_rows"])
+            ],
             lookups,
             *facts["answers"],
         )

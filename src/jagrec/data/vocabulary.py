@@ -8,18 +8,19 @@ import numpy as np
 
 from jagrec.data.values.cells import Cells
 from jagrec.data.values.dictionary import Dictionary
-from jagrec.data.values.hashing import hashes_of
+from jagrec.data.values.hashing import hashes_of, raw_ids_of
 
 
 @dataclass(frozen=True)
 class Vocabulary:
     """Each known value has a row of its own. All others share the rows before those, by hash.
 
-    With no known values, that is plain hashing.
+    With no known values, that is plain hashing. With `keeps_ids` the model maps the ids itself.
     """
 
     values: Cells  # In the order of their rows.
     unknown_rows: int
+    keeps_ids: bool = False
 
     @staticmethod
     def ranked(values: Cells, unknown_rows: int) -> "Vocabulary":
@@ -40,7 +41,9 @@ class Vocabulary:
         return self.unknown_rows + len(self.values)
 
     def rows(self, ids: Cells) -> np.ndarray:
-        """int32."""
+        """int32; or with `keeps_ids`, the raw ids as int64."""
+        if self.keeps_ids:
+            return raw_ids_of(ids)
         if not len(self.values):
             return self.shared_rows(ids)
         rows = self._dictionary.find(ids) + np.int32(self.unknown_rows)

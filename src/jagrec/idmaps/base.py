@@ -84,7 +84,7 @@ class IdMap(nn.Module):
         return mapped
 
     def evict(self) -> Tensor | None:
-        """The rows that have changed owner since the last call, for a table of your own to reset."""
+        """The rows that have changed owner since the last call, for you to reset."""
         rows, self._evicted = self._evicted, []
         return torch.from_numpy(np.unique(np.concatenate(rows))).to(self.device) if rows else None
 
@@ -162,7 +162,7 @@ class IdMap(nn.Module):
                 self.register_buffer(name, self._whole(pieces, (self._size, *shape[1:]), place))
 
     def _whole(self, pieces: list[Tensor], shape: Sequence[int], device: torch.device) -> Tensor:
-        """From this rank's part, if it has one, of a tensor whose first dimension follows buckets."""
+        """From this rank's part, if any, of a tensor whose first dimension follows the buckets."""
         if self._ranks is None:
             return pieces[0]
         origin = (self._held.start * shape[0] // self._buckets, *[0] * (len(shape) - 1))
@@ -224,7 +224,7 @@ class IdMap(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update({prefix + name: tensor for name, tensor in self._extras().items()})
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         metadata, _, missing, *_ = arguments
         entries = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
         if self._STATE and self._STATE[0] in entries and "_tally" not in entries:
@@ -242,9 +242,9 @@ class IdMap(nn.Module):
             self._load_extras(extras)
 
 
-def whole(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
+def whole(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
     if not hasattr(value, "__index__") or isinstance(value, bool) or not least <= value <= most:
-        limit = "up" if most >= 2**62 else f"to {most}"
+        limit = "up" if most > 2**32 else f"to {most}"
         raise ValueError(f"{name} is {value!r}. Give a whole number from {least} {limit}.")
     return operator.index(value)
 

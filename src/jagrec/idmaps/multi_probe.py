@@ -65,6 +65,12 @@ class Hashing(_Probed):
         super().__init__(size, 1, None)
         self._backend = check_backend_name(backend)
 
+    def rows_of(self, ids: Tensor) -> Tensor:
+        ids = ids.long().contiguous()
+        rows = torch.empty_like(ids)
+        self._answer([self._request([("", 0, len(ids))], False, ids[:0])], ids, rows)
+        return rows
+
     def counters(self) -> dict[str, float]:
         return {"queries": int(self._tally[QUERIES])}
 
@@ -225,8 +231,8 @@ def _checked_ttls(policy: Any, config: Any) -> int | dict[str, int]:
     if len(given) != 1 or given[0] not in allowed:
         raise ValueError(f"{policy.name} takes {' or '.join(allowed)} alone, and got {given}.")
     if config.per_feature_ttl is None:
-        return whole("single_ttl", config.single_ttl, 0)
+        return whole("single_ttl", config.single_ttl, 0, _LATEST)
     if len(config.per_feature_ttl) != len(config.features):
         raise ValueError(f"{config.features} need a ttl each, and have {config.per_feature_ttl}.")
     pairs = zip(config.features, config.per_feature_ttl, strict=True)
-    return {feature: whole(f"the ttl of '{feature}'", ttl, 0) for feature, ttl in pairs}
+    return {feature: whole(f"the ttl of '{feature}'", ttl, 0, _LATEST) for feature, ttl in pairs}

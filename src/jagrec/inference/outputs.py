@@ -1,4 +1,4 @@
-"""Write predictions as CSV or Parquet."""
+"""Write predictions, and other tables, as CSV or Parquet."""
 
 import codecs
 import csv
@@ -40,6 +40,12 @@ def write_file(tables: Iterator[pa.Table], path: Path, inputs: Iterable[Path]) -
                 writer.write_table(_with_types(table, first.schema))
                 rows += len(table)
         return rows
+
+
+def write_records(records: list[dict[str, Any]], path: Path) -> None:
+    """As CSV, with the keys of the first."""
+    with writing(path) as file:
+        write_csv([pa.Table.from_pylist(records)], codecs.getwriter("utf-8")(file))
 
 
 def write_csv(tables: Iterable[pa.Table], file: Any) -> int:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -23,9 +24,11 @@ from jagrec.inference.tasks import Task, task_for
 from jagrec.metrics.scores import ScoreMetrics
 from jagrec.models.dlrm import DLRM
 from jagrec.modules.collection import Device, PooledCollection
+from jagrec.modules.managed import manage_collisions
 from jagrec.modules.plain import EmbeddingBagCollection
 from jagrec.tables.configs import EmbeddingBagConfig, PoolingType
 
+Tables = TypeVar("Tables", bound=PooledCollection)
 _FORMAT = BundleFormat("model", version=1)
 _SCORING_BATCH = 4096
 # Small rows let a value that was seen only a few times say little.
@@ -39,6 +42,9 @@ class Architecture:
     bottom_layers: list[int]  # hidden sizes; a last layer of embedding_dim follows
     top_layers: list[int]  # hidden sizes; a last layer of 1 follows
     multi_hot: str | list[int] | None
+    id_map: str | None = None  # If the model gives ids their rows itself.
+    ttl: int | None = None
+    eviction_interval: int | None = None
 
     def tables(self, features: Features) -> list[EmbeddingBagConfig]:
         """A list is the mean of its items, so that a long one does not drown the others."""
@@ -52,6 +58,15 @@ class Architecture:
             )
             for i, (key, rows) in enumerate(zip(batcher.keys, batcher.table_rows, strict=True))
         ]
+
+    def managed(self, tables: Tables) -> Tables:
+        """With its id maps, if it has any."""
+        if self.id_map == "mch":
+            return manage_collisions(tables, "mch", eviction_interval=self.eviction_interval)
+        if self.id_map == "mpzch":
+            rows = tables.embedding_bag_configs()[0].num_embeddings
+            return manage_collisions(tables, "mpzch", **multi_probe_options(rows, self.ttl))
+        return tables
 
     def network(self, tables: PooledCollection, features: Features, device: Device) -> DLRM:
         bottom, top = [*self.bottom_layers, self.embedding_dim], [*self.top_layers, 1]
@@ -116,7 +131,7 @@ class TabularModel:
         arrays = {name: t.numpy() for name, t in take_part(tensors, "features").items()}
         features = Features.from_stored(facts["features"], arrays)
         tables = EmbeddingBagCollection(architecture.tables(features), device="meta")
-        network = architecture.network(tables, features, "meta")
+        network = architecture.network(architecture.managed(tables), features, "meta")
         network.load_state_dict(take_part(tensors, "weights"), assign=True)
         return TabularModel(
             architecture, features, network.eval(), facts["trained_on_generated_data"]
@@ -141,6 +156,11 @@ class TabularModel:
             with torch.no_grad():
                 outputs = self.network(batch.dense_features, batch.sparse_features).flatten()
             yield rows, torch.cat(ranks.gather(self.task.predictions(outputs).cpu()))
+
+
+def multi_probe_options(table_rows: int, ttl: int | None) -> dict[str, Any]:
+    """An id with no row gets a reserved one, and so does not pass for some other id."""
+    return {"ttl": ttl, "clock": "steps", "percent_reserved_slots": int(table_rows >= 100)}
 
 
 def join_parts(parts: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:

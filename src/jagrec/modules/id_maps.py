@@ -61,11 +61,11 @@ class ManagedCollisionCollection(nn.Module):
         return {name: id_map.evict() for name, id_map in self._maps().items()}
 
     def counters(self) -> dict[str, dict[str, float]]:
-        """By table: queries, their outcomes and the occupancy, over all training calls and ranks."""
+        """By table: queries, their outcomes and the occupancy, over all training on all ranks."""
         return {name: id_map.counters() for name, id_map in self._maps().items()}
 
     def last_batch(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """By feature: this rank's raw ids in the last call, and their rows; -1 if one was dropped."""
+        """By feature: this rank's raw ids in the last call, and their rows, or -1 if dropped."""
         if self._last is None:
             return {}
         features, rows = self._last
@@ -144,14 +144,15 @@ class ManagedCollisionCollection(nn.Module):
                     f"the id map of table '{config.name}' is on {id_map.device}, and the batch on "
                     f"{device}. Move one of them with .to()."
                 )
-            runs = [(f, *bounds[(k := next(keys)) : k + 2]) for f in config.feature_names]
+            places = zip(config.feature_names, keys, strict=False)
+            runs = [(feature, bounds[k], bounds[k + 1]) for feature, k in places]
             for _, start, end in runs if self._preprocesses and id_map._input_hash else ():
                 ids = ids.slice_scatter(id_map._preprocessed(ids[start:end]), 0, start, end)
             weight, pinned = weights.get(config.name), nothing
             trains = id_map.training and (weight is None or weight.requires_grad)
             if trains and weight is not None and id_map._evicts:
                 pinned = self._pins.of(config.name, weight, is_plain, nothing)
-            requests.append(id_map._request(runs, trains, pinned))  # type: ignore[arg-type]
+            requests.append(id_map._request(runs, trains, pinned))
             if collection is not None and requests[-1].writes and not id_map._tally[STEPS]:
                 id_map._tally[SEED] = collection._seed  # Stored, so that resets resume alike.
         return requests, ids
@@ -177,7 +178,7 @@ def id_maps_in(model: nn.Module) -> dict[str, ManagedCollisionCollection]:
 
 def _weights_of(collection: Collection) -> dict[str, Tensor]:
     tables = collection._tables()._modules.items()
-    return {name: table._parameters["weight"] for name, table in tables}  # type: ignore[misc, union-attr]
+    return {name: table._parameters["weight"] for name, table in tables}  # type: ignore[misc]
 
 
 def _reset(collection: Collection, found: Mapping[str, tuple[Request, Answer]]) -> None:

@@ -175,11 +175,11 @@ def _multi_probe(table: TableConfig, device: Any, ttl: int | None = None, **opti
 
 
 def _sorted(table: TableConfig, device: Any, **options: Any) -> IdMap:
-    defaults = {"eviction_policy": DistanceLFU_EvictionPolicy(), "eviction_interval": 1}
+    defaults: Any = {"eviction_policy": DistanceLFU_EvictionPolicy(), "eviction_interval": 1}
     return MCHManagedCollisionModule(table.num_embeddings, device, **(defaults | options))
 
 
-_MAKERS: dict[str, tuple[type[IdMap], Callable[..., IdMap]]] = {
+_MAKERS: dict[str, tuple[Callable[..., IdMap], Callable[..., IdMap]]] = {
     "mpzch": (HashZchManagedCollisionModule, _multi_probe),
     "mch": (MCHManagedCollisionModule, _sorted),
     "hash": (Hashing, lambda table, _, **options: Hashing(table.num_embeddings, **options)),

@@ -24,7 +24,7 @@ class Watch:
         self._waiting = np.empty(0, np.int64)  # Rows to clear once the optimizer is known.
 
     def clear(self, weight: Tensor, rows: np.ndarray) -> None:
-        optimizer = self._optimizer and self._optimizer()
+        optimizer = self._optimizer() if self._optimizer else None
         if optimizer is None:
             self._waiting = np.union1d(self._waiting, rows)
             return

@@ -9,8 +9,10 @@ from typing import Any, Self
 import yaml
 
 from jagrec.data.config import DataConfig
-from jagrec.settings import setting
+from jagrec.errors import InputError
+from jagrec.settings import flag, setting
 
+_EVICTION_INTERVAL = 10  # A revision passes over the whole map, which takes several steps' time.
 _HEADER = "# The settings of a jagrec run. To repeat it: jagrec train --config THIS_FILE --out RUN"
 
 
@@ -20,6 +22,8 @@ class TrainConfig(DataConfig):
 
     generated_rows: int = setting(200_000, "integer", least=100)
     multi_hot: str | list[int] | None = setting(None, "bag sizes")
+    ttl: int | None = setting(None, "integer", least=0)
+    eviction_interval: int | None = setting(None, "integer")
 
     model: str = setting("dlrm", "text", choices=("dlrm",))
     embedding_dim: int = setting(16, "integer")
@@ -49,10 +53,17 @@ class TrainConfig(DataConfig):
         Few rows make quickly moving tables overfit. With more, the tables need the higher rate to
         learn interactions within the one or two epochs before they do.
         """
+        for name, id_map in ("ttl", "mpzch"), ("eviction_interval", "mch"):
+            if getattr(self, name) is not None and self.id_map != id_map:
+                raise InputError(f"{flag(name)} is for --id-map {id_map}, not {self.id_map}.")
+        interval = self.eviction_interval or (_EVICTION_INTERVAL if self.id_map == "mch" else None)
         batch_size = 2 ** min(max(round(math.log2(0.75 * math.sqrt(train_rows))), 4), 11)
         table_lr = float(f"{self.lr * min(max(train_rows / 1500, 20), 50):.3g}")
         return replace(
-            self, batch_size=self.batch_size or batch_size, table_lr=self.table_lr or table_lr
+            self,
+            batch_size=self.batch_size or batch_size,
+            table_lr=self.table_lr or table_lr,
+            eviction_interval=interval,
         )
 
     def to_yaml(self) -> str:

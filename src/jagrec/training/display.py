@@ -109,6 +109,14 @@ def summarise(metrics: Mapping[str, Any]) -> dict[str, str]:
         "Kernels": metrics["kernel_backend"],
         "Ranks": str(metrics["ranks"]),
     }
+    if maps := metrics.get("id_maps", {}).values():
+        queries, collisions, evictions = (
+            sum(table[name] for table in maps) for name in ("queries", "collisions", "evictions")
+        )
+        rows["Id maps"] = (
+            f"{collisions / max(queries, 1):.2%} of ids collided, {evictions:,} evictions, "
+            f"the fullest is at {max(table['occupancy'] for table in maps):.1%}"
+        )
     if metrics["best_reachable_auc"] is not None:
         rows["AUC"] += (
             f" (best reachable on this generated data: {figure(metrics['best_reachable_auc'])})"

@@ -72,6 +72,7 @@ def render_report(
 <h2>Tables and plan</h2>
 <p>{holders} on {html.escape(trainer.config.device)}. {_unknown_values(trainer)}</p>
 {_tables(trainer)}
+{_id_maps(trainer)}
 <h2>Settings</h2>
 <pre>{html.escape(trainer.config.to_yaml())}</pre>
 <p>Written by jagrec {__version__}.</p>
@@ -90,6 +91,8 @@ def _columns(trainer: Trainer) -> str:
 def _unknown_values(trainer: Trainer) -> str:
     if trainer.config.id_map == "hash":
         return "Values are hashed to their rows."
+    if trainer.config.id_map != "vocabulary":
+        return f"Values get their rows during training, from {trainer.config.id_map} id maps."
     return (
         f"A value has a row of its own from a count of {trainer.config.min_count} in training, "
         "while the table has room. The others share its rows for unknown values."
@@ -98,16 +101,27 @@ def _unknown_values(trainer: Trainer) -> str:
 
 def _tables(trainer: Trainer) -> str:
     shares, (plan,) = trainer.dataset.prepared.facts["unknown_shares"], trainer.plan.plan.values()
-    rows = []
+    rows, has_vocabulary = [], trainer.config.id_map == "vocabulary"
     for i, name in enumerate(trainer.model.batcher.keys):
         weight = trainer.tables.embedding_bags[name].weight
-        unknown = [f"{part[i]:.1%}" if part else "" for part in shares.values()]
+        unknown = [f"{part[i]:.1%}" if part and has_vocabulary else "" for part in shares.values()]
         size = f"{weight.nbytes / 1024:,.1f}"
         rows.append(
             [name, f"{len(weight):,}", weight.size(1), size, *unknown, plan[name].describe()]
         )
     titles = ["Table", "Rows", "Dimension", "KiB", "Unknown in training", "in validation", "Plan"]
     return _table(titles, rows, "numbers")
+
+
+def _id_maps(trainer: Trainer) -> str:
+    shown = ("queries", "hits", "inserts", "evictions", "collisions")
+    rows = [
+        [table, *(f"{counters[name]:,}" for name in shown), f"{counters['occupancy']:.1%}"]
+        for table, counters in trainer.id_counters().items()
+    ]
+    text = "What became of each id that the kept model was trained on. Ids that collide share rows."
+    table = _table(["Table", *map(str.capitalize, shown), "Occupancy"], rows, "numbers")
+    return f"<h2>Id maps</h2>\n<p>{text}</p>\n{table}" if rows else ""
 
 
 def _table(titles: Sequence[str], rows: Iterable[Sequence[object]], style: str) -> str:

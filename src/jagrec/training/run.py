@@ -13,6 +13,7 @@ from jagrec import files
 from jagrec.distributed import checkpoint_folders
 from jagrec.engine.ranks import Ranks
 from jagrec.errors import InputError
+from jagrec.inference.outputs import write_records
 from jagrec.progress import showing_progress
 from jagrec.training import job
 from jagrec.training.config import TrainConfig
@@ -120,6 +121,7 @@ def _fit(trainer: Trainer, folder: RunFolder, display: Display, signals: list[in
                 record = trainer.validate()
                 improved = record is trainer.progress.best()
                 display.validated(trainer, record, improved)
+                _log_id_maps(trainer, folder)
                 if trainer.should_freeze() and (best := trainer.progress.best()):
                     with folder.reading(best["step"]) as path:
                         trainer.freeze_at(path)
@@ -137,6 +139,19 @@ def _fit(trainer: Trainer, folder: RunFolder, display: Display, signals: list[in
                     f"Stopped and saved after step {step:,}. To continue: "
                     f"jagrec train --out {shlex.quote(str(folder.path))} --resume",
                 )
+
+
+def _log_id_maps(trainer: Trainer, folder: RunFolder) -> None:
+    """Written anew from the history, so that a resumed run repeats no line."""
+    lines = [
+        {"step": record["step"], "table": table, **counters}
+        for record in trainer.progress.history
+        for table, counters in record.get("id_maps", {}).items()
+    ]
+    if lines:
+        with trainer.ranks.together("logging the id maps"):
+            if trainer.ranks.rank == 0:
+                write_records(lines, folder.id_log)
 
 
 def _save(trainer: Trainer, folder: RunFolder) -> None:
@@ -179,6 +194,7 @@ def _finish(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
         "data_wait_share": waited / seconds if seconds else None,
         "kernel_backend": trainer.tables.kernel_backend(),
         "ranks": ranks.size,
+        **({"id_maps": counters} if (counters := trainer.id_counters()) else {}),
         "history": progress.history,
     }
     trainer.model.save(folder.model)

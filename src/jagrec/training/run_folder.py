@@ -18,6 +18,7 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.metrics = path / "metrics.json"
         self.report = path / "report.html"
+        self.id_log = path / "id_maps.csv"
         self.model = path / "model"
         self.checkpoints = path / "checkpoints"
         self.replaced = path / "replaced"
@@ -25,7 +26,14 @@ class RunFolder:
         self._marker = path / files.RUN_MARKER
         self._replaced_marker = self.replaced / ".set-aside"
         # The config comes last: while it is there, the folder holds a run.
-        self._parts = (self.checkpoints, self.metrics, self.report, self.model, self.config)
+        self._parts = (
+            self.checkpoints,
+            self.metrics,
+            self.report,
+            self.id_log,
+            self.model,
+            self.config,
+        )
 
     def holds_a_run(self) -> bool:
         return self._marker.exists() and self.config.exists()

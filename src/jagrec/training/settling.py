@@ -44,8 +44,11 @@ def settle_config(
 
 def _displaced(flags: Mapping[str, Any]) -> list[str]:
     """Flags win, so they also take back the settings of a file that they leave without a use."""
+    id_map = flags.get("id_map")
     return [
         *["split", "valid_fraction"] * ("valid" in flags),
-        *["min_count", "unknown_rows"] * (flags.get("id_map") == "hash"),
+        *["min_count", "unknown_rows"] * (id_map not in (None, "vocabulary")),
+        *["ttl"] * (id_map not in (None, "mpzch")),
+        *["eviction_interval"] * (id_map not in (None, "mch")),
         *["threshold"] * (flags.get("task") == "regression"),
     ]

@@ -79,13 +79,16 @@ class Trainer:
             config.bottom_layers,
             config.top_layers,
             config.multi_hot,
+            config.id_map if features.keeps_ids else None,
+            config.ttl,
+            config.eviction_interval,
         )
         start = _FIRST_ACCUMULATOR / self.batch_size**2  # A gradient is a mean over the batch.
         options = {"lr": config.table_lr, "initial_accumulator_value": start}
         declared = FusedEmbeddingBagCollection(
             shape.tables(features), RowWiseAdagrad, options, device="meta"
         )
-        network = shape.network(declared, features, device)
+        network = shape.network(shape.managed(declared), features, device)
         start_additive(network, dataset.prepared)
         self.plan = plan_for(config, network, ranks, device)
         self._network = DistributedModelParallel(
@@ -161,10 +164,16 @@ class Trainer:
     def measure(self) -> ScoreMetrics:
         metrics = self.model.task.new_metrics()
         try:
+            self.tables.eval()  # So that id maps learn nothing of the validation rows.
             self.model.measure(self.dataset.prepared.parts["valid"], metrics)
         except FloatingPointError as error:
             raise self.divergence(str(error)) from None
+        finally:
+            self.tables.train()
         return metrics
+
+    def id_counters(self) -> dict[str, dict[str, float]]:
+        return self.tables.id_maps.counters() if self.model.architecture.id_map else {}
 
     def validate(self) -> dict[str, Any]:
         progress, measured = self.progress, self.measure().compute()
@@ -177,6 +186,7 @@ class Trainer:
             "timed_samples": progress.timed_samples,
             "seconds": progress.seconds,
             "data_wait_seconds": progress.data_wait_seconds,
+            **({"id_maps": counters} if (counters := self.id_counters()) else {}),
         }
         self.progress = Progress(
             progress.step, [*progress.history, record], progress.tables_alone_after

@@ -1,6 +1,7 @@
 """Fit the features on the training rows alone, and write both parts with them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -64,9 +65,7 @@ def fit(
             staged, i, counts[mine] * (counts[mine] >= min_count), arrivals[mine]
         )
         # The look-up that prediction makes. A copy does it, so that its table is not kept.
-        rows[mine] = Vocabulary(vocabulary.values, vocabulary.unknown_rows).rows(
-            dictionary.values()
-        )
+        rows[mine] = replace(vocabulary).rows(dictionary.values())
         vocabularies.append(vocabulary)
         is_single = i < len(staged.schema.of_kind(CATEGORICAL))
         if is_single and len(vocabulary.values) >= _MANY_VALUES and not is_sparse:

@@ -156,7 +156,7 @@ def _with_defaults(config: DataConfig) -> DataConfig:
     config = replace(config, task=config.task or "binary", id_map=config.id_map or "vocabulary")
     if not config.valid:
         config = replace(config, valid_fraction=config.valid_fraction or _VALID_FRACTION)
-    if config.id_map == "hash":
+    if config.id_map != "vocabulary":
         return replace(config, table_rows=config.table_rows or _HASHED_ROWS)
     return replace(config, unknown_rows=config.unknown_rows or 1)
 

@@ -43,14 +43,14 @@ def grouping_column(staged: Staged) -> str | None:
     firsts = np.unique(
         np.linspace(0, max(staged.rows - _SAMPLED_ROWS, 0), _SAMPLED_RUNS, dtype=int)
     )
-    runs = np.stack(
-        [
-            np.column_stack(
-                [staged.files.read(n, i, i + _SAMPLED_ROWS) for n in ("labels", "codes")]
-            )
-            for i in firsts.tolist()
-        ]
-    )
+
+    def sample(first: int) -> np.ndarray:
+        labels, codes = (
+            staged.files.read(n, first, first + _SAMPLED_ROWS) for n in ("labels", "codes")
+        )
+        return np.column_stack([labels.view(np.int32), codes])  # As floats, large ids would merge.
+
+    runs = np.stack(list(map(sample, firsts.tolist())))
     if runs.shape[1] < _SAMPLED_ROWS:
         return None
     beside = (runs[:, 1:] == runs[:, :-1]).mean(axis=(0, 1))

@@ -16,7 +16,7 @@ import numpy as np
 from jagrec.data.columns.parser import Parsed, Parser
 from jagrec.data.columns.schema import CATEGORICAL, LABEL, MULTI_VALUED, TIME, WEIGHT, Schema
 from jagrec.data.columns.survey import Report, Survey
-from jagrec.data.config import DataConfig
+from jagrec.data.config import LEARNED_MAPS, DataConfig
 from jagrec.data.preparing.arrays import ArrayFiles
 from jagrec.data.reading.block import key_of
 from jagrec.data.reading.scanning import BadRows, ahead, checked, without_blank_rows
@@ -40,10 +40,11 @@ class Staged:
         self.bad_rows = BadRows(**state["bad_rows"])
         count = len(self.schema.of_kind(CATEGORICAL, MULTI_VALUED))
         self.dictionaries = [self._stored_dictionary(i) for i in range(count)]
-        # Hashing needs no counts, so its codes are already rows.
-        self.hasher = None
-        if config.id_map == "hash":
-            self.hasher = Vocabulary(Cells.empty(0), config.table_rows or 0)
+        # With no vocabulary nothing is counted, so the codes are already rows, or raw ids.
+        self.hasher, keeps_ids = None, config.id_map in LEARNED_MAPS
+        if config.id_map != "vocabulary":
+            self.hasher = Vocabulary(Cells.empty(0), config.table_rows or 0, keeps_ids)
+        self._code_type = np.int64 if keeps_ids else np.int32
 
     @staticmethod
     def resumed(folder: Path, config: DataConfig, identity: Any) -> "Staged | None":
@@ -109,7 +110,7 @@ class Staged:
             yield parsed, {"bad_rows": asdict(self.bad_rows), "date_orders": dict(orders)}
 
     def _append(self, parsed: Parsed) -> None:
-        codes = np.empty((len(parsed.ids), len(parsed.numbers)), np.int32)
+        codes = np.empty((len(parsed.ids), len(parsed.numbers)), self._code_type)
         for i, ids in enumerate(parsed.ids):
             codes[i] = self._codes(i, ids)
         self.files.append("codes", codes.T)

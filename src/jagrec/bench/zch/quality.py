@@ -1,0 +1,135 @@
+"""What each id map does to a model's quality, over several table sizes and seeds."""
+
+import itertools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from jagrec.bench import contenders, timing
+from jagrec.bench.zch.streams import Stream, hash_collisions
+from jagrec.bench.zch.training import Learner, Shape
+from jagrec.errors import InputError
+from jagrec.inference.tabular_model import multi_probe_options
+from jagrec.metrics import BinaryMetrics
+from jagrec.training.config import TrainConfig
+
+Record = dict[str, Any]
+
+RATES = {
+    "hit_rate": "hits",
+    "insert_rate": "inserts",
+    "collision_rate": "collisions",
+    "eviction_rate": "evictions",
+}
+_SHAPE = Shape(dim=16, bottom=[64], top=[64], cross_layers=2, rank=32)
+_GENERATED_ROWS = 200_000
+_SHARES = (1 / 8, 1 / 2, 2)  # Default table sizes, of the ids of the column that has most.
+
+
+class Choices(NamedTuple):
+    table_rows: Sequence[int]
+    input_hash_size: int | None
+    ttl: int | None
+    batch_size: int | None
+    generated_rows: int | None
+
+
+def run(
+    settings: Mapping[str, Any], choices: Choices, seeds: int, announce: Callable[[str], None]
+) -> tuple[Record, list[Record]]:
+    """The result, and a record for each batch of each run."""
+    if settings["data"] and choices.generated_rows:
+        raise InputError("DATA has its own size, so it rules out --rows.")
+    stream = Stream(settings, choices.generated_rows or _GENERATED_ROWS, choices.input_hash_size)
+    for notice in stream.prepared.facts["notices"]:
+        announce(f"warning: {notice}")
+    rows, counts = stream.prepared.rows("train"), stream.counts()
+    batch_size = choices.batch_size or TrainConfig().resolved(rows).batch_size or 1
+    ttl = math.ceil(rows / batch_size / 10) if choices.ttl is None else choices.ttl
+    most = max(len(ids) for ids, _ in counts)
+    sizes = sorted(set(choices.table_rows or (max(round(most * share), 2) for share in _SHARES)))
+
+    runs: dict[tuple[int, str], list[Record]] = {}
+    batches: list[Record] = []
+    for seed, size, method in itertools.product(range(seeds), sizes, ("hash", "mch", "mpzch")):
+        announce(f"Seed {seed}: {method}, {size:,} rows a table")
+        torch.manual_seed(seed)
+        inputs = stream.batcher.keys, stream.batcher.dense.width
+        options = multi_probe_options(size, ttl) if method == "mpzch" else {}
+        learner = Learner(_SHAPE, *inputs, size, method, **options)
+        overall, each = _train(learner, stream, batch_size)
+        runs.setdefault((size, method), []).append(overall)
+        batches += [{"id_map": method, "table_rows": size, "seed": seed, **one} for one in each]
+
+    cases = []
+    for (size, method), found in runs.items():
+        case: Record = {"id_map": method, "table_rows": size, **{n: found[0][n] for n in RATES}}
+        case |= hash_collisions(counts, size) if method == "hash" else {"colliding_ids": None}
+        for name in (name for name in found[0] if name not in RATES):
+            case[name] = timing.spread([overall[name] for overall in found])
+        pairs = list(zip(found, runs[size, "hash"], strict=True))
+        for name in "auc", "ne", "stream_auc", "stream_ne":  # Both start from the same weights.
+            case[f"{name}_minus_hash"] = timing.spread([a[name] - b[name] for a, b in pairs])
+        cases.append(case)
+    return {
+        "suite": "quality",
+        "data": list(map(str, settings["data"])) or "generated",
+        "processor": timing.processor_name(),
+        "versions": contenders.versions(),
+        "seeds": seeds,
+        "train_rows": rows,
+        "valid_rows": stream.prepared.rows("valid"),
+        "distinct_ids": {
+            key: len(ids) for key, (ids, _) in zip(stream.batcher.keys, counts, strict=True)
+        },
+        "batch_size": batch_size,
+        "ttl": ttl,
+        "input_hash_size": choices.input_hash_size,
+        "cases": cases,
+    }, batches
+
+
+def _train(learner: Learner, stream: Stream, batch_size: int) -> tuple[Record, list[Record]]:
+    """Each batch is scored before it is learned, and the held-out rows at the end."""
+    whole, held_out, records = BinaryMetrics(), BinaryMetrics(), []
+    before, spent = Counter[str](), Counter[str]()
+    for step, batch in enumerate(stream.batches("train", batch_size), 1):
+        started = time.perf_counter()
+        predictions = learner.step(batch)
+        seconds, own = time.perf_counter() - started, BinaryMetrics()
+        for metrics in whole, own:
+            metrics.update(predictions, batch.labels, batch.weights)
+        totals = Counter[str]()
+        for counters in learner.tables.id_maps.counters().values():
+            totals.update(counters)
+        counts = {name: totals[name] - before[name] for name in totals}
+        work = {"samples": len(batch.labels), "ids": counts["queries"], "seconds": seconds}
+        records.append({"step": step, **_speeds(work), **_rates(counts), **_quality(own)})
+        if step == 2:  # The first loads the kernels.
+            spent.clear()
+        spent.update(work)
+        before = totals
+    for batch in stream.batches("valid", 4096):
+        held_out.update(learner.predict(batch), batch.labels, batch.weights)
+    streamed = {f"stream_{name}": value for name, value in _quality(whole).items()}
+    return {**_speeds(spent), **_rates(before), **_quality(held_out), **streamed}, records
+
+
+def _speeds(work: Mapping[str, float]) -> Record:
+    return {f"{name}_per_second": work[name] / work["seconds"] for name in ("samples", "ids")}
+
+
+def _rates(counts: Mapping[str, float]) -> Record:
+    """Plain hashing cannot tell its outcomes."""
+    queries = max(counts["queries"], 1)
+    return {
+        rate: counts[name] / queries if name in counts else None for rate, name in RATES.items()
+    }
+
+
+def _quality(metrics: BinaryMetrics) -> Record:
+    return {name: value for name, value in metrics.compute().items() if name in ("auc", "ne")}

@@ -37,7 +37,7 @@ def test_the_saved_model_has_the_maps_and_the_run_their_counters(tmp_path, table
     scores = Predictor.load(run).predict([*table[900:], {"user": "new", "tags": ""}])
     found = log_loss([row["y"] for row in table[900:]], scores[:-1])
     assert found == pytest.approx(metrics["log_loss"], abs=1e-5)
-    assert metrics["auc"] > 0.99
+    assert metrics["history"][0]["log_loss"] < 0.1  # Steps with no signal have killed no unit.
 
     tags, user = metrics["id_maps"]["tags"], metrics["id_maps"]["user"]
     assert (user["queries"], user["inserts"]) == (round(900 * metrics["best_epoch"]), 40)

@@ -18,7 +18,7 @@ from jagrec.models.dlrm import DLRM
 _LINEAR_UNITS = 8
 _SCALE = 0.3
 # The top MLP's inputs start nearly constant. A unit at the ReLU's kink would have most samples
-# there, and blow up the rounding errors that differ between plans.
+# there, so a few steps could kill it, and it would blow up the rounding that differs between plans.
 _CLEAR_OF_THE_KINK = 1.0
 _MOST_FITTED_ROWS, _MOST_FITTED_VALUES = 1 << 15, 1 << 23
 _PENALTY = 25.0  # On the squared slopes, against the summed loss. It matters only with few rows.
@@ -42,13 +42,15 @@ def start_additive(network: DLRM, data: Prepared) -> None:
     signs = torch.tensor([-1.0] * half + [1.0] * half, device=last.weight.device)
     units, dim, features = len(signs), network.sparse_arch.D, network.sparse_arch.F
     _pass_through(middle, units)
-    first.weight[:units] = first.bias[:units] = last.weight[0] = 0
+    first.weight[:units] = last.weight[0] = 0
+    first.bias[:units] = _CLEAR_OF_THE_KINK * signs
     first.bias[units:] += _CLEAR_OF_THE_KINK
+    last.bias -= _CLEAR_OF_THE_KINK
     first.weight[:units, dim : dim + features] = _SCALE * signs[:, None]
     last.weight[0, :units] = signs / half
     if data.features.schema.of_kind(NUMERIC) and min(layer.out_features for layer in bottom) > 2:
         slopes, intercept = _fitted_line(data)
-        last.bias.fill_(intercept)
+        last.bias.fill_(intercept - _CLEAR_OF_THE_KINK)
         # Two units of the bottom MLP carry it, since a ReLU passes one sign.
         bottom[0].weight[:2], bottom[0].bias[:2] = _SCALE * torch.stack([slopes, -slopes]), 0
         _pass_through(bottom[1:], 2)

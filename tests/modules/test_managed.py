@@ -100,6 +100,24 @@ def test_a_row_keeps_its_owner_while_its_gradient_waits(kind, id_map, ending):
     assert model.id_maps.counters()["t"]["evictions"] == 1
 
 
+@pytest.mark.parametrize("dtype", list(jagrec.DataType))
+def test_resets_touch_only_the_rows_that_changed_owner(dtype):
+    config = table("", 300, 5, "t", data_type=dtype)
+    model = build("numba", [config], jagrec.PartialRowWiseAdam, {"lr": 0.1})
+    jagrec.manage_collisions(model, ttl=0, clock="steps")
+    initial, state = weight_of(model).clone(), model.fused_optimizer().state[weight_of(model)]
+    model(batch({"t": [list(range(1000))]})).values().sum().backward()
+    expected = [
+        t.detach().clone() for t in (weight_of(model), state["exp_avg"], state["exp_avg_sq"])
+    ]
+    model(batch({"t": [list(range(-50, 0))]}))
+    rows = model.id_maps.last_batch()["t"][1]
+    expected[0][rows], expected[1][rows], expected[2][rows] = initial[rows].detach(), 0, 0
+    assert all(
+        map(torch.equal, [weight_of(model), state["exp_avg"], state["exp_avg_sq"]], expected)
+    )
+
+
 @pytest.mark.parametrize("dtype", [jagrec.DataType.FP32, jagrec.DataType.BF16])
 def test_an_init_fn_also_resets_rows(dtype):
     model = one_seat("numba", "mpzch", data_type=dtype, init_fn=lambda rows: rows.fill_(3))

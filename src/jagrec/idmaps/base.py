@@ -85,8 +85,8 @@ class IdMap(nn.Module):
 
     def evict(self) -> Tensor | None:
         """The rows that have changed owner since the last call, for you to reset."""
-        rows, self._evicted = self._evicted, []
-        return torch.from_numpy(np.unique(np.concatenate(rows))).to(self.device) if rows else None
+        parts, self._evicted = self._evicted, []
+        return torch.from_numpy(_united(parts)).to(self.device) if parts else None
 
     def counters(self) -> dict[str, float]:
         """Over all training calls, on all ranks. The five outcomes add up to the queries."""
@@ -185,7 +185,7 @@ class IdMap(nn.Module):
     def _keep_evicted(self, rows: np.ndarray) -> None:
         self._evicted += [rows] * bool(len(rows))
         if len(self._evicted) > 64:  # Nobody may ever ask for them.
-            self._evicted = [np.unique(np.concatenate(self._evicted))]
+            self._evicted = [_united(self._evicted)]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         was_meta = self.device.type == "meta"
@@ -240,6 +240,11 @@ class IdMap(nn.Module):
         missing += (absent := [prefix + name for name, value in extras.items() if value is None])
         if not absent:
             self._load_extras(extras)
+
+
+def _united(parts: list[np.ndarray]) -> np.ndarray:
+    rows = np.sort(np.concatenate(parts))  # np.unique takes 20 times as long.
+    return rows[np.diff(rows, prepend=-1) > 0] if parts[1:] else rows
 
 
 def whole(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:

@@ -193,6 +193,7 @@ class HashZchManagedCollisionModule(_Probed):
             writes=request.writes,
             now=request.now,
             key=make_key("opt-in", int(self._tally[STEPS])) if opts_in else 0,
+            is_crowded=bool(self._tally[INSERTED] > 0.9 * self._capacity()),
             first_row=self._held.start * self._bucket_size,
         )
         return Slots(probing, *map(self._local, self._STATE), request.pinned)  # type: ignore[call-arg]

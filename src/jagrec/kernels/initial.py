@@ -1,10 +1,12 @@
-"""Fill a table with initial values that depend only on (key, row, column)."""
+"""Fill rows of tables with initial values that depend only on (key, row, column)."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from jagrec.kernels.interface import Fill
 from jagrec.kernels.reference import noise
 
 _BLOCK_VALUES = 1 << 20
@@ -16,31 +18,36 @@ def fill_uniform(
     weight: Tensor, key: int, origin: tuple[int, ...], low: float, high: float
 ) -> None:
     """`weight` is the part of its table that starts at `origin`."""
-    fill = _filler(weight.is_cpu and weight.numel() >= _WORTH_A_KERNEL)
     block_rows = max(1, _BLOCK_VALUES // weight.size(1))
-    for first_row in range(0, len(weight), block_rows):
-        block = weight.detach()[first_row : first_row + block_rows]
-        rows = torch.arange(len(block), device=block.device) + (origin[0] + first_row)
-        if block.dtype == torch.float32 and block.is_contiguous():
-            fill(block, key, rows, origin[1], low, high)
+    for first in range(0, len(weight), block_rows):
+        block, at = weight.detach()[first : first + block_rows], (origin[0] + first, origin[1])
+        rows = np.arange(at[0], at[0] + len(block))
+        fill_rows([Fill(block, at, rows, key, low, high)], weight.numel() >= _WORTH_A_KERNEL)
+
+
+def fill_rows(fills: Sequence[Fill], may_compile: bool = True) -> None:
+    """Those of float32 in host memory share one launch."""
+    direct = []
+    for fill in fills:
+        cell, (first_row, first_column), rows = fill[:3]
+        if may_compile and cell.is_cpu and cell.dtype == torch.float32 and cell.is_contiguous():
+            direct.append(fill)
+            continue
+        chosen = torch.from_numpy(rows).to(cell.device)
+        if fill.low == fill.high:
+            cell.index_fill_(0, chosen - first_row, fill.low)
+            continue
+        values = cell.new_empty(len(rows), cell.size(1), dtype=torch.float32)
+        if may_compile and cell.is_cpu:
+            _kernel([fill._replace(cell=values, is_packed=True)])
         else:
-            values = block.new_empty(block.shape, dtype=torch.float32)
-            fill(values, key, rows, origin[1], low, high)
-            block.copy_(values)
+            noise.fill_uniform(values, fill.key, chosen, first_column, fill.low, fill.high)
+        cell.index_copy_(0, chosen - first_row, values.to(cell.dtype))
+    if direct:
+        _kernel(direct)
 
 
-def uniform_rows(
-    rows: Tensor, first_column: int, width: int, key: int, low: float, high: float
-) -> Tensor:
-    """The float32 values that fill_uniform gives to these rows."""
-    values = rows.new_empty(len(rows), width, dtype=torch.float32)
-    _filler(rows.is_cpu)(values, key, rows.contiguous(), first_column, low, high)
-    return values
+def _kernel(fills: Sequence[Fill]) -> None:
+    from jagrec.kernels.cpu.noise import fill_rows
 
-
-def _filler(uses_kernel: bool) -> Callable[..., None]:
-    if not uses_kernel:
-        return noise.fill_uniform
-    from jagrec.kernels.cpu.noise import fill_uniform
-
-    return fill_uniform
+    fill_rows(fills)

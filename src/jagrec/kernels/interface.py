@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -134,6 +135,18 @@ class Uses(NamedTuple):
     order: Tensor
     offsets: Tensor
     distinct_at: Tensor  # for each position, its d
+
+
+class Fill(NamedTuple):
+    """Rows that are to get values between `low` and `high`, from (key, row, column)."""
+
+    cell: Tensor  # [rows, dim], or [rows] for one value
+    origin: tuple[int, int]  # where that lies in its table
+    rows: np.ndarray  # int64 rows of the table, all within the cell
+    key: int
+    low: float
+    high: float
+    is_packed: bool = False  # whether the cell has just these rows, one after another
 
 
 class Backend(Protocol):

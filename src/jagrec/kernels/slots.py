@@ -28,6 +28,7 @@ class Probing(NamedTuple):
     now: int = 0
     chance: int = CERTAIN  # of admitting a new id
     key: int = 0  # seeds that
+    is_crowded: int = 0  # a hint that searches are long
     first_row: int = 0  # of the buckets that are held here
 
 

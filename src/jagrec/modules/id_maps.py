@@ -20,13 +20,14 @@ from jagrec.jagged.validation import (
     find_features,
     sample_bags,
 )
+from jagrec.kernels.initial import fill_rows
 from jagrec.kernels.slots import DROPPED
 from jagrec.modules.collection import Collection, PooledCollection
 from jagrec.modules.fused import Fused
 from jagrec.modules.pins import Pins
 from jagrec.optim.watching import watch_of
 from jagrec.tables.configs import TableConfig, checked_configs, list_feeds
-from jagrec.tables.resets import reset_state, reset_weights
+from jagrec.tables.resets import reset_weights, state_fills
 
 
 class ManagedCollisionCollection(nn.Module):
@@ -186,16 +187,17 @@ def _reset(collection: Collection, found: Mapping[str, tuple[Request, Answer]]) 
     if not changed:
         return
     store = collection._engine.store if isinstance(collection, Fused) else None
-    states, weights = store.state() if store else [], _weights_of(collection)
+    states, weights, fills = store.state() if store else [], _weights_of(collection), []
     for t, config in enumerate(collection._configs):
         if config.name in changed:
             (request, answer), weight = changed[config.name], weights[config.name]
-            reset_weights(config, weight, answer.changed, int(request.map._tally[SEED]))
+            fills += reset_weights(config, weight, answer.changed, int(request.map._tally[SEED]))
             if store is None:
                 watch_of(weight).clear(weight, answer.changed)
             else:
                 options = store.optimizers[store.optimizer_of[t]].options
-                reset_state(states[t], options, weight, answer.changed)
+                fills += state_fills(states[t], options, weight, answer.changed)
+    fill_rows(fills)
 
 
 def _check_for_tables(

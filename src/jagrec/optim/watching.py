@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jagrec.tables.resets import reset_state
+from jagrec.kernels.initial import fill_rows
+from jagrec.tables.resets import state_fills
 from jagrec.tables.sharded import Sharded
 
 _watches = WeakIdKeyDictionary()
@@ -30,7 +31,7 @@ class Watch:
             return
         for group, parameter in _parameters(optimizer):
             if parameter.data_ptr() == weight.data_ptr():
-                reset_state(optimizer.state.get(parameter, {}), group, weight, rows)
+                fill_rows(state_fills(optimizer.state.get(parameter, {}), group, weight, rows))
 
     def note_gradient(self, weight: Tensor) -> None:
         self.gradient_mark = self.steps, weight._version

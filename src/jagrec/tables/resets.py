@@ -1,4 +1,7 @@
-"""Give rows that have a new owner their initial values, and the state of an unused row."""
+"""Give rows that have a new owner their initial values, and the state of an unused row.
+
+Every rank has the same rows to reset, and resets what it holds of them.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,49 +11,50 @@ import torch
 from torch import Tensor
 
 from jagrec.kernels.counters import make_key
-from jagrec.kernels.initial import uniform_rows
+from jagrec.kernels.interface import Fill
 from jagrec.tables import weights
 from jagrec.tables.configs import TableConfig
-from jagrec.tables.sharded import pieces_of
+from jagrec.tables.sharded import Sharded
 
 # The state that does not start at zero, and the option that it starts at.
 _STARTS = {"sum": "initial_accumulator_value", "step_size": "lr"}
 
 
-def reset_weights(config: TableConfig, weight: Tensor, rows: np.ndarray, seed: int) -> None:
-    """Every rank gives the same `rows`, and resets what it holds of them."""
-    drawn = None
-    if config.init_fn is not None:
-        rows = np.sort(rows)
-        drawn = _drawn(config, weight, rows, seed)
-    low, high = config.get_weight_init_min(), config.get_weight_init_max()
-    for piece, (first_row, column), inside in _cells(weight, rows):
-        chosen, width = torch.from_numpy(rows[inside]).to(piece.device), piece.size(1)
-        if drawn is None:
-            values = uniform_rows(chosen, column, width, make_key(seed, config.name), low, high)
-        else:
-            values = drawn[inside, column : column + width]
-        piece.index_copy_(0, chosen - first_row if first_row else chosen, values.to(piece))
+def reset_weights(config: TableConfig, weight: Tensor, rows: np.ndarray, seed: int) -> list[Fill]:
+    """Returns what is left for `fill_rows`, so that all tables can share its launch."""
+    if config.init_fn is None:
+        low, high = config.get_weight_init_min(), config.get_weight_init_max()
+        key = make_key(seed, config.name)
+        return [
+            Fill(cell, at, rows[held], key, low, high) for cell, at, held in _cells(weight, rows)
+        ]
+    rows = np.sort(rows)
+    drawn = _drawn(config, weight, rows, seed)
+    for cell, (row, column), held in _cells(weight, rows):
+        cell[rows[held] - row] = drawn[held, column : column + cell.size(1)].to(cell.device)
+    return []
 
 
-def reset_state(
+def state_fills(
     state: Mapping[str, Any], options: Mapping[str, Any], weight: Tensor, rows: np.ndarray
-) -> None:
+) -> list[Fill]:
+    fills = []
     for name, tensor in state.items():
         if isinstance(tensor, Tensor) and tensor.shape[:1] == weight.shape[:1]:
-            start = options.get(_STARTS.get(name, ""), 0)
-            for piece, origin, inside in _cells(tensor, rows):
-                piece.index_fill_(
-                    0, torch.from_numpy(rows[inside] - origin[0]).to(piece.device), start
-                )
+            start = float(options.get(_STARTS.get(name, ""), 0))
+            fills += [
+                Fill(c, at, rows[held], 0, start, start) for c, at, held in _cells(tensor, rows)
+            ]
+    return fills
 
 
-def _cells(tensor: Tensor, rows: np.ndarray) -> Iterator[tuple[Tensor, tuple[int, ...], Any]]:
+def _cells(tensor: Tensor, rows: np.ndarray) -> Iterator[tuple[Tensor, tuple[int, int], Any]]:
     """Through .data, so that graphs and kept gradients of other rows stay valid."""
-    for piece, origin in pieces_of(tensor):
-        is_whole = piece.size(0) == tensor.size(0)
-        inside = slice(None) if is_whole else (rows >= origin[0]) & (rows < origin[0] + len(piece))
-        yield piece.data, origin, inside
+    if not isinstance(tensor, Sharded):
+        yield tensor.data, (0, 0), slice(None)
+        return
+    for piece, (row, *column) in zip(tensor.pieces, tensor.origins, strict=True):
+        yield piece.data, (row, sum(column)), (rows >= row) & (rows < row + piece.size(0))
 
 
 def _drawn(config: TableConfig, weight: Tensor, rows: np.ndarray, seed: int) -> Tensor:

@@ -45,7 +45,7 @@ def start_additive(network: DLRM, data: Prepared) -> None:
     first.weight[:units] = last.weight[0] = 0
     first.bias[:units] = _CLEAR_OF_THE_KINK * signs
     first.bias[units:] += _CLEAR_OF_THE_KINK
-    last.bias -= _CLEAR_OF_THE_KINK
+    last.bias.sub_(_CLEAR_OF_THE_KINK)
     first.weight[:units, dim : dim + features] = _SCALE * signs[:, None]
     last.weight[0, :units] = signs / half
     if data.features.schema.of_kind(NUMERIC) and min(layer.out_features for layer in bottom) > 2:

@@ -17,8 +17,8 @@ SLOTS, IDS_A_BATCH, WARM_UP_BATCHES = 1_000_000, 65_536, 100
 # How many distinct ids there are. With the second, the map is full and evicts all the time.
 POPULATIONS = {"ids that fit": 800_000, "endless ids": 2**40}
 MODELS = {
-    "small": Shape(dim=16, bottom=[512, 256, 64], top=[512, 256], cross_layers=2, rank=64),
-    "MLPerf's": Shape(
+    "a small DCNv2": Shape(dim=16, bottom=[512, 256, 64], top=[512, 256], cross_layers=2, rank=64),
+    "MLPerf's DCNv2": Shape(
         dim=128, bottom=[512, 256], top=[1024, 1024, 512, 256], cross_layers=3, rank=512
     ),
 }
@@ -32,9 +32,11 @@ def run(rounds: int, announce: Callable[[str], None]) -> dict[str, Any]:
     for name, population in POPULATIONS.items():
         announce(f"Mapping {name}")
         cases += _mapping(name, population, rounds)
-    for name, shape in MODELS.items():
-        announce(f"Training the {name} model")
-        cases += _training(name, shape, rounds)
+    for (model, shape), (name, population) in itertools.product(
+        MODELS.items(), POPULATIONS.items()
+    ):
+        announce(f"Training {model} on {name}")
+        cases += _training(f"{model}, {name}", shape, population * TABLE_ROWS // SLOTS, rounds)
     return {
         "suite": "speed",
         "processor": timing.processor_name(),
@@ -95,8 +97,8 @@ def _mapping(name: str, population: int, rounds: int) -> list[dict[str, Any]]:
     ]
 
 
-def _training(name: str, shape: Shape, rounds: int) -> list[dict[str, Any]]:
-    """Without a map, the ids arrive as rows. With one, rows are evicted and reset at every step."""
+def _training(name: str, shape: Shape, population: int, rounds: int) -> list[dict[str, Any]]:
+    """Whole steps. Without a map, the ids arrive as rows."""
     keys, dense = [f"t{i}" for i in range(TABLES)], torch.randn(SAMPLES, 13)
     learners = {
         "no map": Learner(shape, keys, 13, TABLE_ROWS, None),
@@ -113,7 +115,7 @@ def _training(name: str, shape: Shape, rounds: int) -> list[dict[str, Any]]:
             for title, f in zip(learners, features, strict=True)
         }
 
-    source = map(batches, _zipf_batches(POPULATIONS["endless ids"], TABLES * SAMPLES))
+    source = map(batches, _zipf_batches(population, TABLES * SAMPLES))
     for batch in itertools.islice(source, WARM_UP_BATCHES):
         learners["MPZCH"].tables.id_maps(batch["MPZCH"].sparse_features)
 
@@ -121,10 +123,11 @@ def _training(name: str, shape: Shape, rounds: int) -> list[dict[str, Any]]:
         learners[title].step(batch[title])
 
     # Turns of one step, since the difference is smaller than the machine's drift.
-    times = timing.alternate_on_stream(list(learners), step, source, 2, 1, 10 * rounds)
+    turns = rounds * max(256 // shape.dim, 1)
+    times = timing.alternate_on_stream(list(learners), step, source, 2, 1, turns)
     return [
         {
-            "name": f"a step of the {name} DCNv2: {title}",
+            "name": f"{name}: {title}",
             "ms": timing.spread(taken),
             **({"over_no_map": timing.ratio(taken, times["no map"])} if title != "no map" else {}),
         }

@@ -1,23 +1,33 @@
 """Initial values: reference/noise.py's fill_uniform, bit for bit."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor
+import torch
 
 from jagrec.jit import inlined
 from jagrec.kernels.counters import GOLDEN_64, MULTIPLIERS_64
-from jagrec.kernels.cpu.spans import Span
+from jagrec.kernels.cpu.spans import Span, span_at
 from jagrec.kernels.cpu.threads import Driver, count_workers
+from jagrec.kernels.cpu.vectors import prefetch
+from jagrec.kernels.interface import Fill
+
+_AHEAD = 8  # Rows between a prefetch and its use.
 
 
-def fill_uniform(
-    block: Tensor, key: int, rows: Tensor, first_column: int, low: float, high: float
-) -> None:
-    """`block` and `rows` are contiguous."""
-    workers = count_workers(block.nbytes)
-    scaling = block.new_tensor([(high - low) / 2**24, low])
-    _driver().complete(workers, workers, block, block.size(1), key, rows, first_column, scaling)
+def fill_rows(fills: Sequence[Fill]) -> None:
+    """The cells are contiguous float32."""
+    records, scalings, end, values = [], [], 0, 0
+    for cell, origin, rows, key, low, high, is_packed in fills:
+        dim, start, end = cell.shape[1:].numel(), end, end + len(rows)
+        records.append((cell.data_ptr(), cell.numel(), dim, *origin, key, start, end, is_packed))
+        scalings.append(((high - low) / 2**24, low))
+        values += dim * len(rows)
+    rows = np.concatenate([fill.rows for fill in fills])
+    arrays = np.array(records, np.int64), np.array(scalings, np.float32), rows
+    workers = count_workers(4 * values + 64 * end)
+    _driver().complete(workers, workers, *map(torch.from_numpy, arrays))
 
 
 @inlined
@@ -30,24 +40,24 @@ def next_key(key: int, counter: int) -> int:
 
 @functools.cache
 def _driver() -> Driver:
-    return Driver(_fill, "float32[] int64 int64 int64[] int64 float32[]")
+    return Driver(_fill, "Fill[] float32[] int64[]")
 
 
-def _fill(
-    task: int,
-    tasks: int,
-    _worker: int,
-    block: Span,
-    dim: int,
-    key: int,
-    rows: Span,
-    first_column: int,
-    scaling: Span,
-) -> bool:
-    step, low = scaling[0], scaling[1]
-    for row in range(len(rows) * task // tasks, len(rows) * (task + 1) // tasks):
-        row_key = next_key(key, rows[row])
-        for column in range(dim):
-            bits = np.int32(next_key(row_key, first_column + column) >> 40 & 2**24 - 1)
-            block[row * dim + column] = np.float32(bits) * step + low
+def _fill(task: int, tasks: int, _worker: int, fills: Span, scalings: Span, rows: Span) -> bool:
+    for f in range(len(fills)):
+        fill, step, low = fills[f], scalings[2 * f], scalings[2 * f + 1]
+        cell, dim, count = (
+            span_at(fill.cell, fill.values, "float32"),
+            fill.dim,
+            fill.end - fill.start,
+        )
+        first, first_column = fill.start, fill.first_column
+        end = first + count * (task + 1) // tasks
+        for i in range(first + count * task // tasks, end):
+            prefetch(cell, (rows[min(i + _AHEAD, end - 1)] - fill.first_row) * dim, 16)
+            at = (i - first if fill.is_packed else rows[i] - fill.first_row) * dim
+            row_key = next_key(fill.key, rows[i])
+            for column in range(dim):
+                bits = np.int32(next_key(row_key, first_column + column) >> 40 & 2**24 - 1)
+                cell[at + column] = np.float32(bits) * step + low
     return True

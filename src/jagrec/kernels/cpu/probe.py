@@ -1,7 +1,7 @@
 """The multi-probe map: one launch finds the hits of all maps, and a second places the new ids.
 
 The first splits the ids among threads, and the second the buckets, so no two write one owner.
-Between the two, a miss has -2 - (the first row of its window) in the place of its row.
+Between the two, a miss has a note in the place of its row: see `_note`.
 """
 
 import functools
@@ -12,10 +12,19 @@ import torch
 from torch import Tensor
 
 from jagrec.jit import inlined
+from jagrec.kernels.cpu.lanes import lowest_bit
 from jagrec.kernels.cpu.noise import next_key
 from jagrec.kernels.cpu.spans import Record, Span, part, piece, raise_to, span_at
 from jagrec.kernels.cpu.threads import Driver, count_workers
 from jagrec.kernels.cpu.vectors import prefetch
+from jagrec.kernels.cpu.windows import (
+    FULL,
+    free_slot,
+    home_slot,
+    own_slot,
+    prefetch_window,
+    shared_row,
+)
 from jagrec.kernels.slots import (
     CERTAIN,
     COLLIDED,
@@ -30,11 +39,10 @@ from jagrec.kernels.slots import (
     Run,
     Slots,
 )
-from jagrec.murmur import murmur
 
 _BYTES_AN_ID = 128
-_AHEAD = 16  # Ids between a prefetch and its use.
-_SCANNED = 16  # Slots that are compared without a branch.
+_WINDOWS_AHEAD = 3  # Between a prefetch and its use.
+_BLOCK = 62  # Ids whose home slots are tried together. A mask has a bit for each.
 _COUNTS = len(OUTCOMES)
 _DIGITS = 256
 _RUN_SHIFT = 40  # A miss is listed as its run, and under that its position.
@@ -50,13 +58,13 @@ def probe(maps: Sequence[Slots], runs: Sequence[Run], ids: Tensor, rows: Tensor)
     workers = count_workers(total * _BYTES_AN_ID)
     _find_driver().complete(4 * workers, workers, records, listed, total, ids, rows)
 
-    # A task is a map, a range of its rows, and where it lists those that were taken over.
+    # A task is a map, a range of its slots, and where it lists those that were taken over.
     tasks, room = [], 0
     for m, (how, owners, *_) in enumerate(maps):
         held = len(owners) // how.bucket_size
         parts = min(held, -(-sizes[m] * workers // max(total, 1))) * how.writes
         for p in range(parts):
-            ends = (how.first_row + held * i // parts * how.bucket_size for i in (p, p + 1))
+            ends = (held * i // parts * how.bucket_size for i in (p, p + 1))
             tasks.append((m, *ends, room))
             room += sizes[m] * how.evicts
     counts, taken = np.zeros((len(maps), _COUNTS), np.int64), np.empty(room, np.int64)
@@ -93,40 +101,14 @@ def _place_driver() -> Driver:
 
 
 @inlined
-def _hash_below(raw: int, limit: int) -> int:
-    return np.int64(murmur(np.uint64(raw)) % np.uint64(limit))  # type: ignore[return-value]
+def _note(home: int, is_full: bool) -> int:
+    """Below DROPPED. `_home_in` and the lowest bit take it apart."""
+    return -2 * home - 4 + is_full
 
 
 @inlined
-def _bucket_start(slots: Record, raw: int) -> int:
-    return raw % slots.buckets * slots.bucket_size if slots.buckets > 1 else 0
-
-
-@inlined
-def _shared_row(slots: Record, raw: int) -> int:
-    span = slots.bucket_size - slots.reserved
-    after = span if slots.reserved else 0
-    return _bucket_start(slots, raw) + after + _hash_below(raw, slots.reserved or span)
-
-
-@inlined
-def _slot_of(slots: Record, owners: Span, stamps: Span, raw: int, slot: int) -> int:
-    """From `slot` on, or -1. Slots never become empty again, so an empty one ends the search."""
-    first = _bucket_start(slots, raw) - slots.first_row
-    end, left = first + slots.bucket_size - slots.reserved, slots.probes
-    while left:
-        count = min(left, end - slot, _SCANNED)
-        is_near = count < _SCANNED or left == slots.probes
-        if not is_near:
-            for k in range(_SCANNED):
-                is_near |= (owners[slot + k] == raw) | (owners[slot + k] == EMPTY)
-        for k in range(slot, slot + count if is_near else slot):
-            if owners[k] == EMPTY and stamps[k] == EMPTY:
-                return -1
-            if owners[k] == raw:
-                return k
-        slot, left = slot + count if slot + count < end else first, left - count
-    return -1
+def _home_in(note: int) -> int:
+    return (~note >> 1) - 1
 
 
 def _find(
@@ -137,30 +119,45 @@ def _find(
         run, slots = runs[r], maps[runs[r].map]
         start = run.start + max(low - passed, 0)
         end, passed = min(run.start + high - passed, run.end), passed + run.end - run.start
-        owners = span_at(slots.owners, slots.held, "int64")
-        stamps = span_at(slots.stamps, slots.held, "int64")
-        span, stamping = slots.bucket_size - slots.reserved, slots.writes and slots.evicts
-        for i in range(start - _AHEAD, end if start < end else start - _AHEAD):
-            if i + _AHEAD < end:
-                raw = ids[i + _AHEAD]
-                row = rows[i + _AHEAD] = _bucket_start(slots, raw) + _hash_below(raw, span)
-                prefetch(owners, row - slots.first_row, 1)
-                if stamping:
-                    prefetch(stamps, row - slots.first_row, 1)
-            if i < start:
-                continue
-            slot = _slot_of(slots, owners, stamps, ids[i], rows[i] - slots.first_row)
-            if slot >= 0:
-                rows[i] = slot + slots.first_row
-                if stamping and stamps[slot] < run.stamp:
-                    raise_to(stamps, slot, run.stamp)
-            elif slots.writes:
-                rows[i] = -2 - rows[i]
-            elif not slots.falls_back:
-                rows[i] = DROPPED
-            elif slots.reserved:
-                rows[i] = _shared_row(slots, ids[i])
+        for first in range(start, end, _BLOCK):
+            last = min(first + _BLOCK, end)
+            _find_block(slots, run.stamp, part(ids, first, last), part(rows, first, last))
     return True
+
+
+@inlined
+def _find_block(slots: Record, stamp: int, ids: Span, rows: Span) -> None:
+    """Most ids are at home, which takes no branch to see. The others' windows are prefetched."""
+    owners = span_at(slots.owners, slots.held, "int64")
+    stamps = span_at(slots.stamps, slots.held, "int64")
+    stamping, away = slots.writes and slots.evicts, 0
+    for i in range(len(ids)):
+        rows[i] = home_slot(slots, ids[i])
+        prefetch(owners, rows[i], 1)
+        if stamping:
+            prefetch(stamps, rows[i], 1)
+    for i in range(len(ids) if slots.probes else 0):
+        away |= ((owners[rows[i]] != ids[i]) | (ids[i] == EMPTY)) << i
+    waiting = away
+    for turn in range(-_WINDOWS_AHEAD, _BLOCK):
+        if waiting:
+            slot, waiting = rows[lowest_bit(waiting)], waiting & waiting - 1
+            prefetch(owners, slot + 8, 8)
+            if slots.is_crowded:
+                prefetch_window(slots, owners, slot)
+        if not away:
+            break
+        if turn >= 0:
+            i, away = lowest_bit(away), away & away - 1
+            slot = own_slot(slots, owners, stamps, ids[i], rows[i])
+            rows[i] = slot if slot >= 0 else _note(rows[i], slot == FULL)
+    for i in range(len(ids)):
+        if rows[i] >= 0:
+            if stamping and stamps[rows[i]] < stamp:
+                raise_to(stamps, rows[i], stamp)
+            rows[i] += slots.first_row
+        elif not slots.writes:
+            rows[i] = shared_row(slots, ids[i]) if slots.falls_back else DROPPED
 
 
 @inlined
@@ -186,39 +183,6 @@ def _sorted_by_id(misses: Span, spare: Span, counts: Span, ids: Span) -> Span:
     return misses
 
 
-@inlined
-def _is_among(ascending: Span, value: int) -> bool:
-    low, high = 0, len(ascending)
-    while low < high:
-        middle = (low + high) >> 1
-        low, high = (middle + 1, high) if ascending[middle] < value else (low, middle)
-    return low < len(ascending) and ascending[low] == value
-
-
-@inlined
-def _free_slot(slots: Record, stamps: Span, raw: int, slot: int) -> int:
-    """From `slot` on, or -1. An empty one's stamp is older than any other."""
-    pinned = span_at(slots.pinned, slots.pins, "int64")
-    first = _bucket_start(slots, raw) - slots.first_row
-    end, left = first + slots.bucket_size - slots.reserved, slots.probes
-    best, limit = -1, slots.now * slots.evicts
-    while left:
-        count = min(left, end - slot, _SCANNED)
-        is_near = count < _SCANNED
-        if not is_near:
-            for k in range(_SCANNED):
-                is_near |= stamps[slot + k] < limit
-        for k in range(slot, slot + count if is_near else slot):
-            if stamps[k] == EMPTY:
-                return k
-            if stamps[k] < limit and not _is_among(pinned, k + slots.first_row):
-                if not slots.takes_oldest:
-                    return k
-                best, limit = k, stamps[k]
-        slot, left = slot + count if slot + count < end else first, left - count
-    return best
-
-
 def _place(
     task: int,
     _tasks: int,
@@ -239,17 +203,31 @@ def _place(
     for r in range(len(runs)):
         for i in range(runs[r].start, runs[r].end if runs[r].map == m else runs[r].start):
             scratch[_DIGITS + listed] = r << _RUN_SHIFT | i
-            listed += np.uint64(-2 - rows[i] - low) < np.uint64(high - low)  # type: ignore[assignment]
+            listed += np.uint64(_home_in(rows[i]) - low) < np.uint64(high - low)  # type: ignore[assignment]
     lists = part(scratch, _DIGITS, _DIGITS + 2 * listed)
-    misses = _sorted_by_id(piece(lists, 0, 2), piece(lists, 1, 2), scratch, ids)
+    misses = piece(lists, 0, 2)
+    if slots.chance == CERTAIN and not slots.evicts:  # Then a full window is the end of it.
+        listed = 0
+        for k in range(len(misses)):
+            i, misses[listed] = misses[k] & _POSITION, misses[k]
+            if rows[i] & 1:
+                rows[i] = shared_row(slots, ids[i]) if slots.falls_back else DROPPED
+            else:
+                listed += 1
+        counts[COLLIDED] = len(misses) - listed
+    misses = _sorted_by_id(
+        part(misses, 0, listed), part(piece(lists, 1, 2), 0, listed), scratch, ids
+    )
 
     owners = span_at(slots.owners, slots.held, "int64")
     stamps = span_at(slots.stamps, slots.held, "int64")
     raw, row, slot, outcome = 0, 0, -1, HIT
     for k in range(listed):
-        ahead = -2 - rows[misses[min(k + _AHEAD, listed - 1)] & _POSITION] - slots.first_row
-        prefetch(stamps, ahead, 16)
-        prefetch(owners, ahead, 1)
+        ahead = rows[misses[min(k + 2 * _WINDOWS_AHEAD, listed - 1)] & _POSITION]
+        prefetch(owners, _home_in(ahead), 1)
+        prefetch(stamps, _home_in(ahead), 16)
+        if ahead & slots.takes_oldest:
+            prefetch_window(slots, stamps, _home_in(ahead))
         i, stamp = misses[k] & _POSITION, runs[misses[k] >> _RUN_SHIFT].stamp
         if k == 0 or ids[i] != raw:
             raw, slot, outcome = ids[i], -1, NOT_ADMITTED
@@ -257,11 +235,11 @@ def _place(
                 slots.chance == CERTAIN
                 or next_key(slots.key, raw) >> 40 & CERTAIN - 1 < slots.chance
             ):
-                slot = _free_slot(slots, stamps, raw, -2 - rows[i] - slots.first_row)
+                slot = free_slot(slots, stamps, raw, _home_in(rows[i]), rows[i] & 1)
                 outcome = COLLIDED
             if slot < 0:
                 has_row = slots.falls_back if outcome == COLLIDED else slots.reserved
-                row = _shared_row(slots, raw) if has_row else DROPPED
+                row = shared_row(slots, raw) if has_row else DROPPED
             else:
                 row = slot + slots.first_row
                 if stamps[slot] != EMPTY:

@@ -34,15 +34,16 @@ class TableRecord(NamedTuple):
     update_cost: int  # 0 if the table is frozen
 
 
+_SLOTS = "owners", "stamps", "held", "pinned", "pins"  # Addresses, and their lengths.
+_FILL = "cell", "values", "dim", "first_row", "first_column", "key", "start", "end", "is_packed"
+
 _DTYPES: dict[str, list[tuple[str, type]]] = {
     "Table": [(name, np.int64) for name in TableRecord._fields],
     "Lookup": [(name, np.int64) for name in Lookup._fields],
     "Rule": [(name, np.float64) for name in Rule._fields],
     "Run": [(name, np.int64) for name in Run._fields],
-    # After the probing, the addresses of a map's tensors, and their lengths.
-    "Slots": [
-        (n, np.int64) for n in (*Probing._fields, "owners", "stamps", "held", "pinned", "pins")
-    ],
+    "Slots": [(name, np.int64) for name in (*Probing._fields, *_SLOTS)],
+    "Fill": [(name, np.int64) for name in _FILL],
     # One use of a row: where its gradient is, and the row's next use, or 0.
     "Use": [("row", np.int64), ("position", np.int64), ("scale", np.float32), ("next", np.int32)],
 }

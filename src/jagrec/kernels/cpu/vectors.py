@@ -51,7 +51,7 @@ class VectorType(types.Type):
         """A vector's chunks, or a scalar repeated to match them."""
         if value.type == self.llvm:
             return [builder.extract_value(value, i) for i in range(len(self.widths))]
-        repeated = {width: _repeat(builder, value, width) for width in set(self.widths)}
+        repeated = {width: repeat(builder, value, width) for width in set(self.widths)}
         return [repeated[width] for width in self.widths]
 
 
@@ -61,7 +61,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, vector.llvm)
 
 
-def _repeat(builder: Any, scalar: Any, width: int) -> Any:
+def repeat(builder: Any, scalar: Any, width: int) -> Any:
     blank = ir.Constant(ir.VectorType(scalar.type, width), ir.Undefined)
     one = builder.insert_element(blank, scalar, I32(0))
     return builder.shuffle_vector(one, blank, ir.Constant(ir.VectorType(I32, width), None))
@@ -221,7 +221,7 @@ def _noise(builder: Any, key: Any, column: int, width: int) -> Any:
     """16 random bits for each column."""
     words = ir.VectorType(I32, width)
     columns = words([c * GOLDEN_32 % 2**32 for c in range(column, column + width)])
-    x = builder.add(_repeat(builder, key, width), columns)
+    x = builder.add(repeat(builder, key, width), columns)
     for shift, multiplier in zip((16, 13), MULTIPLIERS_32, strict=True):
         x = builder.mul(builder.xor(x, builder.lshr(x, words(shift))), words(multiplier))
     return builder.lshr(x, words(16))

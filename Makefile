@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint bench bench-sharding bench-data
+.PHONY: install demo test lint bench bench-sharding bench-data bench-zch
 
 install: $(VENV)/.installed
 
@@ -39,3 +39,6 @@ bench-sharding: $(VENV)/.peer
 
 bench-data: $(VENV)/.peer
 	$(BIN)/jagrec bench data $(ARGS)
+
+bench-zch: $(VENV)/.peer
+	$(BIN)/jagrec bench zch $(ARGS)

@@ -51,6 +51,14 @@ def _run_samples(page):
         exec(code, names)
 
 
+def test_the_tutorial_notebook_runs(capsys):
+    names = {}
+    for cell in json.loads((ROOT / "docs/id-maps.ipynb").read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    assert "mpzch: 700 ids in 700 rows" in capsys.readouterr().out
+
+
 def test_the_sharding_sample_runs_on_two_ranks():
     ranks.run(2, _run_samples, ROOT / "docs/sharding.md")
 

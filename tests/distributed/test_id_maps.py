@@ -188,3 +188,11 @@ def test_the_latest_time_of_any_rank_counts():
         now[0] = latest * ranks.rank()
         model(batch({"t": [[raw]]})).values().sum().backward()
         assert model.id_maps.counters()["t"]["evictions"] == (raw == 3)
+
+
+@on_ranks(2)
+def test_maps_do_not_train_under_distributed_data_parallel():
+    tables = jagrec.EmbeddingBagCollection([jagrec.EmbeddingBagConfig(8, 4, "t")])
+    model = nn.parallel.DistributedDataParallel(jagrec.manage_collisions(tables))
+    with pytest.raises(ValueError, match="Use DistributedModelParallel"):
+        model(batch({"t": [[ranks.rank()]]}))

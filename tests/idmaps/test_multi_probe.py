@@ -131,9 +131,20 @@ def test_an_inference_map_writes_nothing_even_in_training_mode():
     assert id_map.open_slots() == 8
 
 
-def test_a_map_from_the_meta_device_starts_empty():
-    for id_map in Map(8, "meta", 2), Map(8, "meta", 2).to_empty(device="cpu"):
+def test_a_map_from_the_meta_device_or_to_empty_starts_empty():
+    for id_map in (
+        Map(8, "meta", 2),
+        *(Map(8, at, 2).to_empty(device="cpu") for at in ("meta", "cpu")),
+    ):
         assert call(id_map, f=[5, 6, 7]) == call(Map(8, "cpu", 2), f=[5, 6, 7])
+
+
+def test_stamps_of_another_clock_and_misplaced_ids_are_refused():
+    ttl = {"eviction_policy_name": Policy.LRU_EVICTION, "eviction_config": Ttl(["f"], 1)}
+    with pytest.raises(ValueError, match="stamps of the clock 'hours'"):
+        Map(8, **ttl, clock="steps").load_state_dict(Map(8, **ttl).state_dict())
+    with pytest.raises(ValueError, match="4 ids of this state would not be found"):
+        Map(8, "cpu", 2).load_state_dict({"_hash_zch_identities": torch.arange(8)[:, None]})
 
 
 @pytest.mark.parametrize("other", [{"total_num_buckets": 2}, {"max_probe": 3}])

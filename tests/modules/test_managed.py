@@ -3,6 +3,7 @@ import io
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import jagrec
 from tests.kinds import POOLED, SEQUENCE, build, table
@@ -59,8 +60,8 @@ def test_a_plain_tables_own_optimizer_forgets_an_evicted_row(is_known):
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     for raw in 1, 1, 2:
         if raw == 2 and not is_known:  # As after resuming.
-            saved, optimizer = optimizer.state_dict(), torch.optim.Adam(model.parameters())
-            optimizer.load_state_dict(saved)
+            earlier, optimizer = optimizer, torch.optim.Adam(model.parameters())
+            optimizer.load_state_dict(copy.deepcopy(earlier.state_dict()))
         found = vectors(model, raw)  # The last step's gradient is still there, and pins nothing.
         optimizer.zero_grad()
         found.sum().backward()
@@ -143,6 +144,38 @@ def test_the_wrappers_look_up_the_remapped_batch_and_keep_torchrecs_keys(kind):
     assert [t.tolist() for t in model.id_maps.last_batch()["a"]] == [[7, -1], [seven, minus]]
     key = "_managed_collision_collection._managed_collision_modules.items._hash_zch_identities"
     assert model.state_dict()[key][big] == BIG
+
+
+@pytest.mark.parametrize("kind", ["plain", "numba", "numba-sequence"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_repeats_a_calls_rows(kind, reentrant):
+    def trained(wrap):
+        torch.manual_seed(0)
+        model = build(kind, [table(kind, 4, 4, "t")])
+        jagrec.manage_collisions(model, "mch", eviction_interval=2)
+        scale = torch.ones(1, requires_grad=True)
+        for raw in range(7):
+            wrap(lambda x, raw=raw: (vectors(model, raw) * x).sum(), scale).backward()
+        return scale.grad, dict(model.state_dict())
+
+    found = trained(lambda *call: checkpoint(*call, use_reentrant=reentrant))
+    torch.testing.assert_close(found, trained(lambda function, x: function(x)))
+
+
+def test_loading_a_model_undoes_the_resets_that_wait_for_its_optimizer():
+    model = jagrec.manage_collisions(jagrec.EmbeddingBagCollection([table("", 2, 4, "t")]), "mch")
+    saved, optimizer = copy.deepcopy(model.state_dict()), torch.optim.Adagrad(model.parameters())
+    with torch.no_grad():
+        vectors(model, 1)
+    model.load_state_dict(saved)
+    optimizer.state[weight_of(model)]["sum"].fill_(7)
+    optimizer.step()
+    assert optimizer.state[weight_of(model)]["sum"].min() == 7
+
+
+def test_an_init_fn_that_cannot_reset_a_row_is_refused_at_once():
+    with pytest.raises(ValueError, match="any number of rows"):
+        one_seat("plain", "mch", init_fn=lambda rows: rows.copy_(torch.ones(2, 4)))
 
 
 def test_a_dropped_id_leaves_its_bag_with_its_weight():

@@ -62,7 +62,9 @@ TRAINING = {
     **PREPARING,
     "multi_hot": _Flag(str, "Expand each id to a synthetic bag.", "mlperf|SIZE,..."),
     "ttl": _Flag(int, "With mpzch, an id may lose its row this long after its last use.", "STEPS"),
-    "eviction_interval": _Flag(int, "With mch, how often rows are given.  [default: 10]", "STEPS"),
+    "eviction_interval": _Flag(
+        int, "With mch, how often rows are given. By default 1 to 10.", "STEPS"
+    ),
     "model": _Flag(str, "The architecture."),
     "epochs": _Flag(int, "The most passes over the data."),
     "patience": _Flag(int, "Stop after this many validations with no new best; 0 for never."),

@@ -1,6 +1,7 @@
 """What all id maps have in common: buckets, counters, and the calls that they answer."""
 
 import operator
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -43,7 +44,7 @@ class IdMap(nn.Module):
 
     # The tensors with an entry for each row. Without the first, a state_dict is not of this map.
     _STATE: ClassVar[tuple[str, ...]] = ()
-    _evicts = False
+    _evicts = _is_inference = False
     _input_hash: Callable[[Tensor, int], Tensor] | None = None
 
     def __init__(self, size: int, buckets: int, name: str | None) -> None:
@@ -94,6 +95,10 @@ class IdMap(nn.Module):
         occupancy = counts["inserts"] / self._capacity()
         return {"queries": int(self._tally[QUERIES]), **counts, "occupancy": occupancy}
 
+    def reset_inference_mode(self) -> None:
+        """From now on it writes nothing, in either mode."""
+        self._is_inference = True
+
     def open_slots(self) -> Tensor:
         return torch.tensor([self._capacity() - int(self._tally[INSERTED])])
 
@@ -138,7 +143,9 @@ class IdMap(nn.Module):
         pass
 
     def _request(self, runs: list[tuple[str, int, int]], trains: bool, pinned: Tensor) -> Request:
-        return Request(self, runs, trains, int(self._tally[STEPS]) + 1, pinned)
+        return Request(
+            self, runs, trains and not self._is_inference, int(self._tally[STEPS]) + 1, pinned
+        )
 
     def _note(self, answer: Answer, queries: int) -> None:
         """After a call that wrote, with the figures of all ranks."""
@@ -188,9 +195,13 @@ class IdMap(nn.Module):
             self._evicted = [_united(self._evicted)]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        was_meta = self.device.type == "meta"
+        """to_empty() leaves garbage, and the map then has to be an empty one."""
+        mark = torch.tensor([secrets.randbits(62) + 1], device="cpu")
+        moved, was_meta = fn(mark.clone()), self.device.type == "meta"
         super()._apply(fn, recurse)
-        if was_meta and self.device.type != "meta":  # to_empty() leaves garbage.
+        if not moved.is_meta and moved.dtype == mark.dtype and not moved.cpu().equal(mark):
+            self._tally[:], was_meta = 0, True
+        if was_meta and self.device.type != "meta":
             self._allocate(self.device)
         return self
 
@@ -204,15 +215,14 @@ class IdMap(nn.Module):
         for (name, value), before in zip(self._layout().items(), saved.tolist(), strict=False):
             if value != before:
                 raise ValueError(
-                    f"the id map '{key.removesuffix('_layout').rstrip('.')}' was saved with {name} "
+                    f"the id map '{key.rstrip('.')}' was saved with {name} "
                     f"{before}, and has {value} here. Its ids would not be found: use {before}."
                 )
 
     def _extras(self) -> dict[str, Tensor]:
-        """The entries of the state_dict that are no buffers, as copies."""
-        layout, tally = list(self._layout().values()), self._tally.tolist()
-        with torch.device("cpu"):
-            return {"_layout": torch.tensor(layout), "_tally": torch.tensor(tally)}
+        """The entries of the state_dict that are no buffers."""
+        layout = torch.tensor(list(self._layout().values()), device="cpu")
+        return {"_layout": layout, "_tally": torch.from_numpy(self._tally)}
 
     def _load_extras(self, found: Mapping[str, Tensor]) -> None:
         self._tally[:], self._evicted = found["_tally"].tolist(), []
@@ -225,7 +235,8 @@ class IdMap(nn.Module):
         destination.update({prefix + name: tensor for name, tensor in self._extras().items()})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        metadata, _, missing, *_ = arguments
+        metadata, _, missing, _, errors = arguments
+        errors_before = len(errors)
         entries = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
         if self._STATE and self._STATE[0] in entries and "_tally" not in entries:
             self._convert(entries)
@@ -238,7 +249,7 @@ class IdMap(nn.Module):
             {prefix + k: v for k, v in entries.items()}, prefix, *arguments
         )
         missing += (absent := [prefix + name for name, value in extras.items() if value is None])
-        if not absent:
+        if not absent and len(errors) == errors_before:
             self._load_extras(extras)
 
 

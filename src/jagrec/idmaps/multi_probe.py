@@ -16,6 +16,7 @@ from jagrec.kernels.counters import make_key
 from jagrec.kernels.slots import CERTAIN, EMPTY, INSERTED, Probing, Run, Slots
 
 Clock = Literal["hours", "steps"] | Callable[[], int]
+_CLOCKS = (None, "hours", "steps", "data")  # A state_dict has the position of its own.
 _LATEST = 2**62 - 1  # So that a time and a ttl add up within int64.
 
 
@@ -106,6 +107,12 @@ class HashZchManagedCollisionModule(_Probed):
         opt_in_prob: int = -1,
         percent_reserved_slots: float = 0,
         disable_fallback: bool = False,
+        track_id_freq: bool = False,
+        read_only_suffix: str = "_readonly",
+        enable_per_feature_lookups: bool = False,
+        no_bag: bool = False,
+        write_runtime_meta_dim: int = 0,
+        persist_hash_zch_bucket: bool = True,
         *,
         clock: Clock = "hours",
         backend: BackendName = "auto",
@@ -118,6 +125,12 @@ class HashZchManagedCollisionModule(_Probed):
             inference_dispatch_div_train_world_size=inference_dispatch_div_train_world_size,
             start_bucket=start_bucket != 0,
             end_bucket=end_bucket not in (None, total_num_buckets),
+            track_id_freq=track_id_freq,
+            read_only_suffix=read_only_suffix != "_readonly",
+            enable_per_feature_lookups=enable_per_feature_lookups,
+            no_bag=no_bag,
+            write_runtime_meta_dim=write_runtime_meta_dim != 0,
+            persist_hash_zch_bucket=not persist_hash_zch_bucket,
         )
         if not 0 <= percent_reserved_slots < 100:
             raise ValueError(f"percent_reserved_slots is {percent_reserved_slots}, not 0 to 99.")
@@ -158,12 +171,24 @@ class HashZchManagedCollisionModule(_Probed):
         return super()._settings() | {
             **{name: getattr(self._probing, name) for name in shown},
             "ttl": self._ttls if self._evicts else None,
-            "clock": "data" if callable(self._clock) else self._clock,
+            "clock": self._clock_name(),
         }
 
     def _layout(self) -> dict[str, int]:
         own = {"reserved rows": self._probing.reserved, "max_probe": self._probing.probes}
-        return super()._layout() | own
+        return super()._layout() | own | {"clock": _CLOCKS.index(self._clock_name())}
+
+    def _check_layout(self, saved: Tensor, key: str) -> None:
+        super()._check_layout(saved[:-1], key)
+        before, clock = _CLOCKS[int(saved[-1])], self._clock_name()
+        if before and clock and before != clock:
+            raise ValueError(
+                f"the id map '{key.rstrip('.')}' has stamps of the clock '{before}', which mean "
+                f"nothing to the clock '{clock}'. Keep the clock, or load it with no eviction."
+            )
+
+    def _clock_name(self) -> str | None:
+        return None if not self._evicts else "data" if callable(self._clock) else self._clock
 
     def _blank(self, name: str, rows: range) -> Tensor:
         return torch.full((1, 1), EMPTY, device="cpu")
@@ -180,7 +205,7 @@ class HashZchManagedCollisionModule(_Probed):
                 raise ValueError(f"feature '{name}' has no ttl. Add it to the eviction_config.")
 
     def _request(self, runs: list[tuple[str, int, int]], trains: bool, pinned: Tensor) -> Request:
-        request = super()._request(runs, trains and not self._is_inference, pinned)
+        request = super()._request(runs, trains, pinned)
         if not (request.writes and self._evicts) or self._clock == "steps":
             return request
         now = self._clock() if callable(self._clock) else int(time.time() // 3600)
@@ -202,12 +227,28 @@ class HashZchManagedCollisionModule(_Probed):
         ttl = self._ttls[feature] if isinstance(self._ttls, dict) else self._ttls
         return now + ttl if self._evicts else 0
 
+    def _check_findable(self, owners: Tensor, stamps: Tensor) -> None:
+        owners, stamps = owners.long().cpu(), stamps.cpu()
+        slots = (stamps != EMPTY).nonzero()[:, 0]
+        rows, runs = torch.empty_like(slots), [Run(0, 0, len(slots), 0)]
+        whole_map = Slots(self._probing._replace(falls_back=False), owners, stamps, slots[:0])
+        choose_probe(self._backend, owners.device)([whole_map], runs, owners[slots], rows)
+        if lost := int((rows != slots).sum()):
+            raise ValueError(
+                f"{lost} ids of this state would not be found. It was made with other settings, or "
+                "with an input_hash_size, by which TorchRec chooses buckets in another way."
+            )
+
     def _convert(self, entries: dict[str, Tensor]) -> None:
         owners, stamps = self._STATE
         is_owned = entries[owners] != EMPTY
+        clock = _CLOCKS.index("hours" if stamps in entries else None)
         saved = entries.get(stamps, is_owned).long().clamp(min=0)
         entries[stamps] = torch.where(is_owned, saved, EMPTY)
-        entries["_layout"] = entries.pop("_hash_zch_bucket", torch.tensor([])).flatten()
+        buckets = int(entries.pop("_hash_zch_bucket", self._buckets))
+        entries["_layout"] = torch.tensor([buckets, clock], device="cpu")
+        if buckets == self._buckets and is_owned.numel() == self._size:
+            self._check_findable(entries[owners].flatten().contiguous(), entries[stamps].flatten())
         entries["_tally"] = torch.from_numpy(np.zeros(SEED + 1, np.int64))
         entries["_tally"][[INSERTED, QUERIES]] = is_owned.sum().cpu()
 

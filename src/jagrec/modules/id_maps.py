@@ -24,10 +24,10 @@ from jagrec.kernels.initial import fill_rows
 from jagrec.kernels.slots import DROPPED
 from jagrec.modules.collection import Collection, PooledCollection
 from jagrec.modules.fused import Fused
-from jagrec.modules.pins import Pins
+from jagrec.modules.pins import Call, Pins
 from jagrec.optim.watching import watch_of
 from jagrec.tables.configs import TableConfig, checked_configs, list_feeds
-from jagrec.tables.resets import reset_weights, state_fills
+from jagrec.tables.resets import check_init_fn, reset_weights, state_fills
 
 
 class ManagedCollisionCollection(nn.Module):
@@ -97,23 +97,23 @@ class ManagedCollisionCollection(nn.Module):
         """Remap, reset, look up. Also returns the remapped batch."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._look_up)(collection, look_up, features)
-        if torch.jit.is_tracing():
+        if torch.jit.is_tracing() or isinstance(features, torch.fx.Proxy):
             raise TypeError("a collection with id maps cannot be traced.")
         requests, rows, answers = self._remap(features, collection)
-        _reset(
-            collection, dict(zip(self._maps(), zip(requests, answers, strict=True), strict=True))
-        )
-        remapped = self._with_rows(features, rows)
+        tables = dict(zip(self._maps(), requests, strict=False))
+        _reset(collection, dict(zip(tables, zip(requests, answers, strict=True), strict=True)))
+        remapped, call = self._with_rows(features, rows), Call(features.values(), rows)
         output = look_up(remapped)
-        runs = {t: r.runs for t, r in zip(self._maps(), requests, strict=True) if r.map._evicts}
         plain = {} if isinstance(collection, Fused) else _weights_of(collection)
-        if isinstance(output, KeyedTensor):
-            self._pins.follow(output.values(), rows, runs, [plain[t] for t in runs if plain])
-        else:
-            for feature, t, _ in self._feeds:
-                if t in runs:
-                    weights = [plain[t]] if plain else []
-                    self._pins.follow(output[feature].values(), rows, {t: runs[t]}, weights)
+        parts = (
+            [(output, list(self._maps()))]
+            if isinstance(output, KeyedTensor)
+            else [(output[feature], [table]) for feature, table, _ in self._feeds]
+        )
+        for part, names in parts:
+            evicting = [name for name in names if self._maps()[name]._evicts]
+            runs = {name: tables[name].runs for name in evicting if tables}
+            self._pins.follow(part.values(), call, runs, [plain[t] for t in evicting if plain])
         return output, remapped
 
     def _remap(
@@ -121,9 +121,25 @@ class ManagedCollisionCollection(nn.Module):
     ) -> tuple[list[Request], Tensor, list[Answer]]:
         with self._ranks.together("checking a batch for its id maps"):
             requests, ids = self._requests(features, collection)
+            writes = any(request.writes and request.map._STATE for request in requests)
+            if writes and torch._C._current_graph_task_id() >= 0:
+                return [], self._rows_given_to(features), []
+            if writes:
+                _refuse_data_parallel()
         rows, answers = remap(requests, ids, self._ranks)
         self._last = features, rows
         return requests, rows, answers
+
+    def _rows_given_to(self, features: KeyedJaggedTensor) -> Tensor:
+        """Activation checkpointing repeats a call in the backward pass, with the same rows."""
+        last = [Call(self._last[0].values(), self._last[1])] if self._last else []
+        found = [c.rows for c in (*self._pins.calls(), *last) if c.ids.equal(features.values())]
+        if not found or not all(rows.equal(found[0]) for rows in found):
+            raise ValueError(
+                "the rows of this batch cannot be repeated within the backward pass. Keep "
+                "collections with id maps outside of activation checkpointing."
+            )
+        return found[0]
 
     def _requests(
         self, features: KeyedJaggedTensor, collection: Collection | None
@@ -200,6 +216,15 @@ def _reset(collection: Collection, found: Mapping[str, tuple[Request, Answer]]) 
     fill_rows(fills)
 
 
+def _refuse_data_parallel() -> None:
+    wrapper = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    if wrapper is not None and wrapper.process_group.size() > 1:
+        raise ValueError(
+            "under DistributedDataParallel each rank would give ids other rows. Use "
+            "DistributedModelParallel, where tables may be data_parallel too."
+        )
+
+
 def _check_for_tables(
     features: KeyedJaggedTensor, collection: Collection, mapped: Mapping[str, IdMap]
 ) -> None:
@@ -226,6 +251,8 @@ def _check_maps(maps: Mapping[str, IdMap], configs: Sequence[TableConfig]) -> No
                 f"table '{name}' has {tables[name].num_embeddings} rows, and its id map has a "
                 f"zch_size of {id_map.output_size()}. Make them equal."
             )
+        if id_map._evicts:
+            check_init_fn(tables[name])
         id_map._check_features(tables[name].feature_names)
         for feature in tables[name].feature_names:
             if readers[feature] > 1:

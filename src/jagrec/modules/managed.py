@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 from torch import nn
 
@@ -57,6 +57,12 @@ class _Managed(nn.Module):
     @property
     def id_maps(self) -> ManagedCollisionCollection:
         return self._managed_collision_collection
+
+    def embedding_bag_configs(self) -> NoReturn:
+        raise TypeError(
+            "this wrapper returns a pair, so it cannot stand in for its collection. Build the "
+            "model on the collection, and call manage_collisions(model)."
+        )
 
     def _run(self, features: KeyedJaggedTensor) -> tuple[Any, KeyedJaggedTensor | None]:
         collection = self._embedding_module
@@ -162,7 +168,10 @@ def _make(kind: str, table: TableConfig, device: Any, options: Mapping[str, Any]
     for name in options:
         if name not in names or name == "device":
             raise TypeError(f"'{kind}' has no option '{name}'. {suggest(name, names)}")
-    return make(table, device, **options)
+    try:
+        return make(table, device, **options)
+    except ValueError as error:
+        raise ValueError(f"table '{table.name}': {error} `tables` can leave it out.") from None
 
 
 def _multi_probe(table: TableConfig, device: Any, ttl: int | None = None, **options: Any) -> IdMap:

@@ -22,16 +22,16 @@ class Watch:
         self.steps = 0
         self.gradient_mark: tuple[int, int] | None = None
         self._optimizer: weakref.ref[Optimizer] | None = None
-        self._waiting = np.empty(0, np.int64)  # Rows to clear once the optimizer is known.
+        # The rows that were reset since the last step, in case another optimizer takes the next.
+        self._reset, self._reset_version = np.empty(0, np.int64), 0
 
     def clear(self, weight: Tensor, rows: np.ndarray) -> None:
-        optimizer = self._optimizer() if self._optimizer else None
-        if optimizer is None:
-            self._waiting = np.union1d(self._waiting, rows)
-            return
-        for group, parameter in _parameters(optimizer):
-            if parameter.data_ptr() == weight.data_ptr():
-                fill_rows(state_fills(optimizer.state.get(parameter, {}), group, weight, rows))
+        earlier = self._reset if self._reset_version == weight._version else rows[:0]
+        self._reset, self._reset_version = np.concatenate([earlier, rows]), weight._version
+        if len(self._reset) > 2 * len(weight):
+            self._reset = np.unique(self._reset)
+        if self._optimizer is not None and (optimizer := self._optimizer()) is not None:
+            _clear(optimizer, weight, rows)
 
     def note_gradient(self, weight: Tensor) -> None:
         self.gradient_mark = self.steps, weight._version
@@ -41,10 +41,12 @@ class Watch:
         return self.gradient_mark == (self.steps, weight._version)
 
     def _note_step(self, optimizer: Optimizer, weight: Tensor) -> None:
+        is_new = self._optimizer is None or self._optimizer() is not optimizer
+        # If the weights were loaded since, those resets are undone.
+        if is_new and len(self._reset) and self._reset_version == weight._version:
+            _clear(optimizer, weight, np.unique(self._reset))
         self._optimizer, self.steps = weakref.ref(optimizer), self.steps + 1
-        if len(self._waiting):
-            self.clear(weight, self._waiting)
-            self._waiting = self._waiting[:0]
+        self._reset = self._reset[:0]
 
 
 def watch_of(weight: Tensor) -> Watch:
@@ -66,6 +68,12 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
         if parameter.data_ptr() in watched:
             weight, watch = watched[parameter.data_ptr()]
             watch._note_step(optimizer, weight)
+
+
+def _clear(optimizer: Optimizer, weight: Tensor, rows: np.ndarray) -> None:
+    for group, parameter in _parameters(optimizer):
+        if parameter.data_ptr() == weight.data_ptr():
+            fill_rows(state_fills(optimizer.state.get(parameter, {}), group, weight, rows))
 
 
 def _parameters(optimizer: Optimizer) -> list[tuple[dict[str, Any], Tensor]]:

@@ -19,11 +19,11 @@ _MOST_GROWTH = 64  # Of the number of ranks, in looking for a remedy.
 def make_plan(
     demands: Sequence[Demand], topology: Topology, batch_size: int, reserved: float = 0
 ) -> ShardingPlan:
-    """`reserved` bytes of every rank are for the dense layers."""
+    """`reserved` bytes of every rank are for the dense layers and id maps."""
     plan: dict[str, dict[str, Placement]] = {}
     if reserved >= topology._capacity():
         raise InputError(
-            f"the dense layers do not fit. With gradients and optimizer state they take "
+            f"the dense layers do not fit. With gradients, optimizer state and id maps they take "
             f"{describe_bytes(reserved)} on every rank, of {describe_bytes(topology._capacity())}."
         )
     if demands:
@@ -70,7 +70,7 @@ def _explain(
     rank = int(memory.sum(0).argmax())
     t, needed = int(memory[:, rank].argmax()), memory[:, rank].sum() + reserved
     weights, state, buffers = (describe_bytes(part[t, rank]) for part in loads[1:4])
-    dense = f" The dense layers take {describe_bytes(reserved)}." if reserved else ""
+    dense = f" Dense layers and id maps take {describe_bytes(reserved)}." if reserved else ""
     remedies = _remedies(demands, topology, batch_size, reserved)
     return (
         f"table '{demands[t].table.name}' does not fit. In the closest plan found, rank {rank} "

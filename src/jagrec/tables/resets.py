@@ -13,7 +13,7 @@ from torch import Tensor
 from jagrec.kernels.counters import make_key
 from jagrec.kernels.interface import Fill
 from jagrec.tables import weights
-from jagrec.tables.configs import TableConfig
+from jagrec.tables.configs import TORCH_DTYPES, TableConfig
 from jagrec.tables.sharded import Sharded
 
 # The state that does not start at zero, and the option that it starts at.
@@ -29,10 +29,15 @@ def reset_weights(config: TableConfig, weight: Tensor, rows: np.ndarray, seed: i
             Fill(cell, at, rows[held], key, low, high) for cell, at, held in _cells(weight, rows)
         ]
     rows = np.sort(rows)
-    drawn = _drawn(config, weight, rows, seed)
+    drawn = _drawn(config, weight.dtype, rows, seed)
     for cell, (row, column), held in _cells(weight, rows):
         cell[rows[held] - row] = drawn[held, column : column + cell.size(1)].to(cell.device)
     return []
+
+
+def check_init_fn(config: TableConfig) -> None:
+    if config.init_fn is not None:
+        _drawn(config, TORCH_DTYPES[config.data_type], np.arange(1), 0)
 
 
 def state_fills(
@@ -57,8 +62,8 @@ def _cells(tensor: Tensor, rows: np.ndarray) -> Iterator[tuple[Tensor, tuple[int
         yield piece.data, (row, sum(column)), (rows >= row) & (rows < row + piece.size(0))
 
 
-def _drawn(config: TableConfig, weight: Tensor, rows: np.ndarray, seed: int) -> Tensor:
-    values = torch.zeros(len(rows), weight.size(1), dtype=weight.dtype, device="cpu")
+def _drawn(config: TableConfig, dtype: torch.dtype, rows: np.ndarray, seed: int) -> Tensor:
+    values = torch.zeros(len(rows), config.embedding_dim, dtype=dtype, device="cpu")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(make_key(seed, config.name, int(rows.sum())))
         try:
@@ -66,6 +71,7 @@ def _drawn(config: TableConfig, weight: Tensor, rows: np.ndarray, seed: int) -> 
         except RuntimeError as error:
             raise ValueError(
                 f"the init_fn of table '{config.name}' has to fill any number of rows, since it "
-                f"also resets evicted ones. On {list(values.shape)}: {error}"
+                f"also resets evicted ones. Load given weights with load_state_dict. "
+                f"On {list(values.shape)}: {error}"
             ) from error
     return values

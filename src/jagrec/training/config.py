@@ -12,7 +12,8 @@ from jagrec.data.config import DataConfig
 from jagrec.errors import InputError
 from jagrec.settings import flag, setting
 
-_EVICTION_INTERVAL = 10  # A revision passes over the whole map, which takes several steps' time.
+# A sorted map's revision takes several steps' time, and until it comes a new id learns nothing.
+_REVISIONS_AN_EPOCH, _LONGEST_INTERVAL = 50, 10
 _HEADER = "# The settings of a jagrec run. To repeat it: jagrec train --config THIS_FILE --out RUN"
 
 
@@ -56,12 +57,16 @@ class TrainConfig(DataConfig):
         for name, id_map in ("ttl", "mpzch"), ("eviction_interval", "mch"):
             if getattr(self, name) is not None and self.id_map != id_map:
                 raise InputError(f"{flag(name)} is for --id-map {id_map}, not {self.id_map}.")
-        interval = self.eviction_interval or (_EVICTION_INTERVAL if self.id_map == "mch" else None)
-        batch_size = 2 ** min(max(round(math.log2(0.75 * math.sqrt(train_rows))), 4), 11)
+        adapted = 2 ** min(max(round(math.log2(0.75 * math.sqrt(train_rows))), 4), 11)
+        batch_size, interval = self.batch_size or adapted, self.eviction_interval
+        if self.id_map == "mch" and interval is None:
+            interval = min(
+                math.ceil(train_rows / batch_size / _REVISIONS_AN_EPOCH), _LONGEST_INTERVAL
+            )
         table_lr = float(f"{self.lr * min(max(train_rows / 1500, 20), 50):.3g}")
         return replace(
             self,
-            batch_size=self.batch_size or batch_size,
+            batch_size=batch_size,
             table_lr=self.table_lr or table_lr,
             eviction_interval=interval,
         )

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from jagrec.data import order
 from jagrec.data.batch import Batch
+from jagrec.data.config import LEARNED_MAPS
 from jagrec.distributed import checkpoints
 from jagrec.distributed.model_parallel import DistributedModelParallel
 from jagrec.distributed.pipelines import TrainPipelineSparseDist
@@ -73,6 +74,8 @@ class Trainer:
 
         torch.manual_seed(config.seed)
         device, features = device_for(config.device), dataset.prepared.features
+        if config.id_map in LEARNED_MAPS and not features.keeps_ids:
+            raise InputError(f"the data has no column of ids for --id-map {config.id_map} to map.")
         shape = Architecture(
             config.model,
             config.embedding_dim,

@@ -15,6 +15,7 @@ from jagrec.bench.zch.training import Learner, Shape
 from jagrec.errors import InputError
 from jagrec.inference.tabular_model import multi_probe_options
 from jagrec.metrics import BinaryMetrics
+from jagrec.settings import flag
 from jagrec.training.config import TrainConfig
 
 Record = dict[str, Any]
@@ -44,6 +45,8 @@ def run(
     """The result, and a record for each batch of each run."""
     if settings["data"] and choices.generated_rows:
         raise InputError("DATA has its own size, so it rules out --rows.")
+    if not settings["data"] and (given := set(settings) - {"data", "valid_fraction"}):
+        raise InputError(f"{flag(min(given))} is for DATA, and none is named.")
     stream = Stream(settings, choices.generated_rows or _GENERATED_ROWS, choices.input_hash_size)
     for notice in stream.prepared.facts["notices"]:
         announce(f"warning: {notice}")

@@ -66,6 +66,7 @@ def plot_quality(result: Mapping[str, Any], path: Path) -> None:
                 least, most, values = ([v[key] for v in values] for key in ("min", "max", "median"))
                 axes.fill_between(sizes, least, most, color=colour, alpha=0.15, linewidth=0)
             axes.plot(sizes, values, "o-", color=colour, label=method)
+        axes.set_xlim(sizes[0] / 1.3, sizes[-1] * 1.3)  # A figure may be undefined at all sizes.
         axes.set(xscale="log", xlabel="rows a table", ylabel=_TITLES[name])
     axes.legend(frameon=False)
     figure.suptitle(_quality_title(result), parse_math=False)
@@ -123,7 +124,8 @@ def _plot_batches(result: Mapping[str, Any], batches: Sequence[Record], path: Pa
                 axes.plot(
                     x / counts[counts > 0], y / counts[counts > 0], color=colour, label=method
                 )
-                axes.set(xlabel="batch", title=f"{_TITLES[name]}, {size:,} rows")
+                axes.set(xlabel="batch", title=_TITLES[name])
+        charts[0].set_ylabel(f"{size:,} rows a table")
         charts[0].legend(frameon=False)
     figure.suptitle(_quality_title(result), parse_math=False)
     save_figure(figure, path)

@@ -27,7 +27,7 @@ def table_of(**columns):
     ("data", "threshold", "split", "logistic_regression"),
     [
         ("ml-latest-small", 4, "random", 0.794),
-        ("ml-latest-small", 4, "time", 0.679),
+        ("ml-latest-small", 4, "time", 0.675),  # With the genres, as here. Without, it gets 0.679.
         ("movietweetings", 8, "time", 0.768),
     ],
 )

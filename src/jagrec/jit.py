@@ -1,19 +1,23 @@
 """Compile with Numba through a cache that many processes can share. It does not import torch."""
 
+import contextlib
 import functools
 import hashlib
 import types as python_types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numba
+from filelock import FileLock
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 
 from jagrec.errors import PerformanceWarning
 
 OPTIONS = {"error_model": "numpy", "_nrt": False}  # Kernels allocate nothing.
+_LONGEST_WAIT_SECONDS = 30
 
 # For the small functions that kernels share. They are compiled as part of each caller.
 inlined = numba.njit(inline="always", **OPTIONS)
@@ -25,7 +29,8 @@ def compile_cached(
     """`compiler(cache=...)` on `function`, which may call helpers from the folder `sources`."""
     function = _with_unique_name(function, parameters, sources)
     try:
-        return compiler(cache=True, **OPTIONS)(function)
+        with _turn_to_compile(function):
+            return compiler(cache=True, **OPTIONS)(function)
     except Exception as error:
         # No folder is writable, the disk is full, or the cache is damaged. If the kernel itself
         # is at fault, it raises again here.
@@ -57,6 +62,17 @@ def array_kernel(parameters: str) -> Callable[[Callable[..., Any]], Callable[...
 def target() -> tuple[str, str, str]:
     """The triple, CPU name and CPU features that Numba compiles for."""
     return cpu_target.target_context.codegen().magic_tuple()
+
+
+@contextlib.contextmanager
+def _turn_to_compile(function: Callable[..., Any]) -> Iterator[None]:
+    """Of ranks that start together, one compiles a kernel, and the others then load it."""
+    folder, name = Path(FunctionCache(function).cache_path), function.__qualname__
+    with contextlib.ExitStack() as turn:
+        if not any(folder.glob(f"*.{name}-*.nbc")):
+            with contextlib.suppress(OSError, NotImplementedError):  # A timeout is one too.
+                turn.enter_context(FileLock(folder / f"{name}.lock", _LONGEST_WAIT_SECONDS))
+        yield
 
 
 def _type_named(name: str) -> Any:

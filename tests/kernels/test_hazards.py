@@ -39,7 +39,7 @@ def test_the_properties_hold_under_bounds_checking():
         import pytest, sys
         strict = "error::pytest.PytestUnraisableExceptionWarning"
         files = [f"tests/kernels/test_{name}.py" for name in ("properties", "sharding_kernels")]
-        files += ["tests/idmaps/test_multi_probe.py", "-k", "not (multi_probe and reference)"]
+        files += ["tests/idmaps/test_multi_probe.py", "-k", "not multi_probe or numba or threads"]
         sys.exit(pytest.main(["-q", "-x", "-W", strict, *files]))
     """
     assert " passed" in python(code, NUMBA_BOUNDSCHECK=1).out

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint bench bench-sharding bench-data bench-zch
+.PHONY: install demo test lint bench bench-train bench-sharding bench-data bench-zch
 
 install: $(VENV)/.installed
 
@@ -22,8 +22,9 @@ demo: install
 	$(BIN)/jagrec train --out runs/demo --overwrite
 
 # Threads that spin while they wait would take the cores from the other worker.
+# Tests start many processes, and each would compile the sources anew without bytecode.
 test: install
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile
+	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
@@ -33,6 +34,9 @@ lint: install
 
 bench: $(VENV)/.peer
 	$(BIN)/jagrec bench embeddings $(ARGS)
+
+bench-train: $(VENV)/.peer
+	$(BIN)/jagrec bench train $(ARGS)
 
 bench-sharding: $(VENV)/.peer
 	$(BIN)/jagrec bench sharding $(ARGS)

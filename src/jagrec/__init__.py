@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from jagrec.idmaps.sorted import MCHManagedCollisionModule
     from jagrec.inference.predictor import Predictor
     from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+    from jagrec.machine.tuning import tune_process
     from jagrec.metrics import BinaryMetrics
     from jagrec.models.dlrm import DLRM, DLRM_DCN, DLRMTrain
     from jagrec.modules.crossnet import LowRankCrossNet
@@ -91,6 +92,7 @@ _NAMES_BY_MODULE = {
     "idmaps.sorted": ["MCHManagedCollisionModule"],
     "inference.predictor": ["Predictor"],
     "jagged": ["JaggedTensor", "KeyedJaggedTensor", "KeyedTensor"],
+    "machine.tuning": ["tune_process"],
     "metrics": ["BinaryMetrics"],
     "models.dlrm": ["DLRM", "DLRM_DCN", "DLRMTrain"],
     "modules.crossnet": ["LowRankCrossNet"],
@@ -190,6 +192,7 @@ __all__ = [
     "manage_collisions",
     "probabilistic_threshold_filter",
     "save_checkpoint",
+    "tune_process",
 ]
 
 if not TYPE_CHECKING:  # So that a type checker still reports a misspelt name.

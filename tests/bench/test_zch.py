@@ -40,7 +40,7 @@ def test_the_speed_suite_times_each_map_and_step(tmp_path, monkeypatch):
     small = {"SLOTS": 64, "IDS_A_BATCH": 50, "WARM_UP_BATCHES": 1, "TABLES": 2, "SAMPLES": 8}
     for name, value in (small | {"MODELS": {"tiny": Shape(128, [], [4], 1, 2)}}).items():
         monkeypatch.setattr(speed, name, value)
-    monkeypatch.setattr(speed.timing, "keep_freed_memory", lambda: None)
+    monkeypatch.setattr(speed.allocator, "keep_freed_memory", lambda: None)
     flags = ["--suite", "speed", "--rounds", 1, "--json", "--plot", tmp_path / "a.svg"]
     first, *_, last = json.loads(jagrec("bench", "zch", *flags).out)["cases"]
     assert first["million_ids_per_second"]["min"] * first["ms"]["min"] == pytest.approx(0.05)

@@ -13,13 +13,15 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jagrec.bench import contenders, timing
+from jagrec.bench import contenders
+from jagrec.bench.figures import ratio, spread
 from jagrec.data import generated, order
 from jagrec.data.config import DataConfig
 from jagrec.data.preparing.prepare import prepare
 from jagrec.data.reading.layouts import NPY_COLUMNS
 from jagrec.engine.ranks import Ranks
 from jagrec.errors import InputError
+from jagrec.machine import facts
 from jagrec.training.config import TrainConfig
 from jagrec.training.dataset import Dataset
 from jagrec.training.trainer import Trainer
@@ -63,7 +65,7 @@ def run(
             cases = _conversions(paths, scratch, rounds, with_peer, announce)
     return {
         "suite": suite,
-        "processor": timing.processor_name(),
+        "processor": facts.processor_name(),
         "rounds": rounds,
         "versions": contenders.versions(),
         "cases": cases,
@@ -96,7 +98,7 @@ def _conversions(
             theirs = found[name, _convert_with_torchrec]
             slower = [result.seconds[stage] for result in theirs]
             peer = _case(f"TorchRec, {title}", rows, slower, theirs if stage else [])
-            cases.append(peer | {"jagrec_over_this": timing.ratio(slower, seconds)})
+            cases.append(peer | {"jagrec_over_this": ratio(slower, seconds)})
     return cases
 
 
@@ -106,8 +108,8 @@ def _case(
     peaks = [result.peak_bytes / 1e6 for result in results if result.peak_bytes is not None]
     return {
         "name": name,
-        "seconds": timing.spread(seconds),
-        "rows_per_second": timing.spread([rows / taken for taken in seconds]),
+        "seconds": spread(seconds),
+        "rows_per_second": spread([rows / taken for taken in seconds]),
         "peak_megabytes": max(peaks, default=None),
     }
 
@@ -115,7 +117,7 @@ def _case(
 def _convert(path: Path, scratch: Path) -> _Conversion:
     _prepare(scratch / "warm-up", scratch / "warm")
     shutil.rmtree(scratch / "warm")
-    before, started = timing.resident_bytes(peak=False), time.perf_counter()
+    before, started = facts.resident_bytes(peak=False), time.perf_counter()
     prepared = _prepare(path, scratch / "out").prepared
     seconds = time.perf_counter() - started
     rows, table_rows = sum(map(prepared.rows, prepared.parts)), prepared.features.vocabularies
@@ -127,7 +129,7 @@ def _convert_with_torchrec(path: Path, scratch: Path) -> _Conversion:
 
     (scratch / "out").mkdir()
     labels, dense, sparse = (str(scratch / "out" / f"day_0_{part}.npy") for part in NPY_COLUMNS)
-    before, started = timing.resident_bytes(peak=False), time.perf_counter()
+    before, started = facts.resident_bytes(peak=False), time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
         BinaryCriteoUtils.tsv_to_npys(str(path), dense, sparse, labels)
         parsed = time.perf_counter() - started
@@ -136,7 +138,7 @@ def _convert_with_torchrec(path: Path, scratch: Path) -> _Conversion:
 
 
 def _growth(before: int | None) -> int | None:
-    peak = timing.resident_bytes(peak=True)
+    peak = facts.resident_bytes(peak=True)
     return None if peak is None or before is None else peak - before
 
 
@@ -167,9 +169,9 @@ def _waits(name: str, path: Path, scratch: Path, rounds: int) -> list[dict[str, 
         cases.append(
             {
                 "name": f"{name}, batches of {size:,}",
-                "step_ms": timing.spread([1000 * taken / _STEPS_A_ROUND for taken in steps]),
-                "waiting_percent": timing.ratio(waits, steps),
-                "loading_percent": timing.ratio(loads, steps),
+                "step_ms": spread([1000 * taken / _STEPS_A_ROUND for taken in steps]),
+                "waiting_percent": ratio(waits, steps),
+                "loading_percent": ratio(loads, steps),
             }
         )
     return cases

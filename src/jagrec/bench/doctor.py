@@ -9,19 +9,16 @@ from typing import Any
 import torch
 
 import jagrec
-from jagrec.bench.timing import processor_name, system_fact
 from jagrec.engine.ranks import Ranks
+from jagrec.machine.facts import cpu_features, processor_name
+from jagrec.machine.numa import read_host
+from jagrec.machine.tuning import active_tuning, describe_tuning
 from jagrec.training import job
 
-_FEATURES = {
-    **{"avx2": "AVX2", "avx512f": "AVX-512", "f16c": "float16", "avx512_bf16": "bfloat16"},
-    **{"amx_tile": "AMX", "asimd": "NEON", "sve": "SVE", "bf16": "bfloat16"},
-}
 _STEPS, _SAMPLES, _TOLERANCE, _TIMEOUT_SECONDS = 5, 16, 1e-4, 120
 
 
 def examine(device_name: str) -> dict[str, Any]:
-    flags = (system_fact("cpuinfo", "flags") or system_fact("cpuinfo", "Features") or "").split()
     packages = ("torch", "numba", "numpy", "pyarrow")
     with job.connected(device_name, _TIMEOUT_SECONDS) as ranks:
         started = time.perf_counter()
@@ -34,8 +31,9 @@ def examine(device_name: str) -> dict[str, Any]:
                 **{name: importlib.metadata.version(name) for name in packages},
             },
             "processor": processor_name(),
-            "cpu_features": [name for flag, name in _FEATURES.items() if flag in flags],
-            "threads": torch.get_num_threads(),
+            "cpu_features": list(cpu_features()),
+            "numa_nodes": len(read_host().nodes),
+            "tuning": ranks.gather(active_tuning()),
             "gpus": [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())],
             "kernel_backend": backend,
             "ranks": ranks.size,
@@ -53,7 +51,9 @@ def describe(findings: Mapping[str, Any]) -> dict[str, str]:
         "Processor": findings["processor"],
         "CPU features": ", ".join(findings["cpu_features"]) or "unknown",
         "GPUs": ", ".join(findings["gpus"]) or "none",
-        "Kernels": f"{findings['kernel_backend']}; threads a rank: {findings['threads']}",
+        "NUMA nodes": str(findings["numa_nodes"]),
+        "Kernels": findings["kernel_backend"],
+        **describe_tuning(findings["tuning"]),
         "Ranks": f"{findings['ranks']}{over}",
         "Training check": (
             f"{'ok' if findings['ok'] else 'FAILED'}: after {_STEPS} steps under all seven "

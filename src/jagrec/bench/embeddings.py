@@ -9,8 +9,10 @@ import torch
 
 from jagrec.bench import timing, workloads
 from jagrec.bench.contenders import build_steps, load_torchrec, versions
+from jagrec.bench.figures import ratio, spread
 from jagrec.bench.workloads import Workload
 from jagrec.errors import InputError
+from jagrec.machine import allocator, facts
 
 # Each ratio is the first one's time over the second one's, so above 1 favours the second.
 RATIOS = {
@@ -51,12 +53,12 @@ def run(
     announce: Callable[[str], None],
 ) -> dict[str, Any]:
     torch.set_num_threads(threads)
-    keeps_memory, peer = timing.keep_freed_memory(), load_torchrec()
+    keeps_memory, peer = allocator.keep_freed_memory(), load_torchrec()
     if peer is None:
         announce("TorchRec is not installed, so jagrec runs alone.")
     result: dict[str, Any] = {
         "suite": suite,
-        "processor": timing.processor_name(),
+        "processor": facts.processor_name(),
         "threads": threads,
         "rounds": rounds,
         "versions": versions(),
@@ -67,10 +69,10 @@ def run(
     }
     for number, case in enumerate(cases, 1):
         gc.collect()
-        timing.release_freed_memory()
+        allocator.release_freed_memory()
         # Each fused collection has a copy; the plain ones have one, a gradient and temporaries.
         copies = (2 if peer else 1) + (0 if not plain else 2.5 if case.optimizer == "sgd" else 4.5)
-        if copies * case.table_bytes > timing.available_bytes():
+        if copies * case.table_bytes > facts.available_bytes():
             result["skipped"].append(label(case))
             announce(f"Skipping {label(case)}: it needs {copies * case.table_bytes / 1e9:.0f} GB.")
             continue
@@ -92,10 +94,10 @@ def _measure(workload: Workload, rounds: int, plain: bool) -> dict[str, Any]:
         "name": label(workload),
         "ids_per_step": len(batches[0][0]),
         "table_bytes": workload.table_bytes,
-        "step_ms": {name: timing.spread(values) for name, values in times.items()},
+        "step_ms": {name: spread(values) for name, values in times.items()},
         "fused_bytes_per_second": moved / statistics.median(times["fused"]) * 1000,
     }
-    for ratio, (slow, fast) in RATIOS.items():
+    for name, (slow, fast) in RATIOS.items():
         if slow in times:
-            case[ratio] = timing.ratio(times[slow], times[fast])
+            case[name] = ratio(times[slow], times[fast])
     return case

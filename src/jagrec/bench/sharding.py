@@ -15,10 +15,12 @@ import torch
 
 import jagrec
 from jagrec.bench import contenders, timing, workloads
+from jagrec.bench.figures import ratio, spread
 from jagrec.bench.workloads import Workload
 from jagrec.engine.ranks import Ranks
 from jagrec.engine.sharded.tickets import with_tickets
 from jagrec.errors import InputError
+from jagrec.machine import allocator, facts
 from jagrec.planning import declared
 from jagrec.planning.costs import loads_under
 from jagrec.planning.planner import make_plan
@@ -39,7 +41,7 @@ class _Bench:
 
     def wants(self, name: str) -> bool:
         gc.collect()
-        timing.release_freed_memory()
+        allocator.release_freed_memory()
         if self.only.lower() in name.lower() and self.ranks.rank == 0:
             self.announce(name)
         return self.only.lower() in name.lower()
@@ -61,7 +63,7 @@ def run(
         if ranks.size < 2:
             raise InputError("this benchmark needs at least two ranks.")
         if suite != "memory":
-            timing.keep_freed_memory()
+            allocator.keep_freed_memory()
         return measure(ranks, suite, batch_size, rounds, only, announce)
 
 
@@ -84,7 +86,7 @@ def measure(
         raise InputError(f"no case of {suite} has {only!r} in its name.")
     return {
         "suite": suite,
-        "processor": timing.processor_name(),
+        "processor": facts.processor_name(),
         "ranks": ranks.size,
         "threads": torch.get_num_threads(),
         "batch_size_per_rank": batch_size,
@@ -113,8 +115,8 @@ def _beside_torchrec(bench: _Bench, workload: Workload, kind: str) -> Case:
         steps["TorchRec"] = contenders.torchrec_sharded_step(workload, batches, plan)
     times, figures = bench.time(steps), {}
     if peer := times.get("TorchRec"):
-        figures["over TorchRec"] = timing.ratio(peer, times["jagrec"])
-        figures["on gloo alone"] = timing.ratio(peer, times["jagrec on gloo alone"])
+        figures["over TorchRec"] = ratio(peer, times["jagrec"])
+        figures["on gloo alone"] = ratio(peer, times["jagrec on gloo alone"])
     return {"step_ms": _spreads(times), "figures": figures}
 
 
@@ -144,7 +146,7 @@ def _planner(bench: _Bench) -> Iterator[Case]:
             0
         )
         figures = {
-            "seconds to plan": timing.spread(seconds),
+            "seconds to plan": spread(seconds),
             "busiest over mean": ms.max() / ms.mean(),
         }
         yield {"name": name, "step_ms": {}, "figures": figures}
@@ -186,7 +188,7 @@ def _against_other_plans(bench: _Bench, workload: Workload) -> Iterator[Case]:
         times = bench.time(
             {"this plan": contenders.sharded_step(workload, batches, plan), "the pick": pick}
         )
-        figures = {"pick's time over this": timing.ratio(times["the pick"], times["this plan"])}
+        figures = {"pick's time over this": ratio(times["the pick"], times["this plan"])}
         yield {"name": f"{workload.name}: {name}", "step_ms": _spreads(times), "figures": figures}
 
 
@@ -234,7 +236,7 @@ def _memory(bench: _Bench) -> Iterator[Case]:
     workload, ranks = workloads.sharding_suite(bench.batch_size)[1], bench.ranks
     if not bench.wants(f"start-up, save and load, {workload.name}"):
         return
-    if (before := timing.resident_bytes(peak=False)) is None:
+    if (before := facts.resident_bytes(peak=False)) is None:
         raise InputError("this suite reads /proc, and so needs Linux.")
     with tempfile.TemporaryDirectory(dir=Path.cwd() if ranks.rank == 0 else None) as mine:
         folder = Path(ranks.gather(mine)[0], "checkpoint")
@@ -257,7 +259,7 @@ def _memory(bench: _Bench) -> Iterator[Case]:
                 t for p, state in model.fused_optimizer.state.items() for t in (p, *state.values())
             ]
             share = sum(piece.nbytes for tensor in held for piece, _ in pieces_of(tensor))
-            sizes = [share, (timing.resident_bytes(peak=True) or 0) - before]
+            sizes = [share, (facts.resident_bytes(peak=True) or 0) - before]
             share, peak = max(ranks.gather(sizes), key=lambda found: found[1] - found[0])
             figures = {"share, MB": share / 1e6, "peak beyond the imports, MB": peak / 1e6}
             yield {"name": name, "step_ms": {}, "figures": figures}
@@ -265,4 +267,4 @@ def _memory(bench: _Bench) -> Iterator[Case]:
 
 
 def _spreads(times: dict[str, list[float]]) -> dict[str, dict[str, float]]:
-    return {name: timing.spread(values) for name, values in times.items()}
+    return {name: spread(values) for name, values in times.items()}

@@ -1,13 +1,9 @@
 """Time contenders in alternating rounds, so that a noisy machine slows them all alike."""
 
-import ctypes
 import itertools
 import math
-import platform
-import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +11,6 @@ import torch
 from jagrec.engine.ranks import Ranks
 
 _LEAST_ROUND_SECONDS = 0.1
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def alternate(
@@ -64,56 +59,10 @@ def alternate_on_stream(
     return {name: taken[1:] for name, taken in times.items()}
 
 
-def spread(values: Sequence[float]) -> dict[str, float]:
-    return {"median": statistics.median(values), "min": min(values), "max": max(values)}
-
-
-def ratio(slow: Sequence[float], fast: Sequence[float]) -> dict[str, float]:
-    """Round by round, so that both sides of each ratio met the same noise."""
-    return spread([a / b for a, b in zip(slow, fast, strict=True)])
-
-
 def copy_bandwidth() -> float:
     """Bytes read plus bytes written a second, by the fastest of some uncached copies."""
     source, target = torch.ones(1 << 27), torch.zeros(1 << 27)
     return 2 * source.nbytes / min(_seconds(lambda _: target.copy_(source), 1, 1) for _ in range(7))
-
-
-def keep_freed_memory() -> bool:
-    """Stop glibc from returning memory to the system. Returns whether that could be done.
-
-    Contenders that allocate their outputs and gradients afresh then take no page faults for them,
-    which is their best set-up. jagrec's fused collection recycles its buffers anyway.
-    """
-    if platform.libc_ver()[0] != "glibc":
-        return False
-    mallopt = ctypes.CDLL(None).mallopt
-    return bool(mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, -1))
-
-
-def release_freed_memory() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def processor_name() -> str:
-    return system_fact("cpuinfo", "model name") or platform.processor() or platform.machine()
-
-
-def available_bytes() -> float:
-    kibibytes = system_fact("meminfo", "MemAvailable")
-    return int(kibibytes.split()[0]) * 1024 if kibibytes else math.inf
-
-
-def resident_bytes(peak: bool) -> int | None:
-    kibibytes = system_fact("self/status", "VmHWM" if peak else "VmRSS")
-    return int(kibibytes.split()[0]) * 1024 if kibibytes else None
-
-
-def system_fact(file: str, name: str) -> str | None:
-    path = Path("/proc", file)
-    lines = path.read_text().splitlines() if path.exists() else []
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), None)
 
 
 def _seconds(step: Callable[[int], object], batches: int, count: int) -> float:

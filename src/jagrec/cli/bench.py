@@ -1,4 +1,5 @@
 import enum
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -6,11 +7,15 @@ from typing import Annotated, Any
 import typer
 
 from jagrec.cli.common import Json, Plot, print_table
-from jagrec.cli.flags import COLUMNS, PREPARING, with_flags
+from jagrec.cli.flags import COLUMNS, PREPARING, TRAINING, split_names, with_flags
+from jagrec.cli.launching import Nproc, NumaNodes, become_a_rank, parse_nodes
 from jagrec.errors import InputError
 from jagrec.files import to_json
+from jagrec.machine import tuning
 from jagrec.plots import check_plot_path
+from jagrec.settings import flag
 from jagrec.training import launcher
+from jagrec.training.config import PRECISIONS
 
 app = typer.Typer(help="Measure speed.", no_args_is_help=True, rich_markup_mode=None)
 Only = Annotated[
@@ -89,8 +94,9 @@ def sharding(
 ) -> None:
     """Time sharded steps beside TorchRec's, and check the planner, the pipeline and memory."""
     check_plot_path(plot)
-    if not launcher.is_a_rank():
-        raise typer.Exit(launcher.run_again(nproc))
+    if suite is ShardingSuite.memory:
+        os.environ[tuning.SWITCH] = "off"  # Kept memory would count as used.
+    become_a_rank(nproc)
     from jagrec.bench import results, sharding
 
     result = sharding.run(suite.value, batch_size, rounds, only or "", _announce)
@@ -166,6 +172,54 @@ def zch(
     _present(result, as_json, results.tabulate_quality, plot, results.plot_quality)
     if out is not None:
         results.save(result, batches, out)
+
+
+@app.command()
+@with_flags(
+    {
+        **{name: TRAINING[name] for name in (*COLUMNS, "multi_hot", "table_dtype")},
+        "table_rows": TRAINING["table_rows"]._replace(help="The most. If random, 300000."),
+        "batch_size": TRAINING["batch_size"]._replace(help="Over all ranks.  [default: 2048]"),
+    }
+)
+def train(
+    data: Annotated[
+        list[Path] | None, typer.Argument(help="As for train. By default, random batches.")
+    ] = None,
+    preset: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME,...", help="The shapes. By default kaggle and mlperf-v1."),
+    ] = None,
+    precision: Annotated[
+        list[str] | None, typer.Option(metavar="NAME,...", help="To time beside fp32; or all.")
+    ] = None,
+    compile: Annotated[bool, typer.Option("--compile", help="Time them compiled too.")] = False,
+    compare: Annotated[
+        bool, typer.Option(help="Time an untuned process too, and TorchRec if it is installed.")
+    ] = True,
+    nproc: Nproc = None,
+    numa_nodes: NumaNodes = None,
+    rounds: Rounds = 9,
+    profile: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a trace of five steps, for Perfetto.")
+    ] = None,
+    flags: Any = None,
+    plot: Plot = None,
+    as_json: Json = False,
+) -> None:
+    """Time whole DLRM steps beside their matrix products alone, and beside TorchRec's."""
+    check_plot_path(plot)
+    from jagrec.bench.train import contest, results
+
+    if not data and (unused := [name for name in flags if name in (*COLUMNS, "multi_hot")]):
+        raise InputError(f"{flag(unused[0])} is for files, and no DATA was given.")
+    precisions = list(PRECISIONS) if precision == ["all"] else split_names(precision or [])
+    choices = contest.Choices(
+        precisions, compile, compare, nproc, parse_nodes(numa_nodes), rounds, profile
+    )
+    presets = split_names(preset or []) or ["kaggle", "mlperf-v1"]
+    result = contest.run(presets, {"data": data or [], **flags}, choices, _announce)
+    _present(result, as_json, results.tabulate, plot, results.plot)
 
 
 def _present(

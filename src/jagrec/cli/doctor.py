@@ -3,17 +3,21 @@ from typing import Annotated
 import typer
 
 from jagrec.cli.common import Json, show
+from jagrec.cli.launching import DryRun, Hostfile, Nproc, NumaNodes, become_a_rank
 from jagrec.training import launcher
 
 
 def doctor(
-    nproc: Annotated[int, typer.Option(min=1, help="Processes for the training check.")] = 1,
-    device: Annotated[str, typer.Option(help="Where to run it.")] = "cpu",
+    nproc: Nproc = None,
+    device: Annotated[str, typer.Option(help="Where to run the training check.")] = "cpu",
+    numa_nodes: NumaNodes = None,
+    hostfile: Hostfile = None,
+    dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Show versions and hardware, and check a small sharded training run. Works under torchrun."""
-    if nproc > 1 and not launcher.is_a_rank():
-        raise typer.Exit(launcher.run_again(nproc))
+    """Show versions, hardware and tuning, and check sharded training. Works under torchrun."""
+    launcher.load_libraries()
+    become_a_rank(nproc or (None if device == "cpu" else 1), numa_nodes, hostfile, dry_run)
     from jagrec.bench import doctor
 
     findings = doctor.examine(device)

@@ -3,11 +3,13 @@ from typing import Any
 from jagrec.cli.common import GENERATED_MODEL, Data, Json, Model, show
 from jagrec.cli.flags import READING, SKIPPING, with_flags
 from jagrec.data.config import DataConfig
+from jagrec.training import launcher
 
 
 @with_flags(SKIPPING | READING)
 def evaluate(model: Model, data: Data, flags: dict[str, Any], as_json: Json = False) -> None:
     """Measure a model on labelled files."""
+    launcher.tune()
     from jagrec.data.reading.sources import find_sources
     from jagrec.inference import scoring
     from jagrec.inference.tabular_model import TabularModel

@@ -9,7 +9,8 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from jagrec.settings import flag
-from jagrec.training.config import TrainConfig
+from jagrec.training.config import PRECISIONS, TrainConfig
+from jagrec.training.presets import PRESETS
 
 
 class _Flag(NamedTuple):
@@ -58,6 +59,12 @@ PREPARING = {
     "table_rows": _Flag(int, "The most rows of a table. With no vocabulary, 100000."),
     "unknown_rows": _Flag(int, "The rows that unknown values share.  [default: 1]"),
 }
+RECIPE = {
+    "preset": _Flag(str, "A published recipe. Other flags win.", "|".join(PRESETS)),
+    "model": _Flag(str, "The architecture.", "dlrm|dlrm_dcn"),
+    "optimizer": _Flag(str, "The MLPs'.", "adam|sgd|adagrad"),
+    "table_optimizer": _Flag(str, "The tables'.", "rowwise_adagrad|sgd|adagrad"),
+}
 TRAINING = {
     **PREPARING,
     "multi_hot": _Flag(str, "Expand each id to a synthetic bag.", "mlperf|SIZE,..."),
@@ -65,14 +72,22 @@ TRAINING = {
     "eviction_interval": _Flag(
         int, "With mch, how often rows are given. By default 1 to 10.", "STEPS"
     ),
-    "model": _Flag(str, "The architecture."),
+    **RECIPE,
     "epochs": _Flag(int, "The most passes over the data."),
-    "patience": _Flag(int, "Stop after this many validations with no new best; 0 for never."),
+    "patience": _Flag(int, "Validations with no gain to stop after; 0 for never.  [default: 3]"),
+    "target_auc": _Flag(float, "Stop at this AUC. Exit with 3 if it is not reached.", "X"),
+    "eval_every": _Flag(int, "By default, validate up to four times an epoch.", "STEPS"),
     "batch_size": _Flag(int, "By default 16 to 2048, by the data's size."),
     "lr": _Flag(float, "The MLPs' learning rate. The tables' follows it."),
+    "warmup_steps": _Flag(int, "The rates rise for this long.", "STEPS"),
+    "decay_start": _Flag(int, "They start to fall after this many steps.", "STEPS"),
+    "decay_steps": _Flag(int, "They fall for this long; 0 for no decay.", "STEPS"),
+    "precision": _Flag(str, "Of the MLPs' products in training.", "|".join(PRECISIONS)),
+    "table_dtype": _Flag(str, "How the tables are stored.", "fp32|fp16|bf16"),
+    "compile": _Flag(bool, "Compile the model with Inductor."),
     "device": _Flag(str, "Where to train."),
     "checkpoint_every": _Flag(int, "Save at least this often.", "STEPS"),
-    "nproc": _Flag(int, "Processes to shard over, on this host."),
+    "nproc": _Flag(int, "Ranks on each host. By default, one for each NUMA node."),
     "sharding": _Flag(str, "A strategy for all tables, or a plan's file.", "NAME|FILE"),
     "timeout": _Flag(float, "End the job if a rank is silent this long.", "SECONDS"),
 }

@@ -8,6 +8,7 @@ from jagrec.cli.common import GENERATED_MODEL, Data, Json, Model, show
 from jagrec.cli.flags import READING, split_names, with_flags
 from jagrec.data.config import ReadOptions
 from jagrec.files import is_stream
+from jagrec.training import launcher
 
 
 @with_flags(READING)
@@ -26,6 +27,7 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Write a prediction for each row, in input order. Labels may be absent."""
+    launcher.tune()
     import pyarrow as pa
 
     from jagrec.data.reading.sources import find_sources

@@ -5,9 +5,12 @@ import typer
 
 from jagrec.cli.common import Config, Json, show
 from jagrec.cli.flags import TRAINING, with_flags
+from jagrec.cli.launching import DryRun, Hostfile, NumaNodes, become_a_rank
 from jagrec.training import launcher
 from jagrec.training.run_folder import RunFolder
 from jagrec.training.settling import settle_config
+
+_TARGET_MISSED = 3
 
 
 @with_flags(TRAINING)
@@ -22,18 +25,25 @@ def train(
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder to write the run to.")],
     config: Config = None,
     flags: dict[str, Any],
+    numa_nodes: NumaNodes = None,
+    hostfile: Hostfile = None,
+    dry_run: DryRun = False,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in RUN.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in RUN.")] = False,
     as_json: Json = False,
 ) -> None:
     """Train a model, and keep the one with the best validation loss. It runs under torchrun too."""
+    launcher.load_libraries()
     flags |= {"data": data} if data else {}
+    nproc, inputs = None, []
     if not launcher.is_a_rank():
         RunFolder(out).check_usable(resume, overwrite)
         settings = settle_config(RunFolder(out), config, flags, resume)
-        if settings.nproc > 1:
-            launcher.check_shareable([config, *settings.data, *settings.valid])
-            raise typer.Exit(launcher.run_again(settings.nproc))
+        inputs = [config, *settings.data, *settings.valid]
+        # The count in an earlier run's settings was for other hardware than these flags name.
+        nproc = flags.get("nproc") if numa_nodes else settings.nproc
+        nproc = nproc or (None if settings.device == "cpu" else 1)
+    become_a_rank(nproc, numa_nodes, hostfile, dry_run, inputs)
     from jagrec.training import display, run
 
     try:
@@ -45,3 +55,8 @@ def train(
     if launcher.is_first_rank():
         places = {"Model": str(out / "model"), "Report": str(out / "report.html")}
         show(metrics, display.summarise(metrics) | places, as_json)
+    if (target := metrics.get("target")) and not target["reached"]:
+        if launcher.is_first_rank():
+            highest = display.figure(target["highest_auc"])
+            typer.echo(f"AUC {target['auc']} was not reached. The highest was {highest}.", err=True)
+        raise typer.Exit(_TARGET_MISSED)

@@ -12,6 +12,7 @@ from jagrec.engine.ranks import Ranks
 from jagrec.engine.remapping import bytes_of_fullest
 from jagrec.errors import InputError, suggest
 from jagrec.kernels.interface import Formula
+from jagrec.machine.binding import memory_share
 from jagrec.modules.collection import Collection
 from jagrec.modules.fused import optimizers_of
 from jagrec.modules.id_maps import id_maps_in
@@ -118,7 +119,5 @@ def _topology_here(size: int, per_host: int, device: torch.device) -> Topology:
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory * _USABLE
         return Topology(size, "cuda", hbm_cap=int(memory), local_world_size=per_host)
-    share = None
-    if hasattr(os, "sysconf"):
-        share = int(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * _USABLE / per_host)
-    return Topology(size, "cpu", ddr_cap=share, local_world_size=per_host)
+    share = memory_share(per_host)
+    return Topology(size, "cpu", ddr_cap=share and int(share * _USABLE), local_world_size=per_host)

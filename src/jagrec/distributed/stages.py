@@ -57,5 +57,6 @@ def has_nothing_to_hide(ranks: Ranks, device: torch.device) -> bool:
 def _use_one_core() -> None:
     """In this thread alone. A second team of OpenMP threads would slow down the step's."""
     torch.get_num_threads()  # PyTorch sets a thread's count at its first use.
-    with contextlib.suppress(AttributeError, OSError):  # It may be built without OpenMP.
-        ctypes.CDLL(torch._C.__file__).omp_set_num_threads(1)
+    for library in None, torch._C.__file__:  # A preloaded OpenMP, and PyTorch's own, if it has one.
+        with contextlib.suppress(AttributeError, OSError, TypeError):
+            ctypes.CDLL(library).omp_set_num_threads(1)

@@ -55,6 +55,27 @@ def apply_gradients(
         store.update(route, gradients, tables)
 
 
+def file_gradient(
+    store: TableStore, route: Route, gradient: Tensor, frozen: frozenset[int]
+) -> None:
+    """For the end of this backward pass. Tables `frozen` in the forward call get none of it."""
+    thawed = frozen and frozen - store.bind().frozen
+    if thawed:
+        tables = route.lookups[:, TABLE].tolist()
+        route = select(route, np.flatnonzero([table not in thawed for table in tables]))
+    _file(store, route, gradient, reaches_all_tables=not thawed)
+
+
+def per_id_gradients(store: TableStore, route: Route, gradient: Tensor, updates: int) -> Tensor:
+    """That of each id's weight. `updates` is the store's count at the forward call."""
+    if store.updates != updates:
+        raise ValueError(
+            "the tables were updated after this forward call, so the gradient of its per-id "
+            "weights is lost. Add the losses up for one backward pass, or use defer_updates()."
+        )
+    return store.bind().cells.backend.weight_gradients(*dense_gradients(route, gradient))
+
+
 class _PendingUpdate:
     """The gradients that one backward pass has found for one store.
 
@@ -111,13 +132,7 @@ class _TrainedLookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        route = _restore(ctx)
-        # A table that was frozen during the forward call gets no gradient from it, as in PyTorch.
-        thawed = ctx.frozen and ctx.frozen - ctx.store.bind().frozen
-        if thawed:
-            tables = route.lookups[:, TABLE].tolist()
-            route = select(route, np.flatnonzero([table not in thawed for table in tables]))
-        _file(ctx.store, route, gradient, reaches_all_tables=not thawed)
+        file_gradient(ctx.store, _restore(ctx), gradient, ctx.frozen)
         return None, None, None, None
 
 
@@ -157,11 +172,5 @@ class _WeightGradient(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.store.updates != ctx.updates:
-            raise ValueError(
-                "the tables were updated after this forward call, so the gradient of its per-id "
-                "weights is lost. Add the losses up for one backward pass, or use defer_updates()."
-            )
-        backend = ctx.store.bind().cells.backend
-        per_id = backend.weight_gradients(*dense_gradients(_restore(ctx), gradient))
+        per_id = per_id_gradients(ctx.store, _restore(ctx), gradient, ctx.updates)
         return gradient, per_id, None, None

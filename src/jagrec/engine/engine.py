@@ -57,6 +57,9 @@ class Engine:
         lengths = bags.offsets.diff().split(bags.lookups[:, BAGS].tolist())
         return list(map(JaggedTensor, blocks, ids, lengths)), skipped
 
+    def route_locally(self, features: KeyedJaggedTensor) -> Route:
+        return self._check(features).route
+
     def _vectors(self, features: KeyedJaggedTensor) -> tuple[Routed, Any]:
         routed = self._check(features)
         stage = look_up_sequences if self._is_sequence else look_up

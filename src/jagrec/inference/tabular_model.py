@@ -22,11 +22,11 @@ from jagrec.errors import InputError
 from jagrec.files import RUN_MARKER, BundleFormat
 from jagrec.inference.tasks import Task, task_for
 from jagrec.metrics.scores import ScoreMetrics
-from jagrec.models.dlrm import DLRM
+from jagrec.models.dlrm import DLRM, DLRM_DCN
 from jagrec.modules.collection import Device, PooledCollection
 from jagrec.modules.managed import manage_collisions
 from jagrec.modules.plain import EmbeddingBagCollection
-from jagrec.tables.configs import EmbeddingBagConfig, PoolingType
+from jagrec.tables.configs import DataType, EmbeddingBagConfig, PoolingType
 
 Tables = TypeVar("Tables", bound=PooledCollection)
 _FORMAT = BundleFormat("model", version=1)
@@ -45,15 +45,18 @@ class Architecture:
     id_map: str | None = None  # If the model gives ids their rows itself.
     ttl: int | None = None
     eviction_interval: int | None = None
+    cross_layers: int | None = None
+    cross_rank: int | None = None
+    table_dtype: str = "fp32"
 
-    def tables(self, features: Features) -> list[EmbeddingBagConfig]:
+    def tables(self, features: Features, start_small: bool = True) -> list[EmbeddingBagConfig]:
         """A list is the mean of its items, so that a long one does not drown the others."""
         batcher = Batcher(features, self.multi_hot)
         return [
             EmbeddingBagConfig(
-                *(rows, self.embedding_dim, key),
-                weight_init_min=-_INITIAL_RANGE,
-                weight_init_max=_INITIAL_RANGE,
+                *(rows, self.embedding_dim, key, DataType[self.table_dtype.upper()]),
+                weight_init_min=-_INITIAL_RANGE if start_small else None,
+                weight_init_max=_INITIAL_RANGE if start_small else None,
                 pooling=PoolingType.SUM if i < batcher.singles else PoolingType.MEAN,
             )
             for i, (key, rows) in enumerate(zip(batcher.keys, batcher.table_rows, strict=True))
@@ -68,9 +71,12 @@ class Architecture:
             return manage_collisions(tables, "mpzch", **multi_probe_options(rows, self.ttl))
         return tables
 
-    def network(self, tables: PooledCollection, features: Features, device: Device) -> DLRM:
+    def network(self, tables: PooledCollection, dense_width: int, device: Device) -> DLRM:
         bottom, top = [*self.bottom_layers, self.embedding_dim], [*self.top_layers, 1]
-        return DLRM(tables, features.dense.width, bottom, top, device)
+        if self.cross_layers and self.cross_rank:
+            crosses = self.cross_layers, self.cross_rank
+            return DLRM_DCN(tables, dense_width, bottom, top, *crosses, device)
+        return DLRM(tables, dense_width, bottom, top, device)
 
 
 @dataclass(frozen=True)
@@ -131,7 +137,7 @@ class TabularModel:
         arrays = {name: t.numpy() for name, t in take_part(tensors, "features").items()}
         features = Features.from_stored(facts["features"], arrays)
         tables = EmbeddingBagCollection(architecture.tables(features), device="meta")
-        network = architecture.network(architecture.managed(tables), features, "meta")
+        network = architecture.network(architecture.managed(tables), features.dense.width, "meta")
         network.load_state_dict(take_part(tensors, "weights"), assign=True)
         return TabularModel(
             architecture, features, network.eval(), facts["trained_on_generated_data"]

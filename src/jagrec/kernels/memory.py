@@ -41,8 +41,8 @@ class Recycler:
     long as a lookup that fills them.
     """
 
-    def __init__(self) -> None:
-        self._spare: deque[np.ndarray] = deque(maxlen=_MOST_SPARE_BLOCKS)
+    def __init__(self, most_spare: int = _MOST_SPARE_BLOCKS) -> None:
+        self._spare: deque[np.ndarray] = deque(maxlen=most_spare)
         self._lent: dict[int, tuple[weakref.ref[np.ndarray], np.ndarray]] = {}
         spare, lent = self._spare, self._lent
 

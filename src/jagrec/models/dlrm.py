@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
 from jagrec.data.batch import Batch
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.modules.collection import Device, PooledCollection, resolve_device
 from jagrec.modules.crossnet import LowRankCrossNet
+from jagrec.modules.interaction import dot_interaction, stacked
 from jagrec.modules.mlp import MLP
 from jagrec.tables.configs import list_feeds, output_names
 
@@ -51,12 +51,7 @@ class InteractionArch(nn.Module):
 
     def forward(self, dense_features: Tensor, sparse_features: Tensor) -> Tensor:
         """[batch, dim] and [batch, F, dim] -> [batch, dim + F (F + 1) / 2]."""
-        vectors = _stacked(dense_features, sparse_features)
-        products = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1)
-        # Not a buffer, which to_empty() would leave holding garbage.
-        pairs = torch.triu_indices(self.F + 1, self.F + 1, 1, device=vectors.device)
-        above_diagonal = (pairs[0] * (self.F + 1) + pairs[1]).expand(vectors.size(0), -1)
-        return torch.cat([dense_features, products.gather(1, above_diagonal)], dim=1)
+        return dot_interaction(dense_features, sparse_features)
 
 
 class InteractionDCNArch(nn.Module):
@@ -68,7 +63,7 @@ class InteractionDCNArch(nn.Module):
 
     def forward(self, dense_features: Tensor, sparse_features: Tensor) -> Tensor:
         """[batch, dim] and [batch, F, dim] -> [batch, (F + 1) dim]."""
-        return self.crossnet(_stacked(dense_features, sparse_features).flatten(1))
+        return self.crossnet(stacked(dense_features, sparse_features).flatten(1))
 
 
 class OverArch(nn.Module):
@@ -159,12 +154,3 @@ class DLRMTrain(nn.Module):
         else:
             raise TypeError("the batch has weights, which only BCEWithLogitsLoss can be given.")
         return loss, (loss.detach(), logits.detach(), batch.labels.detach())
-
-
-def _stacked(dense: Tensor, sparse: Tensor) -> Tensor:
-    if dense.size(0) != sparse.size(0):
-        raise ValueError(
-            f"the dense features have {dense.size(0)} samples, and the sparse features "
-            f"{sparse.size(0)}."
-        )
-    return torch.cat([dense.unsqueeze(1), sparse], dim=1)

@@ -4,8 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from jagrec.modules.linear import Layer
+from jagrec.modules.precision import HasProducts
 
-class LowRankCrossNet(nn.Module):
+
+class LowRankCrossNet(HasProducts):
     """[batch, in_features] to the same. Each layer takes x to input * (W V x + bias) + x."""
 
     def __init__(self, in_features: int, num_layers: int, low_rank: int = 1) -> None:
@@ -30,6 +33,9 @@ class LowRankCrossNet(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         crossed = input
         for w, v, bias in zip(self.W_kernels, self.V_kernels, self.bias):  # noqa: B905
-            mixed = functional.linear(functional.linear(crossed, v), w, bias)
+            if torch.jit.is_scripting():
+                mixed = functional.linear(functional.linear(crossed, v), w, bias)
+            else:
+                mixed = self._precision.apply(crossed, [Layer(v), Layer(w, bias)])
             crossed = torch.addcmul(crossed, input, mixed)
         return crossed

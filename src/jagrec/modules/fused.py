@@ -18,6 +18,7 @@ from jagrec.modules.collection import (
     SequenceCollection,
     resolve_device,
 )
+from jagrec.modules.compiled import new_handle, pool_in_graph
 from jagrec.optim.fused import FusedOptimizer
 from jagrec.optim.in_backward import optimizer_applied_to
 from jagrec.tables import weights
@@ -53,6 +54,10 @@ class Fused(Collection):
         self._seed = store.ranks.gather(weights.draw_seed())[0]
         initialise_cells(store.ranks, self._configs, self._weights(), self._seed)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._handle = new_handle(self)  # A copy has tables of its own.
+
     def __prepare_scriptable__(self) -> Collection:
         raise TypeError("a fused collection cannot be scripted. Load its weights into a plain one.")
 
@@ -87,6 +92,7 @@ class Fused(Collection):
 
     def _attach(self, engine: Engine) -> None:
         self._engine, self._optimizer = engine, FusedOptimizer(engine.store)
+        self._handle = new_handle(self)
 
     def _copy_tables(self, plain: Collection, device: torch.device) -> None:
         sources = plain._weights()
@@ -136,8 +142,16 @@ class FusedEmbeddingBagCollection(PooledCollection, Fused):
         return self._through_maps(self._look_up, features)
 
     def _look_up(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        pooled = self._run(self._engine.pool, features)
+        if torch.compiler.is_dynamo_compiling() and self._fits_in_a_graph(features):
+            pooled = pool_in_graph(self, features)
+        else:
+            pooled = self._run(self._engine.pool, features)
         return KeyedTensor(list(self._names), list(self._dims), pooled)
+
+    def _fits_in_a_graph(self, features: KeyedJaggedTensor) -> bool:
+        is_alone = type(self._engine) is Engine and not torch.compiler.is_exporting()
+        has_one_stride = not features.variable_stride_per_key()
+        return is_alone and has_one_stride and features.inverse_indices_or_none() is None
 
 
 class FusedEmbeddingCollection(SequenceCollection, Fused):

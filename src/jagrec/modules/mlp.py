@@ -6,9 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from jagrec.errors import suggest
 from jagrec.modules.collection import Device
+from jagrec.modules.kernel_use import is_bare
+from jagrec.modules.linear import Layer
+from jagrec.modules.precision import HasProducts
 
 Activation = nn.Module | Callable[[Tensor], Tensor]
 _NAMED_ACTIVATIONS = {"relu": torch.relu, "sigmoid": torch.sigmoid}
@@ -34,7 +38,7 @@ class Perceptron(nn.Module):
         return self._activation_fn(self._linear(input))
 
 
-class MLP(nn.Module):
+class MLP(HasProducts):
     """Perceptrons in a row: [..., in_size] -> [..., layer_sizes[-1]].
 
     `activation` is a function, a module, a module class to build one for each layer from, or
@@ -60,7 +64,30 @@ class MLP(nn.Module):
             self._mlp.append(Perceptron(sizes[i], sizes[i + 1], bias, function, device, dtype))
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            layers = _bare_layers(self._mlp)
+            if layers is not None:
+                output = self._precision.apply(input, layers)
+                return output if self._precision.name == "fp32" else output.float()
         return self._mlp(input)
+
+
+def _bare_layers(stack: nn.Sequential) -> list[Layer] | None:
+    """None if calling the modules would do more than products and ReLUs."""
+    if not is_bare(stack, nn.Sequential):
+        return None
+    layers = []
+    for perceptron in stack:
+        if not is_bare(perceptron, Perceptron) or not is_bare(perceptron._linear, nn.Linear):
+            return None
+        linear: Any = perceptron._linear
+        activation = perceptron._activation_fn
+        relu = activation is torch.relu or activation is functional.relu
+        relu = relu or is_bare(activation, nn.ReLU)
+        if not relu and not is_bare(activation, nn.Identity):
+            return None
+        layers.append(Layer(linear.weight, linear.bias, relu))
+    return layers
 
 
 def _build_activation(activation: Any) -> Activation:

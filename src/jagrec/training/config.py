@@ -8,10 +8,12 @@ from typing import Any, Self
 
 import yaml
 
-from jagrec.data.config import DataConfig
+from jagrec.data.config import DataConfig, check_consistent
 from jagrec.errors import InputError
 from jagrec.settings import flag, setting
+from jagrec.training.presets import DECAY_SHARE, PRESETS, WARMUP_SHARE
 
+PRECISIONS = ("fp32", "bf32", "bf16", "fp16")
 # A sorted map's revision takes several steps' time, and until it comes a new id learns nothing.
 _REVISIONS_AN_EPOCH, _LONGEST_INTERVAL = 50, 10
 _HEADER = "# The settings of a jagrec run. To repeat it: jagrec train --config THIS_FILE --out RUN"
@@ -26,27 +28,56 @@ class TrainConfig(DataConfig):
     ttl: int | None = setting(None, "integer", least=0)
     eviction_interval: int | None = setting(None, "integer")
 
-    model: str = setting("dlrm", "text", choices=("dlrm",))
+    preset: str | None = setting(None, "text", choices=tuple(PRESETS))
+    model: str = setting("dlrm", "text", choices=("dlrm", "dlrm_dcn"))
     embedding_dim: int = setting(16, "integer")
     bottom_layers: list[int] = setting([64], "sizes", least=0)
     top_layers: list[int] = setting([64], "sizes")
+    cross_layers: int | None = setting(None, "integer")
+    cross_rank: int | None = setting(None, "integer")
+    start: str | None = setting(None, "text", choices=("additive", "random"))
 
     epochs: int = setting(10, "integer")
-    patience: int = setting(3, "integer", least=0)
+    patience: int | None = setting(None, "integer", least=0)
+    target_auc: float | None = setting(None, "fraction")
+    eval_every: int | None = setting(None, "integer")
     batch_size: int | None = setting(None, "integer")
+    optimizer: str = setting("adam", "text", choices=("adam", "sgd", "adagrad"))
+    table_optimizer: str = setting(
+        "rowwise_adagrad", "text", choices=("rowwise_adagrad", "sgd", "adagrad")
+    )
     lr: float = setting(0.002, "rate")
     table_lr: float | None = setting(None, "rate")
+    warmup_steps: int | None = setting(None, "integer", least=0)
+    decay_start: int | None = setting(None, "integer", least=0)
+    decay_steps: int | None = setting(None, "integer", least=0)
+
+    precision: str = setting("fp32", "text", choices=PRECISIONS)
+    table_dtype: str = setting("fp32", "text", choices=("fp32", "fp16", "bf16"))
+    compile: bool = setting(False, "switch")
     device: str = setting("cpu", "text")
     checkpoint_every: int = setting(1000, "integer")
-    nproc: int = setting(1, "integer")
+    nproc: int | None = setting(None, "integer")
     sharding: str = setting("auto", "name or path")
     timeout: float = setting(600.0, "rate")
 
     def updated(self, settings: Mapping[str, Any], file: Path | str | None = None) -> Self:
+        """A preset comes first, so that the settings beside it win."""
         config = super().updated(settings, file)
+        if config.preset not in (None, self.preset):
+            return super().updated({**PRESETS[config.preset or ""], **settings}, file)
         if self.table_lr and config.lr != self.lr and "table_lr" not in settings:
             return replace(config, table_lr=self.table_lr * config.lr / self.lr)
         return config
+
+    def check_consistent(self) -> None:
+        check_consistent(self)
+        if self.model != "dlrm_dcn" and (self.cross_layers or self.cross_rank):
+            raise InputError(f"cross_layers and cross_rank are for dlrm_dcn, not {self.model}.")
+        if self.model != "dlrm" and self.start == "additive":
+            raise InputError(f"--model {self.model} has no additive start. Set start to random.")
+        if self.decay_start is not None and self.decay_steps == 0:
+            raise InputError("--decay-steps 0 turns the decay off, so it has no --decay-start.")
 
     def resolved(self, train_rows: int) -> "TrainConfig":
         """With the defaults that adapt to the data filled in.
@@ -63,13 +94,36 @@ class TrainConfig(DataConfig):
             interval = min(
                 math.ceil(train_rows / batch_size / _REVISIONS_AN_EPOCH), _LONGEST_INTERVAL
             )
-        table_lr = float(f"{self.lr * min(max(train_rows / 1500, 20), 50):.3g}")
+        if self.target_auc and self.task == "regression":
+            raise InputError("a regression has no AUC, so --target-auc cannot be reached.")
+        table_lr, has_crosses = self.lr, self.model == "dlrm_dcn"
+        if self.optimizer == "adam" and self.table_optimizer != "sgd":
+            table_lr = float(f"{self.lr * min(max(train_rows / 1500, 20), 50):.3g}")
         return replace(
-            self,
+            self._scheduled(self.epochs * math.ceil(train_rows / batch_size)),
             batch_size=batch_size,
             table_lr=self.table_lr or table_lr,
             eviction_interval=interval,
+            patience=(0 if self.target_auc else 3) if self.patience is None else self.patience,
+            start=self.start or ("random" if has_crosses else "additive"),
+            cross_layers=self.cross_layers or (2 if has_crosses else None),
+            cross_rank=self.cross_rank or (32 if has_crosses else None),
         )
+
+    def _scheduled(self, steps: int) -> "TrainConfig":
+        """A decay that lacks its start or its length ends with the run."""
+        warmup, start, length = self.warmup_steps, self.decay_start, self.decay_steps
+        if warmup is None:
+            warmup = math.ceil(WARMUP_SHARE * steps) if self.preset else 0
+        if length is None and start is not None:
+            if start >= steps:
+                raise InputError(f"--decay-start is {start}, and the run has only {steps} steps.")
+            length = steps - start
+        elif length is None:
+            length = math.ceil(DECAY_SHARE * steps) if self.preset else 0
+        if start is None and length:
+            start = max(steps - length, 0)
+        return replace(self, warmup_steps=warmup, decay_start=start, decay_steps=length)
 
     def to_yaml(self) -> str:
         settings = asdict(self)

@@ -12,10 +12,11 @@ from jagrec.data import generated
 from jagrec.data.columns.survey import Report
 from jagrec.data.config import DataConfig
 from jagrec.data.preparing.cache import load_prepared, prepare_for_one_use
-from jagrec.data.preparing.prepared import Prepared
+from jagrec.data.preparing.prepared import Prepared, is_prepared
 from jagrec.data.preparing.splits import Split
 from jagrec.metrics import BinaryMetrics
 from jagrec.training.config import TrainConfig
+from jagrec.training.presets import MOST_TABLE_ROWS
 
 # `jagrec data generate` takes seeds below this, so its files never repeat the built-in rows.
 BUILT_IN_SEED = 2**32
@@ -37,6 +38,9 @@ class Dataset:
 
 def load_dataset(config: TrainConfig, report: Report) -> Dataset:
     settings = DataConfig.within(config)
+    is_fixed = any(is_prepared(Path(name)) for name in config.data)
+    if config.table_rows is None and config.id_map in (None, "vocabulary") and not is_fixed:
+        settings = replace(settings, table_rows=MOST_TABLE_ROWS.get(config.preset or ""))
     if config.data:
         return Dataset(*load_prepared(settings, report))
     with tempfile.TemporaryDirectory(prefix="jagrec-") as folder:

@@ -53,6 +53,14 @@ class Display:
             f"{sum(trainer.model.batcher.table_rows):,} rows; batches have "
             f"{trainer.batch_size:,}{f', over {ranks} ranks' * (ranks > 1)}."
         )
+        config = trainer.config
+        if config.decay_steps and (end := (config.decay_start or 0) + config.decay_steps) < (
+            trainer.last_step
+        ):
+            self.say(
+                f"warning: the rates are nearly 0 from step {end:,} of {trainer.last_step:,}. "
+                "Raise --decay-start, or pass --decay-steps 0."
+            )
         labels = data.prepared.parts["valid"]["labels"]
         if schema.task == "binary" and labels.min() == labels.max():
             self.say("warning: all validation rows have one label, so AUC and NE are undefined.")
@@ -109,6 +117,16 @@ def summarise(metrics: Mapping[str, Any]) -> dict[str, str]:
         "Kernels": metrics["kernel_backend"],
         "Ranks": str(metrics["ranks"]),
     }
+    if metrics["precision"] != "fp32":
+        rows["Precision"] = metrics["precision"] + ", emulated" * metrics["precision_is_emulated"]
+    if scaling := metrics.get("loss_scaling"):
+        rows["Precision"] += f"; {scaling['skipped_steps']:,} steps overflowed and were skipped"
+    if target := metrics.get("target"):
+        outcome = "reached" if target["reached"] else "NOT reached"
+        rows["Target"] = (
+            f"AUC {target['auc']} {outcome} after {target['samples']:,} samples and "
+            f"{target['seconds']:,.1f} s, {target['training_seconds']:,.1f} of them in steps"
+        )
     if maps := metrics.get("id_maps", {}).values():
         queries, collisions, evictions = (
             sum(table[name] for table in maps) for name in ("queries", "collisions", "evictions")

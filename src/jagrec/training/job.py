@@ -13,7 +13,7 @@ from torch import distributed as dist
 from jagrec.engine.lanes import LONGEST_TIMEOUT
 from jagrec.engine.ranks import Ranks
 from jagrec.errors import InputError, RankError
-from jagrec.training import launcher
+from jagrec.training import hosts, launcher
 from jagrec.training.config import TrainConfig
 
 _LEAST_START_SECONDS = 120  # Ranks take unequal times to import torch.
@@ -55,8 +55,6 @@ def connected(device_name: str, timeout: float) -> Iterator[Ranks]:
         device_for(device_name)
         yield Ranks.alone()
         return
-    if launcher.is_ours():
-        launcher.end_with_launcher()
     _connect(device_name.startswith("cuda") and dist.is_nccl_available(), timeout)
     try:
         ranks = Ranks(timeout=timeout)
@@ -88,8 +86,11 @@ def _connect(over_nccl: bool, timeout: float) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     limit = datetime.timedelta(seconds=min(max(timeout, _LEAST_START_SECONDS), LONGEST_TIMEOUT))
     try:
-        if launcher.is_ours():
-            store: Any = dist.FileStore(os.environ[launcher.STORE_VARIABLE], size)
+        store: Any
+        if launcher.is_ours() and (among := hosts.place_among_hosts()) and among[1][1:]:
+            store, rank, size = _meet_hosts(among[0], len(among[1]), limit)
+        elif launcher.is_ours():
+            store = dist.FileStore(os.environ[launcher.STORE_VARIABLE], size)
         else:
             store, _, _ = next(dist.rendezvous("env://", timeout=limit))
             store = dist.PrefixStore(f"jagrec-{_attempt(store, rank)}", store)
@@ -101,6 +102,17 @@ def _connect(over_nccl: bool, timeout: float) -> None:
             f"rank {rank} could not connect to the other {size - 1}: {cause.rstrip('.')}. "
             "Check the address, and the network interface that GLOO_SOCKET_IFNAME names."
         ) from None
+
+
+def _meet_hosts(position: int, count: int, limit: datetime.timedelta) -> tuple[Any, int, int]:
+    """The store, this rank and the job's size. Each host has chosen its own number of ranks."""
+    address, local = os.environ["MASTER_ADDR"], int(os.environ["LOCAL_RANK"])
+    port, serves = int(os.environ["MASTER_PORT"]), position == local == 0
+    store = dist.TCPStore(address, port, None, serves, limit, wait_for_workers=False)
+    store.set(f"jagrec-host-{position}", str(local_size()))
+    sizes = [int(store.get(f"jagrec-host-{other}")) for other in range(count)]
+    os.environ["GROUP_RANK"] = str(position)  # As torchrun tells a rank its host.
+    return store, sum(sizes[:position]) + local, sum(sizes)
 
 
 def _attempt(store: Any, rank: int) -> str:

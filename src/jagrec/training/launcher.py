@@ -1,20 +1,30 @@
-"""Run this same command as several ranks on this host. It does not import torch."""
+"""Run this same command as the ranks of a job, each in its place. It does not import torch."""
 
 import os
-import signal
-import subprocess
+import shlex
+import shutil
 import sys
 import tempfile
-import threading
-import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from jagrec.errors import InputError
 from jagrec.files import is_stream
+from jagrec.machine import libraries, tuning
+from jagrec.machine.numa import format_list, read_host
+from jagrec.machine.placement import default_ranks, places
+from jagrec.training import hosts
+from jagrec.training.supervising import Member, follow_supervisor, supervise
 
-STORE_VARIABLE = "JAGREC_STORE_FILE"  # The ranks meet in a file, so no port has to be free.
-_GRACE_SECONDS = 10  # For the others to say why they stop, once one rank has failed.
+STORE_VARIABLE = "JAGREC_STORE_FILE"  # On one host ranks meet in a file, and need no free port.
+
+
+class Launch(NamedTuple):
+    nproc: int | None = None  # On each host. By default, one for each NUMA node.
+    numa_nodes: Sequence[int] | None = None
+    hostfile: Path | None = None
+    dry_run: bool = False
 
 
 def is_a_rank() -> bool:
@@ -30,80 +40,98 @@ def is_ours() -> bool:
     return STORE_VARIABLE in os.environ
 
 
-def check_shareable(paths: Iterable[Path | str | None]) -> None:
-    for path in paths:
-        if path is not None and is_stream(Path(path)):
-            raise InputError(f"{path} is a pipe, and every rank has to read it. Give a file.")
+def load_libraries() -> None:
+    """It may start the command over, so it comes before any input is read."""
+    if tuning.is_enabled() and "torch" not in sys.modules and not is_ours():
+        libraries.restart_with_libraries()
 
 
-def run_again(nproc: int) -> int:
-    """Returns the job's exit status. No rank outlives this process."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+def tune(numa_nodes: Sequence[int] | None = None) -> None:
+    """A program that imported torch, and then called the command line, keeps its own settings."""
+    if "torch" not in sys.modules or is_a_rank() or numa_nodes:
+        tuning.tune_process(numa_nodes)
+
+
+def start(launch: Launch, inputs: Iterable[Path | str | None] = ()) -> int | None:
+    """The exit status of the job; or None in a process that is now tuned, and does the work."""
+    if is_a_rank():
+        if not is_ours() and (launch.hostfile or launch.dry_run):
+            raise InputError("torchrun has started the ranks. Leave out --hostfile and --dry-run.")
+        if is_ours():
+            follow_supervisor()
+        tune(launch.numa_nodes)
+        return None
+    pipes = [path for path in inputs if path is not None and is_stream(Path(path))]
+    among = hosts.place_among_hosts()
+    if launch.hostfile is not None and among is None:
+        refuse_pipes(pipes)
+        return _run_on_hosts(hosts.read_hostfile(launch.hostfile), launch.dry_run)
+    host = read_host()
+    nproc = launch.nproc or default_ranks(host, launch.numa_nodes)
+    if pipes and not launch.nproc:
+        nproc = 1
+    shares = places(host, nproc, launch.numa_nodes)
+    if nproc > 1:
+        refuse_pipes(pipes)
+    if launch.dry_run:
+        for rank, (cpus, nodes, threads) in enumerate(shares):
+            place = tuning.describe_place(format_list(cpus), format_list(nodes), threads)
+            print(f"rank {rank}: {place}")
+        return 0
+    if nproc == 1 and (among is None or len(among[1]) == 1):
+        if among is not None:
+            follow_supervisor()
+        tune(launch.numa_nodes)
+        return None
+    return _run_here(nproc, *among or (0, []))
+
+
+def variables_of_rank(rank: int, nproc: int, folder: str) -> dict[str, str]:
+    """For a job on this host alone, whose ranks meet in `folder`."""
+    return {
+        "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME")
+        or ("lo0" if sys.platform == "darwin" else "lo"),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(nproc)),
+        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+        STORE_VARIABLE: str(Path(folder, "store")),
+    }
+
+
+def _run_here(nproc: int, position: int, addresses: list[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="jagrec-") as folder:
-        environment = {
-            "OMP_NUM_THREADS": str(max((cores or 1) // nproc, 1)),
-            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-            **os.environ,
-            **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(nproc)),
-            STORE_VARIABLE: str(Path(folder, "store")),
-        }
-        ranks: list[subprocess.Popen[bytes]] = []
-        try:
-            for rank in map(str, range(nproc)):
-                ranks.append(
-                    subprocess.Popen(
-                        [sys.executable, "-P", "-m", "jagrec", *sys.argv[1:]],
-                        env={**environment, "RANK": rank, "LOCAL_RANK": rank},
-                        stdin=subprocess.PIPE,  # See end_with_launcher.
-                        start_new_session=True,  # Or Ctrl-C would reach each rank twice.
-                    )
-                )
-            return _supervise(ranks)
-        finally:
-            for process in ranks:
-                process.kill()
-                process.communicate()
+        ranks = [variables_of_rank(rank, nproc, folder) for rank in range(nproc)]
+        if addresses:
+            follow_supervisor()
+        if len(addresses) > 1:
+            interface = os.environ.get("GLOO_SOCKET_IFNAME") or hosts.interface_towards(
+                addresses[1 if position == 0 else 0]
+            )
+            for rank, variables in enumerate(ranks):
+                del variables["GLOO_SOCKET_IFNAME"]
+                variables |= {"GLOO_SOCKET_IFNAME": interface} if interface else {}
+                # Until the ranks have met, and know how many the other hosts have.
+                variables["RANK"] = str(position * nproc + rank)
+                variables["WORLD_SIZE"] = str(len(addresses) * nproc)
+        where = f" of {addresses[position]}" if addresses else ""
+        return supervise([Member(f"rank {r}{where}", _command(), v) for r, v in enumerate(ranks)])
 
 
-def end_with_launcher() -> None:
-    """In a rank. Its standard input closes when the launcher ends, even by SIGKILL."""
+def _run_on_hosts(addresses: list[str], dry_run: bool) -> int:
+    commands = hosts.ssh_commands(addresses, [w for w in _command() if w != "--dry-run"])
+    if dry_run:
+        print("\n".join(map(shlex.join, commands)))
+        return 0
+    if not shutil.which("ssh"):
+        raise InputError("--hostfile needs ssh, which is not installed. Or use torchrun.")
+    pairs = zip(addresses, commands, strict=True)
+    return supervise([Member(f"host {a}", command, {}, is_remote=True) for a, command in pairs])
 
-    def watch() -> None:
-        os.read(0, 1)
-        os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+def _command() -> list[str]:
+    return [sys.executable, "-P", "-m", "jagrec", *sys.argv[1:]]
 
 
-def _supervise(ranks: Sequence["subprocess.Popen[bytes]"]) -> int:
-    def pass_on(number: int, _: object) -> None:
-        for process in ranks:
-            process.send_signal(number)
-
-    def suspend(*_: object) -> None:
-        pass_on(signal.SIGSTOP, None)
-        os.kill(os.getpid(), signal.SIGSTOP)
-        pass_on(signal.SIGCONT, None)
-
-    previous = {n: signal.signal(n, pass_on) for n in (signal.SIGINT, signal.SIGTERM)}
-    if hasattr(signal, "SIGTSTP"):
-        previous[signal.SIGTSTP] = signal.signal(signal.SIGTSTP, suspend)
-    try:
-        deadline = None
-        while None in (statuses := [process.poll() for process in ranks]):
-            if any(statuses):
-                deadline = deadline or time.monotonic() + _GRACE_SECONDS
-                if time.monotonic() > deadline:
-                    break
-            time.sleep(0.05)
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-    ended = [status for status in statuses if status]
-    for rank, status in enumerate(statuses):
-        if status is not None and status < 0 and -status not in previous:
-            hint = " If nobody sent it, memory ran out." * (status == -signal.SIGKILL)
-            name = signal.Signals(-status).name
-            print(f"error: rank {rank} died by {name}.{hint}", file=sys.stderr)
-    stops = [128 - status if -status in previous else status for status in ended]
-    return max([1, *stops]) if ended else 0
+def refuse_pipes(paths: Iterable[Path | str]) -> None:
+    for path in paths:
+        if is_stream(Path(path)):
+            raise InputError(f"{path} is a pipe, and every rank has to read it. Give a file.")

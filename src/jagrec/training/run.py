@@ -4,6 +4,7 @@ import contextlib
 import shlex
 import signal
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -105,13 +106,18 @@ def _restore(trainer: Trainer, folder: RunFolder) -> str:
         with folder.reading(facts["best_step"]) as best:
             trainer.load(best, dry_run=True)  # The end of the run may need it.
     with folder.reading(steps[-1]) as newest:
-        trainer.progress = trainer.load(newest)
+        trainer.resume(newest)
+    if trainer.progress.step == trainer.last_step and trainer.kept() is None:
+        raise InputError(f"{folder.path} has no validation within --epochs. Raise it.")
     if reason := trainer.stop_reason():
-        return f"Nothing is left to train: {reason}. To go on, raise --epochs with --patience 0."
+        is_there = trainer.progress.reaching(trainer.config.target_auc)
+        remedy = "--target-auc" if is_there else "--epochs with --patience 0"
+        return f"Nothing is left to train: {reason}. To go on, raise {remedy}."
     return f"Resuming after step {steps[-1]:,}."
 
 
 def _fit(trainer: Trainer, folder: RunFolder, display: Display, signals: list[int]) -> None:
+    started = time.perf_counter() - trainer.progress.elapsed_seconds
     with display.training(trainer):
         while trainer.stop_reason() is None:
             trainer.train_step()
@@ -128,6 +134,7 @@ def _fit(trainer: Trainer, folder: RunFolder, display: Display, signals: list[in
                     display.say(
                         f"Going back to epoch {best['epoch']:.2f}, to train the tables alone."
                     )
+            trainer.progress.elapsed_seconds = time.perf_counter() - started
             # Read once: a signal that comes during the save is for the next step.
             stop_signal = int(trainer.ranks.meet("the end of a step", signals[:1] or [0]).max())
             is_due = step % trainer.config.checkpoint_every == 0
@@ -169,8 +176,8 @@ def _save(trainer: Trainer, folder: RunFolder) -> None:
 
 def _finish(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
     progress, dataset, ranks = trainer.progress, trainer.dataset, trainer.ranks
-    best = progress.best()
-    assert best is not None, "every epoch ends with a validation"
+    best = trainer.kept()
+    assert best is not None, "every run ends with a validation"
     with folder.reading(best["step"]) as path:
         trainer.load(path)
     measured = trainer.measure()
@@ -194,6 +201,10 @@ def _finish(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
         "data_wait_share": waited / seconds if seconds else None,
         "kernel_backend": trainer.tables.kernel_backend(),
         "ranks": ranks.size,
+        "precision": trainer.precision.name,
+        "precision_is_emulated": not trainer.precision.is_native,
+        **({"loss_scaling": progress.loss_scaling} if progress.loss_scaling else {}),
+        **({"target": _target_facts(trainer, seconds)} if trainer.config.target_auc else {}),
         **({"id_maps": counters} if (counters := trainer.id_counters()) else {}),
         "history": progress.history,
     }
@@ -206,6 +217,21 @@ def _finish(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
             files.write_text(folder.metrics, files.to_json(metrics) + "\n")
             folder.drop_replaced()
     return metrics
+
+
+def _target_facts(trainer: Trainer, training_seconds: float) -> dict[str, Any]:
+    """What it took to get there; or else what was spent."""
+    progress = trainer.progress
+    return {
+        "auc": trainer.config.target_auc,
+        "reached": progress.reaching(trainer.config.target_auc) is not None,
+        "highest_auc": max(
+            (r["auc"] for r in progress.history if (r["auc"] or 0) > 0), default=None
+        ),
+        "samples": trainer.samples_seen(),
+        "seconds": progress.elapsed_seconds,
+        "training_seconds": training_seconds,
+    }
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from jagrec.data.config import check_consistent
 from jagrec.errors import InputError
 from jagrec.settings import read_settings
 from jagrec.training.config import TrainConfig
@@ -14,7 +13,8 @@ from jagrec.training.run_folder import RunFolder
 # These may differ on resuming. The data may have moved, since its content is compared.
 MAY_CHANGE = (
     *("epochs", "patience", "checkpoint_every", "data", "valid"),
-    *("device", "nproc", "sharding", "timeout"),
+    *("target_auc", "eval_every", "decay_start", "decay_steps"),
+    *("device", "nproc", "sharding", "timeout", "compile"),
 )
 
 
@@ -25,11 +25,14 @@ def settle_config(
     config = stored = TrainConfig()
     if continues:
         config = stored = stored.updated(read_settings(folder.config), folder.config)
+        config = config.updated({"decay_start": None} if flags.get("decay_steps") == 0 else {})
     if config_file is not None:
         config = config.updated(read_settings(config_file), config_file)
         config = config.updated(dict.fromkeys(_displaced(flags)))
     config = config.updated(flags)
-    check_consistent(config)
+    if flags.get("model") == "dlrm":  # It takes back what a preset or a file has for crosses.
+        config = config.updated({"cross_layers": None, "cross_rank": None})
+    config.check_consistent()
     if config.valid and not config.data:
         raise InputError("there are files to validate on, but none to train on. Name DATA too.")
     for name, value in asdict(config).items():
@@ -50,5 +53,7 @@ def _displaced(flags: Mapping[str, Any]) -> list[str]:
         *["min_count", "unknown_rows"] * (id_map not in (None, "vocabulary")),
         *["ttl"] * (id_map not in (None, "mpzch")),
         *["eviction_interval"] * (id_map not in (None, "mch")),
+        *["decay_start"] * ("decay_steps" in flags),
+        *["start"] * (flags.get("model") == "dlrm_dcn"),
         *["threshold"] * (flags.get("task") == "regression"),
     ]

@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,40 +19,26 @@ from jagrec.distributed.model_parallel import DistributedModelParallel
 from jagrec.distributed.pipelines import TrainPipelineSparseDist
 from jagrec.engine.ranks import Ranks
 from jagrec.errors import InputError
-from jagrec.inference.tabular_model import Architecture, TabularModel
+from jagrec.inference.tabular_model import TabularModel
 from jagrec.metrics.scores import ScoreMetrics, ratio
 from jagrec.modules.fused import FusedEmbeddingBagCollection
+from jagrec.modules.precision import set_precision
 from jagrec.optim.in_backward import in_backward_optimizer_filter
-from jagrec.optim.row_optimizers import RowWiseAdagrad
 from jagrec.tables.sharded import pieces_of
+from jagrec.training import recipe
 from jagrec.training.config import TrainConfig
 from jagrec.training.dataset import Dataset
 from jagrec.training.initial import start_additive
 from jagrec.training.job import device_for
 from jagrec.training.planning import plan_for
+from jagrec.training.progress import Progress, Record
+from jagrec.training.scaling import LossScaler
 
 _VALIDATIONS_PER_EPOCH = 4
 _FEWEST_STEPS_BETWEEN_VALIDATIONS = 10
 _FEWEST_STEPS_FOR_EARLY_VALIDATION = 300
 _AVERAGED_STEPS = 50
-# From zero, Adagrad moves a row by the whole rate at its first use, however little it was wrong.
-_FIRST_ACCUMULATOR = 0.003
-
-
-@dataclass
-class Progress:
-    step: int = 0
-    history: list[dict[str, Any]] = field(default_factory=list)  # a record for each validation
-    tables_alone_after: int | None = None  # The step at which the MLPs were frozen.
-    # Since the last validation:
-    loss_sum: float = 0.0
-    weight_sum: float = 0.0
-    timed_samples: int = 0
-    seconds: float = 0.0
-    data_wait_seconds: float = 0.0
-
-    def best(self) -> dict[str, Any] | None:
-        return min(self.history, key=lambda record: record["valid_loss"], default=None)
+_LEAST_LOSS_SCALE = 2.0**-10
 
 
 class Trainer:
@@ -76,40 +62,54 @@ class Trainer:
         device, features = device_for(config.device), dataset.prepared.features
         if config.id_map in LEARNED_MAPS and not features.keeps_ids:
             raise InputError(f"the data has no column of ids for --id-map {config.id_map} to map.")
-        shape = Architecture(
-            config.model,
-            config.embedding_dim,
-            config.bottom_layers,
-            config.top_layers,
-            config.multi_hot,
-            config.id_map if features.keeps_ids else None,
-            config.ttl,
-            config.eviction_interval,
-        )
-        start = _FIRST_ACCUMULATOR / self.batch_size**2  # A gradient is a mean over the batch.
-        options = {"lr": config.table_lr, "initial_accumulator_value": start}
+        shape = recipe.architecture_of(config, features.keeps_ids)
         declared = FusedEmbeddingBagCollection(
-            shape.tables(features), RowWiseAdagrad, options, device="meta"
+            shape.tables(features, start_small=config.start == "additive"),
+            *recipe.table_optimizer(config),
+            device="meta",
         )
-        network = shape.network(shape.managed(declared), features, device)
-        start_additive(network, dataset.prepared)
+        network = shape.network(shape.managed(declared), features.dense.width, device)
+        if config.start == "additive":
+            start_additive(network, dataset.prepared)
         self.plan = plan_for(config, network, ranks, device)
         self._network = DistributedModelParallel(
             network, device=device, plan=self.plan, timeout=config.timeout
         )
         self.tables: Any = network.sparse_arch.embedding_bag_collection
-        averaged = shape.network(self.tables, features, device)
+        averaged = shape.network(self.tables, features.dense.width, device)
         self._dense, self._averages = _dense(network), _dense(averaged)
         averaged.load_state_dict(self._dense, strict=False)
         self.model = TabularModel(shape, features, averaged, dataset.is_generated)
         layers = {name: part for name, part in averaged.named_children() if name != "sparse_arch"}
         self._saved = nn.ModuleDict({"network": self._network, "averaged": nn.ModuleDict(layers)})
-        self._optimizer = torch.optim.Adam(self._dense.values(), config.lr, fused=True)
+        self._optimizer = recipe.dense_optimizer(config, self._dense.values())
+        self.precision = set_precision(network, config.precision, device)
+        self.scaler = None
+        if config.precision == "fp16":
+            self.scaler = LossScaler(self._optimizer, network.sparse_arch, ranks)
+        if config.compile:
+            recipe.compile_network(network, config, ranks.size)
+        stepper: Any = self.scaler or self._optimizer
         self._pipeline = TrainPipelineSparseDist(
-            self._network, self._optimizer, device, custom_model_fwd=self._forward
+            self._network, stepper, device, custom_model_fwd=self._forward
         )
 
+    def resume(self, folder: Path) -> None:
+        self.progress = self.load(folder)
+        if self.scaler:
+            vars(self.scaler).update(self.progress.loss_scaling or {})
+
+    def kept(self) -> Record | None:
+        """The validation whose model the run ends with."""
+        return self.progress.reaching(self.config.target_auc) or self.progress.best()
+
+    def samples_seen(self) -> int:
+        epochs, steps = divmod(self.progress.step, self.steps_per_epoch)
+        return epochs * self.dataset.prepared.rows("train") + steps * self.batch_size
+
     def stop_reason(self) -> str | None:
+        if self.progress.reaching(self.config.target_auc):
+            return "the target AUC was reached"
         if self._has_stalled():
             return "the validation loss stopped improving"
         return "all epochs are done" if self.progress.step >= self.last_step else None
@@ -117,7 +117,8 @@ class Trainer:
     def should_freeze(self) -> bool:
         is_first_time = self.progress.tables_alone_after is None
         can_go_on = self.model.features.id_columns and self.progress.step < self.last_step
-        return bool(is_first_time and can_go_on and self._has_stalled())
+        is_there = self.progress.reaching(self.config.target_auc)
+        return bool(is_first_time and can_go_on and not is_there and self._has_stalled())
 
     @torch.no_grad()
     def freeze_at(self, best: Path) -> None:
@@ -135,15 +136,17 @@ class Trainer:
         started, progress = time.perf_counter(), self.progress
         is_warm = self._batches is not None  # A process's first step loads or compiles the kernels.
         self._batches = self._batches or self._my_batches(progress.step)
-        is_frozen = progress.tables_alone_after is not None
-        self._optimizer.param_groups[0]["lr"] = 0.0 if is_frozen else self.config.lr
-        loss_sum, weight_sum, samples = self._pipeline.progress(self._batches)
+        self._set_rates()
+        with self.precision.in_force(), recipe.explaining_compiler(self.config):
+            loss_sum, weight_sum, samples = self._pipeline.progress(self._batches)
+        progress.loss_scaling = self.scaler.state() if self.scaler else None
+        if self.scaler and self.scaler.scale < _LEAST_LOSS_SCALE:
+            raise self.divergence("gradients overflow float16 at any loss scale")
         progress.step += 1
         # Early on the window is shorter, so that the initial weights fade out quickly.
         share = 1 / min(1 + progress.step / 10, _AVERAGED_STEPS)
         with torch.no_grad():
-            for name, average in self._averages.items():
-                average.lerp_(self._dense[name], share)
+            torch._foreach_lerp_([*self._averages.values()], [*self._dense.values()], share)
 
         progress.loss_sum += loss_sum * self.model.task.loss_unit
         progress.weight_sum += weight_sum
@@ -159,6 +162,8 @@ class Trainer:
         could only stop the run by chance.
         """
         steps, step = self.steps_per_epoch, self.progress.step
+        if self.config.eval_every:
+            return step % self.config.eval_every == 0 or step == self.last_step
         count = min(max(steps // _FEWEST_STEPS_BETWEEN_VALIDATIONS, 1), _VALIDATIONS_PER_EPOCH)
         if step < steps < _FEWEST_STEPS_FOR_EARLY_VALIDATION:
             return False
@@ -178,11 +183,12 @@ class Trainer:
     def id_counters(self) -> dict[str, dict[str, float]]:
         return self.tables.id_maps.counters() if self.model.architecture.id_map else {}
 
-    def validate(self) -> dict[str, Any]:
+    def validate(self) -> Record:
         progress, measured = self.progress, self.measure().compute()
         record = {
             "step": progress.step,
             "epoch": progress.step / self.steps_per_epoch,
+            "samples": self.samples_seen(),
             "train_loss": ratio(progress.loss_sum, progress.weight_sum),
             "valid_loss": measured[self.model.task.loss_name],
             **measured,
@@ -191,9 +197,7 @@ class Trainer:
             "data_wait_seconds": progress.data_wait_seconds,
             **({"id_maps": counters} if (counters := self.id_counters()) else {}),
         }
-        self.progress = Progress(
-            progress.step, [*progress.history, record], progress.tables_alone_after
-        )
+        self.progress = progress.after(record)
         return record
 
     def save(self, folder: Path, facts: Mapping[str, Any]) -> None:
@@ -215,12 +219,21 @@ class Trainer:
             f"training diverged: {symptom} after step {self.progress.step}. Nothing more was "
             f"updated or saved. Start again with --overwrite, and lower rates than lr "
             f"{self.config.lr} and table_lr {self.config.table_lr}; --lr sets both."
+            + " Or use --precision bf16, which has float32's range."
+            * bool(self.scaler)
         )
+
+    def _set_rates(self) -> None:
+        config, is_frozen = self.config, self.progress.tables_alone_after is not None
+        share = recipe.rate_share(config, self.progress.step)
+        self._optimizer.param_groups[0]["lr"] = 0.0 if is_frozen else config.lr * share
+        for optimizer in self.tables._engine.store.optimizers:
+            optimizer.options["lr"] = (config.table_lr or 0) * share
 
     def _has_stalled(self) -> bool:
         progress, best = self.progress, self.progress.best()
         since = max(best["step"] if best else 0, progress.tables_alone_after or 0)
-        return 0 < self.config.patience <= sum(r["step"] > since for r in progress.history)
+        return 0 < (self.config.patience or 0) <= sum(r["step"] > since for r in progress.history)
 
     def _forward(self, batch: Batch) -> tuple[Tensor, tuple[float, float, int]]:
         """Gradients are averaged over ranks, so this loss makes every sample count the same."""
@@ -234,7 +247,8 @@ class Trainer:
         loss_sum, weight_sum, samples = self.ranks.floats("a step", mine).sum(0).tolist()
         if not math.isfinite(loss_sum):
             raise self.divergence(f"the loss is {loss_sum}")
-        return loss * (self.ranks.size / samples), (loss_sum, weight_sum, int(samples))
+        scale = self.scaler.scale if self.scaler else 1
+        return loss * (scale * self.ranks.size / samples), (loss_sum, weight_sum, int(samples))
 
     def _my_batches(self, first_step: int) -> Iterator[Batch]:
         """This rank's share of each global batch, which does not depend on the number of ranks."""

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jagrec.bench import contenders, timing
+from jagrec.bench import contenders
+from jagrec.bench.figures import spread
 from jagrec.bench.zch.streams import Stream, hash_collisions
 from jagrec.bench.zch.training import Learner, Shape
 from jagrec.errors import InputError
 from jagrec.inference.tabular_model import multi_probe_options
+from jagrec.machine import facts
 from jagrec.metrics import BinaryMetrics
 from jagrec.settings import flag
 from jagrec.training.config import TrainConfig
@@ -73,15 +75,15 @@ def run(
         case: Record = {"id_map": method, "table_rows": size, **{n: found[0][n] for n in RATES}}
         case |= hash_collisions(counts, size) if method == "hash" else {"colliding_ids": None}
         for name in (name for name in found[0] if name not in RATES):
-            case[name] = timing.spread([overall[name] for overall in found])
+            case[name] = spread([overall[name] for overall in found])
         pairs = list(zip(found, runs[size, "hash"], strict=True))
         for name in "auc", "ne", "stream_auc", "stream_ne":  # Both start from the same weights.
-            case[f"{name}_minus_hash"] = timing.spread([a[name] - b[name] for a, b in pairs])
+            case[f"{name}_minus_hash"] = spread([a[name] - b[name] for a, b in pairs])
         cases.append(case)
     return {
         "suite": "quality",
         "data": list(map(str, settings["data"])) or "generated",
-        "processor": timing.processor_name(),
+        "processor": facts.processor_name(),
         "versions": contenders.versions(),
         "seeds": seeds,
         "train_rows": rows,

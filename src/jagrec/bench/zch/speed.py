@@ -10,8 +10,10 @@ from torch import Tensor
 
 import jagrec
 from jagrec.bench import contenders, timing
+from jagrec.bench.figures import ratio, spread
 from jagrec.bench.zch.training import Learner, Shape
 from jagrec.data.values.hashing import mixed
+from jagrec.machine import allocator, facts
 
 SLOTS, IDS_A_BATCH, WARM_UP_BATCHES = 1_000_000, 65_536, 100
 # How many distinct ids there are. With the second, the map is full and evicts all the time.
@@ -27,7 +29,7 @@ _TTL, _BUCKETS = 10, 8
 
 
 def run(rounds: int, announce: Callable[[str], None]) -> dict[str, Any]:
-    timing.keep_freed_memory()
+    allocator.keep_freed_memory()
     cases = []
     for name, population in POPULATIONS.items():
         announce(f"Mapping {name}")
@@ -39,7 +41,7 @@ def run(rounds: int, announce: Callable[[str], None]) -> dict[str, Any]:
         cases += _training(f"{model}, {name}", shape, population * TABLE_ROWS // SLOTS, rounds)
     return {
         "suite": "speed",
-        "processor": timing.processor_name(),
+        "processor": facts.processor_name(),
         "threads": torch.get_num_threads(),
         "rounds": rounds,
         "versions": contenders.versions(),
@@ -89,9 +91,9 @@ def _mapping(name: str, population: int, rounds: int) -> list[dict[str, Any]]:
     return [
         {
             "name": f"{name}: {title}",
-            "ms": timing.spread(taken),
-            "million_ids_per_second": timing.spread([IDS_A_BATCH / 1000 / ms for ms in taken]),
-            **({"over_torchrec": timing.ratio(peer, taken)} if peer else {}),
+            "ms": spread(taken),
+            "million_ids_per_second": spread([IDS_A_BATCH / 1000 / ms for ms in taken]),
+            **({"over_torchrec": ratio(peer, taken)} if peer else {}),
         }
         for title, taken in times.items()
     ]
@@ -128,8 +130,8 @@ def _training(name: str, shape: Shape, population: int, rounds: int) -> list[dic
     return [
         {
             "name": f"{name}: {title}",
-            "ms": timing.spread(taken),
-            **({"over_no_map": timing.ratio(taken, times["no map"])} if title != "no map" else {}),
+            "ms": spread(taken),
+            **({"over_no_map": ratio(taken, times["no map"])} if title != "no map" else {}),
         }
         for title, taken in times.items()
     ]

@@ -21,7 +21,7 @@ from jagrec.kernels.cpu.spans import I32, I64, overload_operator, pointer_into
 Vector: TypeAlias = Any
 
 _F32, _I16 = ir.FloatType(), ir.IntType(16)
-_WIDEST = 16
+_WIDEST = TILE = 16
 _CACHE_LINE = 64
 _MOST_PREFETCHED_LINES = 16  # The hardware follows a longer row by itself.
 
@@ -123,6 +123,21 @@ def maximum(_: Any, vector: Any, other: Any) -> Any:
 
 
 @intrinsic
+def unless_dead(_: Any, gradient: Any, output: Any) -> Any:
+    """The gradient, with 0 where a ReLU's output is not above 0."""
+
+    def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        pairs = zip(*[gradient.unpack(builder, value) for value in args], strict=True)
+        kept = [
+            builder.select(builder.fcmp_ordered("<=", y, y.type(None)), y.type(None), g)
+            for g, y in pairs
+        ]
+        return gradient.pack(builder, kept)
+
+    return gradient(gradient, gradient), generate
+
+
+@intrinsic
 def total(_: Any, vector: Any) -> Any:
     """The sum of a vector's columns, by halving."""
 
@@ -192,6 +207,35 @@ def store(_: Any, span: Any, position: Any, vector: Any, key: Any = None) -> Any
         return context.get_dummy_value()
 
     return types.none(span, types.int64, vector, key or types.none), generate
+
+
+@intrinsic
+def transpose_tile(
+    _: Any, source: Any, start: Any, pitch: Any, target: Any, target_start: Any, target_pitch: Any
+) -> Any:
+    """A square of TILE float32 rows, each `pitch` after the last, turned over in registers."""
+    half = TILE // 2
+    masks = [
+        ir.VectorType(I32, TILE)([k + side for k in range(low, low + half) for side in (0, TILE)])
+        for low in (0, half)
+    ]
+
+    def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        def rows_of(kind: Any, span: Any, first: Any, step: Any) -> Iterator[Any]:
+            for row in range(TILE):
+                place = span, builder.add(first, builder.mul(step, I64(row)))
+                yield from _chunk_pointers(context, builder, kind, place, VectorType(TILE))
+
+        rows = [builder.load(pointer, align=1) for pointer in rows_of(source, *args[:3])]
+        for _ in range(TILE.bit_length() - 1):  # Each round interleaves the two halves.
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [builder.shuffle_vector(a, b, mask) for a, b in pairs for mask in masks]
+        for row, pointer in zip(rows, rows_of(target, *args[3:]), strict=True):
+            builder.store(row, pointer, align=1)
+        return context.get_dummy_value()
+
+    places = types.int64, types.int64
+    return types.none(source, *places, target, *places), generate
 
 
 @intrinsic(prefer_literal=True)

@@ -1,0 +1,199 @@
+"""The steps that are timed. Each takes the number of a batch, and returns its global samples."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import jagrec
+from jagrec.bench.workloads import BATCHES, Workload
+from jagrec.data import order
+from jagrec.data.batching import MLPERF_BAGS, Batcher
+from jagrec.engine.ranks import Ranks
+from jagrec.errors import InputError
+from jagrec.kernels import dense
+from jagrec.modules.precision import set_precision
+from jagrec.planning.declared import DLRM_ROWS
+from jagrec.training import recipe
+from jagrec.training.config import TrainConfig
+from jagrec.training.dataset import Dataset, load_dataset
+from jagrec.training.scaling import LossScaler
+from jagrec.training.trainer import Trainer
+
+Step = Callable[[int], int]
+_DENSE_FEATURES = 13
+
+
+@dataclass(frozen=True)
+class Case:
+    """What every contender is given."""
+
+    config: TrainConfig
+    ranks: Ranks
+    tables: list[jagrec.EmbeddingBagConfig]
+    batches: list[jagrec.Batch]  # This rank's shares.
+    dataset: Dataset | None
+
+    @property
+    def samples(self) -> int:
+        return self.config.batch_size or 0
+
+    @property
+    def dense_width(self) -> int:
+        return self.batches[0].dense_features.size(1)
+
+
+def make_case(config: TrainConfig, ranks: Ranks) -> Case:
+    """With no data: MLPerf's tables, cut to `table_rows`, and uniform ids."""
+    size, place = config.batch_size or 1, (ranks.rank, ranks.size)
+    if config.data:
+        dataset = load_dataset(config, lambda *_: None)
+        config, data = dataset.settled(config), dataset.prepared
+        if data.rows("train") < size:
+            raise InputError(f"the data has {data.rows('train'):,} rows. Lower --batch-size.")
+        if data.features.keeps_ids or config.task == "regression":
+            raise InputError("this benchmark takes binary labels, and a vocabulary or hashed ids.")
+        epochs = (order.batches_of(data.rows("train"), size, 0, e) for e in itertools.count())
+        whole = (rows for rows in itertools.chain.from_iterable(epochs) if len(rows) == size)
+        batcher = Batcher(data.features, config.multi_hot)
+        batches = [
+            batcher.batch(data.parts["train"], order.share_of(rows, *place))
+            for rows in itertools.islice(whole, BATCHES)
+        ]
+        tables = recipe.architecture_of(config, False).tables(data.features, start_small=False)
+        return Case(config, ranks, tables, batches, dataset)
+    mine = size * (ranks.rank + 1) // ranks.size - size * ranks.rank // ranks.size
+    rows = [min(count, config.table_rows or count) for count in DLRM_ROWS]
+    workload = Workload(
+        "", rows, [config.embedding_dim], mine, MLPERF_BAGS if config.multi_hot else [1]
+    )
+    torch.manual_seed(ranks.rank)
+    batches = [
+        jagrec.Batch(
+            torch.randn(mine, _DENSE_FEATURES),
+            jagrec.KeyedJaggedTensor(workload.keys, ids, lengths=lengths),
+            torch.randint(2, (mine,)).float(),
+        )
+        for ids, lengths in workload.batches(ranks.rank)
+    ]
+    stored = jagrec.DataType[config.table_dtype.upper()]
+    tables = [jagrec.EmbeddingBagConfig(n, dim, name, stored) for name, n, dim in workload.tables]
+    return Case(config.resolved(size), ranks, tables, batches, None)
+
+
+def library_step(case: Case) -> Step:
+    """The plain loop of a program that uses jagrec's modules."""
+    config, device = case.config, torch.device("cpu")
+    network = _network(case, device)
+    model = jagrec.DistributedModelParallel(jagrec.DLRMTrain(network), device=device)
+    parameters = dict(jagrec.in_backward_optimizer_filter(model.named_parameters()))
+    optimizer: Any = recipe.dense_optimizer(config, parameters.values())
+    precision = set_precision(network, config.precision, device)
+    if config.precision == "fp16":
+        optimizer = LossScaler(optimizer, network.sparse_arch, case.ranks)
+    if config.compile:
+        recipe.compile_network(network, config, case.ranks.size)
+
+    def step(number: int) -> int:
+        optimizer.zero_grad()
+        with precision.in_force(), recipe.explaining_compiler(config):
+            loss, _ = model(case.batches[number])
+            (loss * optimizer.scale if config.precision == "fp16" else loss).backward()
+        optimizer.step()
+        return case.samples
+
+    return step
+
+
+def trainer_step(case: Case) -> Step:
+    """That of `jagrec train`, which also loads its batches, and averages its MLPs."""
+    assert case.dataset is not None
+    trainer = Trainer(replace(case.config, epochs=2**31), case.dataset, case.ranks)
+
+    def step(_: int) -> int:
+        before = trainer.samples_seen()
+        trainer.train_step()
+        return trainer.samples_seen() - before
+
+    return step
+
+
+def products_step(case: Case, multiply: Callable[[Tensor, Tensor], Tensor]) -> Step:
+    """Each layer's output, and its input's and weight's gradients, with no pass between them."""
+    rows, pairs = len(case.batches[0].labels), []
+    parameters = jagrec.in_backward_optimizer_filter(_network(case, "meta").named_parameters())
+    for layer, shape in enumerate(p.shape for _, p in parameters if p.dim() == 2):
+        weight, input, gradient = map(torch.randn, (shape, (rows, shape[1]), (rows, shape[0])))
+        is_copied = multiply is dense.product and dense.prefers_onednn()
+        pairs += [
+            (input, weight.t()),
+            (gradient.t().contiguous() if is_copied else gradient.t(), input),
+        ]
+        pairs += [(gradient, weight)] * (layer > 0)  # The numbers need no gradient.
+
+    def step(_: int) -> int:
+        for pair in pairs:
+            multiply(*pair)
+        return case.samples
+
+    return step
+
+
+def torchrec_step(case: Case) -> Step:
+    """Its DLRM on its fused tables, with the same fused dense optimizer."""
+    import torchrec
+    from torchrec.datasets.utils import Batch
+    from torchrec.models import dlrm
+    from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
+    from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
+    from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+    config, device = case.config, torch.device("cpu")
+    tables = [
+        torchrec.EmbeddingBagConfig(
+            *(t.num_embeddings, t.embedding_dim, t.name, torchrec.DataType[t.data_type.name]),
+            feature_names=[t.name],
+            pooling=torchrec.PoolingType[t.pooling.name],
+        )
+        for t in case.tables
+    ]
+    kind, options = recipe.table_optimizer(config)
+    if case.ranks.size == 1:
+        collection = FusedEmbeddingBagCollection(tables, kind, options, device=device)
+    else:
+        collection = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
+        apply_optimizer_in_backward(kind, collection.parameters(), options)
+    sizes = case.dense_width, [*config.bottom_layers, config.embedding_dim], [*config.top_layers, 1]
+    if config.cross_layers:
+        network = dlrm.DLRM_DCN(collection, *sizes, config.cross_layers, config.cross_rank, device)
+    else:
+        network = dlrm.DLRM(collection, *sizes, device)
+    model: nn.Module = dlrm.DLRMTrain(network)
+    if case.ranks.size > 1:
+        model = torchrec.distributed.DistributedModelParallel(model, device=device)
+    named = in_backward_optimizer_filter(model.named_parameters())
+    optimizer = recipe.dense_optimizer(config, [p for n, p in named if "sparse_arch" not in n])
+    # Batches are reused, so whatever TorchRec caches in them is computed outside of the timing.
+    build = torchrec.KeyedJaggedTensor.from_lengths_sync
+    batches = [
+        Batch(b.dense_features, build(f.keys(), f.values().long(), f.lengths()), b.labels)
+        for b in case.batches
+        for f in [b.sparse_features]
+    ]
+
+    def step(number: int) -> int:
+        optimizer.zero_grad()
+        model(batches[number])[0].backward()
+        optimizer.step()
+        return case.samples
+
+    return step
+
+
+def _network(case: Case, device: torch.device | str) -> jagrec.DLRM:
+    optimizer = recipe.table_optimizer(case.config)
+    tables = jagrec.FusedEmbeddingBagCollection(case.tables, *optimizer, device="meta")
+    return recipe.architecture_of(case.config, False).network(tables, case.dense_width, device)

@@ -1,0 +1,176 @@
+"""A fused pooled look-up as a pair of operators, so that torch.compile needs no graph break.
+
+The tables are no inputs of the graph. An operator finds its collection by a number in a tensor,
+so one compiled graph serves any collection of the same shape.
+"""
+
+import contextlib
+import itertools
+import json
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jagrec.engine.autograd import file_gradient, per_id_gradients
+from jagrec.jagged import KeyedJaggedTensor
+from jagrec.kernels.interface import KEY, TABLE, Route, vector_dtype
+from jagrec.modules.kernel_use import run_when_traced
+
+_collections: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_numbers, _calls = itertools.count(), itertools.count()
+_sources_before: list[str] = []
+_BATCH_TENSORS = r".*\._values,.*\._weights"
+
+# Its gradient is the reason for a graph to run the backward operator.
+with torch.inference_mode(False):
+    _ANCHOR = torch.zeros(1, device="cpu", requires_grad=True)
+    _ANCHOR_NODE = torch.autograd.graph.get_gradient_edge(_ANCHOR).node
+
+
+def new_handle(collection: Any) -> Tensor:
+    """Its number, once more than it has tables."""
+    number = next(_numbers)
+    _collections[number] = collection
+    with torch.inference_mode(False):
+        return torch.full((1 + len(collection._configs),), number, device="cpu")
+
+
+def pool_in_graph(collection: Any, features: KeyedJaggedTensor) -> Tensor:
+    _treat_sizes_as_dynamic(True)
+    values, weights = features._values, features._weights
+    values.dim() + (0 if weights is None else weights.dim())  # The compiler meets them here.
+    _treat_sizes_as_dynamic(False)
+    return _pool(
+        *(_ANCHOR, collection._handle, _number_of_call()),
+        *(_as_text(*features.keys()), values, weights, features._lengths, features._offsets),
+        *(features.stride(), sum(collection._dims), vector_dtype(next(collection.parameters()))),
+    )[0]
+
+
+@run_when_traced
+def _as_text(*keys: str) -> str:
+    """An operator takes no list of strings."""
+    return json.dumps(keys)
+
+
+@run_when_traced
+def _number_of_call() -> int:
+    """Two equal look-ups have two gradients, so the compiler must not merge them."""
+    return next(_calls)
+
+
+@run_when_traced
+def _treat_sizes_as_dynamic(is_on: bool) -> None:
+    """Or the first batch's number of ids would be compiled in, and the second compile again."""
+    config: Any = torch.compiler.config
+    if is_on:
+        _sources_before.append(config.dynamic_sources)
+        config.dynamic_sources = ",".join(filter(None, [config.dynamic_sources, _BATCH_TENSORS]))
+    else:
+        config.dynamic_sources = _sources_before.pop()
+
+
+@torch.library.custom_op("jagrec::pool", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def _pool(
+    anchor: Tensor,
+    handle: Tensor,
+    call: int,
+    keys: str,
+    values: Tensor,
+    weights: Tensor | None,
+    lengths: Tensor | None,
+    offsets: Tensor | None,
+    stride: int,
+    width: int,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """The vectors; and the number of updates so far, followed by which tables are trained."""
+    collection = _collections[int(handle[0])]
+    features = KeyedJaggedTensor(json.loads(keys), values, weights, lengths, offsets, stride)
+    with torch.no_grad():
+        pooled, skipped = collection._engine.pool(features)
+    collection._count_skipped(skipped)
+    store = collection._engine.store
+    return pooled, torch.cat([handle.new_tensor([store.updates]), store.bind().trainable])
+
+
+@torch.library.custom_op(
+    "jagrec::pool_backward", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+)
+def _pool_backward(
+    gradient: Tensor,
+    facts: Tensor,
+    handle: Tensor,
+    keys: str,
+    values: Tensor,
+    weights: Tensor | None,
+    lengths: Tensor | None,
+    offsets: Tensor | None,
+    reaches_weights: bool,
+) -> tuple[Tensor, Tensor]:
+    """The anchor's gradient, and that of the per-id weights."""
+    if (collection := _collections.get(int(handle[0]))) is None:
+        raise RuntimeError("a compiled fused collection was deleted before its backward pass.")
+    engine, (updates, *trained) = collection._engine, facts.tolist()
+    features = KeyedJaggedTensor(json.loads(keys), values, weights, lengths, offsets)
+    route, to_weights = engine.route_locally(features), gradient.new_zeros(0)
+    if reaches_weights:
+        per_id = per_id_gradients(engine.store, route, gradient, updates)
+        places = _places_in_batch(collection, features, route)
+        to_weights = per_id.new_zeros(len(values)).index_add_(0, places, per_id)
+    if any(trained) and _is_asked_to_train():
+        # The graph reuses the gradient's memory before the pass ends, and the tables are updated.
+        kept = engine.store.bind().cells.backend.empty(tuple(gradient.shape)).copy_(gradient)
+        frozen = frozenset(table for table, is_trained in enumerate(trained) if not is_trained)
+        file_gradient(engine.store, route, kept, frozen)
+    return handle.new_zeros(1, dtype=torch.float32), to_weights
+
+
+def _places_in_batch(collection: Any, features: KeyedJaggedTensor, route: Route) -> Tensor:
+    """Where each id of the route came from. Keys may be read twice, and ids be skipped."""
+    bounds, values, places = features.offset_per_key(), features.values(), []
+    for table, key in route.lookups[:, [TABLE, KEY]].tolist():
+        ids = values[bounds[key] : bounds[key + 1]].long()
+        is_kept = (ids >= 0) & (ids < collection._configs[table].num_embeddings)
+        places.append(is_kept.nonzero()[:, 0] + bounds[key])
+    return torch.cat(places)
+
+
+def _is_asked_to_train() -> bool:
+    """A graph computes all its gradients, even if autograd.grad() wants only some."""
+    with contextlib.suppress(RuntimeError):
+        return torch._C._will_engine_execute_node(_ANCHOR_NODE)
+    return True
+
+
+@_pool.register_fake
+def _(anchor: Tensor, handle: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    _, _, values, *_, stride, width, dtype = arguments
+    return values.new_empty(stride, width, dtype=dtype), torch.empty_like(handle)
+
+
+@_pool_backward.register_fake
+def _(gradient: Tensor, facts: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    _, _, values, *_, reaches_weights = arguments
+    to_weights = gradient.new_empty(values.size(0) if reaches_weights else 0)
+    return facts.new_empty(1, dtype=torch.float32), to_weights
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _, handle, _, ctx.keys, *batch, _, _, _ = inputs
+    ctx.save_for_backward(output[1], handle, *batch)
+
+
+def _differentiate(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    facts, handle, values, weights, *bags = ctx.saved_tensors
+    is_learned = weights is not None and weights.requires_grad
+    to_anchor, to_weights = _pool_backward(
+        gradient.detach(), facts, handle, ctx.keys, values, weights, *bags, is_learned
+    )
+    to_weights = to_weights.view_as(weights).to(weights.dtype) if is_learned else None
+    return to_anchor, None, None, None, None, to_weights, *[None] * 5
+
+
+_pool.register_autograd(_differentiate, setup_context=_save)

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint bench bench-train bench-sharding bench-data bench-zch
+.PHONY: install demo test lint bench bench-train bench-sharding bench-data bench-zch bench-inference
 
 install: $(VENV)/.installed
 
@@ -46,3 +46,6 @@ bench-data: $(VENV)/.peer
 
 bench-zch: $(VENV)/.peer
 	$(BIN)/jagrec bench zch $(ARGS)
+
+bench-inference: $(VENV)/.peer
+	$(BIN)/jagrec bench inference $(ARGS)

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     )
     from jagrec.idmaps.sorted import MCHManagedCollisionModule
     from jagrec.inference.predictor import Predictor
+    from jagrec.inference.quantize import quantize_inference_model
     from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
     from jagrec.machine.tuning import tune_process
     from jagrec.metrics import BinaryMetrics
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     )
     from jagrec.modules.mlp import MLP
     from jagrec.modules.plain import EmbeddingBagCollection, EmbeddingCollection
+    from jagrec.modules.quantized import QuantEmbeddingBagCollection, QuantEmbeddingCollection
     from jagrec.optim.clipping import GradientClipping, GradientClippingOptimizer, clip_grad_norm_
     from jagrec.optim.fused import defer_updates
     from jagrec.optim.in_backward import apply_optimizer_in_backward, in_backward_optimizer_filter
@@ -91,6 +93,8 @@ _NAMES_BY_MODULE = {
     ],
     "idmaps.sorted": ["MCHManagedCollisionModule"],
     "inference.predictor": ["Predictor"],
+    "inference.quantize": ["quantize_inference_model"],
+    "modules.quantized": ["QuantEmbeddingBagCollection", "QuantEmbeddingCollection"],
     "jagged": ["JaggedTensor", "KeyedJaggedTensor", "KeyedTensor"],
     "machine.tuning": ["tune_process"],
     "metrics": ["BinaryMetrics"],
@@ -169,6 +173,8 @@ __all__ = [
     "PoolingType",
     "Predictor",
     "QCommsConfig",
+    "QuantEmbeddingBagCollection",
+    "QuantEmbeddingCollection",
     "RandomRecDataset",
     "RankError",
     "RowWiseAdagrad",
@@ -191,6 +197,7 @@ __all__ = [
     "load_checkpoint",
     "manage_collisions",
     "probabilistic_threshold_filter",
+    "quantize_inference_model",
     "save_checkpoint",
     "tune_process",
 ]

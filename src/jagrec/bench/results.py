@@ -133,7 +133,11 @@ def _sharding_title(result: Mapping[str, Any]) -> str:
 
 
 def plot_times(
-    cases: list[Any], styles: Mapping[str, tuple[str, str]], title: str, path: Path
+    cases: list[Any],
+    styles: Mapping[str, tuple[str, str]],
+    title: str,
+    path: Path,
+    unit: str = "ms a step: median and range",
 ) -> None:
     figure = new_figure(9, 1.6 + 0.14 * len(cases) * (len(styles) + 1))
     axes = figure.subplots()
@@ -146,7 +150,7 @@ def plot_times(
         whiskers = [median - least, most - median]
         axes.barh(places, median, 0.8 / len(styles), xerr=whiskers, color=colour, label=label)
     axes.set_yticks(range(len(cases)), [case["name"] for case in cases])
-    axes.set(xscale="log", xlabel="ms a step: median and range", ylim=(len(cases) - 0.5, -0.5))
+    axes.set(xscale="log", xlabel=unit, ylim=(len(cases) - 0.5, -0.5))
     figure.suptitle(title)
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
     save_figure(figure, path)

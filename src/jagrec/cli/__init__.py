@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from jagrec.cli import bench, data, doctor, evaluate, plan, predict, train
+from jagrec.cli import bench, data, doctor, evaluate, export, plan, predict, train
 from jagrec.errors import InputError, RankError
 from jagrec.training import launcher
 from jagrec.version import __version__
@@ -21,6 +21,7 @@ app = typer.Typer(
 app.command()(train.train)
 app.command()(evaluate.evaluate)
 app.command()(predict.predict)
+app.command()(export.export)
 app.command()(plan.plan)
 app.command()(doctor.doctor)
 app.add_typer(data.app, name="data")

@@ -37,6 +37,11 @@ class DataSuite(enum.StrEnum):
     wait = "wait"
 
 
+class InferenceSuite(enum.StrEnum):
+    lookup = "lookup"
+    model = "model"
+
+
 class ZchSuite(enum.StrEnum):
     quality = "quality"
     speed = "speed"
@@ -220,6 +225,28 @@ def train(
     presets = split_names(preset or []) or ["kaggle", "mlperf-v1"]
     result = contest.run(presets, {"data": data or [], **flags}, choices, _announce)
     _present(result, as_json, results.tabulate, plot, results.plot)
+
+
+@app.command()
+def inference(
+    model: Annotated[
+        Path | None, typer.Argument(help="For --suite model. By default, one is trained.")
+    ] = None,
+    data: Annotated[Path | None, typer.Argument(help="A file of rows for that model.")] = None,
+    suite: Annotated[
+        InferenceSuite | None, typer.Option(help="By default lookup, unless a model is given.")
+    ] = None,
+    rounds: Rounds = 7,
+    plot: Plot = None,
+    as_json: Json = False,
+) -> None:
+    """Time quantized look-ups beside TorchRec's, or a whole model on raw rows, by dtype."""
+    check_plot_path(plot)
+    from jagrec.bench import inference
+
+    chosen = suite.value if suite else "model" if model else "lookup"
+    result = inference.run(chosen, model, data, rounds, _announce)
+    _present(result, as_json, inference.tabulate, plot, inference.plot)
 
 
 def _present(

@@ -28,8 +28,6 @@ def predict(
 ) -> None:
     """Write a prediction for each row, in input order. Labels may be absent."""
     launcher.tune()
-    import pyarrow as pa
-
     from jagrec.data.reading.sources import find_sources
     from jagrec.inference import outputs, scoring
     from jagrec.inference.tabular_model import TabularModel
@@ -45,6 +43,6 @@ def predict(
         if not is_stream(out):  # It may be standard output itself.
             show({"rows": rows, "out": str(out)}, {"Rows": f"{rows:,}", "File": str(out)}, as_json)
     elif as_json:
-        show(pa.concat_tables(tables).to_pydict(), {}, as_json)
+        outputs.write_json(tables, sys.stdout)
     else:
         outputs.write_csv(tables, sys.stdout)

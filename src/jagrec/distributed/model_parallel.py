@@ -101,11 +101,7 @@ class DistributedModelParallel(nn.Module):
         self.training = self.module.training
         with ranks.together("initialising the dense layers"):
             dense.materialise(self.module, _table_ids(self.module), self.device)
-        self._optimizer = CombinedOptimizer(
-            (f"{path}{'.' * bool(path)}{fused._holder}", fused.fused_optimizer())
-            for path, fused in collections_of(self.module).items()
-            if isinstance(fused, Fused)
-        )
+        self._gather_optimizers()
         if init_data_parallel:
             self.init_data_parallel()
 
@@ -186,6 +182,13 @@ class DistributedModelParallel(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         for key in [key for key in state_dict if key.startswith(prefix)]:
             state_dict[f"{prefix}module.{key.removeprefix(prefix)}"] = state_dict.pop(key)
+
+    def _gather_optimizers(self) -> None:
+        self._optimizer = CombinedOptimizer(
+            (f"{path}{'.' * bool(path)}{fused._holder}", fused.fused_optimizer())
+            for path, fused in collections_of(self.module).items()
+            if isinstance(fused, Fused)
+        )
 
     def _dense_modules(self) -> list[nn.Module]:
         tables = _table_ids(self.module)

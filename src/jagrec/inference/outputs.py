@@ -1,9 +1,13 @@
 """Write predictions, and other tables, as CSV or Parquet."""
 
 import codecs
+import contextlib
 import csv
 import itertools
+import json
 import re
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -46,6 +50,25 @@ def write_records(records: list[dict[str, Any]], path: Path) -> None:
     """As CSV, with the keys of the first."""
     with writing(path) as file:
         write_csv([pa.Table.from_pylist(records)], codecs.getwriter("utf-8")(file))
+
+
+def write_json(tables: Iterable[pa.Table], file: Any) -> None:
+    """One list for each column. Columns wait in temporary files, so memory stays bounded."""
+    with contextlib.ExitStack() as stack:
+        spools: dict[str, Any] = {}
+        for table in tables:
+            for name, column in zip(table.column_names, table.columns, strict=True):
+                if name not in spools:
+                    spools[name] = stack.enter_context(tempfile.TemporaryFile("w+"))
+                values = [None if value != value else value for value in column.to_pylist()]
+                spools[name].write(", " * bool(spools[name].tell()) + json.dumps(values)[1:-1])
+        file.write("{")
+        for i, (name, spool) in enumerate(spools.items()):
+            file.write(f"{',' * bool(i)}\n  {json.dumps(name)}: [")
+            spool.seek(0)
+            shutil.copyfileobj(spool, file)
+            file.write("]")
+        file.write("\n}\n")
 
 
 def write_csv(tables: Iterable[pa.Table], file: Any) -> int:

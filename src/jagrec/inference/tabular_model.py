@@ -17,6 +17,7 @@ from jagrec.data import order
 from jagrec.data.batching import Batcher
 from jagrec.data.features import Arrays, Features
 from jagrec.distributed.model_parallel import ranks_of
+from jagrec.engine.ranks import Ranks
 from jagrec.engine.sharded.moving import geometry_of, stream_rows
 from jagrec.errors import InputError
 from jagrec.files import RUN_MARKER, BundleFormat
@@ -25,7 +26,7 @@ from jagrec.metrics.scores import ScoreMetrics
 from jagrec.models.dlrm import DLRM, DLRM_DCN
 from jagrec.modules.collection import Device, PooledCollection
 from jagrec.modules.managed import manage_collisions
-from jagrec.modules.plain import EmbeddingBagCollection
+from jagrec.modules.quantized import QuantEmbeddingBagCollection
 from jagrec.tables.configs import DataType, EmbeddingBagConfig, PoolingType
 
 Tables = TypeVar("Tables", bound=PooledCollection)
@@ -94,6 +95,10 @@ class TabularModel:
     def task(self) -> Task:
         return task_for(self.features)
 
+    @functools.cached_property
+    def _place(self) -> tuple[Ranks, torch.device]:
+        return ranks_of(self.network), next(self.network.parameters()).device
+
     def save(self, folder: Path) -> None:
         """Collective. Rank 0 writes one file, from blocks of rows that it holds one at a time."""
         stored, arrays = self.features.to_stored()
@@ -136,7 +141,7 @@ class TabularModel:
         architecture = Architecture(**facts["architecture"])
         arrays = {name: t.numpy() for name, t in take_part(tensors, "features").items()}
         features = Features.from_stored(facts["features"], arrays)
-        tables = EmbeddingBagCollection(architecture.tables(features), device="meta")
+        tables = QuantEmbeddingBagCollection(architecture.tables(features), device="meta")
         network = architecture.network(architecture.managed(tables), features.dense.width, "meta")
         network.load_state_dict(take_part(tensors, "weights"), assign=True)
         return TabularModel(
@@ -155,7 +160,7 @@ class TabularModel:
 
     def _scores(self, arrays: Arrays) -> Iterator[tuple[np.ndarray, Tensor]]:
         """Runs of rows, with their predictions on the CPU. Ranks share the work."""
-        ranks, device = ranks_of(self.network), next(self.network.parameters()).device
+        ranks, device = self._place
         for rows in order.batches_of(len(arrays["ids"]), _SCORING_BATCH * ranks.size, None):
             mine = order.share_of(rows, ranks.rank, ranks.size)
             batch = self.batcher.batch(arrays, mine).to(device)

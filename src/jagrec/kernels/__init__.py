@@ -59,7 +59,7 @@ def _obstacle_to_numba(tables: Sequence[Table]) -> str | None:
     dtypes = {table.weight.dtype for table in tables}
     if torch.float64 in dtypes:
         return "a table is float64"
-    if torch.float16 in dtypes:
+    if torch.float16 in dtypes or torch.uint8 in dtypes:
         from jagrec.kernels.cpu.compiler import converts_float16
 
         if not converts_float16():

@@ -89,6 +89,11 @@ class Table(NamedTuple):
     # if it `only_measures`, writes the cell's share of them, and changes nothing else.
     statistics: Tensor | None = None
     only_measures: bool = False
+    bits: int = 0  # Of each code, if its rows are packed. It then has all its columns.
+
+    @property
+    def dim(self) -> int:
+        return self.whole_dim if self.bits else self.weight.size(1)
 
 
 class Lookup(NamedTuple):

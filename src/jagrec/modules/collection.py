@@ -10,6 +10,7 @@ from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
 from jagrec.jagged.validation import Feed, sample_bags
 from jagrec.tables import weights
 from jagrec.tables.configs import (
+    BITS,
     Config,
     EmbeddingBagConfig,
     EmbeddingConfig,
@@ -25,6 +26,7 @@ OutOfRange = Literal["raise", "skip"]
 class Collection(nn.Module, Generic[Config]):
     __jit_unused_properties__: ClassVar[list[str]] = ["device"]
     _holder: ClassVar[str]  # The attribute that holds the tables, and starts their keys.
+    _is_read_only = False
 
     def __init__(
         self, tables: Sequence[Config], kind: type[Config], out_of_range: OutOfRange
@@ -33,6 +35,12 @@ class Collection(nn.Module, Generic[Config]):
         if out_of_range not in ("raise", "skip"):
             raise ValueError(f"out_of_range is {out_of_range!r}. Use 'raise' or 'skip'.")
         self._configs = checked_configs(tables, kind)
+        for config in self._configs:
+            if config.data_type in BITS and not self._is_read_only:
+                raise ValueError(
+                    f"table '{config.name}' is {config.data_type.value}, which cannot be trained. "
+                    "Train it as floats, and then call quantize_inference_model()."
+                )
         self._feeds: list[Feed] = list_feeds(self._configs)
         self._names = output_names(self._feeds)
         self._feeds_per_table = [len(config.feature_names) for config in self._configs]

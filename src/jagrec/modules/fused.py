@@ -30,6 +30,8 @@ OptimizerType = type[torch.optim.Optimizer]
 
 
 class Fused(Collection):
+    _output_dtype: torch.dtype | None = None
+
     def fused_optimizer(self) -> FusedOptimizer:
         """The tables' optimizer, for schedulers, checkpoints and deferred updates."""
         return self._optimizer
@@ -93,6 +95,7 @@ class Fused(Collection):
     def _attach(self, engine: Engine) -> None:
         self._engine, self._optimizer = engine, FusedOptimizer(engine.store)
         self._handle = new_handle(self)
+        engine.store.is_read_only = self._is_read_only
 
     def _copy_tables(self, plain: Collection, device: torch.device) -> None:
         sources = plain._weights()
@@ -116,7 +119,38 @@ class Fused(Collection):
         return output
 
 
-class FusedEmbeddingBagCollection(PooledCollection, Fused):
+class PooledOnEngine(PooledCollection, Fused):
+    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        """A [batch, sum of dims] tensor with a key for each feature, in declared order."""
+        return self._through_maps(self._look_up, features)
+
+    def _look_up(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        if torch.compiler.is_dynamo_compiling() and self._fits_in_a_graph(features):
+            pooled = pool_in_graph(self, features)
+        else:
+            pooled = self._run(self._engine.pool, features)
+        pooled = pooled if self._output_dtype is None else pooled.to(self._output_dtype)
+        return KeyedTensor(list(self._names), list(self._dims), pooled)
+
+    def _fits_in_a_graph(self, features: KeyedJaggedTensor) -> bool:
+        is_alone = type(self._engine) is Engine and not torch.compiler.is_exporting()
+        has_one_stride = not features.variable_stride_per_key()
+        return is_alone and has_one_stride and features.inverse_indices_or_none() is None
+
+
+class SequenceOnEngine(SequenceCollection, Fused):
+    def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
+        """For each feature, a jagged tensor of its lengths with [ids, dim] values."""
+        return self._through_maps(self._look_up, features)
+
+    def _look_up(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
+        found = self._run(self._engine.gather, features)
+        if dtype := self._output_dtype:
+            found = [JaggedTensor(s.values().to(dtype), s.weights(), s.lengths()) for s in found]
+        return self._by_name(features, found)
+
+
+class FusedEmbeddingBagCollection(PooledOnEngine):
     """An EmbeddingBagCollection whose tables `optimizer_type` updates when backward() ends.
 
     Only the rows of the batch are touched, and no gradient of a table's size is made.
@@ -137,24 +171,8 @@ class FusedEmbeddingBagCollection(PooledCollection, Fused):
         super().__init__(tables, is_weighted, out_of_range)
         self._start(optimizer_type, optimizer_kwargs, device, location, backend)
 
-    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        """A [batch, sum of dims] tensor with a key for each feature, in declared order."""
-        return self._through_maps(self._look_up, features)
 
-    def _look_up(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        if torch.compiler.is_dynamo_compiling() and self._fits_in_a_graph(features):
-            pooled = pool_in_graph(self, features)
-        else:
-            pooled = self._run(self._engine.pool, features)
-        return KeyedTensor(list(self._names), list(self._dims), pooled)
-
-    def _fits_in_a_graph(self, features: KeyedJaggedTensor) -> bool:
-        is_alone = type(self._engine) is Engine and not torch.compiler.is_exporting()
-        has_one_stride = not features.variable_stride_per_key()
-        return is_alone and has_one_stride and features.inverse_indices_or_none() is None
-
-
-class FusedEmbeddingCollection(SequenceCollection, Fused):
+class FusedEmbeddingCollection(SequenceOnEngine):
     """An EmbeddingCollection whose tables `optimizer_type` updates when backward() ends."""
 
     def __init__(
@@ -171,13 +189,6 @@ class FusedEmbeddingCollection(SequenceCollection, Fused):
     ) -> None:
         super().__init__(tables, need_indices, out_of_range)
         self._start(optimizer_type, optimizer_kwargs, device, location, backend)
-
-    def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
-        """For each feature, a jagged tensor of its lengths with [ids, dim] values."""
-        return self._through_maps(self._look_up, features)
-
-    def _look_up(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
-        return self._by_name(features, self._run(self._engine.gather, features))
 
 
 def optimizers_of(collection: Collection) -> list[OptimizerChoice | None]:

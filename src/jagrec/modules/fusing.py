@@ -16,6 +16,11 @@ from jagrec.modules.fused import (
 )
 from jagrec.modules.managed import move_id_maps
 from jagrec.modules.plain import EmbeddingBagCollection, EmbeddingCollection
+from jagrec.modules.quantized import (
+    QuantEmbeddingBagCollection,
+    QuantEmbeddingCollection,
+    Quantized,
+)
 from jagrec.tables.configs import EmbeddingLocation
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -67,9 +72,9 @@ def replace_collections(
             converted[id(collection)].id_maps = collection.id_maps
     if id(model) in converted:
         return converted[id(model)]
-    for name, module in list(model.named_modules(remove_duplicate=False)):
-        if id(module) in converted:
-            model.set_submodule(name, converted[id(module)])
+    for parent in list(model.modules()):
+        for name, child in list(parent._modules.items()):
+            parent._modules[name] = converted.get(id(child), child)
     return model
 
 
@@ -77,6 +82,8 @@ def shell_of(
     collection: Collection, optimizer_type: OptimizerType, optimizer_kwargs: Mapping[str, Any]
 ) -> Fused:
     """A fused collection of the same tables, on the meta device."""
+    if isinstance(collection, Quantized):
+        return quantized_shell_of(collection, collection._configs, collection.output_dtype())
     options: dict[str, Any] = {
         "optimizer_type": optimizer_type,
         "optimizer_kwargs": optimizer_kwargs,
@@ -91,6 +98,17 @@ def shell_of(
         assert isinstance(collection, SequenceCollection)
         indices = collection.need_indices()
         return FusedEmbeddingCollection(collection._configs, need_indices=indices, **options)
+
+
+def quantized_shell_of(
+    collection: Collection, configs: Sequence[Any], output_dtype: torch.dtype
+) -> Quantized:
+    options: dict[str, Any] = {"device": "meta", "output_dtype": output_dtype}
+    options["out_of_range"] = "skip" if collection._skips else "raise"
+    if isinstance(collection, PooledCollection):
+        return QuantEmbeddingBagCollection(configs, collection.is_weighted(), **options)
+    assert isinstance(collection, SequenceCollection)
+    return QuantEmbeddingCollection(configs, need_indices=collection.need_indices(), **options)
 
 
 def check_replaceable(model: nn.Module, collections: Sequence[Collection]) -> None:

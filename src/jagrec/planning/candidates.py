@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jagrec.errors import InputError
 from jagrec.planning.costs import Demand
 from jagrec.planning.grids import Hosts, ShardingType
+from jagrec.tables.configs import BITS, TableConfig
 
 _NARROWEST_BLOCK = 32  # Unless it is asked for: two cache lines of float32.
 
@@ -34,7 +35,16 @@ def list_candidates(demand: Demand, hosts: Hosts) -> list[Candidate]:
             f"table '{table.name}' cannot be data_parallel, since it is constrained to the ranks "
             f"{list(ranks)}. Allow it all ranks, or another sharding type."
         )
+    if table.data_type in BITS and not (found := [one for one in found if one.blocks == 1]):
+        raise column_cuts_error(table)
     return found
+
+
+def column_cuts_error(table: TableConfig) -> InputError:
+    return InputError(
+        f"table '{table.name}' is {table.data_type.value}, and a row's codes share one scale, so "
+        "it cannot be cut by columns. Use row_wise, table_wise or data_parallel."
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,7 +11,7 @@ from jagrec.kernels.interface import ROW_STATISTICS, STATE_SLOTS, Formula
 from jagrec.planning.grids import RETURNS
 from jagrec.planning.placement import Placement
 from jagrec.planning.topology import ParameterConstraints, Topology
-from jagrec.tables.configs import TORCH_DTYPES, EmbeddingConfig, TableConfig
+from jagrec.tables.configs import TORCH_DTYPES, EmbeddingConfig, TableConfig, stored_width
 
 # Work that is no plain copy, as the bytes of memory traffic that take as long.
 _BYTES_TO_HANDLE_AN_ID = 200
@@ -46,7 +46,7 @@ class Demand:
         return (
             table.num_embeddings,
             table.embedding_dim,
-            TORCH_DTYPES[table.data_type].itemsize,
+            TORCH_DTYPES[table.data_type].itemsize * stored_width(table) / table.embedding_dim,
             4 * sum(not slot.per_row for slot in slots),
             4 * sum(slot.per_row for slot in slots),
             feeds,

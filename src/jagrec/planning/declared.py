@@ -10,7 +10,13 @@ from jagrec.kernels.interface import Formula
 from jagrec.planning.costs import Demand
 from jagrec.planning.placement import whole_number
 from jagrec.planning.topology import ParameterConstraints
-from jagrec.tables.configs import DataType, EmbeddingBagConfig, EmbeddingConfig, checked_configs
+from jagrec.tables.configs import (
+    BITS,
+    DataType,
+    EmbeddingBagConfig,
+    EmbeddingConfig,
+    checked_configs,
+)
 from jagrec.yaml_files import read_yaml
 
 # MLPerf's 26 tables for the Criteo Terabyte log.
@@ -73,7 +79,7 @@ def _demand(fields: Mapping[str, Any]) -> Demand:
     return Demand(
         str(fields.get("path", "")),
         checked_configs([table], kind)[0],
-        _choice(fields, "optimizer", _OPTIMIZERS),
+        None if table.data_type in BITS else _choice(fields, "optimizer", _OPTIMIZERS),
         ParameterConstraints(**{name: fields[name] for name in _CONSTRAINTS if name in fields}),
     )
 

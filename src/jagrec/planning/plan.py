@@ -8,9 +8,10 @@ from typing import Any
 
 from jagrec import files
 from jagrec.errors import InputError, check_fields, suggest
+from jagrec.planning.candidates import column_cuts_error
 from jagrec.planning.grids import Grid, Hosts
 from jagrec.planning.placement import Placement, whole_number
-from jagrec.tables.configs import TableConfig
+from jagrec.tables.configs import BITS, TableConfig
 
 _FORMAT_VERSION = 1
 _FIELDS = ("format_version", "world_size", "local_world_size", "plan")
@@ -123,6 +124,9 @@ def grids_under(
             if name not in places:
                 raise InputError(f"the plan has no place for table '{name}' of {path!r}.")
         grids[path] = [places[config.name].grid(config, hosts) for config in configs]
+        for config, grid in zip(configs, grids[path], strict=True):
+            if config.data_type in BITS and len(grid.column_cuts) > 2:
+                raise column_cuts_error(config)
     return grids
 
 

@@ -102,6 +102,8 @@ def _remedies(
         return replace(demand, formula=Formula.ROWWISE_ADAGRAD) if has_state else demand
 
     def halved(demand: Demand) -> Demand:
+        if demand.table.data_type is not DataType.FP32:
+            return demand
         return replace(demand, table=replace(demand.table, data_type=DataType.FP16))
 
     changes = {

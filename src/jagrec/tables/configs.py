@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from jagrec.jagged.validation import Feed
+from jagrec.kernels.packed import packed_width
 
 
 class PoolingType(enum.Enum):
@@ -22,11 +23,14 @@ class PoolingType(enum.Enum):
 
 
 class DataType(enum.Enum):
-    """How a table stores its weights. Outputs are float32 for all of them."""
+    """How a table stores its weights. Outputs are float32. Integers are for inference only."""
 
     FP32 = "FP32"
     FP16 = "FP16"
     BF16 = "BF16"
+    INT8 = "INT8"
+    INT4 = "INT4"
+    INT2 = "INT2"
 
 
 class EmbeddingLocation(enum.Enum):
@@ -36,10 +40,12 @@ class EmbeddingLocation(enum.Enum):
     HOST = 3
 
 
+BITS = {DataType.INT8: 8, DataType.INT4: 4, DataType.INT2: 2}
 TORCH_DTYPES = {
     DataType.FP32: torch.float32,
     DataType.FP16: torch.float16,
     DataType.BF16: torch.bfloat16,
+    **dict.fromkeys(BITS, torch.uint8),
 }
 
 
@@ -105,6 +111,12 @@ def output_names(feeds: Sequence[Feed]) -> list[str]:
     """The feature's name, or feature@table if it feeds several tables."""
     readers = Counter(feature for feature, _, _ in feeds)
     return [name if readers[name] == 1 else f"{name}@{table}" for name, table, _ in feeds]
+
+
+def stored_width(config: TableConfig) -> int:
+    """The columns of its weight tensor."""
+    bits = BITS.get(config.data_type)
+    return packed_width(config.embedding_dim, bits) if bits else config.embedding_dim
 
 
 def pools_by_mean(config: TableConfig) -> bool:

@@ -13,7 +13,7 @@ from torch.utils.hooks import unserializable_hook
 from jagrec.kernels import BackendName, bind_backend
 from jagrec.kernels.counters import make_key
 from jagrec.kernels.interface import STATE_SLOTS, Backend, Formula, Route, Rule, Table, vector_dtype
-from jagrec.tables.configs import TORCH_DTYPES, TableConfig, pools_by_mean
+from jagrec.tables.configs import BITS, TORCH_DTYPES, TableConfig, pools_by_mean, stored_width
 from jagrec.tables.optimizers import OptimizerChoice, formula_of, rule_of
 from jagrec.tables.sharded import pieces_of
 from jagrec.tables.weights import Shape, allocate
@@ -58,7 +58,7 @@ class TableStore:
         self.optimizers = [optimizer]
         self.optimizer_of = [0] * len(configs)
         self.steps = torch.zeros(len(configs), dtype=torch.int64, device="cpu")
-        self.deferred = False
+        self.deferred = self.is_read_only = False
         self.updates = 0
         self._modules = modules
         self._backend_name = backend
@@ -158,6 +158,8 @@ class TableStore:
     def _rebind(self, weights: list[Tensor]) -> Binding:
         for config, weight in zip(self.configs, weights, strict=True):
             _check_weight(config, weight, weights[0].device)
+            if self.is_read_only and weight.requires_grad:
+                raise ValueError(f"quantized table '{config.name}' cannot be trained. Freeze it.")
             if not weight.is_contiguous():
                 weight.data = weight.data.contiguous()
         addresses = self._addresses(weights)
@@ -173,7 +175,9 @@ class TableStore:
             formula = formulas[rule] if weight.requires_grad else None
             state = tuple(self._state[t][s.name] for s in STATE_SLOTS[formula]) if formula else ()
             mean, key = pools_by_mean(config), make_key("rounding", config.name)
-            tables.append(Table(weight.detach(), mean, formula, state, rule, key))
+            table = Table(weight.detach(), mean, formula, state, rule, key)
+            bits = BITS.get(config.data_type, 0)
+            tables.append(table._replace(whole_dim=config.embedding_dim, bits=bits))
         cells = self._bind_cells(tables)
         self._guard(weights)
         all_state = [tensor for table in tables for tensor in table.state]
@@ -221,14 +225,16 @@ def fused_tables() -> dict[int, tuple[TableStore, int]]:
 
 
 def _check_weight(config: TableConfig, weight: Tensor, device: torch.device) -> None:
-    shape = [config.num_embeddings, config.embedding_dim]
+    shape = [config.num_embeddings, stored_width(config)]
     fault = None
     if weight.is_meta:
         fault = "is on the meta device. Call to_empty(), then load or reset the parameters"
     elif list(weight.shape) != shape:
         fault = f"has weights of shape {list(weight.shape)}, but was declared as {shape}"
-    elif weight.dtype not in (*TORCH_DTYPES.values(), torch.float64):
-        fault = f"has weights of dtype {weight.dtype}, which cannot be trained"
+    elif weight.dtype not in (*TORCH_DTYPES.values(), torch.float64) or (
+        weight.is_floating_point() == (config.data_type in BITS)
+    ):
+        fault = f"is {config.data_type.value}, and has weights of dtype {weight.dtype}"
     elif weight.device != device:
         fault = f"is on {weight.device}, and others of its collection are on {device}"
     elif any(

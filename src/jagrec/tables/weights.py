@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from jagrec.kernels import memory
 from jagrec.kernels.counters import make_key
 from jagrec.kernels.initial import fill_uniform
-from jagrec.tables.configs import TORCH_DTYPES, EmbeddingBagConfig, TableConfig
+from jagrec.tables.configs import TORCH_DTYPES, EmbeddingBagConfig, TableConfig, stored_width
 from jagrec.tables.sharded import pieces_of
 
 Shape = tuple[tuple[int, ...], torch.dtype]
@@ -20,7 +20,7 @@ def draw_seed() -> int:
 
 
 def weight_shapes(configs: Sequence[TableConfig]) -> list[Shape]:
-    return [((c.num_embeddings, c.embedding_dim), TORCH_DTYPES[c.data_type]) for c in configs]
+    return [((c.num_embeddings, stored_width(c)), TORCH_DTYPES[c.data_type]) for c in configs]
 
 
 def allocate(shapes: Sequence[Shape], device: torch.device) -> list[Tensor]:
@@ -31,7 +31,7 @@ def allocate(shapes: Sequence[Shape], device: torch.device) -> list[Tensor]:
 
 
 def initialise(config: TableConfig, weight: Tensor, seed: int) -> None:
-    if weight.is_meta:
+    if weight.is_meta or not weight.is_floating_point():
         return
     if config.init_fn is None:
         low, high = config.get_weight_init_min(), config.get_weight_init_max()
@@ -51,7 +51,10 @@ def hold(configs: Sequence[TableConfig], weights: Sequence[Tensor]) -> nn.Module
     for config, weight in zip(configs, weights, strict=True):
         rows, dim = weight.shape
         module: nn.Module
-        if isinstance(config, EmbeddingBagConfig):
+        if not weight.is_floating_point():
+            module = nn.Module()
+            module.weight = nn.Parameter(weight, requires_grad=False)
+        elif isinstance(config, EmbeddingBagConfig):
             mode = config.pooling.value.lower()
             module = nn.EmbeddingBag(rows, dim, mode=mode, _weight=weight, include_last_offset=True)
         else:

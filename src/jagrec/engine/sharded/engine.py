@@ -49,7 +49,7 @@ class ShardedEngine(Engine):
         backward: Backward,
     ) -> None:
         super().__init__(store, weighted, skip)
-        self.name, self._codecs, self._backward = name, codecs, backward
+        self.name, self.hosts, self._codecs, self._backward = name, hosts, codecs, backward
         self._wiring = Wiring(store.configs, store.grids, store.ranks.rank, hosts)
         self._means = np.array([pools_by_mean(c) for c in store.configs])[self._wiring.feed_table]
         self._calls = 0

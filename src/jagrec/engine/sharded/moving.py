@@ -71,8 +71,13 @@ def gather_whole(ranks: Ranks, tensor: Sharded, geometry: Geometry) -> Tensor:
     return whole
 
 
-def stream_rows(ranks: Ranks, tensor: Tensor, geometry: Geometry) -> Iterator[Tensor]:
-    """Yields the whole's blocks of rows on rank 0. Every rank has to run it to its end."""
+def stream_rows(
+    ranks: Ranks, tensor: Tensor, geometry: Geometry, yields_everywhere: bool = False
+) -> Iterator[Tensor]:
+    """Yields the whole's blocks of rows on rank 0. Every rank has to run it to its end.
+
+    With `yields_everywhere`, the others get an empty block for each of a sharded tensor's.
+    """
     if not isinstance(tensor, Sharded):
         yield from [tensor] * (ranks.rank == 0)
         return
@@ -94,6 +99,8 @@ def stream_rows(ranks: Ranks, tensor: Tensor, geometry: Geometry) -> Iterator[Te
             for flat, (at, size) in zip(values, arrived, strict=True):
                 copy_overlap(block, origin, flat.view(size), at)
             yield block
+        elif yields_everywhere:
+            yield incoming
 
 
 def _rows_within(

@@ -82,7 +82,7 @@ class ShardedStore(TableStore):
                 state = tuple(pieces[i][0] for pieces in states)
                 # Only the source knows the length of a whole bag, so a cell never takes a mean.
                 cell = Table(piece, False, table.formula, state, table.rule, table.key, row, column)
-                cells.append(cell._replace(whole_dim=table.weight.size(1)))
+                cells.append(cell._replace(whole_dim=table.whole_dim, bits=table.bits))
                 table_of.append(t)
         shapes = [
             Table(phantom(w.shape, w.dtype, w.device), False, None, (), 0, 0) for w, *_ in tables
@@ -108,7 +108,7 @@ def allocate_cells(
     """Zeroed tensors of [rows, dim] or [rows], with memory for this rank's cells alone."""
     mine = [[(i, j) for i, j, r in grid.cells(ranks.size) if r == ranks.rank] for grid in grids]
     sizes = [
-        (grid.shape(*cell)[: len(shape)], dtype)
+        (_shape_of_cell(shape, *grid.shape(*cell), len(grid.column_cuts) > 2), dtype)
         for (shape, dtype), grid, cells in zip(shapes, grids, mine, strict=True)
         for cell in cells
     ]
@@ -119,3 +119,8 @@ def allocate_cells(
         whole = phantom(shape, dtype, device)
         tensors.append(held[0] if grid.replicated else Sharded(whole, held, origins))
     return tensors
+
+
+def _shape_of_cell(whole: Sequence[int], rows: int, columns: int, is_cut: bool) -> tuple[int, ...]:
+    """A packed row is wider or narrower than its columns, and is never cut."""
+    return (rows, columns if is_cut else whole[-1])[: len(whole)]

@@ -209,7 +209,7 @@ class NumbaBackend:
 
 
 def _row_format(table: Table) -> tuple[int, str]:
-    return table.weight.size(1), _NAMES[table.weight.dtype]
+    return table.dim, f"packed{table.bits}" if table.bits else _NAMES[table.weight.dtype]
 
 
 def _update_kernels(table: Table, without_decay: bool) -> tuple[int, int, int, bool]:
@@ -224,7 +224,7 @@ def _update_kernels(table: Table, without_decay: bool) -> tuple[int, int, int, b
 
 
 def _record(table: Table) -> TableRecord:
-    rows, dim = table.weight.shape
+    rows, dim = len(table.weight), table.dim
     state0, state1, state2 = [*(tensor.data_ptr() for tensor in table.state), 0, 0, 0][:3]
     row_bytes = table.weight.nbytes // rows
     state_bytes = sum(tensor.nbytes for tensor in table.state) // rows
@@ -250,7 +250,7 @@ def _record(table: Table) -> TableRecord:
         scatter_kernel=0,
         update_kernel=0,
         table_kernel=0,
-        pool_cost=row_bytes + _BYTES_PER_ID,
+        pool_cost=max(row_bytes, 2 * dim) + _BYTES_PER_ID,
         update_cost=2 * (row_bytes + state_bytes + _BYTES_PER_ID) if table.formula else 0,
     )
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from jagrec.jit import inlined
 from jagrec.kernels.cpu.compiler import call, compile_kernel
-from jagrec.kernels.cpu.spans import Record, Span, part, span_at
+from jagrec.kernels.cpu.spans import Record, Span, part, span_at, width_of
 from jagrec.kernels.cpu.threads import Driver
 from jagrec.kernels.cpu.vectors import load, prefetch, store, total, zeros
 
@@ -25,22 +25,22 @@ def bag_driver() -> Driver:
 
 @functools.cache
 def pool_kernel(dim: int, dtype: str) -> int:
-    ahead = ids_ahead(dim)
+    ahead, width = ids_ahead(dim), width_of(dtype, dim)
 
     def pool(
         table: Record, rows: Span, offsets: Span, weights: Span, out: Span, start: int, stride: int
     ) -> bool:
         pitch = table.pitch
-        values = span_at(table.weight, (table.rows - 1) * pitch + dim, dtype)
+        values = span_at(table.weight, (table.rows - 1) * pitch + width, dtype)
         mean, last = table.mean, offsets[len(offsets) - 1] - 1
         end = offsets[0]
         for i in range(end, min(end + ahead, last)):
-            prefetch(values, rows[i] * pitch, dim)
+            prefetch(values, rows[i] * pitch, width)
         for bag in range(len(offsets) - 1):
             begin, end = end, offsets[bag + 1]
             pooled = zeros(dim)
             for i in range(begin, end):
-                prefetch(values, rows[min(i + ahead, last)] * pitch, dim)
+                prefetch(values, rows[min(i + ahead, last)] * pitch, width)
                 row = load(values, rows[i] * pitch, dim)
                 if len(weights):
                     row *= weights[i]
@@ -55,20 +55,20 @@ def pool_kernel(dim: int, dtype: str) -> int:
 
 @functools.cache
 def dot_kernel(dim: int, dtype: str) -> int:
-    ahead = ids_ahead(dim)
+    ahead, width = ids_ahead(dim), width_of(dtype, dim)
 
     def dot(
         table: Record, rows: Span, offsets: Span, out: Span, grads: Span, start: int, stride: int
     ) -> bool:
         pitch = table.pitch
-        values = span_at(table.weight, (table.rows - 1) * pitch + dim, dtype)
+        values = span_at(table.weight, (table.rows - 1) * pitch + width, dtype)
         last = offsets[len(offsets) - 1] - 1
         for bag in range(len(offsets) - 1):
             begin, end = offsets[bag], offsets[bag + 1]
             gradient = load(grads, start + bag * stride, dim)
             divisor = np.float32(end - begin if table.mean else 1)
             for i in range(begin, end):
-                prefetch(values, rows[min(i + ahead, last)] * pitch, dim)
+                prefetch(values, rows[min(i + ahead, last)] * pitch, width)
                 out[i] = total(load(values, rows[i] * pitch, dim) * gradient) / divisor
         return True
 

@@ -16,6 +16,7 @@ from numba.core.typing.templates import AbstractTemplate, infer_global, signatur
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
 from jagrec.kernels.cpu.records import RECORDS
+from jagrec.kernels.packed import packed_width
 
 # What kernels annotate with. Numba, not the type checker, knows these types.
 Span: TypeAlias = Any
@@ -27,8 +28,10 @@ I32, I64 = ir.IntType(32), ir.IntType(64)
 class SpanType(types.Type):
     def __init__(self, element: str) -> None:
         self.element = element
-        # Half floats are held as their bits; only vectors.py converts them.
-        self.item = types.uint16 if element in ("float16", "bfloat16") else type_named(element)
+        # Half floats and packed rows are held as their bits; only vectors.py converts them.
+        self.bits = bits_of(element)
+        name = "uint8" if self.bits else "uint16" if element.endswith("float16") else element
+        self.item = type_named(name)
         super().__init__(f"{element}[]")
 
 
@@ -36,6 +39,16 @@ class SpanType(types.Type):
 class _SpanModel(models.StructModel):
     def __init__(self, manager: Any, span: SpanType) -> None:
         super().__init__(manager, span, [("data", types.voidptr), ("length", types.int64)])
+
+
+def bits_of(element: str) -> int:
+    """4 for "packed4", and 0 for whatever is no packed row."""
+    return int(element.removeprefix("packed")) if element.startswith("packed") else 0
+
+
+def width_of(element: str, dim: int) -> int:
+    """The items that a row takes."""
+    return packed_width(dim, bits) if (bits := bits_of(element)) else dim
 
 
 def type_named(name: str) -> Any:

@@ -16,7 +16,7 @@ from numba.core.typing.templates import signature
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
 from jagrec.kernels.counters import GOLDEN_32, MULTIPLIERS_32
-from jagrec.kernels.cpu.spans import I32, I64, overload_operator, pointer_into
+from jagrec.kernels.cpu.spans import I32, I64, overload_operator, pointer_into, width_of
 
 Vector: TypeAlias = Any
 
@@ -170,7 +170,7 @@ def _chunk_pointers(context: Any, builder: Any, span: Any, args: Any, vector: An
 
 @intrinsic(prefer_literal=True)
 def load(_: Any, span: Any, position: Any, dim: Any) -> Any:
-    """span[position:position + dim], widened to float32."""
+    """span[position:position + dim], widened to float32; or the packed row that starts there."""
     vector = VectorType(dim.literal_value)
 
     def widen(builder: Any, chunk: Any) -> Any:
@@ -185,10 +185,40 @@ def load(_: Any, span: Any, position: Any, dim: Any) -> Any:
         return chunk
 
     def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        if span.bits:
+            width = width_of(span.element, vector.dim)
+            first = pointer_into(context, builder, span, args[0], args[1], width)
+            return vector.pack(builder, _decode(builder, first, span.bits, vector))
         pointers = _chunk_pointers(context, builder, span, args, vector)
         return vector.pack(builder, [widen(builder, builder.load(p, align=1)) for p in pointers])
 
     return vector(span, types.int64, dim), generate
+
+
+def _decode(builder: Any, first: Any, bits: int, vector: VectorType) -> list[Any]:
+    """kernels/packed.py's unpack. A lane takes the word that has its code, and shifts that down."""
+
+    def read(byte: int, kind: Any) -> Any:
+        pointer = builder.bitcast(builder.gep(first, [I64(byte)]), kind.as_pointer())
+        return builder.load(pointer, align=1)
+
+    tail, chunks = -(-vector.dim * bits // 8), []
+    scale, bias = (builder.fpext(read(tail + at, ir.HalfType()), _F32) for at in (0, 2))
+    for column, width in vector.chunks():
+        words, (byte, skipped) = ir.VectorType(I32, width), divmod(column * bits, 8)
+        if bits == 8:
+            codes = builder.zext(read(byte, ir.VectorType(ir.IntType(8), width)), words)
+        else:
+            # A word may reach past the codes, but never past the scale and the bias.
+            places = [skipped + lane * bits for lane in range(width)]
+            held = read(byte, ir.VectorType(I32, places[-1] // 32 + 1))
+            lanes = builder.shuffle_vector(held, held, words([place // 32 for place in places]))
+            shifted = builder.lshr(lanes, words([place % 32 for place in places]))
+            codes = builder.and_(shifted, words(2**bits - 1))
+        values = builder.sitofp(codes, ir.VectorType(_F32, width))
+        scaled = builder.fmul(values, repeat(builder, scale, width))
+        chunks.append(builder.fadd(scaled, repeat(builder, bias, width)))
+    return chunks
 
 
 @intrinsic

@@ -19,6 +19,7 @@ from jagrec.kernels.interface import (
     Uses,
     vector_dtype,
 )
+from jagrec.kernels.packed import unpack
 from jagrec.kernels.reference.formulas import sum_squares, update_rows
 from jagrec.kernels.reference.noise import round_stochastically
 
@@ -75,7 +76,7 @@ class ReferenceBackend:
         output = self.empty(route.shape) if output is None else output
         for lookup in _lookups(route):
             ids, bag_of_id, divisors = self._spread(route, lookup)
-            found = self._tables[lookup.table].weight[route.rows[ids]].to(self.dtype)
+            found = self._rows(lookup, route.rows[ids])
             if route.weights is not None:
                 found *= route.weights[ids, None]
             sums = found.new_zeros(lookup.bags, found.size(1)).index_add_(0, bag_of_id, found)
@@ -86,7 +87,7 @@ class ReferenceBackend:
         parts = []
         for lookup in _lookups(route):
             ids, per_id = self._id_gradients(route, gradients, lookup)
-            parts.append((per_id * self._tables[lookup.table].weight[route.rows[ids]]).sum(1))
+            parts.append((per_id * self._rows(lookup, route.rows[ids])).sum(1))
         return torch.cat(parts)
 
     def update(self, route: Route, gradients: Tensor, rules: Sequence[Rule], steps: Tensor) -> None:
@@ -133,6 +134,11 @@ class ReferenceBackend:
             return distinct, summed.index_add_(0, index, torch.cat(parts))
         return distinct, summed.index_put_((index,), torch.cat(parts), accumulate=True)
 
+    def _rows(self, lookup: Lookup, rows: Tensor) -> Tensor:
+        table = self._tables[lookup.table]
+        found = table.weight[rows]
+        return (unpack(found, table.bits, table.dim) if table.bits else found).to(self.dtype)
+
     def _id_gradients(
         self, route: Route, gradients: Tensor, lookup: Lookup
     ) -> tuple[slice, Tensor]:
@@ -147,7 +153,7 @@ class ReferenceBackend:
         return slice(int(offsets[0]), int(offsets[-1])), torch.repeat_interleave(lengths), divisors
 
     def _vectors(self, vectors: Tensor, lookup: Lookup) -> Tensor:
-        dim = self._tables[lookup.table].weight.size(1)
+        dim = self._tables[lookup.table].dim
         return vectors.view(-1)[lookup.start :].as_strided((lookup.bags, dim), (lookup.stride, 1))
 
 

@@ -1,0 +1,65 @@
+import enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jagrec.cli.common import Json, Model, show
+from jagrec.cli.flags import split_names
+
+_MOST_LISTED_FILES = 4
+
+
+class Dtype(enum.StrEnum):
+    fp32 = "fp32"
+    fp16 = "fp16"
+    bf16 = "bf16"
+    int8 = "int8"
+    int4 = "int4"
+    int2 = "int2"
+
+
+class Format(enum.StrEnum):
+    safetensors = "safetensors"
+    pt2 = "pt2"
+    torchscript = "torchscript"
+    onnx = "onnx"
+    parquet = "parquet"
+
+
+def export(
+    model: Model,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")],
+    dtype: Annotated[
+        Dtype | None, typer.Option(help="Of the tables. By default, as they are.")
+    ] = None,
+    format: Annotated[
+        Format,
+        typer.Option(help="The first is a MODEL. The last has only vectors, with their ids."),
+    ] = Format.safetensors,
+    table: Annotated[
+        list[str] | None, typer.Option(metavar="COL,...", help="For parquet. By default, all.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an export.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write a model for serving, perhaps quantized, and check it against its source."""
+    from jagrec.inference.export import export
+
+    tables = split_names(table or [])
+    result = export(model, out, dtype and dtype.value, format.value, tables, overwrite)
+    names = sorted(result["files"], key=result["files"].get, reverse=True)
+    listed = ", ".join(names[:_MOST_LISTED_FILES]) + ", ..." * (len(names) > _MOST_LISTED_FILES)
+    rows = {"Folder": f"{out}: {listed}", "Size": _size(sum(result["files"].values()))}
+    if "table_bytes" in result:
+        sizes = _size(result["table_bytes"]), result["dtype"], _size(result["source_table_bytes"])
+        rows["Tables"] = "{} as {}, from {}".format(*sizes)
+        rows["Largest difference"] = (
+            "{largest_difference:.1e} from the source's predictions on {checked_rows} random rows; "
+            "{largest_difference_by_format:.1e} of it by the format"
+        ).format(**result)
+    show(result, rows, as_json)
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"

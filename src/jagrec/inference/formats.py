@@ -1,0 +1,101 @@
+"""Write a portable model in each format, and load it as its users will."""
+
+import contextlib
+import importlib.util
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jagrec.errors import InputError
+from jagrec.inference.portable import INPUTS, OUTPUT, PortableModel
+
+Example = tuple[Tensor, Tensor, Tensor]
+Loaded = Callable[[Tensor, Tensor, Tensor], Tensor]
+_OPSET = 20
+MOST_EMBEDDED_BYTES = 1 << 30  # One protobuf message holds at most 2 GB.
+
+
+class Format(NamedTuple):
+    file: str
+    write: Callable[[PortableModel, Example, Path], None]
+    load: Callable[[Path], Loaded]
+
+
+def check_supported(name: str, dtype: str) -> None:
+    if name != "onnx":
+        return
+    if dtype == "bf16":
+        raise InputError("--format onnx with --dtype bf16 is not supported. Use fp16 or int8.")
+    for package in "onnx", "onnxscript", "onnxruntime":
+        if importlib.util.find_spec(package) is None:
+            raise InputError(f"--format onnx needs {package}. Run: pip install 'jagrec[onnx]'")
+
+
+def _exported(model: PortableModel, example: Example) -> torch.export.ExportedProgram:
+    batch, ids = torch.export.Dim("batch", min=0), torch.export.Dim("ids", min=0)
+    return torch.export.export(model, example, dynamic_shapes=({0: batch}, {0: ids}, {1: batch}))
+
+
+def _write_pt2(model: PortableModel, example: Example, path: Path) -> None:
+    program = _exported(model, example)
+    for node in program.graph.nodes:  # They would name this installation's files.
+        node.meta.pop("stack_trace", None)
+    torch.export.save(program, path)
+
+
+def _write_torchscript(model: PortableModel, _: Example, path: Path) -> None:
+    torch.jit.script(model).save(str(path))
+
+
+def _write_onnx(model: PortableModel, example: Example, path: Path) -> None:
+    program: Any = torch.onnx.export(
+        _exported(model, example),
+        input_names=list(INPUTS),
+        output_names=[OUTPUT],
+        opset_version=_OPSET,
+        dynamic_shapes=({0: "batch"}, {0: "ids"}, {1: "batch"}),
+        optimize=False,  # It would fold a small table's cast, and store that as float32.
+        verbose=False,
+    )
+    for node in program.model.graph:
+        node.metadata_props.clear()
+    size = sum(tensor.nbytes for tensor in model.state_dict().values())
+    program.save(path, external_data=size > MOST_EMBEDDED_BYTES)
+
+
+def _load_onnx(path: Path) -> Loaded:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+    def run(*inputs: Tensor) -> Tensor:
+        named = {name: tensor.numpy() for name, tensor in zip(INPUTS, inputs, strict=True)}
+        return torch.from_numpy(session.run([OUTPUT], named)[0])
+
+    return run
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """The exporters warn of their own affairs. Their result is checked instead."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+FORMATS = {
+    "pt2": Format("model.pt2", _write_pt2, lambda path: torch.export.load(path).module()),
+    "torchscript": Format("model.pt", _write_torchscript, lambda path: torch.jit.load(str(path))),
+    "onnx": Format("model.onnx", _write_onnx, _load_onnx),
+}

@@ -1,0 +1,112 @@
+"""Collections for serving: the engine, over tables that are never updated and may be quantized."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from jagrec.engine.engine import Engine
+from jagrec.kernels import BackendName
+from jagrec.kernels.packed import TAIL_BYTES
+from jagrec.modules.collection import Device, OutOfRange, resolve_device
+from jagrec.modules.fused import Fused, PooledOnEngine, SequenceOnEngine
+from jagrec.tables import weights
+from jagrec.tables.configs import BITS, EmbeddingBagConfig, EmbeddingConfig
+from jagrec.tables.optimizers import choose_optimizer
+from jagrec.tables.store import TableStore
+
+_OUTPUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Quantized(Fused):
+    """To the engine, the planner and checkpoints it is a fused collection with frozen tables."""
+
+    _is_read_only = True
+
+    def output_dtype(self) -> torch.dtype:
+        return self._output_dtype or torch.float32
+
+    def reset_parameters(self) -> None:
+        for weight in self._weights():
+            weight.detach().zero_()
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError("a quantized collection cannot be scripted. 'jagrec export' makes scripts.")
+
+    def _open(self, device: Device, output_dtype: torch.dtype, backend: BackendName) -> None:
+        if output_dtype not in _OUTPUT_DTYPES:
+            raise ValueError(f"output_dtype is {output_dtype}. Use float32, float16 or bfloat16.")
+        self._output_dtype = None if output_dtype is torch.float32 else output_dtype
+        self._optimizer_type, self._optimizer_kwargs = torch.optim.SGD, {}
+        self._hold(weights.allocate(weights.weight_shapes(self._configs), resolve_device(device)))
+        self._attach_whole(backend)
+
+    def _attach_whole(self, backend: BackendName) -> None:
+        unused = choose_optimizer(torch.optim.SGD, {})
+        store = TableStore(self._configs, self._tables(), unused, backend)
+        self._attach(Engine(store, getattr(self, "_is_weighted", False), self._skips))
+
+    def _hold(self, tensors: Sequence[Tensor]) -> None:
+        super()._hold(tensors)
+        self.requires_grad_(False)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        is_torchrecs = f"{prefix}tbes.0.D_offsets" in state_dict
+        for key in [key for key in state_dict if key.startswith(f"{prefix}tbes.")]:
+            del state_dict[key]
+        for config, weight in zip(self._configs, self._weights(), strict=True):
+            key = f"{prefix}{self._holder}.{config.name}.weight"
+            if (found := state_dict.get(key)) is None:
+                continue
+            if is_torchrecs and found.dtype is torch.uint8:
+                found = state_dict[key] = _from_torchrec(found, weight, config.data_type in BITS)
+            if found.is_floating_point() != weight.is_floating_point():
+                raise ValueError(
+                    f"table '{config.name}' is {config.data_type.value}, and '{key}' is "
+                    f"{found.dtype}. Load float weights first, and then quantize the model."
+                )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class QuantEmbeddingBagCollection(PooledOnEngine, Quantized):
+    """An EmbeddingBagCollection that decodes and pools rows of any DataType in one pass.
+
+    Its tables start as zeros. `quantize_inference_model` makes one from trained weights.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[EmbeddingBagConfig],
+        is_weighted: bool = False,
+        device: Device = None,
+        output_dtype: torch.dtype = torch.float32,
+        *,
+        out_of_range: OutOfRange = "raise",
+        backend: BackendName = "auto",
+    ) -> None:
+        super().__init__(tables, is_weighted, out_of_range)
+        self._open(device, output_dtype, backend)
+
+
+class QuantEmbeddingCollection(SequenceOnEngine, Quantized):
+    """QuantEmbeddingBagCollection, for sequences."""
+
+    def __init__(
+        self,
+        tables: Sequence[EmbeddingConfig],
+        device: Device = None,
+        need_indices: bool = False,
+        output_dtype: torch.dtype = torch.float32,
+        *,
+        out_of_range: OutOfRange = "raise",
+        backend: BackendName = "auto",
+    ) -> None:
+        super().__init__(tables, need_indices, out_of_range)
+        self._open(device, output_dtype, backend)
+
+
+def _from_torchrec(stored: Tensor, like: Tensor, is_packed: bool) -> Tensor:
+    """Its rows are padded bytes, with the scale and the bias in front."""
+    rows = stored[:, : like.size(1) * like.element_size()]
+    return rows.roll(-TAIL_BYTES, 1) if is_packed else rows.contiguous().view(like.dtype)

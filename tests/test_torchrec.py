@@ -61,6 +61,23 @@ def test_the_benchmarks_optimizers_do_the_same_work(name):
     torch.testing.assert_close(dict(ours.state_dict()), dict(theirs.state_dict()))
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.quint4x2, torch.quint2x4, torch.float16])
+def test_a_quantized_model_gives_its_output_and_loads_its_state(dtype):
+    from torchrec.inference.modules import quantize_inference_model
+
+    theirs = torch.nn.Sequential(torchrec.EmbeddingBagCollection(tables(torchrec)))
+    ours, other = (
+        torch.nn.Sequential(jagrec.EmbeddingBagCollection(tables(jagrec))) for _ in range(2)
+    )
+    ours.load_state_dict(theirs.state_dict())
+    options = {"per_table_weight_dtype": dict.fromkeys("tu", dtype)}
+    theirs, features = quantize_inference_model(theirs, **options), random_batch(tables(jagrec), 6)
+    jagrec.quantize_inference_model(ours, **options)
+    jagrec.quantize_inference_model(other, **options).load_state_dict(theirs.state_dict())
+    for model in ours, other:
+        torch.testing.assert_close(model(features).values(), theirs(for_peer(features)).values())
+
+
 def peer_rows(id_map, ids):
     bags = torchrec.JaggedTensor(torch.tensor(ids), lengths=torch.tensor([len(ids)]))
     return {"f": id_map({"f": bags})["f"].values().tolist()}

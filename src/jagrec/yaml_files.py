@@ -1,5 +1,6 @@
 """Read the YAML, or JSON, that people write by hand."""
 
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -26,10 +27,12 @@ _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
 )
 
+_read_once = functools.cache(Path.read_bytes)  # A pipe gives its text only to the first reader.
+
 
 def read_yaml(path: Path) -> Any:
     try:
-        data = path.read_bytes()
+        data = path.read_bytes() if path.is_file() else _read_once(path)
         # JSON may be indented by tabs, and YAML may not.
         return yaml.load(data.replace(b"\t", b" ") if path.suffix == ".json" else data, _Loader)
     except OSError as error:

@@ -16,6 +16,7 @@ from jagrec.kernels import packed
 from jagrec.tables import sharded
 from tests import dlrm, ranks
 from tests.kinds import table
+from tests.modules.test_contract import BAD_BATCHES, raw
 from tests.oracle import batch, flat_output, random_batch
 
 BITS = {DataType.INT8: 8, DataType.INT4: 4, DataType.INT2: 2}
@@ -157,6 +158,19 @@ def test_what_would_be_silently_wrong_is_refused():
     half = quantize_inference_model(source, quantization_dtype=torch.float16).requires_grad_()
     with pytest.raises(ValueError, match="cannot be trained"):
         half(batch({"a": [[1]]}))
+
+
+@pytest.mark.parametrize("kind", ["pooled", "sequence"])
+def test_every_bad_batch_raises_and_the_next_good_one_is_looked_up(kind):
+    plain = jagrec.EmbeddingCollection if kind == "sequence" else jagrec.EmbeddingBagCollection
+    source = plain([table(kind, 7, 31, "t", ["a", "b"])])
+    module = quantize_inference_model(source)
+    for weight in source.parameters():
+        weight.data = rounded(weight.detach(), DataType.INT8)
+    for features, error, message in BAD_BATCHES.values():
+        with pytest.raises(error, match=message):
+            module(features)
+        assert_same_output(module, source, raw())
 
 
 @pytest.mark.parametrize("id_map", ["mpzch", "mch"])

@@ -12,11 +12,11 @@ FIXTURES = sorted((ROOT / "tests/fixtures").glob("format-*"))
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
-@pytest.mark.parametrize("id_map", ["", "-mpzch", "-mch"])
-def test_a_stored_model_gives_its_stored_predictions(fixture, id_map):
-    model = fixture / (f"model{id_map}" if id_map else "run/model")
+@pytest.mark.parametrize("variant", ["", "-mpzch", "-mch", "-int4"])
+def test_a_stored_model_gives_its_stored_predictions(fixture, variant):
+    model = fixture / (f"model{variant}" if variant else "run/model")
     scores = jagrec("predict", model, fixture / "generated.csv.gz").out.split()[1:]
-    expected = np.loadtxt(fixture / f"predictions{id_map}.csv", skiprows=1)
+    expected = np.loadtxt(fixture / f"predictions{variant}.csv", skiprows=1)
     np.testing.assert_allclose(np.float64(scores), expected, atol=1e-5)
 
 

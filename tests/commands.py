@@ -21,11 +21,14 @@ class Result(NamedTuple):
     err: str
 
 
-def jagrec(*arguments):
-    """In this process, which saves importing torch again."""
+def jagrec(*arguments, draws=False):
+    """In this process, which saves importing torch again. A report takes longer than a small run."""
+    is_blank = arguments[:1] == ("train",) and "--help" not in arguments and not draws
+    blank = mock.patch("jagrec.training.run.render_report", return_value="")
     out, err, status = io.StringIO(), io.StringIO(), 0
     with (
         mock.patch.object(sys, "argv", ["jagrec", *map(str, arguments)]),
+        blank if is_blank else contextlib.nullcontext(),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
     ):

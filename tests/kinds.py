@@ -6,6 +6,7 @@ import jagrec
 
 POOLED = ["plain", "numba", "reference"]
 SEQUENCE = [f"{kind}-sequence" for kind in POOLED]
+FLOATS = [jagrec.DataType.FP32, jagrec.DataType.FP16, jagrec.DataType.BF16]
 FUSED = ["numba", "reference"]
 
 

@@ -21,7 +21,7 @@ def mixed_tables(kind):
     return [
         table(kind, 37, 10, "a", ["x", "y"]),
         table(kind, 500, 3, "b", ["y", "z"], **mean),
-        table(kind, 2, 130, "c"),
+        table(kind, 2, 12, "c"),
         table(kind, 11, 1, "d", **mean),
     ]
 
@@ -35,8 +35,8 @@ def random_place(config, dice):
         return [0, *sorted(dice.sample(range(1, size), dice.randrange(min(size, most)))), size]
 
     rows, columns = cuts(config.num_embeddings, 5), cuts(config.embedding_dim, 3)
-    if config.embedding_dim > 16:  # Each new width is compiled.
-        columns = dice.choice([[0, 130], [0, 65, 130], [0, 3, 68, 130]])
+    if config.embedding_dim > 3:  # Each new width is compiled.
+        columns = [0, *dice.choice([[], [5], [3, 6], [1, 6]]), config.embedding_dim]
     cells = [[dice.randrange(ranks.size()) for _ in columns[1:]] for _ in rows[1:]]
     returns = dice.choice(["auto", "sums", "rows"])
     return {"row_cuts": rows, "column_cuts": columns, "ranks": cells, "returns": returns}

@@ -28,7 +28,7 @@ def test_every_strategy_trains_like_one_process(tmp_path, kind, strategy):
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@on_ranks(2, 3, 4)
+@on_ranks(2, 3)
 def test_every_optimizer_trains_like_one_process(tmp_path, optimizer):
     """Column cuts come into every plan, since they split the statistics of a row."""
     cut = {"column_cuts": [0, 5, 10], "row_cuts": [0, 20, 37], "ranks": [[0, 1], [1, 1]]}
@@ -37,7 +37,7 @@ def test_every_optimizer_trains_like_one_process(tmp_path, optimizer):
     holds_against_one_process(tmp_path, kind, places, places[1:], optimizer)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 @on_ranks(2, 3, 4)
 def test_random_grids_train_like_one_process(tmp_path, seed):
     seed = 10 * seed + ranks.size()

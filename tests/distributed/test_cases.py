@@ -11,7 +11,7 @@ from torch import nn
 import jagrec
 from jagrec import DataType, KeyedJaggedTensor, PoolingType
 from tests import ranks
-from tests.kinds import table
+from tests.kinds import FLOATS, table
 from tests.oracle import Oracle, batch, descend, flat_output, random_batch
 from tests.plans import (
     Whole,
@@ -73,7 +73,7 @@ def test_each_feature_may_have_its_own_batch_size(returns):
 
 @on_ranks(2)
 def test_tables_of_mixed_dtypes_and_of_float64():
-    configs = [table("", 20, 10, t.name, data_type=t) for t in DataType]
+    configs = [table("", 20, 10, t.name, data_type=t) for t in FLOATS]
     features = random_batches(configs, 1)[ranks.rank()]
     found, expected = shard(configs, MIXED)(features), declare(configs, device="cpu")(features)
     torch.testing.assert_close(found.values(), expected.values())

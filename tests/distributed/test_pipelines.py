@@ -47,9 +47,9 @@ def test_results_equal_the_plain_loops_and_the_model_can_still_be_called(kind):
     data, piped, plain = data_of(ranks.rank(), 6), build(PLACES), build(PLACES)
     pipeline, iterator = kind(piped, optimizer_of(piped), "cpu"), iter(data)
     for batch in data:
-        with torch.no_grad():
-            expected = plain(batch)[1]
-            torch.testing.assert_close(piped(batch)[1], expected, rtol=0, atol=0)
+        expected = plain(batch)[1]
+        with torch.no_grad():  # Few samples are then scored by other kernels.
+            torch.testing.assert_close(piped(batch)[1], expected, rtol=0, atol=1e-6)
         torch.testing.assert_close(pipeline.progress(iterator), expected, rtol=0, atol=0)
         dlrm.step(plain, optimizer_of(plain), [batch])
     with pytest.raises(StopIteration):

@@ -152,14 +152,10 @@ def test_nothing_is_lost_and_what_is_not_supported_is_named(runs, tmp_path, monk
     assert "the model itself" in refusal("export", run, "--out", run / "model", "--overwrite")
     assert "a run's own model" in refusal("export", out, "--out", run / "model", "--overwrite")
     assert "which is no export" in refusal("export", out, "--out", run, "--overwrite")
-    monkeypatch.setattr(portable, "_run_of_each", _all_in_the_first)
+    monkeypatch.setattr(portable, "pools_by_mean", lambda _: False)
     flags = ["--format", "torchscript", "--overwrite"]
     assert "nothing was written" in refusal("export", run, "--out", out, *flags)
     assert snapshot(tmp_path) == before
-
-
-def _all_in_the_first(lengths: torch.Tensor, total: int):
-    return lengths.new_zeros(total)
 
 
 def test_a_model_holds_no_pickle(runs, monkeypatch):

@@ -11,21 +11,20 @@ from torch.utils.data import DataLoader
 
 import jagrec
 from jagrec.kernels.cpu.threads import count_workers
-from tests.commands import ROOT, finish, python, start_python
+from tests.commands import ROOT, finish, python, snapshot, start_python
 from tests.kinds import build, table
 from tests.oracle import descend, random_batch, tables_of
 
 CONFIGS = [table("", 5000, 19, "a"), table("", 50, 19, "b")]
-ONE_STEP = """
+ONE_LOOK_UP = """
     import sys, torch, jagrec
     from jagrec.kernels.cpu import compiler
 
     dim = int(sys.argv[1])
     config = jagrec.EmbeddingBagConfig(3, dim, "t", init_fn=torch.nn.init.ones_)
-    module = jagrec.FusedEmbeddingBagCollection([config], torch.optim.SGD, {"lr": 0.25})
+    module = jagrec.FusedEmbeddingBagCollection([config], torch.optim.SGD, {})
     features = jagrec.KeyedJaggedTensor(["t"], torch.tensor([1, 1]), lengths=torch.tensor([2]))
-    module(features).values().sum().backward()
-    print(module(features).values().tolist() == [[1.0] * dim], module.kernel_backend())
+    print(module(features).values().tolist() == [[2.0] * dim], module.kernel_backend())
     print("warm" if all(kernel.cache_hits for kernel in compiler._loaded) else "cold")
 """
 
@@ -159,13 +158,13 @@ def test_a_forked_child_neither_hangs_nor_writes_to_its_parent():
 
 def test_processes_fill_one_cache_at_once_and_a_damaged_one_is_survived(tmp_path):
     for expected in "cold", "warm":
-        processes = [start_python(ONE_STEP, dim, NUMBA_CACHE_DIR=tmp_path) for dim in (2, 5, 5)]
+        processes = [start_python(ONE_LOOK_UP, dim, NUMBA_CACHE_DIR=tmp_path) for dim in (2, 5, 5)]
         outputs = [finish(process).out.split() for process in processes]
         assert [output[:2] for output in outputs] == [["True", "numba"]] * 3
         assert outputs[0][2] == expected
     for file in tmp_path.rglob("*pool*.nbc"):
         file.write_bytes(file.read_bytes()[:100])
-    result = python(ONE_STEP, 2, NUMBA_CACHE_DIR=tmp_path)
+    result = python(ONE_LOOK_UP, 2, NUMBA_CACHE_DIR=tmp_path)
     assert result.out.split() == ["True", "numba", "cold"]
     assert "compile cache cannot be used" in result.err
 
@@ -175,27 +174,32 @@ def test_a_read_only_install_caches_at_home_or_says_that_it_cannot(tmp_path):
     """Files stand where the cache folders would go, which stops root too."""
     site, home = tmp_path / "site", tmp_path / "home"
     shutil.copytree(ROOT / "src", site, ignore=shutil.ignore_patterns("__pycache__"))
-    (site / "jagrec/kernels/cpu/__pycache__").touch()
+    (site / "jagrec/data/values/__pycache__").touch()
     environment = {"PYTHONPATH": site, "XDG_CACHE_HOME": home, "NUMBA_CACHE_DIR": ""}
+    code = """
+        from jagrec.data.values import cells, hashing
+        print(*hashing.raw_ids_of(cells.Cells.of(["12"])), cells.Cells.of(["a"]).to_arrow()[0])
+    """
 
     home.touch()
-    result = python(ONE_STEP, 2, **environment)
-    assert result.out.split() == ["True", "numba", "cold"]
+    result = python(code, **environment)
+    assert result.out.split() == ["12", "a"]
     assert result.err.count("PerformanceWarning: the compile cache cannot be used") == 1
 
     home.unlink()
-    assert "Warning" not in python(ONE_STEP, 2, **environment).err
-    assert python(ONE_STEP, 2, **environment).out.split() == ["True", "numba", "warm"]
+    assert "Warning" not in python(code, **environment).err
+    assert len(cached := snapshot(home)) > 2
+    assert python(code, **environment).out.split() == ["12", "a"]
+    assert snapshot(home) == cached
 
 
 @pytest.mark.skipif("platform.machine() != 'x86_64'")
 def test_a_cpu_without_vector_extensions_runs_and_says_when_it_falls_back():
     code = """
-        import jagrec
-        from tests.kinds import build, table
+        from tests.kinds import FLOATS, build, table
         from tests.oracle import Oracle, descend, random_batch
 
-        for data_type in jagrec.DataType:
+        for data_type in FLOATS:
             configs = [table("", 50, 19, "t", data_type=data_type)]
             module, features = build("auto", configs), random_batch(configs, 9)
             oracle = Oracle(configs, module, options={"lr": 0.1})

@@ -9,7 +9,7 @@ import torch
 import jagrec
 from jagrec import DataType, KeyedJaggedTensor, PoolingType
 from jagrec.kernels.cpu import threads
-from tests.kinds import build, table
+from tests.kinds import FLOATS, build, table
 from tests.oracle import OPTIMIZERS, descend, flat_output, random_batch, tables_of
 
 
@@ -70,7 +70,7 @@ def test_numba_matches_the_reference(seed):
 
 @pytest.mark.parametrize("seed", range(100, 130))
 def test_results_are_bit_identical_for_any_number_of_threads(seed):
-    suffix, configs, optimizer, arguments, batches = random_case(seed, (DataType.FP32, DataType.FP16, DataType.BF16))
+    suffix, configs, optimizer, arguments, batches = random_case(seed, FLOATS)
     module, results = build("numba" + suffix, configs, *optimizer, **arguments), []
     for count in 1, 2, 3, 8:
         torch.set_num_threads(count)

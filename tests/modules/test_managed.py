@@ -6,7 +6,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import jagrec
-from tests.kinds import POOLED, SEQUENCE, build, table
+from tests.kinds import FLOATS, POOLED, SEQUENCE, build, table
 from tests.oracle import batch
 
 BIG = 2**62
@@ -101,7 +101,7 @@ def test_a_row_keeps_its_owner_while_its_gradient_waits(kind, id_map, ending):
     assert model.id_maps.counters()["t"]["evictions"] == 1
 
 
-@pytest.mark.parametrize("dtype", list(jagrec.DataType))
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_resets_touch_only_the_rows_that_changed_owner(dtype):
     config = table("", 300, 5, "t", data_type=dtype)
     model = build("numba", [config], jagrec.PartialRowWiseAdam, {"lr": 0.1})

@@ -66,11 +66,12 @@ def alone(tmp_path_factory, clicks):
 
 def test_one_and_two_ranks_give_the_same_predictions_on_criteo(tmp_path, real_data):
     data = real_data / "criteo-kaggle/train.txt"
-    two = start_python(MAIN, "train", data, "--out", tmp_path / "two", "--nproc", 2, "--json")
+    train = ["train", data, "--epochs", 1]
+    two = start_python(MAIN, *train, "--out", tmp_path / "two", "--nproc", 2, "--json")
     result = finish(two)
     assert json.loads(result.out)["ranks"] == 2, result.err
     assert result.err.count("Training on") == 1
-    assert jagrec("train", data, "--out", tmp_path / "one").status == 0
+    assert jagrec(*train, "--out", tmp_path / "one").status == 0
     assert_alike(tmp_path / "two", tmp_path / "one", data)
 
 

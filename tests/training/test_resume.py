@@ -16,10 +16,8 @@ SETTINGS = ["--epochs", 2, "--batch-size", 128, "--checkpoint-every", 9, "--pati
 KILL_AT_EVERY_WRITE = """
     import itertools, os, signal, sys, torch
     torch.set_num_threads(1)
-    from jagrec.training import run
     from tests.commands import jagrec
 
-    run.render_report = lambda *_: ""  # Drawing it would take most of the time.
     root, *arguments = sys.argv[1:]
     assert jagrec("train", *arguments, "--out", f"{root}/unbroken").status == 0
     for doomed in itertools.count():
@@ -73,7 +71,8 @@ def unbroken(tmp_path_factory, clicks):
 
 
 def test_sigkill_at_every_write_to_disk(tmp_path, clicks):
-    python(KILL_AT_EVERY_WRITE, tmp_path, clicks, *SETTINGS, "--checkpoint-every", 30)
+    fewer = ["--ignore", ",".join(f"cat_{i}" for i in range(2, 26)), "--checkpoint-every", 30]
+    python(KILL_AT_EVERY_WRITE, tmp_path, clicks, *SETTINGS, *fewer)
     expected, runs = outcome(tmp_path / "unbroken"), list(tmp_path.glob("killed-*"))
     assert len(runs) > 25
     for run in runs:

@@ -2,12 +2,13 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from jagrec.data.values.cells import Cells
-from jagrec.data.values.dictionary import Dictionary
+from jagrec.data.values.dictionary import Dictionaries, Dictionary
 from jagrec.data.values.hashing import hashes_of, raw_ids_of
 
 
@@ -58,3 +59,25 @@ class Vocabulary:
     @functools.cached_property
     def _dictionary(self) -> Dictionary:
         return Dictionary(self.values)
+
+
+class Vocabularies:
+    """`Vocabulary.rows` for all columns at once, whose cells come end to end."""
+
+    def __init__(self, vocabularies: Sequence[Vocabulary]) -> None:
+        self._all, self._keeps_ids = vocabularies, any(one.keeps_ids for one in vocabularies)
+        self._unknown = np.array([[one.unknown_rows] for one in vocabularies], np.int32)
+        self._hashes = bool((self._unknown > 1).any())
+
+    def rows(self, ids: Cells) -> np.ndarray:
+        if self._keeps_ids:
+            return raw_ids_of(ids)
+        rows = self._dictionaries.find(ids).reshape(len(self._unknown), -1) + self._unknown
+        if self._hashes:
+            shared = hashes_of(ids).reshape(rows.shape) % self._unknown.astype(np.uint64)
+            rows = np.where(rows < self._unknown, shared.astype(np.int32), rows)
+        return rows.ravel()
+
+    @functools.cached_property
+    def _dictionaries(self) -> Dictionaries:
+        return Dictionaries([one._dictionary for one in self._all])

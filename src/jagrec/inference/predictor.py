@@ -13,6 +13,7 @@ from jagrec.data.columns.parser import Parser
 from jagrec.data.reading import records, typed
 from jagrec.data.reading.block import Block
 from jagrec.data.reading.scanning import BadRows
+from jagrec.inference.few_rows import MOST_ROWS, FewRows
 from jagrec.inference.scoring import encoded
 from jagrec.inference.tabular_model import TabularModel
 
@@ -23,7 +24,7 @@ class Predictor:
     """A trained model with its feature processing. Threads may share one."""
 
     def __init__(self, model: TabularModel) -> None:
-        self._model = model
+        self._model, self._few = model, FewRows(model)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Predictor":
@@ -33,13 +34,19 @@ class Predictor:
     def predict(self, rows: Any) -> np.ndarray:
         """A float32 for each row of an Arrow table, a pandas frame or a list of dicts.
 
-        It is what `jagrec predict` gives for the same rows in a file. Errors count rows from 0.
+        It is what `jagrec predict` gives for the same rows in a file, up to rounding. Errors count
+        rows from 0.
         """
+        are_few = type(rows) is list and 0 < len(rows) <= MOST_ROWS and {*map(type, rows)} == {dict}
+        if are_few and (found := self._few.predict(rows)) is not None:
+            return found
         block = _block_of(rows)
         if not len(block):
             return np.empty(0, np.float32)
         parser = Parser(self._model.features.schema, BadRows(None))
         ((_, arrays),) = encoded(self._model, iter([block]), _ORIGIN, parser)
+        if are_few:
+            self._few.learn(rows, block)
         return self._model.predict(arrays)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +26,6 @@ from jagrec.errors import quoted
 
 _LABEL_WORDS = pa.array(["false", "true", "no", "yes", "f", "t", "n", "y"])
 _SPREADSHEET_1970 = 25_569
-_MOST_STACKED_ROWS = 1024
 _ROUNDED = "an id whose last digits are lost. Save the column as text, and not as numbers"
 
 
@@ -60,10 +59,9 @@ class Parser:
         labels = [reader.labels(c) for c in schema.of_kind(LABEL) if LABEL in self.answers]
         weights = [reader.weights(c) for c in schema.of_kind(WEIGHT) if WEIGHT in self.answers]
         moments = {column.name: reader.moments(column) for column in schema.of_kind(TIME)}
-        quantities = reader.all_quantities(schema.of_kind(NUMERIC))
+        inputs = [reader.quantities(column) for column in schema.of_kind(NUMERIC)]
         if not schema.numbers_are_logged:
-            quantities = np.copysign(np.log1p(np.abs(quantities)), quantities)
-        inputs = list(quantities)
+            inputs = list(map(logged, inputs))
         for column in schema.of_kind(TIME):
             inputs += _inputs_for_time(moments[column.name], column)
         parsed = Parsed(
@@ -71,11 +69,15 @@ class Parser:
             weights[0].astype(np.float32) if weights else None,
             np.array(inputs, np.float32).reshape(len(inputs), len(block)).T,
             moments.get(self.order_by or ""),
-            reader.all_ids(schema.of_kind(CATEGORICAL)),
+            [reader.ids(column) for column in schema.of_kind(CATEGORICAL)],
             [reader.bags(column) for column in schema.of_kind(MULTI_VALUED)],
         )
         self.bad_rows.note(block, [*block.faults, *reader.faults])
         return _part(parsed, ~reader.is_bad) if reader.faults else parsed
+
+
+def logged(values: np.ndarray) -> np.ndarray:
+    return np.copysign(np.log1p(np.abs(values)), values)
 
 
 def _inputs_for_time(moments: np.ndarray, column: Column) -> list[np.ndarray]:
@@ -100,31 +102,6 @@ class _Reader:
         self._block, self._parser, self._schema = block, parser, parser.schema
         self.faults: list[Fault] = []
         self.is_bad = np.zeros(len(block), bool)
-
-    def all_quantities(self, columns: Sequence[Column]) -> np.ndarray:
-        """[columns, rows]."""
-        found: Any = None
-        if stacked := self._stacked(columns):
-            values, kinds = numbers.numbers_in(stacked.cells, None)
-            found = values if kinds.max() <= numbers.FRACTION else None
-        found = [self.quantities(column) for column in columns] if found is None else found
-        return np.reshape(found, (len(columns), len(self._block)))
-
-    def all_ids(self, columns: Sequence[Column]) -> list[Cells]:
-        if (stacked := self._stacked(columns)) and not stacked.seen & tokens.IS_NATIVE_LIST:
-            (ids, rounded), rows = tokens.ids_in(stacked), len(self._block)
-            if not len(rounded):
-                return [ids[first : first + rows] for first in range(0, len(ids), rows)]
-        return [self.ids(column) for column in columns]
-
-    def _stacked(self, columns: Sequence[Column]) -> tokens.Tidy | None:
-        """With few rows, the time goes into calls. A fault is still found column by column."""
-        block, schema = self._block, self._schema
-        is_simple = block.decimal_mark is None and schema.decimal_mark != ","
-        if not (block.stack and columns and is_simple and 0 < len(block) <= _MOST_STACKED_ROWS):
-            return None
-        cells = block.stack([block.name_for(column.name) for column in columns])
-        return tokens.tidy(cells, None, schema.list_separator)
 
     def quantities(self, column: Column) -> np.ndarray:
         values, kinds = self._numbers(column, self._tidy(column).cells)

@@ -34,7 +34,6 @@ class Block:
     may_omit_columns: bool = False  # As JSON does where all of a block's cells are empty.
     typed: Mapping[str, pa.Array] = field(default_factory=dict)  # If the format has types.
     has_typed_numbers: Callable[[str], bool] = lambda _: False  # Of a column.
-    stack: Callable[[Sequence[str | None]], Cells] | None = None  # Several columns, end to end.
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -64,7 +63,7 @@ class Block:
         return None if mark and self.has_typed_numbers(self.name_for(name) or "") else mark
 
     def with_column(self, name: str, cells: Cells) -> "Block":
-        return replace(self, columns={**self.columns, name: lambda: cells}, stack=None)
+        return replace(self, columns={**self.columns, name: lambda: cells})
 
     def describe(self, fault: Fault) -> str:
         return f"{self.origin}, {self.unit} {fault[0]}: {fault[1]}"

@@ -4,6 +4,7 @@ import decimal
 import functools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -75,13 +76,8 @@ def from_records(
     for row, record in enumerate(records):
         add(row, record, "")
     getters = {name: functools.partial(cells_of, values) for name, values in columns.items()}
-    absent = [None] * len(records)
-    return Block(
-        *(origin, "JSON Lines", getters, lines, unit, faults),
-        may_omit_columns=True,
-        has_typed_numbers=lambda name: has_fractions(columns.get(name, ())),
-        stack=lambda names: cells_of(v for name in names for v in columns.get(name or "", absent)),
-    )
+    block = Block(origin, "JSON Lines", getters, lines, unit, faults, may_omit_columns=True)
+    return replace(block, has_typed_numbers=lambda name: has_fractions(columns.get(name, ())))
 
 
 def has_fractions(values: Iterable[Any]) -> bool:

@@ -1,11 +1,13 @@
 """Number distinct values in their order of arrival. Values are compared whole, so none collide."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from jagrec.data.values.cells import Cells
 from jagrec.data.values.hashing import fnv
 from jagrec.errors import InputError
-from jagrec.jit import array_kernel
+from jagrec.jit import array_kernel, inlined
 from jagrec.murmur import finish
 
 _MOST_VALUES = 2**31 - 2**20
@@ -62,6 +64,81 @@ class Dictionary:
             self._slots = slots
 
 
+class Dictionaries:
+    """Several that no longer grow, end to end, so that one call searches all. They share memory."""
+
+    def __init__(self, dictionaries: Sequence[Dictionary]) -> None:
+        self._arrays, firsts = [], []
+        for name in "_slots", "_text", "_bounds":
+            parts = [getattr(one, name) for one in dictionaries]
+            self._arrays.append(np.concatenate(parts))
+            firsts.append(np.cumsum([0, *map(len, parts)]))
+            for one, part in zip(
+                dictionaries, np.split(self._arrays[-1], firsts[-1][1:-1]), strict=True
+            ):
+                setattr(one, name, part)
+        self._arrays.append(np.array(firsts))
+
+    def find(self, cells: Cells) -> np.ndarray:
+        """Equal runs of the cells are for each dictionary in turn."""
+        codes = np.empty(len(cells.starts), np.int32)
+        _find_in_each(cells.data, cells.starts, cells.ends, *self._arrays, codes)
+        return codes
+
+
+@inlined
+def _key_of(data: np.ndarray, start: int, end: int) -> np.uint64:
+    if end - start > 8:
+        return fnv(data, start, end)
+    key = _U(0)
+    for k in range(start, end):
+        key = key << _U(8) | _U(data[_U(k)])
+    return key
+
+
+@inlined
+def _slot_of(
+    data: np.ndarray,
+    start: int,
+    length: int,
+    key: np.uint64,
+    slots: np.ndarray,
+    text: np.ndarray,
+    bounds: np.ndarray,
+) -> np.uint64:
+    """The one that has this value, or else the empty one that would."""
+    mask = _U(len(slots) - 1)
+    slot = finish(key) & mask
+    while slots[slot, 1]:
+        code = np.int64(slots[slot, 1] & _U(0xFFFFFFFF)) - 1
+        is_equal = slots[slot, 0] == key and slots[slot, 1] >> _U(32) == _U(length)
+        for k in range(length if is_equal and length > 8 else 0):
+            is_equal &= text[_U(bounds[code] + k)] == data[_U(start + k)]
+        if is_equal:
+            break
+        slot = (slot + _U(1)) & mask
+    return slot
+
+
+@array_kernel("uint8[] int64[] int64[] uint64[,] uint8[] int64[] int64[,] int32[]!")
+def _find_in_each(
+    data: np.ndarray,
+    starts: np.ndarray,
+    ends: np.ndarray,
+    all_slots: np.ndarray,
+    text: np.ndarray,
+    bounds: np.ndarray,
+    firsts: np.ndarray,
+    codes: np.ndarray,
+) -> None:
+    for i in range(len(starts)):
+        d = i * (firsts.shape[1] - 1) // len(starts)
+        slots, key = all_slots[firsts[0, d] : firsts[0, d + 1]], _key_of(data, starts[i], ends[i])
+        its_text, its_bounds = text[firsts[1, d] :], bounds[firsts[2, d] :]
+        slot = _slot_of(data, starts[i], ends[i] - starts[i], key, slots, its_text, its_bounds)
+        codes[i] = np.int64(slots[slot, 1] & _U(0xFFFFFFFF)) - 1
+
+
 def _grown(array: np.ndarray, least: int) -> np.ndarray:
     if len(array) >= least:
         return array
@@ -87,25 +164,12 @@ def _look_up(
 ) -> int:
     mask = _U(len(slots) - 1)
     for i in range(len(starts)):
-        key = _U(0)
-        if ends[i] - starts[i] > 8:
-            key = fnv(data, starts[i], ends[i])
-        else:
-            for k in range(starts[i], ends[i]):
-                key = key << _U(8) | _U(data[_U(k)])
-        keys[i] = key
+        keys[i] = _key_of(data, starts[i], ends[i])
     for i in range(len(starts)):  # With no branch, so that many cache misses overlap.
         codes[i] = slots[finish(keys[i]) & mask, 1]
     for i in range(len(starts)):
-        start, length, slot = starts[i], ends[i] - starts[i], finish(keys[i]) & mask
-        while slots[slot, 1]:
-            code = np.int64(slots[slot, 1] & _U(0xFFFFFFFF)) - 1
-            is_equal = slots[slot, 0] == keys[i] and slots[slot, 1] >> _U(32) == _U(length)
-            for k in range(length if is_equal and length > 8 else 0):
-                is_equal &= text[_U(bounds[code] + k)] == data[_U(start + k)]
-            if is_equal:
-                break
-            slot = (slot + _U(1)) & mask
+        start, length = starts[i], ends[i] - starts[i]
+        slot = _slot_of(data, start, length, keys[i], slots, text, bounds)
         if adds and not slots[slot, 1]:
             for k in range(length):
                 text[bounds[count] + k] = data[start + k]

@@ -68,10 +68,8 @@ class FewRows:
         found = self._vocabularies.rows(ids)
         by_row = values.reshape(self._numeric, count).T, found.reshape(-1, count).T
         dense = features.dense.of(by_row[0].astype(np.float32, "C"), by_row[1].copy())
-        ids_and_lengths = map(torch.from_numpy, (found, np.ones_like(found)))
-        batch = KeyedJaggedTensor(
-            self._model.batcher.keys, next(ids_and_lengths), None, *ids_and_lengths
-        )
+        lengths = torch.from_numpy(np.ones_like(found))
+        batch = KeyedJaggedTensor(self._model.batcher.keys, torch.from_numpy(found), None, lengths)
         with torch.no_grad():
             return self._model.task.predictions(self._outputs(dense, batch)).numpy()
 

@@ -107,6 +107,6 @@ class QuantEmbeddingCollection(SequenceOnEngine, Quantized):
 
 
 def _from_torchrec(stored: Tensor, like: Tensor, is_packed: bool) -> Tensor:
-    """Its rows are padded bytes, with the scale and the bias in front."""
-    rows = stored[:, : like.size(1) * like.element_size()]
+    """Padded rows of bytes, with the scale and the bias in front. Below 8 bits, in a wrapper."""
+    rows = getattr(stored, "elem", stored)[:, : like.size(1) * like.element_size()]
     return rows.roll(-TAIL_BYTES, 1) if is_packed else rows.contiguous().view(like.dtype)

@@ -78,6 +78,32 @@ def test_a_quantized_model_gives_its_output_and_loads_its_state(dtype):
         torch.testing.assert_close(model(features).values(), theirs(for_peer(features)).values())
 
 
+@pytest.mark.parametrize("has_kernel_facts", [True, False])
+@pytest.mark.parametrize("dim", [8, 12])
+def test_a_quantized_state_is_read_in_its_own_layout_or_refused(dim, has_kernel_facts):
+    from torchrec.inference.modules import quantize_embeddings, quantize_inference_model
+
+    def model(library, dim=dim):
+        table = library.EmbeddingBagConfig(20, dim, "t", feature_names=["a"])
+        return torch.nn.Sequential(library.EmbeddingBagCollection([table]))
+
+    theirs = model(torchrec)
+    if has_kernel_facts:
+        theirs = quantize_inference_model(theirs)
+    else:
+        theirs = quantize_embeddings(theirs, torch.qint8, inplace=True)
+    ours, again = (jagrec.quantize_inference_model(model(jagrec)) for _ in range(2))
+    ours.load_state_dict(theirs.state_dict())
+    again.load_state_dict(ours.state_dict())
+    features = random_batch(ours[0].embedding_bag_configs(), 6)
+    torch.testing.assert_close(again(features).values(), theirs(for_peer(features)).values())
+    others = [(dim, torch.quint4x2), (16, torch.int8), *[(4, torch.int8)] * has_kernel_facts]
+    for other_dim, dtype in others:
+        other = jagrec.quantize_inference_model(model(jagrec, other_dim), quantization_dtype=dtype)
+        with pytest.raises(ValueError, match="saved"):
+            other.load_state_dict(theirs.state_dict())
+
+
 def peer_rows(id_map, ids):
     bags = torchrec.JaggedTensor(torch.tensor(ids), lengths=torch.tensor([len(ids)]))
     return {"f": id_map({"f": bags})["f"].values().tolist()}

@@ -9,6 +9,7 @@ import glob
 import gzip
 import json
 import os
+import re
 import secrets
 import shutil
 import zlib
@@ -24,6 +25,10 @@ _UNFINISHED = ".unfinished-"
 _TENSORS = "tensors.safetensors"
 RUN_MARKER = ".jagrec-run"  # Only `jagrec train` makes this file, so it proves whose a folder is.
 DATA_MARKER = ".jagrec-data"  # The same for prepared data, finished or not.
+EXPORTED_FILES = re.compile(
+    r"(model|export)\.json|tensors\.safetensors|model\.(pt2?|onnx(\.data)?)"
+    r"|((ids|join)-\d+|vectors-.*)\.parquet"
+)
 
 
 @contextlib.contextmanager
@@ -41,6 +46,8 @@ def publishing(path: Path) -> Iterator[Path]:
             yield scratch
             for written in [*(p for p in scratch.glob("*") if not p.is_symlink()), scratch]:
                 _flush(written)
+            if target.exists() and target.is_dir() == scratch.is_dir():
+                shutil.copymode(target, scratch)  # What was private stays so.
             if scratch.is_dir():
                 discard(target)
             scratch.replace(target)
@@ -130,7 +137,20 @@ def discard(path: Path) -> None:
         _delete(path.rename(_scratch_beside(path)))
 
 
+def stored_format(folder: Path) -> str | None:
+    """Of the model or export that jagrec wrote there: "model", "onnx" and so on."""
+    for name in "model.json", "export.json":
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            prefix, kind = str(json.loads((folder / name).read_bytes())["format"]).split("-", 1)
+            if prefix == "jagrec":
+                return kind
+    return None
+
+
 def belongs_to_a_run(file: Path) -> bool:
+    """Or to an export."""
+    if EXPORTED_FILES.fullmatch(file.name) and stored_format(file.parent):
+        return True
     if file.name in ("model.json", "checkpoint.json") or file.suffix == ".safetensors":
         return any(file.parent.glob("*.safetensors"))
     in_run = (file.parent / RUN_MARKER).exists()

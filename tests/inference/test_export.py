@@ -140,7 +140,24 @@ def test_vectors_come_with_their_raw_ids(runs, tmp_path, run):
 def test_nothing_is_lost_and_what_is_not_supported_is_named(runs, tmp_path, monkeypatch):
     run, out = shutil.copytree(runs / "hash", tmp_path / "run"), tmp_path / "out"
     exported(run, out)
+    exported(run, tmp_path / "script", "--format", "torchscript")
+    (theirs := tmp_path / "theirs").mkdir()
+    (theirs / "model.json").write_text('{"format": "layers-model"}')
+    (theirs / "model.pt").write_text("weights")
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
+    out.chmod(0o700)
+    exported(run, out, "--overwrite")
+    assert out.stat().st_mode & 0o777 == 0o700
     before = snapshot(tmp_path)
+    assert "which is no export" in refusal("export", run, "--out", theirs, "--overwrite")
+    assert "is in use" in refusal("export", run, "--out", ".")
+    predict = ["predict", run, runs / "rows.csv", "--out"]
+    assert "part of a run or a model" in refusal(*predict, tmp_path / "script/ids-0.parquet")
+    assert "not .parquet.gz" in refusal(*predict, tmp_path / "scores.parquet.gz")
+    assert "a torchscript export" in refusal("predict", tmp_path / "script", runs / "rows.csv")
+    assert "cannot stand in" in refusal("export", run, "--out", out, "--format", "pt2")
+    out = tmp_path / "script"
     for flags, message in [
         (["--format", "onnx", "--dtype", "bf16"], "--format onnx with --dtype bf16"),
         (["--format", "parquet"], "its rows are hashed"),

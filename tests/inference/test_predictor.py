@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import torch
 from pyarrow import parquet
 from sklearn.metrics import log_loss, roc_auc_score
 
@@ -47,6 +48,9 @@ def test_files_and_rows_in_memory_score_as_validation_did(tmp_path, run):
         pd.DataFrame(ROWS),
         pd.DataFrame(ROWS).set_index(["user", "when"]),
         pd.read_csv(tmp_path / "a.csv", dtype={"user": float, "city": "category"}),
+        pd.DataFrame(ROWS).assign(unused=1j, other=object()).astype({"user": "Sparse[int]"}),
+        [{**row, "user": torch.tensor(row["user"])} for row in ROWS],
+        [{**row, "user": np.array(row["user"])} for row in ROWS],
         pa.Table.from_pylist(as_text),
         pa.Table.from_pylist(as_text * 2).slice(200),
     ]:
@@ -82,6 +86,8 @@ def test_a_missing_column_is_named_with_the_nearest(tmp_path, run):
         Predictor.load(run).predict(rows)
     with pytest.raises(ValueError, match=r"row 1: column 'user' is '1\|2', a list"):
         Predictor.load(run).predict([ROWS[0], {**ROWS[0], "user": [1, 2]}])
+    with pytest.raises(ValueError, match="a cell is a generator"):
+        Predictor.load(run).predict([{**ROWS[0], "tags": (tag for tag in "ab")}])
     with pytest.raises(TypeError, match=r"For one row, pass \[row\]"):
         Predictor.load(run).predict(ROWS[0])
 

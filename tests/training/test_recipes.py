@@ -7,6 +7,8 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+from jagrec.training.run_folder import RunFolder
+from jagrec.training.settling import settle_config
 from jagrec.training.trainer import Trainer
 from tests.commands import jagrec, refusal
 
@@ -90,6 +92,17 @@ def test_a_run_stops_at_its_target_or_exits_with_3(tmp_path, clicks):
     assert 0 < found["target"]["training_seconds"] < found["target"]["seconds"]
     further = jagrec("train", "--resume", "--target-auc", 0.99, "--out", tmp_path / "b", "--json")
     assert (further.status, json.loads(further.out)["auc"]) == (3, whole["auc"])
+    lower = refusal("train", "--resume", "--target-auc", target, "--out", tmp_path / "b")
+    assert f"after step {first['step']} and" in lower
+
+
+def test_flags_take_back_what_an_earlier_run_worked_out_for_other_ones(tmp_path, finished_run):
+    def settled(**flags):
+        return settle_config(RunFolder(tmp_path), finished_run / "config.yaml", flags, False)
+
+    assert settled(preset="kaggle").resolved(12_800).warmup_steps == 4
+    assert settled(table_optimizer="sgd").resolved(12_800).table_lr == 0.002
+    assert settled(optimizer="adam").table_lr == settings_of(finished_run)["table_lr"]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -6,6 +7,7 @@ import typer
 from jagrec.cli.common import Config, Json, show
 from jagrec.cli.flags import TRAINING, with_flags
 from jagrec.cli.launching import DryRun, Hostfile, NumaNodes, become_a_rank
+from jagrec.errors import InputError
 from jagrec.training import launcher
 from jagrec.training.run_folder import RunFolder
 from jagrec.training.settling import settle_config
@@ -33,6 +35,8 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a model, and keep the one with the best validation loss. It runs under torchrun too."""
+    if dry_run and as_json:
+        raise InputError("--dry-run prints lines of text. Leave out --json.")
     launcher.load_libraries()
     flags |= {"data": data} if data else {}
     nproc, inputs = None, []
@@ -50,7 +54,9 @@ def train(
         metrics = run.train(out, config, flags, resume, overwrite)
     except run.Interrupted as stop:
         if launcher.is_first_rank():
-            typer.echo(stop, err=True)
+            placing = {"--numa-nodes": numa_nodes, "--hostfile": hostfile}
+            again = [f"{flag} {shlex.quote(str(v))}" for flag, v in placing.items() if v]
+            typer.echo(" ".join([str(stop), *again]), err=True)
         raise typer.Exit(128 + stop.signal_number) from None
     if launcher.is_first_rank():
         places = {"Model": str(out / "model"), "Report": str(out / "report.html")}

@@ -2,7 +2,7 @@
 
 import functools
 import json
-import re
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,10 +23,6 @@ from jagrec.tables.configs import DataType
 from jagrec.version import __version__
 
 _DESCRIPTION = "export.json"
-_OUR_FILES = re.compile(
-    r"(model|export)\.json|tensors\.safetensors|model\.(pt2?|onnx(\.data)?)"
-    r"|((ids|join)-\d+|vectors-.*)\.parquet"
-)
 # Samples and the longest bag. No check has the sizes of the example that is exported.
 _EXAMPLE, _CHECKS = (5, 3), [(1, 1), (2, 0), (300, 1), (33, 7)]
 _TOLERANCE = 1e-4
@@ -40,7 +36,7 @@ def export(
         raise InputError(f"--table is for --format parquet. {form} has the whole model.")
     if dtype and form == "parquet":
         raise InputError("--format parquet with --dtype is not supported: vectors are float32.")
-    _check_folder(source, out, overwrite)
+    _check_folder(source, out, form, overwrite)
     original = TabularModel.load(source)
     dtype = dtype or original.architecture.table_dtype
     formats.check_supported(form, dtype)
@@ -61,7 +57,9 @@ def export(
     return result
 
 
-def _check_folder(source: Path, out: Path, overwrite: bool) -> None:
+def _check_folder(source: Path, out: Path, form: str, overwrite: bool) -> None:
+    if out.resolve() == Path.cwd() or os.path.ismount(out):
+        raise InputError(f"{out} is in use, and cannot be replaced. Name a new folder within it.")
     if out.resolve() in (source.resolve(), source.resolve() / "model"):
         raise InputError(f"{out} is the model itself. Export it to another folder.")
     if (out.resolve().parent / files.RUN_MARKER).exists() and out.resolve().name == "model":
@@ -69,9 +67,12 @@ def _check_folder(source: Path, out: Path, overwrite: bool) -> None:
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give --out the name of a folder.")
     names = sorted(path.name for path in out.iterdir()) if out.exists() else []
-    is_an_export = _DESCRIPTION in names or "model.json" in names
-    if others := [name for name in names if not (is_an_export and _OUR_FILES.fullmatch(name))]:
-        raise InputError(f"{out} holds {quoted(others[0])}, which is no export. Choose another.")
+    held = files.stored_format(out)
+    for name in names:
+        if not (held and files.EXPORTED_FILES.fullmatch(name) and (out / name).is_file()):
+            raise InputError(f"{out} holds {quoted(name)}, which is no export. Choose another.")
+    if held == "model" and form != "safetensors":
+        raise InputError(f"{out} holds a MODEL, which {form} cannot stand in for. Choose another.")
     if names and not overwrite:
         raise InputError(f"{out} holds a model already. Pass --overwrite to replace it.")
 

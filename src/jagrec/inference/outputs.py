@@ -18,7 +18,9 @@ from pyarrow import compute, parquet
 from jagrec.errors import InputError
 from jagrec.files import belongs_to_a_run, writing
 
-_OTHER_FORMAT = re.compile(r"\.(jsonl?|ndjson|tsv|xlsx?|npy|arrow|feather|bz2|xz|zst|lz4|zip)")
+_OTHER_FORMAT = re.compile(
+    r"\.((jsonl?|ndjson|tsv|xlsx?|npy|arrow|feather|bz2|xz|zst|lz4|zip)(\.gz)?|(parquet|pq)\.gz)$"
+)
 _FORMULA = r"^\s*[=+\-@]|^[\t\r]"
 _NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
 
@@ -32,9 +34,9 @@ def write_file(tables: Iterator[pa.Table], path: Path, inputs: Iterable[Path]) -
     if path.is_file() and any(source.exists() and path.samefile(source) for source in inputs):
         raise InputError(f"{path} is an input. Write the predictions to another file.")
     if path.is_file() and belongs_to_a_run(path):
-        raise InputError(f"{path} is part of a run. Write the predictions to another file.")
-    if _OTHER_FORMAT.fullmatch(path.suffix.lower()):
-        raise InputError(f"{path}: predictions are written as .csv or .parquet, not {path.suffix}.")
+        raise InputError(f"{path} is part of a run or a model. Write to another file.")
+    if other := _OTHER_FORMAT.search(path.name.lower()):
+        raise InputError(f"{path}: predictions are written as .csv or .parquet, not {other[0]}.")
     with writing(path) as file:
         if not is_parquet(path):
             return write_csv(tables, codecs.getwriter("utf-8")(file))

@@ -1,5 +1,7 @@
 """Score rows that are in memory."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,6 +15,7 @@ from jagrec.data.columns.parser import Parser
 from jagrec.data.reading import records, typed
 from jagrec.data.reading.block import Block
 from jagrec.data.reading.scanning import BadRows
+from jagrec.data.values.cells import Cells
 from jagrec.inference.few_rows import MOST_ROWS, FewRows
 from jagrec.inference.scoring import encoded
 from jagrec.inference.tabular_model import TabularModel
@@ -55,11 +58,7 @@ def _block_of(rows: Any) -> Block:
         return typed.from_table(pa.table(rows), _ORIGIN, 0)
     if hasattr(rows, "iloc") and hasattr(rows, "columns"):
         named = [name for name in rows.index.names if name and name not in rows.columns]
-        rows = rows.reset_index(named) if named else rows
-        columns = [_column_of(rows.iloc[:, i]) for i in range(len(rows.columns))]
-        block = typed.from_table(pa.table(columns, list(map(str, rows.columns))), _ORIGIN, 0)
-        series = dict(zip(block.columns, (values for _, values in rows.items()), strict=True))
-        return replace(block, has_typed_numbers=lambda n: records.has_fractions(series.get(n, ())))
+        return _block_of_frame(rows.reset_index(named) if named else rows)
     if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
         return records.from_records(rows, _ORIGIN, np.arange(len(rows)), "row")
     raise TypeError(
@@ -69,7 +68,21 @@ def _block_of(rows: Any) -> Block:
     )
 
 
-def _column_of(series: Any) -> pa.Array:
-    if series.dtype != object:
-        return pa.array(series, from_pandas=True)
-    return records.cells_of(series).to_arrow()  # It may mix types, or have ids beyond int64.
+def _block_of_frame(frame: Any) -> Block:
+    """A column is converted when it is read, so those that the model lacks may hold anything."""
+    blank = [pa.nulls(len(frame))] * len(frame.columns)
+    block = typed.from_table(pa.table(blank, list(map(str, frame.columns))), _ORIGIN, 0)
+    series = dict(zip(block.columns, (values for _, values in frame.items()), strict=True))
+    return replace(
+        block,
+        columns={name: functools.partial(_cells_of, values) for name, values in series.items()},
+        has_typed_numbers=lambda name: records.has_fractions(series.get(name, ())),
+    )
+
+
+def _cells_of(series: Any) -> Cells:
+    if series.dtype != object:  # Objects may mix types, or be ids beyond int64.
+        with contextlib.suppress(pa.ArrowException, TypeError):
+            column = pa.table([pa.array(series, from_pandas=True)], ["cells"])[0]
+            return typed.cells_in(column.combine_chunks())
+    return records.cells_of(series)

@@ -96,8 +96,8 @@ def _filled(
     for t, (old, new, rows, stored) in enumerate(tables):
         if old.data_type in BITS and old.data_type is not new.data_type:
             raise InputError(
-                f"table '{old.name}' is {old.data_type.value} already, and a second rounding "
-                f"would lose more. Make {new.data_type.value} from the float weights."
+                f"table '{old.name}' is {old.data_type.value} already, and what rounding "
+                f"took is gone. Make {new.data_type.value} from the float weights."
             )
         if old.data_type in BITS:
             stored.detach().copy_(rows.detach())

@@ -11,6 +11,7 @@ from pyarrow import parquet
 
 from jagrec.data.columns.schema import NUMERIC, TIME
 from jagrec.data.features import Features
+from jagrec.data.values.tokens import MISSING
 from jagrec.inference.known_ids import known_ids
 from jagrec.inference.portable import INPUTS, OUTPUT
 from jagrec.inference.tabular_model import TabularModel
@@ -30,6 +31,17 @@ def write_recipe(model: TabularModel, folder: Path) -> dict[str, Any]:
             _tensor(lengths, "int64", [count, "batch"], "how many rows each bag has"),
         ],
         "output": _tensor(OUTPUT, "float32", ["batch"], meaning),
+        "spelling": {
+            "missing": ["", *MISSING],
+            "decimal_mark": features.schema.decimal_mark or ".",
+            "times": {
+                column.name: {
+                    "date_order": features.schema.date_order or column.date_order,
+                    "unit": column.time_unit,
+                }
+                for column in features.schema.of_kind(TIME)
+            },
+        },
         "joins": [_join(features, i, folder) for i in range(len(features.lookups))],
         "dense": _dense_inputs(features) or [{"constant": 1}],
         "sparse": [_sparse_input(model, t, folder) for t in range(len(features.vocabularies))]

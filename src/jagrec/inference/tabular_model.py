@@ -20,7 +20,7 @@ from jagrec.distributed.model_parallel import ranks_of
 from jagrec.engine.ranks import Ranks
 from jagrec.engine.sharded.moving import geometry_of, stream_rows
 from jagrec.errors import InputError
-from jagrec.files import RUN_MARKER, BundleFormat
+from jagrec.files import RUN_MARKER, BundleFormat, stored_format
 from jagrec.inference.tasks import Task, task_for
 from jagrec.metrics.scores import ScoreMetrics
 from jagrec.models.dlrm import DLRM, DLRM_DCN
@@ -137,6 +137,8 @@ class TabularModel:
                     f"the run {run} has not finished, so it has no model. Use --resume."
                     + (f" The model that it replaces is {earlier}." if earlier.exists() else "")
                 )
+        if (form := stored_format(folder)) not in (None, "model"):
+            raise InputError(f"{folder} is a {form} export, for other programs. Give a MODEL.")
         facts, tensors = _FORMAT.load(folder, load_file)
         architecture = Architecture(**facts["architecture"])
         arrays = {name: t.numpy() for name, t in take_part(tensors, "features").items()}

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 from jagrec.errors import InputError
@@ -23,6 +24,8 @@ def tune_process(
     are those that this host's ranks share. With `restart`, the program starts over if that lets it
     use jemalloc, tcmalloc or Intel's OpenMP. Returns what is active.
     """
+    if numa_nodes is not None and not all(isinstance(node, Integral) for node in numa_nodes):
+        raise TypeError(f"numa_nodes is {numa_nodes!r}, and must be like [0] or [2, 3].")
     wanted = None if numa_nodes is None else sorted(set(numa_nodes))
     if _done:
         if wanted not in (None, _done["wanted"]):
@@ -84,7 +87,7 @@ def describe_tuning(ranks: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     return rows
 
 
-def describe_place(cpus: str, nodes: str | None, threads: int) -> str:
+def describe_place(cpus: str, nodes: str | None, threads: int | str) -> str:
     return (
         f"CPUs {cpus}, {f'memory of node {nodes}' if nodes else 'any memory'}, threads: {threads}"
     )

@@ -42,8 +42,9 @@ def pool_in_graph(collection: Any, features: KeyedJaggedTensor) -> Tensor:
     values, weights = features._values, features._weights
     values.dim() + (0 if weights is None else weights.dim())  # The compiler meets them here.
     _treat_sizes_as_dynamic(False)
+    is_constant = collection._is_read_only and (weights is None or not weights.requires_grad)
     return _pool(
-        *(_ANCHOR, collection._handle, _number_of_call()),
+        *(_ANCHOR.detach() if is_constant else _ANCHOR, collection._handle, _number_of_call()),
         *(_as_text(*features.keys()), values, weights, features._lengths, features._offsets),
         *(features.stride(), sum(collection._dims), vector_dtype(next(collection.parameters()))),
     )[0]

@@ -116,10 +116,11 @@ def check_replaceable(model: nn.Module, collections: Sequence[Collection]) -> No
     for collection in collections:
         if type(collection).forward not in [kind.forward for kind in _KNOWN]:
             name = type(collection).__name__
-            raise TypeError(f"{name} has its own forward, which fusing would lose.")
+            raise TypeError(f"{name} has its own forward, which its replacement would lack.")
         if collection._forward_hooks or collection._forward_pre_hooks:
             raise ValueError(
-                "the collection has forward hooks, which fusing would lose. Fuse first."
+                "the collection has forward hooks, which its replacement would lack. Add them "
+                "after fusing, sharding or quantizing."
             )
     tables = {
         id(weight): config.name
@@ -132,6 +133,6 @@ def check_replaceable(model: nn.Module, collections: Sequence[Collection]) -> No
             if id(parameter) in tables and id(parameter) in seen:
                 raise ValueError(
                     f"table '{tables[id(parameter)]}' shares its weights with another module, and "
-                    "cannot be fused. To share a table among features, list them in feature_names."
+                    "cannot be replaced. To share a table, list its features in feature_names."
                 )
             seen.add(id(parameter))

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from jagrec.engine.engine import Engine
 from jagrec.kernels import BackendName
-from jagrec.kernels.packed import TAIL_BYTES
 from jagrec.modules.collection import Device, OutOfRange, resolve_device
 from jagrec.modules.fused import Fused, PooledOnEngine, SequenceOnEngine
+from jagrec.modules.torchrec_rows import in_our_layout, take_kernel_facts
 from jagrec.tables import weights
-from jagrec.tables.configs import BITS, EmbeddingBagConfig, EmbeddingConfig
+from jagrec.tables.configs import EmbeddingBagConfig, EmbeddingConfig
 from jagrec.tables.optimizers import choose_optimizer
 from jagrec.tables.store import TableStore
 
@@ -23,6 +23,7 @@ class Quantized(Fused):
     """To the engine, the planner and checkpoints it is a fused collection with frozen tables."""
 
     _is_read_only = True
+    _version = 2  # A state_dict carries it. TorchRec's has 1, and another layout of rows.
 
     def output_dtype(self) -> torch.dtype:
         return self._output_dtype or torch.float32
@@ -51,22 +52,22 @@ class Quantized(Fused):
         super()._hold(tensors)
         self.requires_grad_(False)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        is_torchrecs = f"{prefix}tbes.0.D_offsets" in state_dict
-        for key in [key for key in state_dict if key.startswith(f"{prefix}tbes.")]:
-            del state_dict[key]
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: Any, *rest: Any
+    ) -> None:
+        is_torchrecs = take_kernel_facts(state_dict, prefix, self._configs)
+        is_torchrecs |= metadata.get("version") == 1
         for config, weight in zip(self._configs, self._weights(), strict=True):
             key = f"{prefix}{self._holder}.{config.name}.weight"
             if (found := state_dict.get(key)) is None:
                 continue
-            if is_torchrecs and found.dtype is torch.uint8:
-                found = state_dict[key] = _from_torchrec(found, weight, config.data_type in BITS)
+            found = state_dict[key] = in_our_layout(found, config, weight, is_torchrecs)
             if found.is_floating_point() != weight.is_floating_point():
                 raise ValueError(
                     f"table '{config.name}' is {config.data_type.value}, and '{key}' is "
                     f"{found.dtype}. Load float weights first, and then quantize the model."
                 )
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
 
 class QuantEmbeddingBagCollection(PooledOnEngine, Quantized):
@@ -104,9 +105,3 @@ class QuantEmbeddingCollection(SequenceOnEngine, Quantized):
     ) -> None:
         super().__init__(tables, need_indices, out_of_range)
         self._open(device, output_dtype, backend)
-
-
-def _from_torchrec(stored: Tensor, like: Tensor, is_packed: bool) -> Tensor:
-    """Padded rows of bytes, with the scale and the bias in front. Below 8 bits, in a wrapper."""
-    rows = getattr(stored, "elem", stored)[:, : like.size(1) * like.element_size()]
-    return rows.roll(-TAIL_BYTES, 1) if is_packed else rows.contiguous().view(like.dtype)

@@ -61,6 +61,8 @@ class Display:
                 f"warning: the rates are nearly 0 from step {end:,} of {trainer.last_step:,}. "
                 "Raise --decay-start, or pass --decay-steps 0."
             )
+        if (config.warmup_steps or 0) > trainer.last_step:
+            self.say(f"warning: the run ends after {trainer.last_step:,} steps, still warming up.")
         labels = data.prepared.parts["valid"]["labels"]
         if schema.task == "binary" and labels.min() == labels.max():
             self.say("warning: all validation rows have one label, so AUC and NE are undefined.")

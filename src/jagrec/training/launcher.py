@@ -75,7 +75,8 @@ def start(launch: Launch, inputs: Iterable[Path | str | None] = ()) -> int | Non
         refuse_pipes(pipes)
     if launch.dry_run:
         for rank, (cpus, nodes, threads) in enumerate(shares):
-            place = tuning.describe_place(format_list(cpus), format_list(nodes), threads)
+            own = os.environ.get("MKL_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS")
+            place = tuning.describe_place(format_list(cpus), format_list(nodes), own or threads)
             print(f"rank {rank}: {place}")
         return 0
     if nproc == 1 and (among is None or len(among[1]) == 1):

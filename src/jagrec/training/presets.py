@@ -2,7 +2,8 @@
 
 from typing import Any
 
-_COMMON = {"start": "random", "epochs": 1, "patience": 0, "table_lr": None, "multi_hot": None}
+_ADAPTING = ("table_lr", "multi_hot", "warmup_steps", "decay_start", "decay_steps")
+_COMMON = {"start": "random", "epochs": 1, "patience": 0, **dict.fromkeys(_ADAPTING)}
 _DOTS = {"model": "dlrm", "cross_layers": None, "cross_rank": None}
 _SGD = {"optimizer": "sgd", "table_optimizer": "sgd"}
 _MLPERF = {

@@ -107,10 +107,17 @@ def _restore(trainer: Trainer, folder: RunFolder) -> str:
             trainer.load(best, dry_run=True)  # The end of the run may need it.
     with folder.reading(steps[-1]) as newest:
         trainer.resume(newest)
+    target = trainer.config.target_auc
+    for record in trainer.progress.history:
+        if record["step"] < steps[-1] and (record.get("auc") or 0) >= (target or 2):
+            raise InputError(
+                f"{folder.path} is past AUC {target}: it had {record['auc']:.4f} after step "
+                f"{record['step']:,} and {record['samples']:,} samples. Raise --target-auc."
+            )
     if trainer.progress.step == trainer.last_step and trainer.kept() is None:
         raise InputError(f"{folder.path} has no validation within --epochs. Raise it.")
     if reason := trainer.stop_reason():
-        is_there = trainer.progress.reaching(trainer.config.target_auc)
+        is_there = trainer.progress.reaching(target)
         remedy = "--target-auc" if is_there else "--epochs with --patience 0"
         return f"Nothing is left to train: {reason}. To go on, raise {remedy}."
     return f"Resuming after step {steps[-1]:,}."

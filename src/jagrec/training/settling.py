@@ -27,8 +27,9 @@ def settle_config(
         config = stored = stored.updated(read_settings(folder.config), folder.config)
         config = config.updated({"decay_start": None} if flags.get("decay_steps") == 0 else {})
     if config_file is not None:
-        config = config.updated(read_settings(config_file), config_file)
-        config = config.updated(dict.fromkeys(_displaced(flags)))
+        written = read_settings(config_file)
+        config = config.updated(written, config_file)
+        config = config.updated(dict.fromkeys(_displaced(written, flags)))
     config = config.updated(flags)
     if flags.get("model") == "dlrm":  # It takes back what a preset or a file has for crosses.
         config = config.updated({"cross_layers": None, "cross_rank": None})
@@ -45,10 +46,12 @@ def settle_config(
     return config
 
 
-def _displaced(flags: Mapping[str, Any]) -> list[str]:
+def _displaced(written: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str]:
     """Flags win, so they also take back the settings of a file that they leave without a use."""
     id_map = flags.get("id_map")
+    changed = {name for name in flags.keys() & written.keys() if flags[name] != written[name]}
     return [
+        *["table_lr"] * bool(changed & {"optimizer", "table_optimizer"}),
         *["split", "valid_fraction"] * ("valid" in flags),
         *["min_count", "unknown_rows"] * (id_map not in (None, "vocabulary")),
         *["ttl"] * (id_map not in (None, "mpzch")),

@@ -3,7 +3,7 @@
 import decimal
 import functools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -92,11 +92,19 @@ def cells_of(values: Iterable[Any]) -> Cells:
 def _text_of(value: Any) -> str:
     if value is None:
         return ""
+    if type(value) is int:
+        return str(value)
     if isinstance(value, float | np.floating) and -(2**53) <= value <= 2**53 and not value % 1:
         return str(int(value))
     if isinstance(value, bool | np.bool_):
         return "true" if value else "false"
-    if isinstance(value, list | tuple | set | np.ndarray):
+    if isinstance(value, np.ndarray) and not value.ndim:
+        return _text_of(value[()])
+    if isinstance(value, np.ndarray | Sequence | Set) and not isinstance(value, str | bytes):
         items = [_text_of(item).replace(ITEM_MARK, " ") for item in value]
-        return ITEM_MARK + ITEM_MARK.join(sorted(items) if isinstance(value, set) else items)
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+        return ITEM_MARK + ITEM_MARK.join(sorted(items) if isinstance(value, Set) else items)
+    if hasattr(value, "tolist") and not isinstance(value, np.generic):  # A tensor, or a series.
+        return _text_of(value.tolist())
+    if " at 0x" in (text := str(value)) and not isinstance(value, str | bytes):
+        raise InputError(f"a cell is a {type(value).__name__}, and no number, text, time or list.")
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else text

@@ -60,7 +60,7 @@ def from_table(table: pa.Table, origin: str, first_row: int, format: str = "Arro
     names = [name or f"unnamed column {i}" for i, name in enumerate(table.column_names, 1)]
     check_names(names, origin)
     typed = {name: part.combine_chunks() for name, part in zip(names, table.columns, strict=True)}
-    columns = {name: functools.partial(_cells, array) for name, array in typed.items()}
+    columns = {name: functools.partial(cells_in, array) for name, array in typed.items()}
     rows = np.arange(first_row, first_row + len(table))
     numbers = {name for name, array in typed.items() if _is_fractional(array.type)}
     block = Block(origin, format, columns, rows, "row", typed=typed)
@@ -87,7 +87,7 @@ def _mapped(path: Path, part: str) -> np.ndarray:
     return array
 
 
-def _cells(array: pa.Array) -> Cells:
+def cells_in(array: pa.Array) -> Cells:
     try:
         return Cells.of(_texts(array))
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid):  # Maps, or bytes that are no text.

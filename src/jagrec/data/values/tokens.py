@@ -17,8 +17,8 @@ LONGEST_LIST = 10_000
 IS_NATIVE_LIST, IS_BRACKETED, HAS_SEPARATOR = 1, 2, 4
 _NOT_ASCII, _HAS_PLUS, _IS_TRUTH, _NEEDS_A_LOOK = 8, 16, 32, 64
 
-_MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "null", "NULL", "None", "\\N")
-_MISSING_WORDS = tuple(int.from_bytes(word.encode()) for word in _MISSING)
+MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "null", "NULL", "None", "\\N")
+_MISSING_WORDS = tuple(int.from_bytes(word.encode()) for word in MISSING)
 _TRUTHS = ("true", "True", "TRUE", "false", "False", "FALSE")
 _TRUTH_WORDS = tuple(int.from_bytes(word.encode()) for word in _TRUTHS)
 _SPACE, _TAB, _POINT, _COMMA, _ZERO, _NINE, _MINUS, _PLUS = b" \t.,09-+"

@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+GPU_TESTS := tests/modules/test_contract.py tests/optim/test_formulas.py tests/gpu
 
-.PHONY: install demo test lint bench bench-train bench-sharding bench-data bench-zch bench-inference
+.PHONY: install demo test lint bench bench-train bench-sharding bench-data bench-zch bench-inference gpu-check
 
 install: $(VENV)/.installed
 
@@ -25,6 +26,14 @@ demo: install
 # Tests start many processes, and each would compile the sources anew without bytecode.
 test: install
 	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile
+
+# It installs nothing, so PYTHON needs a CUDA build of PyTorch, Triton, pytest and pytest-xdist.
+gpu-check: export PYTHONPATH := $(CURDIR)/src
+gpu-check:
+	$(PYTHON) -c "import torch, triton; assert torch.cuda.is_available(), 'there is no GPU'"
+	$(PYTHON) -m pytest -n 8 -k "triton" $(GPU_TESTS)
+	$(PYTHON) -m jagrec bench embeddings --device cuda --suite bandwidth --no-plain --rounds 3
+	$(PYTHON) -m jagrec bench embeddings --device cuda --suite dlrm --rounds 3
 
 lint: install
 	$(BIN)/ruff check .

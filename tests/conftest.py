@@ -7,6 +7,9 @@ import torch
 from tests import ranks
 from tests.commands import generate, jagrec
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 
 @pytest.fixture(autouse=True)
 def _seeded():

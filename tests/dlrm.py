@@ -12,10 +12,12 @@ TABLES = [table("", rows, 10, name) for name, rows in {"a": 30, "b": 200, "c": 7
 PLACES = ["row_wise", "column_wise", "data_parallel", "table_wise"]
 
 
-def build(places=None, seed=0, tables=jagrec.RowWiseAdagrad, device="cpu"):
+def build(places=None, seed=0, tables=jagrec.RowWiseAdagrad, device="cpu", **where):
     """Sharded, or without `places` fused in this process alone."""
     torch.manual_seed(seed)
-    collection = jagrec.FusedEmbeddingBagCollection(TABLES, tables, {"lr": 0.05}, device=device)
+    collection = jagrec.FusedEmbeddingBagCollection(
+        TABLES, tables, {"lr": 0.05}, device=device, **where
+    )
     model = jagrec.DLRMTrain(jagrec.DLRM(collection, 4, [10], [8, 1], device))
     if places is None:
         return model

@@ -1,10 +1,15 @@
 """Every kind of collection behind one constructor, for tests that all of them must pass."""
 
+import importlib.util
+
 import torch
 
 import jagrec
 
-POOLED = ["plain", "numba", "reference"]
+# The Triton kernels run on a GPU if there is one, and else in Triton's interpreter.
+TRITON = ["triton"] if importlib.util.find_spec("triton") else []
+TRITON_DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+POOLED = ["plain", "numba", "reference", *TRITON]
 SEQUENCE = [f"{kind}-sequence" for kind in POOLED]
 FLOATS = [jagrec.DataType.FP32, jagrec.DataType.FP16, jagrec.DataType.BF16]
 FUSED = ["numba", "reference"]
@@ -25,4 +30,24 @@ def build(kind, configs, optimizer_type=torch.optim.SGD, options=None, **argumen
         jagrec.apply_optimizer_in_backward(optimizer_type, module.parameters(), options)
         return module
     fused = jagrec.FusedEmbeddingCollection if sequence else jagrec.FusedEmbeddingBagCollection
-    return fused(configs, optimizer_type, options, backend=backend, **arguments)
+    if backend != "triton":
+        return fused(configs, optimizer_type, options, backend=backend, **arguments)
+    arguments = {"backend": backend, "device": TRITON_DEVICE, **arguments}
+    return facing_the_cpu(fused(configs, optimizer_type, options, **arguments))
+
+
+def facing_the_cpu(module):
+    """Batches go to its GPU, and outputs come back, so that tests and oracles need not know."""
+    if TRITON_DEVICE.type == "cuda":
+        module.register_forward_pre_hook(_to_the_gpu)
+        module.register_forward_hook(_to_the_cpu)
+    return module
+
+
+def _to_the_gpu(_, arguments):
+    return arguments[0].to(TRITON_DEVICE) if arguments[0].values().is_cpu else None
+
+
+def _to_the_cpu(_, __, output):
+    cpu = torch.device("cpu")
+    return {k: v.to(cpu) for k, v in output.items()} if isinstance(output, dict) else output.to(cpu)

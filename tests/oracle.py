@@ -54,7 +54,7 @@ def random_batch(configs, samples, longest=4, weighted=False, dtype=torch.int64)
 
 
 def tables_of(module):
-    return {name.split(".")[-2]: weight for name, weight in module.state_dict().items()}
+    return {name.split(".")[-2]: weight.cpu() for name, weight in module.state_dict().items()}
 
 
 def copy_of_tables(module):

@@ -64,9 +64,9 @@ if TYPE_CHECKING:
         DataType,
         EmbeddingBagConfig,
         EmbeddingConfig,
-        EmbeddingLocation,
         PoolingType,
     )
+    from jagrec.tables.offload.residence import CacheAlgorithm, CacheParams, EmbeddingLocation
 
 _NAMES_BY_MODULE = {
     "data.batch": ["Batch"],
@@ -119,11 +119,11 @@ _NAMES_BY_MODULE = {
     "planning.grids": ["ShardingType"],
     "planning.plan": ["ShardingPlan"],
     "planning.topology": ["ParameterConstraints", "Topology"],
+    "tables.offload.residence": ["CacheAlgorithm", "CacheParams", "EmbeddingLocation"],
     "tables.configs": [
         "DataType",
         "EmbeddingBagConfig",
         "EmbeddingConfig",
-        "EmbeddingLocation",
         "PoolingType",
     ],
 }
@@ -135,6 +135,8 @@ __all__ = [
     "MLP",
     "Batch",
     "BinaryMetrics",
+    "CacheAlgorithm",
+    "CacheParams",
     "CombinedOptimizer",
     "CommType",
     "DLRMTrain",

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -56,6 +57,18 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
+def bytes_in(size: Any, least: int = 1) -> int:
+    found = re.fullmatch(r"(\d+\.?\d*) ?([kmgt])(i?)b?", str(size).strip().lower())
+    count = 0 if str(size) == "0" else -1
+    if found:
+        count = round(
+            float(found[1]) * (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1)
+        )
+    if count < least:
+        raise ValueError("a size with its unit, such as 80GB or 1.5TiB")
+    return count
+
+
 def _convert(value: Any, kind: str, least: int, choices: tuple[str, ...]) -> Any:
     """The value in its setting's type. A ValueError says what would have been right."""
     several = list(value) if isinstance(value, list | tuple) else [value]
@@ -85,6 +98,13 @@ def _convert(value: Any, kind: str, least: int, choices: tuple[str, ...]) -> Any
             if not isinstance(value, str) or (choices and value not in choices):
                 raise ValueError(" or ".join(map(repr, choices)) or "text")
             return value
+        case "bytes":
+            bytes_in(value)
+            return value
+        case "folder":
+            if not isinstance(value, str | os.PathLike) or Path(value).is_file():
+                raise ValueError("a folder's name")
+            return os.path.abspath(os.path.expanduser(value))
         case "separator":
             return _separator(value)
         case "encoding":

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from jagrec.bench import timing, workloads
-from tests.commands import python, refusal
+from jagrec.bench import offload, timing, workloads
+from tests.commands import jagrec, python, refusal
 
 
 def test_a_case_is_reported_as_json_and_plotted(tmp_path):
@@ -45,3 +45,16 @@ def test_bad_options_are_refused_before_anything_runs():
     assert "has 'zzz' in its name" in refusal("bench", "embeddings", "--only", "zzz")
     assert "--full belongs" in refusal("bench", "embeddings", "--suite", "dlrm", "--full")
     assert "no known format" in refusal("bench", "embeddings", "--plot", "plot.xyz")
+
+
+def test_the_offload_suite_reports_each_location(tmp_path, monkeypatch):
+    monkeypatch.setattr(workloads, "DLRM_ROWS", [2 * 10**7, 30])
+    monkeypatch.setattr(offload.allocator, "keep_freed_memory", lambda: None)
+    small = {"_CACHE_BYTES": 1e7, "_ZIPF_DIVISOR": 1000, "_ZIPF_WARM_UP": 1, "_STEPS_A_ROUND": 1}
+    for name, value in small.items():
+        monkeypatch.setattr(offload, name, value)
+    flags = ["--suite", "offload", "--rounds", 1, "--plot", tmp_path / "p.svg", "--json"]
+    cases = json.loads(jagrec("bench", "embeddings", *flags).out)["cases"]
+    assert [round(case["figures"]["tables, GB"]) for case in cases] == [5, 10, 10] + [0] * 6
+    assert cases[-1]["figures"]["over memory"]["median"] > 0
+    assert "MANAGED" in (tmp_path / "p.svg").read_text()

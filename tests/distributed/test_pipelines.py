@@ -30,14 +30,14 @@ def drain(pipeline, batches):
 @contextlib.contextmanager
 def noting_routes():
     """Yields a list that gets True for each route made ahead, and False for each made in line."""
-    ahead, route = [], ShardedEngine.route
+    ahead, route = [], ShardedEngine._route
 
     def noting(*arguments):
         ahead.append(threading.current_thread() is not threading.main_thread())
         return route(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ShardedEngine, "route", noting)
+        patch.setattr(ShardedEngine, "_route", noting)
         yield ahead
 
 

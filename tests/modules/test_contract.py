@@ -160,7 +160,7 @@ def test_a_frozen_table_does_not_change_until_it_is_thawed(kind):
         before = copy_of_tables(module)
         users.requires_grad_(trains)
         descend(flat_output(module(random_batch(configs, 5))))
-        assert torch.equal(users, before["users"]) != trains
+        assert torch.equal(users.cpu(), before["users"]) != trains
         assert not torch.equal(tables_of(module)["items"], before["items"])
 
 
@@ -303,7 +303,7 @@ def test_one_seed_gives_every_kind_the_same_state_dict(kinds):
     holder = "embeddings" if kinds is SEQUENCE else "embedding_bags"
     assert list(states[0]) == [f"{holder}.users.weight", f"{holder}.items.weight"]
     for state in states[1:]:
-        torch.testing.assert_close(state, states[0], atol=0, rtol=0)
+        torch.testing.assert_close(state, states[0], atol=0, rtol=0, check_device=False)
 
 
 @every_kind

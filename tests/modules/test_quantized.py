@@ -235,9 +235,9 @@ def test_the_planner_counts_packed_bytes():
     module = jagrec.QuantEmbeddingBagCollection([config], device="meta")
 
     def plan(room):
-        return jagrec.EmbeddingShardingPlanner(jagrec.Topology(2, "cpu", ddr_cap=room), 8).plan(
-            module
-        )
+        return jagrec.EmbeddingShardingPlanner(
+            jagrec.Topology(2, "cpu", ddr_cap=room, ssd_cap=0), 8
+        ).plan(module)
 
     assert plan(40 * 10**6).plan[""]["a"].sharding_type == "row_wise"
     with pytest.raises(ValueError, match="fit"):

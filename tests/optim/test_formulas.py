@@ -5,7 +5,7 @@ import torch
 
 import jagrec
 from jagrec import DataType, PoolingType
-from tests.kinds import FUSED, build, table
+from tests.kinds import FUSED, TRITON, build, table
 from tests.oracle import (
     OPTIMIZERS,
     Oracle,
@@ -20,7 +20,7 @@ from tests.oracle import (
 OWN = [name for name, (kind, _) in OPTIMIZERS.items() if kind.__module__.startswith("jagrec")]
 
 
-@pytest.mark.parametrize("kind", [*FUSED, "numba-sequence"])
+@pytest.mark.parametrize("kind", [*FUSED, "numba-sequence", *TRITON])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("deferred", [False, True])
 def test_every_optimizer_follows_its_formula_on_the_touched_rows(kind, name, deferred):
@@ -32,7 +32,7 @@ def test_every_optimizer_follows_its_formula_on_the_touched_rows(kind, name, def
     ]
     module = jagrec.defer_updates(build(kind, configs, *OPTIMIZERS[name]), deferred)
     oracle = Oracle(configs, module, *OPTIMIZERS[name])
-    for _ in range(6):
+    for _ in range(2 if kind == "triton" else 6):  # Its interpreter is slow.
         features = random_batch(configs, 6)
         descend(flat_output(module(features)))
         module.fused_optimizer().step()

@@ -109,15 +109,57 @@ def test_tight_memory_is_filled_by_uneven_cuts_and_swaps(size, capacity, whole, 
 
 def test_when_nothing_fits_it_says_which_table_by_how_much_and_what_would_help():
     configs = [table("", 1000, 8, "small"), table("", 10 * GIB // 512, 128, "users")]
+    topology = Topology(2, "cpu", ddr_cap=8 * GIB, ssd_cap=GIB)
     with pytest.raises(ValueError, match="table 'users' does not fit") as error:
-        plan(configs, Topology(2, "cpu", ddr_cap=8 * GIB), "adam")
-    for words in "7.0 GiB more than its 8.0 GiB", "RowWiseAdagrad", "4 ranks", "15.1 GiB a rank":
+        plan(configs, topology, "adam")
+    for words in (
+        "7.0 GiB more than its 8.0 GiB",
+        "RowWise",
+        "4 ranks",
+        "15.1 GiB a rank",
+        "ssd_cap",
+    ):
         assert words in str(error.value)
     assert "FP16" not in str(error.value), "that would not be enough"
     with pytest.raises(ValueError, match="no constraints"):
-        plan(
-            configs, Topology(2, "cpu", ddr_cap=8 * GIB), users=ParameterConstraints(["table_wise"])
-        )
+        plan(configs, topology, users=ParameterConstraints(["table_wise"]))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("capacity", "shares"),
+    [
+        (30, {"cold": 0.8}),
+        (18, {"cold": 0.2}),
+        (9, {"cold": 0.2, "hot": 0.2}),
+        (1, {"cold": 0.02, "hot": 0.02}),
+    ],
+)
+def test_short_of_memory_the_coldest_tables_are_offloaded_first(device, capacity, shares):
+    sizes = {"small": 0.01, "cold": 20, "hot": 12}
+    configs = [table("", int(n * GIB / 512), 128, name) for name, n in sizes.items()]
+    topology = Topology(1, device, **{"ddr_cap" if device == "cpu" else "hbm_cap": capacity * GIB})
+    with pytest.warns(jagrec.PerformanceWarning, match=r"offloads .* 'cold' \(managed_caching"):
+        places = plan(configs, topology, hot=ParameterConstraints(pooling_factors=[20]))
+    assert {n: p.cache_load_factor for n, p in places.items() if p.location} == shares
+    assert ShardingPlan.from_json(ShardingPlan({"": places}).to_json()).plan[""] == places
+
+
+def test_constraints_and_a_collections_own_location_are_obeyed():
+    configs, topology = [table("", 2**21, 128, name) for name in "abc"], Topology(1, "cpu")
+    cache = jagrec.CacheParams(jagrec.CacheAlgorithm.LFU, 0.3)
+    places = plan(
+        *(configs, topology),
+        a=ParameterConstraints(compute_kernels=["fused_uvm"]),
+        b=ParameterConstraints(compute_kernels=["fused_uvm_caching"], cache_params=cache),
+    )
+    found = [(p.location, p.cache_load_factor, p.cache_algorithm) for p in places.values()]
+    assert found == [("managed", None, None), ("managed_caching", 0.3, "lfu"), (None,) * 3]
+    small, resident = Topology(1, "cpu", ddr_cap=GIB), ParameterConstraints(None, ["fused"])
+    with pytest.raises(ValueError, match="does not fit"):
+        plan(configs, small, a=resident)
+    declared = declare(configs, location=jagrec.EmbeddingLocation.MANAGED)
+    assert EmbeddingShardingPlanner(small).plan(declared).plan[""]["c"].location == "managed"
 
 
 def test_a_thousand_tables_on_128_ranks_are_balanced(tmp_path):
@@ -187,7 +229,9 @@ def test_the_command_shows_writes_draws_and_reads_back_a_plan(tmp_path):
     assert (
         ShardingPlan.load(tmp_path / "plan.json").to_json() == (tmp_path / "plan.json").read_text()
     )
-    assert "table 'cat_19' does not fit" in refusal(*job, "--sharding", "table_wise")
+    job += ["--sharding", "table_wise"]
+    assert "table 'cat_19' does not fit" in refusal(*job, "--offload-memory", 0)
+    assert "managed_caching 60%" in command(*job).out
     assert "with its unit" in refusal("plan", "--memory", 80)
 
 
@@ -224,7 +268,7 @@ def test_a_wrong_place_is_refused_by_name(place, message):
         (lambda: ShardingPlan.from_json("{\n,"), "line 2"),
         (lambda: Topology(6, "cpu", local_world_size=4), "hosts of 4"),
         (lambda: ParameterConstraints("row_wise"), "a list"),
-        (lambda: ParameterConstraints(compute_kernels=["dense"]), "only 'fused'"),
+        (lambda: ParameterConstraints(compute_kernels=["dense"]), "List some of: fused"),
         (
             lambda: plan([table("", 9, 2, "t")], Topology(2, "cpu"), u=ParameterConstraints()),
             "no table 'u'",

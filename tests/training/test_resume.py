@@ -134,3 +134,25 @@ def test_the_tables_go_on_alone_after_a_stall_and_that_resumes_too(tmp_path, cli
     assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
     assert len(dense) > 2
     assert all(torch.equal(weights, dense[0]) for weights in dense)
+
+
+def test_a_memory_budget_changes_no_bit_and_may_come_and_go(tmp_path, clicks):
+    ignored = ",".join(f"cat_{i}" for i in range(3, 26))
+    train = ["train", clicks, *SETTINGS, "--id-map", "hash", "--ignore", ignored]
+    budget = ["--memory-budget", "8MB", "--offload-dir", tmp_path / "rows"]
+    jagrec(*train, "--out", tmp_path / "whole")
+    assert (
+        "offloads 3 of the tables"
+        in jagrec(*train, *budget, "--epochs", 1, "--out", tmp_path / "a").err
+    )
+    assert json.loads((tmp_path / "a/metrics.json").read_text())["caches"]["prefetched"] > 0
+    sizes = [
+        sum(map(len, snapshot(max(tmp_path.glob(f"{run}/checkpoints/step-*"))).values()))
+        for run in ("a", "whole")
+    ]
+    assert sizes[0] < sizes[1] / 20
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    for run, size in ("a", "2MB"), ("b", "1GB"):
+        jagrec("train", "--out", tmp_path / run, "--resume", "--epochs", 2, "--memory-budget", size)
+        assert snapshot(tmp_path / run / "model") == snapshot(tmp_path / "whole/model")
+    assert "such as 80GB" in refusal(*train, "--memory-budget", 8, "--out", tmp_path / "c")

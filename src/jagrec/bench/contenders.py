@@ -47,24 +47,27 @@ def load_torchrec() -> Any:
 
 
 def build_steps(
-    workload: Workload, batches: Sequence[tuple[Tensor, Tensor]], plain: bool
+    workload: Workload, batches: Sequence[tuple[Tensor, Tensor]], plain: bool, device: torch.device
 ) -> dict[str, Step]:
-    """By name: fused, and perhaps plain, torchrec_fused and torchrec_plain."""
-    libraries = {"": jagrec} | ({"torchrec_": peer} if (peer := load_torchrec()) else {})
+    """By name: fused, its look_up alone, and perhaps plain, torchrec_fused and torchrec_plain."""
+    peer = load_torchrec() if device.type == "cpu" else None
+    libraries = {"": jagrec} | ({"torchrec_": peer} if peer else {})
     steps, plain_weights = {}, None
     for prefix, library in libraries.items():
         # FBGEMM takes only multiples of 4, so TorchRec's users have to round up.
         tables = _tables(library, workload, multiple=1 if library is jagrec else 4)
         optimizer = torch.optim.SGD if workload.optimizer == "sgd" else library.RowWiseAdagrad
-        inputs = _inputs(library, workload, batches)
+        inputs = [batch.to(device) for batch in _inputs(library, workload, batches)]
         fused = library.FusedEmbeddingBagCollection(
-            tables, optimizer, {"lr": LEARNING_RATE}, device=torch.device("cpu")
+            tables, optimizer, {"lr": LEARNING_RATE}, device=device
         )
         steps[f"{prefix}fused"] = _step(fused, None, inputs)
+        if library is jagrec:
+            steps["look_up"] = torch.no_grad()(lambda i, m=fused, all=inputs: m(all[i]))
         if plain:
             # The two plain collections train one copy of the weights, to halve the memory.
-            device = torch.device("cpu" if plain_weights is None else "meta")
-            module = library.EmbeddingBagCollection(_tables(library, workload, 1), device=device)
+            place = device if plain_weights is None else torch.device("meta")
+            module = library.EmbeddingBagCollection(_tables(library, workload, 1), device=place)
             if plain_weights is not None:
                 module.load_state_dict(plain_weights, assign=True)
             plain_weights = module.state_dict()
@@ -73,10 +76,12 @@ def build_steps(
     return steps
 
 
-def declare(workload: Workload) -> jagrec.FusedEmbeddingBagCollection:
+def declare(
+    workload: Workload, device: torch.device | str = "meta", **where: Any
+) -> jagrec.FusedEmbeddingBagCollection:
     optimizer = torch.optim.SGD if workload.optimizer == "sgd" else jagrec.RowWiseAdagrad
     return jagrec.FusedEmbeddingBagCollection(
-        _tables(jagrec, workload, 1), optimizer, {"lr": LEARNING_RATE}, device="meta"
+        _tables(jagrec, workload, 1), optimizer, {"lr": LEARNING_RATE}, device=device, **where
     )
 
 
@@ -144,7 +149,7 @@ def _inputs(
 
 def _step(module: Any, optimizer: torch.optim.Optimizer | None, inputs: Sequence[Any]) -> Step:
     with torch.no_grad():
-        gradient = torch.randn(module(inputs[0]).values().shape) / 1000
+        gradient = torch.randn_like(module(inputs[0]).values()) / 1000
 
     def step(batch: int) -> None:
         module(inputs[batch]).values().backward(gradient)

@@ -23,9 +23,8 @@ RATIOS = {
 
 
 def choose_workloads(suite: str, full: bool, only: str | None) -> list[Workload]:
-    if full and suite != "scaling":
-        raise InputError("--full belongs to --suite scaling. The other suites always run whole.")
     suites = {
+        "bandwidth": workloads.bandwidth_suite,
         "dlrm": workloads.dlrm_suite,
         "growth": workloads.growth_suite,
         "scaling": lambda: workloads.scaling_suite(full),
@@ -47,23 +46,22 @@ def label(workload: Workload) -> str:
 def run(
     suite: str,
     cases: Sequence[Workload],
-    threads: int,
+    device: torch.device,
     rounds: int,
     plain: bool,
     announce: Callable[[str], None],
 ) -> dict[str, Any]:
-    torch.set_num_threads(threads)
-    keeps_memory, peer = allocator.keep_freed_memory(), load_torchrec()
+    keeps_memory, peer = allocator.keep_freed_memory(), device.type == "cpu" and load_torchrec()
     if peer is None:
         announce("TorchRec is not installed, so jagrec runs alone.")
     result: dict[str, Any] = {
         "suite": suite,
-        "processor": facts.processor_name(),
-        "threads": threads,
+        "processor": timing.name_of(device),
+        "threads": torch.get_num_threads(),
         "rounds": rounds,
         "versions": versions(),
         "allocator_keeps_freed_memory": keeps_memory,
-        "copy_bytes_per_second": timing.copy_bandwidth(),
+        "copy_bytes_per_second": timing.copy_bandwidth(device),
         "cases": [],
         "skipped": [],
     }
@@ -72,12 +70,12 @@ def run(
         allocator.release_freed_memory()
         # Each fused collection has a copy; the plain ones have one, a gradient and temporaries.
         copies = (2 if peer else 1) + (0 if not plain else 2.5 if case.optimizer == "sgd" else 4.5)
-        if copies * case.table_bytes > facts.available_bytes():
+        if copies * case.table_bytes > _free_bytes(device):
             result["skipped"].append(label(case))
             announce(f"Skipping {label(case)}: it needs {copies * case.table_bytes / 1e9:.0f} GB.")
             continue
         announce(f"[{number}/{len(cases)}] {label(case)}")
-        result["cases"].append(_measure(case, rounds, plain))
+        result["cases"].append(_measure(case, rounds, plain, device))
     result["summary"] = {
         ratio: {"geometric_mean": statistics.geometric_mean(found), "min": min(found)}
         for ratio in RATIOS
@@ -86,9 +84,16 @@ def run(
     return result
 
 
-def _measure(workload: Workload, rounds: int, plain: bool) -> dict[str, Any]:
+def _free_bytes(device: torch.device) -> float:
+    if device.type != "cuda":
+        return facts.available_bytes()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def _measure(workload: Workload, rounds: int, plain: bool, device: torch.device) -> dict[str, Any]:
     batches = workload.batches()
-    times = timing.alternate(build_steps(workload, batches, plain), len(batches), rounds)
+    times = timing.alternate(build_steps(workload, batches, plain, device), len(batches), rounds)
     moved = workload.bytes_moved(*batches[0])
     case: dict[str, Any] = {
         "name": label(workload),
@@ -97,6 +102,9 @@ def _measure(workload: Workload, rounds: int, plain: bool) -> dict[str, Any]:
         "step_ms": {name: spread(values) for name, values in times.items()},
         "fused_bytes_per_second": moved / statistics.median(times["fused"]) * 1000,
     }
+    if "look_up" in times and len(workload.dims) == 1:
+        read = workload.bytes_looked_up(batches[0][0])
+        case["look_up_bytes_per_second"] = read / statistics.median(times["look_up"]) * 1000
     for name, (slow, fast) in RATIOS.items():
         if slow in times:
             case[name] = ratio(times[slow], times[fast])

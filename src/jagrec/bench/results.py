@@ -38,13 +38,15 @@ def tabulate(result: Mapping[str, Any]) -> Table:
     table = Table("Case", box=box.SIMPLE_HEAD, title=_title(result), caption=_caption(result))
     for title in [*(f"{_CONTENDERS[c][0]}, ms" for c in contenders), *map(_RATIOS.get, ratios)]:
         table.add_column(title or "", justify="right")
-    table.add_column("fused, GB/s", justify="right")
+    for title in "fused, GB/s", "look-up alone, of a copy's GB/s":
+        table.add_column(title, justify="right")
     for case in result["cases"]:
         times = [f"{case['step_ms'][name]['median']:,.2f}" for name in contenders]
         speedups = ["{median:.2f}x ({min:.2f}-{max:.2f})".format(**case[ratio]) for ratio in ratios]
-        table.add_row(
-            case["name"], *times, *speedups, f"{case['fused_bytes_per_second'] / 1e9:.0f}"
-        )
+        alone = case.get("look_up_bytes_per_second")
+        share = cell(alone and alone / result["copy_bytes_per_second"], ".0%")
+        rate = cell(case["fused_bytes_per_second"] / 1e9, ".0f")
+        table.add_row(case["name"], *times, *speedups, rate, share)
     table.add_section()
     for title, key in [("geometric mean", "geometric_mean"), ("least", "min")] if ratios else []:
         table.add_row(title, *[""] * len(contenders), *(f"{r[key]:.2f}x" for r in ratios.values()))
@@ -76,7 +78,8 @@ def tabulate_sharding(result: Mapping[str, Any]) -> Table:
 def plot_sharding(result: Mapping[str, Any], path: Path) -> None:
     title, cases = _sharding_title(result), [case for case in result["cases"] if case["step_ms"]]
     if cases:
-        colours = zip(cases[0]["step_ms"], _CONTENDERS.values(), strict=False)
+        names = dict.fromkeys(name for case in cases for name in case["step_ms"])
+        colours = zip(names, _CONTENDERS.values(), strict=False)
         plot_times(cases, {name: (name, colour) for name, (_, colour) in colours}, title, path)
         return
     found = {
@@ -129,7 +132,7 @@ def _sharding_title(result: Mapping[str, Any]) -> str:
     text = (
         "Sharding: {suite}. {ranks} ranks with batches of {batch_size_per_rank}, threads: {threads}"
     )
-    return text.format(**result)
+    return result.get("title") or text.format(**result)
 
 
 def plot_times(
@@ -143,7 +146,7 @@ def plot_times(
     axes = figure.subplots()
     for i, (name, (label, colour)) in enumerate(styles.items()):
         median, least, most = (
-            np.array([case["step_ms"][name][key] for case in cases])
+            np.array([case["step_ms"].get(name, {}).get(key, np.nan) for case in cases])
             for key in ("median", "min", "max")
         )
         places = np.arange(len(cases)) + 0.8 * ((i + 0.5) / len(styles) - 0.5)

@@ -18,7 +18,7 @@ from jagrec.bench import contenders, timing, workloads
 from jagrec.bench.figures import ratio, spread
 from jagrec.bench.workloads import Workload
 from jagrec.engine.ranks import Ranks
-from jagrec.engine.sharded.tickets import with_tickets
+from jagrec.engine.tickets import with_tickets
 from jagrec.errors import InputError
 from jagrec.machine import allocator, facts
 from jagrec.planning import declared

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from jagrec.engine.ranks import Ranks
+from jagrec.machine import facts
 
 _LEAST_ROUND_SECONDS = 0.1
 
@@ -52,21 +53,32 @@ def alternate_on_stream(
     for turn in range(-1, rounds):
         fresh = list(itertools.islice(stream, warm_up if turn < 0 else batches))
         for name in reversed(names) if turn % 2 else names:
-            started = time.perf_counter()
+            started = _now()
             for batch in fresh:
                 step(name, batch)
-            times[name].append(1000 * (time.perf_counter() - started) / batches)
+            times[name].append(1000 * (_now() - started) / batches)
     return {name: taken[1:] for name, taken in times.items()}
 
 
-def copy_bandwidth() -> float:
+def name_of(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else facts.processor_name()
+
+
+def copy_bandwidth(device: torch.device) -> float:
     """Bytes read plus bytes written a second, by the fastest of some uncached copies."""
-    source, target = torch.ones(1 << 27), torch.zeros(1 << 27)
+    source, target = torch.ones(2, 1 << 27, device=device)
     return 2 * source.nbytes / min(_seconds(lambda _: target.copy_(source), 1, 1) for _ in range(7))
 
 
 def _seconds(step: Callable[[int], object], batches: int, count: int) -> float:
-    started = time.perf_counter()
+    started = _now()
     for i in range(count):
         step(i % batches)
-    return (time.perf_counter() - started) / count
+    return (_now() - started) / count
+
+
+def _now() -> float:
+    """Once a GPU has done what it was given."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()

@@ -57,6 +57,12 @@ class Workload:
             for mine, (_, _, dim) in zip(by_table, self.tables, strict=True)
         )
 
+    def bytes_looked_up(self, ids: Tensor) -> int:
+        """By a forward call: ids, their rows, and the outputs. All tables have one dimension."""
+        return (
+            len(ids) * (8 + 4 * self.dims[0]) + len(self.rows) * self.batch_size * 4 * self.dims[0]
+        )
+
     def _batch(self, random: np.random.Generator) -> tuple[Tensor, Tensor]:
         ids, lengths = [], []
         for rows, size in zip(self.rows, itertools.cycle(self.bag_sizes), strict=False):
@@ -96,6 +102,14 @@ def growth_suite() -> list[Workload]:
         Workload(f"8 tables of {rows:,} x 32", [rows] * 8, [32], 2048, [10], optimizer)
         for optimizer in ("sgd", "rowwise_adagrad")
         for rows in (500_000, 5_000_000)
+    ]
+
+
+def bandwidth_suite() -> list[Workload]:
+    """Large look-ups of tables that no cache holds."""
+    return [
+        Workload(f"8 tables of 1,000,000 x {dim}, {bag} ids", [10**6] * 8, [dim], 16384, [bag])
+        for dim, bag in ((128, 32), (256, 16), (64, 64))
     ]
 
 

@@ -48,8 +48,10 @@ class ZchSuite(enum.StrEnum):
 
 
 class Suite(enum.StrEnum):
+    bandwidth = "bandwidth"
     dlrm = "dlrm"
     growth = "growth"
+    offload = "offload"
     scaling = "scaling"
     shapes = "shapes"
 
@@ -65,6 +67,7 @@ def embeddings(
     threads: Annotated[
         int | None, typer.Option(min=1, help="For every contender. By default, PyTorch's.")
     ] = None,
+    device: Annotated[str, typer.Option(help="Where. TorchRec joins only on the CPU.")] = "cpu",
     rounds: Rounds = 5,
     plot: Plot = None,
     as_json: Json = False,
@@ -72,18 +75,22 @@ def embeddings(
     """Time a training step of plain and fused collections, and of TorchRec's if installed."""
     import torch
 
-    from jagrec.bench import embeddings, results
+    from jagrec.bench import embeddings, offload, results
+    from jagrec.training.job import device_for
 
-    cases = embeddings.choose_workloads(suite.value, full, only)
     check_plot_path(plot)
-    result = embeddings.run(
-        suite.value,
-        cases,
-        threads or torch.get_num_threads(),
-        rounds,
-        plain,
-        _announce,
-    )
+    if full and suite is not Suite.scaling:
+        raise InputError("--full belongs to --suite scaling. The other suites always run whole.")
+    place = device_for(device)
+    if place.type == "cuda":
+        torch.cuda.set_device(place)
+    torch.set_num_threads(threads or torch.get_num_threads())
+    if suite is Suite.offload:
+        result = offload.run(only, place, rounds, _announce)
+        _present(result, as_json, results.tabulate_sharding, plot, results.plot_sharding)
+        return
+    cases = embeddings.choose_workloads(suite.value, full, only)
+    result = embeddings.run(suite.value, cases, place, rounds, plain, _announce)
     _present(result, as_json, results.tabulate, plot, results.plot)
 
 

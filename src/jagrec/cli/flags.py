@@ -89,6 +89,8 @@ TRAINING = {
     "checkpoint_every": _Flag(int, "Save at least this often.", "STEPS"),
     "nproc": _Flag(int, "Ranks on each host. By default, one for each NUMA node."),
     "sharding": _Flag(str, "A strategy for all tables, or a plan's file.", "NAME|FILE"),
+    "memory_budget": _Flag(str, "For a host's tables, as in 8GB. The rest goes to disk.", "SIZE"),
+    "offload_dir": _Flag(Path, "The folder for that. By default, /var/tmp.", "DIR"),
     "timeout": _Flag(float, "End the job if a rank is silent this long.", "SECONDS"),
 }
 

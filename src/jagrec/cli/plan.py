@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,6 +6,7 @@ import typer
 from jagrec.cli.common import Json, Plot, print_table
 from jagrec.errors import InputError
 from jagrec.files import belongs_to_a_run, to_json
+from jagrec.settings import bytes_in
 
 
 def _option(text: str, *names: str, **more: Any) -> Any:
@@ -29,6 +29,12 @@ def plan(
     device: Annotated[str, _option("What computes.", metavar="cpu|cuda")] = "cpu",
     memory: Annotated[
         str | None, _option("Of a rank, as in 80GB. By default 128GiB, or 32GiB.", metavar="SIZE")
+    ] = None,
+    offload_memory: Annotated[
+        str | None,
+        _option(
+            "A rank's disk, or under cuda its host memory; 0 for no offloading.", metavar="SIZE"
+        ),
     ] = None,
     intra_host_bw: Annotated[
         float | None, _option("A rank's link within a host, in GB/s.", min=1e-6)
@@ -63,9 +69,12 @@ def plan(
         world_size = world_size or written.world_size
         local_world_size = local_world_size or written.local_world_size
     world_size = world_size or 8
-    capacity = None if memory is None else _bytes(memory)
+    capacity, backing = _size("--memory", memory), _size("--offload-memory", offload_memory, 0)
+    caps = (None, capacity, backing) if device == "cpu" else (capacity, backing, None)
     topology = Topology(
-        *(world_size, device, capacity, capacity),
+        world_size,
+        device,
+        *caps,
         local_world_size=local_world_size,
         intra_host_bw=intra_host_bw and intra_host_bw * 1e6,
         inter_host_bw=inter_host_bw and inter_host_bw * 1e6,
@@ -86,10 +95,8 @@ def plan(
         summary.plot(result, plot)
 
 
-def _bytes(size: str) -> int:
-    found = re.fullmatch(r"(\d+\.?\d*) ?([kmgt])(i?)b?", size.strip().lower())
-    if found is None or not float(found[1]):
-        raise InputError(
-            f"--memory is {size!r}. Give a size with its unit, such as 80GB or 1.5TiB."
-        )
-    return round(float(found[1]) * (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1))
+def _size(flag: str, text: str | None, least: int = 1) -> int | None:
+    try:
+        return None if text is None else bytes_in(text, least)
+    except ValueError as wanted:
+        raise InputError(f"{flag} is {text!r}. Give {wanted}.") from None

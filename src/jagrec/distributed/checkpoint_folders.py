@@ -13,6 +13,8 @@ from torch import Tensor
 from jagrec import files, tensor_files
 from jagrec.engine.ranks import Ranks
 from jagrec.errors import InputError
+from jagrec.tables.offload.sparse import restart
+from jagrec.tables.offload.store import Initial
 
 FORMAT = files.BundleFormat("checkpoint", version=1)
 _DATA_FILES = "rank-*.safetensors"
@@ -84,6 +86,9 @@ def load(
 
     from jagrec.distributed.storage import Reader
 
+    for name, target in targets.items():
+        if not dry_run and (initial := document["tensors"][name].get("initial")):
+            restart(target, Initial(**initial))
     with _plain_errors():
         dcp.load(
             dict(targets),

@@ -1,5 +1,6 @@
 """A model whose tables are cut over the ranks, and whose dense part is copied to each."""
 
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -22,7 +23,7 @@ from jagrec.engine.sharded.dispatch import Codecs
 from jagrec.engine.sharded.moving import gather_whole, geometry_of
 from jagrec.engine.sharded.store import ShardedStore
 from jagrec.modules.collection import Collection, Device
-from jagrec.modules.fused import Fused, optimizers_of
+from jagrec.modules.fused import Fused, optimizers_of, residence_of
 from jagrec.modules.fusing import check_replaceable, replace_collections
 from jagrec.modules.id_maps import ManagedCollisionCollection, id_maps_in
 from jagrec.optim.in_backward import postpone_steps
@@ -42,7 +43,8 @@ class DistributedModelParallel(nn.Module):
 
     `env` is a process group, by default the whole job. Without a `plan`, the planner makes one. A
     rank that keeps the others waiting for `timeout` seconds, by default the group's, ends the job.
-    CPU ranks of one host exchange through `shared_memory`, or else through gloo.
+    CPU ranks of one host exchange through `shared_memory`, or else through gloo. Offloaded tables
+    have their files in `offload_dir`.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class DistributedModelParallel(nn.Module):
         qcomms: QCommsConfig | None = None,
         timeout: float | None = None,
         shared_memory: bool = True,
+        offload_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__()
         refuse_sharders(sharders)
@@ -77,7 +80,9 @@ class DistributedModelParallel(nn.Module):
             facts = _check(module, collections, init_parameters)
         ranks.agree({**facts, "qcomms": qcomms, "whether there is a plan": plan is not None})
 
-        self._plan = plan or EmbeddingShardingPlanner()._plan_together(module, ranks, self.device)
+        folder = None if offload_dir is None else os.path.abspath(offload_dir)
+        planner = EmbeddingShardingPlanner()
+        self._plan = plan or planner._plan_together(module, ranks, self.device, folder=folder)
         hosts = Hosts(ranks.size, self._plan.local_world_size or ranks.per_host)
         with ranks.together("reading the plan"):
             grids = grids_under(self._plan, {p: c._configs for p, c in collections.items()}, hosts)
@@ -93,7 +98,11 @@ class DistributedModelParallel(nn.Module):
         def convert(collection: Collection) -> Fused:
             path = paths[id(collection)]
             name = f"'{path}'" if path else "the collection"
-            return shard(collection, name, grids[path], hosts, codecs, self._backward, self.device)
+            declared, places = residence_of(collection), self._plan.plan[path]
+            declared = declared._replace(folder=folder or declared.folder)
+            homes = [places[config.name].residence(declared) for config in collection._configs]
+            surroundings = hosts, codecs, self._backward, self.device
+            return shard(collection, name, grids[path], homes, *surroundings)
 
         self.module = replace_collections(module, list(collections.values()), convert)
         for id_maps in id_maps_in(self.module).values():

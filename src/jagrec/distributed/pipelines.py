@@ -15,8 +15,7 @@ from jagrec.distributed.batches import EvenBatches, Evener, Read, map_batch, mov
 from jagrec.distributed.model_parallel import ranks_of
 from jagrec.distributed.stages import Stage, has_nothing_to_hide
 from jagrec.engine.ranks import digest
-from jagrec.engine.sharded.engine import ShardedEngine
-from jagrec.engine.sharded.tickets import tickets_of, with_tickets
+from jagrec.engine.tickets import tickets_of, with_tickets
 from jagrec.errors import PerformanceWarning, RankError
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.modules.collection import Device
@@ -156,6 +155,8 @@ class TrainPipelineBase:
 class TrainPipelineSparseDist(TrainPipelineBase):
     """Also sends the next batch's ids to their cells, on a thread and process groups of its own.
 
+    Offloaded tables fetch that batch's rows there too.
+
     It sees in each step which of the batch's KeyedJaggedTensors go into which collections.
     Features that the model builds or edits itself are routed when they are looked up.
     """
@@ -170,7 +171,9 @@ class TrainPipelineSparseDist(TrainPipelineBase):
     ) -> None:
         super().__init__(model, optimizer, device, custom_model_fwd)
         engines = [module._engine for module in model.modules() if isinstance(module, Fused)]
-        self._engines = [engine for engine in engines if isinstance(engine, ShardedEngine)]
+        self._engines = [engine for engine in engines if engine.gains_from_routing_ahead()]
+        if any(engine.store.bind().offloads for engine in engines):  # The disk is to be hidden.
+            self._router = Stage(self._device)
         # Ids are mapped in their own step: ahead of it, they could evict rows that are in use.
         self._maps_ids = bool(id_maps_in(model))
         self._edited: set[int] = set()

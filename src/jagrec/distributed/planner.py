@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,20 +11,23 @@ from torch import nn
 
 from jagrec.engine.ranks import Ranks
 from jagrec.engine.remapping import bytes_of_fullest
-from jagrec.errors import InputError, suggest
+from jagrec.errors import InputError, PerformanceWarning, suggest
 from jagrec.kernels.interface import Formula
 from jagrec.machine.binding import memory_share
 from jagrec.modules.collection import Collection
-from jagrec.modules.fused import optimizers_of
+from jagrec.modules.fused import optimizers_of, residence_of
 from jagrec.modules.id_maps import id_maps_in
 from jagrec.planning.costs import Demand
+from jagrec.planning.offloading import as_constrained
 from jagrec.planning.plan import ShardingPlan
 from jagrec.planning.planner import make_plan
 from jagrec.planning.topology import ParameterConstraints, Topology
+from jagrec.tables.offload.scratch import free_bytes
 from jagrec.tables.optimizers import formula_of
 
 _USABLE = 0.85  # Of the memory that is found. The rest is for activations and data.
 _COPIES_OF_DENSE = 5  # Weights, gradients, their copy for averaging, and two moments.
+_MOST_NAMED = 5
 
 
 class EmbeddingShardingPlanner:
@@ -68,11 +72,21 @@ class EmbeddingShardingPlanner:
         refuse_sharders(sharders)
         return self._plan_together(module, Ranks(pg), _likely_device())
 
-    def _plan_together(self, module: nn.Module, ranks: Ranks, device: torch.device) -> ShardingPlan:
+    def _plan_together(
+        self,
+        module: nn.Module,
+        ranks: Ranks,
+        device: torch.device,
+        budget: int | None = None,
+        folder: str | None = None,
+    ) -> ShardingPlan:
+        """`budget` is a host's memory; or on GPUs, each one's."""
         plan = None
         with ranks.together("planning"):
             if ranks.rank == 0:
-                topology = self._topology or _topology_here(ranks.size, ranks.per_host, device)
+                topology = self._topology or _topology_here(
+                    ranks.size, ranks.per_host, device, budget, folder
+                )
                 plan = self._plan(module, topology)
         return ranks.gather(plan)[0]
 
@@ -84,9 +98,8 @@ class EmbeddingShardingPlanner:
             for config, weight, optimizer in found:
                 formula = formula_of(*optimizer) if optimizer else Formula.SGD
                 wanted = self._constraints.get(config.name) or ParameterConstraints()
-                demands.append(
-                    Demand(path, config, formula if weight.requires_grad else None, wanted)
-                )
+                trained = formula if weight.requires_grad else None
+                demands.append(Demand(path, config, trained, wanted, residence_of(collection)))
                 tables.add(id(weight))
         names = dict.fromkeys(demand.table.name for demand in demands)
         for name in self._constraints:
@@ -95,7 +108,9 @@ class EmbeddingShardingPlanner:
         dense = sum(p.nbytes for p in module.parameters() if id(p) not in tables)
         maps = [m for found in id_maps_in(module).values() for m in found._maps().values()]
         reserved = _COPIES_OF_DENSE * dense + bytes_of_fullest(maps, topology.world_size)
-        return make_plan(demands, topology, self._batch_size, reserved)
+        plan = make_plan(demands, topology, self._batch_size, reserved)
+        _warn_of_offloading(demands, plan)
+        return plan
 
 
 def collections_of(module: nn.Module) -> dict[str, Collection]:
@@ -115,9 +130,31 @@ def _likely_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _topology_here(size: int, per_host: int, device: torch.device) -> Topology:
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory * _USABLE
-        return Topology(size, "cuda", hbm_cap=int(memory), local_world_size=per_host)
+def _topology_here(
+    size: int,
+    per_host: int,
+    device: torch.device,
+    budget: int | None = None,
+    folder: str | None = None,
+) -> Topology:
     share = memory_share(per_host)
-    return Topology(size, "cpu", ddr_cap=share and int(share * _USABLE), local_world_size=per_host)
+    host = share and int(share * _USABLE)
+    if device.type == "cuda":
+        memory = int(torch.cuda.get_device_properties(device).total_memory * _USABLE)
+        return Topology(size, "cuda", budget or memory, host, local_world_size=per_host)
+    sizes = max(budget // per_host, 1) if budget else host, free_bytes(folder) // per_host
+    return Topology(size, "cpu", None, *sizes, local_world_size=per_host)
+
+
+def _warn_of_offloading(demands: list[Demand], plan: ShardingPlan) -> None:
+    """Of what nobody asked for."""
+    moved = [
+        f"'{demand.table.name}' ({place.describe().rpartition(', ')[2]})"
+        for demand in demands
+        if as_constrained(demand).residence.location == "device"
+        and (place := plan.plan[demand.path][demand.table.name]).location
+    ]
+    if moved:
+        listed = ", ".join(moved[:_MOST_NAMED]) + ", ..." * (len(moved) > _MOST_NAMED)
+        message = f"memory is short, so the plan offloads {len(moved)} of the tables: {listed}."
+        warnings.warn(message, PerformanceWarning, stacklevel=4)

@@ -11,12 +11,13 @@ from jagrec.engine.sharded.backward import Backward
 from jagrec.engine.sharded.dispatch import Codecs
 from jagrec.engine.sharded.engine import ShardedEngine
 from jagrec.engine.sharded.moving import initialise_cells, spread
-from jagrec.engine.sharded.store import ShardedStore, allocate_cells
+from jagrec.engine.sharded.store import ShardedStore, allocate_cells, stores_of_cells
 from jagrec.modules.collection import Collection
-from jagrec.modules.fused import Fused, optimizers_of, set_optimizers
+from jagrec.modules.fused import Fused, optimizers_of, residence_of, set_optimizers
 from jagrec.modules.fusing import shell_of
 from jagrec.planning.grids import Grid, Hosts
 from jagrec.tables import weights
+from jagrec.tables.offload.residence import Residence
 from jagrec.tables.optimizers import choose_optimizer
 from jagrec.tables.store import TableStore
 
@@ -44,6 +45,7 @@ def shard(
     collection: Collection,
     name: str,
     grids: Sequence[Grid],
+    residences: Sequence[Residence],
     hosts: Hosts,
     codecs: Codecs,
     backward: Backward,
@@ -57,6 +59,7 @@ def shard(
         default = collection.optimizer_type(), collection.optimizer_kwargs()
         before = collection._engine.store
     fused = shell_of(collection, *default)
+    fused._residence = residence_of(collection)
     with ranks.together(f"allocating {name}"):
         shapes = [(tuple(source.shape), source.dtype) for source in sources]
         arguments: tuple[Any, Any] = (
@@ -64,10 +67,11 @@ def shard(
             before._backend_name if before else "auto",
         )
         if ranks.size == 1:
-            fused._hold(weights.allocate(shapes, device))
+            fused._hold(weights.allocate_whole(shapes, device, residences))
             store = TableStore(configs, fused._tables(), *arguments)
         else:
-            fused._hold(allocate_cells(shapes, grids, ranks, device))
+            stores = stores_of_cells(residences, grids, ranks, device)
+            fused._hold(allocate_cells(shapes, grids, ranks, device, stores))
             store = ShardedStore(configs, fused._tables(), *arguments, grids=grids, ranks=ranks)
         for source, weight in zip(sources, fused._weights(), strict=True):
             weight.requires_grad_(source.requires_grad)

@@ -2,6 +2,7 @@
 
 Its own storage notices no damage, keeps its metadata in a pickle, and copies whole cells. This one
 has a safetensors file for each rank and a JSON document, with a checksum for each block of rows.
+Of an offloaded cell it has the touched rows, and how to make the others.
 """
 
 import math
@@ -20,7 +21,9 @@ from torch.futures import Future
 
 from jagrec import tensor_files
 from jagrec.errors import InputError
-from jagrec.tables.sharded import copy_overlap, row_blocks, window
+from jagrec.tables.offload.sparse import put_rows
+from jagrec.tables.offload.tensor import Offloaded
+from jagrec.tables.sharded import copy_overlap, phantom, row_blocks, window
 
 
 class _NoSetUp:
@@ -54,21 +57,34 @@ class Writer(_NoSetUp, dcp.StorageWriter):
             origin = list(item.index.offset or ())
             cells[f"{item.index.fqn}@{origin}" if any(origin) else item.index.fqn] = item
         pieces: dict[str, Any] = {key: planner.resolve_data(item) for key, item in cells.items()}
+        touched = {k: p.touched_rows() for k, p in pieces.items() if isinstance(p, Offloaded)}
+        numbers = {f"{key}#rows": torch.from_numpy(rows) for key, rows in touched.items()}
+        stored = pieces | {
+            key: phantom((len(rows), *pieces[key].shape[1:]), pieces[key].dtype, pieces[key].device)
+            for key, rows in touched.items()
+        }
         results = []
-        with tensor_files.writing(self._file, pieces) as file:
+        with tensor_files.writing(self._file, numbers | stored) as file:
+            lists = {
+                key: {"start": file.tell(), "crc32": tensor_files.write(file, rows)}
+                for key, rows in zip(touched, numbers.values(), strict=True)
+            }
             for key, item in cells.items():
                 piece, start = pieces[key].detach(), file.tell()
-                blocks = [
-                    [shape[0] if shape else 1, tensor_files.write(file, piece[window(at, shape)])]
-                    for at, shape in row_blocks(piece)
-                ]
+                blocks = (piece[window(*block)] for block in row_blocks(piece))
+                if key in touched:
+                    blocks = (values for _, values in piece.blocks_of(touched[key]))
                 cell = {
                     "origin": list(item.index.offset),
                     "shape": list(piece.shape),
                     "file": self._file.name,
                     "start": start,
-                    "rows_and_crc32": blocks,
+                    "rows_and_crc32": [
+                        [[*b.shape, 1][0], tensor_files.write(file, b)] for b in blocks
+                    ],
                 }
+                if key in touched:
+                    cell |= {"row_numbers": lists[key], "initial": piece.array.initial._asdict()}
                 results.append(WriteResult(item.index, piece.nbytes, cell))
         return _done(results)
 
@@ -79,6 +95,11 @@ class Writer(_NoSetUp, dcp.StorageWriter):
             self.tensors[name] = {"dtype": dtype, "shape": list(whole.size), "cells": []}
         for result in (result for of_a_rank in results for result in of_a_rank):
             self.tensors[result.index.fqn]["cells"].append(result.storage_data)
+        for name, entry in self.tensors.items():
+            initials = [cell.pop("initial", None) for cell in entry["cells"]]
+            if any(initial != initials[0] for initial in initials):
+                raise ValueError(f"the ranks have filled offloaded '{name}' in different ways.")
+            entry |= {"initial": initials[0]} if any(initials) else {}
 
 
 class Reader(_NoSetUp, dcp.StorageReader):
@@ -112,10 +133,25 @@ class Reader(_NoSetUp, dcp.StorageReader):
             cell = self._tensors[name]["cells"][item.storage_index.index]
             wanted = tuple(item.storage_offsets)
             rows = range(wanted[0], wanted[0] + item.lengths[0]) if wanted else range(1)
+            numbers = self._row_numbers(name, cell) if "row_numbers" in cell else None
+            if numbers is not None:
+                rows = range(*numbers.searchsorted([rows.start, rows.stop]))
             for at, block in self._blocks(name, cell, rows):
-                if not self._dry_run:
+                if self._dry_run:
+                    continue
+                if numbers is None:
                     copy_overlap(target, wanted, block, at)
+                else:
+                    put_rows(target, wanted, numbers[at[0] :][: len(block)], block, 0)
         return _done(None)
+
+    def _row_numbers(self, name: str, cell: Any) -> np.ndarray:
+        path, listed = self._folder / cell["file"], cell["row_numbers"]
+        count = sum(rows for rows, _ in cell["rows_and_crc32"])
+        numbers = np.fromfile(path, np.int64, count, offset=listed["start"])
+        if len(numbers) != count or zlib.crc32(numbers.data) != listed["crc32"]:
+            raise _damaged(path, name)
+        return numbers
 
     def _blocks(
         self, name: str, cell: Any, rows: range
@@ -133,7 +169,7 @@ class Reader(_NoSetUp, dcp.StorageReader):
                     file.seek(cell["start"] + first * row_bytes)
                     is_whole = file.readinto(data.data) == len(data)
                     if not is_whole or (self._dry_run and zlib.crc32(data.data) != checksum):
-                        raise InputError(f"{path} is damaged: the checksum of '{name}' is wrong.")
+                        raise _damaged(path, name)
                     shape = [count, *rest][: len(cell["shape"])]
                     block = torch.from_numpy(data).view(dtype).view(shape)
                     yield (first, *[0] * len(rest))[: len(shape)], block
@@ -147,6 +183,10 @@ class Reader(_NoSetUp, dcp.StorageReader):
 
 def dtype_of(entry: Mapping[str, Any]) -> torch.dtype:
     return getattr(torch, entry["dtype"])
+
+
+def _damaged(path: Path, name: str) -> InputError:
+    return InputError(f"{path} is damaged: the checksum of '{name}' is wrong.")
 
 
 def _done(result: Any) -> Future[Any]:

@@ -1,6 +1,8 @@
 """The three stages of a fused collection's forward call."""
 
+import contextlib
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +10,9 @@ from torch import Tensor
 
 from jagrec.engine.autograd import look_up, look_up_sequences
 from jagrec.engine.layouts import Layouts, id_counts, row_by_row, split_vectors
+from jagrec.engine.ranks import Ranks
+from jagrec.engine.tickets import tickets_of
+from jagrec.errors import InputError, RankError
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
 from jagrec.jagged.validation import sample_bags
 from jagrec.kernels.interface import BAGS, TABLE, Route
@@ -60,10 +65,42 @@ class Engine:
     def route_locally(self, features: KeyedJaggedTensor) -> Route:
         return self._check(features).route
 
+    def gains_from_routing_ahead(self) -> bool:
+        """Rows can then be fetched, and a GPU's verdict awaited, while another step runs."""
+        return self.store.bind().offloads or not self.store.weights()[0].is_cpu
+
+    def route_ahead(self, features: KeyedJaggedTensor, ranks: Ranks) -> None:
+        """Leave the route with features that have tickets, for the forward call to find."""
+        tickets, ahead = tickets_of(features), Future[Any]()
+        assert tickets is not None
+        try:
+            ahead.set_result(self._route(features, ranks))
+        except RankError:
+            raise
+        except Exception as error:  # It counts only if the model makes that call.
+            ahead.set_exception(error)
+        tickets.routes[self] = ahead
+        binding = self.store.bind()
+        if binding.offloads and ahead.exception() is None:
+            with contextlib.suppress(InputError):  # A full disk, which that call will meet too.
+                binding.cells.backend.prefetch(self._at_cells(ahead.result()))  # type: ignore[attr-defined]
+
+    def _routed(self, features: KeyedJaggedTensor, ranks: Any = None) -> Any:
+        tickets = tickets_of(features)
+        ahead = tickets.redeem(self, features) if tickets else None
+        return ahead.result() if ahead else self._route(features, ranks)
+
+    def _route(self, features: KeyedJaggedTensor, ranks: Ranks) -> Any:
+        return self._check(features)
+
+    def _at_cells(self, routed: Any) -> Route:
+        return routed.route
+
     def _vectors(self, features: KeyedJaggedTensor) -> tuple[Routed, Any]:
-        routed = self._check(features)
+        routed = self._routed(features)
         stage = look_up_sequences if self._is_sequence else look_up
-        return routed, stage(self.store, routed.binding, routed.route)
+        binding = self.store.bind() if tickets_of(features) else routed.binding
+        return routed, stage(self.store, binding, routed.route)
 
     def _check(self, features: KeyedJaggedTensor) -> Routed:
         may_differ = self._is_sequence and features.inverse_indices_or_none() is None

@@ -77,7 +77,7 @@ class Layouts:
 
 def id_counts(route: Route) -> np.ndarray:
     """The number of ids of each lookup."""
-    return np.diff(_id_bounds(route), axis=0)[0]
+    return np.diff(route.id_bounds(), axis=0)[0]
 
 
 def make_route(
@@ -135,7 +135,7 @@ def select(route: Route, chosen: np.ndarray) -> Route:
     """The route of only the chosen lookups, whose vectors stay where they were."""
     if np.array_equal(chosen, np.arange(len(route.lookups))):
         return route
-    lookups, (first, end) = route.lookups.numpy()[chosen], _id_bounds(route)[:, chosen]
+    lookups, (first, end) = route.lookups.numpy()[chosen], route.id_bounds()[:, chosen]
     lengths = take_runs(route.offsets.diff(), lookups[:, FIRST_BAG], lookups[:, BAGS])
     lookups[:, FIRST_BAG] = starts_of(lookups[:, BAGS])
     return Route(
@@ -187,12 +187,3 @@ def merge(parts: Sequence[tuple[Route, Tensor]]) -> tuple[Route, Tensor]:
         (values,),
     )
     return merged, torch.cat([gradients.view(-1) for _, gradients in parts])
-
-
-def _id_bounds(route: Route) -> np.ndarray:
-    """[2, lookups]: where the ids of each start and end."""
-    first, bags = route.lookups.numpy()[:, [FIRST_BAG, BAGS]].T
-    bounds = np.stack([first, first + bags])
-    if route.offsets.is_cpu:
-        return route.offsets.numpy()[bounds]
-    return route.offsets[torch.from_numpy(bounds)].cpu().numpy()

@@ -22,6 +22,8 @@ from jagrec.planning.grids import Grid, even_grid
 from jagrec.planning.placement import Placement
 from jagrec.tables import weights
 from jagrec.tables.configs import BITS, DataType, TableConfig
+from jagrec.tables.offload.residence import Residence
+from jagrec.tables.offload.tensor import plain
 from jagrec.tables.quantized import data_type_for, encode
 from jagrec.tables.sharded import copy_overlap, pieces_of, row_blocks
 
@@ -121,7 +123,9 @@ def _encode_in_place(config: TableConfig, rows: Tensor, stored: Tensor) -> None:
     """Both are cut alike."""
     for (piece, at), (target, _) in zip(pieces_of(rows), pieces_of(stored), strict=True):
         for (first, _), (count, _) in row_blocks(piece):
-            target[first : first + count] = encode(config, piece[first:][:count], at[0] + first)
+            target[first : first + count] = encode(
+                config, plain(piece[first:][:count]), at[0] + first
+            )
 
 
 def _encode_through_rank_0(config: TableConfig, rows: Tensor, stored: Tensor, ranks: Ranks) -> None:
@@ -155,7 +159,8 @@ def _update_plan(wrapper: DistributedModelParallel) -> None:
     for path, collection in collections_of(wrapper.module).items():
         engine: Any = collection._engine
         for t, config in enumerate(collection._configs):
-            hosts = getattr(engine, "hosts", None)
+            hosts, places = getattr(engine, "hosts", None), plan.plan[path]
+            places[config.name] = places[config.name].living(Residence())
             if hosts and plan.plan[path][config.name].grid(config, hosts) != engine.store.grids[t]:
                 holders = [rank for (rank,) in engine.store.grids[t].ranks]
                 plan.plan[path][config.name] = Placement("row_wise", holders)

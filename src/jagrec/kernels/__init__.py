@@ -12,25 +12,35 @@ from jagrec.kernels.reference import ReferenceBackend
 from jagrec.kernels.reference.probe import probe as reference_probe
 from jagrec.kernels.slots import Probe
 
-BackendName = Literal["auto", "numba", "reference"]
+BackendName = Literal["auto", "numba", "triton", "reference"]
 
 
 def bind_backend(name: BackendName, tables: Sequence[Table]) -> Backend:
     """The named back end, over these tables. "auto" warns if it has to take the slow one."""
-    if check_backend_name(name) == "reference" or _must_fall_back(name, _obstacle_to_numba(tables)):
-        return ReferenceBackend(tables)
-    from jagrec.kernels.cpu import NumbaBackend
+    dtypes = {table.weight.dtype for table in tables}
+    match _choose(name, tables[0].weight.device, dtypes, "tables"):
+        case "numba":
+            from jagrec.kernels.cpu import NumbaBackend
 
-    return NumbaBackend(tables)
+            return NumbaBackend(tables)
+        case "triton":
+            from jagrec.kernels.gpu.backend import TritonBackend
+
+            return TritonBackend(tables)
+    return ReferenceBackend(tables)
 
 
 def choose_probe(name: BackendName, device: torch.device) -> Probe:
-    obstacle = None if device.type == "cpu" else f"the id maps are on {device}"
-    if name == "reference" or _must_fall_back(name, obstacle):
-        return reference_probe
-    from jagrec.kernels.cpu.probe import probe
+    match _choose(name, device, set(), "id maps"):
+        case "numba":
+            from jagrec.kernels.cpu.probe import probe as on_cpu
 
-    return probe
+            return on_cpu
+        case "triton":
+            from jagrec.kernels.gpu.probe import probe as on_gpu
+
+            return on_gpu
+    return reference_probe
 
 
 def check_backend_name(name: BackendName) -> BackendName:
@@ -39,29 +49,47 @@ def check_backend_name(name: BackendName) -> BackendName:
     return name
 
 
-def _must_fall_back(name: BackendName, obstacle: str | None) -> bool:
+def _choose(name: BackendName, device: torch.device, dtypes: set[torch.dtype], what: str) -> str:
+    if check_backend_name(name) == "reference":
+        return name
+    wanted = name if name != "auto" else "triton" if device.type == "cuda" else "numba"
+    if torch.float64 in dtypes:
+        obstacle: str | None = "a table is float64"
+    else:
+        obstacle = (_obstacle_to_numba if wanted == "numba" else _obstacle_to_triton)(
+            device, dtypes, what
+        )
     if obstacle is None:
-        return False
-    if name == "numba":
-        raise ValueError(f"the Numba kernels cannot run: {obstacle}. Pass backend='reference'.")
+        return wanted
+    if name != "auto":
+        raise ValueError(
+            f"the {name.title()} kernels cannot run: {obstacle}. Pass backend='reference'."
+        )
     warnings.warn(
         f"using the slower reference back end, since {obstacle}. Pass backend='reference' to "
         "silence this.",
         PerformanceWarning,
         stacklevel=3,
     )
-    return True
+    return "reference"
 
 
-def _obstacle_to_numba(tables: Sequence[Table]) -> str | None:
-    if (device := tables[0].weight.device).type != "cpu":
-        return f"the tables are on {device}"
-    dtypes = {table.weight.dtype for table in tables}
-    if torch.float64 in dtypes:
-        return "a table is float64"
+def _obstacle_to_numba(device: torch.device, dtypes: set[torch.dtype], what: str) -> str | None:
+    if device.type != "cpu":
+        return f"the {what} are on {device}"
     if torch.float16 in dtypes or torch.uint8 in dtypes:
         from jagrec.kernels.cpu.compiler import converts_float16
 
         if not converts_float16():
             return "this CPU has no float16 instructions"
+    return None
+
+
+def _obstacle_to_triton(device: torch.device, _: set[torch.dtype], what: str) -> str | None:
+    try:
+        from jagrec.kernels.gpu.launching import IS_INTERPRETED
+    except (ImportError, AttributeError):
+        return "Triton 3.6 or later is not installed (pip install 'jagrec[triton]')"
+    if device.type != ("cpu" if IS_INTERPRETED else "cuda"):
+        return f"the {what} are on {device}" + ", and TRITON_INTERPRET is set" * IS_INTERPRETED
     return None

@@ -29,20 +29,24 @@ def fill_rows(fills: Sequence[Fill], may_compile: bool = True) -> None:
     """Those of float32 in host memory share one launch."""
     direct = []
     for fill in fills:
-        cell, (first_row, first_column), rows = fill[:3]
-        if may_compile and cell.is_cpu and cell.dtype == torch.float32 and cell.is_contiguous():
+        cell, (_, first_column), rows = fill[:3]
+        if not len(rows):
+            continue
+        is_in_memory = type(cell) is Tensor and cell.is_cpu and cell.is_contiguous()
+        if may_compile and is_in_memory and cell.dtype == torch.float32:
             direct.append(fill)
             continue
-        chosen = torch.from_numpy(rows).to(cell.device)
+        places = torch.from_numpy(fill.targets()).to(cell.device)
         if fill.low == fill.high:
-            cell.index_fill_(0, chosen - first_row, fill.low)
+            cell.index_fill_(0, places, fill.low)
             continue
         values = cell.new_empty(len(rows), cell.size(1), dtype=torch.float32)
         if may_compile and cell.is_cpu:
-            _kernel([fill._replace(cell=values, is_packed=True)])
+            _kernel([fill._replace(cell=values, places=np.arange(len(rows)))])
         else:
+            chosen = torch.from_numpy(rows).to(cell.device)
             noise.fill_uniform(values, fill.key, chosen, first_column, fill.low, fill.high)
-        cell.index_copy_(0, chosen - first_row, values.to(cell.dtype))
+        cell.index_copy_(0, places, values.to(cell.dtype))
     if direct:
         _kernel(direct)
 

@@ -90,6 +90,10 @@ class Table(NamedTuple):
     statistics: Tensor | None = None
     only_measures: bool = False
     bits: int = 0  # Of each code, if its rows are packed. It then has all its columns.
+    # Where the tensors are only slots for some of a cell's `own_rows`: the row in each, as int64.
+    # Statistics and rounding go by that, so that results do not depend on the slots.
+    row_of: Tensor | None = None
+    own_rows: int = 0
 
     @property
     def dim(self) -> int:
@@ -132,6 +136,14 @@ class Route(NamedTuple):
     weights: Tensor | None  # one for each of `rows`, in the vectors' dtype
     shape: tuple[int, ...]
 
+    def id_bounds(self) -> np.ndarray:
+        """[2, lookups]: where the ids of each start and end."""
+        first, bags = self.lookups.numpy()[:, [FIRST_BAG, BAGS]].T
+        bounds = np.stack([first, first + bags])
+        if self.offsets.is_cpu:
+            return self.offsets.numpy()[bounds]
+        return self.offsets[torch.from_numpy(bounds)].cpu().numpy()
+
 
 class Uses(NamedTuple):
     """Distinct key d occurs at the positions order[offsets[d]:offsets[d + 1]]. Both ascend."""
@@ -151,7 +163,19 @@ class Fill(NamedTuple):
     key: int
     low: float
     high: float
-    is_packed: bool = False  # whether the cell has just these rows, one after another
+    places: np.ndarray | None = None  # where in `cell` they go, if not where the origin says
+
+    def targets(self) -> np.ndarray:
+        return self.rows - self.origin[0] if self.places is None else self.places
+
+
+class Move(NamedTuple):
+    """target[target_rows] = source[source_rows]. The tensors are contiguous, and the rows int64."""
+
+    target: Tensor
+    target_rows: np.ndarray
+    source: Tensor
+    source_rows: np.ndarray
 
 
 class Backend(Protocol):

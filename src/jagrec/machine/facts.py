@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import platform
 from pathlib import Path
 
@@ -30,6 +31,15 @@ def available_bytes() -> float:
 def resident_bytes(peak: bool) -> int | None:
     kibibytes = system_fact("self/status", "VmHWM" if peak else "VmRSS")
     return int(kibibytes.split()[0]) * 1024 if kibibytes else None
+
+
+def mapped_share() -> float:
+    """How much of the machine's memory is files that this process has mapped and touched."""
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            return int(file.read(200).split()[2]) / os.sysconf("SC_PHYS_PAGES")
+    except OSError:
+        return 0
 
 
 def system_fact(file: str, name: str, root: Path = Path("/")) -> str | None:

@@ -1,5 +1,7 @@
 """Collections that run on the engine, and update their tables within the backward pass."""
 
+import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,8 +24,12 @@ from jagrec.modules.compiled import new_handle, pool_in_graph
 from jagrec.optim.fused import FusedOptimizer
 from jagrec.optim.in_backward import optimizer_applied_to
 from jagrec.tables import weights
-from jagrec.tables.configs import EmbeddingBagConfig, EmbeddingConfig, EmbeddingLocation
+from jagrec.tables.configs import EmbeddingBagConfig, EmbeddingConfig
+from jagrec.tables.offload.residence import CacheParams, EmbeddingLocation, Residence
+from jagrec.tables.offload.store import COUNTERS
+from jagrec.tables.offload.tensor import store_of
 from jagrec.tables.optimizers import OptimizerChoice, choose_optimizer
+from jagrec.tables.sharded import pieces_of
 from jagrec.tables.store import TableStore
 
 OptimizerType = type[torch.optim.Optimizer]
@@ -31,6 +37,7 @@ OptimizerType = type[torch.optim.Optimizer]
 
 class Fused(Collection):
     _output_dtype: torch.dtype | None = None
+    _residence = Residence()  # As declared. A plan may say otherwise.
 
     def fused_optimizer(self) -> FusedOptimizer:
         """The tables' optimizer, for schedulers, checkpoints and deferred updates."""
@@ -43,8 +50,19 @@ class Fused(Collection):
         return dict(self._optimizer_kwargs)
 
     def kernel_backend(self) -> str:
-        """The back end in use: "numba" or "reference"."""
+        """The back end in use: "numba", "triton" or "reference"."""
         return self._engine.store.bind().cells.backend.name
+
+    def cache_counters(self) -> dict[str, dict[str, float]]:
+        """For each table of which this rank caches rows, what its caches have done so far."""
+        found = {}
+        for config, weight in zip(self._configs, self._weights(), strict=True):
+            stores = [store_of(piece) for piece, _ in pieces_of(weight)]
+            if caches := [store.counters() for store in stores if store and store.cache_size]:
+                total = sum(caches, Counter())
+                rate = total["hits"] / max(total["hits"] + total["misses"], 1)
+                found[config.name] = {name: total[name] for name in COUNTERS} | {"hit_rate": rate}
+        return found
 
     def reset_parameters(self) -> None:
         """Draw new initial values. Sharded, it is collective, and follows rank 0's generator."""
@@ -63,24 +81,44 @@ class Fused(Collection):
     def __prepare_scriptable__(self) -> Collection:
         raise TypeError("a fused collection cannot be scripted. Load its weights into a plain one.")
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """What `to`, `half` and `to_empty` call."""
+        held = [piece for weight in self._weights() for piece, _ in pieces_of(weight)]
+        if not held or not (held[0].is_meta or any(map(store_of, held))):
+            return super()._apply(fn, recurse)
+        samples = [piece.new_empty(0) for piece in held]
+        changed = list(map(fn, samples))
+        if held[0].is_meta and self._residence.is_offloaded(changed[0].device.type):
+            shapes = [(tuple(w.shape), new.dtype) for w, new in zip(held, changed, strict=True)]
+            made = weights.allocate_whole(shapes, changed[0].device, [self._residence] * len(held))
+            for table, old, new in zip(self._tables().values(), self._weights(), made, strict=True):
+                table.weight = torch.nn.Parameter(new, old.requires_grad)
+        elif held[0].is_meta:
+            return super()._apply(fn, recurse)
+        elif any(new is not old for new, old in zip(changed, samples, strict=True)):
+            raise TypeError(
+                "offloaded tables cannot be moved or converted. Build the collection with the "
+                "device and data_type that you want, and load this one's state_dict into it."
+            )
+        for child in self.children():
+            if child is not self._tables():
+                child._apply(fn)
+        return self
+
     def _start(
         self,
         optimizer_type: OptimizerType,
         optimizer_kwargs: Mapping[str, Any],
         device: Device,
-        location: EmbeddingLocation | None,
+        residence: Residence,
         backend: BackendName,
         plain: Collection | None = None,
     ) -> None:
         """Allocate the tables, as copies of those of `plain` or with initial values."""
         optimizer = choose_optimizer(optimizer_type, optimizer_kwargs)
-        place = resolve_device(device)
-        if location is not None and not isinstance(location, EmbeddingLocation):
-            raise TypeError(f"location is {location!r}. Use an EmbeddingLocation from jagrec.")
-        if location is EmbeddingLocation.HOST and place.type not in ("cpu", "meta"):
-            raise ValueError(f"tables that compute on {place} cannot live in host memory.")
+        place, self._residence = resolve_device(device), residence
         if plain is None:
-            self._hold(weights.allocate(weights.weight_shapes(self._configs), place))
+            self._allocate(weights.weight_shapes(self._configs), place)
             self.reset_parameters()
         else:
             self._copy_tables(plain, place)
@@ -97,9 +135,12 @@ class Fused(Collection):
         self._handle = new_handle(self)
         engine.store.is_read_only = self._is_read_only
 
+    def _allocate(self, shapes: Sequence[weights.Shape], device: torch.device) -> None:
+        self._hold(weights.allocate_whole(shapes, device, [self._residence] * len(shapes)))
+
     def _copy_tables(self, plain: Collection, device: torch.device) -> None:
         sources = plain._weights()
-        self._hold(weights.allocate([(tuple(w.shape), w.dtype) for w in sources], device))
+        self._allocate([(tuple(w.shape), w.dtype) for w in sources], device)
         self._seed = plain._seed
         for config, source, weight in zip(self._configs, sources, self._weights(), strict=True):
             if source.is_meta:
@@ -167,9 +208,12 @@ class FusedEmbeddingBagCollection(PooledOnEngine):
         *,
         out_of_range: OutOfRange = "raise",
         backend: BackendName = "auto",
+        cache_params: CacheParams | None = None,
+        offload_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(tables, is_weighted, out_of_range)
-        self._start(optimizer_type, optimizer_kwargs, device, location, backend)
+        residence = Residence.of(location, cache_params, offload_dir)
+        self._start(optimizer_type, optimizer_kwargs, device, residence, backend)
 
 
 class FusedEmbeddingCollection(SequenceOnEngine):
@@ -186,9 +230,12 @@ class FusedEmbeddingCollection(SequenceOnEngine):
         *,
         out_of_range: OutOfRange = "raise",
         backend: BackendName = "auto",
+        cache_params: CacheParams | None = None,
+        offload_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(tables, need_indices, out_of_range)
-        self._start(optimizer_type, optimizer_kwargs, device, location, backend)
+        residence = Residence.of(location, cache_params, offload_dir)
+        self._start(optimizer_type, optimizer_kwargs, device, residence, backend)
 
 
 def optimizers_of(collection: Collection) -> list[OptimizerChoice | None]:
@@ -199,6 +246,10 @@ def optimizers_of(collection: Collection) -> list[OptimizerChoice | None]:
     applied = [optimizer_applied_to(weight) for weight in collection._weights()]
     chosen = {key: choose_optimizer(*a) for key, a in {id(a): a for a in applied if a}.items()}
     return [chosen.get(id(one)) for one in applied]
+
+
+def residence_of(collection: Collection) -> Residence:
+    return collection._residence if isinstance(collection, Fused) else Residence()
 
 
 def set_optimizers(store: TableStore, optimizers: Sequence[OptimizerChoice | None]) -> None:

@@ -1,6 +1,7 @@
 """Replace a model's collections with fused ones."""
 
 import copy
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ from jagrec.modules.quantized import (
     QuantEmbeddingCollection,
     Quantized,
 )
-from jagrec.tables.configs import EmbeddingLocation
+from jagrec.tables.offload.residence import CacheParams, EmbeddingLocation, Residence
 
 Model = TypeVar("Model", bound=nn.Module)
 _PLAIN = (EmbeddingBagCollection, EmbeddingCollection)
@@ -34,6 +35,9 @@ def fuse_embedding_optimizer(
     optimizer_kwargs: Mapping[str, Any],
     device: Device = None,
     location: EmbeddingLocation | None = None,
+    *,
+    cache_params: CacheParams | None = None,
+    offload_dir: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Replace the model's plain collections with fused ones, and return the model.
 
@@ -46,11 +50,12 @@ def fuse_embedding_optimizer(
     if not plains:
         raise ValueError(f"the {type(model).__name__} has no plain collection to fuse.")
     check_replaceable(model, plains)
+    residence = Residence.of(location, cache_params, offload_dir)
 
     def fuse(plain: Collection) -> Fused:
         place = plain.device if device is None and plain.device.type != "meta" else device
         fused = shell_of(plain, optimizer_type, optimizer_kwargs)
-        fused._start(optimizer_type, optimizer_kwargs, place, location, "auto", plain)
+        fused._start(optimizer_type, optimizer_kwargs, place, residence, "auto", plain)
         return fused
 
     # A collection that is itself the model stays as it is, and so do its maps.

@@ -1,7 +1,7 @@
 """The one function that says what a grid costs in time and memory, and its sum over a plan."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from jagrec.planning.grids import RETURNS
 from jagrec.planning.placement import Placement
 from jagrec.planning.topology import ParameterConstraints, Topology
 from jagrec.tables.configs import TORCH_DTYPES, EmbeddingConfig, TableConfig, stored_width
+from jagrec.tables.offload.residence import Residence
 
 # Work that is no plain copy, as the bytes of memory traffic that take as long.
 _BYTES_TO_HANDLE_AN_ID = 200
@@ -20,6 +21,7 @@ _BYTES_TO_HANDLE_A_CHANNEL = 2000
 _CACHED = 0.3  # What a row costs once it has been read in this step.
 _SKEW = 1.15  # Real ids are not uniform, so one strip of a table is busier than the others.
 _INDEX_BYTES = 64  # Memory for an id's copies and the kernels' scratch.
+_BYTES_TO_FIND_A_ROW, _BYTES_TO_TRACK_A_SLOT = 4, 24  # Of an offloaded table, on the host.
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Demand:
     table: TableConfig
     formula: Formula | None  # None if it is frozen
     constraints: ParameterConstraints
+    residence: Residence = field(default_factory=Residence)
+    is_placed_by_planner: bool = False
 
     def __post_init__(self) -> None:
         factors, features = self.constraints.pooling_factors, self.table.feature_names
@@ -39,7 +43,7 @@ class Demand:
                 "pooling_factors. Give one for each, or one for all."
             )
 
-    def numbers(self) -> tuple[float, ...]:
+    def numbers(self, device: str) -> tuple[float, ...]:
         """The fields of Tables."""
         table, factors = self.table, self.constraints.pooling_factors
         feeds, slots = len(table.feature_names), STATE_SLOTS[self.formula] if self.formula else ()
@@ -54,6 +58,8 @@ class Demand:
             isinstance(table, EmbeddingConfig),
             self.formula is not None,
             4 * ROW_STATISTICS.get(self.formula, 0),
+            self.residence.is_offloaded(device),
+            self.residence.cached_share(),
         )
 
 
@@ -70,6 +76,11 @@ class Tables(NamedTuple):
     is_sequence: Any
     trains: Any
     statistics_bytes_a_row: Any
+    is_offloaded: Any
+    cached_share: Any
+
+    def bytes_a_row(self) -> Any:
+        return self.dim * (self.value_bytes + self.state_bytes_a_value) + self.state_bytes_a_row
 
 
 class Cuts(NamedTuple):
@@ -89,6 +100,7 @@ class Cost(NamedTuple):
     state: Any
     cells_buffers: Any
     everywhere_buffers: Any
+    backing: Any  # bytes outside of a rank's memory
 
 
 def estimate(tables: Tables, cuts: Cuts, topology: Topology, batch_size: int) -> Cost:
@@ -139,14 +151,26 @@ def estimate(tables: Tables, cuts: Cuts, topology: Topology, batch_size: int) ->
     at_source = (1 + tables.trains * copies) * combining + (1 + tables.trains) * outputs
     at_source += is_sorted * ids * _BYTES_TO_SORT_AN_ID + channels * _BYTES_TO_HANDLE_A_CHANNEL
 
+    # An offloaded table holds its cache, which is at least a batch, and an index.
+    cached = np.maximum(tables.cached_share * tables.rows, touched) * (tables.cached_share > 0)
+    held = np.where(tables.is_offloaded, cached, tables.rows)
+    index = (
+        tables.rows * (_BYTES_TO_FIND_A_ROW + 8 * (cached == 0)) + cached * _BYTES_TO_TRACK_A_SLOT
+    )
+    index = index * tables.is_offloaded * cuts.blocks * (topology.compute_device == "cpu")
+    misses = tables.is_offloaded * touched * (1 - tables.cached_share)
+    missing_ms = (1 + tables.trains) * copies * misses * (row + state) / topology.ddr_mem_bw
+
     bandwidth = topology._memory_bandwidth()
     return Cost(
-        cells_ms=(at_cells / bandwidth + link_ms / 2) * np.where(cuts.strips > 1, _SKEW, 1),
+        cells_ms=(at_cells / bandwidth + link_ms / 2 + missing_ms)
+        * np.where(cuts.strips > 1, _SKEW, 1),
         everywhere_ms=at_source / bandwidth + link_ms / 2 / ranks,
-        weights=copies * tables.rows * row,
-        state=copies * tables.rows * state,
+        weights=copies * held * row,
+        state=copies * (held * state + index),
         cells_buffers=copies * ranks * (2 * vectors * vector + asked * cuts.blocks * _INDEX_BYTES),
         everywhere_buffers=2 * (vectors * vector + outputs) + ids * cuts.blocks * _INDEX_BYTES,
+        backing=copies * tables.is_offloaded * tables.rows * (row + state),
     )
 
 
@@ -158,6 +182,7 @@ class Loads(NamedTuple):
     state: np.ndarray
     buffers: np.ndarray
     shared_buffers: np.ndarray  # [tables, 1]: the part of `buffers` that every rank has
+    backing: np.ndarray
 
     def memory(self) -> np.ndarray:
         return self.weights + self.state + self.buffers
@@ -180,15 +205,20 @@ def loads_under(
         )
         for g in grids
     ]
-    tables = Tables(*np.array([demand.numbers() for demand in demands], float).T)
+    placed = (
+        replace(d, residence=p.residence(d.residence)) if p.location else d
+        for d, p in zip(demands, placements, strict=True)
+    )
+    tables = Tables(*np.array([d.numbers(topology.compute_device) for d in placed], float).T)
     cost = estimate(tables, Cuts(*np.array(cuts, float).T), topology, batch_size)
-    cost = Cost(*(field[:, None] for field in cost))
+    cost = Cost(*(part[:, None] for part in cost))
     return Loads(
         shares * cost.cells_ms + cost.everywhere_ms,
         shares * cost.weights,
         shares * cost.state,
         shares * cost.cells_buffers + cost.everywhere_buffers,
         cost.everywhere_buffers,
+        shares * cost.backing,
     )
 
 

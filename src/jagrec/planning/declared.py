@@ -25,7 +25,7 @@ DLRM_ROWS = (
     *(2209, 11267, 128, 4, 974, 14, 48937457, 11316796, 40094537, 452104, 12606, 104, 35),
 )
 _SIZES = ("name", "num_embeddings", "embedding_dim")
-_CONSTRAINTS = ("sharding_types", "min_partition", "pooling_factors", "ranks")
+_CONSTRAINTS = ("sharding_types", "compute_kernels", "min_partition", "pooling_factors", "ranks")
 _FIELDS = (*_SIZES, "data_type", "feature_names", "optimizer", "sequence", "path", *_CONSTRAINTS)
 _OPTIMIZERS = {
     **{formula.value: formula for formula in Formula},

@@ -8,6 +8,7 @@ from typing import Any
 from jagrec.errors import InputError, check_fields, suggest
 from jagrec.planning.grids import RETURNS, Grid, Hosts, ShardingType, even_grid
 from jagrec.tables.configs import TableConfig
+from jagrec.tables.offload.residence import ALGORITHMS, LOCATIONS, Residence, check_load_factor
 
 _TYPES = [kind.value for kind in ShardingType]
 BY_COLUMNS = ("column_wise", "table_column_wise")
@@ -26,6 +27,10 @@ class Placement:
     """For grid_shard. Without it, each host of `ranks` has a block, and cuts that by rows."""
     returns: str = "auto"
     """What comes back to a source: partial "sums", "rows", or whichever is less in a batch."""
+    location: str | None = None
+    """An EmbeddingLocation's name. By default, that of the collection."""
+    cache_load_factor: float | None = None
+    cache_algorithm: str | None = None
 
     @staticmethod
     def of(written: "Placement | Mapping[str, Any] | str | ShardingType") -> "Placement":
@@ -50,12 +55,29 @@ class Placement:
             given["column_blocks"] = whole_number("column_blocks", given["column_blocks"])
         if given.get("returns", "auto") not in RETURNS:
             raise InputError(f"returns is {given['returns']!r}. Choose from: {', '.join(RETURNS)}.")
-        return Placement(**given)
+        return Placement(**given | _checked_residence(given))
+
+    def residence(self, declared: Residence) -> Residence:
+        given = self.location, self.cache_load_factor, self.cache_algorithm, None
+        return Residence(*(ours or theirs for ours, theirs in zip(given, declared, strict=True)))  # type: ignore[arg-type]
+
+    def living(self, residence: Residence) -> "Placement":
+        has_cache = residence.location == "managed_caching"
+        return replace(
+            self,
+            location=None if residence.location == "device" else residence.location,
+            cache_load_factor=residence.load_factor if has_cache else None,
+            cache_algorithm=residence.algorithm if has_cache else None,
+        )
 
     def written(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value not in (None, "auto")}
 
     def describe(self) -> str:
+        share = f" {100 * self.cache_load_factor:g}%" if self.cache_load_factor else ""
+        return self._describe_grid() + (f", {self.location}{share}" if self.location else "")
+
+    def _describe_grid(self) -> str:
         if self.sharding_type == "data_parallel" or self.ranks is None:
             return self.sharding_type
         ranks = sorted(set(self.ranks))
@@ -138,6 +160,20 @@ def whole_number(name: str, value: Any) -> int:
     if not hasattr(value, "__index__") or isinstance(value, bool) or value < 1:
         raise InputError(f"{name} is {value!r}. Give a whole number from 1 up.")
     return int(value)
+
+
+def _checked_residence(given: Mapping[str, Any]) -> dict[str, Any]:
+    names = {}
+    for field, known in ("location", LOCATIONS), ("cache_algorithm", ALGORITHMS):
+        if (value := given.get(field)) is not None:
+            name = names[field] = str(getattr(value, "name", value)).lower()
+            if name not in known:
+                raise InputError(f"there is no {field} {value!r}. {suggest(name, known)}")
+    check_load_factor("cache_load_factor", given.get("cache_load_factor"))
+    for field in "cache_load_factor", "cache_algorithm":
+        if given.get(field) is not None and names.get("location") != "managed_caching":
+            raise InputError(f"{field} is for the location managed_caching.")
+    return names
 
 
 def _gap(numbered: tuple[int, int]) -> int:

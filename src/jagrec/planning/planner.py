@@ -1,11 +1,13 @@
 """From tables and a topology to a plan, or to the reason why there is none."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from jagrec.errors import InputError
 from jagrec.kernels.interface import STATE_SLOTS, Formula
-from jagrec.planning.costs import Demand, loads_under
+from jagrec.planning.costs import Demand, Tables, loads_under
+from jagrec.planning.offloading import as_constrained, offload_to_fit
 from jagrec.planning.placement import Placement
 from jagrec.planning.plan import ShardingPlan
 from jagrec.planning.search import Search
@@ -27,11 +29,15 @@ def make_plan(
             f"{describe_bytes(reserved)} on every rank, of {describe_bytes(topology._capacity())}."
         )
     if demands:
+        demands = list(map(as_constrained, demands))
         placements, fits = _place(demands, topology, batch_size, reserved)
         if not fits:
-            raise InputError(_explain(demands, placements, topology, batch_size, reserved))
+            offloaded = _offload(demands, topology, batch_size, reserved, topology._backing())
+            if offloaded is None:
+                raise InputError(_explain(demands, placements, topology, batch_size, reserved))
+            demands, placements = offloaded, _place(offloaded, topology, batch_size, reserved)[0]
         for demand, placement in zip(demands, placements, strict=True):
-            plan.setdefault(demand.path, {})[demand.table.name] = placement
+            plan.setdefault(demand.path, {})[demand.table.name] = placement.living(demand.residence)
     sizes = topology._hosts()
     return ShardingPlan(plan, world_size=sizes.ranks, local_world_size=sizes.per_host)
 
@@ -50,6 +56,26 @@ def _place(
         return best, True
     best = min(best, squeeze(demands, best, topology, batch_size), key=excess)
     return best, excess(best) <= 0
+
+
+def _offload(
+    demands: Sequence[Demand], topology: Topology, batch_size: int, reserved: float, room: float
+) -> list[Demand] | None:
+    """`room` is a rank's, for the tables that the planner offloads."""
+    device = topology.compute_device
+
+    def fits(changed: Sequence[Demand]) -> bool:
+        sizes = (Tables(*demand.numbers(device)) for demand in changed)
+        least = sum(
+            s.rows * s.bytes_a_row() * (s.cached_share if s.is_offloaded else 1) for s in sizes
+        )
+        if least > (topology._capacity() - reserved) * topology.world_size:  # Spares the search.
+            return False
+        placements, is_within = _place(changed, topology, batch_size, reserved)
+        backing = loads_under(changed, placements, topology, batch_size).backing
+        return is_within and backing[[d.is_placed_by_planner for d in changed]].sum(0).max() <= room
+
+    return offload_to_fit(demands, device, fits) if room else None
 
 
 def describe_bytes(count: float) -> str:
@@ -116,6 +142,9 @@ def _remedies(
         for remedy, change in changes.items()
         if (changed := list(map(change, demands))) != list(demands) and fits(changed)
     ]
+    if _offload(demands, topology, batch_size, reserved, math.inf):
+        room = "disk (ssd_cap)" if topology.compute_device == "cpu" else "host memory (ddr_cap)"
+        found.append(f"more {room} to offload tables to")
     if batch_size > 1 and fits(demands, batch=batch_size // 2):
         found.append(f"a batch of {batch_size // 2} a rank")
     larger = Topology(1, topology.compute_device)

@@ -57,7 +57,8 @@ class Search:
             if demand.constraints.ranks is not None:
                 barred[np.setdiff1d(range(self._hosts.ranks), demand.constraints.ranks)] = math.inf
 
-        tables = Tables(*np.array([d.numbers() for d in demands], float)[self._table].T)
+        numbers = np.array([d.numbers(topology.compute_device) for d in demands], float)
+        tables = Tables(*numbers[self._table].T)
         shapes = [(*c[1:], c.kind == "data_parallel", 0) for c in self._candidates]
         cuts = Cuts(*np.array(shapes, float).T)
         cost = estimate(tables, cuts, topology, batch_size)

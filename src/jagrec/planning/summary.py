@@ -36,9 +36,10 @@ def summarise(
         "ranks": [
             {
                 "rank": rank,
-                "tables": int((loads.weights[:, rank] > 0).sum()),
+                "tables": int((loads.weights[:, rank] + loads.backing[:, rank] > 0).sum()),
                 **{f"{part}_bytes": round(getattr(loads, part)[:, rank].sum()) for part in _PARTS},
                 "memory_bytes": round(memory[rank]),
+                "offloaded_bytes": round(loads.backing[:, rank].sum()),
                 "step_ms": float(ms[rank]),
             }
             for rank in range(hosts.ranks)
@@ -80,6 +81,9 @@ def tabulate_ranks(summary: Mapping[str, Any]) -> Table:
         f"{legend}. The busiest rank is {summary['busiest_over_mean'] - 1:.1%} above the mean. "
         f"Times are estimates, for the embeddings of {summary['batch_size_per_rank']:,} samples."
     )
+    if offloaded := max(rank["offloaded_bytes"] for rank in ranks):
+        where = "on disk" if summary["device"] == "cpu" else "in host memory"
+        caption += f" Offloaded tables take up to {describe_bytes(offloaded)} a rank {where}."
     table = Table(box=box.SIMPLE_HEAD, caption=caption, collapse_padding=True, pad_edge=False)
     for title in "Rank", "Tables", "Memory", f"of {describe_bytes(capacity)}", "ms", "Load":
         table.add_column(title, justify="left" if title[:2] in ("of", "Lo") else "right")

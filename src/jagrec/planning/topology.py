@@ -6,7 +6,13 @@ from dataclasses import KW_ONLY, dataclass, field
 from jagrec.errors import InputError
 from jagrec.planning.grids import Hosts, ShardingType
 from jagrec.planning.placement import as_list, sharding_type_named, whole_number, whole_numbers
+from jagrec.tables.offload.residence import CacheParams
 
+# TorchRec's names for the locations. It calls a data_parallel table "dense".
+KERNELS = {
+    **{"fused": "device", "dense": "device"},
+    **{"fused_uvm": "managed", "fused_uvm_caching": "managed_caching"},
+}
 _GIB = 2**30
 _GB_A_SECOND = 1e6  # In bytes a millisecond.
 # A rank's memory, and its links within and between hosts. Those of a CPU are shared memory and TCP.
@@ -16,7 +22,8 @@ _BANDWIDTHS = {"cpu": (10, 4, 1), "cuda": (900, 300, 12.5)}
 class Topology:
     """Sizes are bytes for each rank, and bandwidths bytes a millisecond, as in TorchRec.
 
-    Tables live in `hbm_cap` on "cuda", and in `ddr_cap` on "cpu".
+    Tables live in `hbm_cap` on "cuda", and in `ddr_cap` on "cpu". What does not fit is offloaded
+    to `ddr_cap` or `ssd_cap`, unless that is 0.
     """
 
     def __init__(
@@ -25,6 +32,7 @@ class Topology:
         compute_device: str,
         hbm_cap: int | None = None,
         ddr_cap: int | None = None,
+        ssd_cap: int | None = None,
         *,
         local_world_size: int | None = None,
         hbm_mem_bw: float | None = None,
@@ -36,8 +44,9 @@ class Topology:
         if compute_device not in _BANDWIDTHS:
             raise InputError(f"compute_device is {compute_device!r}. Use 'cpu' or 'cuda'.")
         for name, value in given.items():
-            is_unused = name == ("hbm_cap" if compute_device == "cpu" else "ddr_cap")
-            if value is not None and not (_is_size(value) and (value >= 1 or is_unused)):
+            holds_tables = name == ("ddr_cap" if compute_device == "cpu" else "hbm_cap")
+            may_be_0 = name.endswith("cap") and not holds_tables
+            if value is not None and not (_is_size(value) and (value >= 1 or may_be_0)):
                 unit = "bytes" if name.endswith("cap") else "bytes a millisecond"
                 raise InputError(f"{name} is {value!r}. Give a number of {unit}, from 1 up.")
         local_world_size = world_size if local_world_size is None else local_world_size
@@ -48,7 +57,9 @@ class Topology:
         _, intra, inter = _BANDWIDTHS[compute_device]
         self.world_size, self.local_world_size = int(world_size), int(local_world_size)
         self.compute_device = compute_device
-        self.hbm_cap, self.ddr_cap = hbm_cap or 32 * _GIB, ddr_cap or 128 * _GIB
+        self.hbm_cap = hbm_cap or 32 * _GIB
+        self.ddr_cap = 128 * _GIB if ddr_cap is None else ddr_cap
+        self.ssd_cap = 2048 * _GIB if ssd_cap is None else ssd_cap
         self.hbm_mem_bw = hbm_mem_bw or _BANDWIDTHS["cuda"][0] * _GB_A_SECOND
         self.ddr_mem_bw = ddr_mem_bw or _BANDWIDTHS["cpu"][0] * _GB_A_SECOND
         self.intra_host_bw = intra_host_bw or intra * _GB_A_SECOND
@@ -63,6 +74,9 @@ class Topology:
     def _capacity(self) -> int:
         return self.ddr_cap if self.compute_device == "cpu" else self.hbm_cap
 
+    def _backing(self) -> int:
+        return self.ssd_cap if self.compute_device == "cpu" else self.ddr_cap
+
     def _memory_bandwidth(self) -> float:
         return self.ddr_mem_bw if self.compute_device == "cpu" else self.hbm_mem_bw
 
@@ -74,7 +88,7 @@ class ParameterConstraints:
     sharding_types: Sequence[str | ShardingType] | None = None
     """Those to choose from. A `row_wise` that is asked for takes all of `ranks`."""
     compute_kernels: Sequence[str] | None = None
-    """Every table is "fused". TorchRec calls a data_parallel one "dense", and so may you."""
+    """The locations to choose from: "fused", "fused_uvm" and "fused_uvm_caching"."""
     min_partition: int | None = None
     """The least width of a column block. Column-wise tables are cut as finely as it allows."""
     pooling_factors: Sequence[float] = field(default_factory=lambda: [1.0])
@@ -82,6 +96,8 @@ class ParameterConstraints:
     _: KW_ONLY
     ranks: Sequence[int] | None = None
     """The only ranks that may hold its cells."""
+    cache_params: CacheParams | None = None
+    """For its cache, if it gets one."""
 
     def __post_init__(self) -> None:
         kinds = self.sharding_types
@@ -89,9 +105,12 @@ class ParameterConstraints:
             if not isinstance(kinds, list | tuple) or not kinds:
                 raise InputError(f"sharding_types is {kinds!r}. Give a list of at least one.")
             self.sharding_types = [sharding_type_named(kind) for kind in kinds]
-        kernels = {"fused", *["dense"] * (self.sharding_types == ["data_parallel"])}
-        if self.compute_kernels is not None and not kernels & set(self.compute_kernels):
-            raise InputError(f"compute_kernels is {self.compute_kernels!r}. There is only 'fused'.")
+        kernels = [k for k in KERNELS if k != "dense" or self.sharding_types == ["data_parallel"]]
+        if self.compute_kernels is not None and not set(kernels) & set(self.compute_kernels):
+            given = self.compute_kernels
+            raise InputError(f"compute_kernels is {given!r}. List some of: {', '.join(kernels)}.")
+        if not isinstance(self.cache_params, CacheParams | None):
+            raise InputError(f"cache_params is {self.cache_params!r}. Use CacheParams from jagrec.")
         if self.min_partition is not None:
             whole_number("min_partition", self.min_partition)
         if self.ranks is not None:

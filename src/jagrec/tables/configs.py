@@ -33,13 +33,6 @@ class DataType(enum.Enum):
     INT2 = "INT2"
 
 
-class EmbeddingLocation(enum.Enum):
-    """Where a fused table lives. On a CPU both mean RAM."""
-
-    DEVICE = 0
-    HOST = 3
-
-
 BITS = {DataType.INT8: 8, DataType.INT4: 4, DataType.INT2: 2}
 TORCH_DTYPES = {
     DataType.FP32: torch.float32,

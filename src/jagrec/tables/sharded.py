@@ -1,9 +1,11 @@
 """A tensor of which this rank holds only some rectangles."""
 
+import copy
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -67,7 +69,7 @@ class Sharded(Tensor):
         return _rebuild, (*self._form(), self.pieces, self.origins)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        pieces = [piece.clone() for piece in self.pieces]
+        pieces = copy.deepcopy(self.pieces, memo)
         return memo.setdefault(id(self), _rebuild(*self._form(), pieces, self.origins))
 
     def _form(self) -> tuple[tuple[int, ...], torch.dtype, torch.device, bool, bool]:
@@ -157,6 +159,12 @@ def row_blocks(tensor: Tensor) -> list[tuple[Origin, tuple[int, ...]]]:
     rows, *rest = tensor.shape
     step = max(_BLOCK_BYTES * rows // max(tensor.nbytes, 1), 1)
     return [((r, *[0] * len(rest)), (min(step, rows - r), *rest)) for r in range(0, rows, step)]
+
+
+def runs_of(rows: np.ndarray, tensor: Tensor) -> list[np.ndarray]:
+    """Some rows of a tensor, as many at a time as a block has."""
+    step = row_blocks(tensor)[0][1][0] if len(rows) else 1
+    return [rows[first : first + step] for first in range(0, len(rows), step)]
 
 
 def copy_overlap(target: Tensor, target_at: Origin, source: Tensor, source_at: Origin) -> None:

@@ -14,6 +14,8 @@ from jagrec.kernels import BackendName, bind_backend
 from jagrec.kernels.counters import make_key
 from jagrec.kernels.interface import STATE_SLOTS, Backend, Formula, Route, Rule, Table, vector_dtype
 from jagrec.tables.configs import BITS, TORCH_DTYPES, TableConfig, pools_by_mean, stored_width
+from jagrec.tables.offload.staging import bind_checker, over_any
+from jagrec.tables.offload.tensor import store_of
 from jagrec.tables.optimizers import OptimizerChoice, formula_of, rule_of
 from jagrec.tables.sharded import pieces_of
 from jagrec.tables.weights import Shape, allocate
@@ -38,6 +40,7 @@ class Binding(NamedTuple):
     trainable: Tensor  # 1 or 0 for each table
     frozen: frozenset[int]
     trains: bool
+    offloads: bool
 
 
 class TableStore:
@@ -140,15 +143,20 @@ class TableStore:
         binding.cells.backend.update(route, gradients, rules, self.steps)
 
     def _addresses(self, tensors: Sequence[Tensor]) -> list[int]:
-        return list(map(Tensor.data_ptr, tensors))
+        addresses = list(map(Tensor.data_ptr, tensors))
+        return addresses if all(addresses) else list(map(address_of, tensors))
 
     def _marks(self, weights: list[Tensor]) -> tuple[list[int], list[bool]]:
-        return list(map(Tensor.data_ptr, weights)), list(map(_requires_grad, weights))
+        return self._addresses(weights), list(map(_requires_grad, weights))
 
     def _allocate(self, tables: Sequence[int], shapes: Sequence[Shape]) -> list[Tensor]:
-        return allocate(shapes, self.weights()[0].device)
+        weights = self.weights()
+        return allocate(shapes, weights[0].device, [store_of(weights[t]) for t in tables])
 
     def _bind_cells(self, tables: list[Table]) -> Cells:
+        if any(store_of(table.weight) for table in tables):
+            checker = bind_checker(self._backend_name, tables)
+            return Cells(over_any(checker, tables), tables, list(range(len(tables))), checker)
         backend = bind_backend(self._backend_name, tables)
         return Cells(backend, tables, list(range(len(tables))), checker=backend)
 
@@ -185,7 +193,15 @@ class TableStore:
         self._weight_marks = self._marks(weights)
         trainable = torch.tensor(self._weight_marks[1], dtype=torch.int64, device="cpu")
         frozen = frozenset(t for t, weight in enumerate(weights) if not weight.requires_grad)
-        return Binding(cells, trainable, frozen, trains=len(frozen) < len(tables))
+        for t, cell in zip(cells.table_of, cells.tables, strict=True):
+            if any(store_of(tensor) is not store_of(cell.weight) for tensor in cell.state):
+                self._binding = None
+                raise ValueError(
+                    f"the weights of table '{self.configs[t].name}' were replaced, and no longer "
+                    "live with their state. Set them with load_state_dict, without assign=True."
+                )
+        offloads = any(store_of(cell.weight) for cell in cells.tables)
+        return Binding(cells, trainable, frozen, len(frozen) < len(tables), offloads)
 
     def _prepare_state(self) -> None:
         formulas, missing, shapes = self._formulas(), [], []
@@ -217,6 +233,11 @@ class TableStore:
             for config, weight in zip(self.configs, weights, strict=True)
             if weight.requires_grad
         ]
+
+
+def address_of(tensor: Tensor) -> int:
+    """An offloaded tensor has none, and goes by its identity."""
+    return tensor.data_ptr() or id(getattr(tensor, "array", tensor))
 
 
 def fused_tables() -> dict[int, tuple[TableStore, int]]:

@@ -7,9 +7,13 @@ from torch import Tensor, nn
 
 from jagrec.kernels import memory
 from jagrec.kernels.counters import make_key
-from jagrec.kernels.initial import fill_uniform
 from jagrec.tables.configs import TORCH_DTYPES, EmbeddingBagConfig, TableConfig, stored_width
-from jagrec.tables.sharded import pieces_of
+from jagrec.tables.offload.residence import Residence
+from jagrec.tables.offload.scratch import allocate_regions
+from jagrec.tables.offload.sparse import restart
+from jagrec.tables.offload.store import Initial, RowStore, new_arrays
+from jagrec.tables.offload.tensor import Offloaded, store_of
+from jagrec.tables.sharded import Origin
 
 Shape = tuple[tuple[int, ...], torch.dtype]
 
@@ -23,11 +27,37 @@ def weight_shapes(configs: Sequence[TableConfig]) -> list[Shape]:
     return [((c.num_embeddings, stored_width(c)), TORCH_DTYPES[c.data_type]) for c in configs]
 
 
-def allocate(shapes: Sequence[Shape], device: torch.device) -> list[Tensor]:
-    """Zeroed tensors, in the memory that the device's kernels are fastest on."""
-    if device.type == "cpu":
-        return memory.allocate(shapes)
-    return [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in shapes]
+def new_store(
+    residence: Residence, height: int, device: torch.device, origin: Origin = (0, 0)
+) -> RowStore | None:
+    """For a cell that is offloaded."""
+    return (
+        RowStore(height, origin, device, residence) if residence.is_offloaded(device.type) else None
+    )
+
+
+def allocate_whole(
+    shapes: Sequence[Shape], device: torch.device, residences: Sequence[Residence]
+) -> list[Tensor]:
+    pairs = zip(residences, shapes, strict=True)
+    return allocate(shapes, device, [new_store(one, shape[0], device) for one, (shape, _) in pairs])
+
+
+def allocate(
+    shapes: Sequence[Shape], device: torch.device, stores: Sequence[RowStore | None] = ()
+) -> list[Tensor]:
+    """Zeroed tensors: each in its store, or in the memory that the device is fastest on."""
+    if not any(stores):
+        if device.type == "cpu":
+            return memory.allocate(shapes)
+        return [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in shapes]
+    pairs = list(zip(stores, shapes, strict=True))
+    resident = iter(allocate([shape for store, shape in pairs if store is None], device))
+    arrays = iter(new_arrays([(s, [*shape, 1][1], dtype) for s, (shape, dtype) in pairs if s]))
+    return [
+        Offloaded(next(arrays), tuple(range(len(shape)))) if store else next(resident)
+        for store, (shape, _) in pairs
+    ]
 
 
 def initialise(config: TableConfig, weight: Tensor, seed: int) -> None:
@@ -35,14 +65,19 @@ def initialise(config: TableConfig, weight: Tensor, seed: int) -> None:
         return
     if config.init_fn is None:
         low, high = config.get_weight_init_min(), config.get_weight_init_max()
-        for piece, origin in pieces_of(weight):
-            fill_uniform(piece, make_key(seed, config.name), origin, low, high)
+        restart(weight, Initial(make_key(seed, config.name), low, high))
         return
     with torch.no_grad():
-        returned = config.init_fn(weight)
+        whole = weight
+        if store := store_of(weight):  # The function may do anything, so it gets ordinary memory.
+            (region,) = allocate_regions([(weight.shape, weight.dtype)], store.residence.folder)
+            region.reserve(len(weight))
+            whole = region.tensor
+        returned = config.init_fn(whole)
         # A function such as torch.randn_like returns its values and writes nothing.
-        if isinstance(returned, Tensor) and returned.data_ptr() != weight.data_ptr():
-            weight.copy_(returned)
+        whole = returned if isinstance(returned, Tensor) else whole
+        if store or whole.data_ptr() != weight.data_ptr():
+            weight.copy_(whole)
 
 
 def hold(configs: Sequence[TableConfig], weights: Sequence[Tensor]) -> nn.ModuleDict:

@@ -59,6 +59,8 @@ class TrainConfig(DataConfig):
     checkpoint_every: int = setting(1000, "integer")
     nproc: int | None = setting(None, "integer")
     sharding: str = setting("auto", "name or path")
+    memory_budget: str | None = setting(None, "bytes")
+    offload_dir: str | None = setting(None, "folder")
     timeout: float = setting(600.0, "rate")
 
     def updated(self, settings: Mapping[str, Any], file: Path | str | None = None) -> Self:
@@ -76,6 +78,8 @@ class TrainConfig(DataConfig):
             raise InputError(f"cross_layers and cross_rank are for dlrm_dcn, not {self.model}.")
         if self.model != "dlrm" and self.start == "additive":
             raise InputError(f"--model {self.model} has no additive start. Set start to random.")
+        if self.memory_budget and Path(self.sharding).is_file():
+            raise InputError("--memory-budget is for the planner. Give a plan its own locations.")
         if self.decay_start is not None and self.decay_steps == 0:
             raise InputError("--decay-steps 0 turns the decay off, so it has no --decay-start.")
 

@@ -129,6 +129,9 @@ def summarise(metrics: Mapping[str, Any]) -> dict[str, str]:
             f"AUC {target['auc']} {outcome} after {target['samples']:,} samples and "
             f"{target['seconds']:,.1f} s, {target['training_seconds']:,.1f} of them in steps"
         )
+    if caches := metrics.get("caches"):
+        rate = caches["hits"] / max(caches["hits"] + caches["misses"], 1)
+        rows["Row caches"] = f"{rate:.1%} hits, {caches['prefetched']:,} rows prefetched"
     if maps := metrics.get("id_maps", {}).values():
         queries, collisions, evictions = (
             sum(table[name] for table in maps) for name in ("queries", "collisions", "evictions")

@@ -17,6 +17,7 @@ from jagrec.planning.grids import Hosts, ShardingType
 from jagrec.planning.plan import ShardingPlan, grids_under
 from jagrec.planning.planner import make_plan
 from jagrec.planning.topology import ParameterConstraints, Topology
+from jagrec.settings import bytes_in
 from jagrec.training.config import TrainConfig
 
 _NAMES = ["auto", *(kind.value for kind in ShardingType)]
@@ -43,7 +44,8 @@ def plan_for(
             t.name: ParameterConstraints(_kinds(config.sharding)) for t in tables._configs
         },
     )
-    return written or planner._plan_together(network, ranks, device)
+    budget = bytes_in(config.memory_budget) if config.memory_budget else None
+    return written or planner._plan_together(network, ranks, device, budget, config.offload_dir)
 
 
 def plan_tables(

@@ -70,7 +70,7 @@ def _build(config: TrainConfig, ranks: Ranks, display: Display) -> Trainer:
     with ranks.together("reading the data"), waiting as report:
         dataset = load_dataset(config, report)
     config = dataset.settled(config)
-    may_differ = ("data", "valid", "device", "nproc", "sharding")
+    may_differ = ("data", "valid", "device", "nproc", "sharding", "offload_dir")
     shared = {name: value for name, value in asdict(config).items() if name not in may_differ}
     ranks.agree({**shared, "the content of the data": dataset.prepared.fingerprint})
     try:
@@ -213,6 +213,7 @@ def _finish(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
         **({"loss_scaling": progress.loss_scaling} if progress.loss_scaling else {}),
         **({"target": _target_facts(trainer, seconds)} if trainer.config.target_auc else {}),
         **({"id_maps": counters} if (counters := trainer.id_counters()) else {}),
+        **({"caches": caches} if (caches := trainer.cache_counters()) else {}),
         "history": progress.history,
     }
     trainer.model.save(folder.model)

@@ -14,7 +14,7 @@ from jagrec.training.run_folder import RunFolder
 MAY_CHANGE = (
     *("epochs", "patience", "checkpoint_every", "data", "valid"),
     *("target_auc", "eval_every", "decay_start", "decay_steps"),
-    *("device", "nproc", "sharding", "timeout", "compile"),
+    *("device", "nproc", "sharding", "timeout", "compile", "memory_budget", "offload_dir"),
 )
 
 

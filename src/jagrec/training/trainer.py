@@ -24,7 +24,8 @@ from jagrec.metrics.scores import ScoreMetrics, ratio
 from jagrec.modules.fused import FusedEmbeddingBagCollection
 from jagrec.modules.precision import set_precision
 from jagrec.optim.in_backward import in_backward_optimizer_filter
-from jagrec.tables.sharded import pieces_of
+from jagrec.tables.offload.sparse import held_values
+from jagrec.tables.offload.store import COUNTERS
 from jagrec.training import recipe
 from jagrec.training.config import TrainConfig
 from jagrec.training.dataset import Dataset
@@ -73,7 +74,11 @@ class Trainer:
             start_additive(network, dataset.prepared)
         self.plan = plan_for(config, network, ranks, device)
         self._network = DistributedModelParallel(
-            network, device=device, plan=self.plan, timeout=config.timeout
+            network,
+            device=device,
+            plan=self.plan,
+            timeout=config.timeout,
+            offload_dir=config.offload_dir,
         )
         self.tables: Any = network.sparse_arch.embedding_bag_collection
         averaged = shape.network(self.tables, features.dense.width, device)
@@ -183,6 +188,13 @@ class Trainer:
     def id_counters(self) -> dict[str, dict[str, float]]:
         return self.tables.id_maps.counters() if self.model.architecture.id_map else {}
 
+    def cache_counters(self) -> dict[str, float]:
+        """Of all tables and ranks, since this process started."""
+        found = [
+            t for rank in self.ranks.gather(self.tables.cache_counters()) for t in rank.values()
+        ]
+        return {name: sum(table[name] for table in found) for name in COUNTERS if found}
+
     def validate(self) -> Record:
         progress, measured = self.progress, self.measure().compute()
         record = {
@@ -203,8 +215,8 @@ class Trainer:
     def save(self, folder: Path, facts: Mapping[str, Any]) -> None:
         optimizers = (self._optimizer, self._network.fused_optimizer)
         state = [t for o in optimizers for slots in o.state.values() for t in slots.values()]
-        held = [piece for t in (*self._saved.parameters(), *state) for piece, _ in pieces_of(t)]
-        if not self.ranks.meet("saving", [all(piece.sum().isfinite() for piece in held)]).all():
+        held = (part for t in (*self._saved.parameters(), *state) for part in held_values(t))
+        if not self.ranks.meet("saving", [all(part.sum().isfinite() for part in held)]).all():
             raise self.divergence("a weight or its optimizer state is not finite")
         facts = {**facts, "progress": asdict(self.progress)}
         checkpoints.save(folder, self._saved, self._optimizer, facts)

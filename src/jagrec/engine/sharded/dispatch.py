@@ -51,7 +51,7 @@ class Dispatch:
         self._back = self._out
         if wiring.has_replicas or codecs.forward.granule != codecs.backward.granule:
             self._back = Traffic(wiring, bags, served, asked, codecs.backward.granule, True)
-        self._lookups = self._at_owner(self._out)
+        self.at_cells = self._at_owner(self._out)
         self._relay = self._add_bundles() if self._out.first else None
         self._sums = self._add_partial_sums()
         self._rows = self._pool_rows() if self._distinct else None
@@ -59,7 +59,7 @@ class Dispatch:
     def look_up(self, ranks: Ranks, cells: Backend) -> tuple[Tensor, Tensor]:
         """This rank's vectors, in its route's shape, and the buffer that they were made from."""
         traffic, buffer = self._out, self._buffer(cells, self._out, self._codecs.forward)
-        cells.look_up(self._in(self._lookups, cells.dtype), buffer)
+        cells.look_up(self._in(self.at_cells, cells.dtype), buffer)
         arrived = over_buffer(cells, buffer, self._wiring.widths)
         if traffic.first and self._relay:
             traffic.first.forward(ranks, "vectors", buffer, Codec())

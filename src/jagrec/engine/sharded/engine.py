@@ -1,6 +1,5 @@
 """The engine, where the cells of a collection are on several ranks."""
 
-from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -22,15 +21,11 @@ from jagrec.engine.sharded.backward import Backward, Filed
 from jagrec.engine.sharded.dispatch import Codecs, Dispatch
 from jagrec.engine.sharded.requests import Requests
 from jagrec.engine.sharded.store import ShardedStore
-from jagrec.engine.sharded.tickets import tickets_of
 from jagrec.engine.sharded.wiring import Wiring
-from jagrec.errors import RankError
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.kernels.interface import BAGS, Route
 from jagrec.planning.grids import Hosts
 from jagrec.tables.configs import pools_by_mean
-
-Ahead = Future[tuple[Routed, Dispatch]]
 
 
 class ShardedEngine(Engine):
@@ -55,26 +50,8 @@ class ShardedEngine(Engine):
         self._calls = 0
         backward.engines.append(self)
 
-    def route(self, features: KeyedJaggedTensor, ranks: Ranks) -> tuple[Routed, Dispatch]:
-        """Check the batch, and send its ids to their cells."""
-        try:
-            routed = self._check(features)
-        except Exception as error:
-            ranks.meet(self._activity(), self._empty_header(), error)
-            raise
-        return routed, self._dispatch(routed.route, ranks)
-
-    def route_ahead(self, features: KeyedJaggedTensor, ranks: Ranks) -> None:
-        """Leave the route with features that have tickets, for the forward call to find."""
-        tickets, route = tickets_of(features), Ahead()
-        assert tickets is not None
-        try:
-            route.set_result(self.route(features, ranks))
-        except RankError:
-            raise
-        except Exception as error:  # It counts only if the model makes that call.
-            route.set_exception(error)
-        tickets.routes[self] = route
+    def gains_from_routing_ahead(self) -> bool:
+        return True
 
     def route_again(self, filed: list[Filed]) -> list[Filed]:
         """Where ranks' losses used different outputs: route just the ids that have a gradient."""
@@ -98,10 +75,20 @@ class ShardedEngine(Engine):
         tables = None if feeds is None else np.unique(self._wiring.feed_table[feeds]).tolist()
         apply_gradients(self.store, parts, tables)
 
+    def _route(self, features: KeyedJaggedTensor, ranks: Ranks) -> tuple[Routed, Dispatch]:
+        """Check the batch, and send its ids to their cells."""
+        try:
+            routed = self._check(features)
+        except Exception as error:
+            ranks.meet(self._activity(), self._empty_header(), error)
+            raise
+        return routed, self._dispatch(routed.route, ranks)
+
+    def _at_cells(self, routed: tuple[Routed, Dispatch]) -> Route:
+        return routed[1].at_cells
+
     def _vectors(self, features: KeyedJaggedTensor) -> tuple[Routed, Any]:
-        tickets = tickets_of(features)
-        ahead: Ahead | None = tickets.redeem(self, features) if tickets else None
-        routed, dispatch = ahead.result() if ahead else self.route(features, self.store.ranks)
+        routed, dispatch = self._routed(features, self.store.ranks)
         binding, weights = self.store.bind(), routed.route.weights
         with torch.no_grad():
             vectors, buffer = dispatch.look_up(self.store.ranks, binding.cells.backend)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,17 @@ from jagrec.engine.ranks import Ranks
 from jagrec.errors import PerformanceWarning
 from jagrec.tables import weights
 from jagrec.tables.configs import TableConfig
-from jagrec.tables.sharded import Origin, Sharded, copy_overlap, pieces_of, row_blocks
+from jagrec.tables.offload.sparse import put_rows, restart
+from jagrec.tables.offload.tensor import Offloaded, plain
+from jagrec.tables.sharded import (
+    Origin,
+    Sharded,
+    copy_overlap,
+    pieces_of,
+    row_blocks,
+    runs_of,
+    window,
+)
 
 Geometry = list[list[tuple[Origin, torch.Size]]]  # Of each rank's pieces.
 _WORTH_A_WARNING = 1 << 30
@@ -44,6 +55,9 @@ def initialise_cells(
 @torch.no_grad()
 def spread(ranks: Ranks, source: int, whole: Tensor | None, target: Tensor) -> None:
     """Give `target`, on every rank, its part of what `source` has in `whole`."""
+    if ranks.gather(isinstance(whole, Offloaded))[source]:
+        _spread_touched(ranks, source, whole if ranks.rank == source else None, target)
+        return
     for origin, shape in row_blocks(target):
         block = torch.empty(shape, dtype=target.dtype, device="cpu")
         if ranks.rank == source:
@@ -52,6 +66,17 @@ def spread(ranks: Ranks, source: int, whole: Tensor | None, target: Tensor) -> N
         ranks.broadcast(block, source)
         for piece, at in pieces_of(target):
             copy_overlap(piece, at, block, origin)
+
+
+def _spread_touched(ranks: Ranks, source: int, whole: Any, target: Tensor) -> None:
+    found = None if whole is None else (whole.array.initial, whole.touched_rows())
+    initial, touched = ranks.gather(found)[source]
+    restart(target, initial)
+    for rows in runs_of(touched, target):
+        block = torch.empty(len(rows), *target.shape[1:], dtype=target.dtype, device="cpu")
+        ranks.broadcast(block if whole is None else block.copy_(whole[torch.tensor(rows)]), source)
+        for piece, at in pieces_of(target):
+            put_rows(piece, at, rows, block, 0)
 
 
 def geometry_of(ranks: Ranks, tensors: Sequence[Tensor]) -> list[Geometry]:
@@ -65,7 +90,11 @@ def gather_whole(ranks: Ranks, tensor: Sharded, geometry: Geometry) -> Tensor:
     whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     for owner, pieces in enumerate(geometry):
         for i, (origin, shape) in enumerate(pieces):
-            piece = tensor.pieces[i].contiguous() if owner == ranks.rank else whole.new_empty(shape)
+            piece = (
+                plain(tensor.pieces[i]).contiguous()
+                if owner == ranks.rank
+                else whole.new_empty(shape)
+            )
             ranks.broadcast(piece, owner)
             copy_overlap(whole, (0,) * whole.dim(), piece, origin)
     return whole
@@ -79,14 +108,16 @@ def stream_rows(
     With `yields_everywhere`, the others get an empty block for each of a sharded tensor's.
     """
     if not isinstance(tensor, Sharded):
-        yield from [tensor] * (ranks.rank == 0)
+        yield from (
+            plain(tensor[window(*block)]) for block in row_blocks(tensor) * (ranks.rank == 0)
+        )
         return
     to_first = np.arange(ranks.size) == 0
     for origin, shape in row_blocks(tensor):
         parts = [[_rows_within(origin[0], shape[0], *piece) for piece in held] for held in geometry]
         sizes = np.array([sum(size.numel() for _, size in held) for held in parts])
         mine = [
-            piece[max(origin[0] - at[0], 0) :][: size[0]].reshape(-1)
+            plain(piece[max(origin[0] - at[0], 0) :][: size[0]]).reshape(-1)
             for (piece, at), (_, size) in zip(pieces_of(tensor), parts[ranks.rank], strict=True)
         ]
         outgoing = torch.cat([torch.empty(0, dtype=tensor.dtype, device=tensor.device), *mine])

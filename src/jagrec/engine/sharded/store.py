@@ -8,14 +8,18 @@ from torch import Tensor, nn
 
 from jagrec.engine.ranks import Ranks
 from jagrec.engine.sharded.whole_rows import WholeRows, find_peers
-from jagrec.kernels import BackendName, bind_backend
+from jagrec.kernels import BackendName
 from jagrec.kernels.interface import ROW_STATISTICS, Route, Rule, Table
 from jagrec.planning.grids import Grid
 from jagrec.tables.configs import TableConfig
+from jagrec.tables.offload.residence import Residence
+from jagrec.tables.offload.staging import bind_checker, over_any
+from jagrec.tables.offload.store import RowStore
+from jagrec.tables.offload.tensor import store_of
 from jagrec.tables.optimizers import OptimizerChoice
 from jagrec.tables.sharded import Sharded, phantom, pieces_of
-from jagrec.tables.store import Binding, Cells, TableStore
-from jagrec.tables.weights import Shape, allocate
+from jagrec.tables.store import Binding, Cells, TableStore, address_of
+from jagrec.tables.weights import Shape, allocate, new_store
 
 
 class ShardedStore(TableStore):
@@ -60,14 +64,15 @@ class ShardedStore(TableStore):
 
     def _addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         held = (t.pieces if isinstance(t, Sharded) else [t] for t in tensors)
-        return [piece.data_ptr() for pieces in held for piece in pieces]
+        return [address_of(piece) for pieces in held for piece in pieces]
 
     def _marks(self, weights: list[Tensor]) -> tuple[list[int], list[bool]]:
         return [*self._addresses(weights), *map(id, weights)], [w.requires_grad for w in weights]
 
     def _allocate(self, tables: Sequence[int], shapes: Sequence[Shape]) -> list[Tensor]:
-        grids = [self.grids[t] for t in tables]
-        return allocate_cells(shapes, grids, self.ranks, self.weights()[0].device)
+        grids, weights = [self.grids[t] for t in tables], self.weights()
+        stores = [store_of(piece) for t in tables for piece, _ in pieces_of(weights[t])]
+        return allocate_cells(shapes, grids, self.ranks, weights[0].device, stores)
 
     def _bind_cells(self, tables: list[Table]) -> Cells:
         cells, table_of = [], []
@@ -84,15 +89,12 @@ class ShardedStore(TableStore):
                 cell = Table(piece, False, table.formula, state, table.rule, table.key, row, column)
                 cells.append(cell._replace(whole_dim=table.whole_dim, bits=table.bits))
                 table_of.append(t)
-        shapes = [
-            Table(phantom(w.shape, w.dtype, w.device), False, None, (), 0, 0) for w, *_ in tables
-        ]
-        checker, self._whole_rows = bind_backend(self._backend_name, shapes), None
+        checker, self._whole_rows = bind_checker(self._backend_name, tables), None
         cut = (t for t, grid in zip(tables, self.grids, strict=True) if len(grid.column_cuts) > 2)
         if count := max((ROW_STATISTICS.get(table.formula, 0) for table in cut), default=0):
-            self._whole_rows = WholeRows(cells, checker, shapes[0].weight, count)
+            self._whole_rows = WholeRows(cells, checker, tables[0].weight, count)
             cells = self._whole_rows.cells
-        return Cells(checker.over(cells), cells, table_of, checker)
+        return Cells(over_any(checker, cells), cells, table_of, checker)
 
     def _apply(self, binding: Binding, route: Route, gradients: Tensor, rules: list[Rule]) -> None:
         steps = self.steps[binding.cells.table_of] if binding.cells.tables else self.steps[:0]
@@ -102,8 +104,23 @@ class ShardedStore(TableStore):
             binding.cells.backend.update(route, gradients, rules, steps)
 
 
+def stores_of_cells(
+    residences: Sequence[Residence], grids: Sequence[Grid], ranks: Ranks, device: torch.device
+) -> list[RowStore | None]:
+    return [
+        new_store(residence, grid.shape(i, j)[0], device, grid.origin(i, j))
+        for residence, grid in zip(residences, grids, strict=True)
+        for i, j, rank in grid.cells(ranks.size)
+        if rank == ranks.rank
+    ]
+
+
 def allocate_cells(
-    shapes: Sequence[Shape], grids: Sequence[Grid], ranks: Ranks, device: torch.device
+    shapes: Sequence[Shape],
+    grids: Sequence[Grid],
+    ranks: Ranks,
+    device: torch.device,
+    stores: Sequence[RowStore | None] = (),
 ) -> list[Tensor]:
     """Zeroed tensors of [rows, dim] or [rows], with memory for this rank's cells alone."""
     mine = [[(i, j) for i, j, r in grid.cells(ranks.size) if r == ranks.rank] for grid in grids]
@@ -112,7 +129,7 @@ def allocate_cells(
         for (shape, dtype), grid, cells in zip(shapes, grids, mine, strict=True)
         for cell in cells
     ]
-    pieces, tensors = iter(allocate(sizes, device) if sizes else ()), []
+    pieces, tensors = iter(allocate(sizes, device, stores) if sizes else ()), []
     for (shape, dtype), grid, cells in zip(shapes, grids, mine, strict=True):
         held = [next(pieces) for _ in cells]
         origins = [grid.origin(*cell)[: len(shape)] for cell in cells]

@@ -16,6 +16,7 @@ from jagrec.engine.ranks import Ranks
 from jagrec.engine.runs import repeat, starts_of, take_runs, totals_by
 from jagrec.kernels.interface import ROW_STATISTICS, TABLE, Backend, Route, Rule, Table
 from jagrec.planning.grids import Grid
+from jagrec.tables.offload.staging import over_any
 from jagrec.tables.weights import allocate
 
 
@@ -61,11 +62,12 @@ class WholeRows:
             cell._replace(statistics=self._room[base : base + height]) if height else cell
             for cell, base, height in zip(cells, self._bases, heights, strict=True)
         ]
-        self._measuring = backend.over(
+        self._measuring = over_any(
+            backend,
             [
                 c._replace(formula=None) if c.statistics is None else c._replace(only_measures=True)
                 for c in self.cells
-            ]
+            ],
         )
 
     def measure(

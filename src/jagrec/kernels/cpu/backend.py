@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from jagrec.jagged import KeyedJaggedTensor
-from jagrec.jagged.faults import is_integer
 from jagrec.jagged.validation import check_tensors
 from jagrec.kernels.cpu import lookup, ownership, summing, update
 from jagrec.kernels.cpu.cutting import cut_driver
@@ -15,6 +14,7 @@ from jagrec.kernels.cpu.grouping import MOST_DIGIT_BITS, group_driver
 from jagrec.kernels.cpu.records import RECORDS, TableRecord
 from jagrec.kernels.cpu.route import route_driver
 from jagrec.kernels.cpu.threads import count_workers
+from jagrec.kernels.indices import index_tensors
 from jagrec.kernels.interface import BAGS, KEY, Formula, Layout, Route, Rule, Table, Uses
 from jagrec.kernels.memory import Recycler, allocate
 from jagrec.kernels.reference import ReferenceBackend
@@ -129,26 +129,16 @@ class NumbaBackend:
     def _route_good_batch(
         self, features: KeyedJaggedTensor, layout: Layout, weighted: bool
     ) -> Route | None:
-        lengths, given_offsets = features.lengths(), features.offsets_or_none()
-        if not is_integer(lengths):
+        if (tensors := index_tensors(features)) is None:
             return None
-        ids, lengths = _as_index(features.values()), _as_index(lengths)
-        if given_offsets is None:
-            given_offsets = _NOTHING
-        elif is_integer(given_offsets) and given_offsets.shape[0] == lengths.shape[0] + 1:
-            given_offsets = _as_index(given_offsets)
-            if given_offsets.dtype != lengths.dtype:
-                lengths, given_offsets = lengths.long(), given_offsets.long()
-        else:
-            return None
-
+        ids, lengths, given_offsets = tensors
         room = ids.shape[0] * layout.most_readers
         workers = count_workers(8 * (room + layout.bags))
         key_ids = self._recycler.empty((workers, len(features.keys()) + 1), np.int64)
         offsets = self._recycler.empty((layout.bags + 1,), np.int64)
         rows = self._recycler.empty((room,), np.int64)
         driver = route_driver(_NAMES[lengths.dtype], _NAMES[ids.dtype])
-        batch = (lengths, given_offsets, ids, layout.key_bags, key_ids)
+        batch = (lengths, _or_nothing(given_offsets), ids, layout.key_bags, key_ids)
         if not driver.run(workers, workers, self._records, layout.lookups, *batch, offsets, rows):
             return None
         weights = None
@@ -236,6 +226,8 @@ def _record(table: Table) -> TableRecord:
         rows=rows,
         dim=dim,
         pitch=table.weight.stride(0),
+        row_of=0 if table.row_of is None else table.row_of.data_ptr(),
+        own_rows=table.own_rows or rows,
         first_row=table.first_row,
         first_column=table.first_column,
         whole_dim=table.whole_dim,
@@ -253,10 +245,6 @@ def _record(table: Table) -> TableRecord:
         pool_cost=max(row_bytes, 2 * dim) + _BYTES_PER_ID,
         update_cost=2 * (row_bytes + state_bytes + _BYTES_PER_ID) if table.formula else 0,
     )
-
-
-def _as_index(tensor: Tensor) -> Tensor:
-    return (tensor if tensor.dtype in (torch.int32, torch.int64) else tensor.long()).contiguous()
 
 
 def _or_nothing(tensor: Tensor | None) -> Tensor:

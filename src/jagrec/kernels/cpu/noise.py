@@ -19,13 +19,14 @@ _AHEAD = 8  # Rows between a prefetch and its use.
 def fill_rows(fills: Sequence[Fill]) -> None:
     """The cells are contiguous float32."""
     records, scalings, end, values = [], [], 0, 0
-    for cell, origin, rows, key, low, high, is_packed in fills:
+    for cell, origin, rows, key, low, high, _ in fills:
         dim, start, end = cell.shape[1:].numel(), end, end + len(rows)
-        records.append((cell.data_ptr(), cell.numel(), dim, *origin, key, start, end, is_packed))
+        records.append((cell.data_ptr(), cell.numel(), dim, origin[1], key, start, end))
         scalings.append(((high - low) / 2**24, low))
         values += dim * len(rows)
     rows = np.concatenate([fill.rows for fill in fills])
-    arrays = np.array(records, np.int64), np.array(scalings, np.float32), rows
+    places = np.concatenate([fill.targets() for fill in fills])
+    arrays = np.array(records, np.int64), np.array(scalings, np.float32), rows, places
     workers = count_workers(4 * values + 64 * end)
     _driver().complete(workers, workers, *map(torch.from_numpy, arrays))
 
@@ -40,10 +41,12 @@ def next_key(key: int, counter: int) -> int:
 
 @functools.cache
 def _driver() -> Driver:
-    return Driver(_fill, "Fill[] float32[] int64[]")
+    return Driver(_fill, "Fill[] float32[] int64[] int64[]")
 
 
-def _fill(task: int, tasks: int, _worker: int, fills: Span, scalings: Span, rows: Span) -> bool:
+def _fill(
+    task: int, tasks: int, _worker: int, fills: Span, scalings: Span, rows: Span, places: Span
+) -> bool:
     for f in range(len(fills)):
         fill, step, low = fills[f], scalings[2 * f], scalings[2 * f + 1]
         cell, dim, count = (
@@ -54,8 +57,8 @@ def _fill(task: int, tasks: int, _worker: int, fills: Span, scalings: Span, rows
         first, first_column = fill.start, fill.first_column
         end = first + count * (task + 1) // tasks
         for i in range(first + count * task // tasks, end):
-            prefetch(cell, (rows[min(i + _AHEAD, end - 1)] - fill.first_row) * dim, 16)
-            at = (i - first if fill.is_packed else rows[i] - fill.first_row) * dim
+            prefetch(cell, places[min(i + _AHEAD, end - 1)] * dim, 16)
+            at = places[i] * dim
             row_key = next_key(fill.key, rows[i])
             for column in range(dim):
                 bits = np.int32(next_key(row_key, first_column + column) >> 40 & 2**24 - 1)

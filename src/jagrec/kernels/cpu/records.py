@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jagrec.kernels.directories import DIRECTORY_FIELDS, Visit
 from jagrec.kernels.interface import Lookup, Rule
 from jagrec.kernels.slots import Probing, Run
 
@@ -16,6 +17,8 @@ class TableRecord(NamedTuple):
     rows: int
     dim: int
     pitch: int  # from one row to the next, in values
+    row_of: int  # an address, or 0
+    own_rows: int
     first_row: int
     first_column: int
     whole_dim: int
@@ -35,7 +38,8 @@ class TableRecord(NamedTuple):
 
 
 _SLOTS = "owners", "stamps", "held", "pinned", "pins"  # Addresses, and their lengths.
-_FILL = "cell", "values", "dim", "first_row", "first_column", "key", "start", "end", "is_packed"
+_FILL = "cell", "values", "dim", "first_column", "key", "start", "end"
+_MOVE = "target", "target_bytes", "source", "source_bytes", "row_bytes", "start", "end"
 
 _DTYPES: dict[str, list[tuple[str, type]]] = {
     "Table": [(name, np.int64) for name in TableRecord._fields],
@@ -44,6 +48,9 @@ _DTYPES: dict[str, list[tuple[str, type]]] = {
     "Run": [(name, np.int64) for name in Run._fields],
     "Slots": [(name, np.int64) for name in (*Probing._fields, *_SLOTS)],
     "Fill": [(name, np.int64) for name in _FILL],
+    "Move": [(name, np.int64) for name in _MOVE],
+    "Directory": [(name, np.int64) for name in DIRECTORY_FIELDS],
+    "Visit": [(name, np.int64) for name in Visit._fields],
     # One use of a row: where its gradient is, and the row's next use, or 0.
     "Use": [("row", np.int64), ("position", np.int64), ("scale", np.float32), ("next", np.int32)],
 }

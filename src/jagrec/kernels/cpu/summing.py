@@ -73,6 +73,11 @@ def count_ids(lookup: Record, offsets: Span) -> int:
 
 
 @inlined
+def own_row(table: Record, slot: int) -> int:
+    return span_at(table.row_of, table.rows, "int64")[slot] if table.row_of else slot
+
+
+@inlined
 def bag_scale(mean: bool, length: int) -> np.float32:
     return np.float32(1) / np.float32(length) if mean else np.float32(1)
 
@@ -82,17 +87,17 @@ def has_hot_rows(
     table: Record, ids: int, lookups: Span, rows: Span, offsets: Span, counts: Span
 ) -> bool:
     """Whether a row may have too many uses to scatter. Rows share counters, so none is missed."""
-    if ids <= _MOST_SCATTERED_USES or ids > _MOST_SCATTERED_USES * table.rows:
+    if ids <= _MOST_SCATTERED_USES or ids > _MOST_SCATTERED_USES * table.own_rows:
         return ids > _MOST_SCATTERED_USES
     size = 16
-    while 2 * size < ids and size < table.rows:
+    while 2 * size < ids and size < table.own_rows:
         size *= 2
     for slot in range(size):
         counts[slot] = 0
     for i in range(len(lookups)):
         first = lookups[i].first_bag
         for j in range(offsets[first], offsets[first + lookups[i].bags]):
-            counts[rows[j] & size - 1] += 1
+            counts[own_row(table, rows[j]) & size - 1] += 1
     excess = 0
     for slot in range(size):
         excess |= _MOST_SCATTERED_USES - counts[slot]

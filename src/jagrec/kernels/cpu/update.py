@@ -10,6 +10,7 @@ from jagrec.kernels.cpu.formulas import Given, apply_formula, factors_at, forese
 from jagrec.kernels.cpu.lookup import ids_ahead
 from jagrec.kernels.cpu.noise import next_key
 from jagrec.kernels.cpu.spans import Record, Span, span_at
+from jagrec.kernels.cpu.summing import own_row
 from jagrec.kernels.cpu.vectors import load, prefetch, store, total
 from jagrec.kernels.interface import STATE_SLOTS, Formula
 
@@ -59,6 +60,7 @@ def update_kernel(dim: int, dtype: str, formula: Formula, is_cut: bool, only_mea
     name, ahead = formula.value, ids_ahead(2 * dim)  # Gradients are fetched too.
     widths = [1 if slot.per_row else dim for slot in STATE_SLOTS[formula]]
     is_adam, is_lamb = len(widths) > 1, formula is Formula.LAMB
+    needs_own_rows = is_cut or dtype != "float32"
     reads_state = is_lamb or not only_measures
     width0, width1, width2 = [*(widths if reads_state else []), 0, 0, 0][:3]
 
@@ -73,7 +75,7 @@ def update_kernel(dim: int, dtype: str, formula: Formula, is_cut: bool, only_mea
             span_at(table.state2, table.rows * width2, "float32"),
         )
         pitch = table.statistics_pitch
-        statistics = span_at(table.statistics, table.rows * pitch, "float32")
+        statistics = span_at(table.statistics, table.own_rows * pitch, "float32")
         factors, key = factors_at(rule, step, is_adam), next_key(table.key, step)
         first_row, column_key = table.first_row, table.first_column * GOLDEN_32
         adjusts, fetched = rule.sign < 0 or rule.l2 != 0, -1
@@ -95,11 +97,12 @@ def update_kernel(dim: int, dtype: str, formula: Formula, is_cut: bool, only_mea
             prefetch(state[1], coming.row * width1, width1)
             prefetch(state[2], coming.row * width2, width2)
             if is_cut:
-                prefetch(statistics, coming.row * pitch, 1)
+                prefetch(statistics, own_row(table, coming.row) * pitch, 1)
             if i < 0:
                 continue
             use = uses[firsts[i]]
             row = use.row
+            own = own_row(table, row) if needs_own_rows else row
             g = use.scale * load(grads, use.position, dim)
             while use.next:
                 use = uses[use.next]
@@ -110,15 +113,15 @@ def update_kernel(dim: int, dtype: str, formula: Formula, is_cut: bool, only_mea
             if only_measures:
                 if is_lamb:
                     direction = foresee_lamb(w, g, state, row, dim, factors)
-                    statistics[row * pitch + 1] = total(direction * direction) / table.whole_dim
+                    statistics[own * pitch + 1] = total(direction * direction) / table.whole_dim
                     g = w
-                statistics[row * pitch] = total(g * g) / table.whole_dim
+                statistics[own * pitch] = total(g * g) / table.whole_dim
                 continue
             given = Given(False, np.float32(0), np.float32(0))
             if is_cut:
-                given = Given(True, statistics[row * pitch], statistics[row * pitch + pitch - 1])
+                given = Given(True, statistics[own * pitch], statistics[own * pitch + pitch - 1])
             w = apply_formula(name, w, g, state, row, dim, factors, given)
-            store(values, row * dim, w, next_key(key, first_row + row) + column_key)
+            store(values, row * dim, w, next_key(key, first_row + own) + column_key)
         return True
 
     return compile_kernel(update, "Table Rule int64 Use[] int32[] float32[]")

@@ -98,21 +98,22 @@ class ReferenceBackend:
             rows, summed = self._row_gradients(route, gradients, list(lookups))
             step, dtype = int(steps[t]), vector_dtype(table.weight)
             weight = table.weight[rows].to(dtype)
+            own = rows if table.row_of is None else table.row_of[rows]
             state = [tensor[rows] for tensor in table.state]
             arguments = table.formula, rules[table.rule], step, weight, summed.to(dtype), state
             if table.statistics is not None and table.only_measures:
                 share = sum_squares(*arguments).to(self.dtype) / table.whole_dim
-                table.statistics[rows, : share.size(1)] = share
+                table.statistics[own, : share.size(1)] = share
                 continue
             update_rows(
-                *arguments, None if table.statistics is None else table.statistics[rows].to(dtype)
+                *arguments, None if table.statistics is None else table.statistics[own].to(dtype)
             )
             table.weight[rows] = round_stochastically(
                 weight,
                 table.weight.dtype,
                 table.key,
                 step,
-                table.first_row + rows,
+                table.first_row + own,
                 table.first_column,
             )
             for tensor, updated in zip(table.state, state, strict=True):

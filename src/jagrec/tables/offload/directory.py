@@ -1,0 +1,115 @@
+"""Where each row of an offloaded cell is. It is on the host, whatever computes.
+
+A row gets a *home* in the backing store when it first needs one. Homes are given out in order, so
+the store is as large as what was touched. A cached row also has a *slot*.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jagrec.kernels.directories import DIRECTORY_FIELDS, ENTRY, HOME, IS_DIRTY, Visit
+from jagrec.kernels.memory import allocate
+
+MOST_ROWS = 2**31 - 2
+_LAST_TICK = 2**30
+_BYTES_AN_ID = 128  # Two cache lines.
+
+
+class Changes(NamedTuple):
+    """What has to be copied, in this order. Each is [2, n]."""
+
+    write_backs: np.ndarray  # slots, and their homes
+    loads: np.ndarray  # slots, and their homes
+    births: np.ndarray  # slots, and the untouched rows that they get
+
+
+class Directory(ctypes.Structure):
+    """With no cache, kernels work on the homes, which then stand for the slots."""
+
+    _fields_ = [(name, ctypes.c_int64) for name in DIRECTORY_FIELDS]
+    homes: int
+    filled: int
+    evictions: int
+
+    def __init__(self, height: int, capacity: int, by_frequency: bool) -> None:
+        super().__init__(height=height, capacity=capacity, by_frequency=by_frequency)
+        # 0 for an untouched row, 1 + its home, or -1 - its slot.
+        self.places = _zeros((height,), torch.int32)
+        self._book = _zeros((capacity + 1, ENTRY), torch.int32)
+        self.use(_zeros((capacity or height,), torch.int64))
+
+    def use(self, row_of: np.ndarray) -> None:
+        """`row_of` has the row of each slot."""
+        self.row_of, self.row_of_at = row_of, row_of.ctypes.data
+        self.places_at, self.book_at = self.places.ctypes.data, self._book.ctypes.data
+
+    def give_homes(self, rows: np.ndarray) -> np.ndarray:
+        """To distinct, untouched rows."""
+        homes = self._next_homes(len(rows))
+        self.places[rows] = homes + 1
+        if not self.capacity:
+            self.row_of[homes] = rows
+        return homes
+
+    def mark_dirty(self, slots: np.ndarray) -> None:
+        self._book[slots + 1, IS_DIRTY] = 1
+
+    def resize(self, capacity: int) -> np.ndarray:
+        """Returns the write-backs of the slots that go."""
+        row_of, book = _zeros((capacity,), torch.int64), _zeros((capacity + 1, ENTRY), torch.int32)
+        kept = min(self.filled, capacity)
+        leaving = self._book[1 + kept : 1 + self.filled]
+        dirty = np.flatnonzero(leaving[:, IS_DIRTY])
+        homeless = dirty[leaving[dirty, HOME] == 0]
+        leaving[homeless, HOME] = self._next_homes(len(homeless)) + 1
+        self.places[self.row_of[kept : self.filled]] = leaving[:, HOME]
+        row_of[:kept], book[: kept + 1] = self.row_of[:kept], self._book[: kept + 1]
+        self._book, self.capacity = book, capacity
+        self.use(row_of)
+        self.evictions, self.filled, self.hand = self.evictions + len(leaving), kept, 0
+        return np.stack([kept + dirty, leaving[dirty, HOME] - 1])
+
+    def _next_homes(self, count: int) -> np.ndarray:
+        self.homes += count
+        return np.arange(self.homes - count, self.homes)
+
+
+class Search:
+    """A batch's ids, in several directories. `slots` gets those that hit."""
+
+    def __init__(
+        self, ids: np.ndarray, runs: np.ndarray, visits: Sequence[Visit], counts: bool, writes: bool
+    ) -> None:
+        from jagrec.kernels.cpu.directories import finder
+        from jagrec.kernels.cpu.threads import count_workers
+
+        self._ids, self.slots = ids, ids.copy()
+        self._missed = np.empty(int((runs[:, 1] - runs[:, 0]).sum()) + len(visits), np.int64)
+        self._tasks = len(visits), count_workers(_BYTES_AN_ID * len(ids))
+        arrays = np.array(visits, np.int64), ids, self.slots, self._missed
+        self._arguments: list[Tensor | int] = [*map(torch.from_numpy, arrays)]
+        self._arguments += int(counts), int(writes)
+        finder().complete(*self._tasks, *self._arguments, torch.from_numpy(runs), _LAST_TICK)
+
+    def missing_rows(self, directory: Directory, visit: Visit) -> int:
+        return len(np.unique(self._ids[self._missed[visit.start : visit.start + directory.missed]]))
+
+    def admit(self) -> None:
+        """Give the misses slots. There have to be enough."""
+        from jagrec.kernels.cpu.directories import admitter
+
+        self._lists = np.empty((3, 2, len(self._missed)), np.int64)
+        admitter().complete(*self._tasks, *self._arguments, torch.from_numpy(self._lists))
+
+    def changes(self, directory: Directory, visit: Visit) -> Changes:
+        ends = directory.written, directory.loaded, directory.born
+        return Changes(*(self._lists[i, :, visit.start : end] for i, end in enumerate(ends)))
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
+    return allocate([(shape, dtype)])[0].numpy()

@@ -1,0 +1,121 @@
+"""Sparse scratch files, mapped into memory. They have no name, so they go with their process."""
+
+import contextlib
+import math
+import mmap
+import os
+import shutil
+import struct
+import sys
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from jagrec.errors import InputError
+from jagrec.machine import facts
+
+FOLDER_VARIABLE = "JAGREC_OFFLOAD_DIR"
+_ALIGNMENT = 2 << 20  # The largest page that a write can dirty, and so need blocks for.
+_MAPPED_SHARE = 1 / 8  # Of the machine's memory.
+_SET_FLAGS, _NO_COPY_ON_WRITE = 0x40086602, 0x00800000
+
+
+def default_folder() -> str:
+    """Not /tmp, which is often memory."""
+    given = os.environ.get(FOLDER_VARIABLE) or os.environ.get("TMPDIR")
+    return given or ("/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir())
+
+
+def free_bytes(folder: str | None) -> int:
+    path = Path(folder or default_folder()).absolute()
+    return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
+
+
+class Region:
+    """A tensor in a scratch file. Only its reserved rows may be touched.
+
+    Writing to a hole of a mapped file on a full disk would kill the process by SIGBUS.
+    """
+
+    def __init__(self, file: "ScratchFile", start: int, tensor: Tensor) -> None:
+        self.tensor, self._file, self._start = tensor, file, start
+        self._row_bytes, self._reserved = tensor.nbytes // len(tensor), 0
+
+    def reserve(self, rows: int) -> None:
+        if (size := rows * self._row_bytes) > self._reserved:
+            end = _aligned(size)
+            self._file.reserve(self._start + self._reserved, end - self._reserved)
+            self._reserved = end
+
+
+class ScratchFile:
+    _open: ClassVar["weakref.WeakSet[ScratchFile]"] = weakref.WeakSet()
+    _mapped_by_others = 0.0
+
+    def __init__(self, folder: str | None, size: int) -> None:
+        self._folder = folder or default_folder()
+        try:
+            os.makedirs(self._folder, exist_ok=True)
+            self._file = tempfile.TemporaryFile(buffering=0, prefix="jagrec-", dir=self._folder)  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+            self._overwrite_in_place()
+            self._file.truncate(size)
+            self.mapping = mmap.mmap(self._file.fileno(), size)
+        except OSError as error:
+            raise self._failure(f"a file of {size / 1e9:,.1f} GB", error) from None
+        self._open.add(self)
+
+    def reserve(self, start: int, size: int) -> None:
+        try:
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(self._file.fileno(), start, size)
+                return
+            self._file.seek(start)
+            while size:
+                size -= self._file.write(bytes(min(size, _ALIGNMENT)))
+        except OSError as error:
+            raise self._failure(f"{size / 1e6:,.0f} MB more", error) from None
+
+    @classmethod
+    def limit_mapped_memory(cls) -> None:
+        """The pages stay in the system's cache, but no longer count against this process."""
+        if facts.mapped_share() - cls._mapped_by_others > _MAPPED_SHARE:
+            for file in list(cls._open):
+                file.mapping.madvise(mmap.MADV_DONTNEED)
+            cls._mapped_by_others = facts.mapped_share()
+
+    def _overwrite_in_place(self) -> None:
+        """btrfs would need new blocks for every write, which cannot be reserved."""
+        if sys.platform == "linux":
+            import fcntl
+
+            with contextlib.suppress(OSError):  # Other file systems do not know the flag.
+                fcntl.ioctl(self._file, _SET_FLAGS, struct.pack("l", _NO_COPY_ON_WRITE))
+
+    def _failure(self, wanted: str, error: OSError) -> InputError:
+        return InputError(
+            f"offloaded tables need {wanted} in {self._folder}: {error.strerror}. Make room there, "
+            f"or choose another folder with offload_dir or {FOLDER_VARIABLE}."
+        )
+
+
+def allocate_regions(
+    shapes: Sequence[tuple[tuple[int, ...], torch.dtype]], folder: str | None
+) -> list[Region]:
+    """In one file, since a process can open only so many."""
+    sizes = [_aligned(math.prod(shape) * dtype.itemsize) for shape, dtype in shapes]
+    file, regions, start = ScratchFile(folder, sum(sizes)), [], 0
+    for (shape, dtype), size in zip(shapes, sizes, strict=True):
+        flat = torch.frombuffer(file.mapping, dtype=dtype, count=math.prod(shape), offset=start)
+        regions.append(Region(file, start, flat.view(shape).detach()))
+        start += size
+    return regions
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

@@ -1,0 +1,110 @@
+"""A back end over offloaded tables: bring a route's rows to hand, and run the kernels on slots."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jagrec.kernels import BackendName, bind_backend
+from jagrec.kernels.interface import TABLE, Backend, Route, Rule, Table
+from jagrec.tables.offload.store import Purpose, bring
+from jagrec.tables.offload.tensor import Offloaded, store_of
+from jagrec.tables.offload.work import LOCK
+from jagrec.tables.sharded import phantom
+
+
+def bind_checker(name: BackendName, tables: Sequence[Table]) -> Backend:
+    """Over the tables' shapes alone. It can route a batch."""
+    shapes = [phantom(weight.shape, weight.dtype, weight.device) for weight, *_ in tables]
+    return bind_backend(name, [Table(shape, False, None, (), 0, 0) for shape in shapes])
+
+
+def over_any(backend: Backend, tables: Sequence[Table]) -> Backend:
+    """`backend.over`, for tables that may be offloaded."""
+    if any(isinstance(table.weight, Offloaded) for table in tables):
+        return Staging(backend, tables)
+    return backend.over(tables)
+
+
+class Staging:
+    """Every call finds its rows anew, so any may be evicted between a look-up and its update."""
+
+    def __init__(self, backend: Backend, tables: Sequence[Table]) -> None:
+        self._backend, self._tables = backend, tables
+        self._stores = {t: s for t, table in enumerate(tables) if (s := store_of(table.weight))}
+        self._bound: tuple[int, Backend] = (-1, backend)
+        self._stream: Any = None
+        for store in self._stores.values():
+            if not (store.cache_size or store.device.type == "cpu" or backend.name == "triton"):
+                raise ValueError("only Triton reads MANAGED tables. Use MANAGED_CACHING instead.")
+
+    def __getattr__(self, name: str) -> Any:
+        """What reads no rows."""
+        return getattr(self._backend, name)
+
+    def look_up(self, route: Route, output: Tensor | None = None) -> Tensor:
+        with LOCK:
+            route = self._in_slots(route, Purpose.LOOK_UP)
+            return self._kernels().look_up(route, output)
+
+    def weight_gradients(self, route: Route, gradients: Tensor) -> Tensor:
+        with LOCK:
+            route = self._in_slots(route, Purpose.READ)
+            return self._kernels().weight_gradients(route, gradients)
+
+    def update(self, route: Route, gradients: Tensor, rules: Sequence[Rule], steps: Tensor) -> None:
+        with LOCK:
+            route = self._in_slots(route, Purpose.UPDATE)
+            self._kernels().update(route, gradients, rules, steps)
+
+    def prefetch(self, route: Route) -> None:
+        """On a GPU the copies join the step's stream, so that they keep their order with it."""
+        route = route._replace(rows=route.rows.cpu(), offsets=route.offsets.cpu())
+        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+            slots = self._in_slots(route, Purpose.PREFETCH).rows
+        for table, (first, end) in zip(
+            route.lookups[:, TABLE].tolist(), route.id_bounds().T, strict=True
+        ):
+            store = self._stores.get(table)
+            if store is not None and not store.cache_size and store.device.type == "cpu":
+                for tensor in self._tables[table].weight, *self._tables[table].state:
+                    _at_hand(tensor).index_select(0, slots[first:end])  # Faults its pages in.
+
+    def _in_slots(self, route: Route, purpose: Purpose) -> Route:
+        if route.rows.is_cuda:
+            self._stream = torch.cuda.current_stream(route.rows.device)
+        ids, tables = route.rows.cpu().contiguous().numpy(), route.lookups.numpy()[:, TABLE]
+        order = tables.argsort(kind="stable")
+        runs = np.ascontiguousarray(route.id_bounds().T[order])
+        firsts = tables[order].searchsorted(np.arange(len(self._tables) + 1)).tolist()
+        stores = [
+            (store, firsts[t], firsts[t + 1])
+            for t, store in self._stores.items()
+            if firsts[t] < firsts[t + 1]
+            and (purpose is not Purpose.UPDATE or self._tables[t].formula is not None)
+        ]
+        slots = bring(stores, ids, runs, purpose)
+        return route._replace(rows=torch.from_numpy(slots).to(route.rows.device))
+
+    def _kernels(self) -> Backend:
+        resizes = sum(store.resizes for store in self._stores.values())
+        if resizes != self._bound[0]:
+            self._bound = resizes, self._backend.over(list(map(_in_hand, self._tables)))
+        return self._bound[1]
+
+
+def _in_hand(table: Table) -> Table:
+    if (store := store_of(table.weight)) is None:
+        return table
+    state = tuple(map(_at_hand, table.state))
+    return table._replace(
+        weight=_at_hand(table.weight), state=state, row_of=store.row_of, own_rows=store.height
+    )
+
+
+def _at_hand(tensor: Tensor) -> Tensor:
+    assert isinstance(tensor, Offloaded)
+    return tensor.array.at_hand if tensor.dim() == 2 else tensor.array.at_hand[:, 0]

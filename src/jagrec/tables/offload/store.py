@@ -1,0 +1,255 @@
+"""The rows of one offloaded cell. Its weights and each part of its state move together."""
+
+import ctypes
+import enum
+import os
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jagrec.errors import InputError
+from jagrec.kernels import memory
+from jagrec.kernels.directories import Visit
+from jagrec.kernels.interface import Fill, Move
+from jagrec.kernels.moves import move_rows
+from jagrec.tables.offload.directory import MOST_ROWS, Changes, Directory, Search
+from jagrec.tables.offload.residence import Residence
+from jagrec.tables.offload.scratch import Region, allocate_regions
+from jagrec.tables.offload.work import Work, working
+
+_OVERSIZE = 4  # A cache that has grown shrinks again once it is this many times a batch.
+COUNTERS = ("hits", "misses", "prefetched", "evictions", "write_backs")
+
+
+class Initial(NamedTuple):
+    """The values of untouched rows: those of a Fill."""
+
+    key: int = 0
+    low: float = 0.0
+    high: float = 0.0
+
+
+class Purpose(enum.Enum):
+    LOOK_UP, UPDATE, READ, PREFETCH = range(4)
+
+
+class RowStore:
+    def __init__(
+        self, height: int, origin: tuple[int, ...], device: torch.device, residence: Residence
+    ) -> None:
+        if height > MOST_ROWS:
+            raise InputError(f"an offloaded cell has under 2**31 rows. Cut these {height:,}.")
+        self.height, self.origin, self.device, self.residence = height, origin, device, residence
+        self.cache_size = residence.cached_rows(height)
+        self.directory = Directory(height, self.cache_size, residence.algorithm == "lfu")
+        self.arrays: weakref.WeakSet[RowArray] = weakref.WeakSet()
+        self.counts: Counter[str] = Counter()
+        self.resizes, self._owner = 0, os.getpid()
+        self._show_rows()
+
+    def __reduce__(self) -> Any:
+        """Without any rows, which its arrays bring."""
+        return _empty_store, (self.height, self.origin, self.device, tuple(self.residence))
+
+    def shrink_for(self, ids: int) -> None:
+        if self.directory.capacity > max(self.cache_size, _OVERSIZE * ids):
+            self._resize(max(self.cache_size, ids))
+
+    def make_room(self, search: Search, visit: Visit) -> None:
+        directory = self.directory
+        if self.cache_size and directory.held + directory.missed > directory.capacity:
+            needed = directory.held + search.missing_rows(directory, visit)
+            if needed > directory.capacity:
+                self._resize(min(needed + needed // 8, self.height))
+        self.reserve(directory.missed)
+
+    def follow(self, changes: Changes, purpose: Purpose, work: Work) -> None:
+        write_backs, loads, births = changes
+        for array in self.arrays:
+            work.write_backs.append(Move(array.home, write_backs[1], array.at_hand, write_backs[0]))
+            work.loads.append(Move(array.at_hand, loads[0], array.home, loads[1]))
+            work.fills.append(array.fill(array.at_hand, births[1], births[0]))
+        if self.cache_size and not self.row_of.is_cpu:
+            new = np.concatenate([loads[0], births[0]])
+            work.loads.append(Move(self.row_of, new, torch.from_numpy(self.directory.row_of), new))
+        brought = loads.shape[1] + births.shape[1]
+        self.counts["hits"] -= brought * (purpose is Purpose.LOOK_UP)
+        self.counts["misses"] += brought * (purpose is Purpose.LOOK_UP)
+        self.counts["prefetched"] += brought * (purpose is Purpose.PREFETCH)
+        self.counts["write_backs"] += write_backs.shape[1]
+
+    def counters(self) -> Counter[str]:
+        return self.counts + Counter(evictions=self.directory.evictions)
+
+    def reserve(self, more: int) -> None:
+        """Disk for this many new homes. It comes first, so that a full disk changes nothing."""
+        for array in self.arrays:
+            if array.region is not None:
+                array.region.reserve(min(self.directory.homes + more, self.height))
+
+    def touch(self, rows: np.ndarray) -> None:
+        """Give untouched rows homes, with their initial values."""
+        rows = np.unique(rows)
+        with working() as work:
+            self.reserve(len(rows))
+            homes = self.directory.give_homes(rows)
+            work.fills += [array.fill(array.home, rows, homes) for array in self.arrays]
+
+    def check_process(self) -> None:
+        if os.getpid() != self._owner:
+            raise RuntimeError(
+                "a forked process would share its parent's offloaded tables, but not their index. "
+                "Start it with 'spawn', or build the model after the fork."
+            )
+
+    def _resize(self, capacity: int) -> None:
+        directory, arrays = self.directory, list(self.arrays)
+        self.reserve(max(directory.filled - capacity, 0))
+        caches = [array.new_cache(capacity) for array in arrays]
+        slots, homes = directory.resize(capacity)
+        move_rows([Move(array.home, homes, array.at_hand, slots) for array in arrays])
+        for array, cache in zip(arrays, caches, strict=True):
+            cache[: directory.filled] = array.at_hand[: directory.filled]
+            array.at_hand = cache
+        self.counts["write_backs"] += len(slots)
+        self.resizes += 1
+        self._show_rows()
+
+    def _show_rows(self) -> None:
+        """`row_of` is the directory's, where the kernels can read it."""
+        self.row_of = torch.from_numpy(self.directory.row_of)
+        if self.cache_size:
+            self.row_of = self.row_of.to(self.device)
+        elif self.device.type == "cuda":
+            self.row_of = self.row_of.pin_memory()
+            self.directory.use(self.row_of.numpy())
+
+
+def bring(
+    stores: Sequence[tuple[RowStore, int, int]], ids: np.ndarray, runs: np.ndarray, purpose: Purpose
+) -> np.ndarray:
+    """`ids`, with slots in place of the rows of these stores. Each has a range of `runs` [n, 2]."""
+    before = [0, *(runs[:, 1] - runs[:, 0]).cumsum().tolist()]
+    visits = {}
+    with working() as work:
+        for i, (store, first, end) in enumerate(stores):
+            count, address = before[end] - before[first], ctypes.addressof(store.directory)
+            visits[store] = Visit(address, first, end, count, before[first] + i)
+            store.check_process()
+            store.shrink_for(count)
+        use = purpose is Purpose.LOOK_UP, purpose is Purpose.UPDATE
+        search = Search(ids, runs, list(visits.values()), *use)
+        missing = {store: visit for store, visit in visits.items() if store.directory.missed}
+        for store, visit in missing.items():
+            store.make_room(search, visit)
+        if missing:
+            search.admit()
+        for store, visit in missing.items():
+            store.follow(search.changes(store.directory, visit), purpose, work)
+        for store, visit in visits.items() if purpose is Purpose.LOOK_UP else ():
+            store.counts["hits"] += visit.ids
+    return search.slots
+
+
+class RowArray:
+    """A matrix with a store's rows. The kernels work on `at_hand`: its cache, or else its home."""
+
+    def __init__(self, store: RowStore, home: Tensor, region: Region | None) -> None:
+        self.store, self.home, self.region, self.initial = store, home, region, Initial()
+        self.at_hand = self.new_cache(store.directory.capacity) if store.cache_size else home
+        if region is not None:  # Rows that are touched already read as its zeros.
+            region.reserve(store.directory.homes)
+        store.arrays.add(self)
+
+    def new_cache(self, capacity: int) -> Tensor:
+        shape, device = (capacity, self.home.size(1)), self.store.device
+        with torch.inference_mode(False):
+            if device.type == "cpu":
+                return memory.allocate([(shape, self.home.dtype)])[0]
+            return torch.zeros(shape, dtype=self.home.dtype, device=device)
+
+    def fill(self, target: Tensor, rows: np.ndarray, places: np.ndarray) -> Fill:
+        row, column = self.store.origin
+        return Fill(target, (row, column), rows + row, *self.initial, places)
+
+    def restart(self, initial: Initial) -> None:
+        """Give all rows these values."""
+        with working() as work:
+            self.initial, rows = initial, self.touched()
+            for tensor, chosen, places in self._whereabouts(rows, writes=True):
+                work.fills.append(self.fill(tensor, rows[chosen], places))
+
+    def touched(self) -> np.ndarray:
+        """The rows that may have other than their initial values, ascending."""
+        directory = self.store.directory
+        is_new = not directory.homes + directory.filled
+        return np.flatnonzero(directory.places[: 0 if is_new else None])
+
+    def read(self, rows: np.ndarray) -> Tensor:
+        """In host memory. It touches no row."""
+        with working() as work:
+            values = self.home.new_empty(len(rows), self.home.size(1))
+            for tensor, chosen, places in self._whereabouts(rows, writes=False):
+                work.loads.append(Move(values, chosen, tensor, places))
+            untouched = np.flatnonzero(self.store.directory.places[rows] == 0)
+            work.fills.append(self.fill(values, rows[untouched], untouched))
+        return values
+
+    def write(self, rows: np.ndarray, values: Tensor) -> None:
+        """An untouched row that gets its initial values stays untouched."""
+        values = values.detach().to("cpu", self.home.dtype).contiguous()
+        with working() as work:
+            untouched = np.flatnonzero(self.store.directory.places[rows] == 0)
+            if len(untouched):
+                given = values if len(untouched) == len(rows) else values[untouched]
+                differs = (given != self.read(rows[untouched])).any(1).numpy()
+                self.store.touch(rows[untouched[differs]])
+            for tensor, chosen, places in self._whereabouts(rows, writes=True):
+                work.loads.append(Move(tensor, places, values, chosen))
+
+    def _whereabouts(
+        self, rows: np.ndarray, writes: bool
+    ) -> list[tuple[Tensor, np.ndarray, np.ndarray]]:
+        """The home and the cache, each with the positions of the rows in it, and their places."""
+        self.store.check_process()
+        if self.store.device.type == "cuda":  # Its kernels may be using the home.
+            torch.cuda.synchronize(self.store.device)
+        places = self.store.directory.places[rows].astype(np.int64)
+        at_home, cached = np.flatnonzero(places > 0), np.flatnonzero(places < 0)
+        if writes:
+            self.store.directory.mark_dirty(-1 - places[cached])
+        return [
+            (self.home, at_home, places[at_home] - 1),
+            (self.at_hand, cached, -1 - places[cached]),
+        ]
+
+
+def new_arrays(wanted: Sequence[tuple[RowStore, int, torch.dtype]]) -> list[RowArray]:
+    """Of these widths and dtypes, with zeros. The stores have one device and one folder."""
+    shapes = [((store.height, width), dtype) for store, width, dtype in wanted]
+    stores = [store for store, _, _ in wanted]
+    with torch.inference_mode(False), working():
+        if stores[0].device.type == "cpu":
+            regions = allocate_regions(shapes, stores[0].residence.folder)
+            return [RowArray(s, r.tensor, r) for s, r in zip(stores, regions, strict=True)]
+        homes = [
+            memory.allocate([(shape, dtype)])[0]
+            if store.cache_size
+            else torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
+            for store, (shape, dtype) in zip(stores, shapes, strict=True)
+        ]
+        return [RowArray(store, home, None) for store, home in zip(stores, homes, strict=True)]
+
+
+def _empty_store(
+    height: int, origin: tuple[int, ...], device: torch.device, residence: tuple[Any, ...]
+) -> RowStore:
+    return RowStore(height, origin, device, Residence(*residence))
+
+
+torch.serialization.add_safe_globals([_empty_store])

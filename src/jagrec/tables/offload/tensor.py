@@ -1,0 +1,272 @@
+"""The tensor that stands for an offloaded table or its state, so that ordinary code can use it."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from jagrec.machine import facts
+from jagrec.tables.offload.store import Initial, RowArray, RowStore, new_arrays
+from jagrec.tables.sharded import Sharded, row_blocks, runs_of
+
+_aten = torch.ops.aten
+_OVERWRITING = {_aten.copy_, _aten.fill_, _aten.zero_, _aten.uniform_, _aten.normal_}
+_ALIASES = {_aten.alias, _aten.detach}
+_RESHAPES = {_aten.expand, _aten.view}
+
+
+class Offloaded(Tensor):
+    """A window onto a RowArray: `spans` has its rows and columns, and `dims` those not selected.
+
+    Slices are such windows too. Indexing by rows reads or writes just those, element-wise changes
+    go block by block, and any other operation gets a copy of the whole window.
+    """
+
+    array: RowArray
+    spans: tuple[range, ...]
+    dims: tuple[int, ...]
+    is_alias: bool
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(
+        cls, array: RowArray, dims: tuple[int, ...], spans: tuple[range, ...] | None = None
+    ) -> "Offloaded":
+        window = spans or tuple(map(range, array.home.shape))
+        shape, kind = [len(window[dim]) for dim in dims], array.home.dtype
+        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=kind, device=array.store.device)
+        tensor.array, tensor.spans, tensor.dims, tensor.is_alias = array, window, dims, bool(spans)
+        return tensor
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.detach().copy_(value.detach())
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        location = self.array.store.residence.location.upper()
+        return f"Offloaded({list(self.shape)}, {self.dtype}, {location})"
+
+    def tolist(self) -> Any:
+        return self.values_copy().tolist()
+
+    def values_copy(self) -> Tensor:
+        if len(blocks := row_blocks(self)) == 1:
+            return self._read(_listed(self.spans[0])).reshape(self.shape)
+        if self.is_cpu and self.nbytes > facts.available_bytes():
+            raise MemoryError(
+                f"this needs all {self.nbytes / 1e9:,.1f} GB of an offloaded table in memory. Take "
+                "some rows at a time, or use save_checkpoint."
+            )
+        whole = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        for (first, *_), (count, *_) in blocks:
+            rows = _listed(self.spans[0][first : first + count])
+            whole[first : first + count] = self._read(rows).reshape(count, *self.shape[1:])
+        return whole
+
+    def touched_rows(self) -> np.ndarray:
+        """Those of a window of consecutive rows, counted from its first."""
+        rows, span = self.array.touched(), self.spans[0]
+        return rows[slice(*rows.searchsorted([span.start, span.stop]))] - span.start
+
+    def blocks_of(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
+        return ((run, self._take(run)) for run in runs_of(rows, self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if not self._is_whole():
+            return self.values_copy()
+        twin = _blank(copy.deepcopy(self.array.store, memo), self.shape, self.dtype)
+        twin.copy_(self.detach())
+        return memo.setdefault(id(self), _dressed(twin, *self._role()))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A state_dict's is saved as plain values, which open anywhere."""
+        if self.is_alias and not isinstance(self, nn.Parameter):
+            return self.values_copy().__reduce_ex__(protocol)
+        blocks = [(torch.tensor(r), v.cpu()) for r, v in self.blocks_of(self.touched_rows())]
+        form = self.array.store, tuple(self.shape), self.dtype
+        return _rebuild, (*form, tuple(self.array.initial), blocks, *self._role())
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if Sharded in types:  # It takes its pieces' share of this tensor.
+            return NotImplemented
+        first, packet, kwargs = args[0], func.overloadpacket, kwargs or {}
+        if func.is_view:
+            with torch.inference_mode(first.is_inference()):  # A view has its base's kind.
+                return first._view(packet, *args[1:])
+        if packet is _aten.is_pinned:
+            return False
+        if packet in (_aten.new_empty, _aten.new_zeros):
+            return func(torch.empty(0, dtype=first.dtype, device=first.device), *args[1:], **kwargs)
+        if (
+            isinstance(first, Offloaded)
+            and (rows := first._indexed_rows(packet, *args[1:])) is not None
+        ):
+            if not func._schema.is_mutable:
+                return first._take(rows)
+            first._put(rows, torch.as_tensor(plain(args[2 if packet is _aten.index_put_ else 3])))
+            return first
+        is_elementwise = packet in _OVERWRITING or torch.Tag.pointwise in func.tags
+        if func._schema.is_mutable and is_elementwise and "out" not in kwargs:
+            return _change(func, first, args[1:], kwargs)
+        if func._schema.is_mutable and isinstance(kwargs.get("out", first), Offloaded):
+            raise _unsupported(packet)
+        args, kwargs = tree_map_only(Offloaded, plain, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _view(self, packet: Any, *args: Any) -> "Offloaded":
+        spans, dims = list(self.spans), list(self.dims)
+        if packet is _aten.slice:
+            dim, start, end, step = args + (0, None, None, 1)[len(args) :]
+            spans[dims[dim]] = spans[dims[dim]][start:end:step]
+        elif packet is _aten.select:
+            index = spans[dims[args[0]]][args[1]]
+            spans[dims.pop(args[0])] = range(index, index + 1)
+        elif packet not in _ALIASES and not (packet in _RESHAPES and args[0] == list(self.shape)):
+            raise _unsupported(packet)
+        return Offloaded(self.array, tuple(dims), tuple(spans))
+
+    def _indexed_rows(self, packet: Any, *args: Any) -> np.ndarray | None:
+        """If the operation picks whole rows by a list of numbers, and adds to none."""
+        index = None
+        if packet in (_aten.index_select, _aten.index_copy_, _aten.index_fill_) and args[0] == 0:
+            index = args[1]
+        elif packet in (_aten.index, _aten.index_put_) and len(args[0]) == 1 and not any(args[2:]):
+            index = args[0][0]
+        is_list = (
+            index is not None and index.dim() == 1 and index.dtype in (torch.int32, torch.int64)
+        )
+        if not is_list or self.dims[:1] != (0,):
+            return None
+        rows = index.cpu().long().numpy()  # type: ignore[union-attr]
+        if len(outside := rows[(rows >= len(self)) | (rows < -len(self))]):
+            raise IndexError(f"row {outside[0]} is outside of an offloaded tensor of {len(self)}.")
+        return rows % max(len(self), 1)
+
+    def _take(self, rows: np.ndarray) -> Tensor:
+        span = self.spans[0]
+        return self._read(span.start + span.step * rows).reshape(len(rows), *self.shape[1:])
+
+    def _put(self, rows: np.ndarray, values: Tensor) -> None:
+        span = self.spans[0]
+        self._write(span.start + span.step * rows, values.expand(len(rows), *self.shape[1:]))
+
+    def _read(self, rows: np.ndarray) -> Tensor:
+        return self.array.read(rows)[:, self._columns()].contiguous().to(self.device)
+
+    def _write(self, rows: np.ndarray, values: Tensor) -> None:
+        values = values.reshape(len(rows), len(self.spans[1]))
+        if len(self.spans[1]) < self.array.home.size(1):
+            whole = self.array.read(rows)
+            whole[:, self._columns()] = values
+            values = whole
+        self.array.write(rows, values)
+
+    def _columns(self) -> slice:
+        return slice(self.spans[1].start, self.spans[1].stop, self.spans[1].step)
+
+    def _is_whole(self) -> bool:
+        return self.dims[:1] == (0,) and tuple(map(len, self.spans)) == self.array.home.shape
+
+    def _in_table(self) -> list[tuple[int, ...]]:
+        pairs = zip(self.array.store.origin, self.spans, strict=True)
+        return [self.dims, *((at + span.start, len(span), span.step) for at, span in pairs)]
+
+    def _role(self) -> tuple[bool, bool]:
+        return isinstance(self, nn.Parameter), self.requires_grad
+
+
+def plain(tensor: Any) -> Any:
+    """An ordinary tensor with its values."""
+    return tensor.values_copy() if isinstance(tensor, Offloaded) else tensor
+
+
+def store_of(tensor: Tensor) -> RowStore | None:
+    return tensor.array.store if isinstance(tensor, Offloaded) else None
+
+
+def _change(func: Any, target: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    """An element-wise operation in place. Filling and copying whole tables touch no new row."""
+    packet, source = func.overloadpacket, args[0] if args else 0
+    if isinstance(target, Offloaded) and packet is _aten.copy_ and isinstance(source, Offloaded):
+        is_aligned = source._in_table() == target._in_table()
+        if is_aligned and source.array is target.array:
+            return target
+        if is_aligned and target._is_whole() and source.dtype == target.dtype:
+            target.array.restart(source.array.initial)
+            for rows, values in source.blocks_of(source.touched_rows()):
+                target._put(rows, values)
+            return target
+    if (
+        isinstance(target, Offloaded)
+        and packet in (_aten.fill_, _aten.zero_)
+        and target._is_whole()
+    ):
+        target.array.restart(Initial(0, float(source), float(source)))
+        return target
+    for origin, shape in row_blocks(target):
+        run = slice(origin[0], origin[0] + shape[0]) if origin else ...
+
+        def cut(tensor: Tensor, run: Any = run) -> Tensor:
+            has_rows = tensor.dim() == target.dim() and tensor.shape[:1] == target.shape[:1]
+            return plain(tensor[run] if has_rows else tensor)
+
+        part = target[run]
+        is_overwritten = isinstance(part, Offloaded) and packet in _OVERWRITING
+        block = part.new_empty(part.shape) if is_overwritten else plain(part)
+        positional, keywords = tree_map_only(Tensor, cut, (args, kwargs))
+        func(block, *positional, **keywords)
+        if isinstance(part, Offloaded):
+            part._write(_listed(part.spans[0]), block)
+    return target
+
+
+def _listed(span: range) -> np.ndarray:
+    return np.arange(span.start, span.stop, span.step)
+
+
+def _unsupported(packet: Any) -> TypeError:
+    return TypeError(
+        f"{packet.__name__} needs a tensor in memory, and this one is offloaded. Slice or index "
+        "its rows, and clone() those; copy_() puts them back."
+    )
+
+
+def _blank(store: RowStore, shape: Sequence[int], dtype: torch.dtype) -> Offloaded:
+    (array,) = new_arrays([(store, [*shape, 1][1], dtype)])
+    return Offloaded(array, tuple(range(len(shape))))
+
+
+def _dressed(tensor: Offloaded, is_parameter: bool, requires_grad: bool) -> Tensor:
+    return nn.Parameter(tensor, requires_grad) if is_parameter else tensor
+
+
+def _rebuild(
+    store: RowStore,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    initial: tuple[Any, ...],
+    blocks: list[tuple[Tensor, Tensor]],
+    *role: bool,
+) -> Tensor:
+    tensor = _blank(store, shape, dtype)
+    tensor.array.restart(Initial(*initial))
+    for rows, values in blocks:
+        tensor[rows] = values
+    return _dressed(tensor, *role)
+
+
+torch.serialization.add_safe_globals([_rebuild])

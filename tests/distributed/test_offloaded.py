@@ -1,0 +1,77 @@
+import copy
+
+import pytest
+import torch
+
+import jagrec
+from tests import dlrm, ranks
+from tests.kinds import table
+from tests.oracle import descend, flat_output
+from tests.plans import declare, mixed_tables, random_batches, shard
+from tests.ranks import on_ranks
+
+CUT = {"column_cuts": [0, 5, 10], "row_cuts": [0, 20, 37], "ranks": [[0, 1], [1, 1]]}
+PLACES = [CUT, *({"sharding_type": kind} for kind in ("data_parallel", "table_wise", "row_wise"))]
+CACHED = {"location": "managed_caching", "cache_load_factor": 0.01}
+MANAGED = {"location": "managed"}
+
+
+def living(places, *locations):
+    return [place | locations[i % len(locations)] for i, place in enumerate(places)]
+
+
+@pytest.mark.parametrize(("kind", "optimizer"), [("pooled", "rowwise"), ("sequence", "lamb")])
+@on_ranks(2)
+def test_any_plan_trains_and_resumes_bit_for_bit_as_in_memory(tmp_path, kind, optimizer):
+    configs = mixed_tables(kind)
+    models = [
+        shard(configs, living(PLACES, *where), optimizer) for where in ([CACHED, MANAGED], [{}])
+    ]
+    for step in range(6):
+        if step == 2:
+            for number, where in enumerate([[{}, CACHED, MANAGED], [{}]]):
+                jagrec.save_checkpoint(tmp_path / "saved", models[number])
+                models[number] = shard(configs, living(PLACES[1:], *where), optimizer, seed=1)
+                jagrec.load_checkpoint(tmp_path / "saved", models[number])
+        if step == 4:
+            models[0] = jagrec.defer_updates(copy.deepcopy(models[0]))
+            jagrec.defer_updates(models[1])
+        features = random_batches(configs, step)[ranks.rank()]
+        for model in models:
+            descend(flat_output(model(features)))
+            model.fused_optimizer.step()
+    dlrm.assert_alike(*models, tolerance=0)
+    dlrm.assert_alike(*map(jagrec.quantize_inference_model, models), tolerance=0)
+
+
+@on_ranks(2)
+def test_a_huge_table_stays_sparse_through_sharding_and_another_plan(tmp_path):
+    configs = [table("", 10**8, 10, "a")]
+    alone = declare(configs, "rowwise", device="cpu", location=jagrec.EmbeddingLocation.MANAGED)
+    features = random_batches(configs, 1)[0]
+    descend(alone(features).values())
+    expected = alone(features).values()
+    plan = jagrec.ShardingPlan({"": {"a": "column_wise"}})
+    jagrec.save_checkpoint(tmp_path / "saved", jagrec.DistributedModelParallel(alone, plan=plan))
+    assert sum(file.stat().st_size for file in (tmp_path / "saved").iterdir()) < 20_000
+    other = shard(configs, [{"sharding_type": "row_wise", **MANAGED}], "rowwise", seed=1)
+    jagrec.load_checkpoint(tmp_path / "saved", other)
+    torch.testing.assert_close(other(features).values(), expected)
+
+
+@on_ranks(2)
+def test_a_pipeline_prefetches_at_the_owners():
+    places = [{"sharding_type": kind} for kind in dlrm.PLACES]
+    piped, plain = (
+        dlrm.build(living(places, CACHED | {"cache_load_factor": 0.5})),
+        dlrm.build(places),
+    )
+    pipeline = jagrec.TrainPipelineSparseDist(piped, dlrm.optimizer_of(piped), "cpu")
+    batches = [dlrm.batches_at(step)[ranks.rank()] for step in range(12)]
+    stream, optimizer = iter(batches), dlrm.optimizer_of(plain)
+    for batch in batches:
+        pipeline.progress(stream)
+        dlrm.step(plain, optimizer, [batch])
+    dlrm.assert_alike(piped, plain, tolerance=0)
+    counted = piped.get_submodule(dlrm.PATH).cache_counters()["b"]
+    assert counted["prefetched"] > counted["misses"]

@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 GPU_TESTS := tests/modules/test_contract.py tests/optim/test_formulas.py tests/gpu
 
-.PHONY: install demo test lint bench bench-train bench-sharding bench-data bench-zch bench-inference gpu-check
+.PHONY: install demo test lint docs bench bench-train bench-sharding bench-data bench-zch bench-inference gpu-check
 
 install: $(VENV)/.installed
 
@@ -13,7 +13,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PIP) --editable ".[dev]"
 	touch $@
 
-# TorchRec is the peer of the benchmarks. Its own requirements would pull in a CUDA build.
+# TorchRec is the peer of the tests and benchmarks. Its own requirements would pull in a CUDA build.
 $(VENV)/.peer: $(VENV)/.installed
 	$(PIP) --no-deps torchrec==1.8.0 fbgemm-gpu-cpu==1.8.0
 	$(PIP) --no-warn-conflicts torchmetrics tensordict iopath pyre-extensions tqdm
@@ -40,6 +40,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/mkdocs build --strict --quiet
 
 bench: $(VENV)/.peer
 	$(BIN)/jagrec bench embeddings $(ARGS)

@@ -51,12 +51,24 @@ def _run_samples(page):
         exec(code, names)
 
 
-def test_the_tutorial_notebook_runs(capsys):
+@pytest.mark.parametrize(
+    ("notebook", "printed"),
+    [("id-maps", "mpzch: 700 ids in 700 rows"), ("introduction", "quantized: AUC 1.00")],
+)
+def test_a_notebook_runs(notebook, printed, capsys):
     names = {}
-    for cell in json.loads((ROOT / "docs/id-maps.ipynb").read_text())["cells"]:
+    for cell in json.loads((ROOT / f"docs/{notebook}.ipynb").read_text())["cells"]:
         if cell["cell_type"] == "code":
             exec("".join(cell["source"]), names)
-    assert "mpzch: 700 ids in 700 rows" in capsys.readouterr().out
+    assert printed in capsys.readouterr().out
+
+
+def test_the_manual_builds_with_every_page_and_every_public_name(tmp_path):
+    run(sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path, cwd=ROOT)
+    reference = (tmp_path / "api.html").read_text()
+    assert [name for name in jagrec.__all__ if f'id="jagrec.{name}"' not in reference] == []
+    contents = (ROOT / "mkdocs.yml").read_text()
+    assert all(f"- {page.name}" in contents for page in ROOT.glob("docs/*.md"))
 
 
 def test_the_sharding_sample_runs_on_two_ranks():

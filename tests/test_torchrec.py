@@ -1,16 +1,19 @@
-"""TorchRec as a black box, where it is installed: `make bench` does that."""
+"""TorchRec as a black box, where it is installed: `.ci/run` does that."""
 
+import importlib
 import inspect
 
 import pytest
 import torch
 
 import jagrec
+from jagrec.compat.importer import find
+from jagrec.compat.names import NAMES
+from tests import zoo
 from tests.id_models import call
 from tests.oracle import descend, random_batch
 
 torchrec = pytest.importorskip("torchrec")
-peer_dlrm = pytest.importorskip("torchrec.models.dlrm")
 peer_sorted = pytest.importorskip("torchrec.modules.mc_modules")
 peer_probe = pytest.importorskip("torchrec.modules.hash_mc_modules")
 peer_fused = pytest.importorskip("torchrec.modules.fused_embedding_modules")
@@ -37,14 +40,42 @@ def test_containers_have_every_public_method_with_its_arguments(name):
         assert arguments[0] == arguments[1], method
 
 
-@pytest.mark.parametrize(("name", "cross"), [("DLRM", []), ("DLRM_DCN", [2, 3])])
-def test_a_dlrm_loads_its_weights_and_gives_its_logits(name, cross):
-    sizes = 3, [5, 8], [6, 7, 1], *cross
-    theirs = getattr(peer_dlrm, name)(torchrec.EmbeddingBagCollection(tables(torchrec)), *sizes)
-    ours = getattr(jagrec, name)(jagrec.EmbeddingBagCollection(tables(jagrec)), *sizes)
+def find_theirs(path, name):
+    return getattr(importlib.import_module(path), name)
+
+
+@pytest.mark.parametrize("name", zoo.RECIPES)
+def test_a_module_loads_its_weights_and_gives_its_outputs_and_gradients(name):
+    kits = zoo.Kit(), zoo.Kit(find_theirs)
+    ours, theirs = modules = [zoo.build(name, kit) for kit in kits]
     ours.load_state_dict(theirs.state_dict())
-    dense, sparse = torch.randn(6, 3), random_batch(tables(jagrec), 6)
-    torch.testing.assert_close(ours(dense, sparse), theirs(dense, for_peer(sparse)))
+    found = [zoo.behaviour(m, zoo.inputs(name, k)) for m, k in zip(modules, kits, strict=True)]
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", sorted({name.split()[0] for name in zoo.RECIPES if "." in name}))
+def test_a_module_has_its_arguments(name):
+    kinds = zoo.Kit()[name], zoo.Kit(find_theirs)[name]
+    for method in "__init__", "forward":
+        ours, theirs = (list(inspect.signature(getattr(k, method)).parameters) for k in kinds)
+        assert ours == theirs or (theirs, method) == (["self"], "__init__"), method
+
+
+def test_the_training_wrapper_gives_its_loss():
+    found = []
+    for kit in zoo.Kit(), zoo.Kit(find_theirs):
+        model = kit["models.dlrm.DLRMTrain"](zoo.build("models.dlrm.DLRM", kit))
+        model.load_state_dict(found[0][0] if found else model.state_dict())
+        batch = kit["datasets.utils.Batch"](*zoo.inputs("models.dlrm.DLRM", kit), torch.eye(6)[2])
+        found.append((dict(model.state_dict()), model(batch)))
+    torch.testing.assert_close(*found)
+
+
+def test_every_mapped_name_is_one_of_its_own_and_constants_are_equal():
+    for path, names in NAMES.items():
+        for name in names:
+            ours, theirs = find(path, name), find_theirs(path, name)
+            assert ours == theirs or not isinstance(ours, int | str | list), name
 
 
 @pytest.mark.parametrize("name", ["SGD", "RowWiseAdagrad"])

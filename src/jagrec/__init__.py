@@ -37,9 +37,23 @@ if TYPE_CHECKING:
     from jagrec.inference.quantize import quantize_inference_model
     from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
     from jagrec.machine.tuning import tune_process
-    from jagrec.metrics import BinaryMetrics
-    from jagrec.models.dlrm import DLRM, DLRM_DCN, DLRMTrain
-    from jagrec.modules.crossnet import LowRankCrossNet
+    from jagrec.metrics import Metrics
+    from jagrec.models.deepfm import SimpleDeepFMNN
+    from jagrec.models.dlrm import DLRM, DLRM_DCN, DLRM_Projection, DLRMTrain
+    from jagrec.models.sequential import BERT4Rec, SASRec
+    from jagrec.models.two_tower import TwoTower
+    from jagrec.modules.crossnet import (
+        CrossNet,
+        LowRankCrossNet,
+        LowRankMixtureCrossNet,
+        VectorCrossNet,
+    )
+    from jagrec.modules.deepfm import DeepFM, FactorizationMachine
+    from jagrec.modules.feature_processors import (
+        FeatureProcessedEmbeddingBagCollection,
+        PositionWeightedModule,
+        PositionWeightedModuleCollection,
+    )
     from jagrec.modules.fused import FusedEmbeddingBagCollection, FusedEmbeddingCollection
     from jagrec.modules.fusing import fuse_embedding_optimizer
     from jagrec.modules.id_maps import ManagedCollisionCollection
@@ -48,9 +62,10 @@ if TYPE_CHECKING:
         ManagedCollisionEmbeddingCollection,
         manage_collisions,
     )
-    from jagrec.modules.mlp import MLP
+    from jagrec.modules.mlp import MLP, Perceptron, SwishLayerNorm
     from jagrec.modules.plain import EmbeddingBagCollection, EmbeddingCollection
     from jagrec.modules.quantized import QuantEmbeddingBagCollection, QuantEmbeddingCollection
+    from jagrec.modules.regroup import KTRegroupAsDict
     from jagrec.optim.clipping import GradientClipping, GradientClippingOptimizer, clip_grad_norm_
     from jagrec.optim.fused import defer_updates
     from jagrec.optim.in_backward import apply_optimizer_in_backward, in_backward_optimizer_filter
@@ -60,12 +75,7 @@ if TYPE_CHECKING:
     from jagrec.planning.grids import ShardingType
     from jagrec.planning.plan import ShardingPlan
     from jagrec.planning.topology import ParameterConstraints, Topology
-    from jagrec.tables.configs import (
-        DataType,
-        EmbeddingBagConfig,
-        EmbeddingConfig,
-        PoolingType,
-    )
+    from jagrec.tables.configs import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
     from jagrec.tables.offload.residence import CacheAlgorithm, CacheParams, EmbeddingLocation
 
 _NAMES_BY_MODULE = {
@@ -94,12 +104,20 @@ _NAMES_BY_MODULE = {
     "idmaps.sorted": ["MCHManagedCollisionModule"],
     "inference.predictor": ["Predictor"],
     "inference.quantize": ["quantize_inference_model"],
-    "modules.quantized": ["QuantEmbeddingBagCollection", "QuantEmbeddingCollection"],
     "jagged": ["JaggedTensor", "KeyedJaggedTensor", "KeyedTensor"],
     "machine.tuning": ["tune_process"],
-    "metrics": ["BinaryMetrics"],
-    "models.dlrm": ["DLRM", "DLRM_DCN", "DLRMTrain"],
-    "modules.crossnet": ["LowRankCrossNet"],
+    "metrics": ["Metrics"],
+    "models.deepfm": ["SimpleDeepFMNN"],
+    "models.dlrm": ["DLRM", "DLRM_DCN", "DLRM_Projection", "DLRMTrain"],
+    "models.sequential": ["BERT4Rec", "SASRec"],
+    "models.two_tower": ["TwoTower"],
+    "modules.crossnet": ["CrossNet", "LowRankCrossNet", "LowRankMixtureCrossNet", "VectorCrossNet"],
+    "modules.deepfm": ["DeepFM", "FactorizationMachine"],
+    "modules.feature_processors": [
+        "FeatureProcessedEmbeddingBagCollection",
+        "PositionWeightedModule",
+        "PositionWeightedModuleCollection",
+    ],
     "modules.fused": ["FusedEmbeddingBagCollection", "FusedEmbeddingCollection"],
     "modules.fusing": ["fuse_embedding_optimizer"],
     "modules.id_maps": ["ManagedCollisionCollection"],
@@ -108,8 +126,10 @@ _NAMES_BY_MODULE = {
         "ManagedCollisionEmbeddingCollection",
         "manage_collisions",
     ],
-    "modules.mlp": ["MLP"],
+    "modules.mlp": ["MLP", "Perceptron", "SwishLayerNorm"],
     "modules.plain": ["EmbeddingBagCollection", "EmbeddingCollection"],
+    "modules.quantized": ["QuantEmbeddingBagCollection", "QuantEmbeddingCollection"],
+    "modules.regroup": ["KTRegroupAsDict"],
     "optim.clipping": ["GradientClipping", "GradientClippingOptimizer", "clip_grad_norm_"],
     "optim.fused": ["defer_updates"],
     "optim.in_backward": ["apply_optimizer_in_backward", "in_backward_optimizer_filter"],
@@ -119,13 +139,8 @@ _NAMES_BY_MODULE = {
     "planning.grids": ["ShardingType"],
     "planning.plan": ["ShardingPlan"],
     "planning.topology": ["ParameterConstraints", "Topology"],
+    "tables.configs": ["DataType", "EmbeddingBagConfig", "EmbeddingConfig", "PoolingType"],
     "tables.offload.residence": ["CacheAlgorithm", "CacheParams", "EmbeddingLocation"],
-    "tables.configs": [
-        "DataType",
-        "EmbeddingBagConfig",
-        "EmbeddingConfig",
-        "PoolingType",
-    ],
 }
 
 __all__ = [
@@ -133,14 +148,17 @@ __all__ = [
     "DLRM_DCN",
     "LAMB",
     "MLP",
+    "BERT4Rec",
     "Batch",
-    "BinaryMetrics",
     "CacheAlgorithm",
     "CacheParams",
     "CombinedOptimizer",
     "CommType",
+    "CrossNet",
     "DLRMTrain",
+    "DLRM_Projection",
     "DataType",
+    "DeepFM",
     "DistanceLFU_EvictionPolicy",
     "DistributedModelParallel",
     "EmbeddingBagCollection",
@@ -149,6 +167,8 @@ __all__ = [
     "EmbeddingConfig",
     "EmbeddingLocation",
     "EmbeddingShardingPlanner",
+    "FactorizationMachine",
+    "FeatureProcessedEmbeddingBagCollection",
     "FileDataset",
     "FusedEmbeddingBagCollection",
     "FusedEmbeddingCollection",
@@ -158,6 +178,7 @@ __all__ = [
     "HashZchEvictionPolicyName",
     "HashZchManagedCollisionModule",
     "JaggedTensor",
+    "KTRegroupAsDict",
     "KeyedJaggedTensor",
     "KeyedOptimizer",
     "KeyedOptimizerWrapper",
@@ -165,14 +186,19 @@ __all__ = [
     "LFU_EvictionPolicy",
     "LRU_EvictionPolicy",
     "LowRankCrossNet",
+    "LowRankMixtureCrossNet",
     "MCHManagedCollisionModule",
     "ManagedCollisionCollection",
     "ManagedCollisionEmbeddingBagCollection",
     "ManagedCollisionEmbeddingCollection",
+    "Metrics",
     "ParameterConstraints",
     "PartialRowWiseAdam",
+    "Perceptron",
     "PerformanceWarning",
     "PoolingType",
+    "PositionWeightedModule",
+    "PositionWeightedModuleCollection",
     "Predictor",
     "QCommsConfig",
     "QuantEmbeddingBagCollection",
@@ -180,11 +206,16 @@ __all__ = [
     "RandomRecDataset",
     "RankError",
     "RowWiseAdagrad",
+    "SASRec",
     "ShardingPlan",
     "ShardingType",
+    "SimpleDeepFMNN",
+    "SwishLayerNorm",
     "Topology",
     "TrainPipelineBase",
     "TrainPipelineSparseDist",
+    "TwoTower",
+    "VectorCrossNet",
     "WarmupOptimizer",
     "WarmupPolicy",
     "WarmupStage",
@@ -207,6 +238,8 @@ __all__ = [
 if not TYPE_CHECKING:  # So that a type checker still reports a misspelt name.
 
     def __getattr__(name: str) -> object:
+        if name == "compat":
+            return importlib.import_module("jagrec.compat")
         for module, names in _NAMES_BY_MODULE.items():
             if name in names:
                 globals()[name] = getattr(importlib.import_module(f"jagrec.{module}"), name)

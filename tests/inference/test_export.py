@@ -47,6 +47,8 @@ def runs(tmp_path_factory):
         "mpzch": ["--id-map", "mpzch", "--table-rows", 300, "--model", "dlrm_dcn"],
         "mch": ["--id-map", "mch", "--table-rows", 20, "--task", "regression"],
         "hash": ["--id-map", "hash", "--table-rows", 20],
+        "deepfm": ["--model", "deepfm"],
+        "projection": ["--model", "dlrm_projection"],
     }.items():
         result = jagrec("train", *shared, *flags, "--out", folder / name)
         assert result.status == 0, result.err
@@ -65,6 +67,7 @@ def test_every_format_scores_raw_rows_in_a_process_with_no_jagrec(runs, tmp_path
         *(("vocabulary", "onnx", "int8"), ("mpzch", "onnx", "int4")),
         *(("mpzch", "pt2", "int8"), ("hash", "torchscript", "int2")),
         *(("mch", "torchscript", "fp16"), ("vocabulary", "torchscript", "fp32")),
+        *(("deepfm", "onnx", "fp32"), ("projection", "torchscript", "int8")),
     ]
     rows, expected = make_rows(60, 1), []
     batches = [rows[:1], [row | {"tags": ""} for row in rows[1:3]], rows[3:]]

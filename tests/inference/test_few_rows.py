@@ -48,6 +48,8 @@ def make_rows(dice, count):
         ["--unknown-rows", 3],
         ["--id-map", "hash", "--table-rows", 7, "--task", "regression"],
         ["--id-map", "mpzch", "--table-rows", 16, "--model", "dlrm_dcn"],
+        ["--model", "dlrm_projection"],
+        ["--model", "deepfm"],
     ],
 )
 def test_any_spelling_scores_as_on_the_general_path_and_bad_cells_raise(tmp_path, flags):

@@ -3,6 +3,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 
 from jagrec import Batch, JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from tests.oracle import batch
@@ -182,3 +183,19 @@ def test_torchscript_takes_makes_and_returns_the_containers(kjt):
     assert contents(joined) == BAGS
     assert torch.equal(joined.weights(), kjt.weights())
     assert keyed["both"].tolist() == [[0, 0, 1, 2], [5, 6, 0, 0]]
+
+
+def test_joined_samples_follow_each_other_under_every_key():
+    more = {"c": [[9]], "a": [[]], "b": [[8, 8]]}
+    joined = KeyedJaggedTensor.concat_samples([batch(BAGS), batch(more)])
+    assert contents(joined) == {key: BAGS[key] + more[key] for key in BAGS}
+    for parts in [], [batch(BAGS), batch({"a": [[1]]})]:
+        with pytest.raises(ValueError, match=r"batch"):
+            KeyedJaggedTensor.concat_samples(parts)
+
+
+def test_containers_are_pytrees():
+    given = [batch(BAGS), batch(BAGS)["c"], KeyedTensor(["x", "y"], [1, 2], torch.ones(2, 3))]
+    kjt, jt, keyed = pytree.tree_map_only(torch.Tensor, torch.clone, given)
+    assert (contents(kjt), lists(jt), keyed["y"].shape) == (BAGS, BAGS["c"], (2, 2))
+    assert kjt.values().data_ptr() != given[0].values().data_ptr()

@@ -6,12 +6,12 @@ import torch
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import log_loss, roc_auc_score
 
-from jagrec import BinaryMetrics
-from jagrec.metrics.ranking import ScoreCounts
+from jagrec import Metrics
+from jagrec.metrics.score_counts import ScoreCounts
 
 
 def streamed(predictions, labels):
-    metrics = BinaryMetrics()
+    metrics = Metrics()
     for p, y in zip(predictions.split(97), labels.split(97), strict=True):
         metrics.update(p, y)
     return metrics
@@ -58,7 +58,7 @@ def test_beyond_its_memory_auc_stays_close_and_ignores_the_order():
 
 
 def test_what_is_undefined_is_nan():
-    assert all(map(math.isnan, BinaryMetrics().compute().values()))
+    assert all(map(math.isnan, Metrics().compute().values()))
     one_class = streamed(torch.tensor([0.5, 0.5]), torch.zeros(2)).compute()
     assert one_class.pop("log_loss") == pytest.approx(math.log(2))
     assert all(map(math.isnan, one_class.values()))
@@ -75,12 +75,12 @@ def test_what_is_undefined_is_nan():
 )
 def test_bad_input_raises(predictions, labels, message):
     with pytest.raises(ValueError, match=message):
-        BinaryMetrics().update(torch.tensor(predictions), torch.tensor(labels))
+        Metrics().update(torch.tensor(predictions), torch.tensor(labels))
 
 
 def test_a_weight_counts_as_that_many_samples():
     scores, labels, weights = torch.rand(99), torch.randint(2, (99,)), torch.randint(4, (99,))
-    weighted, repeated = BinaryMetrics(), BinaryMetrics()
+    weighted, repeated = Metrics(), Metrics()
     weighted.update(scores, labels, weights)
     repeated.update(scores.repeat_interleave(weights), labels.repeat_interleave(weights))
     assert weighted.compute() == pytest.approx(repeated.compute())

@@ -10,7 +10,7 @@ import typer
 
 from jagrec.settings import flag
 from jagrec.training.config import PRECISIONS, TrainConfig
-from jagrec.training.presets import PRESETS
+from jagrec.training.presets import MODELS, PRESETS
 
 
 class _Flag(NamedTuple):
@@ -61,7 +61,7 @@ PREPARING = {
 }
 RECIPE = {
     "preset": _Flag(str, "A published recipe. Other flags win.", "|".join(PRESETS)),
-    "model": _Flag(str, "The architecture.", "dlrm|dlrm_dcn"),
+    "model": _Flag(str, "The architecture.", "|".join(MODELS)),
     "optimizer": _Flag(str, "The MLPs'.", "adam|sgd|adagrad"),
     "table_optimizer": _Flag(str, "The tables'.", "rowwise_adagrad|sgd|adagrad"),
 }
@@ -92,6 +92,7 @@ TRAINING = {
     "memory_budget": _Flag(str, "For a host's tables, as in 8GB. The rest goes to disk.", "SIZE"),
     "offload_dir": _Flag(Path, "The folder for that. By default, /var/tmp.", "DIR"),
     "timeout": _Flag(float, "End the job if a rank is silent this long.", "SECONDS"),
+    "tensorboard": _Flag(bool, "Log each validation to RUN/tensorboard."),
 }
 
 Command = Callable[..., None]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from jagrec.jagged import KeyedJaggedTensor
 
@@ -32,3 +33,7 @@ class Batch:
     def _each(self, action: Callable[[Any], Any]) -> list[Any]:
         parts = self.dense_features, self.sparse_features, self.labels, self.weights
         return [action(part) for part in parts if part is not None]
+
+
+pytree.register_dataclass(Batch, serialized_type_name="jagrec.Batch")
+torch.serialization.add_safe_globals([Batch])

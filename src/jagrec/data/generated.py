@@ -17,7 +17,7 @@ from pyarrow import csv
 from jagrec.data.reading.layouts import CRITEO_COLUMNS
 from jagrec.errors import InputError
 from jagrec.files import is_stream, writing
-from jagrec.metrics import BinaryMetrics
+from jagrec.metrics import Metrics
 
 _DISTINCT_VALUES = (
     *(200, 60, 100_000, 30_000, 40, 12, 3_000, 100, 3, 10_000, 1_000, 50_000, 500),
@@ -57,7 +57,7 @@ def write(path: Path, rows: int, seed: int, overwrite: bool) -> dict[str, Any]:
     """Write a log, as gzip if the name ends in .gz, and describe it."""
     if not overwrite and not is_stream(path) and path.is_file() and path.stat().st_size:
         raise InputError(f"{path} already exists. Choose another name, or pass --overwrite.")
-    truth, clicks = BinaryMetrics(), 0
+    truth, clicks = Metrics(["auc"], local=True), 0
     with writing(path) as file:
         for log, probabilities in generate(rows, seed):
             file.write(log.to_text())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from jagrec.engine.ranks import Ranks
-from jagrec.optim.in_backward import renew_hook, step_postponed
+from jagrec.optim.in_backward import applied_by_torch, renew_hook, step_postponed
 
 
 def dense_modules(model: nn.Module, tables: Collection[int]) -> Iterator[tuple[str, nn.Module]]:
@@ -21,8 +21,10 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
 
 
-def check_dense(path: str, module: nn.Module, may_initialise: bool) -> None:
-    name = f"'{path}'" if path else "the model"
+def check_dense(model: nn.Module, path: str, may_initialise: bool) -> None:
+    name, module = f"'{path}'" if path else "the model", model.get_submodule(path)
+    is_container = isinstance(module, nn.ParameterList | nn.ParameterDict)
+    owner = model.get_submodule(path.rpartition(".")[0]) if is_container else module
     if getattr(module, "sparse", False) is True:
         raise ValueError(
             f"{name} has sparse gradients, which cannot be averaged as dense ones. Declare it in "
@@ -31,9 +33,14 @@ def check_dense(path: str, module: nn.Module, may_initialise: bool) -> None:
     for key, tensor in own_tensors(module).items():
         if nn.parameter.is_lazy(tensor):
             raise ValueError(f"'{key}' of {name} has no shape yet. Run the model once first.")
+        if applied_by_torch(tensor):
+            raise ValueError(
+                f"'{key}' of {name} would step before its gradient is averaged. For dense layers, "
+                "use jagrec's apply_optimizer_in_backward in place of PyTorch's."
+            )
         if tensor.is_meta and tensor.dtype is torch.bool:
             raise ValueError(f"the mask '{key}' of {name} has to be built on a real device.")
-        if tensor.is_meta and not (may_initialise and _resetter(module)):
+        if tensor.is_meta and not (may_initialise and _resetter(owner)):
             cause = "it has no reset_parameters()" if may_initialise else "init_parameters is False"
             raise ValueError(
                 f"'{key}' of {name} is on the meta device, and {cause}. Build that module on a "
@@ -52,7 +59,7 @@ def materialise(model: nn.Module, tables: Collection[int], device: torch.device)
         _give_memory(tensor, device)
     _reset(model, set(map(id, fresh.values())), tables, done=set())
     for name, tensor in fresh.items():
-        if (tensor.isnan() if _is_inexact(tensor) else tensor == _unset(tensor)).any():
+        if (tensor.isnan() if is_inexact(tensor) else tensor == _unset(tensor)).any():
             raise ValueError(
                 f"'{name}' was on the meta device, and its module's reset_parameters() does not "
                 "set it. Set it there, or build that module on a real device."
@@ -103,7 +110,7 @@ def _resetter(module: nn.Module) -> Any:
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
-def _is_inexact(tensor: Tensor) -> bool:
+def is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
@@ -114,7 +121,7 @@ def _unset(tensor: Tensor) -> int:
 
 def _give_memory(tensor: Tensor, device: torch.device) -> None:
     real = torch.full_like(
-        tensor, torch.nan if _is_inexact(tensor) else _unset(tensor), device=device
+        tensor, torch.nan if is_inexact(tensor) else _unset(tensor), device=device
     )
     if isinstance(tensor, nn.Parameter):
         real = nn.Parameter(real, tensor.requires_grad)

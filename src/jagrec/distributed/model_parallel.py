@@ -137,7 +137,7 @@ class DistributedModelParallel(nn.Module):
         modules = self._dense_modules()
         tensors = {id(t): t for module in modules for t in dense.own_tensors(module).values()}
         dense.copy_from_rank(self._ranks, 0, list(tensors.values()))
-        inexact = [t for t in tensors.values() if t.is_floating_point() or t.is_complex()]
+        inexact = [t for t in tensors.values() if dense.is_inexact(t)]
         self._backward.average([t for t in inexact if isinstance(t, nn.Parameter)])
         self._backward.after_averaging = dense.AfterAveraging(self._ranks, modules)
         postpone_steps(self._backward.parameters)
@@ -248,7 +248,7 @@ def _check(
             f"the id map of '{t}' in '{path}'": m._settings() for t, m in id_maps._maps().items()
         }
     for path, part in dense.dense_modules(module, _table_ids(module)):
-        dense.check_dense(path, part, may_initialise)
+        dense.check_dense(module, path, may_initialise)
         for key, tensor in dense.own_tensors(part).items():
             name = f"'{path}{'.' * bool(path)}{key}'"
             facts[name] = list(tensor.shape), tensor.dtype, f"requires_grad={tensor.requires_grad}"

@@ -19,6 +19,7 @@ from jagrec.modules.fused import optimizers_of, residence_of
 from jagrec.modules.id_maps import id_maps_in
 from jagrec.planning.costs import Demand
 from jagrec.planning.offloading import as_constrained
+from jagrec.planning.placement import whole_number
 from jagrec.planning.plan import ShardingPlan
 from jagrec.planning.planner import make_plan
 from jagrec.planning.topology import ParameterConstraints, Topology
@@ -46,9 +47,8 @@ class EmbeddingShardingPlanner:
     ) -> None:
         if topology is not None and not isinstance(topology, Topology):
             raise TypeError(f"topology is {topology!r}. Use a Topology from jagrec.")
-        if batch_size is not None and not (hasattr(batch_size, "__index__") and batch_size > 0):
-            raise ValueError(f"batch_size is {batch_size!r}. Use a whole number from 1 up.")
-        self._topology, self._batch_size = topology, batch_size or 512
+        self._topology = topology
+        self._batch_size = 512 if batch_size is None else whole_number("batch_size", batch_size)
         self._constraints = dict(constraints or {})
         for name, wanted in self._constraints.items():
             if not isinstance(wanted, ParameterConstraints):

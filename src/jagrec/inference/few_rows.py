@@ -76,7 +76,7 @@ class FewRows:
     def _outputs(self, dense: np.ndarray, batch: KeyedJaggedTensor) -> torch.Tensor:
         """NumPy's operators cost a fifth of PyTorch's."""
         network = self._model.network
-        if len(dense) > _MOST_FOR_NUMPY or self._model.architecture.cross_layers:
+        if len(dense) > _MOST_FOR_NUMPY or self._model.architecture.model != "dlrm":
             return network(torch.from_numpy(dense), batch).flatten()
         first = _through(dense, self._bottom)
         pooled = network.sparse_arch.embedding_bag_collection.forward(batch).values().numpy()

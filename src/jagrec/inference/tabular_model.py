@@ -22,9 +22,10 @@ from jagrec.engine.sharded.moving import geometry_of, stream_rows
 from jagrec.errors import InputError
 from jagrec.files import RUN_MARKER, BundleFormat, stored_format
 from jagrec.inference.tasks import Task, task_for
-from jagrec.metrics.scores import ScoreMetrics
-from jagrec.models.dlrm import DLRM, DLRM_DCN
-from jagrec.modules.collection import Device, PooledCollection
+from jagrec.metrics import Metrics
+from jagrec.models.deepfm import DeepFMLogits
+from jagrec.models.dlrm import DLRM, DLRM_DCN, DLRM_Projection
+from jagrec.modules.collection import Device, PooledCollection, resolve_device
 from jagrec.modules.managed import manage_collisions
 from jagrec.modules.quantized import QuantEmbeddingBagCollection
 from jagrec.tables.configs import DataType, EmbeddingBagConfig, PoolingType
@@ -49,6 +50,8 @@ class Architecture:
     cross_layers: int | None = None
     cross_rank: int | None = None
     table_dtype: str = "fp32"
+    projection_layers: list[int] | None = None  # hidden sizes
+    projection_vectors: int | None = None
 
     def tables(self, features: Features, start_small: bool = True) -> list[EmbeddingBagConfig]:
         """A list is the mean of its items, so that a long one does not drown the others."""
@@ -77,6 +80,12 @@ class Architecture:
         if self.cross_layers and self.cross_rank:
             crosses = self.cross_layers, self.cross_rank
             return DLRM_DCN(tables, dense_width, bottom, top, *crosses, device)
+        if self.projection_vectors:
+            branch = [*(self.projection_layers or []), self.projection_vectors * self.embedding_dim]
+            return DLRM_Projection(tables, dense_width, bottom, top, branch, branch, device)
+        if self.model == "deepfm":
+            with resolve_device(device):
+                return DeepFMLogits(tables, [dense_width, *bottom], self.top_layers)
         return DLRM(tables, dense_width, bottom, top, device)
 
 
@@ -153,7 +162,7 @@ class TabularModel:
     def predict(self, arrays: Arrays) -> np.ndarray:
         return torch.cat([scores for _, scores in self._scores(arrays)]).numpy()
 
-    def measure(self, arrays: Arrays, metrics: ScoreMetrics) -> None:
+    def measure(self, arrays: Arrays, metrics: Metrics) -> None:
         for rows, scores in self._scores(arrays):
             if not scores.isfinite().all():
                 raise FloatingPointError("a prediction is not finite")

@@ -1,4 +1,4 @@
-"""Reorder what an all-to-all delivers, rank after rank, into a batch's order, key after key."""
+"""Reorder what arrives rank after rank, or batch after batch, to be key after key."""
 
 import torch
 from torch import Tensor
@@ -25,3 +25,28 @@ def sort_by_key(
             raise ValueError("stride_per_rank is needed unless each key has its own stride.")
         runs = torch.full_like(order, 1 if ops.differ(stride_per_rank) else stride_per_rank[0])
     return bags._take_rows(ops.run_positions(runs, order))
+
+
+def samples_by_key(keys: list[str], batches: list[dict[str, JaggedTensor]]) -> JaggedTensor:
+    for number, batch in enumerate(batches):
+        if sorted(batch.keys()) != sorted(keys):
+            raise ValueError(
+                f"batch {number} has the features {ops.list_keys(list(batch.keys()))}, and batch 0 "
+                f"{ops.list_keys(keys)}. Give each all of them, with empty bags if need be."
+            )
+    parts: list[JaggedTensor] = []
+    for key in keys:
+        parts.extend([batch[key] for batch in batches])
+    weights = ops.present([part.weights_or_none() for part in parts])
+    if len(weights) > 0 and len(weights) < len(parts):
+        raise ValueError("some of the batches have weights, and some have none.")
+    # An empty list makes a float tensor, to which cat would round the others' ids.
+    values: list[Tensor] = []
+    for part in parts:
+        if part.values().numel() > 0:
+            values.append(part.values())
+    return JaggedTensor(
+        torch.cat(values) if len(values) > 0 else parts[0].values(),
+        torch.cat(weights) if len(weights) > 0 else None,
+        torch.cat([part.lengths().long() for part in parts]),
+    )

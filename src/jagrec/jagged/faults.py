@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
+from jagrec.jagged.graphs import is_in_a_graph, require
 from jagrec.jagged.ops import list_keys, offsets_from_lengths, running_totals
 
 
 def is_integer(tensor: Tensor) -> bool:
     """An empty tensor passes, since torch.tensor([]) is float."""
     inexact = tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
-    return tensor.numel() == 0 or not inexact
+    return not inexact or tensor.numel() == 0
 
 
 def first_true(mask: Tensor) -> int:
@@ -35,6 +36,12 @@ def lengths_fault(
     if not is_integer(lengths) or (offsets is not None and not is_integer(offsets)):
         return f"the lengths and offsets{whose} must be integers."
     lengths = lengths.long()
+    if is_in_a_graph():
+        fits = (lengths >= 0) & (lengths <= total)
+        require(fits.all() & (lengths.sum() == total), f"the lengths{whose} do not fit the values.")
+        if offsets is not None:
+            require(offsets == offsets_from_lengths(lengths), f"the offsets{whose} are wrong.")
+        return ""
     if lengths.numel() > 0:
         shortest, longest = torch.aminmax(lengths)
         if int(shortest) < 0:

@@ -5,9 +5,10 @@ from torch import Tensor
 
 from jagrec.jagged import ops
 from jagrec.jagged.faults import lengths_fault, raise_fault
+from jagrec.jagged.graphs import Traceable
 
 
-class JaggedTensor:
+class JaggedTensor(metaclass=Traceable):
     """Rows of unequal length, stored end to end.
 
     Row i is values[offsets[i]:offsets[i + 1]]. Give `lengths` or `offsets`; the other is derived.

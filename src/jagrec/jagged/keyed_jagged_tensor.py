@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from jagrec.jagged import ops
-from jagrec.jagged.arrivals import sort_by_key, strides_by_key
+from jagrec.jagged.arrivals import samples_by_key, sort_by_key, strides_by_key
 from jagrec.jagged.faults import lengths_fault, raise_fault, strides_fault, weights_fault
+from jagrec.jagged.graphs import Traceable
 from jagrec.jagged.jagged_tensor import JaggedTensor
 
 
-class KeyedJaggedTensor:
+class KeyedJaggedTensor(metaclass=Traceable):
     """One jagged tensor for each key, stored end to end: all bags of the first key come first.
 
     `lengths` has len(keys) * stride entries, the stride being the batch size. With
@@ -154,6 +155,23 @@ class KeyedJaggedTensor:
         if len(inverse) > 0:
             joined._inverse_indices = (inverse_keys, torch.stack(inverse))
         return joined
+
+    @staticmethod
+    def concat_samples(kjt_list: list["KeyedJaggedTensor"]) -> "KeyedJaggedTensor":
+        """Join batches of the same features: the result has the samples of all."""
+        if len(kjt_list) == 0:
+            raise ValueError("there are no batches to join.")
+        keys = kjt_list[0]._keys
+        parts: list[dict[str, JaggedTensor]] = []
+        for kjt in kjt_list:
+            if kjt.variable_stride_per_key() or kjt._inverse_indices is not None:
+                raise ValueError("batches with a batch size for each key cannot be joined.")
+            raise_fault(kjt._fault())
+            parts.append(kjt.to_dict(False))
+        if len(keys) == 0 and max([len(part) for part in parts]) == 0:
+            return kjt_list[0]
+        joined = samples_by_key(keys, parts)
+        return KeyedJaggedTensor(keys, joined.values(), joined.weights_or_none(), joined.lengths())
 
     @staticmethod
     def empty(

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from jagrec.jagged import ops
+from jagrec.jagged.graphs import Traceable
 
 
-class KeyedTensor:
+class KeyedTensor(metaclass=Traceable):
     """Dense tensors joined along `key_dim`, where key i takes length_per_key[i] positions.
 
     Pooled embeddings come in this form: `values()` is [batch, sum of the dimensions].
@@ -92,6 +93,10 @@ class KeyedTensor:
     def __getitem__(self, key: str) -> Tensor:
         i = ops.find_key(self._index(), key)
         return self._values.narrow(self._key_dim, self.offset_per_key()[i], self._length_per_key[i])
+
+    def wait(self) -> "KeyedTensor":
+        """Returns itself, for code that expects a sharded lookup to finish later."""
+        return self
 
     def to_dict(self) -> dict[str, Tensor]:
         blocks = self._values.split(self._length_per_key, self._key_dim)

@@ -48,6 +48,13 @@ def run_positions(lengths: Tensor, runs: Tensor) -> Tensor:
     return shift_of_each + torch.arange(shift_of_each.numel(), device=lengths.device)
 
 
+def positions_in_rows(lengths: Tensor, total: int) -> Tensor:
+    """[2, 0, 3] -> [0, 1, 0, 1, 2]."""
+    starts = offsets_from_lengths(lengths.long())[:-1]
+    start_of_each = starts.repeat_interleave(lengths.long(), output_size=total)
+    return torch.arange(total, device=lengths.device) - start_of_each
+
+
 def shorter_than(lengths: Tensor, width: int) -> Tensor:
     """The [rows, width] mask of the positions that rows of these lengths fill."""
     return torch.arange(width, device=lengths.device) < lengths.unsqueeze(1)
@@ -57,13 +64,13 @@ def pad_rows(values: Tensor, lengths: Tensor, width: int | None, padding: float)
     """[total, ...] -> [rows, width, ...]. Longer rows are cut; the default width cuts none."""
     if width is None:
         width = int(lengths.max()) if lengths.numel() > 0 else 0
-    shape = [lengths.numel(), width]
+    shape = [1]
     shape.extend(values.shape[1:])
-    dense = values.new_full(shape, padding)
-    filled = shorter_than(lengths, width)
+    padded = torch.cat([values, values.new_full(shape, padding)])
     starts = offsets_from_lengths(lengths.long())[:-1].unsqueeze(1)
-    dense[filled] = values[(starts + torch.arange(width, device=lengths.device))[filled]]
-    return dense
+    places = starts + torch.arange(width, device=lengths.device)
+    places = places.masked_fill(~shorter_than(lengths, width), values.size(0))
+    return padded.index_select(0, places.flatten()).unflatten(0, [lengths.numel(), width])
 
 
 def index_keys(keys: list[str]) -> dict[str, int]:

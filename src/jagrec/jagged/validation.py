@@ -5,6 +5,7 @@ from torch import Tensor
 
 from jagrec.jagged import ops
 from jagrec.jagged.faults import first_true, is_integer, raise_fault, weights_fault
+from jagrec.jagged.graphs import is_in_a_graph, require
 from jagrec.jagged.jagged_tensor import JaggedTensor
 from jagrec.jagged.keyed_jagged_tensor import KeyedJaggedTensor
 
@@ -80,6 +81,8 @@ def checked_features(
         bags = [JaggedTensor(ids[k], None, lengths[k]) for k in positions]
 
     skipped = [0] * len(feeds)
+    if is_in_a_graph():
+        return [_checked_in_graph(bags[i], feed) for i, feed in enumerate(feeds)], skipped
     extremes = _extremes([ids[k] for k in positions])
     for i, (feature, table, rows) in enumerate(feeds):
         if extremes[2 * i] < 0 or extremes[2 * i + 1] >= rows:
@@ -117,7 +120,9 @@ def sample_bags(features: KeyedJaggedTensor, feeds: list[Feed]) -> list[Tensor]:
             raise KeyError(f"feature '{feature}' has no inverse indices.")
         bags = indices[index[feature]].long()
         outside = (bags < 0) | (bags >= strides[i])
-        if bool(outside.any()):
+        if is_in_a_graph():
+            require(~outside, f"feature '{feature}' has an inverse index that is none of its bags.")
+        elif bool(outside.any()):
             sample = first_true(outside)
             raise IndexError(
                 f"feature '{feature}' has inverse index {int(bags[sample])} in sample {sample}, "
@@ -125,6 +130,15 @@ def sample_bags(features: KeyedJaggedTensor, feeds: list[Feed]) -> list[Tensor]:
             )
         chosen.append(bags)
     return chosen
+
+
+def _checked_in_graph(bags: JaggedTensor, feed: Feed) -> JaggedTensor:
+    """A compiler may run the checks last, so what it looks up has to be harmless."""
+    (feature, table, rows), ids = feed, bags.values()
+    inside = ids.clamp(0, rows - 1)
+    require(inside == ids, f"feature '{feature}' has an id that is no row of table '{table}'.")
+    offsets = ops.offsets_from_lengths(bags.lengths().clamp(min=0)).clamp(0, ids.size(0))
+    return JaggedTensor(inside, bags.weights_or_none(), bags.lengths(), offsets)
 
 
 def _extremes(groups: list[Tensor]) -> list[int]:

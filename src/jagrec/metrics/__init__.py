@@ -1,5 +1,5 @@
 """Streaming metrics."""
 
-from jagrec.metrics.binary import BinaryMetrics
+from jagrec.metrics.streaming import Metrics
 
-__all__ = ["BinaryMetrics"]
+__all__ = ["Metrics"]

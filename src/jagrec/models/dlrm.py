@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from jagrec.data.batch import Batch
@@ -12,6 +13,9 @@ from jagrec.modules.interaction import dot_interaction, stacked
 from jagrec.modules.mlp import MLP
 from jagrec.tables.configs import list_feeds, output_names
 
+torch.fx.wrap("dot_interaction")
+torch.fx.wrap("stacked")
+
 
 class SparseArch(nn.Module):
     """Sparse features -> [batch, features, dim]."""
@@ -21,7 +25,7 @@ class SparseArch(nn.Module):
         configs = embedding_bag_collection.embedding_bag_configs()
         dims = {config.name: config.embedding_dim for config in configs}
         if len(set(dims.values())) > 1:
-            raise ValueError(f"DLRM needs tables of one dimension, and these have {dims}.")
+            raise ValueError(f"this model needs tables of one dimension, and these have {dims}.")
         self.embedding_bag_collection = embedding_bag_collection
         self.sparse_feature_names = output_names(list_feeds(configs))
         self.F = len(self.sparse_feature_names)
@@ -64,6 +68,28 @@ class InteractionDCNArch(nn.Module):
     def forward(self, dense_features: Tensor, sparse_features: Tensor) -> Tensor:
         """[batch, dim] and [batch, F, dim] -> [batch, (F + 1) dim]."""
         return self.crossnet(stacked(dense_features, sparse_features).flatten(1))
+
+
+class InteractionProjectionArch(nn.Module):
+    """The dense vector, then the products of the few vectors that each branch makes of all."""
+
+    def __init__(
+        self,
+        num_sparse_features: int,
+        interaction_branch1: nn.Module,
+        interaction_branch2: nn.Module,
+    ) -> None:
+        super().__init__()
+        self.F = num_sparse_features
+        self.interaction_branch1 = interaction_branch1
+        self.interaction_branch2 = interaction_branch2
+
+    def forward(self, dense_features: Tensor, sparse_features: Tensor) -> Tensor:
+        """For branches that end in m dim and n dim values: [batch, dim + m n]."""
+        joined, dim = stacked(dense_features, sparse_features).flatten(1), dense_features.size(1)
+        rows = self.interaction_branch1(joined).unflatten(1, [-1, dim])
+        columns = self.interaction_branch2(joined).unflatten(1, [dim, -1])
+        return torch.cat([dense_features, torch.bmm(rows, columns).flatten(1)], 1)
 
 
 class OverArch(nn.Module):
@@ -132,6 +158,38 @@ class DLRM_DCN(DLRM):
             crossnet = LowRankCrossNet(width, dcn_num_layers, dcn_low_rank_dim)
         self.inter_arch = InteractionDCNArch(self.sparse_arch.F, crossnet)
         self.over_arch = OverArch(width, over_arch_layer_sizes, dense_device)
+
+
+class DLRM_Projection(DLRM):
+    """A DLRM whose dot products are of learned projections of all vectors.
+
+    Each branch's last size is a multiple of the tables' dimension.
+    """
+
+    def __init__(
+        self,
+        embedding_bag_collection: PooledCollection,
+        dense_in_features: int,
+        dense_arch_layer_sizes: Sequence[int],
+        over_arch_layer_sizes: Sequence[int],
+        interaction_branch1_layer_sizes: Sequence[int],
+        interaction_branch2_layer_sizes: Sequence[int],
+        dense_device: Device = None,
+    ) -> None:
+        sizes = dense_in_features, dense_arch_layer_sizes, over_arch_layer_sizes
+        super().__init__(embedding_bag_collection, *sizes, dense_device)
+        count, dim = self.sparse_arch.F, self.sparse_arch.D
+        first, second = interaction_branch1_layer_sizes, interaction_branch2_layer_sizes
+        for number, layers in (1, first), (2, second):
+            if not layers or layers[-1] % dim:
+                raise ValueError(
+                    f"interaction_branch{number}_layer_sizes is {list(layers)}, and must end with "
+                    f"a multiple of the tables' dimension, {dim}."
+                )
+        branches = (DenseArch((count + 1) * dim, s, dense_device) for s in (first, second))
+        self.inter_arch = InteractionProjectionArch(count, *branches)
+        products = (first[-1] // dim) * (second[-1] // dim)
+        self.over_arch = OverArch(dim + products, over_arch_layer_sizes, dense_device)
 
 
 class DLRMTrain(nn.Module):

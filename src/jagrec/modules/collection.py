@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
 from jagrec.jagged.validation import Feed, sample_bags
+from jagrec.modules.leaves import Leaf
 from jagrec.tables import weights
 from jagrec.tables.configs import (
     BITS,
@@ -23,8 +24,8 @@ Device = torch.device | str | None
 OutOfRange = Literal["raise", "skip"]
 
 
-class Collection(nn.Module, Generic[Config]):
-    __jit_unused_properties__: ClassVar[list[str]] = ["device"]
+class Collection(Leaf, Generic[Config]):
+    __jit_unused_properties__: ClassVar[list[str]] = ["device", "_whole"]
     _holder: ClassVar[str]  # The attribute that holds the tables, and starts their keys.
     _is_read_only = False
 
@@ -75,6 +76,8 @@ class Collection(nn.Module, Generic[Config]):
 
     def _through_maps(self, look_up: Callable[..., Any], features: KeyedJaggedTensor) -> Any:
         """Those that manage_collisions() has given it, if any."""
+        if self._is_traced(features):
+            return self._recorded(features)
         maps: Any = self._modules.get("id_maps")
         return look_up(features) if maps is None else maps._look_up(self, look_up, features)[0]
 
@@ -89,7 +92,8 @@ class Collection(nn.Module, Generic[Config]):
 
     def _count_skipped(self, skipped: list[int]) -> None:
         for i, count in enumerate(skipped):
-            self._skipped[i] += count
+            if count > 0:
+                self._skipped[i] += count
 
 
 class PooledCollection(Collection[EmbeddingBagConfig]):

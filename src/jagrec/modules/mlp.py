@@ -1,6 +1,7 @@
 """Multi-layer perceptrons."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,11 +39,22 @@ class Perceptron(nn.Module):
         return self._activation_fn(self._linear(input))
 
 
+class SwishLayerNorm(nn.Module):
+    """input * sigmoid(LayerNorm(input)), normalised over the last dimensions, `input_dims`."""
+
+    def __init__(self, input_dims: int | list[int] | torch.Size, device: Device = None) -> None:
+        super().__init__()
+        self.norm = nn.Sequential(nn.LayerNorm(input_dims, device=device), nn.Sigmoid())
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input * self.norm(input)
+
+
 class MLP(HasProducts):
     """Perceptrons in a row: [..., in_size] -> [..., layer_sizes[-1]].
 
     `activation` is a function, a module, a module class to build one for each layer from, or
-    "relu" or "sigmoid".
+    "relu", "sigmoid" or "swish_layernorm".
     """
 
     def __init__(
@@ -60,16 +72,34 @@ class MLP(HasProducts):
         self._mlp = nn.Sequential()
         for i in range(len(layer_sizes)):
             activated = activation_on_last or i < len(layer_sizes) - 1
-            function = _build_activation(activation) if activated else nn.Identity()
+            function = _activation(activation, sizes[i + 1], device) if activated else nn.Identity()
             self._mlp.append(Perceptron(sizes[i], sizes[i + 1], bias, function, device, dtype))
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
             layers = _bare_layers(self._mlp)
             if layers is not None:
-                output = self._precision.apply(input, layers)
-                return output if self._precision.name == "fp32" else output.float()
+                return self._through(input, layers)
         return self._mlp(input)
+
+
+class ReluStack(nn.Sequential, HasProducts):
+    """An MLP of ReLUs under the keys of a Sequential, in which the layers alternate with them."""
+
+    @staticmethod
+    def of(sizes: Sequence[int]) -> "ReluStack":
+        pairs = itertools.pairwise(sizes)
+        return ReluStack(*(part for pair in pairs for part in (nn.Linear(*pair), nn.ReLU())))
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            parts: list[Any] = list(self)
+            kinds = [nn.Linear, nn.ReLU] * len(parts)
+            if len(parts) % 2 == 0 and all(is_bare(p, kinds[i]) for i, p in enumerate(parts)):
+                return self._through(input, [Layer(p.weight, p.bias, True) for p in parts[::2]])
+        for part in self:
+            input = part(input)
+        return input
 
 
 def _bare_layers(stack: nn.Sequential) -> list[Layer] | None:
@@ -90,10 +120,12 @@ def _bare_layers(stack: nn.Sequential) -> list[Layer] | None:
     return layers
 
 
-def _build_activation(activation: Any) -> Activation:
+def _activation(activation: Any, size: int, device: Device) -> Activation:
+    if activation in (SwishLayerNorm, "swish_layernorm"):
+        return SwishLayerNorm(size, device)
     if isinstance(activation, str):
         if activation not in _NAMED_ACTIVATIONS:
-            hint = suggest(activation, _NAMED_ACTIVATIONS)
+            hint = suggest(activation, [*_NAMED_ACTIVATIONS, "swish_layernorm"])
             raise ValueError(f"there is no activation '{activation}'. {hint}")
         return _NAMED_ACTIVATIONS[activation]
     return activation() if _takes_no_input(activation) else activation

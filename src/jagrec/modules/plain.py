@@ -1,6 +1,7 @@
 """Collections over nn.EmbeddingBag and nn.Embedding. They take any optimizer, and they script."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +43,7 @@ class EmbeddingBagCollection(PooledCollection):
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         """A [batch, sum of dims] tensor with a key for each feature, in declared order."""
         if not torch.jit.is_scripting():
-            return self._through_maps(self._look_up, features)
+            return _call(self, features)
         return self._look_up(features)
 
     def _look_up(self, features: KeyedJaggedTensor) -> KeyedTensor:
@@ -78,7 +79,7 @@ class EmbeddingCollection(SequenceCollection):
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         """For each feature, a jagged tensor of its lengths with [ids, dim] values."""
         if not torch.jit.is_scripting():
-            return self._through_maps(self._look_up, features)
+            return _call(self, features)
         return self._look_up(features)
 
     def _look_up(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
@@ -95,6 +96,15 @@ class EmbeddingCollection(SequenceCollection):
                 vectors = functional.embedding(positions, rows)
                 sequences.append(JaggedTensor(vectors, ids.values(), ids.lengths()))
         return self._by_name(features, sequences)
+
+
+def _call(collection: Any, features: KeyedJaggedTensor) -> Any:
+    look_up = collection._look_up
+    if collection._skips and torch.compiler.is_compiling():
+        if torch.compiler.is_exporting():
+            raise TypeError('a graph cannot count skipped ids. Export with out_of_range="raise".')
+        look_up = torch.compiler.disable(look_up)
+    return collection._through_maps(look_up, features)
 
 
 def _create_tables(collection: Collection, device: Device) -> None:

@@ -64,6 +64,10 @@ class Precision:
 class HasProducts(nn.Module):
     _precision = Precision()
 
+    def _through(self, input: Tensor, layers: Sequence[Layer]) -> Tensor:
+        output = self._precision.apply(input, layers)
+        return output if self._precision.name == "fp32" else output.float()
+
 
 def set_precision(model: nn.Module, name: str, device: torch.device) -> Precision:
     """It is no part of the model's state."""

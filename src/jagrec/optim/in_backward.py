@@ -59,12 +59,21 @@ def in_backward_optimizer_filter(
     """The parameters that still need an optimizer; with `include`, the others."""
     fused = fused_tables()
     for name, parameter in named_parameters:
-        if (id(parameter) in fused or parameter in _applied) == include:
+        if (id(parameter) in fused or optimizer_applied_to(parameter) is not None) == include:
             yield name, parameter
 
 
 def optimizer_applied_to(parameter: Tensor) -> Applied | None:
-    return _applied[parameter][0] if parameter in _applied else None
+    """By apply_optimizer_in_backward, or else by PyTorch's function of that name."""
+    if parameter in _applied:
+        return _applied[parameter][0]
+    return applied_by_torch(parameter)
+
+
+def applied_by_torch(parameter: Any) -> Applied | None:
+    if not (types := getattr(parameter, "_optimizer_classes", None)):
+        return None
+    return Applied(types[-1], dict(parameter._optimizer_kwargs[-1]))
 
 
 def postpone_steps(parameters: Iterable[Tensor]) -> None:

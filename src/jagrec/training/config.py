@@ -11,7 +11,7 @@ import yaml
 from jagrec.data.config import DataConfig, check_consistent
 from jagrec.errors import InputError
 from jagrec.settings import flag, setting
-from jagrec.training.presets import DECAY_SHARE, PRESETS, WARMUP_SHARE
+from jagrec.training.presets import DECAY_SHARE, MODELS, PRESETS, WARMUP_SHARE
 
 PRECISIONS = ("fp32", "bf32", "bf16", "fp16")
 # A sorted map's revision takes several steps' time, and until it comes a new id learns nothing.
@@ -29,12 +29,14 @@ class TrainConfig(DataConfig):
     eviction_interval: int | None = setting(None, "integer")
 
     preset: str | None = setting(None, "text", choices=tuple(PRESETS))
-    model: str = setting("dlrm", "text", choices=("dlrm", "dlrm_dcn"))
+    model: str = setting("dlrm", "text", choices=tuple(MODELS))
     embedding_dim: int = setting(16, "integer")
     bottom_layers: list[int] = setting([64], "sizes", least=0)
     top_layers: list[int] = setting([64], "sizes")
     cross_layers: int | None = setting(None, "integer")
     cross_rank: int | None = setting(None, "integer")
+    projection_layers: list[int] | None = setting(None, "sizes", least=0)
+    projection_vectors: int | None = setting(None, "integer")
     start: str | None = setting(None, "text", choices=("additive", "random"))
 
     epochs: int = setting(10, "integer")
@@ -62,6 +64,7 @@ class TrainConfig(DataConfig):
     memory_budget: str | None = setting(None, "bytes")
     offload_dir: str | None = setting(None, "folder")
     timeout: float = setting(600.0, "rate")
+    tensorboard: bool = setting(False, "switch")
 
     def updated(self, settings: Mapping[str, Any], file: Path | str | None = None) -> Self:
         """A preset comes first, so that the settings beside it win."""
@@ -74,8 +77,9 @@ class TrainConfig(DataConfig):
 
     def check_consistent(self) -> None:
         check_consistent(self)
-        if self.model != "dlrm_dcn" and (self.cross_layers or self.cross_rank):
-            raise InputError(f"cross_layers and cross_rank are for dlrm_dcn, not {self.model}.")
+        for model, own in MODELS.items():
+            if model != self.model and any(getattr(self, name) is not None for name in own):
+                raise InputError(f"{' and '.join(own)} are for {model}, not {self.model}.")
         if self.model != "dlrm" and self.start == "additive":
             raise InputError(f"--model {self.model} has no additive start. Set start to random.")
         if self.memory_budget and Path(self.sharding).is_file():
@@ -100,7 +104,7 @@ class TrainConfig(DataConfig):
             )
         if self.target_auc and self.task == "regression":
             raise InputError("a regression has no AUC, so --target-auc cannot be reached.")
-        table_lr, has_crosses = self.lr, self.model == "dlrm_dcn"
+        table_lr = self.lr
         if self.optimizer == "adam" and self.table_optimizer != "sgd":
             table_lr = float(f"{self.lr * min(max(train_rows / 1500, 20), 50):.3g}")
         return replace(
@@ -109,9 +113,8 @@ class TrainConfig(DataConfig):
             table_lr=self.table_lr or table_lr,
             eviction_interval=interval,
             patience=(0 if self.target_auc else 3) if self.patience is None else self.patience,
-            start=self.start or ("random" if has_crosses else "additive"),
-            cross_layers=self.cross_layers or (2 if has_crosses else None),
-            cross_rank=self.cross_rank or (32 if has_crosses else None),
+            start=self.start or ("additive" if self.model == "dlrm" else "random"),
+            **{name: v for name, v in MODELS[self.model].items() if getattr(self, name) is None},
         )
 
     def _scheduled(self, steps: int) -> "TrainConfig":

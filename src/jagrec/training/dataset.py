@@ -14,7 +14,7 @@ from jagrec.data.config import DataConfig
 from jagrec.data.preparing.cache import load_prepared, prepare_for_one_use
 from jagrec.data.preparing.prepared import Prepared, is_prepared
 from jagrec.data.preparing.splits import Split
-from jagrec.metrics import BinaryMetrics
+from jagrec.metrics import Metrics
 from jagrec.training.config import TrainConfig
 from jagrec.training.presets import MOST_TABLE_ROWS
 
@@ -58,6 +58,6 @@ def load_dataset(config: TrainConfig, report: Report) -> Dataset:
     is_valid = np.concatenate(
         [*Split(method, config.generated_rows, valid_rows, config.seed).masks()]
     )
-    metrics = BinaryMetrics()
+    metrics = Metrics(["auc"], local=True)
     metrics.update(*(torch.from_numpy(np.concatenate(x)[is_valid]) for x in (truths, labels)))
     return Dataset(prepared, is_generated=True, best_reachable_auc=metrics.compute()["auc"])

@@ -1,10 +1,19 @@
-"""The published DLRM recipes, as settings. Each names them all, so that one replaces another."""
+"""The models, and the published recipes. Each names all settings, so that it replaces another."""
 
 from typing import Any
 
+# The settings that only one model has, with their defaults.
+MODELS: dict[str, dict[str, Any]] = {
+    "dlrm": {},
+    "dlrm_dcn": {"cross_layers": 2, "cross_rank": 32},
+    "dlrm_projection": {"projection_layers": [64], "projection_vectors": 4},
+    "deepfm": {},
+}
+
 _ADAPTING = ("table_lr", "multi_hot", "warmup_steps", "decay_start", "decay_steps")
-_COMMON = {"start": "random", "epochs": 1, "patience": 0, **dict.fromkeys(_ADAPTING)}
-_DOTS = {"model": "dlrm", "cross_layers": None, "cross_rank": None}
+_OWN = [name for defaults in MODELS.values() for name in defaults]
+_COMMON = {"model": "dlrm", "start": "random", "epochs": 1, "patience": 0}
+_COMMON |= dict.fromkeys([*_ADAPTING, *_OWN])
 _SGD = {"optimizer": "sgd", "table_optimizer": "sgd"}
 _MLPERF = {
     "embedding_dim": 128,
@@ -15,11 +24,11 @@ _MLPERF = {
 
 PRESETS: dict[str, dict[str, Any]] = {
     "kaggle": {
-        **_COMMON | _DOTS | _SGD,
+        **_COMMON | _SGD,
         **{"embedding_dim": 16, "bottom_layers": [512, 256, 64], "top_layers": [512, 256]},
         **{"batch_size": 128, "lr": 0.1},
     },
-    "mlperf-v1": {**_COMMON | _DOTS | _SGD | _MLPERF, "lr": 1.0},
+    "mlperf-v1": {**_COMMON | _SGD | _MLPERF, "lr": 1.0},
     "mlperf-dcnv2": {
         **_COMMON | _MLPERF,
         **{"model": "dlrm_dcn", "cross_layers": 3, "cross_rank": 512, "multi_hot": "mlperf"},

@@ -35,6 +35,8 @@ def architecture_of(config: TrainConfig, keeps_ids: bool) -> Architecture:
         config.cross_layers,
         config.cross_rank,
         config.table_dtype,
+        config.projection_layers,
+        config.projection_vectors,
     )
 
 

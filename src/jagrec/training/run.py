@@ -16,7 +16,7 @@ from jagrec.engine.ranks import Ranks
 from jagrec.errors import InputError
 from jagrec.inference.outputs import write_records
 from jagrec.progress import showing_progress
-from jagrec.training import job
+from jagrec.training import boards, job
 from jagrec.training.config import TrainConfig
 from jagrec.training.dataset import load_dataset
 from jagrec.training.display import Display
@@ -46,6 +46,8 @@ def train(
         with ranks.together("checking the RUN folder"):
             if ranks.rank == 0:
                 folder.check_usable(resume, overwrite)
+                if config.tensorboard:
+                    boards.check_installed()
         display = Display(is_silent=ranks.rank > 0)
         trainer = _build(replace(config, nproc=job.local_size()), ranks, display)
 
@@ -125,7 +127,7 @@ def _restore(trainer: Trainer, folder: RunFolder) -> str:
 
 def _fit(trainer: Trainer, folder: RunFolder, display: Display, signals: list[int]) -> None:
     started = time.perf_counter() - trainer.progress.elapsed_seconds
-    with display.training(trainer):
+    with display.training(trainer), boards.logging_to(folder.tensorboard, trainer) as log:
         while trainer.stop_reason() is None:
             trainer.train_step()
             display.advance(trainer)
@@ -134,6 +136,7 @@ def _fit(trainer: Trainer, folder: RunFolder, display: Display, signals: list[in
                 record = trainer.validate()
                 improved = record is trainer.progress.best()
                 display.validated(trainer, record, improved)
+                log(record)
                 _log_id_maps(trainer, folder)
                 if trainer.should_freeze() and (best := trainer.progress.best()):
                     with folder.reading(best["step"]) as path:

@@ -19,6 +19,7 @@ class RunFolder:
         self.metrics = path / "metrics.json"
         self.report = path / "report.html"
         self.id_log = path / "id_maps.csv"
+        self.tensorboard = path / "tensorboard"
         self.model = path / "model"
         self.checkpoints = path / "checkpoints"
         self.replaced = path / "replaced"
@@ -31,6 +32,7 @@ class RunFolder:
             self.metrics,
             self.report,
             self.id_log,
+            self.tensorboard,
             self.model,
             self.config,
         )

@@ -8,12 +8,13 @@ from typing import Any
 from jagrec.errors import InputError
 from jagrec.settings import read_settings
 from jagrec.training.config import TrainConfig
+from jagrec.training.presets import MODELS
 from jagrec.training.run_folder import RunFolder
 
 # These may differ on resuming. The data may have moved, since its content is compared.
 MAY_CHANGE = (
     *("epochs", "patience", "checkpoint_every", "data", "valid"),
-    *("target_auc", "eval_every", "decay_start", "decay_steps"),
+    *("target_auc", "eval_every", "decay_start", "decay_steps", "tensorboard"),
     *("device", "nproc", "sharding", "timeout", "compile", "memory_budget", "offload_dir"),
 )
 
@@ -31,8 +32,9 @@ def settle_config(
         config = config.updated(written, config_file)
         config = config.updated(dict.fromkeys(_displaced(written, flags)))
     config = config.updated(flags)
-    if flags.get("model") == "dlrm":  # It takes back what a preset or a file has for crosses.
-        config = config.updated({"cross_layers": None, "cross_rank": None})
+    if "model" in flags:  # It takes back what a preset or a file has for another.
+        others = [name for model, own in MODELS.items() if model != flags["model"] for name in own]
+        config = config.updated(dict.fromkeys(others))
     config.check_consistent()
     if config.valid and not config.data:
         raise InputError("there are files to validate on, but none to train on. Name DATA too.")
@@ -57,6 +59,6 @@ def _displaced(written: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str
         *["ttl"] * (id_map not in (None, "mpzch")),
         *["eviction_interval"] * (id_map not in (None, "mch")),
         *["decay_start"] * ("decay_steps" in flags),
-        *["start"] * (flags.get("model") == "dlrm_dcn"),
+        *["start"] * (flags.get("model") not in (None, "dlrm")),
         *["threshold"] * (flags.get("task") == "regression"),
     ]

@@ -20,7 +20,8 @@ from jagrec.distributed.pipelines import TrainPipelineSparseDist
 from jagrec.engine.ranks import Ranks
 from jagrec.errors import InputError
 from jagrec.inference.tabular_model import TabularModel
-from jagrec.metrics.scores import ScoreMetrics, ratio
+from jagrec.metrics import Metrics
+from jagrec.metrics.tally import ratio
 from jagrec.modules.fused import FusedEmbeddingBagCollection
 from jagrec.modules.precision import set_precision
 from jagrec.optim.in_backward import in_backward_optimizer_filter
@@ -174,7 +175,7 @@ class Trainer:
             return False
         return step * count // steps > (step - 1) * count // steps
 
-    def measure(self) -> ScoreMetrics:
+    def measure(self) -> Metrics:
         metrics = self.model.task.new_metrics()
         try:
             self.tables.eval()  # So that id maps learn nothing of the validation rows.

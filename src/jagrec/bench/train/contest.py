@@ -26,6 +26,7 @@ from jagrec.training.config import TrainConfig
 OURS, PRODUCTS = "jagrec", "matrix products alone"
 _LEAST_ROUND_SECONDS = 0.4
 _PAUSE_SECONDS = 0.02  # For the last contender's threads to stop spinning.
+_PEER_MODELS = ("dlrm", "dlrm_dcn")
 _RATE = 0.01  # A preset's own would blow up on a few batches that come again and again.
 _RANDOM_TABLE_ROWS = 300_000
 
@@ -67,7 +68,8 @@ def run(
         launcher.refuse_pipes(config.data)
         if (config.batch_size or 0) < (choices.nproc or 0):
             raise InputError("--batch-size is below --nproc, so a rank would have no samples.")
-    entries = _entries(choices, has_data=bool(flags.get("data")))
+    has_peer = all(config.model in _PEER_MODELS for config in configs) and _version("torchrec")
+    entries = _entries(choices, bool(flags.get("data")), bool(has_peer))
     return {
         "processor": facts.processor_name(),
         "ranks": choices.nproc,
@@ -79,7 +81,7 @@ def run(
     }
 
 
-def _entries(choices: Choices, has_data: bool) -> list[_Entry]:
+def _entries(choices: Choices, has_data: bool, has_peer: bool) -> list[_Entry]:
     entries = [_Entry({"library": OURS, "products": PRODUCTS, "torch.mm": "the same by torch.mm"})]
     entries += [_Entry({"trainer": "jagrec train"})] * has_data
     for precision in dict.fromkeys(["fp32", *choices.precisions]):
@@ -91,7 +93,7 @@ def _entries(choices: Choices, has_data: bool) -> list[_Entry]:
             entries.append(_Entry({"library": f"{name}, compiled"}, chosen | {"compile": True}))
     if choices.compares:
         entries.append(_Entry({"library": f"{OURS}, untuned"}, is_tuned=False))
-    if choices.compares and _version("torchrec"):
+    if choices.compares and has_peer:
         entries.append(_Entry({"torchrec": "TorchRec"}, is_tuned=False))
         entries.append(_Entry({"torchrec": "TorchRec, tuned"}))
     return entries

@@ -16,7 +16,7 @@ from jagrec.bench.zch.training import Learner, Shape
 from jagrec.errors import InputError
 from jagrec.inference.tabular_model import multi_probe_options
 from jagrec.machine import facts
-from jagrec.metrics import BinaryMetrics
+from jagrec.metrics import Metrics
 from jagrec.settings import flag
 from jagrec.training.config import TrainConfig
 
@@ -28,6 +28,7 @@ RATES = {
     "collision_rate": "collisions",
     "eviction_rate": "evictions",
 }
+_QUALITY = ("auc", "ne")
 _SHAPE = Shape(dim=16, bottom=[64], top=[64], cross_layers=2, rank=32)
 _GENERATED_ROWS = 200_000
 _SHARES = (1 / 8, 1 / 2, 2)  # Default table sizes, of the ids of the column that has most.
@@ -100,12 +101,12 @@ def run(
 
 def _train(learner: Learner, stream: Stream, batch_size: int) -> tuple[Record, list[Record]]:
     """Each batch is scored before it is learned, and the held-out rows at the end."""
-    whole, held_out, records = BinaryMetrics(), BinaryMetrics(), []
+    whole, held_out, records = Metrics(_QUALITY), Metrics(_QUALITY), []
     before, spent = Counter[str](), Counter[str]()
     for step, batch in enumerate(stream.batches("train", batch_size), 1):
         started = time.perf_counter()
         predictions = learner.step(batch)
-        seconds, own = time.perf_counter() - started, BinaryMetrics()
+        seconds, own = time.perf_counter() - started, Metrics(_QUALITY)
         for metrics in whole, own:
             metrics.update(predictions, batch.labels, batch.weights)
         totals = Counter[str]()
@@ -113,15 +114,15 @@ def _train(learner: Learner, stream: Stream, batch_size: int) -> tuple[Record, l
             totals.update(counters)
         counts = {name: totals[name] - before[name] for name in totals}
         work = {"samples": len(batch.labels), "ids": counts["queries"], "seconds": seconds}
-        records.append({"step": step, **_speeds(work), **_rates(counts), **_quality(own)})
+        records.append({"step": step, **_speeds(work), **_rates(counts), **own.compute()})
         if step == 2:  # The first loads the kernels.
             spent.clear()
         spent.update(work)
         before = totals
     for batch in stream.batches("valid", 4096):
         held_out.update(learner.predict(batch), batch.labels, batch.weights)
-    streamed = {f"stream_{name}": value for name, value in _quality(whole).items()}
-    return {**_speeds(spent), **_rates(before), **_quality(held_out), **streamed}, records
+    streamed = {f"stream_{name}": value for name, value in whole.compute().items()}
+    return {**_speeds(spent), **_rates(before), **held_out.compute(), **streamed}, records
 
 
 def _speeds(work: Mapping[str, float]) -> Record:
@@ -134,7 +135,3 @@ def _rates(counts: Mapping[str, float]) -> Record:
     return {
         rate: counts[name] / queries if name in counts else None for rate, name in RATES.items()
     }
-
-
-def _quality(metrics: BinaryMetrics) -> Record:
-    return {name: value for name, value in metrics.compute().items() if name in ("auc", "ne")}

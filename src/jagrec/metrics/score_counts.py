@@ -23,10 +23,14 @@ class ScoreCounts:
 
     def add(self, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | float = 1) -> None:
         bits = (scores.astype(np.float32) + np.float32(0)).view(np.int32)  # Adding 0 turns -0 to 0.
-        self._waiting.append((_flip_negatives(bits), np.stack([1 - labels, labels]) * weights))
-        self._waiting_size += len(scores)
-        if self._waiting_size > self._most_scores:
-            self._merge()
+        self._wait(_flip_negatives(bits), np.stack([1 - labels, labels]) * weights)
+
+    def absorb(self, other: "ScoreCounts") -> None:
+        if other._dropped_bits > self._dropped_bits:
+            self._keys = self._keys >> (other._dropped_bits - self._dropped_bits)
+            self._dropped_bits = other._dropped_bits
+        for keys, counts in [(other._keys << other._dropped_bits, other._counts), *other._waiting]:
+            self._wait(keys, counts)
 
     def table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The distinct scores in ascending order, with the negatives and positives of each."""
@@ -40,6 +44,29 @@ class ScoreCounts:
         pairs = negatives.sum() * positives.sum()
         below = np.cumsum(negatives) - negatives / 2
         return float((positives * below).sum() / pairs) if pairs else math.nan
+
+    def average_precision(self) -> float:
+        """The mean, over positives, of the precision among all that score at least as high."""
+        _, negatives, positives = (column[::-1] for column in self.table())
+        found, taken = np.cumsum(positives), np.cumsum(positives + negatives)
+        is_step = positives > 0
+        steps = positives[is_step] * found[is_step] / taken[is_step]
+        return float(steps.sum() / positives.sum()) if is_step.any() else math.nan
+
+    def calibration_curve(self, bins: int) -> list[tuple[float, float]]:
+        scores, negatives, positives = self.table()
+        counts = negatives + positives
+        group = (np.cumsum(counts) - counts) * bins // (counts.sum() or 1)
+        group = group.clip(0, bins - 1).astype(np.int64)
+        sums = [np.bincount(group, x) for x in (counts, scores * counts, positives)]
+        return [(float(p / n), float(y / n)) for n, p, y in zip(*sums, strict=True) if n]
+
+    def _wait(self, keys: np.ndarray, counts: np.ndarray) -> None:
+        if len(keys):
+            self._waiting.append((keys, counts))
+            self._waiting_size += len(keys)
+        if self._waiting_size > self._most_scores:
+            self._merge()
 
     def _merge(self) -> None:
         keys = np.concatenate([self._keys, *(k >> self._dropped_bits for k, _ in self._waiting)])

@@ -1,0 +1,89 @@
+"""Configs and modules whose TorchRec form differs a little from jagrec's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from jagrec.compat.optimizers import as_in_fbgemm
+from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
+from jagrec.modules import feature_processors, fused, fusing
+from jagrec.modules.fused import OptimizerType
+from jagrec.modules.fusing import Model
+from jagrec.optim.in_backward import Applied
+from jagrec.tables import configs
+
+
+@dataclass
+class EmbeddingBagConfig(configs.EmbeddingBagConfig):
+    need_pos: bool = field(default=False, kw_only=True)
+    """Positions always outlast sharding here, so either value works."""
+
+
+@dataclass
+class EmbeddingConfig(configs.EmbeddingConfig):
+    need_pos: bool = field(default=False, kw_only=True)
+
+
+class _WithFbgemmDefaults(nn.Module):
+    def __init__(
+        self,
+        tables: Sequence[Any],
+        optimizer_type: OptimizerType,
+        optimizer_kwargs: Mapping[str, Any],
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        optimizer = as_in_fbgemm(Applied(optimizer_type, dict(optimizer_kwargs)), {})
+        super().__init__(tables, *optimizer, *args, **kwargs)
+
+
+class FusedEmbeddingBagCollection(_WithFbgemmDefaults, fused.FusedEmbeddingBagCollection):
+    pass
+
+
+class FusedEmbeddingCollection(_WithFbgemmDefaults, fused.FusedEmbeddingCollection):
+    pass
+
+
+def fuse_embedding_optimizer(
+    model: Model,
+    optimizer_type: OptimizerType,
+    optimizer_kwargs: Mapping[str, Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Model:
+    optimizer = as_in_fbgemm(Applied(optimizer_type, dict(optimizer_kwargs)), {})
+    model = fusing.fuse_embedding_optimizer(model, *optimizer, *args, **kwargs)
+    return specialise(model, FusedEmbeddingBagCollection, FusedEmbeddingCollection)
+
+
+class PositionWeightedModule(feature_processors.PositionWeightedModuleCollection):
+    """The older of TorchRec's two, which takes a dict and leaves its other features alone."""
+
+    def forward(self, features: dict[str, JaggedTensor]) -> dict[str, JaggedTensor]:  # type: ignore[override]
+        processed = features.copy()
+        for key, learned in self.position_weights.items():
+            bags = features[key]
+            weights = feature_processors.by_position(learned, bags, f"feature '{key}'")
+            processed[key] = JaggedTensor(bags.values(), weights, bags.lengths())
+        return processed
+
+
+class PositionWeightedProcessor(feature_processors.PositionWeightedModuleCollection):
+    """Returns only the features that it has weights for."""
+
+    def forward(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
+        if self._is_traced(features):
+            return self._recorded(features)
+        kept = [i for i, key in enumerate(features.keys()) if key in self.max_feature_lengths]
+        return super().forward(features.permute(kept))
+
+
+def specialise(model: Model, *adapters: type[nn.Module]) -> Model:
+    """Make each module an instance of the adapter for its class, which is its last base."""
+    by_base = {adapter.__bases__[-1]: adapter for adapter in adapters}
+    for module in model.modules():
+        module.__class__ = by_base.get(type(module), type(module))
+    return model

@@ -1,0 +1,120 @@
+"""The helpers with which TorchRec's users write a plan by hand."""
+
+import enum
+import itertools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from jagrec.compat.environment import get_local_size, size_of
+from jagrec.distributed.planner import collections_of
+from jagrec.errors import suggest
+from jagrec.modules.fused import Fused
+from jagrec.optim.in_backward import optimizer_applied_to
+from jagrec.planning.grids import Hosts
+from jagrec.planning.placement import Placement
+from jagrec.planning.topology import KERNELS
+
+Placer = Callable[[Hosts], Placement]
+
+
+class EmbeddingComputeKernel(enum.Enum):
+    DENSE = "dense"
+    FUSED = "fused"
+    FUSED_UVM = "fused_uvm"
+    FUSED_UVM_CACHING = "fused_uvm_caching"
+
+
+def data_parallel() -> Placer:
+    return _fixed("data_parallel", None)
+
+
+def table_wise(rank: int, device: str | None = None, compute_kernel: str | None = None) -> Placer:
+    """A cell is on its rank's device, whatever `device` is."""
+    return _fixed("table_wise", compute_kernel, ranks=[rank])
+
+
+def row_wise(
+    sizes_placement: tuple[Sequence[int], Any] | None = None, compute_kernel: str | None = None
+) -> Placer:
+    sizes = sizes_placement[0] if sizes_placement else None
+    return _fixed("row_wise", compute_kernel, row_cuts=_cuts(sizes))
+
+
+def column_wise(
+    ranks: Sequence[int] | None = None,
+    size_per_rank: Sequence[int] | None = None,
+    compute_kernel: str | None = None,
+) -> Placer:
+    if ranks is None and size_per_rank:
+        ranks = range(len(size_per_rank))
+    return _fixed("column_wise", compute_kernel, ranks=ranks, column_cuts=_cuts(size_per_rank))
+
+
+def table_row_wise(host_index: int) -> Placer:
+    return lambda hosts: Placement("table_row_wise", _ranks_of([host_index], hosts))
+
+
+def grid_shard(host_indexes: Sequence[int]) -> Placer:
+    return lambda hosts: Placement("grid_shard", _ranks_of(host_indexes, hosts))
+
+
+def apply_to_all(
+    module: nn.Module, parameter_sharding_generator: Placer, sharder: Any = None
+) -> dict[str, Placer]:
+    return dict.fromkeys(_table_names(module), parameter_sharding_generator)
+
+
+def construct_module_sharding_plan(
+    module: nn.Module,
+    per_param_sharding: Mapping[str, Placer],
+    sharder: Any = None,
+    local_size: int | None = None,
+    world_size: int | None = None,
+    device_type: str | None = None,
+) -> dict[str, Placement]:
+    names = _table_names(module)
+    if set(names) != set(per_param_sharding):
+        raise ValueError(f"the tables are {names}, and the plan is for {list(per_param_sharding)}.")
+    size = world_size or size_of()
+    hosts = Hosts(size, local_size or get_local_size(size))
+    plan = {name: per_param_sharding[name](hosts) for name in names}
+    if dense := [name for name in _without_optimizer(module) if plan[name].location is None]:
+        warnings.warn(
+            f"in a plan by hand, TorchRec leaves the tables {dense} to the dense optimizer. jagrec "
+            "trains them as their sharder's fused_params say, by default with SGD at 0.01. To "
+            "choose for both, call apply_optimizer_in_backward before planning.",
+            stacklevel=2,
+        )
+    return plan
+
+
+def _without_optimizer(module: nn.Module) -> list[str]:
+    return [
+        config.name
+        for collection in collections_of(module).values()
+        if not isinstance(collection, Fused)
+        for config, weight in zip(collection._configs, collection._weights(), strict=True)
+        if weight.requires_grad and optimizer_applied_to(weight) is None
+    ]
+
+
+def _fixed(kind: str, kernel: str | None, **fields: Any) -> Placer:
+    if kernel is not None and kernel not in KERNELS:
+        raise ValueError(f"there is no compute kernel {kernel!r}. {suggest(str(kernel), KERNELS)}")
+    place = Placement.of({"sharding_type": kind, "location": KERNELS.get(kernel or ""), **fields})
+    return lambda _: place
+
+
+def _cuts(sizes: Sequence[int] | None) -> list[int] | None:
+    return None if sizes is None else [0, *itertools.accumulate(sizes)]
+
+
+def _ranks_of(indexes: Sequence[int], hosts: Hosts) -> list[int]:
+    return [host * hosts.per_host + local for host in indexes for local in range(hosts.per_host)]
+
+
+def _table_names(module: nn.Module) -> list[str]:
+    return [config.name for c in collections_of(module).values() for config in c._configs]

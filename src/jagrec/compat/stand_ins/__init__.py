@@ -1,0 +1,1 @@
+"""On sys.path, these files give a newly started process the same imports as its parent."""

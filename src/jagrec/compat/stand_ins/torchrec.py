@@ -1,0 +1,3 @@
+from jagrec.compat.importer import take_over
+
+take_over(__name__)

@@ -1,0 +1,91 @@
+"""The containers as pytrees, so that torch.export and tree_map see their tensors.
+
+The leaves are the values, any weights, the lengths and any inverse indices. What a container has
+cached is left out, so that reading it does not change its structure.
+"""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from jagrec.jagged.jagged_tensor import JaggedTensor
+from jagrec.jagged.keyed_jagged_tensor import KeyedJaggedTensor
+from jagrec.jagged.keyed_tensor import KeyedTensor
+
+Parts = tuple[dict[str, Any], tuple[Any, ...]]  # Leaves by attribute, and all else.
+
+
+def _of_jagged(bags: JaggedTensor | KeyedJaggedTensor) -> Parts:
+    leaves = {"_values": bags._values, "_weights": bags._weights, "_lengths": bags.lengths()}
+    return {name: leaf for name, leaf in leaves.items() if leaf is not None}, ()
+
+
+def _of_keyed_jagged(batch: KeyedJaggedTensor) -> Parts:
+    leaves, inverse = _of_jagged(batch)[0], batch._inverse_indices
+    if inverse is not None:
+        leaves["_inverse_indices"] = inverse[1]
+    return leaves, (batch._keys, batch._stride_per_key_per_rank, inverse and inverse[0])
+
+
+def _of_keyed(keyed: KeyedTensor) -> Parts:
+    return {"_values": keyed._values}, (keyed._keys, keyed._length_per_key, keyed._key_dim)
+
+
+def _bare(kind: type, blank: Iterable[str], attributes: dict[str, Any]) -> Any:
+    """Without __init__, since tree_map may have made the leaves anything."""
+    container: Any = object.__new__(kind)
+    for name, value in {**dict.fromkeys(blank), **attributes}.items():
+        setattr(container, name, value)
+    return container
+
+
+def _to_jagged(leaves: dict[str, Any]) -> JaggedTensor:
+    return _bare(JaggedTensor, ["_weights", "_offsets"], leaves)
+
+
+def _to_keyed_jagged(leaves: dict[str, Any], keys: Any, strides: Any, inverse_keys: Any) -> Any:
+    blank = "_weights", "_offsets", "_stride", "_offset_per_key", "_index_per_key"
+    inverse = None if inverse_keys is None else (inverse_keys, leaves["_inverse_indices"])
+    rest = {"_keys": keys, "_stride_per_key_per_rank": strides, "_inverse_indices": inverse}
+    return _bare(KeyedJaggedTensor, blank, {**leaves, **rest})
+
+
+def _to_keyed(leaves: dict[str, Any], keys: Any, lengths: Any, key_dim: int) -> KeyedTensor:
+    rest = {"_keys": keys, "_length_per_key": lengths, "_key_dim": key_dim}
+    return _bare(KeyedTensor, ["_offset_per_key", "_index_per_key"], {**leaves, **rest})
+
+
+def _nested(kind: type, value: Any) -> Any:
+    return kind([_nested(kind, v) for v in value]) if isinstance(value, list | tuple) else value
+
+
+def _register(kind: type, split: Callable[[Any], Parts], join: Callable[..., Any]) -> None:
+    def flatten(container: Any) -> tuple[list[Any], Any]:
+        leaves, rest = split(container)
+        return list(leaves.values()), _nested(tuple, [list(leaves), *rest])
+
+    def with_keys(container: Any) -> tuple[list[Any], Any]:
+        leaves, context = flatten(container)
+        return list(zip(map(pytree.GetAttrKey, context[0]), leaves, strict=True)), context
+
+    def unflatten(leaves: Iterable[Any], context: Any) -> Any:
+        names, *rest = _nested(list, context)
+        return join(dict(zip(names, leaves, strict=True)), *rest)
+
+    pytree.register_pytree_node(
+        *(kind, flatten, unflatten),
+        serialized_type_name=f"jagrec.{kind.__name__}",
+        to_dumpable_context=json.dumps,
+        from_dumpable_context=lambda text: _nested(tuple, json.loads(text)),
+        flatten_with_keys_fn=with_keys,
+    )
+    torch.serialization.add_safe_globals([kind])  # An exported program holds example inputs.
+
+
+def register() -> None:
+    _register(JaggedTensor, _of_jagged, _to_jagged)
+    _register(KeyedJaggedTensor, _of_keyed_jagged, _to_keyed_jagged)
+    _register(KeyedTensor, _of_keyed, _to_keyed)

@@ -1,0 +1,162 @@
+"""Learned weights for the ids of a bag, and the collection that pools by them."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor, ops
+from jagrec.jagged.faults import first_true, raise_fault
+from jagrec.jagged.graphs import is_in_a_graph, require
+from jagrec.modules.collection import Device, PooledCollection
+from jagrec.modules.leaves import Leaf
+
+
+class PositionWeightedModule(nn.Module):
+    """Weights each id by its position in its bag, in place of any weight that it had."""
+
+    def __init__(self, max_feature_length: int, device: Device = None) -> None:
+        super().__init__()
+        self.position_weight = _ones(max_feature_length, device)
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.position_weight)
+
+    def forward(self, features: JaggedTensor) -> JaggedTensor:
+        weights = by_position(self.position_weight, features, "the feature")
+        return JaggedTensor(features.values(), weights, features.lengths())
+
+
+class PositionWeightedModuleCollection(Leaf):
+    """PositionWeightedModule for each of these features. A batch's others get weights of 1."""
+
+    def __init__(self, max_feature_lengths: Mapping[str, int], device: Device = None) -> None:
+        super().__init__()
+        if not max_feature_lengths:
+            raise ValueError("max_feature_lengths names no feature.")
+        self.max_feature_lengths = dict(max_feature_lengths)
+        self.position_weights = nn.ParameterDict(
+            [(key, _ones(length, device)) for key, length in max_feature_lengths.items()]
+        )
+
+    def reset_parameters(self) -> None:
+        for weights in self.parameters():
+            nn.init.ones_(weights)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        self._scripted_weights = dict(self.position_weights.items())  # It takes no ParameterDict.
+        return self
+
+    def forward(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript skips only this form.
+            if self._is_traced(features):
+                return self._recorded(features)
+        bags, weights = _bags_of(features), torch.jit.annotate(dict[str, Tensor], {})
+        if torch.jit.is_scripting():
+            by_key = self._scripted_weights
+        else:
+            by_key = dict(self.position_weights.items())
+        for key, learned in by_key.items():
+            if key in bags:
+                weights[key] = by_position(learned, bags[key], f"feature '{key}'")
+        return _weighted(features, bags, weights)
+
+
+class _Processors(nn.ModuleDict, Leaf):
+    def forward(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if self._is_traced(features):
+                return self._recorded(features)
+        bags, weights = _bags_of(features), torch.jit.annotate(dict[str, Tensor], {})
+        for key, processor in self.items():
+            if key in bags:
+                processed = processor(bags[key])
+                if not _has_the_same_ids(processed, bags[key]):
+                    raise ValueError(f"the processor of '{key}' may set weights, and changed ids.")
+                weights[key] = processed.weights()
+        return _weighted(features, bags, weights)
+
+
+class FeatureProcessedEmbeddingBagCollection(nn.Module):
+    """A weighted collection, whose weights come from `feature_processors`.
+
+    That is a module from a KeyedJaggedTensor to a weighted one, or for each feature a module from a
+    JaggedTensor to a weighted one. Sharded, they are dense layers like any other.
+    """
+
+    def __init__(
+        self,
+        embedding_bag_collection: PooledCollection,
+        feature_processors: Mapping[str, nn.Module] | nn.Module,
+    ) -> None:
+        super().__init__()
+        if not embedding_bag_collection.is_weighted():
+            raise ValueError("the collection would ignore weights. Build it with is_weighted=True.")
+        if isinstance(feature_processors, Mapping | nn.ModuleDict):
+            configs = embedding_bag_collection.embedding_bag_configs()
+            needed = sorted({name for config in configs for name in config.feature_names})
+            if sorted(feature_processors) != needed:
+                raise ValueError(
+                    f"there are processors for {sorted(feature_processors)}, and the collection "
+                    f"reads {needed}. Give one for each feature."
+                )
+            feature_processors = _Processors(dict(feature_processors.items()))
+        self._embedding_bag_collection = embedding_bag_collection
+        self._feature_processors = feature_processors
+
+    def split(self) -> tuple[nn.Module, PooledCollection]:
+        """The processors, as one module, and the collection."""
+        return self._feature_processors, self._embedding_bag_collection
+
+    def is_weighted(self) -> bool:
+        return True
+
+    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        return self._embedding_bag_collection(self._feature_processors(features))
+
+
+def _ones(length: int, device: Device) -> nn.Parameter:
+    if length < 1:
+        raise ValueError(f"a feature's greatest length is {length}. Use an integer from 1 up.")
+    return nn.Parameter(torch.ones(length, device=device))
+
+
+@torch.fx.wrap
+def by_position(learned: Tensor, bags: JaggedTensor, whose: str) -> Tensor:
+    lengths, most = bags._checked_lengths(bags.values()), learned.size(0)
+    if is_in_a_graph():
+        require(lengths <= most, f"{whose} has a bag of more than {most} ids.")
+    elif bool((lengths > most).any()):
+        sample = first_true(lengths > most)
+        raise ValueError(
+            f"{whose} has {int(lengths[sample])} ids in sample {sample}, but weights for only "
+            f"{most} positions. Cut its bags, or raise its greatest length."
+        )
+    positions = ops.positions_in_rows(lengths, bags.values().size(0))
+    return learned.index_select(0, positions.clamp(max=most - 1))
+
+
+def _bags_of(features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
+    raise_fault(features._fault())
+    return features.unsync().to_dict(False)  # It may have been changed in place.
+
+
+def _has_the_same_ids(one: JaggedTensor, other: JaggedTensor) -> bool:
+    if is_in_a_graph():
+        require(one.values() == other.values(), "a feature processor changed ids.")
+        require(one.lengths() == other.lengths(), "a feature processor changed lengths.")
+        return True
+    return torch.equal(one.values(), other.values()) and torch.equal(one.lengths(), other.lengths())
+
+
+def _weighted(
+    features: KeyedJaggedTensor, bags: dict[str, JaggedTensor], weights: dict[str, Tensor]
+) -> KeyedJaggedTensor:
+    parts = [torch.ones(0, device=features.device())]
+    for key in features.keys():  # noqa: SIM118, since it is no dict.
+        ids = bags[key].values()
+        parts.append(weights[key] if key in weights else torch.ones_like(ids, dtype=torch.float32))
+    values, joined = features.values(), torch.cat(parts)
+    if is_in_a_graph():  # It does not know that the parts add up to the whole.
+        joined = joined.index_select(0, torch.arange(values.size(0), device=values.device))
+    return features._with_content(JaggedTensor(values, joined, features.lengths()))

@@ -1,0 +1,82 @@
+import os
+import random
+import re
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+from tests.commands import ROOT
+
+EXAMPLES = ROOT / "examples"
+
+
+def here(name, *arguments, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+    monkeypatch.setattr("jagrec.tune_process", lambda: None)  # Other tests share the process.
+    monkeypatch.syspath_prepend(EXAMPLES)
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    return capsys.readouterr().out
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    return lambda *arguments: here(*arguments, monkeypatch=monkeypatch, capsys=capsys)
+
+
+def numbers(before, text):
+    return [float(found) for found in re.findall(rf"{before} ([\d.]+\d)", text)]
+
+
+def test_the_sharded_dlrm_learns_under_torchx(tmp_path):
+    launch = ["-m", "torchx.cli.main", "run", "-s", "local_cwd", "dist.ddp", "-j", "1x2"]
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    done = subprocess.run(
+        [sys.executable, *launch, "--script", EXAMPLES / "sharded_dlrm.py"],
+        cwd=tmp_path,
+        env={**os.environ, "PATH": path, "TMPDIR": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    assert numbers("AUC", done.stdout + done.stderr)[0] > 0.99
+
+
+def test_two_towers_find_the_movies_of_a_users_taste(example, tmp_path):
+    draw = random.Random(0)
+    lines = ["userId,movieId,rating,timestamp"] + [
+        f"{user},{10 * movie + user % 10},4.0,{time}"
+        for user in range(300)
+        for time, movie in enumerate(draw.sample(range(60), 20))
+    ]
+    (tmp_path / "ratings.csv").write_text("\n".join(lines))
+    towers, popular = numbers("HR@100", example("two_tower.py", tmp_path / "ratings.csv"))
+    assert towers > 0.9
+    assert popular < 0.3
+
+
+def test_two_towers_beat_popularity_on_movielens(example, real_data):
+    ratings = real_data / "ml-latest-small/ratings.csv"
+    towers, popular = numbers("HR@100", example("two_tower.py", ratings))
+    assert towers > popular
+
+
+@pytest.mark.parametrize("model", ["sasrec", "bert4rec"])
+def test_the_next_item_of_a_cycle_is_learned(example, tmp_path, model):
+    histories = [[user, *((user + i) % 200 for i in range(6))] for user in range(512)]
+    (tmp_path / "users.txt").write_text("\n".join(" ".join(map(str, h)) for h in histories))
+    out = example("next_item.py", tmp_path / "users.txt", "--model", model, "--epochs", 15)
+    assert numbers("HR@10", out)[0] > 0.5  # By chance, 0.05.
+
+
+def test_pretrained_rows_stay_until_they_are_thawed(example):
+    out = example("pretrained.py")
+    assert re.findall(r"(\d+) rows moved", out) == ["0", "2000"]
+    frozen, tuned = numbers("loss", out)
+    assert tuned < frozen < 0.5
+
+
+def test_the_scripted_q_network_takes_the_best_action(example, tmp_path):
+    assert numbers("action in", example("q_network.py", tmp_path / "q.pt"))[0] >= 95

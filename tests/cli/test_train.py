@@ -99,7 +99,7 @@ def test_a_tiny_file_trains_and_undefined_metrics_are_null(tmp_path, clicks, row
         (["--valid-fraction", 1], "above 0 and below 1"),
         (["--valid-fraction", 0.9999], "leaves 0 to train on"),
         (["--split", "head"], "'tail' or 'random' or 'time'"),
-        (["--model", "deepfm"], "must be 'dlrm'"),
+        (["--model", "wide"], "must be 'dlrm'"),
         (["--device", "toaster"], "--device toaster cannot be used"),
         (["--valid", "nowhere"], "nowhere: there is no such file"),
         (["--valid", "x", "--split", "random"], "--split has nothing to split"),

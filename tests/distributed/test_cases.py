@@ -296,7 +296,7 @@ def test_a_table_of_over_two_billion_rows_keeps_its_ids():
     rows = 2**31 + 8
     configs = [table("", rows, 1, "t", data_type=DataType.BF16)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jagrec.tables.weights.fill_uniform", lambda *_: None)
+        patch.setattr("jagrec.tables.weights.restart", lambda *_: None)
         model = shard(configs, "table_wise")
     features = batch({"t": [[rows - 1 - ranks.rank()], [7]]})
     (model(features).values()[0].sum() * -20).backward()

@@ -1,7 +1,6 @@
 """The helpers with which TorchRec's users write a plan by hand."""
 
 import enum
-import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from torch import nn
 from jagrec.compat.environment import get_local_size, size_of
 from jagrec.distributed.planner import collections_of
 from jagrec.errors import suggest
+from jagrec.jagged.ops import running_totals
 from jagrec.modules.fused import Fused
 from jagrec.optim.in_backward import optimizer_applied_to
 from jagrec.planning.grids import Hosts
@@ -109,7 +109,7 @@ def _fixed(kind: str, kernel: str | None, **fields: Any) -> Placer:
 
 
 def _cuts(sizes: Sequence[int] | None) -> list[int] | None:
-    return None if sizes is None else [0, *itertools.accumulate(sizes)]
+    return None if sizes is None else running_totals(list(sizes))
 
 
 def _ranks_of(indexes: Sequence[int], hosts: Hosts) -> list[int]:

@@ -62,9 +62,9 @@ class Tally:
                 sums[name] += value
         rate = self._mean("label")
         entropy = -sum(share * math.log(share) for share in (rate, 1 - rate) if share > 0)
+        by_sorting = {"auc": self.scores.auc, "auprc": self.scores.average_precision}
         return {
-            "auc": self.scores.auc(),
-            "auprc": self.scores.average_precision(),
+            **{name: measure() for name, measure in by_sorting.items() if name in self.names},
             "log_loss": self._mean("log_loss"),
             "ne": ratio(self._mean("log_loss"), entropy),
             "calibration": ratio(sums["prediction"], sums["label"]),

@@ -62,6 +62,7 @@ class SequenceEncoder(nn.Module):
             visible = visible & (steps >= steps.unsqueeze(1))
         visible = visible | (steps == steps.unsqueeze(1))  # Or padding would attend to nothing.
         tokens = self.dropout(self.first_norm(tokens + self.positions.index_select(0, ages)))
+        places = rows * width + ages
         for block in self.blocks:
-            tokens = block(tokens, rows * width + ages, visible)
+            tokens = block(tokens, places, visible)
         return self.last_norm(tokens)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor, ops
-from jagrec.jagged.faults import first_true, raise_fault
+from jagrec.jagged.faults import first_true
 from jagrec.jagged.graphs import is_in_a_graph, require
 from jagrec.modules.collection import Device, PooledCollection
 from jagrec.modules.leaves import Leaf
@@ -137,8 +137,8 @@ def by_position(learned: Tensor, bags: JaggedTensor, whose: str) -> Tensor:
 
 
 def _bags_of(features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
-    raise_fault(features._fault())
-    return features.unsync().to_dict(False)  # It may have been changed in place.
+    features.unsync().offset_per_key()  # Checks it anew, since it may have been changed in place.
+    return features.to_dict(False)
 
 
 def _has_the_same_ids(one: JaggedTensor, other: JaggedTensor) -> bool:

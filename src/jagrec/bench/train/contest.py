@@ -26,7 +26,6 @@ from jagrec.training.config import TrainConfig
 OURS, PRODUCTS = "jagrec", "matrix products alone"
 _LEAST_ROUND_SECONDS = 0.4
 _PAUSE_SECONDS = 0.02  # For the last contender's threads to stop spinning.
-_PEER_MODELS = ("dlrm", "dlrm_dcn")
 _RATE = 0.01  # A preset's own would blow up on a few batches that come again and again.
 _RANDOM_TABLE_ROWS = 300_000
 
@@ -68,8 +67,7 @@ def run(
         launcher.refuse_pipes(config.data)
         if (config.batch_size or 0) < (choices.nproc or 0):
             raise InputError("--batch-size is below --nproc, so a rank would have no samples.")
-    has_peer = all(config.model in _PEER_MODELS for config in configs) and _version("torchrec")
-    entries = _entries(choices, bool(flags.get("data")), bool(has_peer))
+    entries = _entries(choices, has_data=bool(flags.get("data")))
     return {
         "processor": facts.processor_name(),
         "ranks": choices.nproc,
@@ -81,7 +79,7 @@ def run(
     }
 
 
-def _entries(choices: Choices, has_data: bool, has_peer: bool) -> list[_Entry]:
+def _entries(choices: Choices, has_data: bool) -> list[_Entry]:
     entries = [_Entry({"library": OURS, "products": PRODUCTS, "torch.mm": "the same by torch.mm"})]
     entries += [_Entry({"trainer": "jagrec train"})] * has_data
     for precision in dict.fromkeys(["fp32", *choices.precisions]):
@@ -93,7 +91,7 @@ def _entries(choices: Choices, has_data: bool, has_peer: bool) -> list[_Entry]:
             entries.append(_Entry({"library": f"{name}, compiled"}, chosen | {"compile": True}))
     if choices.compares:
         entries.append(_Entry({"library": f"{OURS}, untuned"}, is_tuned=False))
-    if choices.compares and has_peer:
+    if choices.compares and _version("torchrec"):
         entries.append(_Entry({"torchrec": "TorchRec"}, is_tuned=False))
         entries.append(_Entry({"torchrec": "TorchRec, tuned"}))
     return entries

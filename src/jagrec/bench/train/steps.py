@@ -169,12 +169,6 @@ def torchrec_step(case: Case) -> Step:
     sizes = case.dense_width, [*config.bottom_layers, config.embedding_dim], [*config.top_layers, 1]
     if config.cross_layers:
         network = dlrm.DLRM_DCN(collection, *sizes, config.cross_layers, config.cross_rank, device)
-    elif config.projection_vectors:
-        branch = [
-            *(config.projection_layers or []),
-            config.projection_vectors * config.embedding_dim,
-        ]
-        network = dlrm.DLRM_Projection(collection, *sizes, branch, branch, device)
     else:
         network = dlrm.DLRM(collection, *sizes, device)
     model: nn.Module = dlrm.DLRMTrain(network)

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import parquet
 
-from jagrec.data.columns.schema import NUMERIC, TIME
+from jagrec.data.columns.schema import MULTI_VALUED, NUMERIC, TIME
 from jagrec.data.features import Features
 from jagrec.data.values.tokens import MISSING
 from jagrec.inference.known_ids import known_ids
@@ -81,13 +81,14 @@ def _sparse_input(model: TabularModel, table: int, folder: Path) -> dict[str, An
         "first_shared_row": shared.start,
         "shared_rows": len(shared),
     }
-    for column, start in features.dense.popular.T.tolist():
-        if column == table:
+    for popular, start in features.dense.popular.T.tolist():
+        if popular == table:
             popularity = features.dense.popularity[start:]
             columns["popularity"] = popularity[known.rows]
             described["shared_popularity"] = popularity[shared.start : shared.stop].tolist()
     if table >= batcher.singles:
-        described["list_separator"] = features.schema.list_separator
+        column = features.schema.of_kind(MULTI_VALUED)[table - batcher.singles]
+        described["list_separator"] = features.schema.separator_of(column)
     elif batcher.bag_sizes is not None:
         described["synthetic_bag"] = batcher.bag_sizes[table]
     parquet.write_table(pa.table(columns), folder / f"ids-{table}.parquet")

@@ -31,7 +31,7 @@ from jagrec.modules.quantized import QuantEmbeddingBagCollection
 from jagrec.tables.configs import DataType, EmbeddingBagConfig, PoolingType
 
 Tables = TypeVar("Tables", bound=PooledCollection)
-_FORMAT = BundleFormat("model", version=1)
+_FORMAT = BundleFormat("model", version=2)
 _SCORING_BATCH = 4096
 # Small rows let a value that was seen only a few times say little.
 _INITIAL_RANGE = 0.01

@@ -144,7 +144,8 @@ class _Reader:
         return ids
 
     def bags(self, column: Column) -> Bags:
-        separator = self._schema.list_separator
+        declared = self._block.list_separators.get(key_of(column.name))
+        separator = declared or self._schema.separator_of(column)
         mark = None if separator == "," else self._mark(column)  # Or 3,0 would be 3.
         lists = tokens.tidy(self._block.cells(column.name), mark, separator)
         items, rows = tokens.items_in(lists, separator)

@@ -24,6 +24,7 @@ class Column:
     reason: str
     date_order: str | None = None  # "dmy" or "mdy", if the training files showed it.
     time_unit: str | None = None  # For small numbers: "count" or "spreadsheet".
+    list_separator: str | None = None  # If its training files declared one.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ class Schema:
 
     def names(self, *kinds: str) -> list[str]:
         return [column.name for column in self.of_kind(*kinds)]
+
+    def separator_of(self, column: Column) -> str:
+        return column.list_separator or self.list_separator
 
     @property
     def features(self) -> list[str]:

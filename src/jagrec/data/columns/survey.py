@@ -1,7 +1,7 @@
 """One pass over the training files, which settles what each column is."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jagrec.data.columns import inference
 from jagrec.data.columns.profile import Profile
@@ -26,6 +26,7 @@ class Survey:
     format: str = ""  # Of the first file.
     decimal_mark: str | None = None
     layout: Layout = field(default_factory=Layout)
+    list_separators: dict[str, str] = field(default_factory=dict)  # By key.
     names: dict[str, str] = field(default_factory=dict)  # By key, as the first file spells them.
     profiles: dict[str, Profile] = field(default_factory=dict)
 
@@ -68,7 +69,7 @@ class Survey:
                 column = inference.time_column(name, profile, reason)
             else:
                 column = Column(name, kind, reason)
-            columns.append(column)
+            columns.append(replace(column, list_separator=self.list_separators.get(key)))
             notices += [f"column {quoted(name)} {notice}"] if notice else []
         task, logged = config.task or "binary", self.layout.numbers_are_logged
         mark = config.decimal or ("," if self.decimal_mark == "," else None)
@@ -91,6 +92,7 @@ class Survey:
         if not self.names:
             self.layout, self.format = block.layout, block.format
             self.decimal_mark = block.decimal_mark
+        self.list_separators = {**block.list_separators, **self.list_separators}
         for name in block.columns:
             self.names.setdefault(self._key(name), name)
         check_names(list(self.names.values()), block.origin)

@@ -17,7 +17,7 @@ from jagrec.data.reading.block import key_of
 from jagrec.errors import InputError
 from jagrec.files import DATA_MARKER, BundleFormat
 
-FORMAT = BundleFormat("data", version=1)
+FORMAT = BundleFormat("data", version=2)
 
 
 @dataclass(frozen=True)

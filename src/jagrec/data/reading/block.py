@@ -34,13 +34,15 @@ class Block:
     may_omit_columns: bool = False  # As JSON does where all of a block's cells are empty.
     typed: Mapping[str, pa.Array] = field(default_factory=dict)  # If the format has types.
     has_typed_numbers: Callable[[str], bool] = lambda _: False  # Of a column.
+    declared: layouts.Layout | None = None  # If the file itself says what its columns are.
+    list_separators: Mapping[str, str] = field(default_factory=dict)  # Likewise. By key.
 
     def __len__(self) -> int:
         return len(self.lines)
 
     @functools.cached_property
     def layout(self) -> layouts.Layout:
-        return layouts.recognise(self._names)
+        return self.declared or layouts.recognise(self._names)
 
     def name_for(self, name: str) -> str | None:
         """This file's spelling of a column's name."""

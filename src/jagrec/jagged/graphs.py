@@ -13,16 +13,17 @@ class Traceable(fx.ProxyableClassMeta):
     """
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        if is_fx_tracing():
-            found: list[Any] = []
-            fx.node.map_aggregate((args, kwargs), found.append)
-            if proxy := [value for value in found if isinstance(value, fx.Proxy)][:1]:
-                return proxy[0].tracer.create_proxy("call_function", cls, args, kwargs)
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if type(value) is tuple and value:  # Inverse indices are a pair of keys and a tensor.
+                value = value[-1]
+            if isinstance(value, fx.Proxy):
+                return value.tracer.create_proxy("call_function", cls, args, kwargs)
         return type.__call__(cls, *args, **kwargs)
 
 
 def is_fx_tracing() -> bool:
-    return fx._symbolic_trace._is_fx_tracing_flag
+    """Whether torch.fx.symbolic_trace is running. PyTorch has no public name for this."""
+    return fx._symbolic_trace.is_fx_symbolic_tracing()
 
 
 def is_in_a_graph() -> bool:

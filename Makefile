@@ -3,15 +3,27 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 GPU_TESTS := tests/modules/test_contract.py tests/optim/test_formulas.py tests/gpu
+VERSIONS ?= newest torch-2.11 oldest
+VERSION_VENVS ?= .venvs
+# Threads that spin while they wait would take the cores from the other worker.
+# Tests start many processes, and each would compile the sources anew without bytecode.
+TESTING := OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE=
+PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: install demo test lint docs bench bench-train bench-sharding bench-data bench-zch bench-inference gpu-check
+.PHONY: install demo test test-versions lint docs bench bench-train bench-sharding bench-data bench-zch bench-inference gpu-check
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) --editable ".[dev]"
+
+$(VENV)/.runtime: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable .
 	touch $@
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable ".[dev]"
+	touch $@ $(VENV)/.runtime
 
 # TorchRec is the peer of the tests and benchmarks. Its own requirements would pull in a CUDA build.
 $(VENV)/.peer: $(VENV)/.installed
@@ -19,13 +31,21 @@ $(VENV)/.peer: $(VENV)/.installed
 	$(PIP) --no-warn-conflicts torchmetrics tensordict iopath pyre-extensions tqdm
 	touch $@
 
-demo: install
+demo: $(VENV)/.runtime
 	$(BIN)/jagrec train --out runs/demo --overwrite
 
-# Threads that spin while they wait would take the cores from the other worker.
-# Tests start many processes, and each would compile the sources anew without bytecode.
 test: install
-	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile
+	$(TESTING) $(BIN)/python $(PYTEST) $(ARGS)
+
+test-versions: $(addprefix test-on-,$(VERSIONS))
+
+# Each environment takes several GB, since PyPI's torch for Linux is a CUDA build.
+test-on-%:
+	$(PYTHON) -m venv $(VERSION_VENVS)/$*
+	$(PYTHON) .ci/pins.py $* > $(VERSION_VENVS)/$*/pins.txt
+	$(VERSION_VENVS)/$*/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager \
+		--requirement $(VERSION_VENVS)/$*/pins.txt --editable ".[test]"
+	$(TESTING) $(VERSION_VENVS)/$*/bin/python $(PYTEST) $(ARGS)
 
 # It installs nothing, so PYTHON needs a CUDA build of PyTorch, Triton, pytest and pytest-xdist.
 gpu-check: export PYTHONPATH := $(CURDIR)/src

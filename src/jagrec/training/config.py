@@ -41,6 +41,7 @@ class TrainConfig(DataConfig):
 
     epochs: int = setting(10, "integer")
     patience: int | None = setting(None, "integer", least=0)
+    refit: bool | None = setting(None, "switch")
     target_auc: float | None = setting(None, "fraction")
     eval_every: int | None = setting(None, "integer")
     batch_size: int | None = setting(None, "integer")

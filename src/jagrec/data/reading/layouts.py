@@ -1,4 +1,4 @@
-"""The public data sets whose columns are known: Criteo and MovieLens."""
+"""Files whose columns are known by their names: Criteo's, MovieLens's and RecBole's."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -17,6 +17,12 @@ NPY_COLUMNS = {
 }
 RATING_COLUMNS = ["userId", "movieId", "rating", "timestamp"]
 RATINGS_FILES = ("ratings.csv", "ratings.dat", "u.data")
+_RECBOLE_KINDS = {
+    "token": "categorical",
+    "token_seq": "multi-valued",
+    "float": "numeric",
+    "float_seq": "ignored",  # Lists hold ids, as in any other format.
+}
 
 _CRITEO_LINE = re.compile(
     r"([01](\.0*)?(e\+0+)?|)(\|(-?\d+(\.0+|(\.\d+)?e\+\d+)?|na|nan|null|)){13}"
@@ -32,6 +38,7 @@ class Layout:
     kinds: Mapping[str, str] = field(default_factory=dict)  # By key.
     aliases: Mapping[str, str] = field(default_factory=dict)
     numbers_are_logged: bool = False
+    has_signed_labels: bool = False  # Whether a binary label may be -1 or +1.
 
 
 _CRITEO = Layout(
@@ -59,12 +66,28 @@ _MOVIELENS = Layout(
 )
 
 
+def untyped(key: str) -> str:
+    """A column's key without RecBole's type, if it has one: "age" for "age:float"."""
+    name, _, kind = key.rpartition(":")
+    return name if name and kind in _RECBOLE_KINDS else key
+
+
 def recognise(keys: Collection[str]) -> Layout:
+    if typed := [key for key in keys if ":" in key and untyped(key) != key]:
+        return _recbole(typed, keys)
     if all(name in keys or kaggle in keys for name, kaggle in _PAIRS):
         return _CRITEO
     if all(name in keys for name in _CRITEO_NPY.kinds):
         return _CRITEO_NPY
     return _MOVIELENS if "userid" in keys and "movieid" in keys else Layout()
+
+
+def _recbole(typed: Sequence[str], keys: Collection[str]) -> Layout:
+    kinds = {key: _RECBOLE_KINDS[key.rpartition(":")[2]] for key in typed}
+    if "timestamp:float" in kinds:
+        kinds["timestamp:float"] = "time"
+    aliases = {untyped(key): key for key in typed if untyped(key) not in keys}
+    return Layout("RecBole", aliases.get("label") or aliases.get("rating"), kinds, aliases)
 
 
 def names_for(rows: Sequence[Sequence[str]], delimiter: str) -> list[str] | None:

@@ -77,6 +77,14 @@ def _convert(value: Any, kind: str, least: int, choices: tuple[str, ...]) -> Any
             if not all(isinstance(path, str | os.PathLike) for path in several):
                 raise ValueError("a file's name, or a list of them")
             return [str(Path(os.path.expanduser(path)).absolute()) for path in several]
+        case "label":
+            if len(several) != 1:
+                raise ValueError("one column: a model has one --label. Put the others in --ignore")
+            return _column_name(several[0])
+        case "cell":
+            if type(value) not in (str, int, float) or not str(value).strip():
+                raise ValueError("a cell's text, in quotes if YAML reads it as something else")
+            return str(value)
         case "name":
             return _column_name(value)
         case "names":

@@ -4,10 +4,12 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import GenericAlias
 from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from jagrec.errors import InputError, quoted
 from jagrec.settings import flag
 from jagrec.training.config import PRECISIONS, TrainConfig
 from jagrec.training.presets import MODELS, PRESETS
@@ -17,6 +19,7 @@ class _Flag(NamedTuple):
     kind: Any
     help: str
     metavar: str | None = None
+    has_opposite: bool = False  # A switch --x that comes with --no-x.
 
 
 def _columns(help: str) -> _Flag:
@@ -34,13 +37,14 @@ READING = {
 SKIPPING = {"skip_bad_rows": _Flag(bool, "Count bad rows and go on. By default, one stops all.")}
 COLUMNS = {
     "label": _Flag(str, "The column to predict.", "COL"),
+    "positive": _Flag(str, "Of a label with two values, the one that counts as 1.", "VALUE"),
     "threshold": _Flag(float, "A label counts as positive from this number up.", "X"),
     "task": _Flag(str, "Predict a class, or the label's number.", "binary|regression"),
     "weight": _Flag(str, "The column that says how much each row counts.", "COL"),
     "numeric": _columns("Read these as quantities."),
     "categorical": _columns("Read these as ids."),
     "multi_valued": _columns("Read these as lists of ids."),
-    "time": _columns("Read these as times. The first orders --split time."),
+    "time": _columns("Read these as times. The first orders the split."),
     "ignore": _columns("Leave these out."),
     "list_separator": _Flag(str, "What parts a list's items.  [default: |]", "CHAR"),
     **SKIPPING,
@@ -50,7 +54,11 @@ PREPARING = {
     **COLUMNS,
     "valid": _Flag(list[Path], "Validate on this file, and split nothing off.", "FILE"),
     "valid_fraction": _Flag(float, "The share of rows to validate on.  [default: 0.1]"),
-    "split": _Flag(str, "Which rows those are. By default it adapts.", "tail|random|time"),
+    "split": _Flag(
+        str,
+        "Which rows those are. By default, the latest if there is a time column.",
+        "tail|random|time",
+    ),
     "seed": _Flag(int, "Fixes everything that is random."),
     "id_map": _Flag(
         str, "How values get their rows.  [default: vocabulary]", "vocabulary|hash|mpzch|mch"
@@ -75,6 +83,12 @@ TRAINING = {
     **RECIPE,
     "epochs": _Flag(int, "The most passes over the data."),
     "patience": _Flag(int, "Validations with no gain to stop after; 0 for never.  [default: 3]"),
+    "refit": _Flag(
+        bool,
+        "Let the kept model learn the held-out rows too. By default it does, unless they are "
+        "--valid files.",
+        has_opposite=True,
+    ),
     "target_auc": _Flag(float, "Stop at this AUC. Exit with 3 if it is not reached.", "X"),
     "eval_every": _Flag(int, "By default, validate up to four times an epoch.", "STEPS"),
     "batch_size": _Flag(int, "By default 16 to 2048, by the data's size."),
@@ -95,6 +109,10 @@ TRAINING = {
     "tensorboard": _Flag(bool, "Log each validation to RUN/tensorboard."),
 }
 
+# Given twice, these would silently read the files in another way than was meant. Of any other flag
+# the last counts, so that a script can override its own defaults.
+_GIVEN_ONCE = {"multi_hot", *(name for name, spec in COLUMNS.items() if spec.kind in (str, float))}
+
 Command = Callable[..., None]
 
 
@@ -105,11 +123,11 @@ def with_flags(flags: dict[str, _Flag]) -> Callable[[Command], Command]:
         @functools.wraps(command)
         def run(**arguments: Any) -> None:
             values = {name: arguments.pop(name) for name in flags}
-            given = {
-                n: v for n, v in values.items() if v is not None and v is not False and v != []
-            }
+            given = {name: value for name, value in values.items() if value not in (None, [])}
             for name in given:
-                if flags[name].kind == list[str]:
+                if name in _GIVEN_ONCE:
+                    given[name] = _only_value(name, given[name])
+                elif flags[name].kind == list[str]:
                     given[name] = split_names(given[name])
             command(**arguments, flags=given)
 
@@ -132,14 +150,26 @@ def split_names(values: Iterable[str]) -> list[str]:
     return [part.replace("\0", ",").strip() for part in parts if part.strip()]
 
 
+def _only_value(name: str, values: list[Any]) -> Any:
+    first, *others = dict.fromkeys(values)
+    if others:
+        remedy = "Give it once."
+        if name == "label":
+            remedy = "A model has one label. Give the others to --ignore, or they become features."
+        both = f"{quoted(str(first))} and {quoted(str(others[0]))}"
+        raise InputError(f"{flag(name)} is given as both {both}. {remedy}")
+    return first
+
+
 def _parameter(item: tuple[str, _Flag]) -> inspect.Parameter:
     """Its default is None, so that a config file can take the flag's place."""
-    name, (kind, text, metavar) = item
+    name, (kind, text, metavar, has_opposite) = item
     default = getattr(TrainConfig(), name)
     text += "" if default is None or isinstance(default, bool | list) else f"  [default: {default}]"
-    option = typer.Option(flag(name), help=text, metavar=metavar, show_default=False)
-    annotation: Any = Annotated[kind if kind is bool else kind | None, option]
-    unset = False if kind is bool else None
+    spelling = f"{flag(name)}/{flag(f'no_{name}')}" if has_opposite else flag(name)
+    option = typer.Option(spelling, help=text, metavar=metavar, show_default=False)
+    taken: Any = GenericAlias(list, kind) if name in _GIVEN_ONCE else kind
+    annotation: Any = Annotated[taken | None, option]
     return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=unset, annotation=annotation
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )

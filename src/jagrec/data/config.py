@@ -27,7 +27,8 @@ class DataConfig(ReadOptions):
     data: list[str] = setting([], "paths")
     valid: list[str] = setting([], "paths")
 
-    label: str | None = setting(None, "name")
+    label: str | None = setting(None, "label")
+    positive: str | None = setting(None, "cell")
     threshold: float | None = setting(None, "number")
     task: str | None = setting(None, "text", choices=("binary", "regression"))
     weight: str | None = setting(None, "name")
@@ -66,7 +67,10 @@ def check_consistent(config: DataConfig) -> None:
         why = f"--id-map {config.id_map} has no vocabulary, and so no {{}}."
         refuse(("min_count", "unknown_rows"), why)
     if config.task == "regression":
-        refuse(("threshold",), "{} makes a binary label, so it rules out --task regression.")
+        why = "{} makes a binary label, so it rules out --task regression."
+        refuse(("threshold", "positive"), why)
+    if config.threshold is not None:
+        refuse(("positive",), "--threshold and {} both say which labels count as 1. Give one.")
     if config.table_rows and config.table_rows <= (config.unknown_rows or 0):
         raise InputError("--table-rows has to be above --unknown-rows, which it includes.")
     if max(config.table_rows or 0, config.unknown_rows or 0) >= 2**31:

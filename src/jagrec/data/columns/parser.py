@@ -41,6 +41,7 @@ class Parsed(NamedTuple):
     moments: np.ndarray | None  # [n] float64: the column that orders the rows
     ids: list[Cells]
     bags: list[Bags]
+    times: np.ndarray | None = None  # [n, time columns] float64, if the labels are read
 
 
 @dataclass
@@ -71,6 +72,7 @@ class Parser:
             moments.get(self.order_by or ""),
             [reader.ids(column) for column in schema.of_kind(CATEGORICAL)],
             [reader.bags(column) for column in schema.of_kind(MULTI_VALUED)],
+            np.column_stack([*moments.values()]) if moments and labels else None,
         )
         self.bad_rows.note(block, [*block.faults, *reader.faults])
         return _part(parsed, ~reader.is_bad) if reader.faults else parsed
@@ -92,7 +94,9 @@ def _part(parsed: Parsed, is_kept: np.ndarray) -> Parsed:
     labels, weights, inputs, moments = (None if x is None else x[is_kept] for x in parsed[:4])
     assert inputs is not None
     bags = [Bags(n[is_kept], items[np.repeat(is_kept, n)]) for n, items in parsed.bags]
-    return Parsed(labels, weights, inputs, moments, [ids[is_kept] for ids in parsed.ids], bags)
+    ids = [cells[is_kept] for cells in parsed.ids]
+    kept_times = None if parsed.times is None else parsed.times[is_kept]
+    return Parsed(labels, weights, inputs, moments, ids, bags, kept_times)
 
 
 class _Reader:

@@ -31,6 +31,7 @@ class Prepared:
         if (folder / DATA_MARKER).exists() and not FORMAT.document(folder).exists():
             raise InputError(f"{folder} is not fully prepared. Run its 'data prepare' again.")
         facts, arrays = FORMAT.load(folder, safetensors.load_file)
+        facts["settings"] = asdict(DataConfig()) | facts["settings"]
         files = ArrayFiles(folder, facts["arrays"])
         if verify:
             files.verify()
@@ -51,7 +52,9 @@ class Prepared:
     def fingerprint(self) -> str:
         """Equal for equal examples, whatever files they came from."""
         index = self.facts["arrays"]
-        checksum = zlib.crc32(repr([(name, index[name]) for name in sorted(index)]).encode())
+        # Those for the refit follow from the others, and format 1 lacks them.
+        names = [name for name in sorted(index) if not name.startswith("valid-refit-")]
+        checksum = zlib.crc32(repr([(name, index[name]) for name in names]).encode())
         return f"{checksum:08x}{self.facts['tensors_crc32']:08x}"
 
 
@@ -77,7 +80,8 @@ def serves(config: DataConfig, facts: Mapping[str, Any]) -> bool:
 
     A run stores its settings as they were settled, and has to find its data by those too.
     """
-    asked, settled = facts["asked"], facts["settings"]
+    unset = asdict(DataConfig())  # Format 1 lacks the later settings.
+    asked, settled = unset | facts["asked"], unset | facts["settings"]
     return all(
         value in (asked[name], settled[name]) or (name == "seed" and settled["split"] != "random")
         for name, value in asdict(config).items()

@@ -132,10 +132,15 @@ def dense_gradients(route: Route, gradient: Tensor) -> tuple[Route, Tensor]:
 
 
 def select(route: Route, chosen: np.ndarray) -> Route:
-    """The route of only the chosen lookups, whose vectors stay where they were."""
-    if np.array_equal(chosen, np.arange(len(route.lookups))):
+    """The route of only the chosen lookups, whose vectors stay where they were.
+
+    Its ids come lookup after lookup, even if `route` is a merged one.
+    """
+    lookups = route.lookups.numpy()
+    is_whole = np.array_equal(chosen, np.arange(len(lookups)))
+    if is_whole and _has_just_these_bags(route):
         return route
-    lookups, (first, end) = route.lookups.numpy()[chosen], route.id_bounds()[:, chosen]
+    lookups, (first, end) = lookups[chosen], route.id_bounds()[:, chosen]
     lengths = take_runs(route.offsets.diff(), lookups[:, FIRST_BAG], lookups[:, BAGS])
     lookups[:, FIRST_BAG] = starts_of(lookups[:, BAGS])
     return Route(
@@ -145,6 +150,14 @@ def select(route: Route, chosen: np.ndarray) -> Route:
         None if route.weights is None else take_runs(route.weights, first, end - first),
         route.shape,
     )
+
+
+def _has_just_these_bags(route: Route) -> bool:
+    """Whether the bags are those of the lookups, in the lookups' order."""
+    lookups = route.lookups.numpy()
+    ends = lookups[:, BAGS].cumsum()
+    is_in_order = np.array_equal(lookups[:, FIRST_BAG] + lookups[:, BAGS], ends)
+    return is_in_order and ends[-1:].sum() == len(route.offsets) - 1
 
 
 def split_sequences(route: Route, flat: Tensor) -> list[Tensor]:
@@ -163,7 +176,10 @@ def split_vectors(flat: Tensor, counts: list[int], dims: list[int]) -> list[Tens
 
 
 def merge(parts: Sequence[tuple[Route, Tensor]]) -> tuple[Route, Tensor]:
-    """One route and one flat gradient for several, so that each row is updated once."""
+    """One route and one flat gradient for several, so that each row is updated once.
+
+    Its lookups are ordered by table, and its ids part after part. `select` puts those in order.
+    """
     if len(parts) == 1:
         return parts[0]
     lookups, offsets = [], [parts[0][0].offsets[:1]]

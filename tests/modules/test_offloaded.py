@@ -118,7 +118,7 @@ def test_the_weights_read_and_change_like_any_tensor(where, monkeypatch):
             *([w.clone(), w[rows], w[7, 3].item(), w.sum(0), w[-2:].tolist()] for w in weights)
         )
     steps(modules)
-    for refused in weights[0].t, weights[0].flatten, modules[0].half, lambda: weights[0].cumsum_(0):
+    for refused in weights[0].t, weights[0].flatten, modules[0].half:
         with pytest.raises(TypeError, match="offloaded"):
             refused()
     with pytest.raises(IndexError, match="row 50"):

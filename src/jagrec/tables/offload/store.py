@@ -20,7 +20,7 @@ from jagrec.kernels.moves import move_rows
 from jagrec.tables.offload.directory import MOST_ROWS, Changes, Directory, Search
 from jagrec.tables.offload.residence import Residence
 from jagrec.tables.offload.scratch import Region, allocate_regions
-from jagrec.tables.offload.work import Work, working
+from jagrec.tables.offload.work import LOCK, Work, working
 
 _OVERSIZE = 4  # A cache that has grown shrinks again once it is this many times a batch.
 COUNTERS = ("hits", "misses", "prefetched", "evictions", "write_backs")
@@ -84,7 +84,8 @@ class RowStore:
         self.counts["write_backs"] += write_backs.shape[1]
 
     def counters(self) -> Counter[str]:
-        return self.counts + Counter(evictions=self.directory.evictions)
+        with LOCK:
+            return self.counts + Counter(evictions=self.directory.evictions)
 
     def reserve(self, more: int) -> None:
         """Disk for this many new homes. It comes first, so that a full disk changes nothing."""
@@ -187,8 +188,9 @@ class RowArray:
     def touched(self) -> np.ndarray:
         """The rows that may have other than their initial values, ascending."""
         directory = self.store.directory
-        is_new = not directory.homes + directory.filled
-        return np.flatnonzero(directory.places[: 0 if is_new else None])
+        with LOCK:
+            is_new = not directory.homes + directory.filled
+            return np.flatnonzero(directory.places[: 0 if is_new else None])
 
     def read(self, rows: np.ndarray) -> Tensor:
         """In host memory. It touches no row."""

@@ -2,19 +2,18 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from jagrec.machine import facts
 from jagrec.tables.offload.store import Initial, RowArray, RowStore, new_arrays
+from jagrec.tables.offload.work import LOCK
 from jagrec.tables.sharded import Sharded, row_blocks, runs_of
 
 _aten = torch.ops.aten
-_OVERWRITING = {_aten.copy_, _aten.fill_, _aten.zero_, _aten.uniform_, _aten.normal_}
 _ALIASES = {_aten.alias, _aten.detach}
 _RESHAPES = {_aten.expand, _aten.view}
 
@@ -23,7 +22,8 @@ class Offloaded(Tensor):
     """A window onto a RowArray: `spans` has its rows and columns, and `dims` those not selected.
 
     Slices are such windows too. Indexing by rows reads or writes just those, element-wise changes
-    go block by block, and any other operation gets a copy of the whole window.
+    go block by block, and any other operation gets a copy of the whole window. If it writes to
+    that, the copy is written back.
     """
 
     array: RowArray
@@ -51,6 +51,11 @@ class Offloaded(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        if value.shape != self.shape:
+            raise ValueError(
+                f"an offloaded tensor of shape {list(self.shape)} cannot take data of shape "
+                f"{list(value.shape)}. Build a table of that size, and copy_() the rows into it."
+            )
         self.detach().copy_(value.detach())
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -59,6 +64,21 @@ class Offloaded(Tensor):
 
     def tolist(self) -> Any:
         return self.values_copy().tolist()
+
+    # These would hand out its memory, or a copy whose edits go nowhere.
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if not force:
+            raise unsupported("numpy")
+        array = self.values_copy().cpu().numpy()
+        array.flags.writeable = False
+        return array
+
+    def __dlpack__(self, *_: Any, **__: Any) -> NoReturn:
+        raise unsupported("DLPack")
+
+    def share_memory_(self) -> NoReturn:
+        raise unsupported("share_memory_")
 
     def values_copy(self) -> Tensor:
         if len(blocks := row_blocks(self)) == 1:
@@ -82,6 +102,9 @@ class Offloaded(Tensor):
     def blocks_of(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
         return ((run, self._take(run)) for run in runs_of(rows, self))
 
+    def __copy__(self) -> Tensor:
+        return _dressed(self._view(_aten.alias), *self._role())
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self._is_whole():
             return self.values_copy()
@@ -103,29 +126,9 @@ class Offloaded(Tensor):
     ) -> Any:
         if Sharded in types:  # It takes its pieces' share of this tensor.
             return NotImplemented
-        first, packet, kwargs = args[0], func.overloadpacket, kwargs or {}
-        if func.is_view:
-            with torch.inference_mode(first.is_inference()):  # A view has its base's kind.
-                return first._view(packet, *args[1:])
-        if packet is _aten.is_pinned:
-            return False
-        if packet in (_aten.new_empty, _aten.new_zeros):
-            return func(torch.empty(0, dtype=first.dtype, device=first.device), *args[1:], **kwargs)
-        if (
-            isinstance(first, Offloaded)
-            and (rows := first._indexed_rows(packet, *args[1:])) is not None
-        ):
-            if not func._schema.is_mutable:
-                return first._take(rows)
-            first._put(rows, torch.as_tensor(plain(args[2 if packet is _aten.index_put_ else 3])))
-            return first
-        is_elementwise = packet in _OVERWRITING or torch.Tag.pointwise in func.tags
-        if func._schema.is_mutable and is_elementwise and "out" not in kwargs:
-            return _change(func, first, args[1:], kwargs)
-        if func._schema.is_mutable and isinstance(kwargs.get("out", first), Offloaded):
-            raise _unsupported(packet)
-        args, kwargs = tree_map_only(Offloaded, plain, (args, kwargs))
-        return func(*args, **kwargs)
+        from jagrec.tables.offload.operators import dispatch  # It imports this module.
+
+        return dispatch(func, args, kwargs or {})
 
     def _view(self, packet: Any, *args: Any) -> "Offloaded":
         spans, dims = list(self.spans), list(self.dims)
@@ -136,25 +139,8 @@ class Offloaded(Tensor):
             index = spans[dims[args[0]]][args[1]]
             spans[dims.pop(args[0])] = range(index, index + 1)
         elif packet not in _ALIASES and not (packet in _RESHAPES and args[0] == list(self.shape)):
-            raise _unsupported(packet)
+            raise unsupported(packet.__name__)
         return Offloaded(self.array, tuple(dims), tuple(spans))
-
-    def _indexed_rows(self, packet: Any, *args: Any) -> np.ndarray | None:
-        """If the operation picks whole rows by a list of numbers, and adds to none."""
-        index = None
-        if packet in (_aten.index_select, _aten.index_copy_, _aten.index_fill_) and args[0] == 0:
-            index = args[1]
-        elif packet in (_aten.index, _aten.index_put_) and len(args[0]) == 1 and not any(args[2:]):
-            index = args[0][0]
-        is_list = (
-            index is not None and index.dim() == 1 and index.dtype in (torch.int32, torch.int64)
-        )
-        if not is_list or self.dims[:1] != (0,):
-            return None
-        rows = index.cpu().long().numpy()  # type: ignore[union-attr]
-        if len(outside := rows[(rows >= len(self)) | (rows < -len(self))]):
-            raise IndexError(f"row {outside[0]} is outside of an offloaded tensor of {len(self)}.")
-        return rows % max(len(self), 1)
 
     def _take(self, rows: np.ndarray) -> Tensor:
         span = self.spans[0]
@@ -169,11 +155,16 @@ class Offloaded(Tensor):
 
     def _write(self, rows: np.ndarray, values: Tensor) -> None:
         values = values.reshape(len(rows), len(self.spans[1]))
-        if len(self.spans[1]) < self.array.home.size(1):
-            whole = self.array.read(rows)
-            whole[:, self._columns()] = values
-            values = whole
-        self.array.write(rows, values)
+        with LOCK:
+            if len(self.spans[1]) < self.array.home.size(1):
+                whole = self.array.read(rows)
+                whole[:, self._columns()] = values
+                values = whole
+            self.array.write(rows, values)
+
+    def _assign(self, values: Tensor) -> None:
+        """Give the whole window these values, of its own shape."""
+        self._write(_listed(self.spans[0]), values)
 
     def _columns(self) -> slice:
         return slice(self.spans[1].start, self.spans[1].stop, self.spans[1].step)
@@ -198,49 +189,13 @@ def store_of(tensor: Tensor) -> RowStore | None:
     return tensor.array.store if isinstance(tensor, Offloaded) else None
 
 
-def _change(func: Any, target: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    """An element-wise operation in place. Filling and copying whole tables touch no new row."""
-    packet, source = func.overloadpacket, args[0] if args else 0
-    if isinstance(target, Offloaded) and packet is _aten.copy_ and isinstance(source, Offloaded):
-        is_aligned = source._in_table() == target._in_table()
-        if is_aligned and source.array is target.array:
-            return target
-        if is_aligned and target._is_whole() and source.dtype == target.dtype:
-            target.array.restart(source.array.initial)
-            for rows, values in source.blocks_of(source.touched_rows()):
-                target._put(rows, values)
-            return target
-    if (
-        isinstance(target, Offloaded)
-        and packet in (_aten.fill_, _aten.zero_)
-        and target._is_whole()
-    ):
-        target.array.restart(Initial(0, float(source), float(source)))
-        return target
-    for origin, shape in row_blocks(target):
-        run = slice(origin[0], origin[0] + shape[0]) if origin else ...
-
-        def cut(tensor: Tensor, run: Any = run) -> Tensor:
-            has_rows = tensor.dim() == target.dim() and tensor.shape[:1] == target.shape[:1]
-            return plain(tensor[run] if has_rows else tensor)
-
-        part = target[run]
-        is_overwritten = isinstance(part, Offloaded) and packet in _OVERWRITING
-        block = part.new_empty(part.shape) if is_overwritten else plain(part)
-        positional, keywords = tree_map_only(Tensor, cut, (args, kwargs))
-        func(block, *positional, **keywords)
-        if isinstance(part, Offloaded):
-            part._write(_listed(part.spans[0]), block)
-    return target
-
-
 def _listed(span: range) -> np.ndarray:
     return np.arange(span.start, span.stop, span.step)
 
 
-def _unsupported(packet: Any) -> TypeError:
+def unsupported(operation: str) -> TypeError:
     return TypeError(
-        f"{packet.__name__} needs a tensor in memory, and this one is offloaded. Slice or index "
+        f"{operation} needs a tensor in memory, and this one is offloaded. Slice or index "
         "its rows, and clone() those; copy_() puts them back."
     )
 

@@ -35,7 +35,7 @@ class Lane:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self.timeout = timeout
         self.notes: dict[str, Any] = {}
-        self._in_use = threading.RLock()
+        self._in_use, self.turn = threading.RLock(), threading.RLock()
         options: dict[str, Any] = {"timeout": datetime.timedelta(seconds=timeout)}
         if group is not dist.group.WORLD:
             options |= {"ranks": dist.get_process_group_ranks(group)}

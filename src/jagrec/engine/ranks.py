@@ -195,6 +195,10 @@ class Ranks:
         """For collectives on these ranks' groups."""
         return self._lane.watching(activity) if self.size > 1 else contextlib.nullcontext()
 
+    def taking_turns(self) -> contextlib.AbstractContextManager[Any]:
+        """For a series of collectives, so that no other thread's series comes in between."""
+        return self._lane.turn if self.size > 1 else contextlib.nullcontext()
+
     def _no_bytes(self) -> np.ndarray:
         return np.zeros(self.size, np.int64)
 

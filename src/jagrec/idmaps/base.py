@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from jagrec.idmaps.locks import ReadWriteLock
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
 from jagrec.jagged.faults import raise_fault
 from jagrec.jagged.validation import check_tensors, drop_ids
@@ -40,12 +41,14 @@ class IdMap(nn.Module):
     """Id x belongs to bucket x mod `buckets`, and each bucket has a run of rows.
 
     Sharded, a rank holds a run of buckets. Every rank has the tally of all.
+    Calls that may write take turns, and others run side by side.
     """
 
     # The tensors with an entry for each row. Without the first, a state_dict is not of this map.
     _STATE: ClassVar[tuple[str, ...]] = ()
     _evicts = _is_inference = False
     _input_hash: Callable[[Tensor, int], Tensor] | None = None
+    _lock = ReadWriteLock()  # For a map that was pickled without one.
 
     def __init__(self, size: int, buckets: int, name: str | None) -> None:
         super().__init__()
@@ -57,11 +60,19 @@ class IdMap(nn.Module):
         self._held = range(self._buckets)
         self._ranks: Tensor | None = None  # Of each bucket, if it is sharded.
         self._evicted: list[np.ndarray] = []
+        self._lock = ReadWriteLock()
 
     def forward(self, features: Mapping[str, JaggedTensor]) -> dict[str, JaggedTensor]:
         """The features with rows in the place of their ids. In training mode it learns the ids."""
         if self._ranks is not None:
             raise ValueError("this id map is sharded. Call it through its collection.")
+        may_write = self._may_write()
+        with self._lock.held(may_write):
+            return self._map_features(features, may_write and self.training)
+
+    def _map_features(
+        self, features: Mapping[str, JaggedTensor], trains: bool
+    ) -> dict[str, JaggedTensor]:
         runs, start = [], 0
         for name, bags in features.items():
             content = bags.values(), bags.weights_or_none(), bags.lengths(), bags.offsets_or_none()
@@ -73,7 +84,7 @@ class IdMap(nn.Module):
             return {}
         self._check_features(list(features))
         ids = torch.cat([self._preprocessed(bags.values().long()) for bags in features.values()])
-        request, rows = self._request(runs, self.training, ids[:0]), torch.empty_like(ids)
+        request, rows = self._request(runs, trains, ids[:0]), torch.empty_like(ids)
         (answer,) = self._answer([request], ids, rows)
         if request.writes:
             self._note(answer, len(ids))
@@ -86,14 +97,17 @@ class IdMap(nn.Module):
 
     def evict(self) -> Tensor | None:
         """The rows that have changed owner since the last call, for you to reset."""
-        parts, self._evicted = self._evicted, []
+        with self._lock.reading():
+            parts, self._evicted = self._evicted, []
         return torch.from_numpy(_united(parts)).to(self.device) if parts else None
 
     def counters(self) -> dict[str, float]:
         """Over all training calls, on all ranks. The five outcomes add up to the queries."""
-        counts = dict(zip(OUTCOMES, self._tally.tolist(), strict=False))
+        with self._lock.reading():
+            tally = self._tally.tolist()
+        counts = dict(zip(OUTCOMES, tally, strict=False))
         occupancy = counts["inserts"] / self._capacity()
-        return {"queries": int(self._tally[QUERIES]), **counts, "occupancy": occupancy}
+        return {"queries": tally[QUERIES], **counts, "occupancy": occupancy}
 
     def reset_inference_mode(self) -> None:
         """From now on it writes nothing, in either mode."""
@@ -152,6 +166,10 @@ class IdMap(nn.Module):
         self._tally[: len(OUTCOMES)] += answer.counts
         self._tally[QUERIES] += queries
         self._tally[STEPS] += 1
+
+    def _may_write(self) -> bool:
+        """On the meta device, any call allocates the map."""
+        return (self.training and not self._is_inference) or self.device.type == "meta"
 
     # Its memory.
 
@@ -232,9 +250,14 @@ class IdMap(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + name: tensor for name, tensor in self._extras().items()})
+        with self._lock.reading():
+            destination.update({prefix + name: tensor for name, tensor in self._extras().items()})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        with self._lock.writing():
+            self._load_entries(state_dict, prefix, *arguments)
+
+    def _load_entries(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         metadata, _, missing, _, errors = arguments
         errors_before = len(errors)
         entries = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}

@@ -1,7 +1,8 @@
 """The id maps of a collection's tables, and a look-up through them."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from jagrec.engine.ranks import Ranks
 from jagrec.engine.remapping import remap, spread_buckets
 from jagrec.errors import suggest
 from jagrec.idmaps.base import SEED, STEPS, Answer, IdMap, Request
+from jagrec.idmaps.locks import ReadWriteLock
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from jagrec.jagged.faults import raise_fault
 from jagrec.jagged.validation import (
@@ -46,15 +48,19 @@ class ManagedCollisionCollection(nn.Module):
         self._mapped = [c for c in self._configs if c.name in managed_collision_modules]
         for config in self._mapped:  # Not by assignment, which refuses a name such as 'items'.
             self._maps()[config.name] = managed_collision_modules[config.name]
+        lock = ReadWriteLock()  # One for all, so that a call has few to take.
+        for id_map in self._maps().values():
+            id_map._lock = lock
         self._feeds, self._preprocesses = list_feeds(self._mapped), bool(need_preprocess)
         self._ranks, self._pins = Ranks.alone(), Pins()
         self._last: tuple[KeyedJaggedTensor, Tensor] | None = None
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
         """The batch with rows in the place of its ids. Sharded, it is collective."""
-        requests, rows, answers = self._remap(features, None)
-        for request, answer in zip(requests, answers, strict=True):
-            request.map._keep_evicted(answer.changed)
+        with self._locked() as may_write:
+            requests, rows, answers = self._remap(features, None, may_write)
+            for request, answer in zip(requests, answers, strict=True):
+                request.map._keep_evicted(answer.changed)
         return self._with_rows(features, rows)
 
     def evict(self) -> dict[str, Tensor | None]:
@@ -91,15 +97,42 @@ class ManagedCollisionCollection(nn.Module):
         spread_buckets(list(self._maps().values()), ranks, device)
         self._ranks = ranks
 
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[bool]:
+        """Yields whether the call may write, since another thread may switch the mode meanwhile."""
+        maps = self._maps().values()
+        may_write = any(id_map._may_write() for id_map in maps)
+        with contextlib.ExitStack() as held:
+            # A map that is in another collection too may have that one's lock.
+            for lock in sorted({id_map._lock for id_map in maps}, key=id):
+                held.enter_context(lock.held(may_write))
+            with self._ranks.taking_turns():
+                yield may_write
+
     def _look_up(
         self, collection: Collection, look_up: Callable[..., Any], features: KeyedJaggedTensor
     ) -> tuple[Any, KeyedJaggedTensor]:
         """Remap, reset, look up. Also returns the remapped batch."""
+        is_recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()
+        if is_recorded or isinstance(features, torch.fx.Proxy):
+            raise TypeError(
+                "a collection with id maps cannot be traced or exported. Load its tables into a "
+                "plain collection, and give that graph the rows that id_maps(features) returns."
+            )
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._look_up)(collection, look_up, features)
-        if torch.jit.is_tracing() or isinstance(features, torch.fx.Proxy):
-            raise TypeError("a collection with id maps cannot be traced.")
-        requests, rows, answers = self._remap(features, collection)
+        # Until the rows are read and pinned, no other thread may give them to other ids.
+        with self._locked() as may_write:
+            return self._look_up_locked(collection, look_up, features, may_write)
+
+    def _look_up_locked(
+        self,
+        collection: Collection,
+        look_up: Callable[..., Any],
+        features: KeyedJaggedTensor,
+        may_write: bool,
+    ) -> tuple[Any, KeyedJaggedTensor]:
+        requests, rows, answers = self._remap(features, collection, may_write)
         tables = dict(zip(self._maps(), requests, strict=False))
         _reset(collection, dict(zip(tables, zip(requests, answers, strict=True), strict=True)))
         remapped, call = self._with_rows(features, rows), Call(features.values(), rows)
@@ -117,10 +150,10 @@ class ManagedCollisionCollection(nn.Module):
         return output, remapped
 
     def _remap(
-        self, features: KeyedJaggedTensor, collection: Collection | None
+        self, features: KeyedJaggedTensor, collection: Collection | None, may_write: bool
     ) -> tuple[list[Request], Tensor, list[Answer]]:
         with self._ranks.together("checking a batch for its id maps"):
-            requests, ids = self._requests(features, collection)
+            requests, ids = self._requests(features, collection, may_write)
             writes = any(request.writes and request.map._STATE for request in requests)
             if writes and torch._C._current_graph_task_id() >= 0:
                 return [], self._rows_given_to(features), []
@@ -142,7 +175,7 @@ class ManagedCollisionCollection(nn.Module):
         return found[0]
 
     def _requests(
-        self, features: KeyedJaggedTensor, collection: Collection | None
+        self, features: KeyedJaggedTensor, collection: Collection | None, may_write: bool
     ) -> tuple[list[Request], Tensor]:
         """The whole batch is checked first, so that a bad one changes no map."""
         device = features.device() if collection is None else collection.device
@@ -166,7 +199,7 @@ class ManagedCollisionCollection(nn.Module):
             for _, start, end in runs if self._preprocesses and id_map._input_hash else ():
                 ids = ids.slice_scatter(id_map._preprocessed(ids[start:end]), 0, start, end)
             weight, pinned = weights.get(config.name), nothing
-            trains = id_map.training and (weight is None or weight.requires_grad)
+            trains = may_write and id_map.training and (weight is None or weight.requires_grad)
             if trains and weight is not None and id_map._evicts:
                 pinned = self._pins.of(config.name, weight, is_plain, nothing)
             requests.append(id_map._request(runs, trains, pinned))

@@ -21,9 +21,8 @@ class Pins:
     """Those of outputs that backward() may still reach, and of gradients that wait for a step."""
 
     def __init__(self) -> None:
-        self._uses: weakref.WeakKeyDictionary[object, tuple[Call, Runs]] = (
-            weakref.WeakKeyDictionary()
-        )
+        # Any thread's backward pass removes entries, so it is read through copy(), which is atomic.
+        self._uses: dict[object, tuple[Call, Runs]] = {}
 
     def __reduce__(self) -> Any:
         return Pins, ()  # A copy of a model has no graphs.
@@ -33,22 +32,26 @@ class Pins:
         if output.grad_fn is None:
             return
         token, uses = _Token(), self._uses  # Only the graph keeps the token alive.
-        uses[token] = call, runs
+        uses[weakref.ref(token, lambda key: uses.pop(key, None))] = call, runs
+
+        def release() -> None:
+            uses.pop(weakref.ref(token), None)
 
         def reached(_: Any) -> None:
             for weight in plain:
                 watch_of(weight).note_gradient(weight)
             if not torch._C._autograd._get_current_graph_task_keep_graph():
-                engine = torch.autograd.Variable._execution_engine
-                engine.queue_callback(lambda: uses.pop(token, None))  # type: ignore[arg-type]
+                # In two steps, so that it comes after the update, which is queued later than this.
+                at_the_end = torch.autograd.Variable._execution_engine.queue_callback
+                at_the_end(lambda: at_the_end(release))
 
         output.grad_fn.register_prehook(reached)
 
     def calls(self) -> list[Call]:
-        return [call for call, _ in self._uses.values()]
+        return [call for call, _ in self._uses.copy().values()]
 
     def of(self, table: str, weight: Tensor, is_plain: bool, nothing: Tensor) -> Tensor:
-        uses = self._uses.values() if self._uses else ()
+        uses = self._uses.copy().values()
         found = [call.rows[a:b] for call, runs in uses for _, a, b in runs.get(table, ())]
         gradient = weight.grad
         if gradient is not None and (not is_plain or watch_of(weight).is_unused(weight)):

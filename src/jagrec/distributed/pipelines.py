@@ -1,5 +1,6 @@
 """Training loops in which the next batches are loaded, copied and routed during this one's step."""
 
+import contextlib
 import sys
 import time
 import warnings
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 from jagrec.distributed.batches import EvenBatches, Evener, Read, map_batch, move_batch
-from jagrec.distributed.model_parallel import ranks_of
+from jagrec.distributed.model_parallel import DistributedModelParallel, ranks_of
 from jagrec.distributed.stages import Stage, has_nothing_to_hide
 from jagrec.engine.ranks import digest
 from jagrec.engine.tickets import tickets_of, with_tickets
@@ -46,8 +47,9 @@ class _Queue:
 class TrainPipelineBase:
     """Loads batches, and copies them to the device, on a thread of its own.
 
-    `model(batch)`, or `custom_model_fwd(batch)`, returns (loss, output). In eval mode nothing is
-    trained. A rank whose data ends early runs batches of no samples until every rank's has.
+    `model(batch)`, or `custom_model_fwd(batch)`, returns (loss, output). In eval mode it runs under
+    no_grad, and nothing is trained. A rank whose data ends early runs batches of no samples until
+    every rank's has.
     """
 
     def __init__(
@@ -104,15 +106,18 @@ class TrainPipelineBase:
         self._queues.clear()
 
     def _step(self, batch: Any) -> Any:
-        if self._model.training:
+        trains = _is_training(self._model)
+        if trains:
             self._optimizer.zero_grad()
-        result = self._forward(batch)
+        # The graph of a kept output would hold on to its rows in an id map.
+        with contextlib.nullcontext() if trains else torch.no_grad():
+            result = self._forward(batch)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(
                 f"a pipeline's model returns (loss, output), and this one a "
                 f"{type(result).__name__}. Wrap it, as DLRMTrain does, or pass custom_model_fwd."
             )
-        if self._model.training:
+        if trains:
             result[0].sum().backward()
             self._optimizer.step()
         return result[1]
@@ -209,6 +214,21 @@ class TrainPipelineSparseDist(TrainPipelineBase):
             if i < len(found):
                 self._engines[e].route_ahead(found[i], self._ranks)
         return batch
+
+
+def _is_training(model: nn.Module) -> bool:
+    """Users call eval() on the model itself as often as on what wraps it."""
+    while isinstance(model, DistributedModelParallel | nn.parallel.DistributedDataParallel):
+        model = model.module
+    if not model.training:
+        return False
+    modes = (part.training for part in model.modules() if list(part.parameters(recurse=False)))
+    if not next(modes, True) and not any(modes):
+        raise ValueError(
+            f"the pipeline's {type(model).__name__} is in training mode, and all its layers are in "
+            "eval mode. Call train() or eval() on the model that the pipeline was given."
+        )
+    return True
 
 
 def _ticketed(part: Any) -> Any:

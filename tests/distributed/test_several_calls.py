@@ -1,5 +1,7 @@
 """Steps that have more than one forward call, some of which may not count."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -48,7 +50,7 @@ class Weighted(nn.Module):
         return self.factor * loss, output
 
 
-@pytest.mark.parametrize("between", ["pipeline"])
+@pytest.mark.parametrize("between", ["pipeline", "direct", "kept"])
 @on_ranks(2)
 def test_a_call_with_no_backward_pass_does_not_count_on_a_rank_that_has_run_out(between):
     model, alone = jagrec.DistributedModelParallel(Weighted()), Weighted()
@@ -111,3 +113,14 @@ def test_a_pipeline_does_not_guess_the_mode_of_a_wrapper_around_a_model_in_eval_
     with pytest.raises(ValueError, match=r"DLRMTrain is in training mode.*train\(\) or eval\(\)"):
         pipeline.progress(iter([dlrm.make_batch(0)]))
     dlrm.assert_alike(model, dlrm.build(), tolerance=0)
+
+
+@on_ranks(2)
+def test_threads_take_turns_at_a_sharded_collection():
+    configs = mixed_tables("pooled")
+    model, oracle = shard(configs, "row_wise"), oracle_of(configs)
+    batches = [random_batches(configs, step)[ranks.rank()] for step in range(12)]
+    with ThreadPoolExecutor(3) as threads:
+        outputs = list(threads.map(torch.no_grad()(model), batches))
+    for features, output in zip(batches, outputs, strict=True):
+        torch.testing.assert_close(output.values(), oracle(features).float())

@@ -15,6 +15,7 @@ from torch.utils.hooks import unserializable_hook
 from jagrec.engine.ranks import Ranks, digest
 from jagrec.engine.sharded.averaging import Averaging
 from jagrec.engine.sharded.dispatch import Dispatch
+from jagrec.engine.sharded.idleness import Idleness
 from jagrec.kernels.interface import Route
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class Backward:
         self.engines: list[ShardedEngine] = []
         self.parameters: list[Tensor] = []
         self.after_averaging: Callable[[list[Tensor], int], None] | None = None
-        self.had_samples: bool | None = None  # In the forward calls since the last pass.
+        self.idleness = Idleness()
         self._copies = 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -51,7 +52,7 @@ class Backward:
         return {**vars(self), "name": f"copy {self._copies} of {self.name}", "_copies": 0}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, idleness=Idleness())
         self._hook(self.parameters)  # Hooks are not copied.
 
     def average(self, parameters: Sequence[Tensor]) -> None:
@@ -71,7 +72,7 @@ class Backward:
         @unserializable_hook
         def drop_undefined(gradient: Tensor | None) -> Tensor | None:
             """The mean loss of no samples is NaN, and must not reach the other ranks."""
-            is_idle = (backward := reference()) is not None and backward.had_samples is False
+            is_idle = (backward := reference()) is not None and backward.idleness.is_idle()
             return gradient.nan_to_num(0, 0, 0) if is_idle and gradient is not None else None
 
         @unserializable_hook
@@ -139,13 +140,12 @@ class _Part:
             is_partial,
             bool(self.dense.ready),
             had_inner_pass,
-            backward.had_samples is not False,
+            not backward.idleness.is_idle(),
         )
         all_calls, all_settings, *all_flags = ranks.meet(
             activity, [calls, digest(settings), *flags]
         ).T
         any_partial, any_dense, any_inner_pass, _ = (flag.any() for flag in all_flags)
-        backward.had_samples = None
         if (all_settings != all_settings[0]).any():
             raise ValueError(_describe_disagreement(ranks.gather(settings)))
 

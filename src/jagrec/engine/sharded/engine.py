@@ -88,19 +88,19 @@ class ShardedEngine(Engine):
         return routed[1].at_cells
 
     def _vectors(self, features: KeyedJaggedTensor) -> tuple[Routed, Any]:
-        routed, dispatch = self._routed(features, self.store.ranks)
-        binding, weights = self.store.bind(), routed.route.weights
-        with torch.no_grad():
-            vectors, buffer = dispatch.look_up(self.store.ranks, binding.cells.backend)
+        with self.store.ranks.taking_turns():
+            routed, dispatch = self._routed(features, self.store.ranks)
+            binding, weights = self.store.bind(), routed.route.weights
+            with torch.no_grad():
+                vectors, buffer = dispatch.look_up(self.store.ranks, binding.cells.backend)
         outputs = split_sequences(routed.route, vectors) if self._is_sequence else [vectors]
         self._calls += 1
-        if torch.is_grad_enabled():
-            has_bags = len(routed.bags.offsets) > 1
-            self._backward.had_samples = has_bags or bool(self._backward.had_samples)
         if torch.is_grad_enabled() and binding.trains:
             outputs = Trained.apply(ANCHOR, self, self._calls, dispatch, binding.frozen, outputs)
         if torch.is_grad_enabled() and weights is not None and weights.requires_grad:
             outputs = [WeightGradient.apply(outputs[0], weights, self, dispatch, buffer)]
+        if torch.is_grad_enabled():
+            self._backward.idleness.note_call(outputs, len(routed.bags.offsets) > 1)
         return routed, list(outputs) if self._is_sequence else outputs[0]
 
     def _dispatch(self, route: Route, ranks: Ranks) -> Dispatch:

@@ -66,10 +66,12 @@ def test_a_failed_prediction_leaves_files_as_they_were(tmp_path, finished_run, c
     out.write_text("earlier")
     bad.write_text("nonsense")
     assert "bad has no column 'int_0'" in refusal(
-        "predict", finished_run, clicks, bad, "--out", out
+        "predict", finished_run, clicks, bad, "--out", out, "--overwrite"
     )
     assert "is an input" in refusal("predict", finished_run, bad, "--out", bad)
-    assert "'cat_1'?" in refusal("predict", finished_run, clicks, "--keep", "cat1", "--out", out)
+    assert "'cat_1'?" in refusal(
+        "predict", finished_run, clicks, "--keep", "cat1", "--out", out, "--overwrite"
+    )
     assert {path.read_text() for path in tmp_path.iterdir()} == {"earlier", "nonsense"}
 
 
@@ -86,7 +88,7 @@ def edit(name, change):
         (edit("tensors.safetensors", lambda b: b[:-1] + bytes([b[-1] ^ 1])), "damaged"),
         (edit("model.json", lambda b: b[:50]), "model.json is damaged"),
         (edit("model.json", lambda b: b.replace(b'dim": 16', b'dim": 8')), "was edited"),
-        (edit("model.json", lambda b: b.replace(b'version": 1', b'version": 99')), "Upgrade"),
+        (edit("model.json", lambda b: b.replace(b'version": ', b'version": 9')), "Upgrade"),
     ],
 )
 def test_a_damaged_or_newer_model_is_refused(tmp_path, finished_run, clicks, damage, message):
@@ -95,12 +97,11 @@ def test_a_damaged_or_newer_model_is_refused(tmp_path, finished_run, clicks, dam
     assert message in refusal("evaluate", model, clicks)
 
 
-def test_generated_files_follow_their_seed_and_overwrite_nothing(tmp_path):
+def test_generated_files_follow_their_seed(tmp_path):
     plain, zipped = generate(tmp_path / "a", 50), generate(tmp_path / "a.gz", 50)
     assert len(plain.read_text().splitlines()) == 50
     assert gzip.decompress(zipped.read_bytes()) == plain.read_bytes()
     assert generate(tmp_path / "b", 50, seed=1).read_bytes() != plain.read_bytes()
-    assert "already exists" in refusal("data", "generate", "--out", plain)
 
 
 def test_predictions_do_not_replace_a_part_of_a_run(tmp_path, finished_run, clicks):

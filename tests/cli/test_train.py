@@ -158,13 +158,12 @@ def test_no_failed_command_damages_an_earlier_run(tmp_path, clicks, finished_run
 
     for _ in range(2):
         assert "diverged" in refusal("train", clicks, "--out", run, "--overwrite", "--lr", 1e30)
-        assert snapshot(run / "replaced/model") == snapshot(finished_run / "model")
-    assert "replaced/model" in refusal("predict", run / "model", clicks)
+        assert snapshot(run / "model") == snapshot(finished_run / "model")
     (run / "notes.txt").write_text("mine")
     assert jagrec("train", clicks, "--out", run, "--overwrite", "--epochs", 1).status == 0
     assert read_metrics(run)["epochs"] == 1
     assert (run / "notes.txt").exists()
-    assert not (run / "replaced").exists()
+    assert not (run / ".next").exists()
 
 
 def test_a_folder_that_is_no_run_is_not_written_over(tmp_path, clicks):
@@ -184,7 +183,6 @@ def test_a_users_own_files_survive_whatever_they_are_named(tmp_path, clicks, fin
     shutil.copytree(finished_run, run)
     shutil.copytree(finished_run, run / "replaced")
     (run / "model/notes.txt").write_text("mine")
-    assert "in the way" in refusal("train", clicks, "--out", run, "--overwrite")
     assert "Nothing is left to train" in jagrec("train", "--out", run, "--resume").err
     assert (run / "model/notes.txt").read_text() == "mine"
     assert snapshot(run / "replaced") == snapshot(finished_run)

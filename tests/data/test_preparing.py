@@ -254,7 +254,7 @@ def test_a_prepared_folder_trains_like_its_source_and_keeps_its_settings(tmp_pat
 
     saved(out / "valid-ids.bin", (out / "valid-ids.bin").read_bytes()[:-1])
     assert "valid-ids.bin is damaged" in refusal(*train, tmp_path / "no", out)
-    saved(out / "data.json", (out / "data.json").read_text().replace('version": 1', 'version": 9'))
+    saved(out / "data.json", (out / "data.json").read_text().replace('version": ', 'version": 9'))
     assert "Upgrade jagrec" in refusal(*train, tmp_path / "no", out)
 
 

@@ -147,14 +147,11 @@ def test_nothing_is_lost_and_what_is_not_supported_is_named(runs, tmp_path, monk
     (theirs := tmp_path / "theirs").mkdir()
     (theirs / "model.json").write_text('{"format": "layers-model"}')
     (theirs / "model.pt").write_text("weights")
-    (tmp_path / "empty").mkdir()
-    monkeypatch.chdir(tmp_path / "empty")
     out.chmod(0o700)
     exported(run, out, "--overwrite")
     assert out.stat().st_mode & 0o777 == 0o700
     before = snapshot(tmp_path)
     assert "which is no export" in refusal("export", run, "--out", theirs, "--overwrite")
-    assert "is in use" in refusal("export", run, "--out", ".")
     predict = ["predict", run, runs / "rows.csv", "--out"]
     assert "part of a run or a model" in refusal(*predict, tmp_path / "script/ids-0.parquet")
     assert "not .parquet.gz" in refusal(*predict, tmp_path / "scores.parquet.gz")

@@ -1,3 +1,4 @@
+import contextlib
 import enum
 import os
 from collections.abc import Callable
@@ -6,13 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from jagrec.cli.common import Json, Plot, print_table
+from jagrec.cli.common import Json, Overwrite, Plot, print_table
 from jagrec.cli.flags import COLUMNS, PREPARING, TRAINING, split_names, with_flags
 from jagrec.cli.launching import Nproc, NumaNodes, become_a_rank, parse_nodes
 from jagrec.errors import InputError
-from jagrec.files import to_json
+from jagrec.files import OutputFile, to_json
 from jagrec.machine import tuning
-from jagrec.plots import check_plot_path
+from jagrec.plots import plot_file
 from jagrec.settings import flag
 from jagrec.training import launcher
 from jagrec.training.config import PRECISIONS
@@ -70,6 +71,7 @@ def embeddings(
     device: Annotated[str, typer.Option(help="Where. TorchRec joins only on the CPU.")] = "cpu",
     rounds: Rounds = 5,
     plot: Plot = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Time a training step of plain and fused collections, and of TorchRec's if installed."""
@@ -78,7 +80,7 @@ def embeddings(
     from jagrec.bench import embeddings, offload, results
     from jagrec.training.job import device_for
 
-    check_plot_path(plot)
+    picture = plot_file(plot, overwrite)
     if full and suite is not Suite.scaling:
         raise InputError("--full belongs to --suite scaling. The other suites always run whole.")
     place = device_for(device)
@@ -87,11 +89,11 @@ def embeddings(
     torch.set_num_threads(threads or torch.get_num_threads())
     if suite is Suite.offload:
         result = offload.run(only, place, rounds, _announce)
-        _present(result, as_json, results.tabulate_sharding, plot, results.plot_sharding)
+        _present(result, as_json, results.tabulate_sharding, picture, results.plot_sharding)
         return
     cases = embeddings.choose_workloads(suite.value, full, only)
     result = embeddings.run(suite.value, cases, place, rounds, plain, _announce)
-    _present(result, as_json, results.tabulate, plot, results.plot)
+    _present(result, as_json, results.tabulate, picture, results.plot)
 
 
 @app.command()
@@ -102,10 +104,11 @@ def sharding(
     only: Only = None,
     rounds: Rounds = 5,
     plot: Plot = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Time sharded steps beside TorchRec's, and check the planner, the pipeline and memory."""
-    check_plot_path(plot)
+    picture = plot_file(plot, overwrite)
     if suite is ShardingSuite.memory:
         os.environ[tuning.SWITCH] = "off"  # Kept memory would count as used.
     become_a_rank(nproc)
@@ -113,7 +116,7 @@ def sharding(
 
     result = sharding.run(suite.value, batch_size, rounds, only or "", _announce)
     if launcher.is_first_rank():
-        _present(result, as_json, results.tabulate_sharding, plot, results.plot_sharding)
+        _present(result, as_json, results.tabulate_sharding, picture, results.plot_sharding)
 
 
 @app.command()
@@ -127,14 +130,15 @@ def data(
     ] = None,
     rounds: Rounds = 3,
     plot: Plot = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Time the preparation of Criteo's text beside TorchRec's, and the trainer's wait for data."""
-    check_plot_path(plot)
+    picture = plot_file(plot, overwrite, [file])
     from jagrec.bench import data, results
 
     result = data.run(suite.value, file, rows or [], rounds, _announce)
-    _present(result, as_json, results.tabulate_data, plot, results.plot_data)
+    _present(result, as_json, results.tabulate_data, picture, results.plot_data)
 
 
 @app.command()
@@ -164,10 +168,11 @@ def zch(
     ] = None,
     flags: Any = None,
     plot: Plot = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Compare hashing, sorted ZCH and MPZCH in a DLRM-DCNv2: quality, collisions and speed."""
-    check_plot_path(plot)
+    picture = plot_file(plot, overwrite, data or [])
     from jagrec.bench.zch import quality, results, speed
 
     choices = quality.Choices(table_rows or [], input_hash_size, ttl, batch_size, rows)
@@ -177,11 +182,11 @@ def zch(
                 "--suite speed has its own cases. It takes --rounds, --json and --plot."
             )
         timed = speed.run(rounds, _announce)
-        _present(timed, as_json, results.tabulate_speed, plot, results.plot_speed)
+        _present(timed, as_json, results.tabulate_speed, picture, results.plot_speed)
         return
     results.check_folder(out)
     result, batches = quality.run({"data": data or [], **flags}, choices, rounds, _announce)
-    _present(result, as_json, results.tabulate_quality, plot, results.plot_quality)
+    _present(result, as_json, results.tabulate_quality, picture, results.plot_quality)
     if out is not None:
         results.save(result, batches, out)
 
@@ -217,21 +222,24 @@ def train(
     ] = None,
     flags: Any = None,
     plot: Plot = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Time whole DLRM steps beside their matrix products alone, and beside TorchRec's."""
-    check_plot_path(plot)
+    picture = plot_file(plot, overwrite, data or [])
     from jagrec.bench.train import contest, results
 
     if not data and (unused := [name for name in flags if name in (*COLUMNS, "multi_hot")]):
         raise InputError(f"{flag(unused[0])} is for files, and no DATA was given.")
     precisions = list(PRECISIONS) if precision == ["all"] else split_names(precision or [])
-    choices = contest.Choices(
-        precisions, compile, compare, nproc, parse_nodes(numa_nodes), rounds, profile
-    )
+    trace = OutputFile(profile, "a trace", overwrite, data or []) if profile else None
     presets = split_names(preset or []) or ["kaggle", "mlperf-v1"]
-    result = contest.run(presets, {"data": data or [], **flags}, choices, _announce)
-    _present(result, as_json, results.tabulate, plot, results.plot)
+    with trace.publishing() if trace else contextlib.nullcontext() as scratch:
+        choices = contest.Choices(
+            precisions, compile, compare, nproc, parse_nodes(numa_nodes), rounds, scratch
+        )
+        result = contest.run(presets, {"data": data or [], **flags}, choices, _announce)
+    _present(result, as_json, results.tabulate, picture, results.plot)
 
 
 @app.command()
@@ -245,30 +253,32 @@ def inference(
     ] = None,
     rounds: Rounds = 7,
     plot: Plot = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Time quantized look-ups beside TorchRec's, or a whole model on raw rows, by dtype."""
-    check_plot_path(plot)
+    picture = plot_file(plot, overwrite, [data])
     from jagrec.bench import inference
 
     chosen = suite.value if suite else "model" if model else "lookup"
     result = inference.run(chosen, model, data, rounds, _announce)
-    _present(result, as_json, inference.tabulate, plot, inference.plot)
+    _present(result, as_json, inference.tabulate, picture, inference.plot)
 
 
 def _present(
     result: Any,
     as_json: bool,
     tabulate: Callable[[Any], Any],
-    plot: Path | None,
+    picture: OutputFile | None,
     draw: Callable[[Any, Path], None],
 ) -> None:
     if as_json:
         print(to_json(result))
     else:
         print_table(tabulate(result))
-    if plot is not None:
-        draw(result, plot)
+    if picture is not None:
+        with picture.publishing() as scratch:
+            draw(result, scratch)
 
 
 def _announce(line: str) -> None:

@@ -13,6 +13,9 @@ from jagrec.files import to_json
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
 Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it, as PNG, SVG or PDF.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace FILE even if this command did not write it.")
+]
 Model = Annotated[Path, typer.Argument(help="A model's folder, or the RUN that holds it.")]
 Data = Annotated[list[Path], typer.Argument(help="Files, folders or patterns.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in YAML. Flags win.")]
@@ -36,3 +39,10 @@ def print_table(table: Table) -> None:
     if not console.is_terminal:
         console.width = 200  # A pipe has no width to fold lines for.
     console.print(table)
+
+
+def size_text(count: int) -> str:
+    for unit, size in ("GB", 1e9), ("MB", 1e6):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count / 1e3:.1f} kB"

@@ -6,7 +6,7 @@ import typer
 from rich import box
 from rich.table import Column, Table
 
-from jagrec.cli.common import Config, Json, print_table, show
+from jagrec.cli.common import Config, Json, Overwrite, print_table, show, size_text
 from jagrec.cli.flags import COLUMNS, PREPARING, with_flags
 from jagrec.data import download as downloads
 from jagrec.data.config import DataConfig
@@ -17,7 +17,9 @@ from jagrec.settings import read_settings
 from jagrec.training.config import TrainConfig
 
 app = typer.Typer(
-    help="Inspect, prepare, generate or fetch data.", no_args_is_help=True, rich_markup_mode=None
+    help="Inspect, prepare, generate or fetch data, or clear its cache.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
 )
 Data = Annotated[list[Path] | None, typer.Argument(help="Files, folders or patterns.")]
 
@@ -118,7 +120,7 @@ def generate(
     seed: Annotated[
         int, typer.Option(min=0, max=2**32 - 1, help="Draws other rows of the same signal.")
     ] = 0,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE.")] = False,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Write a generated click log in Criteo's layout."""
@@ -135,6 +137,42 @@ def generate(
     }
     if not is_stream(out):  # It may be standard output itself.
         show(result, table, as_json)
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Delete all of it.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show or clear the data that 'train' has prepared and keeps. It holds raw ids."""
+    from jagrec.data.preparing.cache_folder import CacheFolder
+
+    folder = CacheFolder.from_environment()
+    before = sum(entry.size for entry in folder.entries())
+    if clear:
+        folder.clear()
+    folder.make_private()
+    entries = folder.entries()[::-1]
+    size = sum(entry.size for entry in entries)
+    result = {
+        "folder": str(folder.root),
+        "bytes": size,
+        "limit_bytes": folder.limit,
+        **({"cleared_bytes": before - size} if clear else {}),
+        "entries": [{"sources": entry.sources, "bytes": entry.size} for entry in entries],
+    }
+    rows = {"Folder": str(folder.root), "Size": f"{size_text(size)} of {size_text(folder.limit)}"}
+    if clear:
+        rows["Cleared"] = size_text(before - size)
+    for number, entry in enumerate(entries, 1):
+        sources = printable(", ".join(entry.sources or ["unfinished"]), 120)
+        rows[f"Entry {number}"] = f"{size_text(entry.size)}: {sources}"
+    show(result, rows, as_json)
+    if clear and entries:
+        raise InputError(
+            f"{len(entries)} of the entries are being prepared by another process, or cannot be "
+            "deleted. Clear the cache again once that has ended."
+        )
 
 
 def _settings(data: list[Path] | None, file: Path | None, flags: dict[str, Any]) -> DataConfig:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from jagrec.cli.common import Json, Model, show
+from jagrec.cli.common import Json, Model, show, size_text
 from jagrec.cli.flags import split_names
 
 _MOST_LISTED_FILES = 4
@@ -50,16 +50,12 @@ def export(
     result = export(model, out, dtype and dtype.value, format.value, tables, overwrite)
     names = sorted(result["files"], key=result["files"].get, reverse=True)
     listed = ", ".join(names[:_MOST_LISTED_FILES]) + ", ..." * (len(names) > _MOST_LISTED_FILES)
-    rows = {"Folder": f"{out}: {listed}", "Size": _size(sum(result["files"].values()))}
+    rows = {"Folder": f"{out}: {listed}", "Size": size_text(sum(result["files"].values()))}
     if "table_bytes" in result:
-        sizes = _size(result["table_bytes"]), result["dtype"], _size(result["source_table_bytes"])
-        rows["Tables"] = "{} as {}, from {}".format(*sizes)
+        after, before = size_text(result["table_bytes"]), size_text(result["source_table_bytes"])
+        rows["Tables"] = f"{after} as {result['dtype']}, from {before}"
         rows["Largest difference"] = (
             "{largest_difference:.1e} from the source's predictions on {checked_rows} random rows; "
             "{largest_difference_by_format:.1e} of it by the format"
         ).format(**result)
     show(result, rows, as_json)
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"

@@ -3,9 +3,9 @@ from typing import Annotated, Any
 
 import typer
 
-from jagrec.cli.common import Json, Plot, print_table
+from jagrec.cli.common import Json, Overwrite, Plot, print_table
 from jagrec.errors import InputError
-from jagrec.files import belongs_to_a_run, to_json
+from jagrec.files import OutputFile, to_json
 from jagrec.settings import bytes_in
 
 
@@ -50,6 +50,7 @@ def plan(
     ] = "auto",
     out: Annotated[Path | None, _option("Write the plan here, as JSON.", metavar="FILE")] = None,
     plot: Plot = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Plan for hardware that need not be there, and show each rank's memory and load."""
@@ -59,11 +60,13 @@ def plan(
     from jagrec.planning.topology import Topology
     from jagrec.training import planning
 
-    plots.check_plot_path(plot)
-    if out is not None and out.is_file():
-        is_input = tables is not None and tables.exists() and out.samefile(tables)
-        if is_input or belongs_to_a_run(out):
-            raise InputError(f"{out} is an input or part of a run. Write the plan to another file.")
+    inputs = [tables, Path(sharding)]
+    picture = plots.plot_file(plot, overwrite, inputs)
+    output = OutputFile(out, "a plan", overwrite, inputs) if out else None
+    if output is not None:
+        output.check()
+    if out and plot and out.resolve() == plot.resolve():
+        raise InputError(f"--out and --plot both name {out}. Give each a file of its own.")
     if Path(sharding).is_file():
         written = ShardingPlan.load(sharding)
         world_size = world_size or written.world_size
@@ -89,10 +92,12 @@ def plan(
         print_table(summary.tabulate_ranks(result))
     if not result["fits"]:
         typer.echo("warning: this plan needs more memory than a rank has.", err=True)
-    if out is not None:
-        chosen.save(out)
-    if plot is not None:
-        summary.plot(result, plot)
+    if output is not None:
+        with output.publishing() as scratch:
+            scratch.write_text(chosen.to_json(), encoding="utf-8")
+    if picture is not None:
+        with picture.publishing() as scratch:
+            summary.plot(result, scratch)
 
 
 def _size(flag: str, text: str | None, least: int = 1) -> int | None:

@@ -1,13 +1,14 @@
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from jagrec.cli.common import GENERATED_MODEL, Data, Json, Model, show
+from jagrec.cli.common import GENERATED_MODEL, Data, Json, Model, Overwrite, show
 from jagrec.cli.flags import READING, split_names, with_flags
 from jagrec.data.config import ReadOptions
-from jagrec.files import is_stream
+from jagrec.files import OutputFile, is_stream
 from jagrec.training import launcher
 
 
@@ -23,6 +24,10 @@ def predict(
     keep: Annotated[
         list[str] | None, typer.Option(metavar="COL,...", help="Carry these columns along.")
     ] = None,
+    escape: Annotated[
+        bool, typer.Option(help="In CSV, put an apostrophe before text that a spreadsheet runs.")
+    ] = True,
+    overwrite: Overwrite = False,
     flags: dict[str, Any],
     as_json: Json = False,
 ) -> None:
@@ -39,10 +44,19 @@ def predict(
     tables = scoring.predict(loaded, sources, options, kept, outputs.is_parquet(out))
     if out is not None and str(out) != "-":
         inputs = [path for source in sources for path in (*source.paths, *source.side_files)]
-        rows = outputs.write_file(tables, out, inputs)
+        output = OutputFile(out, "a file of predictions", overwrite, inputs)
+        rows, escaped = outputs.write_file(tables, output, escape)
         if not is_stream(out):  # It may be standard output itself.
-            show({"rows": rows, "out": str(out)}, {"Rows": f"{rows:,}", "File": str(out)}, as_json)
+            result = {"rows": rows, "out": str(out), "escaped_cells": escaped}
+            show(result, {"Rows": f"{rows:,}", "File": str(out)}, as_json)
     elif as_json:
         outputs.write_json(tables, sys.stdout)
+        return
     else:
-        outputs.write_csv(tables, sys.stdout)
+        escaped = outputs.write_csv(tables, sys.stdout, escape).escaped_cells
+    if escaped:
+        warnings.warn(
+            f"{escaped:,} of the kept cells got an apostrophe in front, since a spreadsheet would "
+            "run them. To keep them as they are, pass --no-escape or write Parquet.",
+            stacklevel=1,
+        )

@@ -36,7 +36,8 @@ def check_downloadable(name: str, folder: Path) -> None:
         raise InputError(_CRITEO)
     if name not in MOVIELENS:
         raise InputError(f"there is no data set '{name}'. {suggest(name, [*MOVIELENS, 'criteo'])}")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    files.finish_switch(folder)
+    if folder.exists() and (not folder.is_dir() or files.contents(folder)):
         raise InputError(
             f"{folder} already exists, and is not an empty folder. Choose another --out."
         )

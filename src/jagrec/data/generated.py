@@ -15,8 +15,7 @@ import torch
 from pyarrow import csv
 
 from jagrec.data.reading.layouts import CRITEO_COLUMNS
-from jagrec.errors import InputError
-from jagrec.files import is_stream, writing
+from jagrec.files import OutputFile, gzipped_by_name
 from jagrec.metrics import Metrics
 
 _DISTINCT_VALUES = (
@@ -55,10 +54,9 @@ def generate(rows: int, seed: int) -> Iterator[tuple[ClickLog, np.ndarray]]:
 
 def write(path: Path, rows: int, seed: int, overwrite: bool) -> dict[str, Any]:
     """Write a log, as gzip if the name ends in .gz, and describe it."""
-    if not overwrite and not is_stream(path) and path.is_file() and path.stat().st_size:
-        raise InputError(f"{path} already exists. Choose another name, or pass --overwrite.")
     truth, clicks = Metrics(["auc"], local=True), 0
-    with writing(path) as file:
+    output = OutputFile(path, "a generated log", overwrite)
+    with output.publishing() as scratch, gzipped_by_name(scratch) as file:
         for log, probabilities in generate(rows, seed):
             file.write(log.to_text())
             truth.update(torch.from_numpy(probabilities), torch.from_numpy(log.labels))

@@ -28,15 +28,16 @@ def save(
 
     from jagrec.distributed.storage import Writer
 
-    scratch = None
-    try:
-        generation = 0
+    with contextlib.ExitStack() as publication:
+        place = None
         with ranks.together("save_checkpoint()"), files.writing_errors(folder):
             if ranks.rank == 0:
                 generation = _next_generation(folder)
-                scratch = files.scratch_folder(folder)
-        name, generation = ranks.gather((scratch and scratch.name, generation))[0]
-        shared = Path(os.path.realpath(folder)).with_name(name)
+                scratch = publication.enter_context(files.publishing(folder, _earlier))
+                scratch.mkdir()
+                place = os.path.relpath(scratch, os.path.realpath(folder)), generation
+        relative, generation = ranks.gather(place)[0]
+        shared = Path(os.path.normpath(os.path.join(os.path.realpath(folder), relative)))
         with ranks.together("save_checkpoint()"):
             if not shared.is_dir():
                 raise InputError(
@@ -54,14 +55,10 @@ def save(
                 no_dist=ranks.size == 1,
             )
         with ranks.together("save_checkpoint()"), files.writing_errors(folder):
-            if scratch is not None:
-                sizes = {path.name: path.stat().st_size for path in sorted(scratch.iterdir())}
-                layout = {"files": sizes, "tensors": writer.tensors}
-                FORMAT.write_facts(scratch, {**facts, **layout})
-                files.publish_into(scratch, folder, FORMAT.document(folder).name, _DATA_FILES)
-    finally:
-        if scratch is not None:
-            files.delete_scratch(scratch)
+            if ranks.rank == 0:
+                sizes = {path.name: path.stat().st_size for path in sorted(shared.iterdir())}
+                FORMAT.write_facts(shared, {**facts, "files": sizes, "tensors": writer.tensors})
+                publication.close()
 
 
 def read_facts(folder: Path) -> dict[str, Any]:
@@ -101,10 +98,16 @@ def load(
 def _next_generation(folder: Path) -> int:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and a checkpoint is a folder. Choose another path.")
-    earlier = [path.name.split(".")[1] for path in folder.glob(_DATA_FILES)]
-    if not earlier and not FORMAT.document(folder).exists() and any(folder.glob("*")):
+    files.finish_switch(folder)
+    is_in_a_run = (folder.parent.parent / files.RUN_MARKER).exists()
+    if files.contents(folder) and not _earlier(folder) and not is_in_a_run:
         raise InputError(f"{folder} holds files, and no checkpoint. Choose another path.")
-    return max((int(number) for number in earlier if number.isdecimal()), default=0) + 1
+    taken = [path.name.split(".")[1] for path in folder.glob(_DATA_FILES)]
+    return max((int(number) for number in taken if number.isdecimal()), default=0) + 1
+
+
+def _earlier(folder: Path) -> list[Path]:
+    return files.stored_files(FORMAT.document(folder))
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -41,7 +40,7 @@ def export(
     dtype = dtype or original.architecture.table_dtype
     formats.check_supported(form, dtype)
     result: dict[str, Any] = {"out": str(out), "format": form, "dtype": dtype}
-    with files.publishing(out) as scratch:
+    with files.publishing(out, _earlier) as scratch:
         if form == "parquet":
             scratch.mkdir()
             _describe(scratch, form, {"vectors": _write_tables(original, tables, scratch)})
@@ -58,23 +57,26 @@ def export(
 
 
 def _check_folder(source: Path, out: Path, form: str, overwrite: bool) -> None:
-    if out.resolve() == Path.cwd() or os.path.ismount(out):
-        raise InputError(f"{out} is in use, and cannot be replaced. Name a new folder within it.")
     if out.resolve() in (source.resolve(), source.resolve() / "model"):
         raise InputError(f"{out} is the model itself. Export it to another folder.")
     if (out.resolve().parent / files.RUN_MARKER).exists() and out.resolve().name == "model":
         raise InputError(f"{out} is a run's own model. Export to another folder.")
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give --out the name of a folder.")
-    names = sorted(path.name for path in out.iterdir()) if out.exists() else []
+    files.finish_switch(out)
     held = files.stored_format(out)
-    for name in names:
-        if not (held and files.EXPORTED_FILES.fullmatch(name) and (out / name).is_file()):
-            raise InputError(f"{out} holds {quoted(name)}, which is no export. Choose another.")
+    if not held and (others := files.contents(out)):
+        name = quoted(others[0].name)
+        raise InputError(f"{out} holds {name}, which is no export. Choose another.")
     if held == "model" and form != "safetensors":
         raise InputError(f"{out} holds a MODEL, which {form} cannot stand in for. Choose another.")
-    if names and not overwrite:
+    if held and not overwrite:
         raise InputError(f"{out} holds a model already. Pass --overwrite to replace it.")
+
+
+def _earlier(folder: Path) -> list[Path]:
+    documents = folder / "model.json", folder / _DESCRIPTION
+    return [file for document in documents for file in files.stored_files(document)]
 
 
 def _quantized(source: Path, dtype: str) -> TabularModel:

@@ -2,8 +2,11 @@
 
 import contextlib
 import importlib.util
+import io
 import logging
+import shutil
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,23 +36,37 @@ def check_supported(name: str, dtype: str) -> None:
         raise InputError("--format onnx with --dtype bf16 is not supported. Use fp16 or int8.")
     for package in "onnx", "onnxscript", "onnxruntime":
         if importlib.util.find_spec(package) is None:
-            raise InputError(f"--format onnx needs {package}. Run: pip install 'jagrec[onnx]'")
+            raise InputError(
+                f"--format onnx needs {package}. Run: pip install onnx onnxscript onnxruntime"
+            )
 
 
 def _exported(model: PortableModel, example: Example) -> torch.export.ExportedProgram:
     batch, ids = torch.export.Dim("batch", min=0), torch.export.Dim("ids", min=0)
-    return torch.export.export(model, example, dynamic_shapes=({0: batch}, {0: ids}, {1: batch}))
+    program = torch.export.export(model, example, dynamic_shapes=({0: batch}, {0: ids}, {1: batch}))
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # It names this installation's files.
+    return program
 
 
 def _write_pt2(model: PortableModel, example: Example, path: Path) -> None:
-    program = _exported(model, example)
-    for node in program.graph.nodes:  # They would name this installation's files.
-        node.meta.pop("stack_trace", None)
-    torch.export.save(program, path)
+    # By way of memory, since PyTorch's own writer aborts the process if the disk is full.
+    torch.export.save(_exported(model, example), archive := io.BytesIO())
+    path.write_bytes(archive.getbuffer())
 
 
 def _write_torchscript(model: PortableModel, _: Example, path: Path) -> None:
-    torch.jit.script(model).save(str(path))
+    """By way of memory too, and without the debug records, which name this installation's files."""
+    archive = io.BytesIO(torch.jit.script(model).save_to_buffer())
+    with zipfile.ZipFile(archive) as source, zipfile.ZipFile(path, "w") as target:
+        for record in source.infolist():
+            if record.filename.endswith(".debug_pkl"):
+                continue
+            copy = zipfile.ZipInfo(record.filename)
+            copy.file_size = record.file_size  # It decides whether zip64 is needed.
+            with source.open(record) as reader, target.open(copy, "w") as writer:
+                shutil.copyfileobj(reader, writer)
 
 
 def _write_onnx(model: PortableModel, example: Example, path: Path) -> None:
@@ -62,8 +79,9 @@ def _write_onnx(model: PortableModel, example: Example, path: Path) -> None:
         optimize=False,  # It would fold a small table's cast, and store that as float32.
         verbose=False,
     )
-    for node in program.model.graph:
-        node.metadata_props.clear()
+    for graph in program.model.graph, *program.model.functions.values():
+        for node in graph.all_nodes():
+            node.metadata_props.clear()
     size = sum(tensor.nbytes for tensor in model.state_dict().values())
     program.save(path, external_data=size > MOST_EMBEDDED_BYTES)
 

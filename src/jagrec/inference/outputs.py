@@ -10,48 +10,55 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from pyarrow import compute, parquet
 
 from jagrec.errors import InputError
-from jagrec.files import belongs_to_a_run, writing
+from jagrec.files import OutputFile, gzipped_by_name, publishing
 
 _OTHER_FORMAT = re.compile(
     r"\.((jsonl?|ndjson|tsv|xlsx?|npy|arrow|feather|bz2|xz|zst|lz4|zip)(\.gz)?|(parquet|pq)\.gz)$"
 )
 _FORMULA = r"^\s*[=+\-@]|^[\t\r]"
-_NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
+# With a sign in front, a spreadsheet reads these as values: -1,234.50, -1 234,5, -$5, -3%, -inf.
+_NUMBER = (
+    r"^ *[+-] ?\p{Sc}? ?(\d+([.,'\x{2019}\p{Zs}]\d+)*[.,]?|[.,]\d+)([eE][+-]?\d+)? ?[%\p{Sc}]? *$"
+    r"|(?i)^ *([+-](inf|infinity|nan)?|-+) *$"
+)
+
+
+class Written(NamedTuple):
+    rows: int
+    escaped_cells: int
 
 
 def is_parquet(path: Path | None) -> bool:
     return path is not None and path.suffix.lower() in (".parquet", ".pq")
 
 
-def write_file(tables: Iterator[pa.Table], path: Path, inputs: Iterable[Path]) -> int:
-    """Write Parquet or CSV, by the extension, and count the rows. A failure leaves no file."""
-    if path.is_file() and any(source.exists() and path.samefile(source) for source in inputs):
-        raise InputError(f"{path} is an input. Write the predictions to another file.")
-    if path.is_file() and belongs_to_a_run(path):
-        raise InputError(f"{path} is part of a run or a model. Write to another file.")
+def write_file(tables: Iterator[pa.Table], output: OutputFile, escape: bool = True) -> Written:
+    """Write Parquet or CSV, by the extension. A failure leaves the earlier file."""
+    path = output.path
+    output.check()
     if other := _OTHER_FORMAT.search(path.name.lower()):
         raise InputError(f"{path}: predictions are written as .csv or .parquet, not {other[0]}.")
-    with writing(path) as file:
+    with output.publishing() as scratch, gzipped_by_name(scratch) as file:
         if not is_parquet(path):
-            return write_csv(tables, codecs.getwriter("utf-8")(file))
+            return write_csv(tables, codecs.getwriter("utf-8")(file), escape)
         first, rows = next(tables), 0
         with parquet.ParquetWriter(file, first.schema) as writer:
             for table in itertools.chain([first], tables):
                 writer.write_table(_with_types(table, first.schema))
                 rows += len(table)
-        return rows
+        return Written(rows, 0)
 
 
 def write_records(records: list[dict[str, Any]], path: Path) -> None:
-    """As CSV, with the keys of the first."""
-    with writing(path) as file:
-        write_csv([pa.Table.from_pylist(records)], codecs.getwriter("utf-8")(file))
+    """As CSV, with the keys of the first, under a name that is jagrec's own."""
+    with publishing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        write_csv([pa.Table.from_pylist(records)], file)
 
 
 def write_json(tables: Iterable[pa.Table], file: Any) -> None:
@@ -73,26 +80,34 @@ def write_json(tables: Iterable[pa.Table], file: Any) -> None:
         file.write("\n}\n")
 
 
-def write_csv(tables: Iterable[pa.Table], file: Any) -> int:
-    writer, rows = csv.writer(file, lineterminator="\n"), 0
-    for table in tables:
-        if not rows:
-            writer.writerow(_as_text(pa.array(table.column_names)))
-        writer.writerows(zip(*map(_as_text, table.columns), strict=True))
+def write_csv(tables: Iterable[pa.Table], file: Any, escape: bool = True) -> Written:
+    """With `escape`, a text that a spreadsheet would run, such as =1+1, gets an apostrophe."""
+    writer, rows, escaped = csv.writer(file, lineterminator="\n"), 0, 0
+
+    def cells(column: Any) -> list[str]:
+        nonlocal escaped
+        texts = column.cast(pa.string())
+        if pa.types.is_floating(column.type):
+            return texts.to_pylist()
+        if escape:
+            is_formula = _is_formula(texts)
+            escaped += compute.sum(is_formula).as_py() or 0
+            marked = compute.binary_join_element_wise("'", texts, "")
+            texts = compute.if_else(is_formula, marked, texts)
+        # Python's writer puts a cell in quotes for a \n, and not for a lone \r.
+        return compute.replace_substring_regex(texts, "\r\n?", "\n").to_pylist()
+
+    for number, table in enumerate(tables):
+        if not number:
+            writer.writerow(cells(pa.array(table.column_names)))
+        writer.writerows(zip(*map(cells, table.columns), strict=True))
         rows += len(table)
-    return rows
+    return Written(rows, escaped)
 
 
-def _as_text(column: Any) -> list[str]:
-    """A spreadsheet would run a text such as =1+1, unless an apostrophe comes first."""
-    texts = column.cast(pa.string())
-    if pa.types.is_floating(column.type):
-        return texts.to_pylist()
-    is_formula, is_number = (compute.match_substring_regex(texts, p) for p in (_FORMULA, _NUMBER))
-    marked = compute.binary_join_element_wise("'", texts, "")
-    texts = compute.if_else(compute.and_not(is_formula, is_number), marked, texts)
-    # Python's writer puts a cell in quotes for a \n, and not for a lone \r.
-    return compute.replace_substring_regex(texts, "\r\n?", "\n").to_pylist()
+def _is_formula(texts: Any) -> Any:
+    starts_so, is_number = (compute.match_substring_regex(texts, p) for p in (_FORMULA, _NUMBER))
+    return compute.and_not(starts_so, is_number)
 
 
 def _with_types(table: pa.Table, schema: pa.Schema) -> pa.Table:

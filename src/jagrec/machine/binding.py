@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import platform
 import sys
@@ -11,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from jagrec.errors import PerformanceWarning
-from jagrec.machine.facts import text_of
+from jagrec.machine.facts import total_bytes
 from jagrec.machine.numa import format_list, read_host
 from jagrec.machine.placement import places
+from jagrec.machine.proc import text_of
 
 _PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY", "KMP_HW_SUBSET")
 # set_mempolicy and get_mempolicy, which glibc does not wrap.
@@ -63,9 +65,9 @@ def bound_nodes() -> list[int]:
 
 def memory_share(ranks: int) -> int | None:
     """The bytes that each of this host's `ranks` can count on."""
-    if not hasattr(os, "sysconf"):
+    if math.isinf(total_bytes()):
         return None
-    share = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // ranks
+    share = int(total_bytes()) // ranks
     if bound := bound_nodes():
         nodes = read_host().nodes
         share = min(share, sum(nodes[n].memory for n in bound if n in nodes) or share)

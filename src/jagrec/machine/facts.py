@@ -6,6 +6,9 @@ import os
 import platform
 from pathlib import Path
 
+from jagrec.machine import cgroups
+from jagrec.machine.proc import system_fact
+
 _FEATURES = {
     **{"avx2": "AVX2", "avx512f": "AVX-512", "f16c": "F16C", "avx512_bf16": "bfloat16"},
     **{"avx512_fp16": "float16", "amx_bf16": "AMX"},
@@ -23,9 +26,26 @@ def cpu_features() -> tuple[str, ...]:
     return tuple(name for flag, name in _FEATURES.items() if flag in flags)
 
 
-def available_bytes() -> float:
-    kibibytes = system_fact("meminfo", "MemAvailable")
-    return int(kibibytes.split()[0]) * 1024 if kibibytes else math.inf
+def usable_cpus(root: Path = Path("/")) -> int:
+    """How many CPUs this process can keep busy, given its affinity and a container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(count or 1, cgroups.cpu_quota(root) or count or 1)
+
+
+@functools.cache
+def total_bytes(root: Path = Path("/")) -> float:
+    """The machine's memory, or a container's limit. Infinite if the system does not tell."""
+    physical = math.inf
+    if hasattr(os, "sysconf"):
+        physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(physical, cgroups.memory(root).limit)
+
+
+def available_bytes(root: Path = Path("/")) -> float:
+    """How much more this process can take, of the machine's memory and of a container's."""
+    kibibytes = system_fact("meminfo", "MemAvailable", root)
+    on_the_machine = int(kibibytes.split()[0]) * 1024 if kibibytes else math.inf
+    return min(on_the_machine, cgroups.memory(root).free)
 
 
 def resident_bytes(peak: bool) -> int | None:
@@ -34,22 +54,9 @@ def resident_bytes(peak: bool) -> int | None:
 
 
 def mapped_share() -> float:
-    """How much of the machine's memory is files that this process has mapped and touched."""
+    """How much of `total_bytes` is files that this process has mapped and touched."""
     try:
         with open("/proc/self/statm", "rb", buffering=0) as file:
-            return int(file.read(200).split()[2]) / os.sysconf("SC_PHYS_PAGES")
+            return int(file.read(200).split()[2]) * os.sysconf("SC_PAGE_SIZE") / total_bytes()
     except OSError:
         return 0
-
-
-def system_fact(file: str, name: str, root: Path = Path("/")) -> str | None:
-    lines = text_of(root / "proc" / file).splitlines()
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), None)
-
-
-def text_of(path: Path) -> str:
-    """Empty if the system has no such file, or hides it."""
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""

@@ -1,13 +1,13 @@
 """The cores and the memory that this process may use, by NUMA node."""
 
-import math
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from jagrec.machine.facts import system_fact, text_of
+from jagrec.machine.cgroups import cpu_quota
+from jagrec.machine.proc import system_fact, text_of
 
 Core = tuple[int, ...]  # The CPUs that are its hardware threads.
 
@@ -45,7 +45,7 @@ def read_host(root: Path = Path("/")) -> Host:
         nodes[number] = Node(cores_among(cpus & {*parse_list(text_of(folder / "cpulist"))}), memory)
     if not any(node.cores for node in nodes.values()):
         nodes = {0: Node(cores_among(cpus), 0)}
-    return Host(nodes, _quota(root))
+    return Host(nodes, cpu_quota(root))
 
 
 def parse_list(text: str) -> list[int]:
@@ -58,19 +58,3 @@ def format_list(numbers: Iterable[int]) -> str:
     ordered = sorted(known := set(numbers))
     firsts, lasts = ([n for n in ordered if n + step not in known] for step in (-1, 1))
     return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
-
-
-def _quota(root: Path) -> int | None:
-    """The tightest of this process's control group and those above it, in either version."""
-    top, limits = root / "sys/fs/cgroup", []
-    for line in text_of(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        inner = Path(group.lstrip("/"))
-        for folder in inner, *inner.parents:
-            words = " ".join(text_of(top / controllers / folder / n) for n in names).split()
-            if len(words) == 2 and words[0].isdecimal():
-                limits.append(math.ceil(int(words[0]) / int(words[1])))
-    return min(limits, default=None)

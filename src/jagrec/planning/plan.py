@@ -90,7 +90,15 @@ class ShardingPlan:
         return ShardingPlan(**document)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        files.write_text(Path(path), self.to_json())
+        """Write the plan as JSON. It replaces a plan, and raises a `ValueError` for other files."""
+        file = Path(path)
+        if file.is_file() and not files.is_stream(file) and file.stat().st_size:
+            try:
+                ShardingPlan.load(file)
+            except InputError:
+                raise InputError(f"{file} exists, and is no plan. Choose another path.") from None
+        with files.OutputFile(file, "a plan", overwrite=True).publishing() as scratch:
+            scratch.write_text(self.to_json(), encoding="utf-8")
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "ShardingPlan":

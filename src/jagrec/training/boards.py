@@ -6,16 +6,16 @@ import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from jagrec import files
 from jagrec.errors import InputError
 from jagrec.metrics.tally import ratio
 from jagrec.training.progress import Record
+from jagrec.training.run_folder import EVENTS_SUFFIX, event_files
 from jagrec.training.trainer import Trainer
 
 
 def check_installed() -> None:
     if importlib.util.find_spec("tensorboard") is None:
-        raise InputError("--tensorboard needs TensorBoard: pip install 'jagrec[tensorboard]'.")
+        raise InputError("--tensorboard needs TensorBoard: pip install tensorboard")
 
 
 @contextlib.contextmanager
@@ -26,8 +26,9 @@ def logging_to(folder: Path, trainer: Trainer) -> Iterator[Callable[[Record], No
         return
     from torch.utils.tensorboard import SummaryWriter
 
-    files.discard(folder)
-    with SummaryWriter(str(folder)) as writer:
+    for earlier in event_files(folder):
+        earlier.unlink()
+    with SummaryWriter(str(folder), filename_suffix=EVENTS_SUFFIX) as writer:
 
         def log(record: Record) -> None:
             for tag, value in _scalars(record, trainer.model.task.metric_names).items():

@@ -53,7 +53,9 @@ def train(
 
         with ranks.together("claiming the RUN folder"):
             if ranks.rank == 0:
-                claim.enter_context(folder.claimed(resume, overwrite, launchers))
+                settings = trainer.config.to_yaml()
+                claim.enter_context(folder.claimed(resume, overwrite, launchers, settings))
+        folder.is_replacing = ranks.gather(folder.is_replacing)[0]
         display.introduce(trainer)
         if resume:
             display.say(_restore(trainer, folder))
@@ -226,7 +228,7 @@ def _finish(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
             files.write_text(folder.report, report)
             # Last, so that a folder with metrics.json is a finished run.
             files.write_text(folder.metrics, files.to_json(metrics) + "\n")
-            folder.drop_replaced()
+            folder.finish()
     return metrics
 
 

@@ -1,6 +1,8 @@
-"""The RUN folder: who may write to it, and its checkpoints."""
+"""The RUN folder: who may write to it, which of its files are the run's, and its checkpoints."""
 
 import contextlib
+import os
+import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
@@ -8,34 +10,68 @@ from filelock import FileLock, Timeout
 
 from jagrec import files
 from jagrec.errors import InputError
+from jagrec.files.switching import files_in, remove
 
+EVENTS_SUFFIX = ".jagrec"
 _KEPT_CHECKPOINTS = 2
+_CONFIG = "config.yaml"
+_FILES = (_CONFIG, "metrics.json", "report.html", "id_maps.csv")
+_FOLDERS = ("model", "checkpoints", "tensorboard")
+_STEP = re.compile(r"step-(\d{9,})")
+_CHECKPOINT_FILE = re.compile(r"checkpoint\.json|rank-\d+\.\d+\.safetensors")
 
 
 class RunFolder:
+    """A run that overwrites another grows in `.next/`, and takes the other's place when finished.
+
+    While `is_replacing`, the paths of the run's parts lead there.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.config = path / "config.yaml"
-        self.metrics = path / "metrics.json"
-        self.report = path / "report.html"
-        self.id_log = path / "id_maps.csv"
-        self.tensorboard = path / "tensorboard"
-        self.model = path / "model"
-        self.checkpoints = path / "checkpoints"
-        self.replaced = path / "replaced"
+        self.is_replacing = False
+        self._next = path / ".next"
         self._lock = path / ".lock"
         self._marker = path / files.RUN_MARKER
-        self._replaced_marker = self.replaced / ".set-aside"
-        # The config comes last: while it is there, the folder holds a run.
-        self._parts = (
-            self.checkpoints,
-            self.metrics,
-            self.report,
-            self.id_log,
-            self.tensorboard,
-            self.model,
-            self.config,
-        )
+        # Version 0.2.0 moved a run there at the start of --overwrite, and may have been stopped.
+        self._set_aside = path / "replaced"
+        self._set_aside_marker = self._set_aside / ".set-aside"
+
+    @property
+    def config(self) -> Path:
+        """The settings of the run that --resume continues."""
+        homes = [self._next, files.incoming(self.path), self.path]
+        if self._set_aside_marker.exists():
+            homes.append(self._set_aside)
+        return next((home for home in homes if (home / _CONFIG).exists()), self.path) / _CONFIG
+
+    @property
+    def metrics(self) -> Path:
+        return self._home / "metrics.json"
+
+    @property
+    def report(self) -> Path:
+        return self._home / "report.html"
+
+    @property
+    def id_log(self) -> Path:
+        return self._home / "id_maps.csv"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self._home / "tensorboard"
+
+    @property
+    def model(self) -> Path:
+        return self._home / "model"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self._home / "checkpoints"
+
+    @property
+    def _home(self) -> Path:
+        return self._next if self.is_replacing else self.path
 
     def holds_a_run(self) -> bool:
         return self._marker.exists() and self.config.exists()
@@ -54,20 +90,23 @@ class RunFolder:
             raise InputError(
                 f"{self.path} is a file or a broken link. Give --out the name of a folder."
             )
-        if self.replaced.exists() and not self._replaced_marker.exists() and overwrite:
-            raise InputError(f"{self.replaced} is in the way of --overwrite. Move it elsewhere.")
         if self.holds_a_run():
             if not resume and not overwrite:
                 raise InputError(
                     f"{self.path} already holds a run. Pass --resume to continue it, --overwrite "
                     "to replace it, or another --out."
                 )
+            for part in (self.path / name for name in _FOLDERS):
+                if overwrite and (part.is_symlink() or part.is_file() or os.path.ismount(part)):
+                    raise InputError(
+                        f"{part} is a link, a mount or a file, which --overwrite leaves alone. "
+                        "Remove it, or choose another --out."
+                    )
             return
-        for part in self._parts:
+        for part in (self.path / name for name in (*_FILES, *_FOLDERS, self._next.name)):
             if part.exists():
                 raise InputError(f"{part} is not part of a jagrec run. Choose another --out.")
-        ours = [self._lock, self._marker, *[self.replaced] * self._replaced_marker.exists()]
-        others = [p for p in self.path.iterdir() if p not in ours and not files.is_unfinished(p)]
+        others = set(files.contents(self.path)) - {self._lock, self._marker}
         if others and not resume and not overwrite:
             raise InputError(
                 f"{self.path} is not empty. Choose another --out, or pass --overwrite to write "
@@ -75,8 +114,14 @@ class RunFolder:
             )
 
     @contextlib.contextmanager
-    def claimed(self, resume: bool, overwrite: bool, launchers: Collection[str]) -> Iterator[None]:
-        """Hold the folder against other processes, and clear the way for this run."""
+    def claimed(
+        self, resume: bool, overwrite: bool, launchers: Collection[str], settings: str
+    ) -> Iterator[None]:
+        """Hold the folder against other processes, and clear the way for this run.
+
+        Args:
+            settings: The text of this run's config.yaml.
+        """
         lock = FileLock(self._lock)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -89,19 +134,32 @@ class RunFolder:
             ) from None
         try:
             self.check_usable(resume, overwrite)  # Another run may have come since the first look.
-            files.sweep(self.path)
-            files.sweep(self.checkpoints)
-            if overwrite and self.holds_a_run():
-                self._set_aside()
-            self._marker.write_text("".join(f"{name}\n" for name in sorted(launchers)))
+            with files.writing_errors(self.path):
+                self._recover()
+                if overwrite and self.holds_a_run():
+                    files.discard(self._next)  # An earlier attempt, which never finished.
+                    # With its settings, or --resume would replace the run by one on the defaults.
+                    with files.publishing(self._next) as scratch:
+                        scratch.mkdir()
+                        (scratch / _CONFIG).write_text(settings, encoding="utf-8")
+                self.is_replacing = self._next.exists()
+                files.write_text(self._marker, "".join(f"{name}\n" for name in sorted(launchers)))
             yield
         finally:
             lock.release()
 
+    def finish(self) -> None:
+        """Put the finished run in the place of the one that it overwrites, if any."""
+        with files.writing_errors(self.path):
+            if self.is_replacing:
+                files.publish(self._next, self.path, _run_files)
+                self.is_replacing = False
+            if self._set_aside_marker.exists():
+                self._drop_set_aside()
+
     def steps(self) -> list[int]:
         """Those that have a checkpoint, ascending."""
-        numbers = (path.name.removeprefix("step-") for path in self.checkpoints.glob("step-*"))
-        return sorted(int(number) for number in numbers if number.isdecimal())
+        return sorted(_checkpoints_in(self.checkpoints))
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:09d}"
@@ -110,8 +168,12 @@ class RunFolder:
         """Keep the newest checkpoints, and those that they name as the best so far."""
         newest = self.steps()[-_KEPT_CHECKPOINTS:]
         best = [best_step_in(self.checkpoint(kept)) for kept in newest]
-        for old in set(self.steps()) - {*newest, *best}:
-            files.discard(self.checkpoint(old))
+        for old in map(self.checkpoint, set(self.steps()) - {*newest, *best}):
+            if _checkpoint_files(old) == files.contents(old):
+                files.discard(old)
+                continue
+            with files.publishing(old, _checkpoint_files) as nothing:  # The user's files stay.
+                nothing.mkdir()
 
     @contextlib.contextmanager
     def reading(self, step: int) -> Iterator[Path]:
@@ -124,20 +186,62 @@ class RunFolder:
                 remedy = "Delete that checkpoint to resume from the one before it."
             raise InputError(f"{error} {remedy}") from None
 
-    def drop_replaced(self) -> None:
-        if self._replaced_marker.exists():
-            files.discard(self.replaced)
+    def _recover(self) -> None:
+        """Finish or clear what a killed process was in the middle of."""
+        for home in self.path, self._next:
+            for folder in home, home / "model", home / "checkpoints", *home.glob("checkpoints/*"):
+                files.finish_switch(folder)
+                files.sweep(folder)
+        # A run that was set aside comes back, unless another has begun in its place.
+        are_two = all((home / _CONFIG).exists() for home in (self.path, self._set_aside))
+        if self._set_aside_marker.exists() and not are_two:
+            self._take_back()
 
-    def _set_aside(self) -> None:
-        """The run that is overwritten stays in replaced/ until the new one has finished."""
-        if not self.metrics.exists() and (self.replaced / self.config.name).exists():
-            for part in self._parts:  # An unfinished attempt does not displace that run.
-                files.discard(part)
-            return
-        self.drop_replaced()
-        with files.publishing(self.replaced) as scratch:
-            scratch.mkdir()
-            (scratch / self._replaced_marker.name).touch()
-        for part in self._parts:
-            if part.exists():
-                part.rename(self.replaced / part.name)
+    def _drop_set_aside(self) -> None:
+        old = [path.relative_to(self._set_aside) for path in _run_files(self._set_aside)]
+        # The config goes last: without it, the rest would be taken back.
+        remove(self._set_aside, sorted(old, key=lambda name: name.name == _CONFIG))
+        self._take_back()
+
+    def _take_back(self) -> None:
+        """Move what is set aside to its old place. A file whose place is taken stays."""
+        names = set(files_in(self._set_aside)) - {Path(self._set_aside_marker.name)}
+        for name in sorted(names, key=lambda name: name != Path(_CONFIG)):
+            if not os.path.lexists(self.path / name):
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                (self._set_aside / name).rename(self.path / name)
+                remove(self._set_aside, [name])
+        remove(self.path, [self._set_aside_marker.relative_to(self.path)])
+
+
+def event_files(folder: Path) -> list[Path]:
+    """The TensorBoard logs that a run wrote. Those of 0.2.0 have no suffix, but a known tag."""
+    own = []
+    for path in folder.glob("events.out.tfevents.*"):
+        with path.open("rb") as file:
+            if path.name.endswith(EVENTS_SUFFIX) or b"train/samples_per_second" in file.read(4096):
+                own.append(path)
+    return own
+
+
+def _run_files(home: Path) -> list[Path]:
+    """What `train` wrote in a folder that is marked as a run. All else is the user's."""
+    paths = [home / name for name in (*_FILES, "model/model.json", "model/tensors.safetensors")]
+    for checkpoint in _checkpoints_in(home / "checkpoints").values():
+        paths += _checkpoint_files(checkpoint)
+    paths += event_files(home / "tensorboard")
+    behind_links = [path for path in paths for up in path.parents[:2] if _is_link_in(up, home)]
+    return [path for path in paths if path.is_file() and path not in behind_links]
+
+
+def _is_link_in(path: Path, folder: Path) -> bool:
+    return path != folder and path.is_relative_to(folder) and path.is_symlink()
+
+
+def _checkpoints_in(folder: Path) -> dict[int, Path]:
+    named = ((_STEP.fullmatch(path.name), path) for path in files.contents(folder))
+    return {int(step[1]): path for step, path in named if step and _checkpoint_files(path)}
+
+
+def _checkpoint_files(folder: Path) -> list[Path]:
+    return [path for path in files.contents(folder) if _CHECKPOINT_FILE.fullmatch(path.name)]

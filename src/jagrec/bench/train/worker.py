@@ -7,11 +7,9 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from jagrec.errors import InputError
-from jagrec.files import publishing
 from jagrec.machine.tuning import active_tuning, tune_process
 from jagrec.training.config import TrainConfig
 
@@ -81,8 +79,7 @@ def _serve(orders: Iterator[dict[str, Any]]) -> Iterator[Any]:
                     with torch.profiler.record_function("step"):
                         built[kinds[0]](next(numbers))
             if ranks.rank == 0:
-                with publishing(Path(order["trace"])) as scratch:
-                    profiler.export_chrome_trace(str(scratch))
+                profiler.export_chrome_trace(order["trace"])
             yield None
 
 

@@ -74,18 +74,18 @@ def plot_quality(result: Mapping[str, Any], path: Path) -> None:
 
 
 def check_folder(folder: Path | None) -> None:
-    if folder is not None and folder.exists() and (folder.is_file() or any(folder.iterdir())):
+    if folder is not None and (folder.is_file() or files.contents(folder)):
         raise InputError(f"{folder} is not an empty folder. Choose another --out.")
 
 
 def save(result: Mapping[str, Any], batches: list[Record], folder: Path) -> None:
-    with files.writing_errors(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    files.write_text(folder / "result.json", files.to_json(result) + "\n")
-    write_records([_flat(case) for case in result["cases"]], folder / "overall.csv")
-    write_records(batches, folder / "batches.csv")
-    plot_quality(result, folder / "overall.png")
-    _plot_batches(result, batches, folder / "batches.png")
+    with files.publishing(folder) as scratch:
+        scratch.mkdir()
+        (scratch / "result.json").write_text(files.to_json(result) + "\n", encoding="utf-8")
+        write_records([_flat(case) for case in result["cases"]], scratch / "overall.csv")
+        write_records(batches, scratch / "batches.csv")
+        plot_quality(result, scratch / "overall.png")
+        _plot_batches(result, batches, scratch / "batches.png")
 
 
 def tabulate_speed(result: Mapping[str, Any]) -> Table:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import warnings
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ from jagrec.data.columns.survey import Report
 from jagrec.data.config import DataConfig, check_consistent
 from jagrec.data.preparing import fitting
 from jagrec.data.preparing.arrays import ArrayFiles
-from jagrec.data.preparing.prepared import FORMAT, Prepared, is_prepared, serves
+from jagrec.data.preparing.prepared import FORMAT, Prepared, serves
 from jagrec.data.preparing.splits import Split, grouping_column, is_newest_first
 from jagrec.data.preparing.staging import Staged
 from jagrec.data.reading import joins
@@ -28,6 +29,7 @@ from jagrec.version import __version__
 
 _VALID_FRACTION, _HASHED_ROWS = 0.1, 100_000
 _SCRATCH = "unfinished"
+_STAGED_FILE = re.compile(r"ready|state\.(json|next)|[a-z]+(-\d+)?\.bin")
 
 
 def prepare(
@@ -55,7 +57,9 @@ def _check_sources(sources: Sequence[Source], valid: Sequence[Source], folder: P
     for source in valid:
         if source.paths[0].resolve() in trained:
             raise InputError(f"{source.origin} cannot serve for both training and validation.")
-    if folder.exists() and not is_prepared(folder) and (folder.is_file() or any(folder.iterdir())):
+    is_taken = folder.is_file() or files.contents(folder)  # First: another process may mark it.
+    is_ours = (folder / files.DATA_MARKER).exists() or files.stored_files(FORMAT.document(folder))
+    if is_taken and not is_ours:
         raise InputError(f"{folder} is not empty, and is not prepared data. Choose another --out.")
 
 
@@ -72,6 +76,8 @@ def _claimed(folder: Path, report: Report) -> Iterator[None]:
             report("Waiting for another process to prepare the data", 0)
             lock.acquire()
     try:
+        with files.writing_errors(folder):
+            files.finish_switch(folder)
         yield
     finally:
         lock.release()
@@ -112,6 +118,8 @@ def _build(
 ) -> bool:
     """What the folder holds stays whole until its replacement is."""
     config, scratch = _with_defaults(asked), folder / _SCRATCH
+    if not all(_STAGED_FILE.fullmatch(path.name) for path in files.contents(scratch)):
+        raise InputError(f"{scratch} is in the way, and jagrec did not write it. Move it away.")
     identity = json.loads(json.dumps([__version__, asdict(asked), stamps]))
     resumed = Staged.resumed(scratch, config, identity)
     staged = resumed or Staged.begun(scratch, config, identity, sources, report)
@@ -143,11 +151,10 @@ def _build(
         "arrays": ready.index,
     }
     FORMAT.write(ready.folder, facts, lambda path: path.write_bytes(safetensors.save(arrays)))
-    document = FORMAT.document(folder)
-    for old in [document, *folder.glob("train-*.bin"), *folder.glob("valid-*.bin")]:
-        old.unlink(missing_ok=True)
-    for path in sorted(ready.folder.iterdir(), key=lambda path: path.name == document.name):
-        path.replace(folder / path.name)
+    # If the document is lost or damaged, the marker still says whose these names are.
+    same_names = [folder / path.name for path in ready.folder.iterdir()]
+    earlier = files.stored_files(FORMAT.document(folder)) or same_names
+    files.publish(ready.folder, folder, lambda _: earlier)
     shutil.rmtree(scratch)
     return resumed is not None
 

@@ -1,0 +1,16 @@
+"""Read the files in which Linux describes itself."""
+
+from pathlib import Path
+
+
+def system_fact(file: str, name: str, root: Path = Path("/")) -> str | None:
+    lines = text_of(root / "proc" / file).splitlines()
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), None)
+
+
+def text_of(path: Path) -> str:
+    """Empty if the system has no such file, or hides it."""
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""

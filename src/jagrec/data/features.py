@@ -1,15 +1,19 @@
 """What was fitted on the training rows, and how it turns parsed rows into a model's inputs."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
 
+from jagrec.data.columns import format_1
 from jagrec.data.columns.parser import Parsed
 from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, NUMERIC, Schema
+from jagrec.data.columns.speller import Speller
 from jagrec.data.dense import DenseInputs
 from jagrec.data.reading.joins import Lookup
+from jagrec.data.values import tokens
 from jagrec.data.values.cells import Cells
 from jagrec.data.values.dictionary import Dictionary
 from jagrec.data.vocabulary import Vocabulary
@@ -34,6 +38,11 @@ class Features:
     @property
     def keeps_ids(self) -> bool:
         return any(vocabulary.keeps_ids for vocabulary in self.vocabularies)
+
+    @functools.cached_property
+    def speller(self) -> Speller:
+        """For a `Parser` of other files than those of training."""
+        return Speller(self.schema, _known_ids(self.vocabularies))
 
     def encode(self, parsed: Parsed) -> Arrays:
         """The arrays that a `Batcher` takes."""
@@ -84,14 +93,27 @@ class Features:
         lookups = []
         for i, (key, *names) in enumerate(facts["lookups"]):
             columns = {name: texts(f"lookup-{i}-{j}") for j, name in enumerate(names, 1)}
-            lookups.append(Lookup(key, Dictionary(texts(f"lookup-{i}-0")), columns))
+            keys = texts(f"lookup-{i}-0")
+            if "id_rules" not in facts["schema"]:
+                keys = Cells.of(tokens.normalized(keys.to_arrow().to_pylist()))
+            lookups.append(Lookup(key, Dictionary(keys), columns))
+        vocabularies = [
+            Vocabulary(texts(f"vocabulary-{i}"), n, "keeps_ids" in facts)
+            for i, n in enumerate(facts["unknown_rows"])
+        ]
+        schema = Schema.from_json(facts["schema"])
+        if "id_rules" not in facts["schema"] and (known := _known_ids(vocabularies)):
+            schema = format_1.completed(schema, known)
         return Features(
-            Schema.from_json(facts["schema"]),
+            schema,
             DenseInputs(*(arrays[spec.name] for spec in fields(DenseInputs))),
-            [
-                Vocabulary(texts(f"vocabulary-{i}"), n, "keeps_ids" in facts)
-                for i, n in enumerate(facts["unknown_rows"])
-            ],
+            vocabularies,
             lookups,
             *facts["answers"],
         )
+
+
+def _known_ids(vocabularies: Sequence[Vocabulary]) -> list[Cells]:
+    """For each column, or none if the ids are hashed or mapped."""
+    known = [vocabulary.values for vocabulary in vocabularies]
+    return known if any(map(len, known)) else []

@@ -34,14 +34,14 @@ def inspect(config: DataConfig, most_rows: int | None, report: Report) -> dict[s
         notices.append(bad_rows.notice("would be skipped"))
     for notice in notices:
         warnings.warn(notice, stacklevel=1)
-    kinds = {key_of(column.name): column for column in schema.columns}
+    kinds = {key_of(column.name): column for column in reversed(schema.columns)}
     columns = [
         {
             "name": name,
             "kind": kinds[key].kind,
             "reason": kinds[key].reason,
             "distinct": survey.profiles[key].distinct,
-            "missing": survey.rows - survey.profiles[key].counts["present"],
+            "missing": survey.rows - survey.profiles[key].filled,
             "examples": survey.profiles[key].examples,
         }
         for key, name in survey.names.items()

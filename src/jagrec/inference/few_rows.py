@@ -11,10 +11,14 @@ import torch
 from torch import nn
 
 from jagrec.data.columns.parser import logged
-from jagrec.data.columns.schema import CATEGORICAL, NUMERIC
+from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, NUMERIC, TIME
+from jagrec.data.columns.speller import Speller
 from jagrec.data.reading.block import Block
-from jagrec.data.reading.records import cells_of
+from jagrec.data.reading.streams import LONGEST_LINE
 from jagrec.data.values import numbers, tokens
+from jagrec.data.values.cells import Cells
+from jagrec.data.values.conversion import Style, cells_of
+from jagrec.data.values.spelling import shapes_of
 from jagrec.data.vocabulary import Vocabularies
 from jagrec.inference.tabular_model import TabularModel
 from jagrec.jagged import KeyedJaggedTensor
@@ -26,16 +30,24 @@ Layers = list[tuple[np.ndarray, np.ndarray]]
 
 
 class FewRows:
-    def __init__(self, model: TabularModel) -> None:
+    def __init__(self, model: TabularModel, speller: Speller) -> None:
         features, schema = model.features, model.features.schema
         self._model, self._columns = model, schema.names(NUMERIC) + schema.names(CATEGORICAL)
         self._numeric = len(schema.of_kind(NUMERIC))
         self._vocabularies = Vocabularies(features.vocabularies)
         self._is_simple = (
-            len(self._columns) == len(schema.features) > self._numeric
+            len(self._columns) > self._numeric
+            and not schema.of_kind(TIME, MULTI_VALUED)
             and not (features.lookups or model.architecture.multi_hot)
             and schema.decimal_mark != ","
         )
+        self._speller, self._id_columns = speller, schema.of_kind(CATEGORICAL)
+        self._style = Style(is_exact=not speller.rules.is_format_1)
+        kept = [speller.kept_words(column, is_typed=True) for column in self._id_columns]
+        self._kept_words = np.array([0] * self._numeric + kept, np.int64)
+        self._odd_shapes = np.array([column.spelling.odd_shapes for column in self._id_columns])
+        has_words = [column.has_words for column in self._id_columns]
+        self._has_words = np.array(has_words) if any(has_words) else None
         self._spellings: dict[tuple[Any, ...], list[str | None]] = {}  # By a row's keys.
         self._bottom, self._top = map(_layers, (model.network.dense_arch, model.network.over_arch))
         self._pairs = np.triu_indices(len(model.batcher.keys) + 1, 1)
@@ -53,16 +65,19 @@ class FewRows:
             tuple(row) == keys and _PLAIN.issuperset(map(type, row.values())) for row in rows
         ):
             return None
-        cells = cells_of([row[name] for name in names for row in rows])
-        cut = count * self._numeric
-        texts, flags, seen = tokens.tidy(cells, None, features.schema.list_separator)
+        given = [row[name] for name in names for row in rows]
+        cells, cut = cells_of(given, self._style), count * self._numeric
+        separator = features.schema.list_separator
+        texts, flags, seen = tokens.tidy(cells, None, separator, self._kept_words)
         values, kinds = numbers.numbers_in(texts[:cut], None)
-        ids, rounded = tokens.ids_in(tokens.Tidy(texts[cut:], flags[cut:], seen))
         if (
             seen & tokens.IS_NATIVE_LIST
-            or len(rounded)
             or max(kinds.tolist(), default=0) > numbers.FRACTION
+            or len(cells.data) > LONGEST_LINE
         ):
+            return None
+        ids = self._ids(tokens.Tidy(texts[cut:], flags[cut:], seen), given[cut:], count)
+        if ids is None:
             return None
         values = values if features.schema.numbers_are_logged else logged(values)
         found = self._vocabularies.rows(ids)
@@ -72,6 +87,26 @@ class FewRows:
         batch = KeyedJaggedTensor(self._model.batcher.keys, torch.from_numpy(found), None, lengths)
         with torch.no_grad():
             return self._model.task.predictions(self._outputs(dense, batch)).numpy()
+
+    def _ids(self, tidy: tokens.Tidy, given: list[Any], count: int) -> Cells | None:
+        """Of each id column in turn, which has `count` cells."""
+        if self._has_words is not None:  # Their cells are numbers, or else a word like "NA".
+            if tidy.seen & tokens.ALL_WORDS:
+                return None
+            tidy = tidy.emptied(self._has_words.repeat(count))
+        ids, rounded = tokens.ids_in(tidy, self._speller.rules)
+        if len(rounded):
+            return None
+        shapes, is_any_odd = shapes_of(ids, self._odd_shapes)
+        if not is_any_odd:
+            return ids
+        texts = ids.to_arrow().to_pylist()
+        for i, shape in enumerate(shapes.tolist()):
+            if self._odd_shapes[i // count, shape]:
+                column, is_number = self._id_columns[i // count], type(given[i]) is not str
+                known = self._speller.alternatives(column)
+                texts[i] = column.spelling.respelled(texts[i], shape, is_number, known)
+        return None if None in texts else Cells.of(texts)
 
     def _outputs(self, dense: np.ndarray, batch: KeyedJaggedTensor) -> torch.Tensor:
         """NumPy's operators cost a fifth of PyTorch's."""

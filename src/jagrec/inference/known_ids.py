@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from jagrec.data.columns.speller import Speller
 from jagrec.idmaps.multi_probe import HashZchManagedCollisionModule
 from jagrec.inference.tabular_model import TabularModel
 from jagrec.kernels.slots import EMPTY
@@ -14,6 +15,19 @@ class KnownIds(NamedTuple):
     ids: pa.Array  # Text; or under an id map, the 64-bit ids.
     rows: np.ndarray
     shared_rows: range  # Any other id has one of these, by its hash.
+
+
+def speller_for(model: TabularModel) -> Speller:
+    """One that knows the model's ids."""
+    features = model.features
+    if not features.keeps_ids:
+        return features.speller
+
+    def mapped_ids() -> np.ndarray:
+        tables = range(len(features.vocabularies))
+        return np.concatenate([known_ids(model, table).ids.to_numpy() for table in tables])
+
+    return Speller(features.schema, mapped_ids=mapped_ids)
 
 
 def known_ids(model: TabularModel, table: int) -> KnownIds:

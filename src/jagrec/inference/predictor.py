@@ -16,7 +16,9 @@ from jagrec.data.reading import records, typed
 from jagrec.data.reading.block import Block
 from jagrec.data.reading.scanning import BadRows
 from jagrec.data.values.cells import Cells
+from jagrec.data.values.conversion import TypedColumn
 from jagrec.inference.few_rows import MOST_ROWS, FewRows
+from jagrec.inference.known_ids import speller_for
 from jagrec.inference.scoring import encoded
 from jagrec.inference.tabular_model import TabularModel
 
@@ -27,7 +29,8 @@ class Predictor:
     """A trained model with its feature processing. Threads may share one."""
 
     def __init__(self, model: TabularModel) -> None:
-        self._model, self._few = model, FewRows(model)
+        self._model, self._speller = model, speller_for(model)
+        self._few = FewRows(model, self._speller)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Predictor":
@@ -46,7 +49,7 @@ class Predictor:
         block = _block_of(rows)
         if not len(block):
             return np.empty(0, np.float32)
-        parser = Parser(self._model.features.schema, BadRows(None))
+        parser = Parser(self._model.features.schema, BadRows(None), speller=self._speller)
         ((_, arrays),) = encoded(self._model, iter([block]), _ORIGIN, parser)
         if are_few:
             self._few.learn(rows, block)
@@ -73,16 +76,26 @@ def _block_of_frame(frame: Any) -> Block:
     blank = [pa.nulls(len(frame))] * len(frame.columns)
     block = typed.from_table(pa.table(blank, list(map(str, frame.columns))), _ORIGIN, 0)
     series = dict(zip(block.columns, (values for _, values in frame.items()), strict=True))
+
+    @functools.cache
+    def column(name: str) -> TypedColumn | None:
+        return _column_of(series[name]) if name in series else None
+
     return replace(
         block,
         columns={name: functools.partial(_cells_of, values) for name, values in series.items()},
-        has_typed_numbers=lambda name: records.has_fractions(series.get(name, ())),
+        has_typed_numbers=lambda name: bool((found := column(name)) and found.has_fractions()),
+        typed_column=column,
     )
 
 
-def _cells_of(series: Any) -> Cells:
+def _column_of(series: Any) -> TypedColumn:
     if series.dtype != object:  # Objects may mix types, or be ids beyond int64.
         with contextlib.suppress(pa.ArrowException, TypeError):
             column = pa.table([pa.array(series, from_pandas=True)], ["cells"])[0]
-            return typed.cells_in(column.combine_chunks())
-    return records.cells_of(series)
+            return TypedColumn(column.combine_chunks(), len(series))
+    return TypedColumn(list(series), len(series))
+
+
+def _cells_of(series: Any) -> Cells:
+    return _column_of(series).cells()

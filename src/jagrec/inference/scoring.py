@@ -16,6 +16,7 @@ from jagrec.data.reading.block import Block
 from jagrec.data.reading.scanning import BadRows, checked, without_blank_rows
 from jagrec.data.reading.sources import Source
 from jagrec.errors import InputError, quoted
+from jagrec.inference.known_ids import speller_for
 from jagrec.inference.tabular_model import TabularModel
 
 PREDICTION = "prediction"
@@ -53,13 +54,13 @@ def evaluate(
     model: TabularModel, sources: Sequence[Source], options: ReadOptions, skip_bad_rows: bool
 ) -> dict[str, Any]:
     schema, bad_rows = model.features.schema, BadRows(skip_bad_rows)
-    metrics, rows = model.task.new_metrics(), 0
+    metrics, rows, speller = model.task.new_metrics(), 0, speller_for(model)
     answers: list[str] = []
     for source in sources:
         blocks = map(without_blank_rows, source.blocks(options, schema.expected))
         first = list(itertools.islice(blocks, 1))
         answers = answers or [n for block in first for n in _answers_in(block, schema)]
-        parser = Parser(schema, bad_rows, answers, options.date_order)
+        parser = Parser(schema, bad_rows, answers, options.date_order, speller=speller)
         whole = itertools.chain(first, blocks)
         for _, arrays in encoded(model, whole, source.origin, parser, (), source.may_be_empty):
             model.measure(arrays, metrics)
@@ -84,9 +85,9 @@ def predict(
     """The columns of `keep`, as they were written, and a prediction for each row, in order."""
     if PREDICTION in keep:
         raise InputError(f"--keep {PREDICTION} would give two columns of that name. Rename it.")
-    schema = model.features.schema
+    schema, speller = model.features.schema, speller_for(model)
     for source in sources:
-        parser = Parser(schema, BadRows(None), (), options.date_order)
+        parser = Parser(schema, BadRows(None), (), options.date_order, speller=speller)
         blocks = source.blocks(options, schema.expected)
         for block, arrays in encoded(
             model, blocks, source.origin, parser, keep, source.may_be_empty

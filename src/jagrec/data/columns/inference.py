@@ -2,10 +2,11 @@
 
 import re
 
-from jagrec.data.columns.profile import Profile
+from jagrec.data.columns.profile import FEW_WORDS, Profile
 from jagrec.data.columns.schema import CATEGORICAL, IGNORED, MULTI_VALUED, NUMERIC, TIME, Column
 from jagrec.data.reading.block import key_of
 from jagrec.data.reading.forms import UNNAMED
+from jagrec.errors import quoted
 
 _FEWEST_FOR_UNIQUE = 20
 _FEW_LISTS = 0.05
@@ -36,11 +37,23 @@ _DATE_NAME = _words(r"\w*(timestamp|date|datetime)|ts|dt|epoch|when|at$|created|
 _TIME_NAME = _words(r"\w*time|day")
 
 
-def infer(name: str, profile: Profile, rows: int) -> tuple[Column, str | None]:
-    """The column, and a notice if the user may want otherwise."""
+def infer(name: str, profile: Profile, rows: int) -> tuple[list[Column], str | None]:
+    """The column, and a notice if the user may want otherwise. Numbers among words give two."""
     kind, reason = _kind_of(name, profile, rows)
+    words = [word for word in profile.words if key_of(word) != key_of(name)]  # Not a header.
+    has_na_and_null = profile.counts["typed_words"] and profile.filled < rows
+    if kind == NUMERIC and profile.reads_words and (words or has_na_and_null):
+        numeric = Column(name, NUMERIC, f"{reason}, and some words", has_words=True)
+        categorical = Column(name, CATEGORICAL, "the words among its numbers", has_words=True)
+        count = profile.filled - profile.counts["numbers"]
+        notice = (
+            f"has numbers, and in {count:,} of {profile.filled:,} cells words such as "
+            f"{', '.join(map(quoted, words[:3] or ['NA']))}. Those are read as categories. If they "
+            "are mistakes, pass --numeric to have them named."
+        )
+        return [numeric, categorical], notice
     column = time_column(name, profile, reason) if kind == TIME else Column(name, kind, reason)
-    return column, _notice(column, profile)
+    return [column], _notice(column, profile)
 
 
 def time_column(name: str, profile: Profile, reason: str) -> Column:
@@ -87,7 +100,7 @@ def _hint(profile: Profile) -> str:
 
 
 def _kind_of(name: str, profile: Profile, rows: int) -> tuple[str, str]:
-    present = profile.counts["present"]
+    present = profile.filled
     if not present:
         return IGNORED, "it is empty"
     if profile.distinct == 1 and present == rows > 1:
@@ -99,7 +112,11 @@ def _kind_of(name: str, profile: Profile, rows: int) -> tuple[str, str]:
     is_an_id = _CODE_NAME.search(words) or (
         _ID_NAME.search(words) and profile.share("fractions") <= 0.5
     )
-    may_be_quantity = profile.share("numbers") > 0.5 and not is_an_id and lists < _FEW_LISTS
+    # Most cells may say "unknown", and the others still be a quantity.
+    has_numbers = profile.share("numbers") > 0.5 or (
+        profile.has_few_words and profile.distinct > 5 * FEW_WORDS
+    )
+    may_be_quantity = has_numbers and not is_an_id and lists < _FEW_LISTS
     if may_be_quantity and (found := _kind_of_numbers(name, profile, is_unique)):
         return found
     # A bar or a bracket in a few titles does not make a list.
@@ -122,14 +139,15 @@ def _kind_of_numbers(name: str, profile: Profile, is_unique: bool) -> tuple[str,
     if (is_named_for_time and _are_timestamps(profile)) or _are_spreadsheet_days(name, profile):
         return TIME, "numbers, named like a time"
     if profile.share("fractions", of="numbers") > 0 and (
-        profile.share("numbers") == 1 or profile.share("fractions") > 0.01
+        profile.share("numbers") == 1
+        or profile.share("fractions", of="numbers" if profile.has_few_words else "present") > 0.01
     ):
         return NUMERIC, "numbers with fractions"
     if _QUANTITY_NAME.search(words):
         return NUMERIC, "whole numbers, named like a quantity"
     if _THING_NAME.search(words) or UNNAMED.fullmatch(key_of(name)) or is_unique:
         return None
-    if profile.share("numbers") == 1 and profile.distinct > 20 and profile.most < 1e9:
+    if profile.has_few_words and profile.distinct > 20 and profile.most < 1e9:
         if profile.share("negatives") > 0.01:
             return NUMERIC, "whole numbers of both signs"
         if profile.share_seen_once > 0.8:

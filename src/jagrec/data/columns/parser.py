@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-from pyarrow import compute
 
+from jagrec.data.columns import labels
+from jagrec.data.columns.cell_faults import CellFaults
+from jagrec.data.columns.ids import Bags, IdReader
 from jagrec.data.columns.schema import (
     CATEGORICAL,
     LABEL,
@@ -18,20 +19,17 @@ from jagrec.data.columns.schema import (
     Column,
     Schema,
 )
-from jagrec.data.reading.block import Block, Fault, key_of
+from jagrec.data.columns.speller import Speller
+from jagrec.data.reading.block import Block
 from jagrec.data.reading.scanning import BadRows
 from jagrec.data.values import numbers, times, tokens
 from jagrec.data.values.cells import Cells
+from jagrec.data.values.spelling import Spelling
 from jagrec.errors import quoted
 
-_LABEL_WORDS = pa.array(["false", "true", "no", "yes", "f", "t", "n", "y"])
 _SPREADSHEET_1970 = 25_569
-_ROUNDED = "an id whose last digits are lost. Save the column as text, and not as numbers"
-
-
-class Bags(NamedTuple):
-    lengths: np.ndarray  # [n] int32
-    items: Cells
+_NO_NUMBER = "which is no number. If the column holds categories, train with --categorical"
+_NO_LABEL = "but every row needs a label"
 
 
 class Parsed(NamedTuple):
@@ -53,11 +51,16 @@ class Parser:
     order_by: str | None = None
     # Once a file's dates were read in one order, the rest of it has to keep to that.
     date_orders: dict[str, str] = field(default_factory=dict)
+    speller: Speller | None = None  # By default, one that knows only the schema.
+    # For training files: ids are taken as they are written, and their spellings are noted here.
+    spellings: dict[str, Spelling] | None = None
 
     def parse(self, block: Block) -> Parsed:
         """The rows that are not bad."""
-        reader, schema = _Reader(block, self), self.schema
-        labels = [reader.labels(c) for c in schema.of_kind(LABEL) if LABEL in self.answers]
+        schema, faults = self.schema, CellFaults(block)
+        reader = _Reader(block, self, faults)
+        id_reader = IdReader(block, schema, self.speller or Speller(schema), faults, self.spellings)
+        answers = [reader.labels(c) for c in schema.of_kind(LABEL) if LABEL in self.answers]
         weights = [reader.weights(c) for c in schema.of_kind(WEIGHT) if WEIGHT in self.answers]
         moments = {column.name: reader.moments(column) for column in schema.of_kind(TIME)}
         inputs = [reader.quantities(column) for column in schema.of_kind(NUMERIC)]
@@ -66,16 +69,16 @@ class Parser:
         for column in schema.of_kind(TIME):
             inputs += _inputs_for_time(moments[column.name], column)
         parsed = Parsed(
-            labels[0].astype(np.float32) if labels else None,
+            answers[0].astype(np.float32) if answers else None,
             weights[0].astype(np.float32) if weights else None,
             np.array(inputs, np.float32).reshape(len(inputs), len(block)).T,
             moments.get(self.order_by or ""),
-            [reader.ids(column) for column in schema.of_kind(CATEGORICAL)],
-            [reader.bags(column) for column in schema.of_kind(MULTI_VALUED)],
-            np.column_stack([*moments.values()]) if moments and labels else None,
+            [id_reader.ids(column) for column in schema.of_kind(CATEGORICAL)],
+            [id_reader.bags(column) for column in schema.of_kind(MULTI_VALUED)],
+            np.column_stack([*moments.values()]) if moments and answers else None,
         )
-        self.bad_rows.note(block, [*block.faults, *reader.faults])
-        return _part(parsed, ~reader.is_bad) if reader.faults else parsed
+        self.bad_rows.note(block, [*block.faults, *faults.found])
+        return _part(parsed, ~faults.is_bad) if faults.found else parsed
 
 
 def logged(values: np.ndarray) -> np.ndarray:
@@ -91,80 +94,72 @@ def _inputs_for_time(moments: np.ndarray, column: Column) -> list[np.ndarray]:
 
 
 def _part(parsed: Parsed, is_kept: np.ndarray) -> Parsed:
-    labels, weights, inputs, moments = (None if x is None else x[is_kept] for x in parsed[:4])
+    answers, weights, inputs, moments = (None if x is None else x[is_kept] for x in parsed[:4])
     assert inputs is not None
     bags = [Bags(n[is_kept], items[np.repeat(is_kept, n)]) for n, items in parsed.bags]
     ids = [cells[is_kept] for cells in parsed.ids]
     kept_times = None if parsed.times is None else parsed.times[is_kept]
-    return Parsed(labels, weights, inputs, moments, ids, bags, kept_times)
+    return Parsed(answers, weights, inputs, moments, ids, bags, kept_times)
 
 
 class _Reader:
-    """Reads the columns of one block, and notes the cells that are wrong."""
+    """Reads the numbers, labels and times of one block, and notes the cells that are wrong."""
 
-    def __init__(self, block: Block, parser: Parser) -> None:
+    def __init__(self, block: Block, parser: Parser, faults: CellFaults) -> None:
         self._block, self._parser, self._schema = block, parser, parser.schema
-        self.faults: list[Fault] = []
-        self.is_bad = np.zeros(len(block), bool)
+        self._faults = faults
 
     def quantities(self, column: Column) -> np.ndarray:
-        values, kinds = self._numbers(column, self._tidy(column).cells)
-        cause = "which is no number. If the column holds categories, train with --categorical"
-        self._refuse(column, kinds == numbers.TEXT, cause)
+        cells = self._tidy(column).cells
+        values, kinds = self._numbers(column, cells)
+        is_wrong, cause = kinds == numbers.TEXT, _NO_NUMBER
+        if column.has_words:  # A number with the other decimal mark is no word.
+            rows = np.flatnonzero(is_wrong)
+            is_wrong[rows] = numbers.numbers_in(cells[rows], "?").kinds != numbers.TEXT
+            cause = "which has another decimal mark than the column's other numbers"
+        self._faults.refuse(column, is_wrong, cause)
         return values
 
     def labels(self, column: Column) -> np.ndarray:
-        cells, threshold = self._tidy(column).cells, self._schema.threshold
+        schema = self._schema
+        if schema.positive is not None:
+            values = labels.by_values(self._raw(column), self._mark(column), schema.label_values)
+            known = " or ".join(map(quoted, schema.label_values))
+            self._faults.refuse(column, np.isnan(values), f"but the label is {known}")
+            return values
+        cells = self._tidy(column).cells
         values, kinds = self._numbers(column, cells)
-        self._refuse(column, kinds == numbers.MISSING, "but every row needs a label")
-        if threshold is not None or self._schema.task == "regression":
-            self._refuse(column, kinds == numbers.TEXT, "but the label has to be a number")
-            return values if threshold is None else values >= threshold
+        if schema.threshold is not None or schema.task == "regression":
+            self._faults.refuse(column, kinds == numbers.MISSING, _NO_LABEL)
+            self._faults.refuse(column, kinds == numbers.TEXT, "but the label has to be a number")
+            return values if schema.threshold is None else values >= schema.threshold
         if len(rows := np.flatnonzero(kinds == numbers.TEXT)):
-            places = compute.index_in(compute.ascii_lower(cells[rows].to_arrow()), _LABEL_WORDS)
-            values[rows] = places.to_numpy(zero_copy_only=False) % 2
+            values[rows] = labels.by_usual_words(cells[rows])
+        if self._block.layout.has_signed_labels and not (values == 0).any():
+            values[values == -1] = 0
         cause = "but a label is 0 or 1, true or false, yes or no"
-        self._refuse(column, np.isnan(values), cause)
+        if schema.label_values:
+            both = " and ".join(map(quoted, schema.label_values))
+            cause = f"and its values are {both}. Name the one that counts as 1 with --positive"
+            self._faults.refuse(column, np.isnan(values) & ~self._raw(column).are_empty(), cause)
+        self._faults.refuse(column, kinds == numbers.MISSING, _NO_LABEL)
+        self._faults.refuse(
+            column, np.isnan(values), f"{cause}. For two other values, pass --positive"
+        )
         hint = "Train with --threshold X to count it as 1 from X up, or with --task regression"
-        self._refuse(column, (values != 0) & (values != 1), f"{cause}. {hint}")
+        self._faults.refuse(column, (values != 0) & (values != 1), f"{cause}. {hint}")
         return values
 
     def weights(self, column: Column) -> np.ndarray:
         values = self._numbers(column, self._tidy(column).cells).values
-        self._refuse(column, ~(values >= 0), "but a weight is a number from 0 up")
+        self._faults.refuse(column, ~(values >= 0), "but a weight is a number from 0 up")
         return values
-
-    def ids(self, column: Column) -> Cells:
-        tidy = self._tidy(column)
-        if tidy.seen & tokens.IS_NATIVE_LIST:
-            is_list = tidy.flags & tokens.IS_NATIVE_LIST > 0
-            self._refuse(column, is_list, "a list, but the column has one value a row")
-        ids, rounded = tokens.ids_in(tidy)
-        self._refuse_rows(column, rounded, _ROUNDED)
-        typed = self._block.typed.get(self._block.name_for(column.name) or "")
-        if typed is not None and typed.type == pa.float32():
-            is_inexact = np.abs(typed.to_numpy(zero_copy_only=False)) > 2**24
-            self._refuse(column, is_inexact, f"as a float32, and so {_ROUNDED}")
-        return ids
-
-    def bags(self, column: Column) -> Bags:
-        declared = self._block.list_separators.get(key_of(column.name))
-        separator = declared or self._schema.separator_of(column)
-        mark = None if separator == "," else self._mark(column)  # Or 3,0 would be 3.
-        lists = tokens.tidy(self._block.cells(column.name), mark, separator)
-        items, rows = tokens.items_in(lists, separator)
-        lengths = np.bincount(rows, minlength=len(self._block)).astype(np.int32)
-        cause = f"a list of over {tokens.LONGEST_LIST:,} items, which is the limit"
-        self._refuse(column, lengths > tokens.LONGEST_LIST, cause)
-        ids, rounded = tokens.ids_in(items)
-        self._refuse_rows(column, rows[rounded], f"which holds {_ROUNDED}")
-        return Bags(lengths, ids)
 
     def moments(self, column: Column) -> np.ndarray:
         cells = self._tidy(column).cells
         values, kinds = self._numbers(column, cells)
         if column.time_unit == "count":
-            self._refuse(column, kinds == numbers.TEXT, "but the column's times are numbers")
+            self._faults.refuse(column, kinds == numbers.TEXT, "but the column's times are numbers")
         else:
             kinds[times.mean_never(values)] = numbers.MISSING
             is_in_days = column.time_unit == "spreadsheet"
@@ -175,9 +170,11 @@ class _Reader:
             if len(rows := np.flatnonzero(kinds == numbers.TEXT)):
                 values[rows] = self._dates(column, cells[rows], rows)
             cause = "which is no date. Write it like 2024-01-31 17:30:00, or in seconds since 1970"
-            self._refuse(column, np.isnan(values) & (kinds != numbers.MISSING), cause)
+            self._faults.refuse(column, np.isnan(values) & (kinds != numbers.MISSING), cause)
         if column.name == self._parser.order_by:
-            self._refuse(column, kinds == numbers.MISSING, "but --split time needs every time")
+            self._faults.refuse(
+                column, kinds == numbers.MISSING, "but --split time needs every time"
+            )
         return values
 
     def _dates(self, column: Column, cells: Cells, rows: np.ndarray) -> np.ndarray:
@@ -191,18 +188,20 @@ class _Reader:
         order = order or (shown if proofs[shown].any() else remembered or column.date_order)
         if order is None:
             cause = "which may have the day or the month first. Pass --date-order dmy or mdy"
-            self._refuse_rows(column, rows[found.are_doubtful()], cause)
+            self._faults.refuse_rows(column, rows[found.are_doubtful()], cause)
             return found.dmy
         if proofs[order].any() or found.are_doubtful().any():
             self._parser.date_orders[place] = order
         first, other = ("day", "mdy") if order == "dmy" else ("month", "dmy")
         cause = f"but the file's dates are read with the {first} first. --date-order sets that"
-        self._refuse_rows(column, rows[proofs[other]], cause)
+        self._faults.refuse_rows(column, rows[proofs[other]], cause)
         return getattr(found, order)
 
+    def _raw(self, column: Column) -> Cells:
+        return self._block.cells(column.name)
+
     def _tidy(self, column: Column) -> tokens.Tidy:
-        cells, separator = self._block.cells(column.name), self._schema.list_separator
-        return tokens.tidy(cells, self._mark(column), separator)
+        return tokens.tidy(self._raw(column), self._mark(column), self._schema.list_separator)
 
     def _mark(self, column: Column) -> str | None:
         return self._block.mark_of(column.name, self._schema.decimal_mark)
@@ -212,20 +211,5 @@ class _Reader:
         cause = (
             "and the decimal mark is not known. Pass --decimal . or --decimal , to say which it is"
         )
-        self._refuse(column, found.kinds == numbers.DOUBTFUL, cause)
+        self._faults.refuse(column, found.kinds == numbers.DOUBTFUL, cause)
         return found
-
-    def _refuse(self, column: Column, is_wrong: np.ndarray, cause: str) -> None:
-        if is_wrong.any():
-            self._refuse_rows(column, np.flatnonzero(is_wrong), cause)
-
-    def _refuse_rows(self, column: Column, rows: np.ndarray, cause: str) -> None:
-        if not len(rows):
-            return
-        rows = rows[~self.is_bad[rows]]
-        texts = self._block.cells(column.name)[rows].shown().to_pylist()
-        for line, text in zip(self._block.lines[rows].tolist(), texts, strict=True):
-            what = f"column {quoted(column.name)} is {quoted(text) if text else 'empty'}"
-            why = "so the header is repeated here" if key_of(text) == key_of(column.name) else cause
-            self.faults.append((line, f"{what}, {why}."))
-        self.is_bad[rows] = True

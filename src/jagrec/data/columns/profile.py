@@ -4,6 +4,7 @@ import math
 from collections import Counter
 
 import numpy as np
+from pyarrow import compute
 
 from jagrec.data.values import numbers, times, tokens
 from jagrec.data.values.cells import Cells
@@ -12,6 +13,7 @@ from jagrec.data.values.hashing import hashes_of
 _SAMPLED_VALUES = 4096
 _TRIED_CELLS = 32  # A block's first texts decide whether the others are worth parsing.
 _EXAMPLES = 3
+FEW_WORDS = 10
 _LIST_FLAGS = tokens.IS_NATIVE_LIST | tokens.IS_BRACKETED | tokens.HAS_SEPARATOR
 _MAY_BE_DATE = r"\d[-/., ] ?\w*[-/., ]*\d"
 # Texts that are read as categories, though they seem to be more.
@@ -23,17 +25,27 @@ _LOOKS = {
 
 
 class Profile:
-    def __init__(self, separator: str = "|", date_order: str | None = None) -> None:
+    def __init__(
+        self, separator: str = "|", date_order: str | None = None, reads_words: bool = True
+    ) -> None:
+        """Without `reads_words`, as in format 1, a word among numbers or a typed NA is no value."""
+        self.reads_words = reads_words
         self._separator, self._date_order = separator, date_order
         self.counts: Counter[str] = Counter()
         self.least, self.most = math.inf, -math.inf
         self.examples: list[str] = []
+        self.words: list[str] = []  # The first distinct texts, up to one more than FEW_WORDS.
         # The values with the smallest hashes are a uniform sample of the distinct ones.
         self._hashes, self._repeats = np.empty(0, np.uint64), np.empty(0, np.int64)
 
     def add(self, raw: Cells, decimal_mark: str | None) -> None:
         column = tokens.tidy(raw, decimal_mark, self._separator)
         is_present = ~column.cells.are_empty()
+        if raw.is_typed and self.reads_words and column.seen & tokens.ALL_WORDS:
+            literal = tokens.tidy(raw[~is_present], None, kept=tokens.ALL_WORDS).cells
+            self._add_typed_words(literal[~literal.are_empty()])
+        if not is_present.any():
+            return
         cells, flags = column.cells[is_present], column.flags[is_present]
         values, kinds = numbers.numbers_in(cells, decimal_mark)
         by_kind = np.bincount(kinds, minlength=numbers.DOUBTFUL + 1)
@@ -60,22 +72,38 @@ class Profile:
         return self.counts[what] / max(self.counts[of], 1)
 
     @property
+    def filled(self) -> int:
+        """The cells that are not null. A typed "NA" is one, but says nothing of the kind."""
+        return self.counts["present"] + self.counts["typed_words"]
+
+    @property
+    def has_few_words(self) -> bool:
+        return len(self.words) <= (FEW_WORDS if self.reads_words else 0)
+
+    @property
     def distinct(self) -> int:
         """Exact up to 4,096, and within about 2% beyond."""
         if len(self._hashes) < _SAMPLED_VALUES:
             return len(self._hashes)
         estimate = round((_SAMPLED_VALUES - 1) * 2**64 / int(self._hashes[-1]))
-        return min(estimate, self.counts["present"])
+        return min(estimate, self.filled)
 
     @property
     def share_seen_once(self) -> float:
         """Of the cells. One frequent value may escape the sample, but not the count."""
         in_sample = float(np.mean(self._repeats == 1)) if len(self._repeats) else 0.0
-        of_cells = self.distinct / max(self.counts["present"], 1)
+        of_cells = self.distinct / max(self.filled, 1)
         is_within_error = len(self._hashes) == _SAMPLED_VALUES and of_cells > 0.94
         return in_sample * (1 if is_within_error else of_cells)
 
+    def _add_typed_words(self, words: Cells) -> None:
+        self._count(typed_words=len(words))
+        self._sample(hashes_of(words))
+
     def _add_texts(self, texts: tokens.Tidy) -> None:
+        if len(self.words) <= FEW_WORDS:
+            words = compute.unique(texts.cells.to_arrow())[: FEW_WORDS + 1].to_pylist()
+            self.words = [*dict.fromkeys([*self.words, *words])][: FEW_WORDS + 1]
         first = tokens.Tidy(texts.cells[:_TRIED_CELLS], texts.flags[:_TRIED_CELLS], texts.seen)
         tried = first.cells.to_arrow()
         if tokens.matches(tried, _MAY_BE_DATE).any():

@@ -1,10 +1,12 @@
 """What is read from which column. A model and prepared data store it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jagrec.data.reading.forms import Expected
+from jagrec.data.values.spelling import Spelling
+from jagrec.data.values.tokens import NormalForm
 
 NUMERIC, CATEGORICAL, MULTI_VALUED, TIME = "numeric", "categorical", "multi-valued", "time"
 IGNORED, LABEL, WEIGHT = "ignored", "label", "weight"
@@ -24,7 +26,10 @@ class Column:
     reason: str
     date_order: str | None = None  # "dmy" or "mdy", if the training files showed it.
     time_unit: str | None = None  # For small numbers: "count" or "spreadsheet".
-    list_separator: str | None = None  # If its training files declared one.
+    list_separator: str | None = None  # If the user or its training files named one.
+    # Numbers among words are two columns of one name: a numeric one, and a categorical one.
+    has_words: bool = False
+    spelling: Spelling = field(default_factory=Spelling)  # Of ids.
 
 
 @dataclass(frozen=True)
@@ -37,10 +42,29 @@ class Schema:
     header: list[str]  # If the user had to give one.
     date_order: str | None  # Likewise.
     decimal_mark: str | None  # Likewise, or if it was a comma.
+    positive: str | None = None  # The label that counts as 1, if the user had to name it.
+    # With `positive`, the label's other value and then that. Without, two values that need it.
+    label_values: list[str] = field(default_factory=list)
+    id_rules: int = 2  # 1 if the ids are those of format 1.
+    accents: NormalForm | None = "NFC"  # None if format 1 leaves it open.
 
     @staticmethod
     def from_json(facts: Mapping[str, Any]) -> "Schema":
-        return Schema(**{**facts, "columns": [Column(**column) for column in facts["columns"]]})
+        columns = [
+            Column(**{**column, "spelling": Spelling(**column.get("spelling", {}))})
+            for column in facts["columns"]
+        ]
+        return Schema(**{"id_rules": 1, "accents": None, **facts, "columns": columns})
+
+    def with_spellings(self, spellings: Mapping[str, Spelling]) -> "Schema":
+        """`spellings` are by the names of id columns."""
+        columns = [
+            replace(column, spelling=spellings[column.name])
+            if column.name in spellings and column.kind in (CATEGORICAL, MULTI_VALUED)
+            else column
+            for column in self.columns
+        ]
+        return replace(self, columns=columns)
 
     def of_kind(self, *kinds: str) -> list[Column]:
         return [column for kind in kinds for column in self.columns if column.kind == kind]
@@ -53,10 +77,15 @@ class Schema:
 
     @property
     def features(self) -> list[str]:
-        return self.names(NUMERIC, TIME, CATEGORICAL, MULTI_VALUED)
+        return list(dict.fromkeys(self.names(NUMERIC, TIME, CATEGORICAL, MULTI_VALUED)))
 
     @property
     def expected(self) -> Expected:
         answers = self.names(LABEL, WEIGHT)
         orders = [self.header, [name for name in self.header if name not in answers]]
-        return Expected([*self.features, *answers], orders if self.header else ())
+        return Expected(
+            [*self.features, *answers],
+            orders if self.header else (),
+            settled=[column.name for column in self.columns],
+            keeps_null_marker=self.id_rules == 1,
+        )

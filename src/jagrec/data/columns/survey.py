@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from jagrec.data.columns import inference
+from jagrec.data.columns import format_1, inference
+from jagrec.data.columns.labels import LabelCounts
 from jagrec.data.columns.profile import Profile
-from jagrec.data.columns.schema import LABEL, SETTING_OF, TIME, WEIGHT, Column, Schema
+from jagrec.data.columns.schema import IGNORED, LABEL, SETTING_OF, TIME, WEIGHT, Column, Schema
 from jagrec.data.config import DataConfig
 from jagrec.data.reading.block import Block, check_names, key_of, no_column
 from jagrec.data.reading.forms import USUAL_LABELS, Expected
@@ -30,6 +31,9 @@ class Survey:
     names: dict[str, str] = field(default_factory=dict)  # By key, as the first file spells them.
     profiles: dict[str, Profile] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self._labels = LabelCounts(self.config.positive)
+
     def run(self, sources: Sequence[Source], report: Report, most_rows: int | None = None) -> None:
         """With `most_rows`, every column is profiled. Without, those that need it are, in full."""
         for source in sources:
@@ -38,7 +42,8 @@ class Survey:
                 self.bad_rows.note(block, block.faults)
                 settled = {key for key, (kind, _) in self._given().items() if kind != TIME}
                 keys = [key for key in self.names if most_rows or key not in settled]
-                if not keys and not block.may_omit_columns:
+                self._count_labels(block)
+                if not keys and not block.may_omit_columns and not self._labels.needs_all_rows:
                     break
                 for key in keys:
                     profile = self.profiles.setdefault(key, self._new_profile())
@@ -54,48 +59,76 @@ class Survey:
         config, given = self.config, self._given()
         for name in self._named():
             if self._key(name) not in self.names:
+                if name == config.label and "," in name:
+                    raise InputError(
+                        f"--label is {quoted(name)}, and there is no such column. A model has one "
+                        "label. Give the others to --ignore."
+                    )
                 raise no_column(", ".join(config.data), name, self.names.values())
         columns, notices = [], []
-        usual = [key for key in USUAL_LABELS if key in self.names and key not in given]
+        label = self._label()
         for key in sorted(self.names, key=natural_order):
             name, notice = self.names[key], None
             profile = self.profiles.get(key) or self._new_profile()
             kind, reason = given.get(key, (None, ""))
-            if usual == [key] and not any(kind == LABEL for kind, _ in given.values()):
-                column, notice = Column(name, LABEL, "its name"), "is taken as the label."
+            if key == label and kind is None:
+                found, notice = [Column(name, LABEL, "its name")], "is taken as the label."
             elif kind is None:
-                column, notice = inference.infer(name, profile, self.rows)
+                found, notice = inference.infer(name, profile, self.rows)
             elif kind == TIME:
-                column = inference.time_column(name, profile, reason)
+                found = [inference.time_column(name, profile, reason)]
             else:
-                column = Column(name, kind, reason)
-            columns.append(replace(column, list_separator=self.list_separators.get(key)))
+                found = [Column(name, kind, reason)]
+                if kind == IGNORED and reason != flag("ignore"):
+                    notice = f"is left out, by {reason}."
+            separator = config.list_separator or self.list_separators.get(key)
+            columns += [replace(column, list_separator=separator) for column in found]
             notices += [f"column {quoted(name)} {notice}"] if notice else []
         task, logged = config.task or "binary", self.layout.numbers_are_logged
         mark = config.decimal or ("," if self.decimal_mark == "," else None)
-        spelling = config.header, config.date_order, mark
-        return Schema(columns, task, config.threshold, self._separator, logged, *spelling), notices
+        spelling = self._separator, logged, config.header, config.date_order, mark
+        values = self._labels.values(self.names[label]) if label else []
+        schema = Schema(columns, task, config.threshold, *spelling, config.positive, values)
+        if config.id_rules == 1:
+            schema = replace(schema, id_rules=1, accents=format_1.installed_form())
+        return schema, notices
 
     @property
     def _separator(self) -> str:
         return self.config.list_separator or "|"
 
     def blocks(self, source: Source) -> Iterator[Block]:
-        blocks = source.blocks(self.config, Expected(self._named()))
+        blocks = source.blocks(
+            self.config, Expected(self._named(), keeps_null_marker=self.config.id_rules == 1)
+        )
         blocks = checked(blocks, source.origin, self._named(), source.may_be_empty)
         return ahead(map(without_blank_rows, blocks))
 
     def _new_profile(self) -> Profile:
-        return Profile(self._separator, self.config.date_order)
+        return Profile(self._separator, self.config.date_order, self.config.id_rules != 1)
 
     def _note_columns(self, block: Block) -> None:
         if not self.names:
             self.layout, self.format = block.layout, block.format
             self.decimal_mark = block.decimal_mark
         self.list_separators = {**block.list_separators, **self.list_separators}
+        if block.declared:  # Later blocks of libsvm have more columns.
+            self.layout = replace(self.layout, kinds={**block.declared.kinds, **self.layout.kinds})
         for name in block.columns:
             self.names.setdefault(self._key(name), name)
         check_names(list(self.names.values()), block.origin)
+
+    def _label(self) -> str | None:
+        """Its key. It is the column that is named so, or else the one with a usual name."""
+        given = self._given()
+        named = [key for key, (kind, _) in given.items() if kind == LABEL]
+        keys = named or [key for key in USUAL_LABELS if key in self.names and key not in given]
+        return keys[0] if len(keys) == 1 else None
+
+    def _count_labels(self, block: Block) -> None:
+        is_binary = self.config.threshold is None and self.config.task != "regression"
+        if is_binary and (label := self._label()) and block.name_for(label):
+            self._labels.add(block.cells(label), block.mark_of(label))
 
     def _key(self, name: str) -> str:
         alias = self.layout.aliases.get(key_of(name))

@@ -14,6 +14,7 @@ from jagrec.data.features import Arrays, Features
 from jagrec.data.preparing.arrays import ArrayFiles
 from jagrec.data.preparing.fitting import PARTS
 from jagrec.data.reading.block import key_of
+from jagrec.data.reading.layouts import untyped
 from jagrec.errors import InputError
 from jagrec.files import DATA_MARKER, BundleFormat
 
@@ -31,7 +32,7 @@ class Prepared:
         if (folder / DATA_MARKER).exists() and not FORMAT.document(folder).exists():
             raise InputError(f"{folder} is not fully prepared. Run its 'data prepare' again.")
         facts, arrays = FORMAT.load(folder, safetensors.load_file)
-        facts["settings"] = asdict(DataConfig()) | facts["settings"]
+        facts["settings"] = asdict(DataConfig(id_rules=1)) | facts["settings"]  # For format 1.
         files = ArrayFiles(folder, facts["arrays"])
         if verify:
             files.verify()
@@ -90,4 +91,4 @@ def serves(config: DataConfig, facts: Mapping[str, Any]) -> bool:
 
 def _is_same(name: str, given: Any, stored: Any) -> bool:
     is_a_name = name in ("label", "weight") and stored is not None
-    return key_of(given) == key_of(stored) if is_a_name else given == stored
+    return untyped(key_of(given)) == untyped(key_of(stored)) if is_a_name else given == stored

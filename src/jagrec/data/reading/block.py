@@ -10,9 +10,12 @@ import pyarrow as pa
 
 from jagrec.data.reading import layouts
 from jagrec.data.values.cells import Cells
+from jagrec.data.values.conversion import TypedColumn
 from jagrec.errors import InputError, quoted, suggest
 
 MOST_COLUMNS = 2_000
+DEEPEST_NESTING = 64
+TOO_DEEP = f"values are nested over {DEEPEST_NESTING} levels deep, which is the limit"
 Fault = tuple[int, str]  # A line, and what is wrong with it.
 
 
@@ -34,6 +37,7 @@ class Block:
     may_omit_columns: bool = False  # As JSON does where all of a block's cells are empty.
     typed: Mapping[str, pa.Array] = field(default_factory=dict)  # If the format has types.
     has_typed_numbers: Callable[[str], bool] = lambda _: False  # Of a column.
+    typed_column: Callable[[str], TypedColumn | None] = lambda _: None  # By this file's name.
     declared: layouts.Layout | None = None  # If the file itself says what its columns are.
     list_separators: Mapping[str, str] = field(default_factory=dict)  # Likewise. By key.
 
@@ -47,7 +51,8 @@ class Block:
     def name_for(self, name: str) -> str | None:
         """This file's spelling of a column's name."""
         key = key_of(name)
-        return self._names.get(key) or self._names.get(self.layout.aliases.get(key, ""))
+        found = self._names.get(key) or self._names.get(self.layout.aliases.get(key, ""))
+        return found or self._names.get(layouts.untyped(key))
 
     def cells(self, name: str) -> Cells:
         found = self.name_for(name)
@@ -77,7 +82,7 @@ class Block:
 
 def check_names(names: Sequence[str], place: str) -> None:
     if len(names) > MOST_COLUMNS:
-        raise InputError(f"{place}: there are over {MOST_COLUMNS:,} columns, which is the limit.")
+        raise too_many_columns(place)
     seen: dict[str, int] = {}
     for number, name in enumerate(names, 1):
         if (first := seen.setdefault(key_of(name), number)) != number:
@@ -85,6 +90,10 @@ def check_names(names: Sequence[str], place: str) -> None:
                 f"{place}: columns {first} and {number} are both named {quoted(name)}, if letter "
                 "case and spaces are set aside. Rename one."
             )
+
+
+def too_many_columns(place: str) -> InputError:
+    return InputError(f"{place}: there are over {MOST_COLUMNS:,} columns, which is the limit.")
 
 
 def no_column(origin: str, name: str, known: Iterable[str]) -> InputError:

@@ -1,46 +1,50 @@
 """JSON Lines, and Python's dicts."""
 
-import decimal
-import functools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jagrec.data.reading.block import MOST_COLUMNS, Block, Fault, check_names, key_of
+from jagrec.data.reading.block import (
+    DEEPEST_NESTING,
+    MOST_COLUMNS,
+    TOO_DEEP,
+    Block,
+    Fault,
+    check_names,
+    key_of,
+)
 from jagrec.data.reading.streams import Chunk
-from jagrec.data.values.cells import ITEM_MARK, Cells
-from jagrec.errors import InputError
+from jagrec.data.values.conversion import JsonFraction, JsonInteger, TypedColumn
+from jagrec.errors import InputError, quoted
 
-
-class _Fraction(str):
-    """It had no quotes, so its point is a decimal one."""
-
+# A row costs a cell in every column, however few of the keys it has.
+_BLOCK_LINES = 1 << 13
+_LONGEST_PREFIX = 1_000
 
 # Numbers stay text. Arrow's reader rounds ids beyond int64, and refuses a change of type.
-_decode = json.JSONDecoder(parse_int=str, parse_float=_Fraction, parse_constant=str).decode
+_decode = json.JSONDecoder(
+    parse_int=JsonInteger,
+    parse_float=JsonFraction,
+    parse_constant=lambda name: None if name == "NaN" else name,
+).decode
 
 
 def read_json(chunks: Iterable[Chunk], origin: str, skip: int) -> Iterator[Block | None]:
     """None for each of the first `skip` blocks."""
-    for number, chunk in enumerate(chunks):
+    for number, (first_line, texts) in enumerate(_runs_of_lines(chunks)):
         if number < skip:
             yield None
             continue
         records, lines, faults = [], [], []
-        for line, text in enumerate(chunk.text.decode().split("\n"), chunk.first_line):
+        for line, text in enumerate(texts, first_line):
             if not text.strip():
                 continue
             try:
-                if not isinstance(record := _decode(text), dict):
-                    raise ValueError("it is no object")
-                if "\\ud" in text or "\\uD" in text:
-                    json.dumps(record, ensure_ascii=False).encode()  # Half a surrogate pair fails.
-                records.append(record)
+                records.append(_record(text))
                 lines.append(line)
-            except (ValueError, RecursionError) as error:
+            except ValueError as error:
                 cause = getattr(error, "msg", error)
                 faults.append((line, f"JSON Lines has one {{...}} a line, and here: {cause}."))
         yield from_records(records, origin, np.array(lines, np.int64), "line", faults)
@@ -54,57 +58,81 @@ def from_records(
     faults: Sequence[Fault] = (),
 ) -> Block:
     """A key that a record lacks is an empty cell, and {"a": {"b": 1}} has the column a.b."""
-    columns: dict[str, list[Any]] = {}
-    by_spelling: dict[Any, list[Any]] = {}
+    columns: dict[str, tuple[list[int], list[Any]]] = {}  # The rows that have a value, and those.
+    by_spelling: dict[Any, tuple[list[int], list[Any]]] = {}
     spellings: dict[str, str] = {}
 
-    def add(row: int, record: Mapping[Any, Any], prefix: str) -> None:
+    def place(row: int) -> str:
+        return f"{origin}, {unit} {lines[row]}"
+
+    def add(row: int, record: Mapping[Any, Any], prefix: str, depth: int) -> None:
+        if depth > DEEPEST_NESTING:
+            raise InputError(f"{place(row)}: {TOO_DEEP}.")
+        if len(prefix) > _LONGEST_PREFIX:
+            raise InputError(
+                f"{place(row)}: the nested name {quoted(prefix)} has over {_LONGEST_PREFIX:,} "
+                "characters, which is the limit."
+            )
         for name, value in record.items():
             name = f"{prefix}{name}" if prefix else name
             if isinstance(value, dict):
-                add(row, value, f"{name}.")
+                add(row, value, f"{name}.", depth + 1)
                 continue
             if (column := by_spelling.get(name)) is None:
                 first = spellings.setdefault(key_of(str(name)), str(name))
-                column = by_spelling[name] = columns.setdefault(first, [None] * len(records))
+                column = by_spelling[name] = columns.setdefault(first, ([], []))
                 if len(columns) > MOST_COLUMNS:
-                    check_names(list(columns), f"{origin}, {unit} {lines[row]}")
-            if column[row] is not None:
-                raise InputError(f"{origin}, {unit} {lines[row]}: '{name}' is given twice.")
-            column[row] = value
+                    check_names(list(columns), place(row))
+            if value is not None:
+                rows, values = column
+                if rows and rows[-1] == row:
+                    raise InputError(f"{place(row)}: {quoted(str(name))} is given twice.")
+                rows.append(row)
+                values.append(value)
 
     for row, record in enumerate(records):
-        add(row, record, "")
-    getters = {name: functools.partial(cells_of, values) for name, values in columns.items()}
-    block = Block(origin, "JSON Lines", getters, lines, unit, faults, may_omit_columns=True)
-    return replace(block, has_typed_numbers=lambda name: has_fractions(columns.get(name, ())))
+        add(row, record, "", 1)
+    typed = {n: TypedColumn(values, len(records), rows) for n, (rows, values) in columns.items()}
+    return Block(
+        origin,
+        "JSON Lines",
+        {name: column.cells for name, column in typed.items()},
+        lines,
+        unit,
+        faults,
+        may_omit_columns=True,
+        has_typed_numbers=lambda name: name in typed and typed[name].has_fractions(),
+        typed_column=typed.get,
+    )
 
 
-def has_fractions(values: Iterable[Any]) -> bool:
-    kinds = _Fraction | float | np.floating | decimal.Decimal
-    return any(isinstance(value, kinds) and value == value for value in values)
+def _runs_of_lines(chunks: Iterable[Chunk]) -> Iterator[tuple[int, list[str]]]:
+    """Each with the number of its first line."""
+    for chunk in chunks:
+        texts = chunk.text.decode().split("\n")
+        size = len(texts) // (len(texts) // _BLOCK_LINES + 1) + 1
+        for first in range(0, len(texts), size):
+            yield chunk.first_line + first, texts[first : first + size]
 
 
-def cells_of(values: Iterable[Any]) -> Cells:
-    return Cells.of([value if isinstance(value, str) else _text_of(value) for value in values])
+def _record(text: str) -> dict[str, Any]:
+    try:
+        record = _decode(text)
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    if not isinstance(record, dict):
+        raise ValueError("it is no object")
+    if text.count("[") + text.count("{") > DEEPEST_NESTING and _is_too_deep(record):
+        raise ValueError(TOO_DEEP)
+    if "\\ud" in text or "\\uD" in text:
+        json.dumps(record, ensure_ascii=False).encode()  # Half a surrogate pair fails.
+    return record
 
 
-def _text_of(value: Any) -> str:
-    if value is None:
-        return ""
-    if type(value) is int:
-        return str(value)
-    if isinstance(value, float | np.floating) and -(2**53) <= value <= 2**53 and not value % 1:
-        return str(int(value))
-    if isinstance(value, bool | np.bool_):
-        return "true" if value else "false"
-    if isinstance(value, np.ndarray) and not value.ndim:
-        return _text_of(value[()])
-    if isinstance(value, np.ndarray | Sequence | Set) and not isinstance(value, str | bytes):
-        items = [_text_of(item).replace(ITEM_MARK, " ") for item in value]
-        return ITEM_MARK + ITEM_MARK.join(sorted(items) if isinstance(value, Set) else items)
-    if hasattr(value, "tolist") and not isinstance(value, np.generic):  # A tensor, or a series.
-        return _text_of(value.tolist())
-    if " at 0x" in (text := str(value)) and not isinstance(value, str | bytes):
-        raise InputError(f"a cell is a {type(value).__name__}, and no number, text, time or list.")
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else text
+def _is_too_deep(record: dict[str, Any]) -> bool:
+    level: list[Any] = [record]
+    for _ in range(DEEPEST_NESTING):
+        parts = (part for one in level for part in (one.values() if type(one) is dict else one))
+        if not (level := [part for part in parts if type(part) in (dict, list)]):
+            return False
+    return True

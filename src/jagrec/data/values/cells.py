@@ -22,9 +22,10 @@ class Cells:
     starts: np.ndarray  # [n] int64
     ends: np.ndarray  # [n] int64
     is_plain: bool = False  # Whether they are known to have only PLAIN_BYTES.
+    is_typed: bool = False  # Whether their format has nulls, so that "NA" is a text like any other.
 
     @staticmethod
-    def of(texts: pa.Array | Sequence[str | None]) -> "Cells":
+    def of(texts: pa.Array | Sequence[str | None], is_typed: bool = False) -> "Cells":
         """A null becomes an empty cell."""
         if isinstance(texts, pa.Array):
             array = texts.cast(pa.large_string())
@@ -33,7 +34,7 @@ class Cells:
         array = array.fill_null("") if array.null_count else array
         _, offsets, data = array.buffers()
         bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
-        return Cells.between(np.frombuffer(data or b"", np.uint8), bounds)
+        return Cells(np.frombuffer(data or b"", np.uint8), bounds[:-1], bounds[1:], False, is_typed)
 
     @staticmethod
     def between(data: np.ndarray, bounds: np.ndarray) -> "Cells":
@@ -47,7 +48,7 @@ class Cells:
         return len(self.starts)
 
     def __getitem__(self, rows: Any) -> "Cells":
-        return Cells(self.data, self.starts[rows], self.ends[rows], self.is_plain)
+        return Cells(self.data, self.starts[rows], self.ends[rows], self.is_plain, self.is_typed)
 
     def are_empty(self) -> np.ndarray:
         return self.starts == self.ends

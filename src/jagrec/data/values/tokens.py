@@ -3,7 +3,9 @@
 import decimal
 import functools
 import re
-from typing import NamedTuple
+import unicodedata
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,60 +17,101 @@ from jagrec.jit import array_kernel, inlined
 LONGEST_LIST = 10_000
 # Bits that say what `tidy` saw in a cell.
 IS_NATIVE_LIST, IS_BRACKETED, HAS_SEPARATOR = 1, 2, 4
-_NOT_ASCII, _HAS_PLUS, _IS_TRUTH, _NEEDS_A_LOOK = 8, 16, 32, 64
+_NOT_ASCII, _MAY_HAVE_EXPONENT, _IS_TRUTH, _NEEDS_A_LOOK = 8, 16, 32, 64
+_FIRST_WORD = 256  # Above a cell's flags, there is a bit for each word of MISSING.
 
 MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "null", "NULL", "None", "\\N")
+ALL_WORDS = (_FIRST_WORD << len(MISSING)) - _FIRST_WORD
 _MISSING_WORDS = tuple(int.from_bytes(word.encode()) for word in MISSING)
 _TRUTHS = ("true", "True", "TRUE", "false", "False", "FALSE")
 _TRUTH_WORDS = tuple(int.from_bytes(word.encode()) for word in _TRUTHS)
 _SPACE, _TAB, _POINT, _COMMA, _ZERO, _NINE, _MINUS, _PLUS = b" \t.,09-+"
 _OPEN, _CLOSE, _OPEN_BRACE, _CLOSE_BRACE, _COLON = b"[]{}:"
 _QUOTE, _APOSTROPHE, _MARK = b"\"'" + ITEM_MARK.encode()
-_EXPONENT = re.compile(r"-?\d(\.\d+)?[eE]\+\d{1,2}")
-_LARGEST_UNROUNDED = 10**11  # From here on, spreadsheets write numbers with an exponent.
+_E = ord("e")
+# With neither a point nor a plus, 1e5 may be hexadecimal.
+_EXPONENT = re.compile(r"-?[0-9](\.[0-9]+[eE]\+?|[eE]\+)[0-9]{1,2}")
+LARGEST_UNROUNDED = 10**11  # From here on, spreadsheets write numbers with an exponent.
+LARGEST_EXACT_FLOAT = 2**53
+
+NormalForm = Literal["NFC", "NFD"]
 
 
 class Tidy(NamedTuple):
     cells: Cells  # Missing ones are empty.
     flags: np.ndarray  # [n] uint8
-    seen: int  # The flags of all cells.
+    seen: int  # The flags of all cells, and the words of MISSING that any of them was.
+
+    def emptied(self, are_chosen: np.ndarray) -> "Tidy":
+        data, starts, ends = self.cells.data, self.cells.starts, self.cells.ends
+        cells = Cells(data, starts, np.where(are_chosen, starts, ends))
+        return Tidy(cells, self.flags * ~are_chosen, self.seen)
 
 
-def tidy(cells: Cells, decimal_mark: str | None, separator: str = "|") -> Tidy:
+def normalized(texts: list[str], form: NormalForm = "NFC") -> list[str]:
+    """By Python, whose forms Unicode keeps stable. What Arrow calls NFC depends on its version."""
+    return [unicodedata.normalize(form, text) for text in texts]
+
+
+class IdRules(NamedTuple):
+    normalize: Callable[[list[str]], list[str]] = normalized
+    is_format_1: bool = False  # Its exponents needed a plus, and a float of any size was exact.
+
+
+_RULES = IdRules()
+
+
+def bits_of(words: Iterable[str]) -> int:
+    return sum(_FIRST_WORD << MISSING.index(word) for word in words)
+
+
+def words_in(bits: int) -> list[str]:
+    return [word for i, word in enumerate(MISSING) if bits & _FIRST_WORD << i]
+
+
+def tidy(
+    cells: Cells, decimal_mark: str | None, separator: str = "|", kept: int | np.ndarray = 0
+) -> Tidy:
+    """`kept` has the bits of the words that are not missing, for all cells or each equal run."""
     if cells.is_plain and ord(separator) not in PLAIN_BYTES:
         return Tidy(cells, np.zeros(len(cells), np.uint8), 0)
     starts, ends = np.empty((2, len(cells)), np.int64)
     flags = np.empty(len(cells), np.uint8)
-    spans = cells.data, cells.starts, cells.ends
-    seen = _tidy(*spans, _byte_flags(separator), ord(decimal_mark or "."), starts, ends, flags)
+    spans, mark = (cells.data, cells.starts, cells.ends), ord(decimal_mark or ".")
+    words = np.array([kept], np.int64) if isinstance(kept, int) else kept
+    seen = _tidy(*spans, _byte_flags(separator), mark, words, starts, ends, flags)
     return Tidy(Cells(cells.data, starts, ends), flags, seen)
 
 
-def ids_in(column: Tidy) -> tuple[Cells, np.ndarray]:
+def ids_in(column: Tidy, rules: IdRules = _RULES) -> tuple[Cells, np.ndarray]:
     """The cells as ids, and the rows of those that an exponent has cost their last digits."""
     cells, rounded = column.cells, []
     if column.seen & _NOT_ASCII:
         rows = np.flatnonzero(column.flags & _NOT_ASCII)
-        composed = compute.utf8_normalize(cells[rows].to_arrow(), "NFC")
-        spaced = compute.replace_substring(composed, "\N{NO-BREAK SPACE}", " ")
-        cells = cells.replaced(rows, Cells.of(spaced))
+        spaced = compute.replace_substring(cells[rows].to_arrow(), "\N{NO-BREAK SPACE}", " ")
+        distinct = spaced.dictionary_encode()
+        normal = Cells.of(rules.normalize(distinct.dictionary.to_pylist()))
+        cells = cells.replaced(rows, normal[distinct.indices.to_numpy()])
     if column.seen & _IS_TRUTH:
         rows = np.flatnonzero(column.flags & _IS_TRUTH)
         is_true = cells.ends[rows] - cells.starts[rows] == len("true")
         cells = cells.replaced(rows, Cells.of(["0", "1"])[is_true.astype(int)])
-    if column.seen & _HAS_PLUS:
-        rows = np.flatnonzero(column.flags & _HAS_PLUS)
+    if column.seen & _MAY_HAVE_EXPONENT:
+        rows = np.flatnonzero(column.flags & _MAY_HAVE_EXPONENT)
         texts = cells[rows].to_arrow().to_pylist()
         for i, text in enumerate(texts):
-            if _EXPONENT.fullmatch(text) and (number := decimal.Decimal(text)) == int(number):
-                texts[i] = str(int(number))
-                if abs(number) >= _LARGEST_UNROUNDED and number.as_tuple().exponent:
+            if not _EXPONENT.fullmatch(text) or (rules.is_format_1 and "+" not in text):
+                continue
+            if (number := decimal.Decimal(text)) == int(number):
+                texts[i], size = str(int(number)), abs(int(number))
+                is_inexact = size > LARGEST_EXACT_FLOAT and not rules.is_format_1
+                if is_inexact or (size >= LARGEST_UNROUNDED and number.as_tuple().exponent):
                     rounded.append(rows[i])
         cells = cells.replaced(rows, Cells.of(texts))
     return cells, np.array(rounded, np.int64)
 
 
-def items_in(column: Tidy, separator: str) -> tuple[Tidy, np.ndarray]:
+def items_in(column: Tidy, separator: str, kept: int = 0) -> tuple[Tidy, np.ndarray]:
     """The items of lists that are not missing, and the row of each.
 
     A list is a|b, or [a, b] as pandas and JSON write it, [a b] as NumPy does, or {a,b} as
@@ -79,7 +122,7 @@ def items_in(column: Tidy, separator: str) -> tuple[Tidy, np.ndarray]:
     starts, ends, rows = np.empty((3, most), np.int64)
     spans = cells.data, cells.starts, cells.ends
     count = _split(*spans, column.flags, ord(separator), starts, ends, rows)
-    items = tidy(Cells(cells.data, starts[:count], ends[:count]), None)
+    items = tidy(Cells(cells.data, starts[:count], ends[:count]), None, kept=kept)
     present = ~items.cells.are_empty()
     return Tidy(items.cells[present], items.flags[present], items.seen), rows[:count][present]
 
@@ -93,7 +136,7 @@ def _byte_flags(separator: str) -> np.ndarray:
     flags = np.zeros(256, np.uint8)
     flags[0x80:] = _NOT_ASCII | _NEEDS_A_LOOK
     flags[list(f" \t.,[{{{ITEM_MARK}NnTtFs".encode())] = _NEEDS_A_LOOK
-    flags[_PLUS] = _HAS_PLUS
+    flags[_PLUS] = _MAY_HAVE_EXPONENT
     flags[ord(separator)] |= HAS_SEPARATOR
     return flags
 
@@ -132,6 +175,14 @@ def _end_of_whole_number(data: np.ndarray, start: int, end: int, decimal_mark: i
 
 
 @inlined
+def _may_have_exponent(data: np.ndarray, start: int, end: int) -> bool:
+    """As 1.785e4 has."""
+    if end - start < 5 or data[start + 1 + (data[start] == _MINUS)] != _POINT:
+        return False
+    return data[end - 2] | 32 == _E or data[end - 3] | 32 == _E
+
+
+@inlined
 def _is_bracketed(data: np.ndarray, start: int, end: int) -> bool:
     if data[start] != _OPEN_BRACE:
         return data[start] == _OPEN and data[end - 1] == _CLOSE
@@ -141,13 +192,14 @@ def _is_bracketed(data: np.ndarray, start: int, end: int) -> bool:
     return at == end and data[end - 1] == _CLOSE_BRACE
 
 
-@array_kernel("uint8[] int64[] int64[] uint8[] int64 int64[]! int64[]! uint8[]!")
+@array_kernel("uint8[] int64[] int64[] uint8[] int64 int64[] int64[]! int64[]! uint8[]!")
 def _tidy(
     data: np.ndarray,
     starts: np.ndarray,
     ends: np.ndarray,
     byte_flags: np.ndarray,
     decimal_mark: int,
+    kept: np.ndarray,
     new_starts: np.ndarray,
     new_ends: np.ndarray,
     flags: np.ndarray,
@@ -166,8 +218,15 @@ def _tidy(
             word = 0
             for k in range(start, end if end - start <= 5 else start):
                 word = word << 8 | data[k]
-            if start == end or word in _MISSING_WORDS:
-                end, found = start, 0
+            if start == end:
+                found = 0
+            elif word in _MISSING_WORDS:
+                bit = 0
+                for k in range(len(_MISSING_WORDS)):
+                    bit |= (_FIRST_WORD << k) * (_MISSING_WORDS[k] == word)
+                seen |= bit
+                if not kept[i * len(kept) // len(starts)] & bit:
+                    end, found = start, 0
             elif word in _TRUTH_WORDS:
                 found |= _IS_TRUTH
             elif data[start] == _MARK:
@@ -175,6 +234,7 @@ def _tidy(
             elif _is_bracketed(data, start, end):
                 found |= IS_BRACKETED
             else:
+                found |= _MAY_HAVE_EXPONENT * _may_have_exponent(data, start, end)
                 end = _end_of_whole_number(data, start, end, decimal_mark)
         new_starts[i], new_ends[i], flags[i] = start, end, found
         seen |= found

@@ -113,7 +113,7 @@ def test_predictions_do_not_replace_a_part_of_a_run(tmp_path, finished_run, clic
     assert gzip.decompress((run / "p.csv.gz").read_bytes()).startswith(b"prediction\n")
 
 
-def test_criteos_rows_that_have_lost_a_field_get_a_warning(tmp_path, finished_run, clicks):
+def test_criteos_rows_that_have_lost_a_field_are_refused(tmp_path, finished_run, clicks):
     lines = clicks.read_text().splitlines()
     (tmp_path / "shifted").write_text("".join(x.rpartition("\t")[0] + "\n" for x in lines))
-    assert "looks like a label" in jagrec("predict", finished_run, tmp_path / "shifted").err
+    assert "looks like a label" in refusal("predict", finished_run, tmp_path / "shifted")

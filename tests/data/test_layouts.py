@@ -150,3 +150,15 @@ def test_the_sample_in_the_docs_runs(tmp_path, monkeypatch):
     exec(f"import jagrec\n{sample}", names := {})
     batch = next(iter(names["dataset"]))
     assert names["model"](batch.dense_features, batch.sparse_features).shape == (36, 1)
+
+
+@pytest.mark.parametrize(
+    "line", ["{}\t{}\t{}\t{}\t", "{}.0\t{}.0\t{}.0\t{}.0", "{:.18e} " * 3 + "{:.18e}"]
+)
+def test_ratings_with_no_header_are_known_as_pandas_and_numpy_write_them(tmp_path, line):
+    def read(line):
+        rows = [(n % 7 + 1, n % 5 + 10, n % 4 + 2, 978_300_000 + 977 * n) for n in range(40)]
+        text = "".join(line.replace(" ", "\t").format(*row) + "\n" for row in rows)
+        return prepared(saved(tmp_path / "ratings", text), threshold=4)
+
+    assert_same_examples(read(line), read("{}\t{}\t{}\t{}"))

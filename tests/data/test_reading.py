@@ -154,6 +154,13 @@ def test_what_is_assumed_is_said(tmp_path):
         prepared(saved(tmp_path / "c", 'y,a,b\n1,"x,2\n0,y",3\n' + "1,u,1\n0,v,2\n" * 3))
 
 
+def test_a_last_row_of_totals_is_no_example(tmp_path, clean):
+    with pytest.warns(UserWarning, match="line 202 is taken for a row of totals"):
+        data = prepared(saved(tmp_path / "a", CLEAN + "Total,,,9000,,,1\n,,,,,,\n"))
+    assert_same_examples(data, clean)
+    assert prepared(saved(tmp_path / "b", "kind,y\n" + "a,0\ntotal,1\n" * 5)).rows("train") == 9
+
+
 def test_folders_patterns_and_pipes(tmp_path, clean):
     folder = tmp_path / "data [1]"
     saved(folder / "part-2.csv.gz", gzip.compress(to_csv(TABLE[:50]).encode()))
@@ -271,8 +278,8 @@ def test_a_bad_row_stops_all_with_its_line_or_is_skipped_and_counted(tmp_path, c
         tmp_path / "bad.csv", "\n".join([*lines[:5], "", *lines[5:150], row, *lines[150:]])
     )
     with pytest.raises(InputError, match=f"bad.csv, line 152: {BAD_ROWS[row]}.*--skip-bad-rows"):
-        prepared(path)
-    skipped = prepared(path, skip_bad_rows=True)
+        prepared(path, numeric="price")
+    skipped = prepared(path, numeric="price", skip_bad_rows=True)
     assert_same_examples(skipped, clean)
     assert skipped.facts["skipped_rows"] == 1
     assert "bad.csv, line 152" in skipped.facts["notices"][-1]

@@ -12,6 +12,7 @@ from jagrec.data.reading import forms, layouts, splitting
 from jagrec.data.reading.block import Block, Fault
 from jagrec.data.reading.streams import Chunk
 from jagrec.data.values.cells import Cells
+from jagrec.errors import InputError
 
 
 def read(
@@ -22,7 +23,7 @@ def read(
     expected: forms.Expected,
 ) -> Iterator[Block]:
     form = forms.recognise(first.text, origin, options, expected)
-    has_warned = False
+    has_warned, is_guessed = False, not (form.last_header_line or options.header)
     for number, rows in enumerate(_rows(itertools.chain([first], others), form)):
         is_body = rows.lines > form.last_header_line
         is_odd = _are_odd(rows, form)
@@ -40,7 +41,7 @@ def read(
         block = Block(
             origin, form.describe(), columns, rows.lines[kept], "line", faults, form.decimal_mark
         )
-        if number == 0 and form.names == layouts.CRITEO_COLUMNS[1:] and not form.last_header_line:
+        if number == 0 and form.names == layouts.CRITEO_COLUMNS[1:] and is_guessed:
             _check_for_a_lost_column(block)
         yield block
 
@@ -91,5 +92,7 @@ def _fault(rows: splitting.Rows, row: int, form: forms.Form) -> Fault:
 def _check_for_a_lost_column(block: Block) -> None:
     first = block.cells(layouts.CRITEO_COLUMNS[1])[:1000].to_arrow().to_pylist()
     if len(first) >= 20 and set(first) == {"0", "1"}:
-        message = "has 39 fields, so its first is read as a number, but that looks like a label."
-        warnings.warn(f"{block.origin} {message}", stacklevel=1)
+        raise InputError(
+            f"{block.origin} has 39 fields, as Criteo's rows with no label do, but its first looks "
+            "like a label. Restore the field that is missing, or name the columns with --header."
+        )

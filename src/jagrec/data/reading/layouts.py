@@ -28,7 +28,9 @@ _CRITEO_LINE = re.compile(
     r"([01](\.0*)?(e\+0+)?|)(\|(-?\d+(\.0+|(\.\d+)?e\+\d+)?|na|nan|null|)){13}"
     r"(\|([\da-f]*|na|nan|null)){26}"
 )
-_RATING_LINE = re.compile(r"\d+\|\d+\|\d\d?([.,]\d)?\|\d{9,10}")
+_RATING_LINE = re.compile(
+    r"(\d+(\.0+|(\.\d+)?e\+\d+)?\|){2}\d\d?([.,]\d+)?(e\+0+)?\|(\d{9,10}(\.0+)?|\d\.\d+e\+0?[89])\|?"
+)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Go through a file's blocks, with the checks that every reader of rows makes."""
 
 import functools
+import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -13,6 +15,7 @@ from jagrec.data.values.cells import Cells
 from jagrec.errors import InputError
 
 _LISTED_ROWS, _MOST_HELD_BLOCKS = 5, 2
+_TOTALS = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
 Item = TypeVar("Item")
 
 
@@ -68,14 +71,23 @@ def checked(
 
 
 def without_blank_rows(block: Block) -> Block:
-    """Rows of bare separators, which spreadsheets leave, are blank lines."""
+    """Without what spreadsheets leave: rows of bare separators, and a last row of totals."""
     if block.typed or block.may_omit_columns:
         return block
     blank = np.arange(len(block))
     for cells in block.columns.values():
         if not len(blank := blank[cells()[blank].are_empty()]):
-            return block
-    kept = np.setdiff1d(np.arange(len(block)), blank)
+            break
+    kept = np.delete(np.arange(len(block)), blank)
+    if _ends_in_totals(block, kept):
+        warnings.warn(
+            f"{block.origin}, line {block.lines[kept[-1]]} is taken for a row of totals, and is "
+            "left out.",
+            stacklevel=1,
+        )
+        kept = kept[:-1]
+    if len(kept) == len(block):
+        return block
     columns = {name: functools.partial(_part, get, kept) for name, get in block.columns.items()}
     return replace(block, columns=columns, lines=block.lines[kept])
 
@@ -87,6 +99,15 @@ def ahead(items: Iterator[Item]) -> Iterator[Item]:
         while (item := coming.result()) is not None:
             coming = thread.submit(next, items, None)
             yield item
+
+
+def _ends_in_totals(block: Block, rows: np.ndarray) -> bool:
+    """Whether the last row starts with a word such as Total, and no other row does."""
+    if len(rows) < 2:
+        return False
+    firsts = next(iter(block.columns.values()))()
+    last = firsts[rows[-1:]].to_arrow()[0].as_py()
+    return bool(_TOTALS.fullmatch(last)) and firsts.to_arrow().to_pylist().count(last) == 1
 
 
 def _part(get: Callable[[], Cells], rows: np.ndarray) -> Cells:

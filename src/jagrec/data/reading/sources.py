@@ -1,4 +1,4 @@
-"""From the names that users give to files, and from a file to its blocks."""
+"""The files that rows are read from, and from a file to its blocks."""
 
 import contextlib
 import glob
@@ -7,43 +7,52 @@ import itertools
 import re
 import shutil
 import tempfile
-import urllib.parse
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from jagrec.data.config import ReadOptions
-from jagrec.data.reading import delimited, joins, layouts, records, streams, typed
-from jagrec.data.reading.block import Block
-from jagrec.data.reading.forms import Expected
-from jagrec.data.values.cells import Cells
-from jagrec.errors import InputError
-from jagrec.files import DATA_MARKER, RUN_MARKER, is_stream
-
-_DATA_NAME = re.compile(
-    r"(?!readme|licen[cs]e)([^.]*|.*\.(csv|tsv|txt|dat|data|jsonl?|ndjson|parquet|pq|npy))"
-    r"(\.(gz|bz2|xz|zst|lz4|zip))?"
+from jagrec.data.reading import (
+    delimited,
+    joins,
+    layouts,
+    libsvm,
+    markers,
+    partitions,
+    records,
+    streams,
+    typed,
 )
+from jagrec.data.reading.block import Block, key_of
+from jagrec.data.reading.delta import DeltaFile
+from jagrec.data.reading.forms import Expected
+from jagrec.data.reading.listing import Listing, list_files
+from jagrec.data.reading.listing import natural_order as natural_order
+from jagrec.data.reading.partitions import Partition
+from jagrec.data.values.tokens import matches
+from jagrec.errors import InputError
+from jagrec.files import is_stream
+
 _NPY_NAME = re.compile(r"(.*)_(labels|dense|sparse)(_contig_freq|\.npy_contig_freq)?\.npy")
-_END_BYTES = 1 << 16
+_END_BYTES, _TRIED_CELLS = 1 << 16, 1000
 
 
 @dataclass(frozen=True)
 class Source:
     origin: str  # What messages call it.
     paths: Sequence[Path]  # One, or the three .npy files of a day.
-    partition: Mapping[str, str] = field(default_factory=dict)  # From folders such as day=3/.
+    partition: Partition = field(default_factory=Partition)
     side_files: Sequence[Path] = ()
     may_be_empty: bool = False  # As some of the parts that Spark writes are.
+    in_table: DeltaFile | None = None
 
     def stamps(self) -> list[Any]:
         """They differ once a file was changed, even if its date was then put back."""
-        return [_stamp(path) for path in (*self.paths, *self.side_files)]
+        version = [self.in_table.version] if self.in_table else []
+        return [[*_stamp(path), *version] for path in (*self.paths, *self.side_files)]
 
     def blocks(self, options: ReadOptions, expected: Expected, skip: int = 0) -> Iterator[Block]:
         """From block number `skip` on."""
@@ -51,10 +60,8 @@ class Source:
         for block in itertools.islice(self._blocks(options, expected, skip), skip, None):
             assert block is not None
             block = replace(block, decimal_mark=options.decimal or block.decimal_mark)
-            for name, value in self.partition.items():
-                if block.name_for(name) is None:
-                    block = block.with_column(name, Cells.of([value])[np.zeros(len(block), int)])
-            yield joins.joined(block, lookups)
+            block = self.partition.added_to(block, expected)
+            yield _with_recbole_lists(joins.joined(block, lookups), expected)
 
     def _blocks(
         self, options: ReadOptions, expected: Expected, skip: int
@@ -62,7 +69,9 @@ class Source:
         path = self.paths[0]
         if len(self.paths) > 1:
             yield from typed.read_npy(self.paths)
-        elif not is_stream(path) and _is_parquet(path):
+        elif self.in_table:
+            yield from self.in_table.blocks(path, self.origin, expected)
+        elif streams.is_parquet(path):
             yield from typed.read_parquet(path, self.origin)
         else:
             chunks = streams.read_chunks(path, self.origin, options.encoding)
@@ -75,13 +84,15 @@ class Source:
                 )
             if re.match(rb'(\s*(//|```).*\n)?\s*\{\s*["}]', first.text):
                 yield from records.read_json(itertools.chain([first], chunks), self.origin, skip)
+            elif not (options.header or expected.without_header) and libsvm.is_libsvm(first.text):
+                yield from libsvm.read(itertools.chain([first], chunks), self.origin, expected)
             else:
                 yield from delimited.read(first, chunks, self.origin, options, expected)
 
 
 def find_sources(names: Iterable[str | Path], warn: bool = True) -> list[Source]:
     """Files, folders and patterns. The files of one come in the order of their names."""
-    sources = [source for name in names for source in _sources_named(name, warn)]
+    sources = _sources_in(list_files(list(names), warn))
     days = {source.origin: source for source in sources if len(source.paths) > 1}
     sources = [s for s in sources if len(s.paths) == 1 or days[s.origin] is s]
     for path, count in Counter(source.paths[0].resolve() for source in sources).items():
@@ -107,58 +118,30 @@ def rereadable(sources: Sequence[Source]) -> Iterator[list[Source]]:
         yield found
 
 
-def natural_order(name: object) -> list[Any]:
-    """day_2 comes before day_10."""
-    parts = re.split(r"([0-9]{1,30})", str(name))
-    return [(int(part), part) if i % 2 else part for i, part in enumerate(parts)]
-
-
-def _sources_named(name: str | Path, warn: bool) -> list[Source]:
-    paths, fixed_parts = [Path(name)], len(Path(name).parts)
-    if not paths[0].exists():
-        fixed_parts = next((i for i, p in enumerate(paths[0].parts) if glob.has_magic(p)), 0)
-        paths = sorted(map(Path, glob.glob(str(name), recursive=True)), key=natural_order)
-        paths = [path for path in paths if "**" not in str(name) or not path.is_dir()]
-    if not paths:
-        cause = "no file matches" if glob.has_magic(str(name)) else "there is no such file"
-        raise InputError(f"{name}: {cause}.")
-    sources = [s for p in paths for s in (_sources_in(p, warn) if p.is_dir() else [_source(p)])]
-    largest = max(sources, key=lambda source: source.paths[0].stat().st_size)
-    return [
-        replace(
-            s, partition=_partition(s.paths[0].parts[fixed_parts:-1]), may_be_empty=s != largest
-        )
-        for s in sources
-    ]
-
-
-def _partition(folders: Sequence[str]) -> dict[str, str]:
-    return dict(urllib.parse.unquote(name).split("=", 1) for name in folders if "=" in name)
-
-
-def _sources_in(folder: Path, warn: bool) -> list[Source]:
-    if (folder / DATA_MARKER).exists():
-        raise InputError(f"{folder} is prepared data. Only 'train' takes that, and by itself.")
-    if ratings := joins.ratings_in(folder):
-        return [_source(ratings)]
-    sources, others = [], []
-    ours = [marker.parent for name in (DATA_MARKER, RUN_MARKER) for marker in folder.rglob(name)]
-    for path in sorted(folder.rglob("*"), key=natural_order):
-        parts = path.relative_to(folder).parts
-        if path.is_dir() or any(part.startswith((".", "_")) for part in parts):
-            continue
-        if any(path.is_relative_to(other) for other in ours if other != folder):
-            continue  # What jagrec wrote beside the data is no data.
-        if not _DATA_NAME.fullmatch(path.name.lower()):
-            others.append(path.name)
-            continue
-        sources.append(_source(path))
-    if not sources:
-        raise InputError(f"{folder} holds no data files, such as *.csv, *.jsonl or *.parquet.")
-    if others and warn:
-        shown = ", ".join(others[:5]) + ", ..." * (len(others) > 5)
-        warnings.warn(f"{folder}: by their names, these are not data: {shown}.", stacklevel=1)
+def _sources_in(listings: Sequence[Listing]) -> list[Source]:
+    """Only a name's largest file has to have rows, and of a job's parts the largest of all."""
+    files = [(listing.base, file.path) for listing in listings for file in listing.files]
+    found, sources = iter(partitions.partitions_of(files)), []
+    sizes = {path: path.stat().st_size for _, path in files}
+    largest_of_all = max(sizes, key=sizes.__getitem__, default=None)
+    for listing in listings:
+        largest = max((file.path for file in listing.files), key=sizes.__getitem__)
+        for path, in_table in listing.files:
+            may_be_empty = path != (largest_of_all if markers.is_part(path.name) else largest)
+            source = replace(_source(path), partition=next(found), in_table=in_table)
+            sources.append(replace(source, may_be_empty=may_be_empty))
     return sources
+
+
+def _with_recbole_lists(block: Block, expected: Expected) -> Block:
+    """Spaces part the items of a token_seq, unless it has more bars, or a model knows better."""
+    separators = {}
+    for key in block.layout.kinds:
+        if key.endswith(":token_seq") and key not in map(key_of, expected.settled or ()):
+            texts = block.cells(key)[:_TRIED_CELLS].to_arrow()
+            has_bars = matches(texts, r"\S\|\S").sum() > matches(texts, " ").sum()
+            separators[key] = "|" if has_bars else " "
+    return replace(block, list_separators=separators) if separators else block
 
 
 def _source(path: Path) -> Source:
@@ -173,11 +156,6 @@ def _source(path: Path) -> Source:
         if not needed.is_file():
             raise InputError(f"{path} needs {needed.name} beside it.")
     return Source(str(paths[1]), paths)
-
-
-def _is_parquet(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(5) in (b"PAR1\x15", b"PAR1")
 
 
 def _stamp(path: Path) -> list[Any]:

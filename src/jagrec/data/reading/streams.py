@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from jagrec.errors import InputError
+from jagrec.files import is_stream
 
 LONGEST_LINE = 1 << 20
 CHUNK_BYTES = 1 << 21
@@ -105,6 +106,14 @@ def read_chunks(
             f"{origin}, at or after line {line}: the compressed data is damaged or cut short "
             f"({error})."
         ) from None
+
+
+def is_parquet(path: Path) -> bool:
+    """A pipe is not looked into, since that would use up its first bytes."""
+    if is_stream(path):
+        return False
+    with path.open("rb") as file:
+        return file.read(5) in (b"PAR1\x15", b"PAR1")
 
 
 @contextlib.contextmanager

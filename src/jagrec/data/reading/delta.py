@@ -1,0 +1,138 @@
+"""The current version of a Delta Lake table. Its folder also holds rows that were removed.
+
+deltalake reads the log. The files are read here, since its own scan gives no order of rows.
+"""
+
+import json
+import urllib.parse
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute
+
+from jagrec.data.reading import typed
+from jagrec.data.reading.block import Block
+from jagrec.data.reading.forms import Expected
+from jagrec.data.reading.partitions import NULL_MARKER
+from jagrec.errors import InputError
+
+LOG = "_delta_log"
+_READER_FEATURES = {
+    *("columnMapping", "deletionVectors", "timestampNtz", "typeWidening", "v2Checkpoint"),
+    *("vacuumProtocolCheck", "variantType", "variantType-preview"),
+}
+
+
+@dataclass(frozen=True)
+class DeltaFile:
+    """A Parquet file of the current version, with what the log says about it."""
+
+    path: Path
+    version: str  # The table's id and version.
+    written: int  # In milliseconds since 1970.
+    stored_names: Mapping[str, str]  # For each of the table's columns, its name in the files.
+    partition: Mapping[str, pa.Scalar]
+    deleted: np.ndarray  # The rows that a deletion vector has removed, counted from 1.
+
+    def blocks(self, path: Path, origin: str, expected: Expected) -> Iterator[Block]:
+        """The rows that are left, with the table's columns. Those added since are empty."""
+        for block in typed.read_parquet(path, origin):
+            columns = {name: self._column(block, name, expected) for name in self.stored_names}
+            table, lines = pa.table(columns), block.lines
+            if len(self.deleted):
+                is_kept = ~np.isin(lines, self.deleted)
+                table, lines = table.filter(is_kept), lines[is_kept]
+            yield replace(typed.from_table(table, origin, 1, "Delta Lake"), lines=lines)
+
+    def _column(self, block: Block, name: str, expected: Expected) -> pa.Array:
+        if (value := self.partition.get(name)) is not None:
+            is_marked = expected.keeps_null_marker and not value.is_valid
+            return pa.repeat(NULL_MARKER if is_marked else value, len(block))
+        stored = block.name_for(self.stored_names[name])
+        return pa.nulls(len(block), pa.string()) if stored is None else block.typed[stored]
+
+
+def current_files(root: Path) -> list[DeltaFile]:
+    """The files of the table in `root`, which is a resolved path, that have rows left."""
+    try:
+        import deltalake
+    except ImportError:
+        raise InputError(
+            f"{root} is a Delta table, whose files also hold rows that it has removed. To read "
+            "it, run: pip install deltalake"
+        ) from None
+    try:
+        table = deltalake.DeltaTable(root.as_uri())
+        _check_supported(table, root)
+        actions = pa.table(table.get_add_actions())
+        deletions = dict(_deletions(table, root))
+    except (deltalake.exceptions.DeltaError, OSError, pa.ArrowException) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"{root}: the Delta table's log cannot be read ({cause}).") from None
+    is_mapped = _mapping_mode(table) == "name"
+    names = dict(_flattened(json.loads(table.schema().to_json())["fields"], is_mapped, root))
+    version, files = f"{table.metadata().id} {table.version()}", []
+    partitions = actions.select({"partition"} & set(actions.column_names)).flatten()
+    keys = table.metadata().partition_columns
+    for row, uri in enumerate(actions["path"].to_pylist()):
+        path, written = _local_path(uri, root), actions["modification_time"][row].as_py()
+        deleted = deletions.pop(path, np.empty(0, np.int64))
+        if actions["num_records"][row].as_py() != len(deleted):
+            partition = {key: partitions[f"partition.{key}"][row] for key in keys}
+            files.append(DeltaFile(path, version, written, names, partition, deleted))
+    if deletions:
+        raise InputError(f"{root}: a deletion vector of this Delta table is for none of its files.")
+    return files
+
+
+def _mapping_mode(table: Any) -> str:
+    return table.metadata().configuration.get("delta.columnMapping.mode", "none").lower()
+
+
+def _check_supported(table: Any, root: Path) -> None:
+    unknown = sorted(set(table.protocol().reader_features or ()) - _READER_FEATURES)
+    if _mapping_mode(table) == "id":
+        unknown.append("column mapping by id")
+    if unknown:
+        raise _unsupported(root, ", ".join(unknown))
+
+
+def _unsupported(root: Path, what: str) -> InputError:
+    return InputError(
+        f"{root} is a Delta table with {what}, which jagrec cannot read. Export it as Parquet."
+    )
+
+
+def _deletions(table: Any, root: Path) -> Iterator[tuple[Path, np.ndarray]]:
+    if "deletionVectors" not in (table.protocol().reader_features or ()):
+        return
+    for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
+        for uri, is_kept in zip(batch["filepath"], batch["selection_vector"], strict=True):
+            rows = compute.indices_nonzero(compute.invert(is_kept.values)).to_numpy()
+            yield _local_path(uri.as_py(), root), rows.astype(np.int64) + 1
+
+
+def _local_path(uri: str, root: Path) -> Path:
+    """A shallow clone's files lie outside its folder."""
+    parts = urllib.parse.urlsplit(uri)
+    if parts.scheme not in ("", "file"):
+        raise _unsupported(root, f"files in {parts.scheme}://")
+    return root / urllib.parse.unquote(parts.path if parts.scheme else uri)
+
+
+def _flattened(fields: Sequence[Any], is_mapped: bool, root: Path) -> Iterator[tuple[str, str]]:
+    """Each column's name in the table and in its files. A struct gives a.b and a.c."""
+    for field in fields:
+        name, kind = field["name"], field["type"]
+        stored = field["metadata"]["delta.columnMapping.physicalName"] if is_mapped else name
+        if kind == "variant":
+            raise _unsupported(root, f"the variant column '{name}'")
+        if isinstance(kind, dict) and kind["type"] == "struct":
+            for inner, stored_inner in _flattened(kind["fields"], is_mapped, root):
+                yield f"{name}.{inner}", f"{stored}.{stored_inner}"
+        else:
+            yield name, stored

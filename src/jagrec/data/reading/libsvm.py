@@ -1,0 +1,211 @@
+"""Sparse lines of libsvm, libfm and libffm: a label, and then index:value or field:index:value.
+
+An index whose value is always 1 is an id, in the list `features` or in that of its field. Any other
+index is a numeric column, such as `feature_61`, which is 0 in the lines that lack it.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute
+
+from jagrec.data.reading.block import MOST_COLUMNS, Block, Fault, key_of
+from jagrec.data.reading.forms import Expected
+from jagrec.data.reading.layouts import Layout
+from jagrec.data.reading.streams import Chunk
+from jagrec.data.values.cells import Cells
+from jagrec.data.values.conversion import cells_in
+from jagrec.data.values.numbers import numbers_in
+from jagrec.data.values.tokens import matches
+from jagrec.errors import InputError, quoted
+
+_NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
+_ENTRY = rf"(\d+:)?\d+:({_NUMBER}|nan|NaN)"
+_LINE = rf"^({_NUMBER}|qid:\S+|{_ENTRY})(\s+qid:\S+)?(\s+{_ENTRY})*$"
+# Wider than _LINE, so that a file which is nearly right is refused under its format's name.
+_LOOKS_LABELLED = re.compile(r"[\d+.,eE-]+(\s+[^\s:]+:\S+)+")
+_COLUMN = re.compile(r"label|qid|features|field_\d+|feature_(\d+_)?\d+")
+_HEAD_LINES = 50
+# A column costs as much where it is 0. Beyond a few, they have to be filled, or the file small.
+_FEW_COLUMNS, _FEW_CELLS, _MOST_CELLS_PER_ENTRY = 256, 1 << 24, 32
+_BLOCK_CELLS = 1 << 22
+
+
+class _Entries(NamedTuple):
+    """The entries of some lines that are not 0, in the order in which they were written."""
+
+    rows: np.ndarray
+    codes: np.ndarray  # Into `keys`.
+    keys: pa.Array  # Each distinct index, or field:index.
+    values: Cells
+    is_one: np.ndarray
+
+
+class _Lines(NamedTuple):
+    numbers: np.ndarray  # In the file.
+    heads: dict[str, Cells]  # The label and the qid, if any line has them.
+    entries: _Entries
+
+
+def is_libsvm(text: bytes) -> bool:
+    """Whether a file that starts with `text` is in this format."""
+    found = re.finditer(rb"(?m)^[ \t]*([^#\s][^#\n]*)", text)
+    lines = [line[1].decode().strip() for _, line in zip(range(_HEAD_LINES), found, strict=False)]
+    entries = [line for line in lines if ":" in line]
+    if not entries:
+        return False
+    if matches(pa.array(lines[:1]), _LINE)[0]:
+        return True
+    is_a_header = re.search(r"[,\t;|]", lines[0]) and not _LOOKS_LABELLED.fullmatch(lines[0])
+    labelled = sum(_LOOKS_LABELLED.fullmatch(line) is not None for line in entries)
+    return not is_a_header and 2 * labelled >= len(lines)
+
+
+def read(chunks: Iterable[Chunk], origin: str, expected: Expected) -> Iterator[Block]:
+    """Once a schema is settled, its columns are given, whatever this file's values are."""
+    known = expected.names if expected.settled is None else expected.settled
+    names = dict.fromkeys(filter(_COLUMN.fullmatch, map(key_of, known)))
+    rows = entries = 0
+    for chunk in chunks:
+        texts, numbers, faults = _well_formed(chunk)
+        lines = _parsed(texts, numbers)
+        if expected.settled is None:
+            names |= dict.fromkeys(_columns_in(lines.entries))
+            rows, entries = rows + len(numbers), entries + len(lines.entries.rows)
+            _check_cost(len(names), rows, entries, origin)
+        step = max(_BLOCK_CELLS // max(len(names), 1), 1)
+        for start in range(0, max(len(numbers), 1), step):
+            if len(numbers) > step:
+                lines = _parsed(texts[start : start + step], numbers[start : start + step])
+            block = _block(lines, list(names), origin, faults if start == 0 else [])
+            # A survey has to read on, since any line may bring another column.
+            yield replace(block, may_omit_columns=expected.settled is None)
+
+
+def _well_formed(chunk: Chunk) -> tuple[pa.Array, np.ndarray, list[Fault]]:
+    """The lines that are rows, without their comments; their numbers; and the others' faults."""
+    texts = pa.array(chunk.text.decode().split("\n"), pa.string())
+    texts = compute.ascii_trim_whitespace(compute.replace_substring_regex(texts, "#.*", ""))
+    is_row = matches(texts, _LINE)
+    bad = np.flatnonzero(~is_row & matches(texts, "."))
+    faults = [(chunk.first_line + row, _cause(texts[row].as_py())) for row in bad.tolist()]
+    # So that 007:1 is 7:1.
+    texts = compute.replace_substring_regex(texts.filter(is_row), r"(^|[\s:])0+(\d+:)", r"\1\2")
+    return texts, chunk.first_line + np.flatnonzero(is_row), faults
+
+
+def _cause(line: str) -> str:
+    first, *others = line.split()
+    wrong = [] if re.fullmatch(rf"{_NUMBER}|qid:\S+|{_ENTRY}", first) else [first]
+    wrong += [word for word in others if not re.fullmatch(rf"qid:\S+|{_ENTRY}", word)]
+    return (
+        "a libsvm line has one number as its label, perhaps qid:N, and then index:value or "
+        f"field:index:value, all numbers. This one has {quoted(wrong[0] if wrong else line)}."
+    )
+
+
+def _parsed(texts: pa.Array, numbers: np.ndarray) -> _Lines:
+    split = compute.ascii_split_whitespace(texts)
+    words, rows = split.flatten(), compute.list_parent_indices(split).to_numpy()
+    is_qid = compute.starts_with(words, "qid:").to_numpy(zero_copy_only=False)
+    is_label = compute.count_substring(words, ":").to_numpy() == 0
+    heads = {}
+    for name, is_head, prefix in ("label", is_label, ""), ("qid", is_qid, "qid:"):
+        if is_head.any():
+            cells = Cells.of(compute.utf8_slice_codeunits(words.filter(is_head), len(prefix)))
+            heads[name] = _spread(cells, rows[is_head], len(texts), "")
+    is_entry = ~(is_label | is_qid)
+    halves = compute.split_pattern(words.filter(is_entry), ":", max_splits=1, reverse=True)
+    values = Cells.of(compute.list_element(halves, 1))
+    amounts = numbers_in(values, ".").values
+    kept = np.flatnonzero(amounts != 0)
+    keys = compute.list_element(halves, 0).take(kept).dictionary_encode()
+    codes, is_one = keys.indices.to_numpy(), amounts[kept] == 1
+    entries = _Entries(rows[is_entry][kept], codes, keys.dictionary, values[kept], is_one)
+    return _Lines(numbers, heads, entries)
+
+
+def _list_names(keys: pa.Array) -> pa.Array:
+    """For each key, the list that it belongs in."""
+    fields = compute.replace_substring_regex(keys, r"^(\d+):.*", r"field_\1")
+    return compute.if_else(compute.match_substring(keys, ":"), fields, "features")
+
+
+def _columns_in(entries: _Entries) -> list[str]:
+    is_numeric = np.zeros(len(entries.keys), bool)
+    is_numeric[entries.codes[~entries.is_one]] = True
+    lists = _list_names(entries.keys.filter(~is_numeric)).unique().to_pylist()
+    numeric = entries.keys.filter(is_numeric).to_pylist()
+    return [*lists, *(f"feature_{key.replace(':', '_')}" for key in numeric)]
+
+
+def _check_cost(columns: int, rows: int, entries: int, origin: str) -> None:
+    is_sparse = columns * rows > max(_FEW_CELLS, _MOST_CELLS_PER_ENTRY * entries)
+    if columns > MOST_COLUMNS or (columns > _FEW_COLUMNS and is_sparse):
+        raise InputError(
+            f"{origin} is in libsvm's format, where each index with a value other than 1, and each "
+            f"field, becomes a column. Its first {rows:,} rows have {columns:,}, and the limit is "
+            f"{_FEW_COLUMNS} that are nearly always 0, or {MOST_COLUMNS:,} in all. Write ids and "
+            "words as index:1, which has no limit."
+        )
+
+
+def _block(lines: _Lines, names: Sequence[str], origin: str, faults: list[Fault]) -> Block:
+    entries, count = lines.entries, len(lines.numbers)
+    numeric = [name for name in names if name.startswith("feature_")]
+    lists = [name for name in names if name == "features" or name.startswith("field_")]
+    numeric_keys = [name.removeprefix("feature_").replace("_", ":") for name in numeric]
+    places = compute.coalesce(
+        compute.index_in(entries.keys, pa.array(numeric_keys, pa.string())),
+        compute.add(
+            compute.index_in(_list_names(entries.keys), pa.array(lists, pa.string())), len(numeric)
+        ),
+        len(numeric) + len(lists),  # Of a field that the model has never seen.
+    ).to_numpy()[entries.codes]
+    order = np.argsort(places, kind="stable")
+    groups = np.split(order, np.searchsorted(places[order], range(1, len(numeric + lists) + 1)))
+
+    getters: dict[str, Callable[[], Cells]] = {
+        name: functools.partial(lines.heads.__getitem__, name) for name in lines.heads
+    }
+    repeated: dict[int, str] = {}
+    for name, group in zip(numeric, groups, strict=False):
+        rows = entries.rows[group]
+        repeated |= dict.fromkeys(rows[1:][rows[1:] == rows[:-1]].tolist(), name)
+        getters[name] = functools.partial(_spread, entries.values[group], rows, count, "0")
+    for name, group in zip(lists, groups[len(numeric) :], strict=False):
+        getters[name] = functools.partial(_lists, entries, group, count)
+
+    numbers = lines.numbers
+    if repeated:
+        cause = "a libsvm line has each index once, and this one has two values for {}."
+        faults = [*faults, *((int(numbers[row]), cause.format(n)) for row, n in repeated.items())]
+        kept = np.setdiff1d(np.arange(count), list(repeated))
+        getters = {name: functools.partial(_part, get, kept) for name, get in getters.items()}
+        numbers = numbers[kept]
+    kinds = dict.fromkeys(numeric, "numeric") | dict.fromkeys(lists, "multi-valued")
+    layout = Layout("libsvm", "label", kinds | {"qid": "ignored"}, has_signed_labels=True)
+    block = Block(origin, "libsvm", getters, numbers, "line", faults, declared=layout)
+    return replace(block, has_typed_numbers=lambda _: True)
+
+
+def _spread(cells: Cells, rows: np.ndarray, count: int, otherwise: str) -> Cells:
+    """A column of `count` cells, with `cells` in `rows`."""
+    column = Cells.of([otherwise])[np.zeros(count, int)]
+    return column.replaced(rows, Cells.between(*cells.packed()))
+
+
+def _lists(entries: _Entries, group: np.ndarray, count: int) -> Cells:
+    keys = entries.keys.take(entries.codes[group])
+    indices = compute.replace_substring_regex(keys, r"^\d+:", "")
+    bounds = np.searchsorted(entries.rows[group], np.arange(count + 1))
+    return cells_in(pa.LargeListArray.from_arrays(bounds, indices))
+
+
+def _part(get: Callable[[], Cells], rows: np.ndarray) -> Cells:
+    return get()[rows]

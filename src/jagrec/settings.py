@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-from jagrec.errors import InputError, suggest
+from jagrec.errors import InputError, printable, suggest
 from jagrec.yaml_files import read_yaml
 
 _LARGEST_RATE = 1e36
@@ -37,7 +37,9 @@ class Settings:
                 checked[name] = None if adapts else _convert(value, **spec.metadata)
             except ValueError as wanted:
                 where = f"{file}: {name}" if file else flag(name)
-                raise InputError(f"{where} is {value!r}, and must be {wanted}.") from None
+                raise InputError(
+                    f"{where} is {printable(repr(value), 200)}, and must be {wanted}."
+                ) from None
         return replace(self, **checked)
 
     @classmethod

@@ -9,9 +9,10 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import parquet
 
-from jagrec.data.columns.schema import MULTI_VALUED, NUMERIC, TIME
+from jagrec.data.columns import format_1
+from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, NUMERIC, TIME
 from jagrec.data.features import Features
-from jagrec.data.values.tokens import MISSING
+from jagrec.data.values.tokens import MISSING, words_in
 from jagrec.inference.known_ids import known_ids
 from jagrec.inference.portable import INPUTS, OUTPUT
 from jagrec.inference.tabular_model import TabularModel
@@ -20,7 +21,8 @@ from jagrec.inference.tabular_model import TabularModel
 def write_recipe(model: TabularModel, folder: Path) -> dict[str, Any]:
     """Writes the Parquet files, and returns the JSON that names them."""
     features, count = model.features, len(model.batcher.keys)
-    meaning = "the chance of a 1" if features.schema.task == "binary" else "the label's value"
+    chance = f"the chance of {features.schema.positive or 'a 1'}"
+    meaning = chance if features.schema.task == "binary" else "the label's value"
     dense, ids, lengths = INPUTS
     return {
         "inputs": [
@@ -33,6 +35,7 @@ def write_recipe(model: TabularModel, folder: Path) -> dict[str, Any]:
         "output": _tensor(OUTPUT, "float32", ["batch"], meaning),
         "spelling": {
             "missing": ["", *MISSING],
+            "accents": features.schema.accents or format_1.installed_form(),
             "decimal_mark": features.schema.decimal_mark or ".",
             "times": {
                 column.name: {
@@ -81,13 +84,21 @@ def _sparse_input(model: TabularModel, table: int, folder: Path) -> dict[str, An
         "first_shared_row": shared.start,
         "shared_rows": len(shared),
     }
+    column = features.schema.of_kind(CATEGORICAL, MULTI_VALUED)[table]
+    described["spelling"] = {
+        "values_in_text": words_in(features.speller.kept_words(column, is_typed=False)),
+        "values_if_typed": words_in(features.speller.kept_words(column, is_typed=True)),
+        "width": column.spelling.width,
+        "uuid_form": column.spelling.uuid_form,
+    }
+    if column.has_words:
+        described["words_only"] = True
     for popular, start in features.dense.popular.T.tolist():
         if popular == table:
             popularity = features.dense.popularity[start:]
             columns["popularity"] = popularity[known.rows]
             described["shared_popularity"] = popularity[shared.start : shared.stop].tolist()
     if table >= batcher.singles:
-        column = features.schema.of_kind(MULTI_VALUED)[table - batcher.singles]
         described["list_separator"] = features.schema.separator_of(column)
     elif batcher.bag_sizes is not None:
         described["synthetic_bag"] = batcher.bag_sizes[table]

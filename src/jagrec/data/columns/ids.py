@@ -29,12 +29,15 @@ class Bags(NamedTuple):
 
 
 class _Written(NamedTuple):
-    """A column as its file has it."""
+    """A column as its file has it. JSON has no cell where a row lacks the key."""
 
     column: Column
     cells: Cells
     typed: TypedColumn | None
     kept_words: int
+
+    def rows_of(self, places: np.ndarray) -> np.ndarray:
+        return self.typed.rows_of(places) if self.typed else places
 
 
 @dataclass(frozen=True)
@@ -47,19 +50,20 @@ class IdReader:
 
     def ids(self, column: Column) -> Cells:
         written = self._written(column)
-        mark = self.block.mark_of(column.name, self.schema.decimal_mark)
+        mark, typed = self.block.mark_of(column.name, self.schema.decimal_mark), written.typed
         tidy = tokens.tidy(written.cells, mark, self.schema.list_separator, written.kept_words)
         if tidy.seen & tokens.IS_NATIVE_LIST:
-            is_list = tidy.flags & tokens.IS_NATIVE_LIST > 0
-            self.faults.refuse(column, is_list, "a list, but the column has one value a row")
+            lists = np.flatnonzero(tidy.flags & tokens.IS_NATIVE_LIST)
+            self._refuse(written, lists, "a list, but the column has one value a row")
         if column.has_words:
             tidy = tidy.emptied(numbers.numbers_in(tidy.cells, mark).kinds != numbers.TEXT)
-        elif written.typed and getattr(written.typed.values, "type", None) == pa.float32():
-            is_inexact = np.abs(np.asarray(written.typed.values)) > 2**24
-            self.faults.refuse(column, is_inexact, f"as a float32, and so {_ROUNDED}")
+        elif typed and getattr(typed.values, "type", None) == pa.float32():
+            inexact = np.flatnonzero(np.abs(np.asarray(typed.values)) > 2**24)
+            self._refuse(written, inexact, f"as a float32, and so {_ROUNDED}")
         ids, rounded = tokens.ids_in(tidy, self.speller.rules)
-        self.faults.refuse_rows(column, rounded, _ROUNDED)
-        return self._respelled(written, ids, tidy.seen, None)
+        self._refuse(written, rounded, _ROUNDED)
+        ids = self._respelled(written, ids, tidy.seen, None)
+        return typed.spread(ids) if typed else ids
 
     def bags(self, column: Column) -> Bags:
         written, declared = self._written(column), self.block.list_separators
@@ -68,26 +72,30 @@ class IdReader:
         mark = self.block.mark_of(column.name, self.schema.decimal_mark)
         mark = None if separator == "," else mark  # Or 3,0 would be 3.
         lists = tokens.tidy(written.cells, mark, separator, written.kept_words)
-        items, rows = tokens.items_in(lists, separator, written.kept_words)
-        lengths = np.bincount(rows, minlength=len(self.block)).astype(np.int32)
+        items, places = tokens.items_in(lists, separator, written.kept_words)
+        lengths = np.bincount(written.rows_of(places), minlength=len(self.block)).astype(np.int32)
         cause = f"a list of over {tokens.LONGEST_LIST:,} items, which is the limit"
         self.faults.refuse(column, lengths > tokens.LONGEST_LIST, cause)
         ids, rounded = tokens.ids_in(items, self.speller.rules)
-        self.faults.refuse_rows(column, rows[rounded], f"which holds {_ROUNDED}")
-        return Bags(lengths, self._respelled(written, ids, lists.seen | items.seen, rows))
+        self._refuse(written, places[rounded], f"which holds {_ROUNDED}")
+        return Bags(lengths, self._respelled(written, ids, lists.seen | items.seen, places))
 
     def _written(self, column: Column) -> _Written:
-        typed = self.block.typed_column(self.block.name_for(column.name) or "")
-        cells = typed.cells(self.speller.style(column)) if typed else self.block.cells(column.name)
+        name = self.block.name_for(column.name)
+        typed = self.block.typed_column(name or "")
+        if name is None and self.block.may_omit_columns:
+            typed = TypedColumn([], len(self.block), [])
+        cells = typed.texts(self.speller.style(column)) if typed else self.block.cells(column.name)
+        written = _Written(column, cells, typed, self.speller.kept_words(column, cells.is_typed))
         if typed and len(cells.data) > LONGEST_LINE:
             cause = f"a cell of over {LONGEST_LINE:,} bytes, which is the limit"
-            self.faults.refuse(column, cells.ends - cells.starts > LONGEST_LINE, cause)
-        return _Written(column, cells, typed, self.speller.kept_words(column, cells.is_typed))
+            self._refuse(written, np.flatnonzero(cells.ends - cells.starts > LONGEST_LINE), cause)
+        return written
 
     def _respelled(
-        self, written: _Written, ids: Cells, seen: int, rows: np.ndarray | None
+        self, written: _Written, ids: Cells, seen: int, places: np.ndarray | None
     ) -> Cells:
-        """As the training files have them. If they are items, `rows` has the row of each."""
+        """As the training files have them. If they are items, `places` has the cell of each."""
         column, cells, typed, _ = written
         if self.spellings is not None:
             spelling = (self.spellings.get(column.name) or Spelling()).with_ids(ids)
@@ -100,8 +108,12 @@ class IdReader:
 
         def are_unspelled() -> np.ndarray:
             found = typed.are_unspelled() if typed else np.zeros(len(cells), bool)
-            return found if rows is None else found[rows]
+            return found if places is None else found[places]
 
         ids, unclear = self.speller.respelled(column, ids, are_unspelled)
-        self.faults.refuse_rows(column, unclear if rows is None else rows[unclear], _AMBIGUOUS)
+        self._refuse(written, unclear if places is None else places[unclear], _AMBIGUOUS)
         return ids
+
+    def _refuse(self, written: _Written, places: np.ndarray, cause: str) -> None:
+        if len(places):
+            self.faults.refuse_rows(written.column, written.rows_of(places), cause)

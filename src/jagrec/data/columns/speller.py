@@ -53,8 +53,7 @@ class Speller:
         if not is_any_odd:
             return ids, np.empty(0, np.int64)
         rows = np.flatnonzero(spelling.odd_shapes[shapes])
-        is_irregular = spelling.irregular_shapes.any()
-        unspelled = are_unspelled()[rows] if is_irregular else np.zeros(len(rows), bool)
+        unspelled = are_unspelled()[rows]
         odd = ids[rows].to_arrow().to_pylist(), shapes[rows].tolist(), unspelled.tolist()
         known = self.alternatives(column)
         texts = [spelling.respelled(*one, known) for one in zip(*odd, strict=True)]

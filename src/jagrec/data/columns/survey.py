@@ -13,9 +13,11 @@ from jagrec.data.reading.forms import USUAL_LABELS, Expected
 from jagrec.data.reading.layouts import Layout
 from jagrec.data.reading.scanning import BadRows, ahead, checked, without_blank_rows
 from jagrec.data.reading.sources import Source, natural_order
+from jagrec.data.values.conversion import cells_of
 from jagrec.errors import InputError, quoted
 from jagrec.settings import flag
 
+_MOST_HELD_VALUES = 64
 Report = Callable[[str, int], None]  # Is told of a stage, and the rows that it has done.
 
 
@@ -33,9 +35,16 @@ class Survey:
 
     def __post_init__(self) -> None:
         self._labels = LabelCounts(self.config.positive)
+        self._held: dict[tuple[str, str | None], list[object]] = {}  # By key and decimal mark.
 
     def run(self, sources: Sequence[Source], report: Report, most_rows: int | None = None) -> None:
         """With `most_rows`, every column is profiled. Without, those that need it are, in full."""
+        self._read(sources, report, most_rows)
+        for (key, mark), values in self._held.items():
+            self.profiles[key].add(cells_of(values), mark)
+        self._held.clear()
+
+    def _read(self, sources: Sequence[Source], report: Report, most_rows: int | None) -> None:
         for source in sources:
             for block in self.blocks(source):
                 self._note_columns(block)
@@ -46,9 +55,7 @@ class Survey:
                 if not keys and not block.may_omit_columns and not self._labels.needs_all_rows:
                     break
                 for key in keys:
-                    profile = self.profiles.setdefault(key, self._new_profile())
-                    if block.name_for(key):
-                        profile.add(block.cells(key), block.mark_of(key))
+                    self._profile(block, key)
                 self.rows += len(block)
                 report("Inspecting", self.rows)
                 if most_rows and self.rows >= most_rows:
@@ -103,6 +110,21 @@ class Survey:
         )
         blocks = checked(blocks, source.origin, self._named(), source.may_be_empty)
         return ahead(map(without_blank_rows, blocks))
+
+    def _profile(self, block: Block, key: str) -> None:
+        """The values of a key that few records have are gathered, since each call has a cost."""
+        if key not in self.profiles:
+            self.profiles[key] = self._new_profile()
+        if (name := block.name_for(key)) is None:
+            return
+        typed, mark = block.typed_column(name), block.mark_of(key)
+        if typed is None or typed.rows is None:
+            self.profiles[key].add(block.cells(key), mark)
+            return
+        held = self._held.setdefault((key, mark), [])
+        held += typed.values
+        if len(held) >= _MOST_HELD_VALUES or len(typed.values) > len(block) / 10:
+            self.profiles[key].add(cells_of(self._held.pop((key, mark))), mark)
 
     def _new_profile(self) -> Profile:
         return Profile(self._separator, self.config.date_order, self.config.id_rules != 1)

@@ -54,57 +54,64 @@ class TypedColumn:
     count: int
     rows: Sequence[int] | None = None
 
-    def cells(self, style: Style = FOR_QUANTITIES) -> Cells:
+    def cells(self) -> Cells:
+        """For all rows."""
+        return self.spread(self.texts(FOR_QUANTITIES))
+
+    def texts(self, style: Style) -> Cells:
+        """For each value."""
         convert = cells_in if isinstance(self.values, pa.Array) else cells_of
-        cells = convert(self.values, style)
+        return convert(self.values, style)
+
+    def rows_of(self, places: np.ndarray) -> np.ndarray:
+        """The rows of some of the values."""
+        return places if self.rows is None else np.array(self.rows, np.int64)[places]
+
+    def spread(self, cells: Cells) -> Cells:
+        """A cell for each row, from one for each value."""
         if len(cells) == self.count:
             return cells
-        starts, ends = map(self._spread, (cells.starts, cells.ends))
-        return Cells(cells.data, starts, ends, is_typed=True)
+        starts, ends = np.zeros((2, self.count), np.int64)
+        rows = np.array(self.rows, np.int64)
+        starts[rows], ends[rows] = cells.starts, cells.ends
+        return Cells(cells.data, starts, ends, is_typed=cells.is_typed)
 
     def are_unspelled(self) -> np.ndarray:
-        """Which rows have numbers or UUIDs, whose type holds no leading zeros or letter case."""
+        """Which values are numbers or UUIDs, whose type holds no leading zeros or letter case."""
         if not isinstance(self.values, pa.Array):
-            return self._spread(np.array(list(map(is_unspelled, self.values)), bool))
+            return np.array(list(map(_is_unspelled, self.values)), bool)
         return np.full(self.count, self.has_unspelled())
 
     def has_unspelled(self) -> bool:
         if not isinstance(self.values, pa.Array):
-            return any(map(is_unspelled, self.values))
+            return any(map(_is_unspelled, self.values))
         kind = self.values.type
         while hasattr(kind, "value_type"):
             kind = kind.value_type
-        is_number = pa.types.is_integer(kind) or is_fractional(kind)
+        is_number = pa.types.is_integer(kind) or _is_fractional(kind)
         return is_number or _is_uuid(kind) or kind == pa.binary(_UUID_BYTES)
 
     def has_fractions(self) -> bool:
         if isinstance(self.values, pa.Array):
-            return is_fractional(self.values.type)
+            return _is_fractional(self.values.type)
         kinds = JsonFraction | float | np.floating | decimal.Decimal
         return any(isinstance(value, kinds) and value == value for value in self.values)
 
-    def _spread(self, found: np.ndarray) -> np.ndarray:
-        if len(found) == self.count:
-            return found
-        spread = np.zeros(self.count, found.dtype)
-        spread[np.array(self.rows, np.int64)] = found
-        return spread
 
-
-def is_fractional(kind: pa.DataType) -> bool:
+def _is_fractional(kind: pa.DataType) -> bool:
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     return pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
 
-def is_unspelled(value: Any) -> bool:
+def _is_unspelled(value: Any) -> bool:
     if isinstance(value, str):
         return isinstance(value, JsonInteger | JsonFraction)
     if isinstance(value, bytes):
         return _holds_a_uuid(value)
     if isinstance(value, list | tuple | Set):
-        return any(map(is_unspelled, value))
+        return any(map(_is_unspelled, value))
     if isinstance(value, np.ndarray):
-        return is_unspelled(value.tolist())
+        return _is_unspelled(value.tolist())
     return value is not None and (type(value) is not float or value == value)
 
 

@@ -5,6 +5,7 @@ written and notes their shapes. Later ids of another shape are respelled.
 """
 
 import functools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -18,14 +19,18 @@ from jagrec.jit import array_kernel, inlined
 _OTHER, _PADDED, _FRACTION, _FRACTION_WITH_ZEROS, _UUID = 0, 64, 128, 129, 130
 UUID_FORMS = "lower", "upper", "mixed", "hex-lower", "hex-upper", "hex-mixed"  # From _UUID on.
 _LETTERLESS_UUID = _UUID + len(UUID_FORMS)
+_GROUPED = _LETTERLESS_UUID + 1  # As 17,850, 17 850 and 1.017.850 are.
 _SHAPES = 256
 
-_DIGIT, _LOWER, _UPPER, _DASH, _POINT, _ANY = 1, 2, 4, 8, 16, 32
+_DIGIT, _LOWER, _UPPER, _DASH, _POINT, _GAP, _ANY = 1, 2, 4, 8, 16, 32, 64
 _CLASSES = np.full(256, _ANY, np.uint8)
 for _letters, _class in (b"0123456789", _DIGIT), (b"abcdef", _LOWER), (b"ABCDEF", _UPPER):
     _CLASSES[list(_letters)] = _class
 _CLASSES[list(b"-.")] = _DASH, _POINT
+_CLASSES[list(b", '")] = _GAP
 _ZERO, _MINUS, _FULL_STOP = b"0-."
+_POINTED_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
+_NO_SEPARATORS = str.maketrans("", "", ",. '")
 _NONE_ODD = np.zeros((1, _SHAPES), bool)
 
 Alternatives = Mapping[str, list[str]]  # The known ids, by their plainest spelling.
@@ -40,6 +45,8 @@ class Spelling:
     padded_widths: list[int] = field(default_factory=list)  # Of numbers with leading zeros.
     least_width: int | None = None  # Of numbers without.
     has_trailing_zeros: bool = False  # As 1.50 has.
+    has_fractions: bool = False
+    has_grouped: bool = False  # Numbers with thousands separators.
     uuid_forms: list[str] = field(default_factory=list)
     has_unspelled: bool = False  # Typed numbers or UUIDs.
     has_twins: bool = False  # Two ids that differ only in spelling, as far as that is known.
@@ -67,12 +74,16 @@ class Spelling:
             padded_widths=sorted(padded.union(self.padded_widths)),
             least_width=min(widths, default=None),
             has_trailing_zeros=self.has_trailing_zeros or _FRACTION_WITH_ZEROS in shapes,
+            has_fractions=self.has_fractions or not {*shapes}.isdisjoint(range(_FRACTION, _UUID)),
+            has_grouped=self.has_grouped or _GROUPED in shapes,
             uuid_forms=sorted(forms.union(self.uuid_forms)),
         )
 
     @functools.cached_property
     def width(self) -> int | None:
         """The one width that all whole numbers were padded to: 1 if none was padded."""
+        if self.has_grouped:
+            return None
         if not self.padded_widths:
             return 1 if self.least_width else None
         width, *others = self.padded_widths
@@ -90,6 +101,9 @@ class Spelling:
         shapes = np.zeros(_SHAPES, bool)
         if self.padded_widths and self.width is None:
             shapes[1 : max(self.padded_widths)] = shapes[_PADDED:_FRACTION] = True
+            shapes[_GROUPED] = True
+        if self.has_grouped:
+            shapes[1:_FRACTION] = shapes[_GROUPED] = True
         shapes[_FRACTION:_UUID] = self.has_trailing_zeros
         shapes[_UUID : _LETTERLESS_UUID + 1] = bool(self.uuid_forms) and self.uuid_form is None
         return shapes
@@ -99,9 +113,10 @@ class Spelling:
         """For each shape, whether such an id has to go through `respelled`."""
         shapes = np.zeros(_SHAPES, bool)
         if self.width:
-            shapes[1 : self.width] = shapes[_PADDED:_FRACTION] = True
+            shapes[1 : self.width] = shapes[_PADDED:_FRACTION] = shapes[_GROUPED] = True
             shapes[_PADDED + self.width] = False
-        shapes[_FRACTION_WITH_ZEROS] = self.has_unspelled
+            shapes[_FRACTION:_UUID] = not self.has_fractions
+        shapes[_FRACTION_WITH_ZEROS] |= self.has_unspelled
         if self.uuid_form:
             shapes[_UUID:_LETTERLESS_UUID] = True
             shapes[_UUID + UUID_FORMS.index(self.uuid_form)] = False
@@ -115,20 +130,26 @@ class Spelling:
 
         `known` is None where the ids of training are not kept.
         """
-        plain = _plainest(text, shape)
+        is_fraction = _FRACTION <= shape < _UUID
+        should_be_whole = is_fraction and self.width and not self.has_fractions
+        if should_be_whole and not is_unspelled and _POINTED_THOUSANDS.fullmatch(text):
+            shape, is_fraction = _GROUPED, False
+        plain, is_whole = _plainest(text, shape), shape < _FRACTION or shape == _GROUPED
         if not self.irregular_shapes[shape]:
-            if shape >= _UUID:
+            if not is_whole and not is_fraction:
                 assert self.uuid_form is not None
                 plain = plain.replace("-", "") if self.uuid_form.startswith("hex") else plain
                 return plain.upper() if self.uuid_form.endswith("upper") else plain
-            return plain.zfill(self.width or 1) if shape < _FRACTION else plain
+            if is_fraction:
+                return plain if self.has_unspelled else text
+            return plain.zfill(self.width or 1)
         is_new_type = is_unspelled and not self.has_unspelled
         if known is None:
             return None if is_new_type else text
         # As text, version 1.1 is not version 1.10.
-        if not is_new_type and (self.has_twins or _FRACTION <= shape < _UUID):
+        if not is_new_type and (self.has_twins or is_fraction):
             return text
-        spelled, *others = known.get(plain) or [plain if shape < _FRACTION else text]
+        spelled, *others = known.get(plain) or [plain if is_whole else text]
         return None if others else spelled
 
     def alternatives(self, known: Cells) -> Alternatives:
@@ -158,7 +179,9 @@ def _plainest(text: str, shape: int) -> str:
     if shape < _FRACTION:
         return text.lstrip("0") or "0"
     if shape < _UUID:
-        return text.rstrip("0")
+        return text.rstrip("0").rstrip(".")
+    if shape == _GROUPED:
+        return text.translate(_NO_SEPARATORS)
     digits = text.replace("-", "").lower()
     return "-".join([digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]])
 
@@ -172,18 +195,34 @@ def _count(data: np.ndarray, start: int, end: int, byte: int) -> int:
 
 
 @inlined
+def _is_grouped(data: np.ndarray, start: int, end: int) -> bool:
+    """Whether one separator comes before each three digits."""
+    if end - start < 5 or (end - start) % 4 == 0 or data[start] == _ZERO:
+        return False
+    separator = data[end - 4]
+    for k in range(start, end):
+        is_digit = _ZERO <= data[k] <= _ZERO + 9
+        if (is_digit or data[k] != separator) if (end - k) % 4 == 0 else not is_digit:
+            return False
+    return True
+
+
+@inlined
 def _shape_of(data: np.ndarray, start: int, end: int, classes: int) -> int:
     width = end - start
     if classes == _DIGIT:
         is_padded = data[start] == _ZERO and width > 1
         return width + _PADDED * is_padded if width < _PADDED else _OTHER
+    may_be_grouped = classes == _DIGIT | _GAP or (classes == _DIGIT | _POINT and width > 8)
+    if may_be_grouped and _is_grouped(data, start, end):
+        return _GROUPED
     if classes & ~_DASH == _DIGIT | _POINT:
         first = start + (data[start] == _MINUS)
         is_number = _count(data, first, end, _FULL_STOP) + _count(data, first, end, _MINUS) == 1
         if is_number and data[first] != _FULL_STOP and data[end - 1] != _FULL_STOP:
             return _FRACTION_WITH_ZEROS if data[end - 1] == _ZERO else _FRACTION
         return _OTHER
-    if (width != 32 and width != 36) or classes & (_POINT | _ANY):
+    if (width != 32 and width != 36) or classes & (_POINT | _GAP | _ANY):
         return _OTHER
     case = (classes & (_LOWER | _UPPER)) // _LOWER - 1
     if width == 32:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jagrec.distributed.model_parallel import DistributedModelParallel, full_state_dict
     from jagrec.distributed.pipelines import TrainPipelineBase, TrainPipelineSparseDist
     from jagrec.distributed.planner import EmbeddingShardingPlanner
+    from jagrec.distributed.unsharding import unshard
     from jagrec.engine.sharded.codecs import CommType, QCommsConfig
     from jagrec.errors import PerformanceWarning, RankError
     from jagrec.idmaps.multi_probe import (
@@ -86,6 +87,7 @@ _NAMES_BY_MODULE = {
     "distributed.model_parallel": ["DistributedModelParallel", "full_state_dict"],
     "distributed.pipelines": ["TrainPipelineBase", "TrainPipelineSparseDist"],
     "distributed.planner": ["EmbeddingShardingPlanner"],
+    "distributed.unsharding": ["unshard"],
     "engine.sharded.codecs": ["CommType", "QCommsConfig"],
     "errors": ["PerformanceWarning", "RankError"],
     "idmaps.multi_probe": [
@@ -233,6 +235,7 @@ __all__ = [
     "quantize_inference_model",
     "save_checkpoint",
     "tune_process",
+    "unshard",
 ]
 
 if not TYPE_CHECKING:  # So that a type checker still reports a misspelt name.

@@ -197,7 +197,8 @@ def test_a_copy_is_independent_and_trains(way):
     model, oracle = shard(configs, MIXED), oracle_of(configs)
     step_both(model, oracle, random_batches(configs, 0))
     if way == "pickle":
-        torch.save(model, buffer := io.BytesIO())
+        with pytest.warns(UserWarning, match="only on this rank"):
+            torch.save(model, buffer := io.BytesIO())
         twin = torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
     elif way.endswith("state_dict"):
         twin = shard(configs, MIXED if way == "state_dict" else 4, seed=9)

@@ -243,12 +243,11 @@ def test_a_frozen_table_keeps_its_state_through_inference_mode_and_compile(tmp_p
 
 
 @on_ranks(2)
-def test_pytorchs_other_ways_to_save_work_or_warn(tmp_path):
+def test_pytorchs_other_ways_to_save_work_or_raise(tmp_path):
     model, other = build(PLACES), build(PLACES, seed=1)
     dcp.async_save(get_model_state_dict(model), checkpoint_id=tmp_path).result()
     dcp.load(other.state_dict(), checkpoint_id=tmp_path)
     assert_alike(other, model, tolerance=0)
-    with pytest.warns(UserWarning, match="only this rank's cells"):
-        torch.save(build(PLACES, seed=2).state_dict(), tmp_path / f"{ranks.rank()}.pt")
-    other.load_state_dict(torch.load(tmp_path / f"{ranks.rank()}.pt"))
-    assert_alike(other, build(seed=2), tolerance=0)
+    for state in model.state_dict(), model.fused_optimizer.state_dict():
+        with pytest.raises(TypeError, match="only this rank's cells"):
+            torch.save(state, tmp_path / f"{ranks.rank()}.pt")

@@ -118,14 +118,11 @@ def test_half_tables_keep_float32_gradients_while_they_wait(data_type):
     assert module.embedding_bags["t"].weight[:, 0].tolist() == [1, 1, 0.5, 1, 1]
 
 
-def test_clipping_or_scaling_without_deferring_raises(both):
-    model, optimizer = both[1]
-    scaler = torch.amp.GradScaler("cpu")
-    scaler.scale(model(batches()[0])).backward()
+def test_clipping_without_deferring_raises(both):
+    model, _ = both[1]
+    model(batches()[0]).backward()
     with pytest.raises(ValueError, match="defer_updates"):
         jagrec.clip_grad_norm_(model, 1)
-    with pytest.raises(ValueError, match="defer_updates"):
-        scaler.step(optimizer)
 
 
 def test_a_deferred_table_in_a_second_optimizer_raises(both):

@@ -2,8 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,13 +19,15 @@ from jagrec.distributed.sharding import describe, shard
 from jagrec.engine.ranks import Ranks
 from jagrec.engine.sharded.backward import Backward
 from jagrec.engine.sharded.codecs import Codec, QCommsConfig
+from jagrec.engine.sharded.copies import copy_from_first_rank, unequal_copies
 from jagrec.engine.sharded.dispatch import Codecs
-from jagrec.engine.sharded.moving import gather_whole, geometry_of
 from jagrec.engine.sharded.store import ShardedStore
 from jagrec.modules.collection import Collection, Device
 from jagrec.modules.fused import Fused, optimizers_of, residence_of
 from jagrec.modules.fusing import check_replaceable, replace_collections
 from jagrec.modules.id_maps import ManagedCollisionCollection, id_maps_in
+from jagrec.optim.dcp import dcp_options
+from jagrec.optim.fused import gather_sharded
 from jagrec.optim.in_backward import postpone_steps
 from jagrec.optim.keyed import CombinedOptimizer
 from jagrec.planning.grids import Hosts
@@ -129,7 +131,7 @@ class DistributedModelParallel(nn.Module):
     def init_data_parallel(self) -> None:
         """Copy rank 0's dense layers to all ranks, and average their gradients from now on.
 
-        Call it again after adding or replacing a layer.
+        Call it again after adding, replacing or initialising a layer or a replicated table.
         """
         if self._ranks.size == 1:
             return
@@ -137,10 +139,20 @@ class DistributedModelParallel(nn.Module):
         modules = self._dense_modules()
         tensors = {id(t): t for module in modules for t in dense.own_tensors(module).values()}
         dense.copy_from_rank(self._ranks, 0, list(tensors.values()))
+        self._copy_replicas()
         inexact = [t for t in tensors.values() if dense.is_inexact(t)]
         self._backward.average([t for t in inexact if isinstance(t, nn.Parameter)])
         self._backward.after_averaging = dense.AfterAveraging(self._ranks, modules)
         postpone_steps(self._backward.parameters)
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        """Collective. Afterwards the ranks' copies are rank 0's, so their seeds may differ."""
+        self.module.apply(fn)
+        fn(self)
+        self._ranks.meet("apply()")
+        dense.copy_from_rank(self._ranks, 0, self._backward.parameters)
+        self._copy_replicas()
+        return self
 
     def even_batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Yields `batches`, and then batches of no samples until every rank has run out."""
@@ -160,7 +172,9 @@ class DistributedModelParallel(nn.Module):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """A table has its whole shape, and holds this rank's cells."""
-        return self.module.state_dict(*args, **kwargs)
+        state, options = self.module.state_dict(*args, **kwargs), dcp_options()
+        is_whole = options is not None and options.full_state_dict
+        return gather_sharded(self._ranks, state) if is_whole else state
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -192,6 +206,14 @@ class DistributedModelParallel(nn.Module):
         for key in [key for key in state_dict if key.startswith(prefix)]:
             state_dict[f"{prefix}module.{key.removeprefix(prefix)}"] = state_dict.pop(key)
 
+    def _fqn_modifiers(self) -> dict[str, str]:
+        """For torch.distributed.checkpoint, which leaves these values out of names."""
+        return {"": "module"}
+
+    def _copy_replicas(self) -> None:
+        for table in unequal_copies(self._ranks, self._backward.replicas()):
+            copy_from_first_rank(self._ranks, table)
+
     def _gather_optimizers(self) -> None:
         self._optimizer = CombinedOptimizer(
             (f"{path}{'.' * bool(path)}{fused._holder}", fused.fused_optimizer())
@@ -208,14 +230,10 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """Collective. Every rank gets whole, plain copies, and so needs room for the whole model."""
     ranks, state = ranks_of(model), model.state_dict()
     ranks.meet("full_state_dict()")
-    sharded = {key: value for key, value in state.items() if isinstance(value, Sharded)}
-    geometries = dict(zip(sharded, geometry_of(ranks, list(sharded.values())), strict=True))
     for key, value in state.items():
-        if key in sharded:
-            state[key] = gather_whole(ranks, value, geometries[key])
-        elif isinstance(value, Tensor):
+        if isinstance(value, Tensor) and not isinstance(value, Sharded):
             state[key] = value.clone()
-    return state
+    return gather_sharded(ranks, state)
 
 
 def ranks_of(model: nn.Module) -> Ranks:
@@ -237,7 +255,7 @@ def _check(
 ) -> dict[str, Any]:
     """Returns what the ranks have to agree on."""
     if ranks_of(module).size > 1:
-        raise ValueError("the model is sharded already. To change its plan, save and load it.")
+        raise ValueError("the model is sharded already. To change its plan, unshard() it.")
     check_replaceable(module, list(collections.values()))
     facts: dict[str, Any] = {"the paths of the collections": list(collections)}
     for path, collection in collections.items():

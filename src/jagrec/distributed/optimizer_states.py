@@ -15,6 +15,7 @@ from jagrec.distributed.entries import check_shape, from_json, plain_name, to_js
 from jagrec.errors import InputError
 from jagrec.modules.fused import Fused
 from jagrec.optim.fused import FusedOptimizer
+from jagrec.optim.in_backward import optimizer_of
 from jagrec.optim.keyed import KeyedOptimizer, KeyedOptimizerWrapper
 from jagrec.tables.optimizers import SWITCHES
 
@@ -32,7 +33,7 @@ class _Trained(NamedTuple):
 
 
 class OptimizerStates:
-    """Those of the model's fused tables, and of `optimizer`."""
+    """Those of the model's fused tables, its other in-backward optimizers, and `optimizer`."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
         if optimizer is not None and not isinstance(optimizer, Optimizer):
@@ -41,6 +42,10 @@ class OptimizerStates:
         fused = [part.fused_optimizer() for part in model.modules() if isinstance(part, Fused)]
         self._optimizer, self._trained = optimizer, dict[str, _Trained]()
         self._loaded: dict[str, dict[str, Any]] = {}
+        for parameter in model.parameters():
+            if (own := optimizer_of(parameter)) is not None:
+                (self._trained[names[id(parameter)]],) = _members(own)
+        self._in_backward = set(self._trained)
         for leaf in [*fused, *_leaves(optimizer)]:
             keys = {id(parameter): key for key, parameter in getattr(leaf, "params", {}).items()}
             for trained in _members(leaf):
@@ -132,7 +137,7 @@ class OptimizerStates:
         firsts: dict[int, str] = {}
         for name, (_, optimizer, group, kind) in self._trained.items():
             if name not in saved:
-                if isinstance(optimizer, FusedOptimizer):
+                if isinstance(optimizer, FusedOptimizer) or name in self._in_backward:
                     continue
                 raise InputError(
                     f"{folder} has no optimizer state for '{name}'. Load it with no optimizer."

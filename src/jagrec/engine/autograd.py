@@ -1,6 +1,5 @@
 """Join lookups to autograd, and update the tables once, when a backward pass has succeeded."""
 
-import weakref
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from jagrec.engine.deferred import keep_gradients
 from jagrec.engine.layouts import dense_gradients, merge, row_by_row, select, split_sequences
+from jagrec.engine.passes import current_pass, pass_is_scaled
 from jagrec.kernels.interface import BAGS, STRIDE, TABLE, Route
 from jagrec.tables.store import Binding, TableStore
 
@@ -51,6 +51,13 @@ def apply_gradients(
     route, gradients = merge(parts)
     if store.deferred:
         keep_gradients(store, route, gradients, tables)
+    elif pass_is_scaled():
+        raise ValueError(
+            f"table '{store.configs[0].name}' is updated within backward(), where its gradient "
+            "cannot be unscaled, and a GradScaler or float16 autocast is in use. Call "
+            "jagrec.defer_updates(model) before training, and let the scaler step its "
+            "fused_optimizer() too. Or use bfloat16, with no scaler."
+        )
     else:
         store.update(route, gradients, tables)
 
@@ -76,29 +83,13 @@ def per_id_gradients(store: TableStore, route: Route, gradient: Tensor, updates:
     return store.bind().cells.backend.weight_gradients(*dense_gradients(route, gradient))
 
 
-class _PendingUpdate:
-    """The gradients that one backward pass has found for one store.
-
-    Only that pass holds it, so if the pass fails it is dropped, and no weight changes.
-    """
-
-    def __init__(self, store: TableStore) -> None:
-        self.store = store
-        self.parts: list[tuple[Route, Tensor]] = []
-        self.reaches_all_tables = False
-
-    def __call__(self) -> None:
-        tables = None
-        if not self.reaches_all_tables:
-            tables = sorted(
-                {t for route, _ in self.parts for t in route.lookups[:, TABLE].tolist()}
-            )
-        apply_gradients(self.store, self.parts, tables)
-
-
-_pending: weakref.WeakValueDictionary[tuple[int, int], _PendingUpdate] = (
-    weakref.WeakValueDictionary()
-)
+def _update(store: TableStore, filed: list[tuple[tuple[Route, Tensor], bool]]) -> None:
+    """The end of a pass. Each part says whether it counts as reaching all tables."""
+    parts, reaches_all_tables = zip(*filed, strict=True)
+    tables = None
+    if not any(reaches_all_tables):
+        tables = sorted({t for route, _ in parts for t in route.lookups[:, TABLE].tolist()})
+    apply_gradients(store, list(parts), tables)
 
 
 def _save(ctx: Any, store: TableStore, route: Route) -> None:
@@ -112,15 +103,9 @@ def _restore(ctx: Any) -> Route:
 
 
 def _file(store: TableStore, route: Route, gradient: Tensor, reaches_all_tables: bool) -> None:
-    key = (torch._C._current_graph_task_id(), id(store))
-    update = _pending.get(key)
-    if update is None:
-        update = _pending[key] = _PendingUpdate(store)
-        torch.autograd.Variable._execution_engine.queue_callback(update)
     if gradient.requires_grad:  # Under create_graph=True.
         gradient = gradient.detach()
-    update.parts.append(dense_gradients(route, gradient))
-    update.reaches_all_tables |= reaches_all_tables
+    current_pass().file(_update, store, (dense_gradients(route, gradient), reaches_all_tables))
 
 
 class _TrainedLookup(torch.autograd.Function):

@@ -8,10 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
+from jagrec.engine.kept_gradient import KeptGradient
 from jagrec.engine.layouts import id_counts, row_by_row
 from jagrec.engine.runs import repeat
+from jagrec.engine.unstepped import note_gradient, note_step
 from jagrec.jagged.ops import running_totals
 from jagrec.kernels.interface import FIRST_BAG, TABLE, Backend, Formula, Route, Rule, Table
+from jagrec.tables.sharded import Sharded
 from jagrec.tables.store import Cells, TableStore
 
 _ADD = Rule(-1.0, 0.0, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)  # SGD at a rate of -1.
@@ -25,23 +28,37 @@ def keep_gradients(
 
     A sharded table's gradient has the rows of this rank's cells, and zeros in others' columns.
     """
+    note_gradient(store)
     cells, weights = store.bind().cells, store.weights()
     parts: list[list[tuple[Table, Tensor, Tensor]]] = [[] for _ in weights]
     for t, part in zip(cells.table_of, _sum_by_row(cells, route, gradients), strict=True):
         parts[t].append(part)
-    for t in range(len(weights)) if tables is None else tables:
-        weight = weights[t]
-        if weight.requires_grad:
-            gradient = _sparse_gradient(parts[t], weight.shape, gradients)
-            if gradient.dtype != weight.dtype:
-                weight.grad_dtype = None  # Half-precision tables keep float32 gradients.
-            weight.grad = gradient if weight.grad is None else weight.grad + gradient
-            _versions[weight] = weight._version
-    store.share_overflow()
+    with store.lock:  # Several threads may run backward passes.
+        for t in range(len(weights)) if tables is None else tables:
+            if weights[t].requires_grad:
+                _add_gradient(weights[t], _sparse_gradient(parts[t], weights[t].shape, gradients))
+        store.share_overflow()
+        for weight in weights:
+            if weight.grad is not None and weight.grad.is_sparse:
+                ranks = weight.ranks if isinstance(weight, Sharded) else None
+                weight.grad = KeptGradient.of(weight.grad, ranks)
 
 
 def apply_kept_gradients(store: TableStore) -> None:
     """Update the tables that hold a gradient, and clear it."""
+    note_step(store)
+    with store.lock:
+        _apply_and_clear(store)
+
+
+def _add_gradient(weight: Tensor, gradient: Tensor) -> None:
+    if gradient.dtype != weight.dtype:
+        weight.grad_dtype = None  # Half-precision tables keep float32 gradients.
+    weight.grad = gradient if weight.grad is None else weight.grad + gradient
+    _versions[weight] = weight._version
+
+
+def _apply_and_clear(store: TableStore) -> None:
     weights = store.weights()
     waiting = [t for t, w in enumerate(weights) if w.grad is not None and w.requires_grad]
     if not waiting:

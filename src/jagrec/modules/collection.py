@@ -6,9 +6,12 @@ from typing import Any, ClassVar, Generic, Literal
 import torch
 from torch import Tensor, nn
 
-from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
+from jagrec.engine.loss_scaling import is_float16_autocast, mark_as_scaled
+from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from jagrec.jagged.validation import Feed, sample_bags
 from jagrec.modules.leaves import Leaf
+from jagrec.modules.wrappers import check_running_wrapper, watch_wrappers
+from jagrec.optim.in_backward import copy_optimizer, follow_tables, has_lost_optimizer
 from jagrec.tables import weights
 from jagrec.tables.configs import (
     BITS,
@@ -48,6 +51,7 @@ class Collection(Leaf, Generic[Config]):
         self._skips = out_of_range == "skip"
         self._skipped = [0] * len(self._feeds)
         self._seed = 0
+        self._output_dtype: torch.dtype | None = None  # If not that of the sums.
 
     @property
     def device(self) -> torch.device:
@@ -64,9 +68,31 @@ class Collection(Leaf, Generic[Config]):
         """For each output key, how many ids out_of_range="skip" has left out so far."""
         return {name: self._skipped[i] for i, name in enumerate(self._names)}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_output_dtype": None, **state})
+        self._follow_tools()
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """What `to`, `half` and `to_empty` call."""
+        before = dict(self.named_parameters())
+        self._apply_to_children(fn, recurse)
+        for name, parameter in self.named_parameters():
+            copy_optimizer(before[name], parameter)  # Leaving the meta device makes new ones.
+        samples = (torch.empty(0, dtype=dtype, device="cpu") for dtype in (torch.float, torch.half))
+        dtype, other = (fn(sample).dtype for sample in samples)
+        if dtype == other:
+            self._output_dtype = None if dtype is torch.float32 else dtype
+        return self
+
+    def _apply_to_children(self, fn: Any, recurse: bool) -> None:
+        super()._apply(fn, recurse)
+
     def __prepare_scriptable__(self) -> "Collection[Config]":
         if "id_maps" in self._modules:
-            raise TypeError("a collection with id maps cannot be scripted.")
+            raise TypeError(
+                "a collection with id maps cannot be scripted. Load its tables into a plain "
+                "collection, and give that script the rows that id_maps(features) returns."
+            )
         for name, table in self._tables().items():
             if getattr(self._tables(), name) is not table:
                 raise ValueError(
@@ -75,11 +101,32 @@ class Collection(Leaf, Generic[Config]):
         return self
 
     def _through_maps(self, look_up: Callable[..., Any], features: KeyedJaggedTensor) -> Any:
-        """Those that manage_collisions() has given it, if any."""
+        """An eager forward call, through the maps that manage_collisions() has given it if any."""
         if self._is_traced(features):
             return self._recorded(features)
         maps: Any = self._modules.get("id_maps")
-        return look_up(features) if maps is None else maps._look_up(self, look_up, features)[0]
+        may_train = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if may_train:
+            self._check_wrappers()
+        output = look_up(features) if maps is None else maps._look_up(self, look_up, features)[0]
+        if may_train and is_float16_autocast():
+            parts = output.values() if isinstance(output, dict) else [output]
+            mark_as_scaled(part.values() for part in parts)
+        return output
+
+    def _check_wrappers(self) -> None:
+        check_running_wrapper()
+        for name, table in self._tables().items():
+            if has_lost_optimizer(table):
+                raise ValueError(
+                    f"fully_shard has replaced the weights of table '{name}', and so dropped "
+                    "their optimizer. Call apply_optimizer_in_backward after fully_shard, or use "
+                    "DistributedModelParallel."
+                )
+
+    def _follow_tools(self) -> None:
+        watch_wrappers()
+        follow_tables(self._tables().values())
 
     def _tables(self) -> nn.ModuleDict:
         return getattr(self, self._holder)
@@ -89,6 +136,11 @@ class Collection(Leaf, Generic[Config]):
 
     def _hold(self, tensors: Sequence[Tensor]) -> None:
         self.add_module(self._holder, weights.hold(self._configs, tensors))
+        self._follow_tools()
+
+    def _converted(self, vectors: Tensor) -> Tensor:
+        dtype = self._output_dtype
+        return vectors if dtype is None else vectors.to(dtype)
 
     def _count_skipped(self, skipped: list[int]) -> None:
         for i, count in enumerate(skipped):
@@ -111,6 +163,9 @@ class PooledCollection(Collection[EmbeddingBagConfig]):
 
     def is_weighted(self) -> bool:
         return self._is_weighted
+
+    def _keyed(self, pooled: Tensor) -> KeyedTensor:
+        return KeyedTensor(list(self._names), list(self._dims), self._converted(pooled))
 
 
 class SequenceCollection(Collection[EmbeddingConfig]):
@@ -142,6 +197,11 @@ class SequenceCollection(Collection[EmbeddingConfig]):
         self, features: KeyedJaggedTensor, sequences: list[JaggedTensor]
     ) -> dict[str, JaggedTensor]:
         """Name the sequences, whose weights are their ids, and follow any inverse indices."""
+        if self._output_dtype is not None:
+            sequences = [
+                JaggedTensor(self._converted(s.values()), s.weights(), s.lengths())
+                for s in sequences
+            ]
         if not self._need_indices:
             sequences = [JaggedTensor(s.values(), None, s.lengths()) for s in sequences]
         if features.inverse_indices_or_none() is not None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from jagrec.engine.engine import Engine
+from jagrec.engine.loss_scaling import watch_loss_scalers
 from jagrec.engine.sharded.moving import initialise_cells
 from jagrec.engine.sharded.store import ShardedStore
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
@@ -21,6 +22,7 @@ from jagrec.modules.collection import (
     resolve_device,
 )
 from jagrec.modules.compiled import new_handle, pool_in_graph
+from jagrec.modules.wrappers import check_running_wrapper
 from jagrec.optim.fused import FusedOptimizer
 from jagrec.optim.in_backward import optimizer_applied_to
 from jagrec.tables import weights
@@ -29,14 +31,17 @@ from jagrec.tables.offload.residence import CacheParams, EmbeddingLocation, Resi
 from jagrec.tables.offload.store import COUNTERS
 from jagrec.tables.offload.tensor import store_of
 from jagrec.tables.optimizers import OptimizerChoice, choose_optimizer
-from jagrec.tables.sharded import pieces_of
+from jagrec.tables.sharded import Sharded, pieces_of
 from jagrec.tables.store import TableStore
 
 OptimizerType = type[torch.optim.Optimizer]
+_NO_GRAPH = (
+    "a fused or quantized collection cannot be traced, scripted or exported. Use "
+    "jagrec.unshard(model, plain=True) on the float model, which gives it plain ones."
+)
 
 
 class Fused(Collection):
-    _output_dtype: torch.dtype | None = None
     _residence = Residence()  # As declared. A plan may say otherwise.
 
     def fused_optimizer(self) -> FusedOptimizer:
@@ -76,16 +81,20 @@ class Fused(Collection):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._handle = new_handle(self)  # A copy has tables of its own.
+        self._connect()  # A copy has tables of its own.
 
     def __prepare_scriptable__(self) -> Collection:
-        raise TypeError("a fused collection cannot be scripted. Load its weights into a plain one.")
+        if "id_maps" in self._modules:
+            return super().__prepare_scriptable__()
+        raise TypeError(_NO_GRAPH)
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        """What `to`, `half` and `to_empty` call."""
+    def _check_wrappers(self) -> None:
+        check_running_wrapper()  # The store notices FSDP when it binds.
+
+    def _apply_to_children(self, fn: Any, recurse: bool) -> None:
         held = [piece for weight in self._weights() for piece, _ in pieces_of(weight)]
         if not held or not (held[0].is_meta or any(map(store_of, held))):
-            return super()._apply(fn, recurse)
+            return super()._apply_to_children(fn, recurse)
         samples = [piece.new_empty(0) for piece in held]
         changed = list(map(fn, samples))
         if held[0].is_meta and self._residence.is_offloaded(changed[0].device.type):
@@ -94,7 +103,7 @@ class Fused(Collection):
             for table, old, new in zip(self._tables().values(), self._weights(), made, strict=True):
                 table.weight = torch.nn.Parameter(new, old.requires_grad)
         elif held[0].is_meta:
-            return super()._apply(fn, recurse)
+            return super()._apply_to_children(fn, recurse)
         elif any(new is not old for new, old in zip(changed, samples, strict=True)):
             raise TypeError(
                 "offloaded tables cannot be moved or converted. Build the collection with the "
@@ -103,7 +112,6 @@ class Fused(Collection):
         for child in self.children():
             if child is not self._tables():
                 child._apply(fn)
-        return self
 
     def _start(
         self,
@@ -132,8 +140,16 @@ class Fused(Collection):
 
     def _attach(self, engine: Engine) -> None:
         self._engine, self._optimizer = engine, FusedOptimizer(engine.store)
-        self._handle = new_handle(self)
         engine.store.is_read_only = self._is_read_only
+        self._connect()
+
+    def _connect(self) -> None:
+        self._handle, store = new_handle(self), self._engine.store
+        if not self._is_read_only:
+            watch_loss_scalers()
+        for weight in self._weights():
+            if isinstance(weight, Sharded) and isinstance(store, ShardedStore):
+                weight.ranks = store.ranks
 
     def _allocate(self, shapes: Sequence[weights.Shape], device: torch.device) -> None:
         self._hold(weights.allocate_whole(shapes, device, [self._residence] * len(shapes)))
@@ -152,9 +168,11 @@ class Fused(Collection):
 
     def _run(self, stage: Any, features: KeyedJaggedTensor) -> Any:
         if torch.compiler.is_compiling():
+            if torch.compiler.is_exporting():
+                raise TypeError(_NO_GRAPH)
             stage = torch.compiler.disable(stage)
         elif torch.jit.is_tracing():
-            raise TypeError("a fused collection cannot be traced. Script a plain one instead.")
+            raise TypeError(_NO_GRAPH)
         output, skipped = stage(features)
         self._count_skipped(skipped)
         return output
@@ -170,8 +188,7 @@ class PooledOnEngine(PooledCollection, Fused):
             pooled = pool_in_graph(self, features)
         else:
             pooled = self._run(self._engine.pool, features)
-        pooled = pooled if self._output_dtype is None else pooled.to(self._output_dtype)
-        return KeyedTensor(list(self._names), list(self._dims), pooled)
+        return self._keyed(pooled)
 
     def _fits_in_a_graph(self, features: KeyedJaggedTensor) -> bool:
         is_alone = type(self._engine) is Engine and not torch.compiler.is_exporting()
@@ -185,10 +202,7 @@ class SequenceOnEngine(SequenceCollection, Fused):
         return self._through_maps(self._look_up, features)
 
     def _look_up(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
-        found = self._run(self._engine.gather, features)
-        if dtype := self._output_dtype:
-            found = [JaggedTensor(s.values().to(dtype), s.weights(), s.lengths()) for s in found]
-        return self._by_name(features, found)
+        return self._by_name(features, self._run(self._engine.gather, features))
 
 
 class FusedEmbeddingBagCollection(PooledOnEngine):

@@ -95,14 +95,20 @@ def shell_of(
         "device": "meta",
         "out_of_range": "skip" if collection._skips else "raise",
     }
+    shell: Fused
     # The shell draws a seed that it will not use, which must not shift the user's random numbers.
     with torch.random.fork_rng(devices=[]):
         if isinstance(collection, PooledCollection):
             weighted = collection.is_weighted()
-            return FusedEmbeddingBagCollection(collection._configs, is_weighted=weighted, **options)
-        assert isinstance(collection, SequenceCollection)
-        indices = collection.need_indices()
-        return FusedEmbeddingCollection(collection._configs, need_indices=indices, **options)
+            shell = FusedEmbeddingBagCollection(
+                collection._configs, is_weighted=weighted, **options
+            )
+        else:
+            assert isinstance(collection, SequenceCollection)
+            indices = collection.need_indices()
+            shell = FusedEmbeddingCollection(collection._configs, need_indices=indices, **options)
+    shell._output_dtype = collection._output_dtype
+    return shell
 
 
 def quantized_shell_of(

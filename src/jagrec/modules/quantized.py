@@ -16,7 +16,7 @@ from jagrec.tables.configs import EmbeddingBagConfig, EmbeddingConfig
 from jagrec.tables.optimizers import choose_optimizer
 from jagrec.tables.store import TableStore
 
-_OUTPUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_OUTPUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 class Quantized(Fused):
@@ -37,7 +37,7 @@ class Quantized(Fused):
 
     def _open(self, device: Device, output_dtype: torch.dtype, backend: BackendName) -> None:
         if output_dtype not in _OUTPUT_DTYPES:
-            raise ValueError(f"output_dtype is {output_dtype}. Use float32, float16 or bfloat16.")
+            raise ValueError(f"output_dtype is {output_dtype}. Use a float type of 16 to 64 bits.")
         self._output_dtype = None if output_dtype is torch.float32 else output_dtype
         self._optimizer_type, self._optimizer_kwargs = torch.optim.SGD, {}
         self._hold(weights.allocate(weights.weight_shapes(self._configs), resolve_device(device)))

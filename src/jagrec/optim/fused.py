@@ -8,8 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from jagrec.engine.deferred import apply_kept_gradients
+from jagrec.engine.ranks import Ranks
+from jagrec.engine.sharded.moving import gather_whole, geometry_of
+from jagrec.engine.sharded.store import ShardedStore
 from jagrec.optim.in_backward import optimizer_applied_to
 from jagrec.optim.keyed import Closure, KeyedOptimizer, ParamGroup, run_closure
+from jagrec.tables.sharded import Sharded
 from jagrec.tables.store import TableStore, fused_tables
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -35,7 +39,7 @@ class FusedOptimizer(KeyedOptimizer):
     def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
         store = self._store
         tables = zip(store.weights(), store.steps.unbind(), store.state(), strict=True)
-        return {weight: {"step": step, **state} for weight, step, state in tables}
+        return {weight: {"step": step, **_detached(state)} for weight, step, state in tables}
 
     @property
     def param_groups(self) -> list[ParamGroup]:  # type: ignore[override]
@@ -68,6 +72,24 @@ class FusedOptimizer(KeyedOptimizer):
 
     def _create_state(self, sparse: Collection[str]) -> None:
         self._store.state()
+
+    def _whole(self, state: dict[str, Any]) -> dict[str, Any]:
+        store = self._store
+        return gather_sharded(store.ranks, state) if isinstance(store, ShardedStore) else state
+
+
+def _detached(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """So that sharded state refuses to be pickled, as sharded weights in a state_dict do."""
+    return {name: t.detach() if isinstance(t, Sharded) else t for name, t in state.items()}
+
+
+def gather_sharded(ranks: Ranks, state: dict[str, Any]) -> dict[str, Any]:
+    """Collective. Replaces the sharded tensors in `state` with whole ones, and returns it."""
+    sharded = {key: value for key, value in state.items() if isinstance(value, Sharded)}
+    geometries = geometry_of(ranks, list(sharded.values()))
+    for (key, value), geometry in zip(sharded.items(), geometries, strict=True):
+        state[key] = gather_whole(ranks, value, geometry)
+    return state
 
 
 def defer_updates(model: Model, enabled: bool = True) -> Model:

@@ -1,15 +1,19 @@
 """Choose, parameter by parameter, an optimizer that steps within the backward pass."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import copy
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
-from torch.utils.hooks import unserializable_hook
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from jagrec.engine.loss_scaling import watch_loss_scalers
+from jagrec.engine.passes import current_pass, pass_is_scaled
 from jagrec.tables.optimizers import choose_optimizer
-from jagrec.tables.store import TableStore, fused_tables
+from jagrec.tables.store import TableStore, fused_tables, is_under_fsdp
 
 Parameter = TypeVar("Parameter", bound=Tensor)
 
@@ -19,10 +23,16 @@ class Applied(NamedTuple):
     kwargs: dict[str, Any]
 
 
-_applied = (
-    WeakIdKeyDictionary()
-)  # For each plain parameter: an Applied, its hook's handle, its step.
+class _Installed(NamedTuple):
+    applied: Applied
+    hook: RemovableHandle
+    optimizer: torch.optim.Optimizer
+
+
+_applied = WeakIdKeyDictionary()  # An _Installed for each plain parameter.
 _postponed = WeakIdKeyDictionary()
+_tables: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_tables_with_optimizers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # Given before any FSDP.
 
 
 def apply_optimizer_in_backward(
@@ -32,8 +42,8 @@ def apply_optimizer_in_backward(
 ) -> None:
     """Have `params` updated by this optimizer within backward(), in place of any earlier one.
 
-    A fused table switches to it. Any other parameter steps as soon as its gradient is complete,
-    and a plain table keeps the choice when it is fused later.
+    A fused table switches to it. Any other parameter steps when the pass has succeeded, and a
+    plain table keeps the choice when it is fused later.
     """
     if isinstance(params, Tensor):
         raise TypeError("params is one tensor. Pass a list of parameters.")
@@ -46,11 +56,17 @@ def apply_optimizer_in_backward(
         tables.setdefault(store, []).append(table)
     # Everything is built first, so that a bad option changes nothing.
     choices = {store: choose_optimizer(*applied) for store in tables}
-    plain = [(p, _make_step(p, applied)) for p in parameters if id(p) not in fused]
+    plain = [(p, _make_optimizer(p, applied)) for p in parameters if id(p) not in fused]
     for store, positions in tables.items():
         store.set_optimizer(positions, choices[store])
-    for parameter, step in plain:
-        _install(parameter, step, applied)
+    for parameter, optimizer in plain:
+        _install(parameter, optimizer, applied)
+    chosen = set(map(id, parameters))
+    for module in [m for m in _tables if id(m._parameters.get("weight")) in chosen]:
+        if is_under_fsdp(module):
+            _tables_with_optimizers.discard(module)
+        else:
+            _tables_with_optimizers.add(module)
 
 
 def in_backward_optimizer_filter(
@@ -66,8 +82,33 @@ def in_backward_optimizer_filter(
 def optimizer_applied_to(parameter: Tensor) -> Applied | None:
     """By apply_optimizer_in_backward, or else by PyTorch's function of that name."""
     if parameter in _applied:
-        return _applied[parameter][0]
+        return _applied[parameter].applied
     return applied_by_torch(parameter)
+
+
+def optimizer_of(parameter: Tensor) -> torch.optim.Optimizer | None:
+    """The one that apply_optimizer_in_backward made. It holds a stand-in for the parameter."""
+    return _applied[parameter].optimizer if parameter in _applied else None
+
+
+def copy_optimizer(source: Tensor, target: Tensor) -> None:
+    """Give `target` an optimizer like that of `source`, if it has one, with a copy of its state."""
+    if source in _applied and target is not source:
+        applied, _, before = _applied[source]
+        optimizer = _make_optimizer(target, applied)
+        if not source.is_meta:
+            optimizer.load_state_dict(copy.deepcopy(before.state_dict()))
+        _install(target, optimizer, applied)
+
+
+def follow_tables(tables: Iterable[nn.Module]) -> None:
+    """Let `has_lost_optimizer` answer for the modules that hold these tables."""
+    _tables.update(tables)
+
+
+def has_lost_optimizer(table: nn.Module) -> bool:
+    """Whether FSDP has replaced the weights that an optimizer was applied to."""
+    return is_under_fsdp(table) and table in _tables_with_optimizers
 
 
 def applied_by_torch(parameter: Any) -> Applied | None:
@@ -84,42 +125,56 @@ def postpone_steps(parameters: Iterable[Tensor]) -> None:
 
 def step_postponed(parameter: Tensor) -> None:
     if parameter in _applied:
-        _applied[parameter][2](parameter)
+        _file_gradient(parameter)
 
 
 def renew_hook(parameter: Tensor) -> None:
     """For a parameter that has left the meta device, and has lost its hooks on the way."""
     hooks = parameter._post_accumulate_grad_hooks
     if parameter in _applied:
-        applied = _applied[parameter][0]
-        _install(parameter, _make_step(parameter, applied), applied)
+        applied = _applied[parameter].applied
+        _install(parameter, _make_optimizer(parameter, applied), applied)
     if hooks is not None:
         parameter._post_accumulate_grad_hooks = hooks
 
 
-def _make_step(parameter: Tensor, applied: Applied) -> Callable[[Tensor], None]:
-    # Python cannot collect a parameter whose hook refers to it, so the optimizer gets a stand-in.
-    stand_in = parameter.detach().requires_grad_()
-    optimizer = applied.optimizer_type([stand_in], **applied.kwargs)
-
-    def step(updated: Tensor) -> None:
-        stand_in.data = updated.data
-        stand_in.grad, updated.grad = updated.grad, None
-        optimizer.step()
-        stand_in.grad = None
-
-    return step
+def _make_optimizer(parameter: Tensor, applied: Applied) -> torch.optim.Optimizer:
+    # Python cannot collect a parameter that its own entry refers to, so this gets a stand-in.
+    return applied.optimizer_type([parameter.detach().requires_grad_()], **applied.kwargs)
 
 
-def _install(parameter: Tensor, step: Callable[[Tensor], None], applied: Applied) -> None:
-    @unserializable_hook
-    def hook(updated: Tensor) -> None:
-        if updated not in _postponed:
-            step(updated)
-
+def _install(parameter: Tensor, optimizer: torch.optim.Optimizer, applied: Applied) -> None:
+    watch_loss_scalers()
     if parameter in _applied:
-        _applied[parameter][1].remove()
+        _applied[parameter].hook.remove()
     trains = parameter.requires_grad  # A frozen one takes no hook, but may be thawed later.
-    handle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
+    hook = parameter.requires_grad_().register_post_accumulate_grad_hook(_when_accumulated)
     parameter.requires_grad_(trains)
-    _applied[parameter] = (applied, handle, step)
+    _applied[parameter] = _Installed(applied, hook, optimizer)
+
+
+@unserializable_hook
+def _when_accumulated(parameter: Tensor) -> None:
+    if parameter not in _postponed:
+        _file_gradient(parameter)
+
+
+def _file_gradient(parameter: Tensor) -> None:
+    gradient, parameter.grad = parameter.grad, None
+    if gradient is not None:
+        current_pass().file(_step, _applied[parameter].optimizer, (parameter, gradient))
+
+
+def _step(optimizer: torch.optim.Optimizer, filed: list[tuple[Tensor, Tensor]]) -> None:
+    (parameter, gradient), *more = filed
+    if pass_is_scaled():
+        raise ValueError(
+            f"a parameter of shape {list(parameter.shape)} is updated within backward(), where "
+            "its gradient cannot be unscaled, and a GradScaler or float16 autocast is in use. "
+            "Give it an ordinary optimizer, or fuse it and call jagrec.defer_updates(model)."
+        )
+    (stand_in,) = optimizer.param_groups[0]["params"]
+    stand_in.data = parameter.data
+    stand_in.grad = sum((other for _, other in more), gradient)
+    optimizer.step()
+    stand_in.grad = None

@@ -1,6 +1,7 @@
 """A tensor of which this rank holds only some rectangles."""
 
 import copy
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,17 +20,21 @@ _ELEMENTWISE = {
     *(_aten.clone, _aten._to_copy, _aten.copy_, _aten.fill_),
     *(_aten.zero_, _aten.zeros_like, _aten.empty_like, _aten.lerp_),
 }
+_RANDOM = {_aten.normal_, _aten.uniform_}
+_NORMAL_RUN = 16  # PyTorch draws normal values this many at a time.
 
 
 class Sharded(Tensor):
     """It has the shape of the whole. Element 0 of pieces[i] is the element at origins[i].
 
     Element-wise operations work on the pieces, and take whole tensors as their other arguments.
-    torch.distributed.checkpoint saves and loads it as it is.
+    Random fills work too, and torch.distributed.checkpoint saves and loads it as it is.
     """
 
     pieces: list[Tensor]
     origins: list[Origin]
+    ranks: Any = None  # Those that hold the other pieces, if it comes from a table's weights.
+    is_detached = False  # Whether it comes from a state_dict, and is no part of a model.
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -60,11 +65,16 @@ class Sharded(Tensor):
         return f"Sharded({list(self.shape)}, {self.dtype}, here: {', '.join(held) or 'nothing'})"
 
     def __reduce_ex__(self, _: Any) -> Any:
-        if not isinstance(self, torch.nn.Parameter):
+        if isinstance(self, torch.nn.Parameter):
             warnings.warn(
-                "a pickle of a sharded tensor has only this rank's cells. To store whole tables, "
-                "use jagrec.save_checkpoint, or jagrec.full_state_dict.",
+                "a pickle of a sharded model opens only on this rank of such a job. To store the "
+                "model, use jagrec.save_checkpoint, or pickle jagrec.unshard(model).",
                 stacklevel=1,
+            )
+        elif self.is_detached:
+            raise TypeError(
+                "a pickle of a sharded state_dict would have only this rank's cells. Call "
+                "jagrec.save_checkpoint on every rank, or save jagrec.full_state_dict(model)."
             )
         return _rebuild, (*self._form(), self.pieces, self.origins)
 
@@ -84,29 +94,40 @@ class Sharded(Tensor):
             func, args = _aten.empty_like.default, args[:1]  # As dcp.async_save asks for it.
         if func.overloadpacket in (_aten.alias, _aten.detach):
             with torch.inference_mode(args[0].is_inference()):  # A view has its base's kind.
-                return Sharded(args[0], args[0].pieces, args[0].origins)
-        arguments = (args, kwargs or {})
-        tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
-        first = next(tensor for tensor in tensors if isinstance(tensor, Sharded))
-        is_elementwise = torch.Tag.pointwise in func.tags or func.overloadpacket in _ELEMENTWISE
-        in_place = func._schema.is_mutable
-        if not is_elementwise or (in_place and args[0] is not first) or "out" in arguments[1]:
-            raise TypeError(
-                f"{func.overloadpacket.__name__} needs a whole tensor, and this one is sharded. "
-                "jagrec.full_state_dict(model) gathers the tables, and load_state_dict sets them."
-            )
-        for tensor in tensors:
-            _check_same_cells(first, tensor)
+                alias = args[0]._derive(args[0], args[0].pieces)
+            alias.is_detached = True
+            return alias
+        kwargs = kwargs or {}
+        if func.overloadpacket in _RANDOM:
+            return args[0]._draw(func, *args[1:], **kwargs)
+        if func is _aten.any.default and args[0].ranks is not None:  # For nn.init.trunc_normal_.
+            found = args[0].ranks.meet("any()", [any(piece.any() for piece in args[0].pieces)])
+            return torch.tensor(bool(found.any()), device=args[0].device)
+        name = func.overloadpacket.__name__
+        if name.startswith("_foreach_") and _is_elementwise(name.removeprefix("_foreach_")):
+            return _for_each(func, args, kwargs)
+        if torch.Tag.pointwise not in func.tags and func.overloadpacket not in _ELEMENTWISE:
+            raise _needs_whole(name)
+        return _on_pieces(func, args, kwargs)
 
-        def run(cut: Callable[[Tensor], Tensor]) -> Tensor:
-            positional, keywords = tree_map_only(Tensor, cut, arguments)
-            return func(*positional, **keywords)
+    def _derive(self, like: Tensor, pieces: list[Tensor]) -> "Sharded":
+        derived = Sharded(like, pieces, self.origins)
+        derived.ranks, derived.is_detached = self.ranks, self.is_detached
+        return derived
 
-        pieces = [run(_cutter(first, i)) for i in range(len(first.pieces))]
-        if in_place:
-            return first
-        sample = run(lambda x: torch.zeros((1,) * x.dim(), dtype=x.dtype, device=x.device))
-        return Sharded(sample.expand(first.shape), [p.contiguous() for p in pieces], first.origins)
+    def _draw(self, fill: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """Every rank draws all values, a block at a time, and keeps its own.
+
+        With equal seeds the result is then one process's, and the generators stay in step.
+        """
+        rows, *rest = self.shape
+        step = -(-row_blocks(self)[0][1][0] // _NORMAL_RUN) * _NORMAL_RUN
+        for start, end in itertools.pairwise([0, *range(step, rows - _NORMAL_RUN, step), rows]):
+            block = torch.empty(end - start, *rest, dtype=self.dtype, device=self.device)
+            fill(block, *args, **kwargs)
+            for piece, origin in pieces_of(self):
+                copy_overlap(piece, origin, block, (start, *[0] * len(rest)))
+        return self
 
     # What torch.distributed.checkpoint asks of a tensor. It is slow to import.
 
@@ -177,6 +198,52 @@ def copy_overlap(target: Tensor, target_at: Origin, source: Tensor, source_at: O
         into.append(slice(low - t, high - t))
         out_of.append(slice(low - s, high - s))
     target[tuple(into)].copy_(source[tuple(out_of)])
+
+
+def _on_pieces(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """An element-wise operation. A foreach operation has lists of one tensor here."""
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    first = next((tensor for tensor in tensors if isinstance(tensor, Sharded)), None)
+    if first is None:
+        return tree_leaves(func(*args, **kwargs))[0]
+    in_place = func._schema.is_mutable
+    if (in_place and tensors[0] is not first) or "out" in kwargs:
+        raise _needs_whole(func.overloadpacket.__name__)
+    for tensor in tensors:
+        _check_same_cells(first, tensor)
+
+    def run(cut: Callable[[Tensor], Tensor]) -> Any:
+        positional, keywords = tree_map_only(Tensor, cut, (args, kwargs))
+        return tree_leaves(func(*positional, **keywords))[0]
+
+    pieces = [run(_cutter(first, i)) for i in range(len(first.pieces))]
+    if in_place:
+        return first
+    sample = run(lambda x: torch.zeros((1,) * x.dim(), dtype=x.dtype, device=x.device))
+    return first._derive(sample.expand(first.shape), [piece.contiguous() for piece in pieces])
+
+
+def _for_each(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor] | None:
+    count = max(len(argument) for argument in args if isinstance(argument, list))
+    results = [
+        _on_pieces(func, [[a[i]] if isinstance(a, list) else a for a in args], kwargs)
+        for i in range(count)
+    ]
+    return None if func._schema.is_mutable else results
+
+
+def _is_elementwise(name: str) -> bool:
+    packet = getattr(_aten, name)
+    overloads = (getattr(packet, overload) for overload in packet.overloads())
+    return packet in _ELEMENTWISE or any(torch.Tag.pointwise in op.tags for op in overloads)
+
+
+def _needs_whole(operation: str) -> TypeError:
+    return TypeError(
+        f"{operation} needs a whole tensor, and this one is sharded. jagrec.full_state_dict(model) "
+        "gathers the tables, load_state_dict sets them, and jagrec.unshard(model) makes a whole "
+        "model. fully_shard has to be given them as ignored_params."
+    )
 
 
 def _cutter(cells: Sharded, i: int) -> Callable[[Tensor], Tensor]:

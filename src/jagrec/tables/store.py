@@ -15,9 +15,9 @@ from jagrec.kernels.counters import make_key
 from jagrec.kernels.interface import STATE_SLOTS, Backend, Formula, Route, Rule, Table, vector_dtype
 from jagrec.tables.configs import BITS, TORCH_DTYPES, TableConfig, pools_by_mean, stored_width
 from jagrec.tables.offload.staging import bind_checker, over_any
-from jagrec.tables.offload.tensor import store_of
+from jagrec.tables.offload.tensor import Offloaded, store_of
 from jagrec.tables.optimizers import OptimizerChoice, formula_of, rule_of
-from jagrec.tables.sharded import pieces_of
+from jagrec.tables.sharded import Sharded, pieces_of
 from jagrec.tables.weights import Shape, allocate
 
 _stores: "weakref.WeakSet[TableStore]" = weakref.WeakSet()
@@ -69,12 +69,12 @@ class TableStore:
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
-        transient = ("_lock", "_binding", "_weight_marks", "_state_marks", "_guards")
+        transient = ("lock", "_binding", "_weight_marks", "_state_marks", "_guards")
         return {name: value for name, value in vars(self).items() if name not in transient}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._binding: Binding | None = None
         self._weight_marks: tuple[list[int], list[bool]] = ([], [])
         self._state_marks: tuple[list[Tensor], list[int], list[Formula]] = ([], [], [])
@@ -87,13 +87,13 @@ class TableStore:
 
     def state(self) -> list[dict[str, Tensor]]:
         """Each table's optimizer state by name, brought to where its weights are."""
-        with self._lock, torch.inference_mode(False):
+        with self.lock, torch.inference_mode(False):
             self._prepare_state()
         return self._state
 
     def set_optimizer(self, tables: Iterable[int], optimizer: OptimizerChoice) -> None:
         """Give these tables a new optimizer, which starts from scratch."""
-        with self._lock:
+        with self.lock:
             choices = [self.optimizers[i] for i in self.optimizer_of]
             for table in tables:
                 choices[table], self._state[table], self.steps[table] = optimizer, {}, 0
@@ -105,13 +105,13 @@ class TableStore:
     def bind(self) -> Binding:
         weights, binding = self.weights(), self._binding
         if binding is None or self._marks(weights) != self._weight_marks:
-            with self._lock, torch.inference_mode(False):
+            with self.lock, torch.inference_mode(False):
                 binding = self._binding = self._rebind(weights)
         return binding
 
     def update(self, route: Route, gradients: Tensor, tables: Sequence[int] | None = None) -> None:
         """One optimizer step for `tables`; by default, for all that are not frozen."""
-        with self._lock:
+        with self.lock:
             state, addresses, formulas = self._state_marks
             if self._addresses(state) != addresses or self._formulas() != formulas:
                 self._binding = None
@@ -165,6 +165,13 @@ class TableStore:
 
     def _rebind(self, weights: list[Tensor]) -> Binding:
         for config, weight in zip(self.configs, weights, strict=True):
+            is_wrapped = weight.requires_grad and is_under_fsdp(self._modules._modules[config.name])
+            if is_wrapped or type(weight) not in (Tensor, nn.Parameter, Sharded, Offloaded):
+                raise ValueError(
+                    f"fused table '{config.name}' needs weights in memory of its own, and "
+                    "fully_shard or another tool has replaced them. Shard tables with "
+                    "DistributedModelParallel, and give them to fully_shard as ignored_params."
+                )
             _check_weight(config, weight, weights[0].device)
             if self.is_read_only and weight.requires_grad:
                 raise ValueError(f"quantized table '{config.name}' cannot be trained. Freeze it.")
@@ -238,6 +245,11 @@ class TableStore:
 def address_of(tensor: Tensor) -> int:
     """An offloaded tensor has none, and goes by its identity."""
     return tensor.data_ptr() or id(getattr(tensor, "array", tensor))
+
+
+def is_under_fsdp(module: nn.Module | None) -> bool:
+    """Whether FSDP swaps its parameters in and out."""
+    return "_is_fsdp_managed_module" in vars(module)
 
 
 def fused_tables() -> dict[int, tuple[TableStore, int]]:

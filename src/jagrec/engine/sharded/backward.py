@@ -4,6 +4,7 @@ Nodes of the graph only file what they are given. So the collectives come in one
 nodes ran on a rank, and a rank whose loss left a collection out still serves the others.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,8 +13,10 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
+from jagrec.engine.passes import current_pass, is_inner_pass, pass_is_scaled, run_in_outer_pass
 from jagrec.engine.ranks import Ranks, digest
 from jagrec.engine.sharded.averaging import Averaging
+from jagrec.engine.sharded.copies import unequal_copies
 from jagrec.engine.sharded.dispatch import Dispatch
 from jagrec.engine.sharded.idleness import Idleness
 from jagrec.kernels.interface import Route
@@ -38,6 +41,8 @@ class Backward:
     `after_averaging` gets the dense parameters with a gradient, and the first rank with samples.
     """
 
+    versions: list[int] | None = None  # Of the replicated tables, at the end of the last pass.
+
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.name = f"model {ranks.count('models')}"  # In the order of making, on every rank.
@@ -59,12 +64,28 @@ class Backward:
         """From now on, average the gradients of these."""
         known = set(map(id, self.parameters))
         self._hook([parameter for parameter in parameters if id(parameter) not in known])
-        self.parameters = list(parameters)
+        self.parameters, self.versions = list(parameters), None
         if any(parameter.requires_grad for parameter in parameters):
             self.ranks.notes["starts early"] = self.name
 
     def file(self, engine: "ShardedEngine", filed: Filed) -> None:
         self._my_part().filed[self.engines.index(engine)].append(filed)
+
+    def replicas(self) -> list[Tensor]:
+        """The tables of which every rank has a copy."""
+        stores = [engine.store for engine in self.engines]
+        pairs = (pair for s in stores for pair in zip(s.weights(), s.grids, strict=True))
+        return [weight for weight, grid in pairs if grid.replicated]
+
+    def check_copies(self) -> None:
+        """Collective. Optimizers change dense parameters in every step, so those count once."""
+        dense = self.parameters if self.versions is None else []
+        if unequal := unequal_copies(self.ranks, [*dense, *self.replicas()]):
+            raise ValueError(
+                f"the ranks' copies of a parameter of shape {list(unequal[0].shape)} differ, as "
+                "after nn.init with unequal seeds. Call the model's init_data_parallel() after "
+                "such a change, which copies those of rank 0."
+            )
 
     def _hook(self, parameters: Sequence[Tensor]) -> None:
         reference = weakref.ref(self)  # A parameter whose hook refers to it is never collected.
@@ -130,6 +151,8 @@ class _Part:
 
     def finish(self, activity: str, had_inner_pass: bool) -> None:
         backward, ranks = self.backward, self.backward.ranks
+        if is_inner_pass():
+            self._hand_over_tables()
         for filed in self.filed:
             filed.sort(key=lambda one: one.call)
         calls = digest([[one.call for one in filed] for filed in self.filed])
@@ -137,6 +160,8 @@ class _Part:
         frozen = [parameter.requires_grad for parameter in backward.parameters]
         settings = [engine.store.settings() for engine in backward.engines], frozen
         flags = (
+            pass_is_scaled(),
+            backward.versions != [replica._version for replica in backward.replicas()],
             is_partial,
             bool(self.dense.ready),
             had_inner_pass,
@@ -145,17 +170,28 @@ class _Part:
         all_calls, all_settings, *all_flags = ranks.meet(
             activity, [calls, digest(settings), *flags]
         ).T
-        any_partial, any_dense, any_inner_pass, _ = (flag.any() for flag in all_flags)
+        any_scaled, any_edited, any_partial, any_dense, any_inner_pass, _ = map(any, all_flags)
         if (all_settings != all_settings[0]).any():
             raise ValueError(_describe_disagreement(ranks.gather(settings)))
 
         if any_dense:
             self.dense.start_the_rest(again=any_inner_pass)
+        if any_scaled:
+            current_pass().is_scaled = True
+        if any_edited:
+            backward.check_copies()
         as_routed = (all_calls == calls).all() and not any_partial
         for engine, filed in zip(backward.engines, self.filed, strict=True):
             engine.train_on(filed if as_routed else engine.route_again(filed))
+        backward.versions = [replica._version for replica in backward.replicas()]
         if any_dense and backward.after_averaging:
             backward.after_averaging(self.dense.finish(), int(all_flags[-1].argmax()))
+
+    def _hand_over_tables(self) -> None:
+        """Tables are updated once, by the outermost pass."""
+        for engine, filed in zip(self.backward.engines, self.filed, strict=True):
+            while filed:
+                run_in_outer_pass(functools.partial(self.backward.file, engine, filed.pop()))
 
 
 def _describe_disagreement(found: list[tuple[Any, Any]]) -> str:

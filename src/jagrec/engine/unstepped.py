@@ -1,0 +1,59 @@
+"""Notice deferred tables whose optimizer is left out of the training loop."""
+
+import functools
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from jagrec.tables.store import TableStore
+
+# More than a loss scaler skips while it looks for its scale.
+MOST_MISSED_STEPS = 32
+
+
+@dataclass
+class _Wait:
+    versions: list[int]  # Of the weights, which change if an ordinary optimizer holds them.
+    missed: int = 0
+    others_have_stepped: bool = False
+
+
+_waits: weakref.WeakKeyDictionary[TableStore, _Wait] = weakref.WeakKeyDictionary()
+
+
+def note_gradient(store: TableStore) -> None:
+    """Count the training steps since the tables' last one.
+
+    Raises:
+        ValueError: If too many backward passes were followed by a step of other optimizers alone.
+    """
+    _listen()
+    versions, wait = [weight._version for weight in store.weights()], _waits.get(store)
+    if wait is None or wait.versions != versions:
+        wait = _waits[store] = _Wait(versions)
+    wait.missed += wait.others_have_stepped
+    wait.others_have_stepped = False
+    if wait.missed > MOST_MISSED_STEPS:
+        del _waits[store]
+        raise ValueError(
+            f"table '{store.configs[0].name}' is not learning: defer_updates() makes it wait for "
+            f"its optimizer's step(), and the last {wait.missed} training steps left that out. "
+            "Step the collection's fused_optimizer() too, for instance in a CombinedOptimizer, or "
+            "freeze the tables with requires_grad_(False)."
+        )
+
+
+def note_step(store: TableStore) -> None:
+    _waits.pop(store, None)
+
+
+@functools.cache
+def _listen() -> None:
+    register_optimizer_step_post_hook(_after_any_step)
+
+
+def _after_any_step(*_: Any) -> None:
+    for wait in list(_waits.values()):
+        wait.others_have_stepped = True

@@ -69,7 +69,7 @@ def main() -> None:
         for rows in torch.randperm(len(users)).split(512):
             batch = features(user=users[rows], movie=movies[rows])
             optimizer.zero_grad()
-            model.loss(batch, movies[rows], shares[movies[rows]]).backward()
+            model.loss(batch, movies[rows]).backward()
             optimizer.step()
 
     with torch.no_grad():

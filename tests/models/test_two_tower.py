@@ -18,13 +18,41 @@ def test_the_loss_is_a_softmax_over_the_batchs_other_candidates(shares):
     model = build(temperature=0.3)
     queries, candidates = model(FEATURES)
     torch.testing.assert_close(torch.cat([queries, candidates]).norm(dim=1), torch.ones(8))
-    odds = (queries @ candidates.T / 0.3).exp() / (1 if shares is None else shares)
+    in_the_batch = torch.tensor([2, 1, 2, 1]) / 4
+    odds = (queries @ candidates.T / 0.3).exp() / (in_the_batch if shares is None else shares)
     chances = [
         odds[i, i] / sum(odds[i, j] for j in range(4) if j == i or FILMS[j] != FILMS[i])
         for i in range(4)
     ]
     found = model.loss(FEATURES, torch.tensor(FILMS), shares)
     torch.testing.assert_close(found, -torch.stack(chances).log().mean())
+
+
+def test_by_default_the_probabilities_are_those_of_the_training_batches_so_far():
+    model, films = build(), torch.tensor(FILMS)
+    model.loss(FEATURES, torch.tensor([0, 0, 0, 3]))
+    model.eval().loss(FEATURES, torch.tensor([1, 1, 1, 1]))
+    expected = model.loss(FEATURES, films, torch.tensor([2, 4, 2, 1]) / 8)
+    torch.testing.assert_close(model.loss(FEATURES, films), expected)
+
+
+def test_the_default_loss_learns_that_popular_candidates_are_likely():
+    def features(**columns):
+        ids = torch.cat(list(columns.values()))
+        return jagrec.KeyedJaggedTensor(list(columns), ids, lengths=torch.ones_like(ids))
+
+    shares = 1 / torch.arange(1.0, 101)
+    tables = [jagrec.EmbeddingBagConfig(n, 8, key) for key, n in (("user", 1), ("film", 100))]
+    model = jagrec.TwoTower(*[jagrec.EmbeddingBagCollection([t]) for t in tables], [8])
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(200):
+        films = torch.multinomial(shares, 64, replacement=True)
+        optimizer.zero_grad()
+        model.loss(features(user=0 * films, film=films), films).backward()
+        optimizer.step()
+    queries, candidates = model(features(user=torch.zeros(100).long(), film=torch.arange(100)))
+    logits = (queries * candidates).sum(1) / model.temperature
+    assert torch.corrcoef(torch.stack([logits, shares.log()]))[0, 1] > 0.85
 
 
 def test_a_tower_needs_only_its_own_features_and_the_model_scripts():

@@ -10,6 +10,32 @@ from jagrec.jagged import KeyedJaggedTensor
 from jagrec.modules.collection import Device, PooledCollection
 from jagrec.modules.mlp import MLP
 
+_FEWEST_COUNTERS, _MOST_COUNTERS = 1 << 16, 1 << 24
+
+
+class _RecentCounts:
+    """How often each candidate was in this process's recent training batches.
+
+    It is no buffer, since each rank draws negatives from its own batches.
+    """
+
+    def __init__(self, rows: int) -> None:
+        self._size = min(max(4 * rows, _FEWEST_COUNTERS), _MOST_COUNTERS) + 1
+        self._counts = torch.zeros(0, device="cpu")  # Allocated at first use.
+        self._since_halving = 0
+
+    def of(self, ids: Tensor) -> Tensor:
+        if not len(self._counts):
+            self._counts = torch.zeros(self._size, dtype=torch.float32, device=ids.device)
+        self._counts = self._counts.to(ids.device)
+        return self._counts[ids.long() % self._size]
+
+    def add(self, ids: Tensor) -> None:
+        self._counts.index_add_(0, ids.long() % self._size, self._counts.new_ones(len(ids)))
+        self._since_halving += len(ids)
+        if self._since_halving > 4 * self._size:  # So that the counts follow a change of taste.
+            self._counts, self._since_halving = self._counts / 2, 0
+
 
 class _Tower(nn.Module):
     def __init__(self, tables: PooledCollection, sizes: Sequence[int], device: Device) -> None:
@@ -44,6 +70,8 @@ class TwoTower(nn.Module):
         self.query_tower = _Tower(query_collection, layer_sizes, device)
         self.candidate_tower = _Tower(candidate_collection, layer_sizes, device)
         self.temperature = float(temperature)
+        tables = candidate_collection.embedding_bag_configs()
+        self._counts = _RecentCounts(max(table.num_embeddings for table in tables))
 
     def forward(self, features: KeyedJaggedTensor) -> tuple[Tensor, Tensor]:
         """The queries' vectors and the candidates', each [batch, layer_sizes[-1]]."""
@@ -55,19 +83,23 @@ class TwoTower(nn.Module):
         """Softmax cross-entropy, with the batch's other candidates as each query's negatives.
 
         `ids` [batch] names the candidates, so that a query's own is never its negative.
-        `probabilities` [batch] says how often each occurs in the data. Without it, popular
-        candidates are held down for being negatives so often.
+        Each logit is lowered by the log of its candidate's probability of being drawn, or popular
+        ones would be held down for being negatives so often. `probabilities` [batch] gives those.
+        By default they are counted in the training batches so far.
         """
         queries, candidates = self(features)
         for name, given in ("ids", ids), ("probabilities", probabilities):
             if given is not None and given.shape != queries.shape[:1]:
                 raise ValueError(f"{name} has shape {list(given.shape)}, not [{len(queries)}].")
-        logits = queries @ candidates.T / self.temperature
-        if probabilities is not None:
-            if not (probabilities > 0).all():
-                raise ValueError("a candidate that occurs has a probability above 0.")
-            logits = logits - probabilities.log()
-        is_repeat = (ids.unsqueeze(1) == ids).fill_diagonal_(False)
+        is_same = ids.unsqueeze(1) == ids
+        if probabilities is None:  # Counts will do, since a softmax ignores a common factor.
+            probabilities = self._counts.of(ids) + is_same.sum(1)
+            if self.training and torch.is_grad_enabled():
+                self._counts.add(ids)
+        elif not (probabilities > 0).all():
+            raise ValueError("a candidate that occurs has a probability above 0.")
+        logits = queries @ candidates.T / self.temperature - probabilities.log()
+        is_repeat = is_same.fill_diagonal_(False)
         own = torch.arange(len(ids), device=logits.device)
         total = functional.cross_entropy(
             logits.masked_fill(is_repeat, -torch.inf), own, reduction="sum"

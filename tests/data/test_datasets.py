@@ -12,7 +12,8 @@ from tests import ranks
 from tests.tables import clicks_table, prepared, saved
 
 TABLE = [{**row, "n": i} for i, row in enumerate(clicks_table(103))]
-SETTINGS = {"label": "clicked", "weight": "n"}  # So a sample's weight tells which row it is.
+# A sample's weight tells which row it is.
+SETTINGS = {"label": "clicked", "weight": "n", "split": "tail"}
 
 
 @pytest.fixture(scope="module")
@@ -97,3 +98,25 @@ def test_criteo_is_expanded_to_mlperfs_bags(clicks):
     assert drawn.float().mean() == pytest.approx(multiple.num_embeddings["cat_20"] / 2, rel=0.05)
     with pytest.raises(ValueError, match="2 sizes, and the data has 26"):
         jagrec.FileDataset(clicks, 8, multi_hot=[1, 2])
+
+
+def test_another_file_gets_the_ids_and_scaling_of_the_training_file(path, tmp_path):
+    train = jagrec.FileDataset(path, 200, shuffle=False, **SETTINGS)
+    unseen = {**TABLE[0], "user": 99, "tags": ["zz"]}
+    other = [saved(tmp_path / "b.csv", TABLE[92:40:-1]), saved(tmp_path / "c.csv", TABLE[40::-1])]
+    features = pickle.loads(pickle.dumps(train.features))
+    test = jagrec.FileDataset(other, 200, features=features, **SETTINGS)
+    assert (test.num_embeddings, test.num_dense) == (train.num_embeddings, train.num_dense)
+    (expected,), (found,) = train, pickle.loads(pickle.dumps(test))
+    for name in "dense_features", "labels", "weights":
+        assert torch.equal(getattr(found, name), getattr(expected, name).flip(0))
+    for key in train.num_embeddings:
+        ours, theirs = (batch.sparse_features[key].to_dense() for batch in (found, expected))
+        assert [bag.tolist() for bag in ours] == [bag.tolist() for bag in theirs[::-1]]
+
+    del unseen["clicked"], unseen["n"]
+    (batch,) = jagrec.FileDataset(saved(tmp_path / "d.csv", [unseen]), 8, features=features)
+    assert [batch.sparse_features[key].values().tolist() for key in ("user", "tags")] == [[0], [0]]
+    assert batch.labels.isnan().all()
+    with pytest.raises(ValueError, match="fitted with min_count=1"):
+        jagrec.FileDataset(path, 8, features=features, min_count=5)

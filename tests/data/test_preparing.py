@@ -60,16 +60,17 @@ def test_rows_are_split_and_nothing_is_fitted_on_those_for_validation(tmp_path, 
 
 
 def test_a_file_that_is_sorted_by_an_id_or_the_label_is_split_at_random(tmp_path):
-    assert prepared(saved(tmp_path / "a.csv", TABLE)).settings.split == "tail"
+    assert prepared(saved(tmp_path / "a.csv", TABLE), ignore="when").settings.split == "tail"
     for name in "user", "clicked":
-        data = prepared(saved(tmp_path / "a.csv", sorted(TABLE, key=lambda row: row[name])))
+        table = sorted(TABLE, key=lambda row: row[name])
+        data = prepared(saved(tmp_path / "a.csv", table), ignore="when")
         assert data.settings.split == "random"
         assert f"grouped by '{name}'" in data.facts["notices"][-1]
 
 
 def test_files_for_validation_are_read_with_the_training_files_features(tmp_path):
     paths = saved(tmp_path / "a.csv", TABLE[:180]), saved(tmp_path / "b.csv", TABLE[180:])
-    whole = prepared(saved(tmp_path / "c.csv", TABLE))
+    whole = prepared(saved(tmp_path / "c.csv", TABLE), split="tail")
     assert prepared(paths[0], valid=paths[1]).fingerprint == whole.fingerprint
     with pytest.raises(InputError, match=r"b\.csv cannot serve for both"):
         prepared(tmp_path, valid=paths[1])
@@ -83,7 +84,7 @@ def test_a_vocabulary_has_the_most_frequent_values_that_are_frequent_enough(tmp_
         ({"min_count": 7}, {user for user in counts if counts[user] >= 7}),
         ({"table_rows": 12, "unknown_rows": 2}, dict(counts.most_common(10))),
     ]:
-        data = prepared(path, **settings)
+        data = prepared(path, split="tail", **settings)
         assert values_in(data, "user") == [user if user in known else None for user in users]
         share = np.mean([user not in known for user in users])
         assert data.facts["unknown_shares"]["train"][2] == pytest.approx(share)
@@ -97,7 +98,7 @@ def test_the_least_count_follows_how_many_values_are_seen_once(tmp_path, clicks,
 
 
 def test_hashing_keeps_no_values_and_gives_each_one_row(tmp_path):
-    data = prepared(saved(tmp_path / "a.csv", TABLE), id_map="hash", table_rows=1000)
+    data = prepared(saved(tmp_path / "a.csv", TABLE), id_map="hash", table_rows=1000, split="tail")
     assert [(len(v), len(v.values)) for v in data.features.vocabularies] == [(1000, 0)] * 4
     rows = np.concatenate([data.parts[part]["ids"][:, 1] for part in ("train", "valid")])
     pairs = set(zip((row["item"] for row in TABLE), rows.tolist(), strict=True))
@@ -162,14 +163,10 @@ def test_it_starts_afresh_if_the_source_or_its_own_files_changed_meanwhile(tmp_p
     assert prepared(path, out).fingerprint == prepared(path).fingerprint
 
 
-def test_validation_rows_that_would_mislead_are_pointed_out(tmp_path):
-    for reverse in False, True:
-        table = sorted(TABLE, key=lambda row: row["when"], reverse=reverse)
-        notices = prepared(saved(tmp_path / "a.csv", table)).facts["notices"]
-        assert ("the newest rows come first" in notices[-1]) == reverse
+def test_validation_rows_with_no_weight_are_refused(tmp_path):
     table = [{**row, "w": int(i < 180)} for i, row in enumerate(TABLE)]
     with pytest.raises(InputError, match="'w' is 0 in all validation rows"):
-        prepared(saved(tmp_path / "a.csv", table), weight="w")
+        prepared(saved(tmp_path / "a.csv", table), weight="w", split="tail")
 
 
 def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):

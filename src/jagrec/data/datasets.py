@@ -4,7 +4,7 @@ import itertools
 import os
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -14,8 +14,12 @@ from torch.utils.data import IterableDataset
 from jagrec.data import order
 from jagrec.data.batch import Batch
 from jagrec.data.batching import Batcher
-from jagrec.data.config import DataConfig
+from jagrec.data.config import DataConfig, ReadOptions
+from jagrec.data.encoding import encode_files
+from jagrec.data.features import Features
 from jagrec.data.preparing.cache import load_prepared
+from jagrec.data.preparing.prepared import contradiction
+from jagrec.errors import InputError
 from jagrec.settings import setting
 
 Name = str | os.PathLike[str]
@@ -28,6 +32,15 @@ class _Arguments(DataConfig):
     multi_hot: str | list[int] | None = setting(None, "bag sizes")
 
 
+@dataclass(frozen=True)
+class FittedFeatures:
+    """How a FileDataset turns values into ids and dense inputs, as fitted on its training rows."""
+
+    transform: Features
+    settings: DataConfig
+    multi_hot: str | list[int] | None
+
+
 class FileDataset(IterableDataset[Batch]):
     """The batches that `jagrec train` would make of Criteo, MovieLens or any other files.
 
@@ -35,6 +48,10 @@ class FileDataset(IterableDataset[Batch]):
     gets `batch_size` rows at a time, and all get equally many batches: they share the last one.
     Rank and world size are torch.distributed's unless given. DataLoader workers share the batches
     out. The training part is shuffled, anew after each `set_epoch`.
+
+    Tables only suit the ids of the dataset that they were trained on. So read other files, such as
+    those of a test, with `features=train.features`. Nothing is then fitted or held out: all rows
+    come, by default in order. If the files have no label, the labels are NaN.
     """
 
     def __init__(
@@ -42,6 +59,7 @@ class FileDataset(IterableDataset[Batch]):
         data: Name | Sequence[Name],
         batch_size: int,
         *,
+        features: FittedFeatures | None = None,
         part: str = "train",
         shuffle: bool | None = None,
         drop_last: bool = False,
@@ -52,11 +70,14 @@ class FileDataset(IterableDataset[Batch]):
     ) -> None:
         given = {"data": data, "batch_size": batch_size, "part": part, "multi_hot": multi_hot}
         self._arguments = _Arguments().updated(settings | given, "FileDataset")
+        self._given_features = features
+        if features is not None:
+            self._arguments = _agreeing_with(features, self._arguments)
         if rank is None and world_size is None:
             in_job = dist.is_available() and dist.is_initialized()
             rank, world_size = (dist.get_rank(), dist.get_world_size()) if in_job else (0, 1)
         self._rank, self._world_size = order.checked_place(rank, world_size)
-        self._shuffles = part == "train" if shuffle is None else shuffle
+        self._shuffles = (part == "train" and features is None) if shuffle is None else shuffle
         self._drops_last = drop_last
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # Workers may persist.
         for notice in self._open():
@@ -66,6 +87,11 @@ class FileDataset(IterableDataset[Batch]):
     def num_embeddings(self) -> dict[str, int]:
         """For each key of the sparse features, the rows that its table needs."""
         return dict(zip(self._batcher.keys, self._batcher.table_rows, strict=True))
+
+    @property
+    def features(self) -> FittedFeatures:
+        """What another FileDataset needs to give values the same ids and scaling. It pickles."""
+        return self._features
 
     @property
     def num_dense(self) -> int:
@@ -89,7 +115,11 @@ class FileDataset(IterableDataset[Batch]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker maps the files itself, and is not sent their content."""
-        return {name: value for name, value in vars(self).items() if name != "_arrays"}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_arrays", "_features")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -98,7 +128,33 @@ class FileDataset(IterableDataset[Batch]):
             raise ValueError(f"{', '.join(self._arguments.data)} changed since it was first read.")
 
     def _open(self) -> list[str]:
-        prepared, _ = load_prepared(DataConfig.within(self._arguments), lambda *_: None)
-        self._arrays, self._fingerprint = prepared.parts[self._arguments.part], prepared.fingerprint
-        self._batcher = Batcher(prepared.features, self._arguments.multi_hot)
-        return prepared.facts["notices"]
+        config, multi_hot = DataConfig.within(self._arguments), self._arguments.multi_hot
+        if self._given_features is None:
+            prepared, _ = load_prepared(config, lambda *_: None)
+            self._features = FittedFeatures(prepared.features, prepared.settings, multi_hot)
+            self._arrays = prepared.parts[self._arguments.part]
+            self._fingerprint, notices = prepared.fingerprint, prepared.facts["notices"]
+        else:
+            self._features, notices = self._given_features, []
+            self._arrays, self._fingerprint = encode_files(self._features.transform, config)
+        self._batcher = Batcher(self._features.transform, multi_hot)
+        return notices
+
+
+def _agreeing_with(features: FittedFeatures, arguments: _Arguments) -> _Arguments:
+    """Settings that fitted the features may be repeated. Only how files are written may differ."""
+    if not isinstance(features, FittedFeatures):
+        kind = type(features).__name__
+        raise TypeError(f"features is a {kind}. Pass the `features` of another FileDataset.")
+    if arguments.part != "train":
+        raise InputError("with features=, all rows are read, so there is no part='valid'.")
+    fitting = replace(DataConfig.within(arguments), **asdict(ReadOptions()), skip_bad_rows=False)
+    settings = asdict(features.settings)
+    name = contradiction(fitting, {"settings": settings})
+    if arguments.multi_hot not in (None, features.multi_hot):
+        name, settings = "multi_hot", {"multi_hot": features.multi_hot}
+    if name:
+        raise InputError(
+            f"the features were fitted with {name}={settings[name]!r}. Leave that setting out."
+        )
+    return replace(arguments, multi_hot=features.multi_hot)

@@ -114,9 +114,14 @@ class TrainConfig(DataConfig):
             table_lr=self.table_lr or table_lr,
             eviction_interval=interval,
             patience=(0 if self.target_auc else 3) if self.patience is None else self.patience,
+            refit=self._refits() if self.refit is None else self.refit,
             start=self.start or ("additive" if self.model == "dlrm" else "random"),
             **{name: v for name, v in MODELS[self.model].items() if getattr(self, name) is None},
         )
+
+    def _refits(self) -> bool:
+        """Not if the user will test on the held-out rows, or wants the validated model itself."""
+        return not (self.valid or self.target_auc or self.preset)
 
     def _scheduled(self, steps: int) -> "TrainConfig":
         """A decay that lacks its start or its length ends with the run."""

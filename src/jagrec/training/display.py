@@ -19,6 +19,7 @@ TITLES = {
     **{"auc": "AUC", "log_loss": "Log loss", "ne": "NE", "calibration": "Calibration"},
     **{"rmse": "RMSE", "mae": "MAE", "mse": "MSE", "r2": "R2"},
 }
+_HELD_OUT = {"time": "the latest {:,}", "tail": "the last {:,}", "random": "{:,} random ones"}
 
 
 class Display:
@@ -45,11 +46,12 @@ class Display:
         for kind in NUMERIC, CATEGORICAL, MULTI_VALUED, TIME:
             if names := [printable(name) for name in schema.names(kind)]:
                 self.say(f"{kind.capitalize()} ({len(names)}): {printable(', '.join(names), 160)}")
+        held_out = _HELD_OUT.get(data.prepared.facts.get("split") or "", "{:,}")
         if data.whence:
             self.say(data.whence)
         self.say(
             f"Training on {data.prepared.rows('train'):,} {'generated ' * data.is_generated}rows, "
-            f"validating on {data.prepared.rows('valid'):,}. The tables have "
+            f"validating on {held_out.format(data.prepared.rows('valid'))}. The tables have "
             f"{sum(trainer.model.batcher.table_rows):,} rows; batches have "
             f"{trainer.batch_size:,}{f', over {ranks} ranks' * (ranks > 1)}."
         )
@@ -119,6 +121,10 @@ def summarise(metrics: Mapping[str, Any]) -> dict[str, str]:
         "Kernels": metrics["kernel_backend"],
         "Ranks": str(metrics["ranks"]),
     }
+    if metrics["refit_rows"]:
+        rows["Kept model"] += "; then it learnt the validation rows"
+    if metrics["giveaways"]:
+        rows["Gives the label away"] = ", ".join(map(printable, metrics["giveaways"]))
     if metrics["precision"] != "fp32":
         rows["Precision"] = metrics["precision"] + ", emulated" * metrics["precision_is_emulated"]
     if scaling := metrics.get("loss_scaling"):

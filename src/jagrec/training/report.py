@@ -64,7 +64,8 @@ def render_report(
 <h1>{title}</h1>
 {_GENERATED if trainer.dataset.is_generated else ""}
 <table>{_rows(summarise(metrics).items())}</table>
-<p>Quality is measured on the validation rows, which also chose the kept model.</p>
+<p>Quality is measured on the validation rows, which also chose the kept model, before it had
+learnt any of them.</p>
 <h2>Training</h2>
 <div class="charts">{figures}</div>
 <h2>Columns</h2>
@@ -72,7 +73,7 @@ def render_report(
 <h2>Tables and plan</h2>
 <p>{holders} on {html.escape(trainer.config.device)}. {_unknown_values(trainer)}</p>
 {_tables(trainer)}
-{_id_maps(trainer)}
+{_id_maps(metrics)}
 <h2>Settings</h2>
 <pre>{html.escape(trainer.config.to_yaml())}</pre>
 <p>Written by jagrec {__version__}.</p>
@@ -94,7 +95,7 @@ def _unknown_values(trainer: Trainer) -> str:
     if trainer.config.id_map != "vocabulary":
         return f"Values get their rows during training, from {trainer.config.id_map} id maps."
     return (
-        f"A value has a row of its own from a count of {trainer.config.min_count} in training, "
+        f"A value has a row of its own from a count of {trainer.config.min_count}, "
         "while the table has room. The others share its rows for unknown values."
     )
 
@@ -113,11 +114,11 @@ def _tables(trainer: Trainer) -> str:
     return _table(titles, rows, "numbers")
 
 
-def _id_maps(trainer: Trainer) -> str:
+def _id_maps(metrics: Mapping[str, Any]) -> str:
     shown = ("queries", "hits", "inserts", "evictions", "collisions")
     rows = [
         [table, *(f"{counters[name]:,}" for name in shown), f"{counters['occupancy']:.1%}"]
-        for table, counters in trainer.id_counters().items()
+        for table, counters in metrics.get("id_maps", {}).items()
     ]
     text = "What became of each id that the kept model was trained on. Ids that collide share rows."
     table = _table(["Table", *map(str.capitalize, shown), "Occupancy"], rows, "numbers")

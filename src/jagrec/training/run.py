@@ -64,7 +64,7 @@ def train(
                 files.write_text(folder.config, trainer.config.to_yaml())
         with _noting_signals() as signals:
             _fit(trainer, folder, display, signals)
-            return _finish(trainer, folder)
+            return _finish(trainer, folder, display, signals)
 
 
 def _build(config: TrainConfig, ranks: Ranks, display: Display) -> Trainer:
@@ -148,16 +148,25 @@ def _fit(trainer: Trainer, folder: RunFolder, display: Display, signals: list[in
                     )
             trainer.progress.elapsed_seconds = time.perf_counter() - started
             # Read once: a signal that comes during the save is for the next step.
-            stop_signal = int(trainer.ranks.meet("the end of a step", signals[:1] or [0]).max())
+            stop_signal = _stop_signal(trainer, signals)
             is_due = step % trainer.config.checkpoint_every == 0
             if improved or is_due or stop_signal or trainer.stop_reason():
                 _save(trainer, folder)
             if stop_signal:
-                raise Interrupted(
-                    stop_signal,
-                    f"Stopped and saved after step {step:,}. To continue: "
-                    f"jagrec train --out {shlex.quote(str(folder.path))} --resume",
-                )
+                raise _interrupted(stop_signal, trainer, folder)
+
+
+def _stop_signal(trainer: Trainer, signals: list[int]) -> int:
+    """The number of a signal that any rank has had, or 0."""
+    return int(trainer.ranks.meet("the end of a step", signals[:1] or [0]).max())
+
+
+def _interrupted(signal_number: int, trainer: Trainer, folder: RunFolder) -> Interrupted:
+    return Interrupted(
+        signal_number,
+        f"Stopped and saved after step {trainer.progress.step:,}. To continue: "
+        f"jagrec train --out {shlex.quote(str(folder.path))} --resume",
+    )
 
 
 def _log_id_maps(trainer: Trainer, folder: RunFolder) -> None:
@@ -186,7 +195,9 @@ def _save(trainer: Trainer, folder: RunFolder) -> None:
             folder.prune(lambda path: checkpoint_folders.FORMAT.load_facts(path)["best_step"])
 
 
-def _finish(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
+def _finish(
+    trainer: Trainer, folder: RunFolder, display: Display, signals: list[int]
+) -> dict[str, Any]:
     progress, dataset, ranks = trainer.progress, trainer.dataset, trainer.ranks
     best = trainer.kept()
     assert best is not None, "every run ends with a validation"
@@ -204,6 +215,8 @@ def _finish(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
         "train_rows": dataset.prepared.rows("train"),
         "valid_rows": dataset.prepared.rows("valid"),
         "skipped_rows": dataset.prepared.facts["skipped_rows"],
+        "refit_rows": dataset.prepared.rows("valid") if trainer.config.refit else 0,
+        "giveaways": dataset.prepared.facts.get("giveaways", []),
         "steps": progress.step,
         "epochs": progress.step / trainer.steps_per_epoch,
         "best_step": best["step"],
@@ -221,6 +234,11 @@ def _finish(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
         **({"caches": caches} if (caches := trainer.cache_counters()) else {}),
         "history": progress.history,
     }
+    if trainer.config.refit:
+        display.say(f"Learning the {metrics['refit_rows']:,} held-out rows too.")
+        for _ in trainer.refit(best["step"]):
+            if stop_signal := _stop_signal(trainer, signals):
+                raise _interrupted(stop_signal, trainer, folder)
     trainer.model.save(folder.model)
     with ranks.together("writing the report"):
         if ranks.rank == 0:

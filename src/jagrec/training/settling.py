@@ -17,6 +17,8 @@ MAY_CHANGE = (
     *("target_auc", "eval_every", "decay_start", "decay_steps", "tensorboard"),
     *("device", "nproc", "sharding", "timeout", "compile", "memory_budget", "offload_dir"),
 )
+# How a run goes on if its config.yaml is from before these settings.
+_RUNS_OF_FORMAT_1 = {"id_rules": 1, "refit": False}
 
 
 def settle_config(
@@ -25,7 +27,8 @@ def settle_config(
     continues = resume and folder.holds_a_run()
     config = stored = TrainConfig()
     if continues:
-        config = stored = stored.updated(read_settings(folder.config), folder.config)
+        begun = _RUNS_OF_FORMAT_1 | read_settings(folder.config)
+        config = stored = stored.updated(begun, folder.config)
         config = config.updated({"decay_start": None} if flags.get("decay_steps") == 0 else {})
     if config_file is not None:
         written = read_settings(config_file)
@@ -55,10 +58,12 @@ def _displaced(written: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str
     return [
         *["table_lr"] * bool(changed & {"optimizer", "table_optimizer"}),
         *["split", "valid_fraction"] * ("valid" in flags),
+        *["refit"] * bool(flags.keys() & {"valid", "target_auc", "preset"}),
         *["min_count", "unknown_rows"] * (id_map not in (None, "vocabulary")),
         *["ttl"] * (id_map not in (None, "mpzch")),
         *["eviction_interval"] * (id_map not in (None, "mch")),
         *["decay_start"] * ("decay_steps" in flags),
         *["start"] * (flags.get("model") not in (None, "dlrm")),
-        *["threshold"] * (flags.get("task") == "regression"),
+        *["threshold"] * (flags.get("task") == "regression" or "positive" in flags),
+        *["positive"] * (flags.get("task") == "regression" or "threshold" in flags),
     ]

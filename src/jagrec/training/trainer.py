@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
@@ -10,10 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from jagrec.data import order
 from jagrec.data.batch import Batch
 from jagrec.data.config import LEARNED_MAPS
+from jagrec.data.features import Arrays
+from jagrec.data.preparing.newcomers import features_for_refit, rows_for_refit
 from jagrec.distributed import checkpoints
 from jagrec.distributed.model_parallel import DistributedModelParallel
 from jagrec.distributed.pipelines import TrainPipelineSparseDist
@@ -62,6 +66,8 @@ class Trainer:
 
         torch.manual_seed(config.seed)
         device, features = device_for(config.device), dataset.prepared.features
+        if config.refit:
+            features = features_for_refit(features, dataset.prepared.parts["valid"])
         if config.id_map in LEARNED_MAPS and not features.keeps_ids:
             raise InputError(f"the data has no column of ids for --id-map {config.id_map} to map.")
         shape = recipe.architecture_of(config, features.keeps_ids)
@@ -126,7 +132,6 @@ class Trainer:
         is_there = self.progress.reaching(self.config.target_auc)
         return bool(is_first_time and can_go_on and not is_there and self._has_stalled())
 
-    @torch.no_grad()
     def freeze_at(self, best: Path) -> None:
         """Go back to this checkpoint, and from there train the tables alone.
 
@@ -134,32 +139,42 @@ class Trainer:
         far too much. The tables by themselves can go on learning for several epochs.
         """
         self.load(best)
-        for name, average in self._averages.items():
-            self._dense[name].copy_(average)
+        self._adopt_averages()
         self.progress.tables_alone_after = self.progress.step
 
     def train_step(self) -> None:
         started, progress = time.perf_counter(), self.progress
         is_warm = self._batches is not None  # A process's first step loads or compiles the kernels.
-        self._batches = self._batches or self._my_batches(progress.step)
-        self._set_rates()
-        with self.precision.in_force(), recipe.explaining_compiler(self.config):
-            loss_sum, weight_sum, samples = self._pipeline.progress(self._batches)
+        rows = self.dataset.prepared.parts["train"]
+        self._batches = self._batches or self._my_batches(rows, progress.step)
+        share = recipe.rate_share(self.config, progress.step)
+        self._set_rates(share, is_frozen=progress.tables_alone_after is not None)
+        loss_sum, weight_sum, samples = self._learn(self._batches, progress.step + 1)
         progress.loss_scaling = self.scaler.state() if self.scaler else None
-        if self.scaler and self.scaler.scale < _LEAST_LOSS_SCALE:
-            raise self.divergence("gradients overflow float16 at any loss scale")
         progress.step += 1
-        # Early on the window is shorter, so that the initial weights fade out quickly.
-        share = 1 / min(1 + progress.step / 10, _AVERAGED_STEPS)
-        with torch.no_grad():
-            torch._foreach_lerp_([*self._averages.values()], [*self._dense.values()], share)
-
         progress.loss_sum += loss_sum * self.model.task.loss_unit
         progress.weight_sum += weight_sum
         if is_warm:
             progress.timed_samples += samples
             progress.seconds += time.perf_counter() - started
             progress.data_wait_seconds += self._pipeline._last_wait_seconds
+
+    def refit(self, kept_step: int) -> Iterator[None]:
+        """Let the kept model, which has to be loaded, learn the held-out rows. Yields at each step.
+
+        No rows are left to check it on. So it takes one pass, since more would overfit, with the
+        MLPs frozen if there are tables to learn, and at the mean rate of the steps before.
+        """
+        rows = rows_for_refit(self.dataset.prepared.parts["valid"])
+        steps = range(0, kept_step, math.ceil(kept_step / 100))
+        share = statistics.fmean(recipe.rate_share(self.config, step) for step in steps)
+        self._set_rates(share, is_frozen=bool(self.model.features.id_columns))
+        self._adopt_averages()
+        batches = self._my_batches(rows, 0)
+        for step in range(1, math.ceil(len(rows["labels"]) / self.batch_size) + 1):
+            self._learn(batches, kept_step + step)
+            yield
+        self._check_finite()
 
     def validation_is_due(self) -> bool:
         """At even intervals, one of which ends each epoch.
@@ -214,11 +229,7 @@ class Trainer:
         return record
 
     def save(self, folder: Path, facts: Mapping[str, Any]) -> None:
-        optimizers = (self._optimizer, self._network.fused_optimizer)
-        state = [t for o in optimizers for slots in o.state.values() for t in slots.values()]
-        held = (part for t in (*self._saved.parameters(), *state) for part in held_values(t))
-        if not self.ranks.meet("saving", [all(part.sum().isfinite() for part in held)]).all():
-            raise self.divergence("a weight or its optimizer state is not finite")
+        self._check_finite()
         facts = {**facts, "progress": asdict(self.progress)}
         checkpoints.save(folder, self._saved, self._optimizer, facts)
 
@@ -236,9 +247,31 @@ class Trainer:
             * bool(self.scaler)
         )
 
-    def _set_rates(self) -> None:
-        config, is_frozen = self.config, self.progress.tables_alone_after is not None
-        share = recipe.rate_share(config, self.progress.step)
+    def _learn(self, batches: Iterator[Batch], step: int) -> tuple[float, float, int]:
+        """One update, of the averages too. Returns what `_forward` has summed."""
+        with self.precision.in_force(), recipe.explaining_compiler(self.config):
+            sums = self._pipeline.progress(batches)
+        if self.scaler and self.scaler.scale < _LEAST_LOSS_SCALE:
+            raise self.divergence("gradients overflow float16 at any loss scale")
+        # Early on the window is shorter, so that the initial weights fade out quickly.
+        share = 1 / min(1 + step / 10, _AVERAGED_STEPS)
+        get_ema_multi_avg_fn(1 - share)([*self._averages.values()], [*self._dense.values()], step)
+        return sums
+
+    @torch.no_grad()
+    def _adopt_averages(self) -> None:
+        for name, average in self._averages.items():
+            self._dense[name].copy_(average)
+
+    def _check_finite(self) -> None:
+        optimizers = (self._optimizer, self._network.fused_optimizer)
+        state = [t for o in optimizers for slots in o.state.values() for t in slots.values()]
+        held = (part for t in (*self._saved.parameters(), *state) for part in held_values(t))
+        if not self.ranks.meet("saving", [all(part.sum().isfinite() for part in held)]).all():
+            raise self.divergence("a weight or its optimizer state is not finite")
+
+    def _set_rates(self, share: float, is_frozen: bool) -> None:
+        config = self.config
         self._optimizer.param_groups[0]["lr"] = 0.0 if is_frozen else config.lr * share
         for optimizer in self.tables._engine.store.optimizers:
             optimizer.options["lr"] = (config.table_lr or 0) * share
@@ -263,16 +296,14 @@ class Trainer:
         scale = self.scaler.scale if self.scaler else 1
         return loss * (scale * self.ranks.size / samples), (loss_sum, weight_sum, int(samples))
 
-    def _my_batches(self, first_step: int) -> Iterator[Batch]:
+    def _my_batches(self, arrays: Arrays, first_step: int) -> Iterator[Batch]:
         """This rank's share of each global batch, which does not depend on the number of ranks."""
-        arrays, batcher = self.dataset.prepared.parts["train"], self.model.batcher
-        seed, place = self.config.seed, (self.ranks.rank, self.ranks.size)
-        first_epoch, skipped = divmod(first_step, self.steps_per_epoch)
+        count, seed = len(arrays["labels"]), self.config.seed
+        place = self.ranks.rank, self.ranks.size
+        first_epoch, skipped = divmod(first_step, math.ceil(count / self.batch_size))
         for epoch in itertools.count(first_epoch):
-            for rows in order.batches_of(
-                len(arrays["labels"]), self.batch_size, seed, epoch, skipped
-            ):
-                yield batcher.batch(arrays, order.share_of(rows, *place))
+            for rows in order.batches_of(count, self.batch_size, seed, epoch, skipped):
+                yield self.model.batcher.batch(arrays, order.share_of(rows, *place))
             skipped = 0
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from jagrec.data.columns.survey import Report
 from jagrec.data.dense import DenseInputs
 from jagrec.data.features import Arrays, Features
 from jagrec.data.preparing.arrays import ArrayFiles
+from jagrec.data.preparing.newcomers import REFIT, Newcomers, packed
 from jagrec.data.preparing.splits import Split
 from jagrec.data.preparing.staging import Staged
 from jagrec.data.reading.joins import Lookup
@@ -24,25 +25,32 @@ _FEW_ROWS, _MANY_ROWS = 50_000, 1_000_000
 _MANY_VALUES, _MANY_RARE = 100, 0.1
 
 
-def fit(
-    staged: Staged, split: Split, lookups: Sequence[Lookup], report: Report
-) -> tuple[Features, np.ndarray, int | None]:
-    """Also the row of each code, with the columns' codes end to end, and the least count of one."""
+class Fitted(NamedTuple):
+    features: Features
+    min_count: int | None
+    rows: np.ndarray  # Of each code, with the columns' codes end to end.
+    newcomers: dict[int, Newcomers]  # By column.
+    refit_rows: np.ndarray  # As `rows`, with the newcomers.
+
+
+def fit(staged: Staged, split: Split, lookups: Sequence[Lookup], report: Report) -> Fitted:
     bases = _bases(staged)
     counts, arrivals = np.zeros((2, bases[-1]), np.int64)
+    held_counts = np.zeros(bases[-1], np.int32)
     moments: dict[str, _Moments] = {}
     arrived, can_validate = 0, "weights" not in staged.files.index
     for done, run, is_valid in _runs(staged, split):
-        part = _part(run, ~is_valid)
+        part, held = _part(run, ~is_valid), _part(run, is_valid)
         if "weights" in part:  # A row with no weight teaches nothing, of its ids either.
             can_validate = can_validate or bool(run["weights"][is_valid].any())
-            part = _part(part, part["weights"] > 0)
+            part, held = _part(part, part["weights"] > 0), _part(held, held["weights"] > 0)
         for name in {"numbers", "labels", "weights"} & set(part):
             values = part[name] if name == "numbers" else part[name][:, None]
             moments.setdefault(name, _Moments(values.shape[1])).add(values)
         for name, first in _coded(staged) if staged.hasher is None else ():
-            codes = part[name] if name == "codes" else part[name][:, None]
-            arrived = _count(codes, bases[first:], counts, arrivals, arrived)
+            arrived = _count(_columns(part[name]), bases[first:], counts, arrivals, arrived)
+            codes = _columns(held[name])
+            np.add.at(held_counts, codes + bases[first : first + codes.shape[1]], np.int32(1))
         report("Counting", done)
     least, most, *answers = moments["labels"].scaling()[:, 0].tolist()
     _check_labels(staged, least, most, int(moments["labels"].count[0]))
@@ -59,6 +67,7 @@ def fit(
     most_rows = _FEW_ROWS if is_sparse else _MANY_ROWS
     min_count = staged.config.min_count or (1 if training_rows <= most_rows else 3)
     vocabularies, popularity, rows = [], {}, np.empty(bases[-1], np.int32)
+    newcomers, refit_rows = {}, np.empty_like(rows)
     for i, dictionary in enumerate(staged.dictionaries):
         mine = slice(bases[i], bases[i + 1])
         vocabulary = _vocabulary(
@@ -67,42 +76,44 @@ def fit(
         # The look-up that prediction makes. A copy does it, so that its table is not kept.
         rows[mine] = replace(vocabulary).rows(dictionary.values())
         vocabularies.append(vocabulary)
-        is_single = i < len(staged.schema.of_kind(CATEGORICAL))
+        totals = (counts[mine] + held_counts[mine]) * (held_counts[mine] > 0)
+        is_new = (rows[mine] < vocabulary.unknown_rows) & (totals >= min_count)
+        new = _most_frequent(totals * is_new, arrivals[mine], _room(staged, len(vocabulary)))
+        refit_rows[mine] = rows[mine]
+        refit_rows[bases[i] + new] = len(vocabulary) + np.arange(len(new))
+        is_single, new_popularity = i < len(staged.schema.of_kind(CATEGORICAL)), None
         if is_single and len(vocabulary.values) >= _MANY_VALUES and not is_sparse:
-            popularity[i] = _popularity(vocabulary, rows[mine], counts[mine])
-    numbers, starts = moments["numbers"], np.cumsum([0, *map(len, popularity.values())])[:-1]
-    dense = DenseInputs(
-        numbers.scaling(),
-        np.flatnonzero(numbers.missing * numbers.count),
-        np.array([list(popularity), starts], np.int64),
-        np.concatenate([np.empty(0, np.float32), *popularity.values()]),
-    )
+            both = _popularity(vocabulary, rows[mine], counts[mine], totals[new])
+            popularity[i], new_popularity = np.split(both, [len(vocabulary)])
+        if len(new):
+            newcomers[i] = Newcomers(dictionary.values()[new], new_popularity)
+    numbers = moments["numbers"]
+    flagged = np.flatnonzero(numbers.missing * numbers.count)
+    dense = DenseInputs(numbers.scaling(), flagged, **packed(popularity))
     features = Features(staged.schema, dense, vocabularies, lookups, *answers)
-    return features, rows, None if staged.hasher else min_count
+    return Fitted(features, None if staged.hasher else min_count, rows, newcomers, refit_rows)
 
 
 def write(
-    staged: Staged,
-    split: Split,
-    features: Features,
-    rows: np.ndarray,
-    files: ArrayFiles,
-    report: Report,
+    staged: Staged, split: Split, fitted: Fitted, files: ArrayFiles, report: Report
 ) -> dict[str, Any]:
     """Returns, for each part, the share of each column's values that are unknown."""
     bases, bags = _bases(staged), len(staged.schema.of_kind(MULTI_VALUED))
-    shared = np.array([vocabulary.unknown_rows for vocabulary in features.vocabularies], np.int32)
+    shared = np.array([one.unknown_rows for one in fitted.features.vocabularies], np.int32)
     unknown, totals = np.zeros((2, len(PARTS), len(shared)))
 
     def encoded(part: Arrays, p: int) -> Arrays:
         for name, first in _coded(staged):
-            codes = part[name] if name == "codes" else part[name][:, None]
+            codes = _columns(part[name])
             mine = slice(first, first + codes.shape[1])
+            if fitted.newcomers and PARTS[p] == "valid":
+                part[REFIT + name] = fitted.refit_rows[codes + bases[mine]].reshape(
+                    part[name].shape
+                )
             if staged.hasher is None:
-                _look_up(codes, bases[mine], rows, shared[mine], unknown[p, mine])
+                _look_up(codes, bases[mine], fitted.rows, shared[mine], unknown[p, mine])
             totals[p, mine] += len(codes)
-        part["ids"] = part.pop("codes")
-        return part
+        return {name.replace("codes", "ids"): values for name, values in part.items()}
 
     for done, parts in ahead(
         (done, [encoded(_part(run, is_valid == p), p) for p in range(len(PARTS))])
@@ -117,6 +128,8 @@ def write(
             for name, values in part.items():
                 files.append(f"{prefix}-{name}", values)
         report("Writing", done)
+    for column, newcomers in fitted.newcomers.items():
+        newcomers.write(files, column)
     return dict(zip(PARTS, (unknown / np.maximum(totals, 1)).tolist(), strict=True))
 
 
@@ -124,18 +137,28 @@ def _vocabulary(
     staged: Staged, column: int, counts: np.ndarray, arrivals: np.ndarray
 ) -> Vocabulary:
     """Of the values that have a count, as many as fit."""
-    config = staged.config
     if staged.hasher is not None:
         return staged.hasher
-    assert config.unknown_rows is not None
-    known = np.flatnonzero(counts)
-    known = known[np.lexsort([arrivals[known], -counts[known]])]
-    known = known[: config.table_rows and config.table_rows - config.unknown_rows]
-    return Vocabulary.ranked(staged.dictionaries[column].values()[known], config.unknown_rows)
+    unknown_rows = staged.config.unknown_rows
+    assert unknown_rows is not None
+    known = _most_frequent(counts, arrivals, _room(staged, unknown_rows))
+    return Vocabulary.ranked(staged.dictionaries[column].values()[known], unknown_rows)
 
 
-def _popularity(vocabulary: Vocabulary, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The standardised log of each row's count.
+def _most_frequent(counts: np.ndarray, arrivals: np.ndarray, most: int | None) -> np.ndarray:
+    codes = np.flatnonzero(counts)
+    return codes[np.lexsort([arrivals[codes], -counts[codes]])][:most]
+
+
+def _room(staged: Staged, taken: int) -> int | None:
+    """The rows that a table has left, if there is a limit."""
+    return staged.config.table_rows and staged.config.table_rows - taken
+
+
+def _popularity(
+    vocabulary: Vocabulary, rows: np.ndarray, counts: np.ndarray, new_counts: np.ndarray
+) -> np.ndarray:
+    """The standardised log of each row's count, and then of each newcomer's.
 
     It says something of a value whose vector has learned little, and how far to trust that vector.
     Where rare values are common, an unknown one is likely rare too, and counts as seen once. Where
@@ -145,8 +168,9 @@ def _popularity(vocabulary: Vocabulary, rows: np.ndarray, counts: np.ndarray) ->
     logs = np.concatenate([np.zeros(shared), np.log(uses[shared:])])
     rare_share = (uses[:shared].sum() + np.count_nonzero(uses[shared:] == 1)) / uses.sum()
     logs[:shared] = np.average(logs, weights=uses) * max(1 - rare_share / _MANY_RARE, 0)
-    logs -= np.average(logs, weights=uses)
-    return (logs / max(np.sqrt(np.average(logs**2, weights=uses)), 1)).astype(np.float32)
+    mean = np.average(logs, weights=uses)
+    scale = max(np.sqrt(np.average((logs - mean) ** 2, weights=uses)), 1)
+    return ((np.r_[logs, np.log(new_counts)] - mean) / scale).astype(np.float32)
 
 
 def _check_labels(staged: Staged, label: float, largest: float, rows: int) -> None:
@@ -173,6 +197,11 @@ def _coded(staged: Staged) -> list[tuple[str, int]]:
     singles = staged.files.index["codes"]["shape"][1]
     bags = range(len(staged.dictionaries) - singles)
     return [("codes", 0), *((f"items-{i}", singles + i) for i in bags)]
+
+
+def _columns(codes: np.ndarray) -> np.ndarray:
+    """The items of a list column count as one column of codes."""
+    return codes if codes.ndim == 2 else codes[:, None]
 
 
 def _runs(staged: Staged, split: Split) -> Iterator[tuple[int, Arrays, np.ndarray]]:

@@ -19,12 +19,13 @@ from jagrec.data.columns.survey import Report
 from jagrec.data.config import DataConfig, check_consistent
 from jagrec.data.preparing import fitting
 from jagrec.data.preparing.arrays import ArrayFiles
+from jagrec.data.preparing.giveaways import giveaways, notice_of_giveaway
 from jagrec.data.preparing.prepared import FORMAT, Prepared, serves
-from jagrec.data.preparing.splits import Split, grouping_column, is_newest_first
+from jagrec.data.preparing.splits import choose_split, split_setting
 from jagrec.data.preparing.staging import Staged
 from jagrec.data.reading import joins
 from jagrec.data.reading.sources import Source, find_sources, rereadable
-from jagrec.errors import InputError, quoted
+from jagrec.errors import InputError
 from jagrec.version import __version__
 
 _VALID_FRACTION, _HASHED_ROWS = 0.1, 100_000
@@ -129,23 +130,25 @@ def _build(
     notices = [*staged.notices, *[staged.bad_rows.notice()] * (staged.bad_rows.count > 0)]
     if staged.bad_rows.count > staged.rows:
         raise InputError(f"most rows are bad, so skipping them will not do. {notices[-1]}")
-    split = _split(staged, len(sources), notices)
-    features, rows, min_count = fitting.fit(
-        staged, split, _lookups(staged, [*sources, *valid]), report
-    )
+    split, split_notices = choose_split(staged, len(sources))
+    fitted = fitting.fit(staged, split, _lookups(staged, [*sources, *valid]), report)
 
     ready = ArrayFiles(scratch / "ready", {})
     shutil.rmtree(ready.folder, ignore_errors=True)
     ready.folder.mkdir()
-    unknown_shares = fitting.write(staged, split, features, rows, ready, report)
-    stored, arrays = features.to_stored()
-    settled = replace(config, label=staged.schema.names(LABEL)[0], min_count=min_count)
+    unknown_shares = fitting.write(staged, split, fitted, ready, report)
+    stored, arrays = fitted.features.to_stored()
+    settled = replace(config, label=staged.schema.names(LABEL)[0], min_count=fitted.min_count)
+    settled = replace(settled, split=split_setting(staged, split))
+    suspects = giveaways(staged.schema, ready)
     facts = {
         "asked": asdict(asked),
-        "settings": asdict(settled if valid else replace(settled, split=split.method)),
+        "settings": asdict(settled),
+        "split": None if valid else split.method,
         "sources": stamps,
         "features": stored,
-        "notices": notices,
+        "notices": [*notices, *split_notices, *map(notice_of_giveaway, suspects)],
+        "giveaways": suspects,
         "skipped_rows": staged.bad_rows.count,
         "unknown_shares": unknown_shares,
         "arrays": ready.index,
@@ -166,33 +169,6 @@ def _with_defaults(config: DataConfig) -> DataConfig:
     if config.id_map != "vocabulary":
         return replace(config, table_rows=config.table_rows or _HASHED_ROWS)
     return replace(config, unknown_rows=config.unknown_rows or 1)
-
-
-def _split(staged: Staged, sources: int, notices: list[str]) -> Split:
-    config, rows = staged.config, staged.rows
-    if config.valid_fraction is None:
-        if staged.rows_in(sources) in (0, rows):
-            empty = config.valid if staged.rows_in(sources) else config.data
-            raise InputError(f"{', '.join(empty)}: no row is left that is not bad or blank.")
-        return Split("tail", rows, rows - staged.rows_in(sources))
-    valid_rows = max(round(rows * config.valid_fraction), 1)
-    if rows - valid_rows < 2:
-        raise InputError(
-            f"{', '.join(config.data)}: of {rows:,} rows, --valid-fraction {config.valid_fraction} "
-            f"leaves {max(rows - valid_rows, 0)} to train on. Give more rows."
-        )
-    if config.split is None and (name := grouping_column(staged)):
-        notices.append(
-            f"the rows come grouped by {quoted(name)}, so the last ones are unlike the others, and "
-            "random ones are held out. To judge the model on later rows, pass --split time or tail."
-        )
-        return Split("random", rows, valid_rows, config.seed)
-    if config.split is None and is_newest_first(staged):
-        notices.append(
-            "the newest rows come first, so the oldest are held out. To judge the model on later "
-            "rows, pass --split time."
-        )
-    return Split(config.split or "tail", rows, valid_rows, config.seed)
 
 
 def _lookups(staged: Staged, sources: Sequence[Source]) -> list[joins.Lookup]:

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jagrec.data.columns.schema import CATEGORICAL, LABEL, NUMERIC, TIME
+from jagrec.data.columns.schema import CATEGORICAL, LABEL, TIME
 from jagrec.data.preparing.arrays import ArrayFiles
-from jagrec.data.preparing.staging import Staged
+from jagrec.data.preparing.staging import Staged, named_time
+from jagrec.errors import InputError, quoted
 
 RUN_ROWS = 1 << 14  # A random split depends on it.
 _SAMPLED_RUNS, _SAMPLED_ROWS = 256, 32
+# A time that many rows lack is not that of the event. It may be that of a later purchase.
+_MOST_MISSING_TIMES = 0.05
+_IN_ORDER = 0.95  # Of the steps from one sampled row to the next.
 
 
 @dataclass(frozen=True)
@@ -19,11 +23,12 @@ class Split:
     rows: int
     valid_rows: int
     seed: int = 0
+    time_column: int = 0  # Among the schema's times.
 
     def masks(self, files: ArrayFiles | None = None) -> Iterator[np.ndarray]:
         """For each run of rows, which are for validation. A split by time needs `files`."""
         kept = self.rows - self.valid_rows
-        cut, ties = _select(files, kept) if self.method == "time" and files else (0, 0)
+        cut, ties = self._select(files, kept) if self.method == "time" and files else (0, 0)
         for first in range(0, self.rows, RUN_ROWS):
             end = min(first + RUN_ROWS, self.rows)
             if self.method == "tail":
@@ -33,24 +38,112 @@ class Split:
                 yield np.random.default_rng([self.seed, first]).permutation(end - first) < count
             else:  # Of rows with one time, those that come first in the files train.
                 assert files is not None
-                keys = _sortable(files.read("moments", first, end))
+                keys = self._keys(files, first, end)
                 yield (keys > cut) | ((keys == cut) & (np.cumsum(keys == cut) > ties))
                 ties -= int(np.sum(keys == cut))
 
+    def _select(self, files: ArrayFiles, rank: int) -> tuple[int, int]:
+        """The key with `rank` rows before it in sorted order, and how many of those have it too.
 
-def grouping_column(staged: Staged) -> str | None:
-    """A column whose equal values stand together, as in a file that is sorted by user."""
-    firsts = np.unique(
-        np.linspace(0, max(staged.rows - _SAMPLED_ROWS, 0), _SAMPLED_RUNS, dtype=int)
-    )
+        It is found 16 bits at a time, so that the times are never all in memory.
+        """
+        prefix = 0
+        for shift in 48, 32, 16, 0:
+            counts = np.zeros(1 << 16, np.int64)
+            for first in range(0, self.rows, 16 * RUN_ROWS):
+                keys = self._keys(files, first, first + 16 * RUN_ROWS) >> np.uint64(shift)
+                digits = keys[keys >> np.uint64(16) == prefix] & np.uint64(0xFFFF)
+                counts += np.bincount(digits.astype(np.int64), minlength=len(counts))
+            digit = int(np.searchsorted(np.cumsum(counts), rank, side="right"))
+            prefix, rank = prefix << 16 | digit, rank - int(counts[:digit].sum())
+        return prefix, rank
 
-    def sample(first: int) -> np.ndarray:
-        labels, codes = (
-            staged.files.read(n, first, first + _SAMPLED_ROWS) for n in ("labels", "codes")
+    def _keys(self, files: ArrayFiles, first: int, end: int) -> np.ndarray:
+        """Integers in the order of the times. A row with no time counts as the oldest."""
+        times = files.read("times", first, end)[:, self.time_column] + 0.0
+        times[np.isnan(times)] = -np.inf
+        bits = times.view(np.uint64)
+        return np.where(times < 0, ~bits, bits | np.uint64(1 << 63))
+
+
+def choose_split(staged: Staged, training_sources: int) -> tuple[Split, list[str]]:
+    """The split that the settings ask for, or else the one that suits the rows; and notices."""
+    config, rows = staged.config, staged.rows
+    if config.valid_fraction is None:
+        training_rows = staged.rows_in(training_sources)
+        if training_rows in (0, rows):
+            empty = config.valid if training_rows else config.data
+            raise InputError(f"{', '.join(empty)}: no row is left that is not bad or blank.")
+        return Split("tail", rows, rows - training_rows), []
+    valid_rows = max(round(rows * config.valid_fraction), 1)
+    if rows - valid_rows < 2:
+        raise InputError(
+            f"{', '.join(config.data)}: of {rows:,} rows, --valid-fraction {config.valid_fraction} "
+            f"leaves {max(rows - valid_rows, 0)} to train on. Give more rows."
         )
-        return np.column_stack([labels.view(np.int32), codes])  # As floats, large ids would merge.
+    times = staged.schema.names(TIME)
+    if config.split == "time":
+        column = times.index(named_time(staged.schema, config) or times[0])
+        return Split("time", rows, valid_rows, config.seed, column), []
+    if config.split is not None:
+        return Split(config.split, rows, valid_rows, config.seed), []
+    if (found := _event_time(staged)) is not None:
+        notice = (
+            f"the latest rows by {quoted(times[found])} are held out. If another column has the "
+            "time of the event, name it with --time."
+        )
+        is_a_guess = len(times) > 1 and not config.time
+        return Split("time", rows, valid_rows, config.seed, found), [notice] if is_a_guess else []
+    if name := _grouping_column(staged):
+        notice = (
+            f"the rows come grouped by {quoted(name)}, so the last ones are unlike the others, and "
+            "random ones are held out. To judge the model on the last rows, pass --split tail."
+        )
+        return Split("random", rows, valid_rows, config.seed), [notice]
+    return Split("tail", rows, valid_rows, config.seed), []
 
-    runs = np.stack(list(map(sample, firsts.tolist())))
+
+def split_setting(staged: Staged, split: Split) -> str | None:
+    """The value of the setting `split` that gives this split again.
+
+    That is None for a split by time which `--split time` would refuse or make by another column.
+    """
+    if staged.config.valid_fraction is None:
+        return None
+    if split.method != "time" or staged.config.split:
+        return split.method
+    names = staged.schema.names(TIME)
+    is_clear = len(names) == 1 or names[split.time_column] == named_time(
+        staged.schema, staged.config
+    )
+    runs = (staged.files.read("times", i, i + RUN_ROWS) for i in range(0, staged.rows, RUN_ROWS))
+    has_gaps = any(np.isnan(times[:, split.time_column]).any() for times in runs)
+    return "time" if is_clear and not has_gaps else None
+
+
+def _event_time(staged: Staged) -> int | None:
+    """The time column that says when a row happened, if there is one.
+
+    That is the first of --time; else one that the rows are sorted by; else the finest one.
+    """
+    names = staged.schema.names(TIME)
+    if not names:
+        return None
+    runs = _sampled_runs(staged, "times")
+    distinct = np.array([len(np.unique(times[~np.isnan(times)])) for times in runs.T])
+    steps = np.diff(runs[:, 0], axis=0)
+    rises, falls = (steps > 0).sum(axis=0), (steps < 0).sum(axis=0)
+    is_sorted = np.maximum(rises, falls) > _IN_ORDER * (rises + falls)
+    is_usable = (np.isnan(runs).mean(axis=(0, 1)) <= _MOST_MISSING_TIMES) & (distinct > 1)
+    named = named_time(staged.schema, staged.config)
+    usable = [i for i in range(len(names)) if is_usable[i]]
+    return max(usable, key=lambda i: (names[i] == named, is_sorted[i], distinct[i]), default=None)
+
+
+def _grouping_column(staged: Staged) -> str | None:
+    """A column whose equal values stand together, as in a file that is sorted by user."""
+    labels = _sampled_runs(staged, "labels").view(np.int32)  # As floats, large ids would merge.
+    runs = np.dstack([labels, _sampled_runs(staged, "codes")])
     if runs.shape[1] < _SAMPLED_ROWS:
         return None
     beside = (runs[:, 1:] == runs[:, :-1]).mean(axis=(0, 1))
@@ -60,34 +153,8 @@ def grouping_column(staged: Staged) -> str | None:
     return staged.schema.names(LABEL, CATEGORICAL)[is_grouped.argmax()] if any(is_grouped) else None
 
 
-def is_newest_first(staged: Staged) -> bool:
-    """By the only time column, in a sample of the rows."""
-    if len(staged.schema.of_kind(TIME)) != 1:
-        return False
-    rows, column = np.linspace(0, staged.rows - 1, 64, dtype=int), len(staged.schema.names(NUMERIC))
-    steps = np.diff([staged.files.read("numbers", i, i + 1)[0, column] for i in rows.tolist()])
-    return bool(np.sum(steps < 0) > 20 * np.sum(steps > 0)) and staged.rows >= _SAMPLED_ROWS
-
-
-def _select(files: ArrayFiles, rank: int) -> tuple[int, int]:
-    """The key with `rank` rows before it in sorted order, and how many of those rows have it too.
-
-    It is found 16 bits at a time, so that the times are never all in memory.
-    """
-    prefix = 0
-    for shift in 48, 32, 16, 0:
-        counts = np.zeros(1 << 16, np.int64)
-        for first in range(0, files.rows("moments"), 16 * RUN_ROWS):
-            keys = _sortable(files.read("moments", first, first + 16 * RUN_ROWS)) >> np.uint64(
-                shift
-            )
-            digits = keys[keys >> np.uint64(16) == prefix] & np.uint64(0xFFFF)
-            counts += np.bincount(digits.astype(np.int64), minlength=len(counts))
-        digit = int(np.searchsorted(np.cumsum(counts), rank, side="right"))
-        prefix, rank = prefix << 16 | digit, rank - int(counts[:digit].sum())
-    return prefix, rank
-
-
-def _sortable(moments: np.ndarray) -> np.ndarray:
-    bits = (moments + 0.0).view(np.uint64)
-    return np.where(moments < 0, ~bits, bits | np.uint64(1 << 63))
+def _sampled_runs(staged: Staged, name: str) -> np.ndarray:
+    """[runs, rows, ...]: short runs of a staged array's rows, evenly spread over it."""
+    last = max(staged.rows - _SAMPLED_ROWS, 0)
+    firsts = np.unique(np.linspace(0, last, _SAMPLED_RUNS, dtype=int)).tolist()
+    return np.stack([staged.files.read(name, first, first + _SAMPLED_ROWS) for first in firsts])

@@ -15,6 +15,7 @@ import numpy as np
 
 from jagrec.data.columns.parser import Parsed, Parser
 from jagrec.data.columns.schema import CATEGORICAL, LABEL, MULTI_VALUED, TIME, WEIGHT, Schema
+from jagrec.data.columns.speller import Speller, with_twins_noted
 from jagrec.data.columns.survey import Report, Survey
 from jagrec.data.config import LEARNED_MAPS, DataConfig
 from jagrec.data.preparing.arrays import ArrayFiles
@@ -69,6 +70,7 @@ class Staged:
         folder.mkdir()
         state = {"identity": identity, "schema": asdict(schema), "notices": notices, "arrays": {}}
         state |= {"bad_rows": asdict(BadRows(config.skip_bad_rows)), "date_orders": {}}
+        state |= {"training_sources": len(sources)}
         staged = Staged(folder, config, state | {"rows_before": [0], "block": 0})
         staged._note()
         return staged
@@ -83,23 +85,36 @@ class Staged:
     def finish(self, sources: Sequence[Source], report: Report) -> None:
         state = self._state
         for source in sources[len(state["rows_before"]) - 1 :]:
-            for parsed, parser_state in ahead(self._parsed(source, state["block"])):
+            for parsed, schema, parser_state in ahead(self._parsed(source, state["block"])):
                 self._append(parsed)
+                self.schema = schema
                 state.update(parser_state, block=state["block"] + 1)
                 if state["block"] % BLOCKS_BETWEEN_NOTES == 0:
                     self._note()
                 report("Reading", self.rows)
             state["rows_before"].append(self.rows)
             state["block"] = 0
+            if len(state["rows_before"]) - 1 == state["training_sources"]:
+                self.schema, notices = with_twins_noted(self.schema, self._known_ids())
+                self.notices += notices
             self._note()
 
-    def _parsed(self, source: Source, skip: int) -> Iterator[tuple[Parsed, dict[str, Any]]]:
+    def _known_ids(self) -> list[Cells]:
+        return [] if self.hasher else [dictionary.values() for dictionary in self.dictionaries]
+
+    def _parsed(self, source: Source, skip: int) -> Iterator[tuple[Parsed, Schema, dict[str, Any]]]:
         """Each block, with a copy of what the parser knows after it."""
         schema, orders = self.schema, dict(self._state["date_orders"])
         order_by = _order_by(schema, self.config)
         parser = Parser(
             schema, self.bad_rows, (LABEL, WEIGHT), self.config.date_order, order_by, orders
         )
+        # Training files show how ids are spelled, and validation files are read to match.
+        if len(self._state["rows_before"]) <= self._state["training_sources"]:
+            columns = schema.of_kind(CATEGORICAL, MULTI_VALUED)
+            parser.spellings = {column.name: column.spelling for column in columns}
+        else:
+            parser.speller = Speller(schema, self._known_ids())
         blocks = source.blocks(self.config, schema.expected, skip)
         if not skip:
             blocks = checked(
@@ -107,14 +122,15 @@ class Staged:
             )
         for block in blocks:
             parsed = parser.parse(without_blank_rows(block))
-            yield parsed, {"bad_rows": asdict(self.bad_rows), "date_orders": dict(orders)}
+            state = {"bad_rows": asdict(self.bad_rows), "date_orders": dict(orders)}
+            yield parsed, schema.with_spellings(parser.spellings or {}), state
 
     def _append(self, parsed: Parsed) -> None:
         codes = np.empty((len(parsed.ids), len(parsed.numbers)), self._code_type)
         for i, ids in enumerate(parsed.ids):
             codes[i] = self._codes(i, ids)
         self.files.append("codes", codes.T)
-        for name in "labels", "weights", "numbers", "moments":
+        for name in "labels", "weights", "numbers", "times":
             if (values := getattr(parsed, name)) is not None:
                 self.files.append(name, values)
         for i, (lengths, items) in enumerate(parsed.bags):
@@ -130,6 +146,7 @@ class Staged:
             if len(new := dictionary.values()[stored:]):
                 self.files.append(f"text-{i}", new.data[new.starts[0] : new.ends[-1]])
                 self.files.append(f"sizes-{i}", (new.ends - new.starts).astype(np.int32))
+        self._state["schema"] = asdict(self.schema)
         # Nothing is flushed: after a power cut, the checksums say what is lost.
         scratch = self.files.folder / "state.next"
         scratch.write_text(json.dumps(self._state))
@@ -154,12 +171,18 @@ def _check_usable(schema: Schema, config: DataConfig, notices: Sequence[str]) ->
     _order_by(schema, config)
 
 
+def named_time(schema: Schema, config: DataConfig) -> str | None:
+    """The first column of --time, as the schema spells it."""
+    keys = [key_of(name) for name in config.time[:1]]
+    return next((name for name in schema.names(TIME) if key_of(name) in keys), None)
+
+
 def _order_by(schema: Schema, config: DataConfig) -> str | None:
     if config.split != "time":
         return None
     names = schema.names(TIME)
     if config.time:
-        return next(name for name in names if key_of(name) == key_of(config.time[0]))
+        return named_time(schema, config)
     if len(names) != 1:
         found = f"there are {len(names)}: {', '.join(names)}" if names else "none was found"
         raise InputError(f"--split time needs one time column, and {found}. Name it with --time.")

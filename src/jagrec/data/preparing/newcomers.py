@@ -1,0 +1,71 @@
+"""Values that get a row only because of the held-out rows.
+
+Validation must not know them, so the fitted features do not. The final model also learns the
+held-out rows, and has these values at the ends of its tables.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jagrec.data.features import Arrays, Features
+from jagrec.data.preparing.arrays import ArrayFiles
+from jagrec.data.values.cells import Cells
+
+# Of the arrays in the validation part that only refitting reads.
+REFIT = "refit-"
+
+
+@dataclass(frozen=True)
+class Newcomers:
+    """Of one column, in the order of their rows."""
+
+    values: Cells
+    popularity: np.ndarray | None  # If the column has that input.
+
+    def write(self, files: ArrayFiles, column: int) -> None:
+        text, bounds = self.values.packed()
+        arrays = {"text": text, "bounds": bounds, "popularity": self.popularity}
+        for name, values in arrays.items():
+            if values is not None:
+                files.append(f"valid-{REFIT}new-{name}-{column}", values)
+
+    @staticmethod
+    def read(valid: Mapping[str, np.ndarray], column: int) -> "Newcomers | None":
+        text, bounds, popularity = (
+            valid.get(f"{REFIT}new-{name}-{column}") for name in ("text", "bounds", "popularity")
+        )
+        if text is None or bounds is None:
+            return None
+        return Newcomers(Cells.between(text, bounds), popularity)
+
+
+def features_for_refit(features: Features, valid: Arrays) -> Features:
+    """`features` with the newcomers. Every value that it knew keeps its row."""
+    vocabularies, dense = list(features.vocabularies), features.dense
+    columns, starts = dense.popular.tolist()
+    popularity = dict(zip(columns, np.split(dense.popularity, starts[1:]), strict=False))
+    for column, vocabulary in enumerate(features.vocabularies):
+        if (new := Newcomers.read(valid, column)) is None:
+            continue
+        (known, known_bounds), (text, bounds) = vocabulary.values.packed(), new.values.packed()
+        values = Cells.between(np.r_[known, text], np.r_[known_bounds, bounds[1:] + len(known)])
+        vocabularies[column] = replace(vocabulary, values=values)
+        if new.popularity is not None:
+            popularity[column] = np.r_[popularity[column], new.popularity]
+    return replace(features, vocabularies=vocabularies, dense=replace(dense, **packed(popularity)))
+
+
+def rows_for_refit(valid: Arrays) -> Arrays:
+    """The held-out rows, as `features_for_refit` encodes them."""
+    return {name: valid.get(REFIT + name, values) for name, values in valid.items()}
+
+
+def packed(popularity: Mapping[int, np.ndarray]) -> Arrays:
+    """The columns' popularity, as the fields of DenseInputs."""
+    starts = np.cumsum([0, *map(len, popularity.values())])[:-1]
+    return {
+        "popular": np.array([list(popularity), starts], np.int64),
+        "popularity": np.concatenate([np.empty(0, np.float32), *popularity.values()]),
+    }

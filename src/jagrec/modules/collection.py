@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from jagrec.engine.loss_scaling import is_float16_autocast, mark_as_scaled
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from jagrec.jagged.validation import Feed, sample_bags
+from jagrec.modules.kernel_use import check_real_batch
 from jagrec.modules.leaves import Leaf
 from jagrec.modules.wrappers import check_running_wrapper, watch_wrappers
 from jagrec.optim.in_backward import copy_optimizer, follow_tables, has_lost_optimizer
@@ -30,7 +31,7 @@ OutOfRange = Literal["raise", "skip"]
 class Collection(Leaf, Generic[Config]):
     __jit_unused_properties__: ClassVar[list[str]] = ["device", "_whole"]
     _holder: ClassVar[str]  # The attribute that holds the tables, and starts their keys.
-    _is_read_only = False
+    _is_read_only = _has_engine = False
 
     def __init__(
         self, tables: Sequence[Config], kind: type[Config], out_of_range: OutOfRange
@@ -105,7 +106,11 @@ class Collection(Leaf, Generic[Config]):
         if self._is_traced(features):
             return self._recorded(features)
         maps: Any = self._modules.get("id_maps")
-        may_train = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        is_eager = not torch.compiler.is_compiling()
+        runs_kernels = self._has_engine or maps is not None
+        if is_eager and runs_kernels and isinstance(features, KeyedJaggedTensor):
+            check_real_batch(features)
+        may_train = is_eager and torch.is_grad_enabled()
         if may_train:
             self._check_wrappers()
         output = look_up(features) if maps is None else maps._look_up(self, look_up, features)[0]

@@ -42,6 +42,7 @@ _NO_GRAPH = (
 
 
 class Fused(Collection):
+    _has_engine = True
     _residence = Residence()  # As declared. A plan may say otherwise.
 
     def fused_optimizer(self) -> FusedOptimizer:

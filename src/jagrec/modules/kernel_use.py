@@ -1,4 +1,4 @@
-"""When a dense module may hand its tensors to kernels that PyTorch cannot see into."""
+"""When a module may hand its tensors to kernels that PyTorch cannot see into."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as all_modules
+
+from jagrec.jagged import KeyedJaggedTensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -36,6 +38,25 @@ def kernels_can_take(*tensors: Tensor | None) -> bool:
         if not is_compiling and not _memory_is_its_values(tensor):
             return False
     return True
+
+
+def check_real_batch(features: KeyedJaggedTensor) -> None:
+    """Kernels would read a fake tensor at address 0, and make_fx would record none of them."""
+    tensors = [features._values, features._lengths, features._offsets, features._weights]
+    is_recorded = False
+    if torch._C._len_torch_dispatch_stack():
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+        is_recorded = get_proxy_mode() is not None
+        tensors.append(torch.empty(0))  # Fake, in a fake mode.
+    for tensor in tensors:
+        if tensor is not None and type(tensor) is not Tensor:
+            is_recorded |= type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if is_recorded:
+        raise TypeError(
+            "fused collections and id maps need ordinary tensors, and cannot run on fake or "
+            "wrapped ones or under make_fx. jagrec.unshard(model, plain=True) has plain collections."
+        )
 
 
 def is_bare(layer: Any, kind: type[nn.Module]) -> bool:

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
 from jagrec.idmaps.base import IdMap
-from jagrec.optim.in_backward import optimizer_applied_to
+from jagrec.optim.in_backward import optimizer_of
 from jagrec.tables.offload.tensor import Offloaded
 from jagrec.tables.sharded import Sharded
 from jagrec.tables.store import fused_tables
@@ -43,7 +43,7 @@ def _check_data_parallel(wrapper: DistributedDataParallel, model: nn.Module) -> 
         return
     fused = fused_tables()
     for name, parameter in model.named_parameters():
-        steps_itself = id(parameter) in fused or optimizer_applied_to(parameter) is not None
+        steps_itself = id(parameter) in fused or optimizer_of(parameter) is not None
         if isinstance(parameter, Sharded | Offloaded):
             cause = f"is {type(parameter).__name__.lower()}, and cannot be sent to other ranks"
         elif steps_itself and parameter.requires_grad:

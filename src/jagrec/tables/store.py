@@ -104,7 +104,11 @@ class TableStore:
 
     def bind(self) -> Binding:
         weights, binding = self.weights(), self._binding
-        if binding is None or self._marks(weights) != self._weight_marks:
+        try:
+            is_stale = binding is None or self._marks(weights) != self._weight_marks
+        except (TypeError, AttributeError):  # Pruning has taken a weight away. _rebind says so.
+            is_stale = True
+        if is_stale or binding is None:
             with self.lock, torch.inference_mode(False):
                 binding = self._binding = self._rebind(weights)
         return binding
@@ -165,13 +169,7 @@ class TableStore:
 
     def _rebind(self, weights: list[Tensor]) -> Binding:
         for config, weight in zip(self.configs, weights, strict=True):
-            is_wrapped = weight.requires_grad and is_under_fsdp(self._modules._modules[config.name])
-            if is_wrapped or type(weight) not in (Tensor, nn.Parameter, Sharded, Offloaded):
-                raise ValueError(
-                    f"fused table '{config.name}' needs weights in memory of its own, and "
-                    "fully_shard or another tool has replaced them. Shard tables with "
-                    "DistributedModelParallel, and give them to fully_shard as ignored_params."
-                )
+            _check_own_weight(config, self._modules._modules[config.name], weight)
             _check_weight(config, weight, weights[0].device)
             if self.is_read_only and weight.requires_grad:
                 raise ValueError(f"quantized table '{config.name}' cannot be trained. Freeze it.")
@@ -255,6 +253,20 @@ def is_under_fsdp(module: nn.Module | None) -> bool:
 def fused_tables() -> dict[int, tuple[TableStore, int]]:
     """By id(weight), the store and the position of every fused table of this process."""
     return {id(w): (store, t) for store in list(_stores) for t, w in enumerate(store.weights())}
+
+
+def _check_own_weight(config: TableConfig, module: nn.Module | None, weight: Tensor) -> None:
+    is_usable = type(weight) in (Tensor, nn.Parameter, Sharded, Offloaded)
+    if is_under_fsdp(module) and (not is_usable or weight.requires_grad):
+        raise ValueError(
+            f"fully_shard has replaced the weights of fused table '{config.name}'. Shard tables "
+            "with DistributedModelParallel, and give them to fully_shard as ignored_params."
+        )
+    if not is_usable or (weight.requires_grad and not isinstance(weight, nn.Parameter)):
+        raise ValueError(
+            f"the weights of fused table '{config.name}' are no ordinary parameter, as after "
+            "pruning or within functional_call. Use a plain collection for that."
+        )
 
 
 def _check_weight(config: TableConfig, weight: Tensor, device: torch.device) -> None:

@@ -1,6 +1,8 @@
 """Allocate tables, and give them their initial values."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -80,9 +82,23 @@ def initialise(config: TableConfig, weight: Tensor, seed: int) -> None:
             weight.copy_(whole)
 
 
+class ByTable(nn.ModuleDict):
+    """A module for each table, whose name may be that of a method, such as 'items'."""
+
+    __jit_unused_properties__: ClassVar[list[str]] = ["_by_name"]
+
+    @property
+    def _by_name(self) -> SimpleNamespace:
+        return SimpleNamespace(**self._modules)
+
+    def _fqn_modifiers(self) -> dict[str, str]:
+        """Where torch.distributed.checkpoint finds each table by getattr."""
+        return dict.fromkeys(self._modules, "_by_name")
+
+
 def hold(configs: Sequence[TableConfig], weights: Sequence[Tensor]) -> nn.ModuleDict:
     """The modules that give the weights their state_dict keys, <table>.weight."""
-    modules = nn.ModuleDict()
+    modules = ByTable()
     for config, weight in zip(configs, weights, strict=True):
         rows, dim = weight.shape
         module: nn.Module

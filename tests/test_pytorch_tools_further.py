@@ -5,10 +5,12 @@ import torch
 from torch import nn
 from torch.optim import Adam, swa_utils
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map_only
 
 import jagrec
 from jagrec.tables import sharded
-from tests import ranks
+from tests import ranks, zoo
+from tests.modules import test_graphs
 from tests.ranks import on_ranks
 from tests.tools import (
     OPTIONS,
@@ -132,6 +134,20 @@ def test_a_sharded_tensor_draws_one_processs_values_in_blocks(rows, monkeypatch)
         expected = init(like, generator=torch.Generator().manual_seed(1))
         init(tensor, generator=torch.Generator().manual_seed(1))
         assert_close(tensor.pieces[0], expected[first:, 1:], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", test_graphs.NAMES)
+def test_every_layer_and_model_converts_to_bfloat16(name):
+    def narrow(tensor):
+        return tensor.detach().bfloat16() if tensor.is_floating_point() else tensor
+
+    module, inputs = test_graphs.build(name), test_graphs.inputs(name)
+    expected = zoo.tensors_of(module(*inputs))
+    found = zoo.tensors_of(module.bfloat16()(*tree_map_only(torch.Tensor, narrow, inputs)))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours, narrow(theirs), atol=0.05 * float(theirs.detach().abs().max()), rtol=0)
+        if ours.requires_grad:
+            ours.sum().backward(retain_graph=True)
 
 
 def test_outputs_follow_a_conversion_and_not_a_declared_type():

@@ -55,7 +55,7 @@ def check_real_batch(features: KeyedJaggedTensor) -> None:
     if is_recorded:
         raise TypeError(
             "fused collections and id maps need ordinary tensors, and cannot run on fake or "
-            "wrapped ones or under make_fx. jagrec.unshard(model, plain=True) has plain collections."
+            "wrapped ones or under make_fx. Use a plain collection without id maps for that."
         )
 
 

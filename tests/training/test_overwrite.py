@@ -102,7 +102,7 @@ def test_pruning_and_logging_leave_the_users_files(tmp_path, runs):
 
 @pytest.mark.parametrize("moved", [0, 2, 4, 5])
 def test_a_run_that_was_left_set_aside_comes_back(tmp_path, runs, moved):
-    """Version 0.2.0 moved the parts in this order, and then began the new run."""
+    """Version 0.1.0 moved the parts in this order, and then began the new run."""
     run = shutil.copytree(runs[1], tmp_path / "run")
     fill(run, {"replaced/.set-aside": b"", "model/card.md": b"mine"})
     for part in ["checkpoints", "metrics.json", "report.html", "model", "config.yaml"][:moved]:

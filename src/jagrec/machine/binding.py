@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jagrec.errors import PerformanceWarning
-from jagrec.machine.facts import total_bytes
+from jagrec.machine.facts import total_bytes, usable_cpus
 from jagrec.machine.numa import format_list, read_host
 from jagrec.machine.placement import places
 from jagrec.machine.proc import text_of
@@ -102,6 +102,7 @@ def _cpus_of(process: int) -> set[int]:
 
 def _set_cpus(cpus: Sequence[int]) -> None:
     """For every thread: Linux binds them one by one."""
+    usable_cpus()  # It has to count them before they are narrowed.
     for thread in Path("/proc/self/task").glob("*"):
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(int(thread.name), cpus)

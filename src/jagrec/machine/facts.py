@@ -26,8 +26,12 @@ def cpu_features() -> tuple[str, ...]:
     return tuple(name for flag, name in _FEATURES.items() if flag in flags)
 
 
+@functools.cache
 def usable_cpus(root: Path = Path("/")) -> int:
-    """How many CPUs this process can keep busy, given its affinity and a container's quota."""
+    """How many CPUs the job can keep busy on this host, given its cpuset and a container's quota.
+
+    The first answer stands, so that binding a rank to its share of them does not change it.
+    """
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(count or 1, cgroups.cpu_quota(root) or count or 1)
 

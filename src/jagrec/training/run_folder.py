@@ -33,7 +33,7 @@ class RunFolder:
         self._next = path / ".next"
         self._lock = path / ".lock"
         self._marker = path / files.RUN_MARKER
-        # Version 0.2.0 moved a run there at the start of --overwrite, and may have been stopped.
+        # Version 0.1.0 moved a run there at the start of --overwrite, and may have been stopped.
         self._set_aside = path / "replaced"
         self._set_aside_marker = self._set_aside / ".set-aside"
 
@@ -215,7 +215,7 @@ class RunFolder:
 
 
 def event_files(folder: Path) -> list[Path]:
-    """The TensorBoard logs that a run wrote. Those of 0.2.0 have no suffix, but a known tag."""
+    """The TensorBoard logs that a run wrote. Those of 0.1.0 have no suffix, but a known tag."""
     own = []
     for path in folder.glob("events.out.tfevents.*"):
         with path.open("rb") as file:

@@ -1,17 +1,20 @@
 """What commands write: what it may replace, what a full disk leaves, and what it gives away."""
 
 import csv
+import io
 import json
 import shutil
 import sys
 import zipfile
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from jagrec import ShardingPlan, load_checkpoint, save_checkpoint
+from jagrec.inference.outputs import write_csv
 from tests.commands import ROOT, jagrec, python, refusal, snapshot
 from tests.crashes import fill, visible
 from tests.tables import clicks_table, saved
@@ -166,3 +169,10 @@ def test_kept_cells_gain_an_apostrophe_only_if_a_spreadsheet_would_run_them(tmp_
     result = jagrec(*command, "--no-escape")
     assert kept(result.out) == ["=kept", *values, *formulas]
     assert "apostrophe" not in result.err
+
+
+def test_line_breaks_in_a_kept_cell_come_back_as_they_were():
+    texts = ["a\rb", "c\r\nd", "e\nf", "g"]
+    write_csv([pa.table({"kept": texts, "prediction": [0.5] * 4})], file := io.StringIO(newline=""))
+    file.seek(0)
+    assert [row["kept"] for row in csv.DictReader(file)] == texts

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import csv
+import io
 import itertools
 import json
 import re
@@ -82,7 +83,7 @@ def write_json(tables: Iterable[pa.Table], file: Any) -> None:
 
 def write_csv(tables: Iterable[pa.Table], file: Any, escape: bool = True) -> Written:
     """With `escape`, a text that a spreadsheet would run, such as =1+1, gets an apostrophe."""
-    writer, rows, escaped = csv.writer(file, lineterminator="\n"), 0, 0
+    rows, escaped = 0, 0
 
     def cells(column: Any) -> list[str]:
         nonlocal escaped
@@ -94,15 +95,22 @@ def write_csv(tables: Iterable[pa.Table], file: Any, escape: bool = True) -> Wri
             escaped += compute.sum(is_formula).as_py() or 0
             marked = compute.binary_join_element_wise("'", texts, "")
             texts = compute.if_else(is_formula, marked, texts)
-        # Python's writer puts a cell in quotes for a \n, and not for a lone \r.
-        return compute.replace_substring_regex(texts, "\r\n?", "\n").to_pylist()
+        return texts.to_pylist()
 
     for number, table in enumerate(tables):
         if not number:
-            writer.writerow(cells(pa.array(table.column_names)))
-        writer.writerows(zip(*map(cells, table.columns), strict=True))
+            _write_rows([[name] for name in cells(pa.array(table.column_names))], file)
+        _write_rows([cells(column) for column in table.columns], file)
         rows += len(table)
     return Written(rows, escaped)
+
+
+def _write_rows(columns: list[list[str]], file: Any) -> None:
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(zip(*columns, strict=True))
+    if "\r" in text.getvalue():  # Python's writer does not put a cell in quotes for a lone \r.
+        writer = csv.writer(text := io.StringIO(), lineterminator="\n", quoting=csv.QUOTE_ALL)
+        writer.writerows(zip(*columns, strict=True))
+    file.write(text.getvalue())
 
 
 def _is_formula(texts: Any) -> Any:

@@ -217,7 +217,7 @@ class RunFolder:
 def event_files(folder: Path) -> list[Path]:
     """The TensorBoard logs that a run wrote. Those of 0.1.0 have no suffix, but a known tag."""
     own = []
-    for path in folder.glob("events.out.tfevents.*"):
+    for path in filter(Path.is_file, folder.glob("events.out.tfevents.*")):
         with path.open("rb") as file:
             if path.name.endswith(EVENTS_SUFFIX) or b"train/samples_per_second" in file.read(4096):
                 own.append(path)

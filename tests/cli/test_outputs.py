@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import resource
 import shutil
 import sys
 import zipfile
@@ -15,22 +16,11 @@ from safetensors.torch import save_file
 
 from jagrec import ShardingPlan, load_checkpoint, save_checkpoint
 from jagrec.inference.outputs import write_csv
-from tests.commands import ROOT, jagrec, python, refusal, snapshot
+from tests.commands import ROOT, jagrec, refusal, snapshot
 from tests.crashes import fill, visible
 from tests.tables import clicks_table, saved
 
 FORMATS = ["safetensors", "torchscript", "pt2", "onnx", "parquet"]
-
-# Each command has written its result before. Now no file can grow past 1,000 bytes.
-ON_A_FULL_DISK = """
-    import json, resource, sys
-    from tests.commands import refusal
-
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-    for command in json.loads(sys.argv[1]):
-        message = refusal(*command)
-        assert f"{command[-1]} cannot be written" in message, message
-"""
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +52,8 @@ def test_no_export_names_a_folder_of_this_machine(exports):
         )
 
 
-def test_a_full_disk_gets_one_message_and_leaves_the_earlier_result(tmp_path, run, exports):
+def test_a_full_disk_gets_one_message_and_leaves_the_result(tmp_path, run, exports, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
     data = run.parent / "a.csv"
     shutil.copytree(exports, tmp_path, dirs_exist_ok=True)
     commands = [
@@ -76,7 +67,14 @@ def test_a_full_disk_gets_one_message_and_leaves_the_earlier_result(tmp_path, ru
         ["export", run, "--overwrite", "--format", f, "--out", tmp_path / f] for f in FORMATS
     ]
     before = snapshot(tmp_path)
-    python(ON_A_FULL_DISK, json.dumps(commands, default=str), PYTHONDONTWRITEBYTECODE=1)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))  # No file grows past that.
+    try:
+        messages = [refusal(*command) for command in commands]
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    for command, message in zip(commands, messages, strict=True):
+        assert f"{command[-1]} cannot be written" in message
     assert snapshot(tmp_path) == before
 
 

@@ -130,6 +130,16 @@ def test_ids_have_no_limit_and_rare_numeric_indices_have_one(tmp_path):
         prepared(saved(tmp_path / "a", lines))
 
 
-@pytest.mark.parametrize("text", ["y\tat\n1\t12:30\n0\t9:15\n", "y,at\n1,3:1 4:1\n", "at\n12:30\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "y\tat\n1\t12:30\n0\t9:15\n",
+        "Report\ny\tat\n1\t12:30\n0\t9:15\n",
+        "y,at\n1,3:1 4:1\n",
+        "at\n12:30\n",
+        "at\n2024-01-31 17:30:00\n",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*taken for a title")
 def test_other_text_with_colons_is_not_taken_for_it(tmp_path, text):
     assert "at" in columns_in(saved(tmp_path / "a", text))

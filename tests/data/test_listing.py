@@ -77,7 +77,7 @@ def test_markers_and_unfinished_output_are_never_read():
         part(f"out/{name}", 9)
     for pattern in "out", "out/*", "out/**/*.csv", "out/**", "*", "o*/*":
         assert numbers_in(pattern) == [1, 2, 3], pattern
-    for pattern in "out/*", "out/**/*.csv":
+    for pattern in "out/*", "out/**/*.csv", "out/**":
         assert numbers_in(*expanded(pattern)) == [1, 2, 3], pattern
     assert [s.may_be_empty for s in find_sources(expanded("out/*"))] == [False, True, True]
     for name in "out/_SUCCESS", "out/_temporary":
@@ -94,6 +94,15 @@ def test_a_name_with_an_underscore_is_read_if_asked_for_and_else_told_of():
     for name in "logs", "logs/*":
         with pytest.warns(UserWarning, match="not data: _b.csv"):
             assert numbers_in(name) == [3, 1]
+
+
+def test_links_to_folders_are_followed_and_no_file_is_read_twice():
+    part("logs/day=1/a.csv", 1)
+    part("disk/a.csv", 2)
+    for link, target in ("day=2", "../disk"), ("current", "day=1"), ("day=1/up", "../.."):
+        Path("logs", link).symlink_to(target)
+    rows = rows_in("logs", "logs/day=1/*.csv")
+    assert [(row["n"], row["day"]) for row in rows] == [("1", "1"), ("2", "2")]
 
 
 def test_parts_that_databricks_has_replaced_or_not_committed_are_not_read():
@@ -176,6 +185,8 @@ def test_rows_that_a_delta_table_has_removed_are_never_read(deltalake):
     table.delete("n = 2 or n = 3")
     current = as_texts(table.to_pyarrow_dataset().to_table())
     assert [int(row["n"]) for row in current] == [0, 1, *range(4, 12)]
+    blocks = [block for s in find_sources(["lake"]) for block in s.blocks(ReadOptions(), ANYTHING)]
+    assert {block.typed["added"].type for block in blocks} == {pa.float64()}
     Path("link").symlink_to("lake/my table")
     for name in "lake/my table", "lake", "lake/*", "lake/my table/*", "lake/**/*.parquet", "link":
         assert by_number(rows_in(name)) == current, name

@@ -35,6 +35,7 @@ class DeltaFile:
     version: str  # The table's id and version.
     written: int  # In milliseconds since 1970.
     stored_names: Mapping[str, str]  # For each of the table's columns, its name in the files.
+    types: Mapping[str, pa.DataType]
     partition: Mapping[str, pa.Scalar]
     deleted: np.ndarray  # The rows that a deletion vector has removed, counted from 1.
 
@@ -53,7 +54,7 @@ class DeltaFile:
             is_marked = expected.keeps_null_marker and not value.is_valid
             return pa.repeat(NULL_MARKER if is_marked else value, len(block))
         stored = block.name_for(self.stored_names[name])
-        return pa.nulls(len(block), pa.string()) if stored is None else block.typed[stored]
+        return pa.nulls(len(block), self.types[name]) if stored is None else block.typed[stored]
 
 
 def current_files(root: Path) -> list[DeltaFile]:
@@ -75,6 +76,8 @@ def current_files(root: Path) -> list[DeltaFile]:
         raise InputError(f"{root}: the Delta table's log cannot be read ({cause}).") from None
     is_mapped = _mapping_mode(table) == "name"
     names = dict(_flattened(json.loads(table.schema().to_json())["fields"], is_mapped, root))
+    empty = typed.from_table(pa.schema(table.schema().to_arrow()).empty_table(), str(root), 1)
+    types = {name: array.type for name, array in empty.typed.items()}
     version, files = f"{table.metadata().id} {table.version()}", []
     partitions = actions.select({"partition"} & set(actions.column_names)).flatten()
     keys = table.metadata().partition_columns
@@ -83,7 +86,7 @@ def current_files(root: Path) -> list[DeltaFile]:
         deleted = deletions.pop(path, np.empty(0, np.int64))
         if actions["num_records"][row].as_py() != len(deleted):
             partition = {key: partitions[f"partition.{key}"][row] for key in keys}
-            files.append(DeltaFile(path, version, written, names, partition, deleted))
+            files.append(DeltaFile(path, version, written, names, types, partition, deleted))
     if deletions:
         raise InputError(f"{root}: a deletion vector of this Delta table is for none of its files.")
     return files

@@ -24,11 +24,12 @@ from jagrec.data.values.numbers import numbers_in
 from jagrec.data.values.tokens import matches
 from jagrec.errors import InputError, quoted
 
-_NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
+_NUMBER = r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?"
 _ENTRY = rf"(\d+:)?\d+:({_NUMBER}|nan|NaN)"
 _LINE = rf"^({_NUMBER}|qid:\S+|{_ENTRY})(\s+qid:\S+)?(\s+{_ENTRY})*$"
 # Wider than _LINE, so that a file which is nearly right is refused under its format's name.
-_LOOKS_LABELLED = re.compile(r"[\d+.,eE-]+(\s+[^\s:]+:\S+)+")
+_LOOKS_LABELLED = re.compile(r"[+-]?\d[\d.,]*(\s+[^\s:]+:\S+)+")
+_SEPARATOR = re.compile(r"[,\t;|]")
 _COLUMN = re.compile(r"label|qid|features|field_\d+|feature_(\d+_)?\d+")
 _HEAD_LINES = 50
 # A column costs as much where it is 0. Beyond a few, they have to be filled, or the file small.
@@ -56,14 +57,16 @@ def is_libsvm(text: bytes) -> bool:
     """Whether a file that starts with `text` is in this format."""
     found = re.finditer(rb"(?m)^[ \t]*([^#\s][^#\n]*)", text)
     lines = [line[1].decode().strip() for _, line in zip(range(_HEAD_LINES), found, strict=False)]
-    entries = [line for line in lines if ":" in line]
-    if not entries:
+    if not any(":" in line for line in lines):
         return False
-    if matches(pa.array(lines[:1]), _LINE)[0]:
+    if any(_SEPARATOR.search(line) for line in lines if ":" not in line):
+        return False  # A header, perhaps under a title.
+    is_line = matches(pa.array(lines, pa.string()), _LINE)
+    labelled = sum(_LOOKS_LABELLED.fullmatch(line) is not None for line in lines)
+    if is_line[0] and 2 * is_line.sum() >= len(lines):
         return True
-    is_a_header = re.search(r"[,\t;|]", lines[0]) and not _LOOKS_LABELLED.fullmatch(lines[0])
-    labelled = sum(_LOOKS_LABELLED.fullmatch(line) is not None for line in entries)
-    return not is_a_header and 2 * labelled >= len(lines)
+    may_be_first = _LOOKS_LABELLED.fullmatch(lines[0]) or not _SEPARATOR.search(lines[0])
+    return bool(may_be_first) and 2 * labelled >= len(lines)
 
 
 def read(chunks: Iterable[Chunk], origin: str, expected: Expected) -> Iterator[Block]:

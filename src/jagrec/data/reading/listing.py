@@ -32,6 +32,7 @@ class Listing(NamedTuple):
 
     base: Path  # The folder that was named, or that holds the file or the pattern's first wildcard.
     files: list[Listed]
+    is_a_file: bool = False
 
 
 def list_files(names: Sequence[str | Path], warn: bool) -> list[Listing]:
@@ -49,7 +50,7 @@ def list_files(names: Sequence[str | Path], warn: bool) -> list[Listing]:
             passed_over.append(error)
     if passed_over and not listings:
         raise passed_over[0]
-    return listings
+    return _without_overlap(listings)
 
 
 def natural_order(name: object) -> list[Any]:
@@ -82,7 +83,7 @@ class _Lister:
                 )
         if path.is_dir():
             return Listing(path, self._in_folder(path))
-        return Listing(path.parent, [self._file(path)])
+        return Listing(path.parent, [self._file(path)], is_a_file=True)
 
     def matching(self, pattern: str) -> Listing:
         parts = Path(pattern).parts
@@ -139,7 +140,7 @@ class _Lister:
         if ratings := joins.ratings_in(folder):
             return [Listed(ratings)]
         others: list[str] = []
-        if files := list(self._walk(folder, others)):
+        if files := list(self._walk(folder, others, ())):
             self._tell_of(folder, others)
             return files
         if root := self._table_around(folder.resolve()):
@@ -147,9 +148,16 @@ class _Lister:
         kind = _NoRowsError if partitions.values_in([folder.name]) and not others else InputError
         raise kind(f"{folder} holds no data files, such as *.csv, *.jsonl or *.parquet.")
 
-    def _walk(self, folder: Path, others: list[str]) -> Iterator[Listed]:
-        """Adds to `others` the names that are passed over, and that a user may take for data."""
+    def _walk(self, folder: Path, others: list[str], above: Sequence[Path]) -> Iterator[Listed]:
+        """`above` has the folders that led here, resolved.
+
+        It adds to `others` the names that are passed over, and that a user may take for data.
+        """
         place = folder.resolve()
+        if folder.is_symlink() and any(
+            place.is_relative_to(other) or other.is_relative_to(place) for other in above
+        ):
+            return  # The link leads to what is read anyway, or in a circle.
         root = self._table_around(place)
         if root and (place == root or self._format(root) == "Delta"):
             current = self._current(root).values()
@@ -160,12 +168,12 @@ class _Lister:
         for path in _entries(folder):
             if path.name.startswith(".") or markers.is_marker(path.name):
                 continue
-            if markers.is_hidden(path.name) or (path.is_dir() and path.is_symlink()):
+            if markers.is_hidden(path.name):
                 others.append(path.name)
             elif path.is_dir():
                 # What jagrec wrote beside the data is no data.
                 if not any((path / name).exists() for name in (DATA_MARKER, RUN_MARKER)):
-                    yield from self._walk(path, others)
+                    yield from self._walk(path, others, [*above, place])
             elif not _DATA_NAME.fullmatch(path.name.lower()):
                 others.append(path.name)
             else:
@@ -180,6 +188,22 @@ class _Lister:
             names = list(dict.fromkeys(names))
             shown = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
             warnings.warn(f"{origin}: by their names, these are not data: {shown}.", stacklevel=1)
+
+
+def _without_overlap(listings: Sequence[Listing]) -> list[Listing]:
+    """A file that a folder or pattern gives is read once. A shell's out/** names it many times."""
+    resolved, kept = functools.cache(Path.resolve), []
+    was_named: dict[Path, bool] = {}
+    for listing in listings:
+        files = []
+        for file in listing.files:
+            place = resolved(file.path.parent) / file.path.name
+            if place not in was_named or (was_named[place] and listing.is_a_file):
+                was_named[place] = listing.is_a_file
+                files.append(file)
+        if files:
+            kept.append(listing._replace(files=files))
+    return kept
 
 
 def _entries(folder: Path) -> list[Path]:

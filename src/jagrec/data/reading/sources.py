@@ -82,9 +82,10 @@ class Source:
                 raise InputError(
                     f"{self.origin} is one JSON array. Write an object a line, as jq -c '.[]' does."
                 )
+            is_delimited = options.delimiter or options.header or expected.without_header
             if re.match(rb'(\s*(//|```).*\n)?\s*\{\s*["}]', first.text):
                 yield from records.read_json(itertools.chain([first], chunks), self.origin, skip)
-            elif not (options.header or expected.without_header) and libsvm.is_libsvm(first.text):
+            elif not is_delimited and libsvm.is_libsvm(first.text):
                 yield from libsvm.read(itertools.chain([first], chunks), self.origin, expected)
             else:
                 yield from delimited.read(first, chunks, self.origin, options, expected)

@@ -135,7 +135,8 @@ def test_files_as_people_save_them_give_the_same_examples(tmp_path, clean, spell
     assert_same_examples(found, clean)
 
 
-def test_the_clean_file_is_read_as_it_was_written(clean):
+def test_the_clean_file_is_read_as_it_was_written(tmp_path):
+    clean = prepared(saved(tmp_path / "clean.csv", CLEAN), split="tail")
     assert clean.parts["train"]["labels"].tolist() == [row["clicked"] for row in TABLE[:180]]
     for name in "user", "item", "city":
         assert values_in(clean, name) == [str(row[name] or "") for row in TABLE[:180]]

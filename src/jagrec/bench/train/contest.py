@@ -55,8 +55,6 @@ def run(
         raise InputError("this benchmark starts its own ranks. Pass --nproc, without torchrun.")
     if choices.trace and len(presets) > 1:
         raise InputError("--profile writes one trace. Choose one --preset.")
-    if choices.trace and (choices.trace.is_dir() or not choices.trace.parent.is_dir()):
-        raise InputError(f"--profile {choices.trace} has to be a file in a folder that exists.")
     usable_nodes(host := read_host(), choices.numa_nodes)
     choices = choices._replace(nproc=choices.nproc or default_ranks(host, choices.numa_nodes))
     shared = {"lr": _RATE, "batch_size": 2048, "warmup_steps": 0, "decay_steps": 0}

@@ -112,6 +112,7 @@ def rereadable(sources: Sequence[Source]) -> Iterator[list[Source]]:
                 copy = Path(
                     stack.enter_context(tempfile.TemporaryDirectory(prefix="jagrec-")), "pipe"
                 )
+                copy.touch(0o600)  # It holds raw ids.
                 with source.paths[0].open("rb") as pipe, copy.open("wb") as file:
                     shutil.copyfileobj(pipe, file)
                 source = replace(source, paths=[copy])

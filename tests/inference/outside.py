@@ -91,7 +91,10 @@ def serve(folder, batches):
     dense, ids, lengths = inputs
     past_its_table = np.append(about["sparse"][0]["table_rows"], ids[1:])
     refused = 0
-    for bad in (past_its_table, lengths), (-1 - ids, lengths), (np.append(ids, 0), lengths):
+    negative = lengths.copy()
+    negative[:2, 0] = -1, lengths[:2, 0].sum() + 1
+    bad_ids = past_its_table, -1 - ids, np.append(ids, 0)
+    for bad in *((wrong, lengths) for wrong in bad_ids), (ids, negative):
         try:
             run(dense, *bad)
         except Exception:

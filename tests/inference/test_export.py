@@ -85,7 +85,7 @@ def test_every_format_scores_raw_rows_in_a_process_with_no_jagrec(runs, tmp_path
     assert served.returncode == 0, served.stderr
     for found, wanted in zip(json.loads(served.stdout), expected, strict=True):
         np.testing.assert_allclose(found["predictions"], wanted, atol=1e-5)
-        assert found["refused"] == 3
+        assert found["refused"] == 4
         assert wanted.std() > 1e-3
 
     assert (tmp_path / "1/model.onnx.data").exists()

@@ -1,14 +1,16 @@
 """What a model takes for one step."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+from torch.utils.data import default_collate
 
 from jagrec.jagged import KeyedJaggedTensor
+from jagrec.jagged.collating import collate_with
 
 
 @dataclass
@@ -35,5 +37,33 @@ class Batch:
         return [action(part) for part in parts if part is not None]
 
 
+def _join(samples: list[Batch]) -> Batch:
+    """Each is a batch, or one sample whose tensors may lack the batch's dimension."""
+    sizes, joined = [sample.sparse_features.stride() for sample in samples], {}
+    for name in (field.name for field in fields(samples[0])):
+        parts = [getattr(sample, name) for sample in samples]
+        if any(part is None for part in parts):
+            if not all(part is None for part in parts):
+                raise ValueError(f"some samples have {name}, and some have none. Give it to all.")
+        elif _have_batch_dimension(parts, sizes, 2 if name == "dense_features" else 1):
+            joined[name] = torch.cat(parts)
+        elif isinstance(parts[0], Tensor) and set(sizes) != {1}:
+            raise ValueError(
+                f"the {name} of shape {list(parts[0].shape)} do not fit sparse features of "
+                f"{sizes[0]} samples. Make them fit, or give the DataLoader a collate_fn."
+            )
+        else:
+            joined[name] = default_collate(parts)
+    return replace(samples[0], **joined)
+
+
+def _have_batch_dimension(parts: list[Any], sizes: list[int], least_dims: int) -> bool:
+    return all(
+        isinstance(part, Tensor) and part.dim() >= least_dims and len(part) == size
+        for part, size in zip(parts, sizes, strict=True)
+    )
+
+
+collate_with(Batch, _join)
 pytree.register_dataclass(Batch, serialized_type_name="jagrec.Batch")
 torch.serialization.add_safe_globals([Batch])

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from jagrec.engine.ranks import Ranks
+from jagrec.machine import facts
 
 
 class Stage:
@@ -49,9 +49,8 @@ def has_nothing_to_hide(ranks: Ranks, device: torch.device) -> bool:
     """With no link to wait for and no spare core, a routing thread only slows the step down."""
     if ranks.size == 1 or device.type != "cpu":
         return device.type == "cpu"
-    return ranks.needs_no_network() and ranks.size * torch.get_num_threads() >= (
-        os.cpu_count() or 1
-    )
+    threads = ranks.size * torch.get_num_threads()
+    return ranks.needs_no_network() and threads >= facts.usable_cpus()
 
 
 def _use_one_core() -> None:

@@ -41,7 +41,7 @@ class Layouts:
         """Vectors go `side_by_side` in a [batch, sum of dims] matrix, or lookup after lookup."""
         variable = features.variable_stride_per_key()
         sizes = tuple(features.stride_per_key()) if variable else features.stride()
-        form = (tuple(features.keys()), sizes, features.lengths().shape[0], side_by_side)
+        form = (tuple(features.keys()), sizes, features._bag_count(), side_by_side)
         layout = self._known.get(form)
         if layout is None:
             if len(self._known) >= _MOST_LAYOUTS:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from jagrec.idmaps.locks import ReadWriteLock
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
 from jagrec.jagged.faults import raise_fault
+from jagrec.jagged.graphs import is_recorded
 from jagrec.jagged.validation import check_tensors, drop_ids
 from jagrec.kernels.slots import DROPPED, INSERTED, OUTCOMES
 from jagrec.tables.sharded import Sharded, phantom, pieces_of
@@ -46,6 +47,9 @@ class IdMap(nn.Module):
 
     # The tensors with an entry for each row. Without the first, a state_dict is not of this map.
     _STATE: ClassVar[tuple[str, ...]] = ()
+    # torch.jit.trace would stumble over their annotations before a call can refuse it.
+    __jit_ignored_attributes__: ClassVar[list[str]] = ["_backend", "_input_hash", "_STATE"]
+    __jit_unused_properties__: ClassVar[list[str]] = ["device"]
     _evicts = _is_inference = False
     _input_hash: Callable[[Tensor, int], Tensor] | None = None
     _lock = ReadWriteLock()  # For a map that was pickled without one.
@@ -66,6 +70,7 @@ class IdMap(nn.Module):
         """The features with rows in the place of their ids. In training mode it learns the ids."""
         if self._ranks is not None:
             raise ValueError("this id map is sharded. Call it through its collection.")
+        refuse_recording(features)
         may_write = self._may_write()
         with self._lock.held(may_write):
             return self._map_features(features, may_write and self.training)
@@ -293,6 +298,16 @@ def refuse(kind: str, **is_given: bool) -> None:
     for name, given in is_given.items():
         if given:
             raise ValueError(f"{kind} does not support {name}. Leave it out.")
+
+
+def refuse_recording(features: Any) -> None:
+    """A graph would keep the rows of its example."""
+    if is_recorded() or isinstance(features, torch.fx.Proxy):
+        raise TypeError(
+            "id maps cannot be traced or exported. Load the tables into a plain collection, and "
+            "give that the rows that id_maps(features) returns. For a run of the command line, "
+            "use 'jagrec export'."
+        )
 
 
 def rows_held(tensor: Tensor, first: int, count: int) -> Tensor:

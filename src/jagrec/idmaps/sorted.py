@@ -38,6 +38,7 @@ class MCHManagedCollisionModule(IdMap):
         *("_mch_counts", "_mch_last_access_iter"),
     )
     _evicts = True
+    _mch_history = None  # get_state_dict() wants an attribute for each key of the state_dict.
 
     def __init__(
         self,

@@ -4,7 +4,7 @@ TorchScript compiles this package, so it keeps to the subset of Python that Torc
 There, a method that calls its own class must spell out every default.
 """
 
-from jagrec.jagged import trees
+from jagrec.jagged import collating, trees
 from jagrec.jagged.jagged_tensor import JaggedTensor
 from jagrec.jagged.keyed_jagged_tensor import KeyedJaggedTensor
 from jagrec.jagged.keyed_tensor import KeyedTensor
@@ -12,3 +12,4 @@ from jagrec.jagged.keyed_tensor import KeyedTensor
 __all__ = ["JaggedTensor", "KeyedJaggedTensor", "KeyedTensor"]
 
 trees.register()
+collating.register()

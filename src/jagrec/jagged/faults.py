@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from jagrec.jagged.graphs import is_in_a_graph, require
+from jagrec.jagged.graphs import guarded, is_in_a_graph
 from jagrec.jagged.ops import list_keys, offsets_from_lengths, running_totals
 
 
@@ -30,18 +30,15 @@ def lengths_fault(
 ) -> str:
     """Why these lengths do not cut `total` values into bags; "" if they do.
 
-    `keys` and `strides` only serve to name a bag, and may be empty.
+    `keys` and `strides` only serve to name a bag, and may be empty. A graph cannot read tensors,
+    and needs `lengths_in_graph` as well.
     """
     whose = f" of features {list_keys(keys)}" if len(keys) > 0 else ""
     if not is_integer(lengths) or (offsets is not None and not is_integer(offsets)):
         return f"the lengths and offsets{whose} must be integers."
-    lengths = lengths.long()
     if is_in_a_graph():
-        fits = (lengths >= 0) & (lengths <= total)
-        require(fits.all() & (lengths.sum() == total), f"the lengths{whose} do not fit the values.")
-        if offsets is not None:
-            require(offsets == offsets_from_lengths(lengths), f"the offsets{whose} are wrong.")
         return ""
+    lengths = lengths.long()
     if lengths.numel() > 0:
         shortest, longest = torch.aminmax(lengths)
         if int(shortest) < 0:
@@ -71,6 +68,18 @@ def lengths_fault(
     return ""
 
 
+def lengths_in_graph(
+    keys: list[str], lengths: Tensor, offsets: Tensor | None, total: int
+) -> Tensor:
+    """The lengths, which make the graph fail unless they cut `total` values into bags."""
+    whose, wide = f" of features {list_keys(keys)}" if len(keys) > 0 else "", lengths.long()
+    fits = torch.cat([(wide >= 0) & (wide <= total), (wide.sum() == total).unsqueeze(0)])
+    lengths = guarded(lengths, fits, f"the lengths{whose} do not fit the values.")
+    if offsets is None:
+        return lengths
+    return guarded(lengths, offsets == offsets_from_lengths(wide), f"the offsets{whose} are wrong.")
+
+
 def strides_fault(keys: list[str], strides: list[int], bags: int) -> str:
     """Why `bags` lengths cannot be dealt out to the keys; "" if they can."""
     if len(strides) != len(keys):
@@ -80,12 +89,15 @@ def strides_fault(keys: list[str], strides: list[int], bags: int) -> str:
     if sum(strides) != bags:
         return (
             f"{bags} lengths do not divide among the features {list_keys(keys)}, whose batch "
-            f"sizes add up to {sum(strides)}. Give one length for each feature and sample."
+            f"sizes add up to {sum(strides)}. Give one length for each feature and sample, and "
+            "no stride that says otherwise."
         )
     return ""
 
 
 def weights_fault(keys: list[str], weights: Tensor | None, total: int) -> str:
+    if torch.jit.is_tracing():  # Sizes are tensors then, which the trace itself checks.
+        return ""
     if weights is not None and (weights.dim() == 0 or weights.size(0) != total):
         return (
             f"the features {list_keys(keys)} have {total} values, but weights of shape "

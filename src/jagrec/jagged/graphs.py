@@ -1,4 +1,4 @@
-"""What jagged tensors need within the graphs of torch.fx, torch.compile and torch.export."""
+"""What jagged tensors need within the graphs that PyTorch traces, compiles and exports."""
 
 from typing import Any
 
@@ -30,9 +30,53 @@ def is_in_a_graph() -> bool:
     if torch.jit.is_scripting():
         return False
     else:  # TorchScript skips only this form.
-        return torch.compiler.is_compiling()
+        return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def is_recorded() -> bool:
+    """Whether the graph will run by itself: from torch.export, torch.jit.trace or ONNX."""
+    if torch.jit.is_scripting():
+        return False
+    else:
+        return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
 def require(conditions: Tensor, message: str) -> None:
     """A graph cannot read a tensor. This makes it raise a RuntimeError unless all are true."""
     torch._assert_async(conditions.all(), message)
+
+
+def guarded(integers: Tensor, conditions: Tensor, message: str) -> Tensor:
+    """`integers`, which a graph can use only if all conditions are true.
+
+    ONNX and torch.jit.trace drop assertions. So a zero is added, read at the number of failures
+    from a tensor of one element, and any runtime refuses to read past the end of that.
+    """
+    if not torch.jit.is_tracing():
+        require(conditions, message)
+    if not is_recorded():
+        return integers
+    failures = conditions.logical_not().long().sum().unsqueeze(0)
+    return integers + integers.new_zeros([1]).index_select(0, failures)
+
+
+def of_any_size(batch_size: int) -> int:
+    """The same number, in a form that torch.export does not tie to an example of one sample."""
+    if torch.jit.is_scripting():
+        return batch_size
+    else:
+        return _untied(batch_size) if torch.compiler.is_exporting() else batch_size
+
+
+def _untied(size: Any) -> int:
+    """It hides the size behind item(). Not for other examples: code cannot branch on it then."""
+    if torch.compiler.is_dynamo_compiling():
+        shapes = torch.fx.experimental.symbolic_shapes
+        if not shapes.has_static_value(size) and shapes.guard_or_false(size == 1):
+            raise ValueError("export with strict=False, or from an example of at least 2 samples.")
+        return size
+    if not isinstance(size, torch.SymInt) or size.node.hint != 1:
+        return size
+    unknown: Any = (torch.zeros((), dtype=torch.int64, device="cpu") + size).item()
+    torch._check(unknown >= 0)
+    return unknown

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from jagrec.jagged import ops
-from jagrec.jagged.faults import lengths_fault, raise_fault
-from jagrec.jagged.graphs import Traceable
+from jagrec.jagged.edits import may_be_stale, renewed, version_of
+from jagrec.jagged.faults import lengths_fault, lengths_in_graph, raise_fault
+from jagrec.jagged.graphs import Traceable, guarded, is_in_a_graph
 
 
 class JaggedTensor(metaclass=Traceable):
@@ -28,6 +29,9 @@ class JaggedTensor(metaclass=Traceable):
         self._weights: Tensor | None = weights
         self._lengths: Tensor | None = lengths
         self._offsets: Tensor | None = offsets
+        # For the one that was derived, the other's version at that time.
+        not_derived: int | None = None
+        self._lengths_at, self._offsets_at = not_derived, not_derived
 
     @staticmethod
     def empty(
@@ -68,7 +72,7 @@ class JaggedTensor(metaclass=Traceable):
         return JaggedTensor(
             torch.cat(values),
             None if weights is None else torch.cat(weights),
-            torch.tensor(lengths, dtype=torch.int32, device=values[0].device),
+            ops.tensor_of(lengths, values[0].device).int(),
         )
 
     @staticmethod
@@ -76,7 +80,10 @@ class JaggedTensor(metaclass=Traceable):
         values: Tensor, lengths: Tensor, weights: Tensor | None = None
     ) -> "JaggedTensor":
         """The first lengths[i] entries of each row i of a padded [rows, width, ...] tensor."""
-        if bool(((lengths < 0) | (lengths > values.size(1))).any()):
+        fits = (lengths >= 0) & (lengths <= values.size(1))
+        if is_in_a_graph():
+            lengths = guarded(lengths, fits, "lengths must lie between 0 and the padded width.")
+        elif not bool(fits.all()):
             raise ValueError(f"lengths must lie between 0 and the padded width, {values.size(1)}.")
         filled = ops.shorter_than(lengths, values.size(1))
         return JaggedTensor(values[filled], None if weights is None else weights[filled], lengths)
@@ -94,22 +101,26 @@ class JaggedTensor(metaclass=Traceable):
         return self._weights
 
     def lengths(self) -> Tensor:
-        lengths = ops.resolve_lengths(self._lengths, self._offsets)
-        self._lengths = lengths
+        lengths, offsets = self._lengths, self._offsets
+        if offsets is not None and (lengths is None or may_be_stale(offsets, self._lengths_at)):
+            lengths = renewed(lengths, ops.lengths_from_offsets(offsets), offsets)
+            self._lengths, self._lengths_at = lengths, version_of(offsets)
+        assert lengths is not None
         return lengths
 
     def lengths_or_none(self) -> Tensor | None:
-        return self._lengths
+        return None if self._lengths is None else self.lengths()
 
     def offsets(self) -> Tensor:
-        offsets = self._offsets
-        if offsets is None:
-            offsets = ops.offsets_from_lengths(self.lengths())
-            self._offsets = offsets
+        lengths, offsets = self._lengths, self._offsets
+        if lengths is not None and (offsets is None or may_be_stale(lengths, self._offsets_at)):
+            offsets = renewed(offsets, ops.offsets_from_lengths(lengths), lengths)
+            self._offsets, self._offsets_at = offsets, version_of(lengths)
+        assert offsets is not None
         return offsets
 
     def offsets_or_none(self) -> Tensor | None:
-        return self._offsets
+        return None if self._offsets is None else self.offsets()
 
     def device(self) -> torch.device:
         return self._values.device
@@ -140,29 +151,31 @@ class JaggedTensor(metaclass=Traceable):
         return ops.pad_rows(weights, self._checked_lengths(weights), desired_length, padding_value)
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "JaggedTensor":
-        return JaggedTensor(
+        return self._in(
             self._values.to(device, non_blocking=non_blocking),
             ops.move(self._weights, device, non_blocking),
-            ops.move(self._lengths, device, non_blocking),
-            ops.move(self._offsets, device, non_blocking),
+            ops.move(self.lengths_or_none(), device, non_blocking),
+            ops.move(self.offsets_or_none(), device, non_blocking),
         )
 
     def pin_memory(self) -> "JaggedTensor":
-        return JaggedTensor(
+        return self._in(
             self._values.pin_memory(),
             ops.pin(self._weights),
-            ops.pin(self._lengths),
-            ops.pin(self._offsets),
+            ops.pin(self.lengths_or_none()),
+            ops.pin(self.offsets_or_none()),
         )
 
     def copy_(self, jt: "JaggedTensor", non_blocking: bool = False) -> "JaggedTensor":
         """Overwrite this tensor with one of the same shapes."""
+        if jt._offsets is not None:  # They are not copied, so a fault in them would be lost.
+            jt._checked_lengths(jt._values)
         ops.copy_all(
             ops.present([self._values, self._weights, self.lengths()]),
             ops.present([jt._values, jt._weights, jt.lengths()]),
             non_blocking,
         )
-        self._offsets = None
+        self._offsets, self._lengths_at = None, None
         return self
 
     def size_in_bytes(self) -> int:
@@ -186,16 +199,30 @@ class JaggedTensor(metaclass=Traceable):
     def _tensors(self) -> list[Tensor]:
         return ops.present([self._values, self._weights, self._lengths, self._offsets])
 
+    def _in(
+        self, values: Tensor, weights: Tensor | None, lengths: Tensor | None, offsets: Tensor | None
+    ) -> "JaggedTensor":
+        """The same rows in other tensors. What was derived goes on following its source."""
+        same = JaggedTensor(values, weights, lengths, offsets)
+        if lengths is not None and offsets is not None:
+            same._lengths_at = None if self._lengths_at is None else version_of(offsets)
+            same._offsets_at = None if self._offsets_at is None else version_of(lengths)
+        return same
+
     def _checked_lengths(self, content: Tensor) -> Tensor:
         no_keys: list[str] = []
         no_strides: list[int] = []
-        lengths = self.lengths()
-        raise_fault(lengths_fault(no_keys, no_strides, lengths, self._offsets, content.size(0)))
-        return lengths
+        lengths, offsets, total = self.lengths(), self.offsets_or_none(), content.size(0)
+        raise_fault(lengths_fault(no_keys, no_strides, lengths, offsets, total))
+        return lengths_in_graph(no_keys, lengths, offsets, total) if is_in_a_graph() else lengths
 
     def _rows(self, content: Tensor) -> list[Tensor]:
-        lengths: list[int] = self._checked_lengths(content).long().tolist()
-        return list(content.split(lengths))
+        if torch.jit.is_tracing():
+            raise TypeError(
+                "a trace cannot hold a list with a tensor for each row. Use to_padded_dense(), "
+                "or torch.jit.script."
+            )
+        return list(content.split(ops.numbers_in(self._checked_lengths(content))))
 
     def _take_rows(self, rows: Tensor) -> "JaggedTensor":
         lengths, weights = self._checked_lengths(self._values), self._weights

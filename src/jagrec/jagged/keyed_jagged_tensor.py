@@ -3,10 +3,17 @@
 import torch
 from torch import Tensor
 
-from jagrec.jagged import ops
+from jagrec.jagged import claims, ops
 from jagrec.jagged.arrivals import samples_by_key, sort_by_key, strides_by_key
-from jagrec.jagged.faults import lengths_fault, raise_fault, strides_fault, weights_fault
-from jagrec.jagged.graphs import Traceable
+from jagrec.jagged.edits import Snapshot, has_changed, may_be_stale, renewed, snapshot, version_of
+from jagrec.jagged.faults import (
+    lengths_fault,
+    lengths_in_graph,
+    raise_fault,
+    strides_fault,
+    weights_fault,
+)
+from jagrec.jagged.graphs import Traceable, guarded, is_in_a_graph, is_recorded, of_any_size
 from jagrec.jagged.jagged_tensor import JaggedTensor
 
 
@@ -19,7 +26,7 @@ class KeyedJaggedTensor(metaclass=Traceable):
 
     Building one reads no tensor. A malformed batch raises when it is used, so that a collection
     can refuse it as a whole. The arguments from `length_per_key` to `jt_dict` follow from the
-    others, and are derived anew.
+    others, and a batch that contradicts them is malformed. What is derived follows in-place edits.
     """
 
     def __init__(
@@ -54,11 +61,27 @@ class KeyedJaggedTensor(metaclass=Traceable):
         self._weights: Tensor | None = weights
         self._lengths: Tensor | None = lengths
         self._offsets: Tensor | None = offsets
+        # For the one that was derived, the other's version at that time.
+        not_derived: int | None = None
+        self._lengths_at, self._offsets_at = not_derived, not_derived
         self._stride: int | None = stride
         self._stride_per_key_per_rank: list[list[int]] | None = stride_per_key_per_rank
         self._inverse_indices: tuple[list[str], Tensor] | None = inverse_indices
-        self._offset_per_key = torch.jit.annotate(list[int] | None, None)
-        self._index_per_key = torch.jit.annotate(dict[str, int] | None, None)
+        # TorchScript takes an attribute's type from its first value, and Dynamo no annotate().
+        no_offsets: list[int] | None = None
+        no_snapshot: Snapshot | None = None
+        no_index: dict[str, int] | None = None
+        self._offset_per_key, self._lengths_at_sync = no_offsets, no_snapshot
+        self._index_per_key = no_index
+        counts: dict[str, list[int] | None] = {
+            "stride_per_key": stride_per_key,
+            "length_per_key": length_per_key,
+            "lengths_offset_per_key": lengths_offset_per_key,
+            "offset_per_key": offset_per_key,
+        }
+        if stride is not None and stride_per_key_per_rank is not None:
+            counts["stride"] = [stride]
+        self._claims = claims.collect(keys, counts, index_per_key, jt_dict)  # Until checked.
 
     @staticmethod
     def from_lengths_sync(
@@ -104,7 +127,9 @@ class KeyedJaggedTensor(metaclass=Traceable):
     def from_jt_dict(jt_dict: dict[str, JaggedTensor]) -> "KeyedJaggedTensor":
         """Join features. Their batch sizes may differ."""
         parts = [
-            KeyedJaggedTensor([key], jt.values(), jt.weights_or_none(), jt.lengths(), jt._offsets)
+            KeyedJaggedTensor(
+                [key], jt.values(), jt.weights_or_none(), jt.lengths(), jt.offsets_or_none()
+            )
             for key, jt in jt_dict.items()
         ]
         if ops.differ([part.stride() for part in parts]):
@@ -164,9 +189,12 @@ class KeyedJaggedTensor(metaclass=Traceable):
         keys = kjt_list[0]._keys
         parts: list[dict[str, JaggedTensor]] = []
         for kjt in kjt_list:
-            if kjt.variable_stride_per_key() or kjt._inverse_indices is not None:
-                raise ValueError("batches with a batch size for each key cannot be joined.")
             raise_fault(kjt._fault())
+            if kjt.variable_stride_per_key() or kjt._inverse_indices is not None:
+                raise ValueError(
+                    "batches with a batch size for each key cannot be joined. Join samples "
+                    "first, and then find their repeated bags, as in a DataLoader's collate_fn."
+                )
             parts.append(kjt.to_dict(False))
         if len(keys) == 0 and max([len(part) for part in parts]) == 0:
             return kjt_list[0]
@@ -197,6 +225,7 @@ class KeyedJaggedTensor(metaclass=Traceable):
             return kjt._with_keys(no_keys, jt)
         room = kjt._with_content(jt)
         room._move_inverse_indices(device, False)
+        room._claims = None
         return room.unsync()
 
     def keys(self) -> list[str]:
@@ -215,20 +244,26 @@ class KeyedJaggedTensor(metaclass=Traceable):
         return self._weights
 
     def lengths(self) -> Tensor:
-        lengths = ops.resolve_lengths(self._lengths, self._offsets)
-        self._lengths = lengths
+        lengths, offsets = self._lengths, self._offsets
+        if offsets is not None and (lengths is None or may_be_stale(offsets, self._lengths_at)):
+            lengths = renewed(lengths, ops.lengths_from_offsets(offsets), offsets)
+            self._lengths, self._lengths_at = lengths, version_of(offsets)
+        assert lengths is not None
         return lengths
 
     def lengths_or_none(self) -> Tensor | None:
-        return self._lengths
+        return None if self._lengths is None else self.lengths()
 
     def offsets(self) -> Tensor:
-        offsets = self._flat().offsets()
-        self._offsets = offsets
+        lengths, offsets = self._lengths, self._offsets
+        if lengths is not None and (offsets is None or may_be_stale(lengths, self._offsets_at)):
+            offsets = renewed(offsets, ops.offsets_from_lengths(lengths), lengths)
+            self._offsets, self._offsets_at = offsets, version_of(lengths)
+        assert offsets is not None
         return offsets
 
     def offsets_or_none(self) -> Tensor | None:
-        return self._offsets
+        return None if self._offsets is None else self.offsets()
 
     def device(self) -> torch.device:
         return self._values.device
@@ -242,7 +277,7 @@ class KeyedJaggedTensor(metaclass=Traceable):
         stride = self._stride
         if stride is not None:
             return stride
-        return self.lengths().numel() // max(len(self._keys), 1)
+        return self._bag_count() // max(len(self._keys), 1)
 
     def variable_stride_per_key(self) -> bool:
         return self._stride_per_key_per_rank is not None
@@ -271,49 +306,54 @@ class KeyedJaggedTensor(metaclass=Traceable):
 
     def lengths_offset_per_key(self) -> list[int]:
         """Where each key's bags start in `lengths()`, and where the last ends."""
+        if self._stride_per_key_per_rank is None:
+            return ops.running_totals([of_any_size(self.stride())] * len(self._keys))
         return ops.running_totals(self.stride_per_key())
 
     def offset_per_key(self) -> list[int]:
         """Where each key's values start, and where the last ends."""
-        offsets = self.sync()._offset_per_key
-        if offsets is None:
-            raise ValueError(self._fault())
-        return offsets
+        return self._checked_bounds(0, self._bag_count())
 
     def offset_per_key_or_none(self) -> list[int] | None:
+        self._forget_stale_counts(0, self._bag_count())
         return self._offset_per_key
 
     def length_per_key(self) -> list[int]:
         return ops.differences(self.offset_per_key())
 
     def length_per_key_or_none(self) -> list[int] | None:
-        return None if self._offset_per_key is None else self.length_per_key()
+        offsets = self.offset_per_key_or_none()
+        return None if offsets is None else ops.differences(offsets)
 
     def index_per_key(self) -> dict[str, int]:
         index = self._index_per_key
-        if index is None:
+        if index is None or list(index.keys()) != self._keys:
             index = ops.index_keys(self._keys)
             self._index_per_key = index
         return index
 
     def sync(self) -> "KeyedJaggedTensor":
         """Count each key's values now, which waits for the device, and not at first use."""
-        if self._offset_per_key is None and self._fault() == "":
-            self._offset_per_key = self._value_bounds()
+        if self.offset_per_key_or_none() is None and self._fault() == "":
+            self._keep_counts(self._value_bounds())
         return self
 
     def unsync(self) -> "KeyedJaggedTensor":
         """Forget the counts that `sync` made."""
-        self._offset_per_key = None
+        self._offset_per_key, self._lengths_at_sync = None, None
         return self
 
     def __getitem__(self, key: str) -> JaggedTensor:
-        k = ops.find_key(self.index_per_key(), key)
-        return self._slice(self.lengths_offset_per_key(), k, k + 1)
+        k, bags = ops.find_key(self.index_per_key(), key), self.lengths_offset_per_key()
+        return self._slice(bags, self._checked_bounds(bags[k], bags[k + 1]), k, k + 1)
 
     def to_dict(self, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
-        bags = self.lengths_offset_per_key()
-        features = {key: self._slice(bags, k, k + 1) for key, k in self.index_per_key().items()}
+        index, bags, bounds = (
+            self.index_per_key(),
+            self.lengths_offset_per_key(),
+            self.offset_per_key(),
+        )
+        features = {key: self._slice(bags, bounds, k, k + 1) for key, k in index.items()}
         if compute_offsets:
             for feature in features.values():
                 feature.offsets()
@@ -323,11 +363,11 @@ class KeyedJaggedTensor(metaclass=Traceable):
         """Cut the keys into consecutive groups of these sizes. The parts are views."""
         if sum(segments) > len(self._keys) or (len(segments) > 0 and min(segments) < 0):
             raise ValueError(f"cannot split {len(self._keys)} keys into groups of {segments}.")
-        bags = self.lengths_offset_per_key()
+        bags, bounds = self.lengths_offset_per_key(), self.offset_per_key()
         cuts = ops.running_totals(segments)
         return [
             self._with_keys(
-                list(range(cuts[i], cuts[i + 1])), self._slice(bags, cuts[i], cuts[i + 1])
+                list(range(cuts[i], cuts[i + 1])), self._slice(bags, bounds, cuts[i], cuts[i + 1])
             )
             for i in range(len(segments))
         ]
@@ -339,7 +379,7 @@ class KeyedJaggedTensor(metaclass=Traceable):
         for k in indices:
             if k < 0 or k >= len(self._keys):
                 raise IndexError(f"there is no key {k} among {len(self._keys)} keys.")
-        if indices_tensor is not None:
+        if indices_tensor is not None and not torch.jit.is_tracing():
             repeated: list[int] = indices_tensor.long().tolist()
             if repeated != list(indices):
                 raise ValueError(f"indices_tensor holds {repeated}, but indices is {indices}.")
@@ -376,8 +416,8 @@ class KeyedJaggedTensor(metaclass=Traceable):
     def copy_(self, kjt: "KeyedJaggedTensor", non_blocking: bool = False) -> "KeyedJaggedTensor":
         """Overwrite this batch with one whose tensors have the same shapes."""
         self._lengths = self._flat().copy_(kjt._flat(), non_blocking).lengths()
-        self._offsets = None
-        self._keys = list(kjt._keys)
+        self._offsets, self._lengths_at = None, None
+        self._keys, self._claims = list(kjt._keys), kjt._claims
         self._index_per_key = None
         self._stride = kjt._stride
         self._stride_per_key_per_rank = kjt._stride_per_key_per_rank
@@ -395,8 +435,8 @@ class KeyedJaggedTensor(metaclass=Traceable):
         self._values = nothing.values()
         self._weights = nothing.weights_or_none()
         self._lengths = nothing.lengths()
-        self._offsets = None
-        self._stride = None
+        self._offsets, self._lengths_at = None, None
+        self._stride, self._claims = None, None
         self._stride_per_key_per_rank = None
         self._inverse_indices = None
         self.unsync()
@@ -469,25 +509,80 @@ class KeyedJaggedTensor(metaclass=Traceable):
     def __repr__(self) -> str:
         if fault := self._fault():
             return f"KeyedJaggedTensor(malformed: {fault})"
-        bags = self.lengths_offset_per_key()
+        bags, bounds = self.lengths_offset_per_key(), self.offset_per_key()
         lines = [
-            f"    {key!r}: {self._slice(bags, k, k + 1)._describe()},\n"
+            f"    {key!r}: {self._slice(bags, bounds, k, k + 1)._describe()},\n"
             for k, key in enumerate(self._keys)
         ]
         return "KeyedJaggedTensor({\n" + "".join(lines) + "})"
 
     def _fault(self) -> str:
-        """Why this batch is malformed; "" if it is not."""
-        lengths, strides, total = self.lengths(), self.stride_per_key(), self._values.size(0)
-        fault = strides_fault(self._keys, strides, lengths.numel())
+        """Why this batch is malformed; "" if it is not. What a graph cannot know fails its run."""
+        lengths, offsets = self.lengths(), self.offsets_or_none()
+        strides, total = self.stride_per_key(), self._values.size(0)
+        fault = (
+            "" if torch.jit.is_tracing() else strides_fault(self._keys, strides, lengths.numel())
+        )
         if fault == "":
-            fault = lengths_fault(self._keys, strides, lengths, self._offsets, total)
-        return fault if fault != "" else weights_fault(self._keys, self._weights, total)
+            fault = lengths_fault(self._keys, strides, lengths, offsets, total)
+        if fault == "":
+            fault = weights_fault(self._keys, self._weights, total)
+        if fault == "" and is_in_a_graph():
+            self._lengths = self._with_size_checks(
+                lengths_in_graph(self._keys, lengths, offsets, total)
+            )
+        return fault if fault != "" else self._claims_fault()
+
+    def _with_size_checks(self, lengths: Tensor) -> Tensor:
+        """ONNX and traces do not keep what was found of the example's sizes."""
+        if not is_recorded():
+            return lengths
+        weights, total = self._weights, self._values.size(0)
+        zero = torch.zeros([], dtype=torch.int64, device=lengths.device)
+        fits = zero + sum(self.stride_per_key()) == lengths.size(0)
+        if weights is not None:
+            fits = fits & (zero + weights.size(0) == total)
+        return guarded(lengths, fits, "the sizes of a batch's lengths or weights do not fit.")
+
+    def _claims_fault(self) -> str:
+        claimed = self._claims
+        if claimed is None:
+            return ""
+        strides, stride = self.stride_per_key(), self.stride()
+        fault = claims.claims_fault(claimed, self._keys, strides, stride, self._flat())
+        if fault == "" and not is_in_a_graph():
+            self._claims = None
+        return fault
+
+    def _bag_count(self) -> int:
+        lengths = self._lengths
+        return self.lengths().numel() if lengths is None else lengths.numel()
+
+    def _checked_bounds(self, first_bag: int, end_bag: int) -> list[int]:
+        """`offset_per_key()`, for a caller that reads these bags."""
+        self._forget_stale_counts(first_bag, end_bag)
+        bounds = self._offset_per_key
+        if bounds is None:
+            raise_fault(self._fault())
+            bounds = self._value_bounds()
+            self._keep_counts(bounds)
+        return bounds
+
+    def _keep_counts(self, bounds: list[int]) -> None:
+        self._offset_per_key = bounds
+        self._lengths_at_sync = None if is_recorded() else snapshot(self.lengths())
+
+    def _forget_stale_counts(self, first_bag: int, end_bag: int) -> None:
+        before = self._lengths_at_sync
+        if self._offset_per_key is None or is_recorded():
+            return
+        if before is None or has_changed(self.lengths(), before, first_bag, end_bag):
+            self.unsync()
 
     def _value_bounds(self) -> list[int]:
         offsets = ops.offsets_from_lengths(self.lengths().long())
-        bags = torch.tensor(self.lengths_offset_per_key(), device=offsets.device)
-        return torch.jit.annotate(list[int], offsets[bags].tolist())
+        bags = ops.tensor_of(ops.running_totals(self.stride_per_key()), offsets.device)
+        return ops.numbers_in(offsets[bags])
 
     def _form(self) -> str:
         """What batches must have in common to be joined."""
@@ -500,7 +595,9 @@ class KeyedJaggedTensor(metaclass=Traceable):
         return f"{weights}, {ids} values, {size}"
 
     def _flat(self) -> JaggedTensor:
-        return JaggedTensor(self._values, self._weights, self._lengths, self._offsets)
+        flat = JaggedTensor(self._values, self._weights, self._lengths, self._offsets)
+        flat._lengths_at, flat._offsets_at = self._lengths_at, self._offsets_at
+        return flat
 
     def _tensors(self) -> list[Tensor]:
         tensors = self._flat()._tensors()
@@ -508,25 +605,30 @@ class KeyedJaggedTensor(metaclass=Traceable):
             tensors.append(self.inverse_indices()[1])
         return tensors
 
-    def _slice(self, bags: list[int], first_key: int, end_key: int) -> JaggedTensor:
-        bounds = self.offset_per_key()
+    def _slice(
+        self, bags: list[int], bounds: list[int], first_key: int, end_key: int
+    ) -> JaggedTensor:
         start, end = bounds[first_key], bounds[end_key]
-        weights = self._weights
+        lengths, weights = self._lengths, self._weights
+        assert lengths is not None
         return JaggedTensor(
             self._values[start:end],
             None if weights is None else weights[start:end],
-            self.lengths()[bags[first_key] : bags[end_key]],
+            lengths.narrow(0, bags[first_key], bags[end_key] - bags[first_key]),
         )
 
     def _with_content(self, content: JaggedTensor) -> "KeyedJaggedTensor":
         """The same batch in other tensors."""
         same = self._with_keys(list(range(len(self._keys))), content)
-        same._offset_per_key = self._offset_per_key
+        same._claims, bounds = self._claims, self.offset_per_key_or_none()
+        if bounds is not None:
+            same._keep_counts(bounds)
         return same
 
     def _with_values(self, values: Tensor) -> "KeyedJaggedTensor":
-        content = JaggedTensor(values, self._weights, self._lengths, self._offsets)
-        return self._with_content(content).unsync()
+        content = self._flat()
+        content._values = values
+        return self._with_keys(list(range(len(self._keys))), content)
 
     def _with_keys(self, positions: list[int], content: JaggedTensor) -> "KeyedJaggedTensor":
         """A batch of some of the keys. Inverse indices go by key, so they carry over whole."""
@@ -535,6 +637,7 @@ class KeyedJaggedTensor(metaclass=Traceable):
             keys, content._values, content._weights, content._lengths, content._offsets,
             self.stride(), None, None, None, None, None, None, None, self._inverse_indices,
         )  # fmt: skip
+        chosen._lengths_at, chosen._offsets_at = content._lengths_at, content._offsets_at
         strides = self._stride_per_key_per_rank
         if strides is not None:
             chosen._stride_per_key_per_rank = [strides[k] for k in positions]

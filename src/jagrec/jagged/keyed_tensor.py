@@ -4,14 +4,41 @@ import torch
 from torch import Tensor
 
 from jagrec.jagged import ops
+from jagrec.jagged.claims import positions_of
 from jagrec.jagged.graphs import Traceable
+
+
+def _check(
+    keys: list[str],
+    lengths: list[int],
+    values: Tensor,
+    key_dim: int,
+    offset_per_key: list[int] | None,
+    index_per_key: dict[str, int] | None,
+) -> None:
+    is_negative = len(lengths) > 0 and min(lengths) < 0
+    if len(keys) != len(lengths) or is_negative or sum(lengths) != values.size(key_dim):
+        raise ValueError(
+            f"the keys {ops.list_keys(keys)} with length_per_key {lengths} do not fit "
+            f"dimension {key_dim} of values of shape {list(values.shape)}."
+        )
+    if offset_per_key is not None and list(offset_per_key) != ops.running_totals(lengths):
+        raise ValueError(
+            f"offset_per_key is {offset_per_key}, but length_per_key gives "
+            f"{ops.running_totals(lengths)}. Correct it, or leave it out."
+        )
+    if index_per_key is not None and positions_of(keys, index_per_key) != list(range(len(keys))):
+        raise ValueError(
+            f"index_per_key does not give the positions of the keys {ops.list_keys(keys)}. "
+            "Correct it, or leave it out."
+        )
 
 
 class KeyedTensor(metaclass=Traceable):
     """Dense tensors joined along `key_dim`, where key i takes length_per_key[i] positions.
 
     Pooled embeddings come in this form: `values()` is [batch, sum of the dimensions].
-    `offset_per_key` and `index_per_key` follow from the other arguments, and are derived anew.
+    `offset_per_key` and `index_per_key` follow from the other arguments, and have to agree.
     """
 
     def __init__(
@@ -23,17 +50,15 @@ class KeyedTensor(metaclass=Traceable):
         offset_per_key: list[int] | None = None,
         index_per_key: dict[str, int] | None = None,
     ) -> None:
-        if len(keys) != len(length_per_key) or sum(length_per_key) != values.size(key_dim):
-            raise ValueError(
-                f"the keys {ops.list_keys(keys)} with lengths {length_per_key} do not fit "
-                f"dimension {key_dim} of values of shape {list(values.shape)}."
-            )
-        self._keys: list[str] = keys
-        self._length_per_key: list[int] = length_per_key
+        if not torch.jit.is_tracing():  # Sizes are tensors then.
+            _check(keys, length_per_key, values, key_dim, offset_per_key, index_per_key)
+        self._keys: list[str] = list(keys)
+        self._length_per_key: list[int] = list(length_per_key)
         self._values: Tensor = values
         self._key_dim: int = key_dim
-        self._offset_per_key = torch.jit.annotate(list[int] | None, None)
-        self._index_per_key = torch.jit.annotate(dict[str, int] | None, None)
+        no_offsets: list[int] | None = None  # TorchScript takes the attributes' types from these.
+        no_index: dict[str, int] | None = None
+        self._offset_per_key, self._index_per_key = no_offsets, no_index
 
     @staticmethod
     def from_tensor_list(
@@ -125,7 +150,7 @@ class KeyedTensor(metaclass=Traceable):
 
     def _index(self) -> dict[str, int]:
         index = self._index_per_key
-        if index is None:
+        if index is None or list(index.keys()) != self._keys:
             index = ops.index_keys(self._keys)
             self._index_per_key = index
         return index

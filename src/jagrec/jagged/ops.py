@@ -26,12 +26,24 @@ def offsets_from_lengths(lengths: Tensor) -> Tensor:
     return torch.cat([zero, lengths.cumsum(0, dtype=dtype)])
 
 
-def resolve_lengths(lengths: Tensor | None, offsets: Tensor | None) -> Tensor:
-    if lengths is not None:
-        return lengths
-    if offsets is None:
-        raise ValueError("a jagged tensor needs lengths or offsets.")
+def lengths_from_offsets(offsets: Tensor) -> Tensor:
     return offsets[1:] - offsets[:-1]
+
+
+def numbers_in(tensor: Tensor) -> list[int]:
+    """tolist(). A trace would keep those of its example, so there they stay tensors."""
+    if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript skips only this form.
+        if torch.jit.is_tracing():
+            return list(tensor.long().unbind())  # type: ignore[arg-type]
+    return torch.jit.annotate(list[int], tensor.long().tolist())
+
+
+def tensor_of(numbers: list[int], device: torch.device) -> Tensor:
+    """As int64. Within a trace, sizes among the numbers go on following its inputs."""
+    if torch.jit.is_tracing():
+        zero = torch.zeros([], dtype=torch.int64, device=device)
+        return torch.stack([zero + number for number in numbers])
+    return torch.tensor(numbers, dtype=torch.int64, device=device)
 
 
 def take_runs(tensor: Tensor, bounds: list[int], runs: list[int]) -> Tensor:
@@ -63,14 +75,14 @@ def shorter_than(lengths: Tensor, width: int) -> Tensor:
 def pad_rows(values: Tensor, lengths: Tensor, width: int | None, padding: float) -> Tensor:
     """[total, ...] -> [rows, width, ...]. Longer rows are cut; the default width cuts none."""
     if width is None:
-        width = int(lengths.max()) if lengths.numel() > 0 else 0
+        width = numbers_in(torch.cat([lengths, lengths.new_zeros([1])]).max().unsqueeze(0))[0]
     shape = [1]
     shape.extend(values.shape[1:])
     padded = torch.cat([values, values.new_full(shape, padding)])
     starts = offsets_from_lengths(lengths.long())[:-1].unsqueeze(1)
     places = starts + torch.arange(width, device=lengths.device)
     places = places.masked_fill(~shorter_than(lengths, width), values.size(0))
-    return padded.index_select(0, places.flatten()).unflatten(0, [lengths.numel(), width])
+    return padded.index_select(0, places.flatten()).view([lengths.numel(), width] + shape[1:])  # noqa: RUF005
 
 
 def index_keys(keys: list[str]) -> dict[str, int]:

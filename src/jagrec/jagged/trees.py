@@ -1,7 +1,8 @@
 """The containers as pytrees, so that torch.export and tree_map see their tensors.
 
 The leaves are the values, any weights, the lengths and any inverse indices. What a container has
-cached is left out, so that reading it does not change its structure.
+cached is left out, so that reading it does not change its structure. What is left out
+is checked first, so that a malformed batch does not come back well-formed.
 """
 
 import json
@@ -11,6 +12,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from jagrec.jagged.faults import raise_fault
+from jagrec.jagged.graphs import is_in_a_graph
 from jagrec.jagged.jagged_tensor import JaggedTensor
 from jagrec.jagged.keyed_jagged_tensor import KeyedJaggedTensor
 from jagrec.jagged.keyed_tensor import KeyedTensor
@@ -18,13 +21,29 @@ from jagrec.jagged.keyed_tensor import KeyedTensor
 Parts = tuple[dict[str, Any], tuple[Any, ...]]  # Leaves by attribute, and all else.
 
 
-def _of_jagged(bags: JaggedTensor | KeyedJaggedTensor) -> Parts:
+def _of_jagged(bags: JaggedTensor) -> Parts:
+    if bags._offsets is not None and _is_readable(bags._offsets):
+        bags._checked_lengths(bags._values)
+    return _leaves(bags), ()
+
+
+def _is_readable(tensor: Any) -> bool:
+    return not is_in_a_graph() and type(tensor) is torch.Tensor and not tensor.is_meta
+
+
+def _leaves(bags: JaggedTensor | KeyedJaggedTensor) -> dict[str, Any]:
     leaves = {"_values": bags._values, "_weights": bags._weights, "_lengths": bags.lengths()}
-    return {name: leaf for name, leaf in leaves.items() if leaf is not None}, ()
+    return {name: leaf for name, leaf in leaves.items() if leaf is not None}
 
 
 def _of_keyed_jagged(batch: KeyedJaggedTensor) -> Parts:
-    leaves, inverse = _of_jagged(batch)[0], batch._inverse_indices
+    if _is_readable(batch.lengths()):
+        has_stray_stride = (
+            batch._stride is not None and sum(batch.stride_per_key()) != batch._bag_count()
+        )
+        if batch._offsets is not None or batch._claims is not None or has_stray_stride:
+            raise_fault(batch._fault())
+    leaves, inverse = _leaves(batch), batch._inverse_indices
     if inverse is not None:
         leaves["_inverse_indices"] = inverse[1]
     return leaves, (batch._keys, batch._stride_per_key_per_rank, inverse and inverse[0])
@@ -34,28 +53,27 @@ def _of_keyed(keyed: KeyedTensor) -> Parts:
     return {"_values": keyed._values}, (keyed._keys, keyed._length_per_key, keyed._key_dim)
 
 
-def _bare(kind: type, blank: Iterable[str], attributes: dict[str, Any]) -> Any:
+def _bare(kind: type, attributes: dict[str, Any]) -> Any:
     """Without __init__, since tree_map may have made the leaves anything."""
     container: Any = object.__new__(kind)
-    for name, value in {**dict.fromkeys(blank), **attributes}.items():
+    for name, value in attributes.items():
         setattr(container, name, value)
     return container
 
 
 def _to_jagged(leaves: dict[str, Any]) -> JaggedTensor:
-    return _bare(JaggedTensor, ["_weights", "_offsets"], leaves)
+    return _bare(JaggedTensor, leaves)
 
 
 def _to_keyed_jagged(leaves: dict[str, Any], keys: Any, strides: Any, inverse_keys: Any) -> Any:
-    blank = "_weights", "_offsets", "_stride", "_offset_per_key", "_index_per_key"
     inverse = None if inverse_keys is None else (inverse_keys, leaves["_inverse_indices"])
     rest = {"_keys": keys, "_stride_per_key_per_rank": strides, "_inverse_indices": inverse}
-    return _bare(KeyedJaggedTensor, blank, {**leaves, **rest})
+    return _bare(KeyedJaggedTensor, {**leaves, **rest})
 
 
 def _to_keyed(leaves: dict[str, Any], keys: Any, lengths: Any, key_dim: int) -> KeyedTensor:
     rest = {"_keys": keys, "_length_per_key": lengths, "_key_dim": key_dim}
-    return _bare(KeyedTensor, ["_offset_per_key", "_index_per_key"], {**leaves, **rest})
+    return _bare(KeyedTensor, {**leaves, **rest})
 
 
 def _nested(kind: type, value: Any) -> Any:
@@ -86,6 +104,15 @@ def _register(kind: type, split: Callable[[Any], Parts], join: Callable[..., Any
 
 
 def register() -> None:
+    # What a container that comes from a pytree or a pickle may lack is None.
+    derived, by_key = "_weights _offsets _lengths_at _offsets_at", "_offset_per_key _index_per_key"
+    for kind, names in [
+        (JaggedTensor, derived),
+        (KeyedJaggedTensor, f"{derived} {by_key} _stride _lengths_at_sync _claims"),
+        (KeyedTensor, by_key),
+    ]:
+        for name in names.split():
+            setattr(kind, name, None)
     _register(JaggedTensor, _of_jagged, _to_jagged)
     _register(KeyedJaggedTensor, _of_keyed_jagged, _to_keyed_jagged)
     _register(KeyedTensor, _of_keyed, _to_keyed)

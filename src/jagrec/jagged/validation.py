@@ -5,7 +5,7 @@ from torch import Tensor
 
 from jagrec.jagged import ops
 from jagrec.jagged.faults import first_true, is_integer, raise_fault, weights_fault
-from jagrec.jagged.graphs import is_in_a_graph, require
+from jagrec.jagged.graphs import guarded, is_in_a_graph
 from jagrec.jagged.jagged_tensor import JaggedTensor
 from jagrec.jagged.keyed_jagged_tensor import KeyedJaggedTensor
 
@@ -14,7 +14,7 @@ Feed = tuple[str, str, int]
 
 
 def check_tensors(features: KeyedJaggedTensor, weighted: bool, device: torch.device) -> None:
-    """The checks that read no tensor's content."""
+    """The checks that read no tensor's content, unless length_per_key or the like was given."""
     keys, values = features.keys(), features.values()
     if not is_integer(values):
         example = float(values.flatten()[0])
@@ -40,12 +40,14 @@ def check_tensors(features: KeyedJaggedTensor, weighted: bool, device: torch.dev
                 f"the weights of features {ops.list_keys(keys)} have shape "
                 f"{list(weights.shape)}. Pass them as one flat tensor."
             )
-    for tensor in ops.present([values, features.lengths(), features.offsets_or_none(), weights]):
+    for tensor in ops.present([values, features._lengths, features._offsets, weights]):
         if tensor.device != device:
             raise ValueError(
                 f"the features {ops.list_keys(keys)} are on {tensor.device}, but the tables are "
                 f"on {device}. Move the batch with .to()."
             )
+    if features._claims is not None and not is_in_a_graph():
+        raise_fault(features._fault())
 
 
 def find_features(keys: list[str], feeds: list[Feed]) -> list[int]:
@@ -73,7 +75,7 @@ def checked_features(
     raise_fault(features._fault())
     counts = ops.differences(features._value_bounds())
     ids = features.values().long().split(counts)
-    lengths = features.lengths().long().split(features.stride_per_key())
+    lengths = features.lengths().long().split(ops.differences(features.lengths_offset_per_key()))
     if weighted:
         weights = features.weights().split(counts)
         bags = [JaggedTensor(ids[k], weights[k], lengths[k]) for k in positions]
@@ -109,7 +111,8 @@ def sample_bags(features: KeyedJaggedTensor, feeds: list[Feed]) -> list[Tensor]:
             )
         return chosen
     keys, indices = features.inverse_indices()
-    if not is_integer(indices) or indices.dim() != 2 or indices.size(0) != len(keys):
+    has_a_row_each = indices.dim() == 2 and (torch.jit.is_tracing() or indices.size(0) == len(keys))
+    if not is_integer(indices) or not has_a_row_each:
         raise ValueError(
             f"the inverse indices of {ops.list_keys(keys)} must be integers of shape "
             f"[{len(keys)}, batch size]; their shape is {list(indices.shape)}."
@@ -121,7 +124,8 @@ def sample_bags(features: KeyedJaggedTensor, feeds: list[Feed]) -> list[Tensor]:
         bags = indices[index[feature]].long()
         outside = (bags < 0) | (bags >= strides[i])
         if is_in_a_graph():
-            require(~outside, f"feature '{feature}' has an inverse index that is none of its bags.")
+            message = f"feature '{feature}' has an inverse index that is none of its bags."
+            bags = guarded(bags, ~outside, message)
         elif bool(outside.any()):
             sample = first_true(outside)
             raise IndexError(
@@ -136,8 +140,11 @@ def _checked_in_graph(bags: JaggedTensor, feed: Feed) -> JaggedTensor:
     """A compiler may run the checks last, so what it looks up has to be harmless."""
     (feature, table, rows), ids = feed, bags.values()
     inside = ids.clamp(0, rows - 1)
-    require(inside == ids, f"feature '{feature}' has an id that is no row of table '{table}'.")
-    offsets = ops.offsets_from_lengths(bags.lengths().clamp(min=0)).clamp(0, ids.size(0))
+    message = f"feature '{feature}' has an id that is no row of table '{table}'."
+    inside = guarded(inside, (ids >= 0) & (ids < rows), message)
+    offsets = (
+        ops.offsets_from_lengths(bags.lengths().clamp(min=0)).clamp(min=0).clamp(max=ids.size(0))
+    )
     return JaggedTensor(inside, bags.weights_or_none(), bags.lengths(), offsets)
 
 

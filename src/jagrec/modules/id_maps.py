@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from jagrec.engine.ranks import Ranks
 from jagrec.engine.remapping import remap, spread_buckets
 from jagrec.errors import suggest
-from jagrec.idmaps.base import SEED, STEPS, Answer, IdMap, Request
+from jagrec.idmaps.base import SEED, STEPS, Answer, IdMap, Request, refuse_recording
 from jagrec.idmaps.locks import ReadWriteLock
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from jagrec.jagged.faults import raise_fault
@@ -57,6 +57,7 @@ class ManagedCollisionCollection(nn.Module):
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
         """The batch with rows in the place of its ids. Sharded, it is collective."""
+        refuse_recording(features)
         with self._locked() as may_write:
             requests, rows, answers = self._remap(features, None, may_write)
             for request, answer in zip(requests, answers, strict=True):
@@ -113,12 +114,7 @@ class ManagedCollisionCollection(nn.Module):
         self, collection: Collection, look_up: Callable[..., Any], features: KeyedJaggedTensor
     ) -> tuple[Any, KeyedJaggedTensor]:
         """Remap, reset, look up. Also returns the remapped batch."""
-        is_recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()
-        if is_recorded or isinstance(features, torch.fx.Proxy):
-            raise TypeError(
-                "a collection with id maps cannot be traced or exported. Load its tables into a "
-                "plain collection, and give that graph the rows that id_maps(features) returns."
-            )
+        refuse_recording(features)
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._look_up)(collection, look_up, features)
         # Until the rows are read and pinned, no other thread may give them to other ids.

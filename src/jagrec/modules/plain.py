@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from jagrec.jagged.graphs import is_recorded
 from jagrec.jagged.validation import checked_features, sample_bags
 from jagrec.modules.collection import (
     Collection,
@@ -100,9 +101,12 @@ class EmbeddingCollection(SequenceCollection):
 
 def _call(collection: Any, features: KeyedJaggedTensor) -> Any:
     look_up = collection._look_up
+    if collection._skips and is_recorded():
+        raise TypeError(
+            'a trace or an export cannot count skipped ids. Use out_of_range="raise", or '
+            "torch.jit.script."
+        )
     if collection._skips and torch.compiler.is_compiling():
-        if torch.compiler.is_exporting():
-            raise TypeError('a graph cannot count skipped ids. Export with out_of_range="raise".')
         look_up = torch.compiler.disable(look_up)
     return collection._through_maps(look_up, features)
 

@@ -196,7 +196,8 @@ def _listed(span: range) -> np.ndarray:
 def unsupported(operation: str) -> TypeError:
     return TypeError(
         f"{operation} needs a tensor in memory, and this one is offloaded. Slice or index "
-        "its rows, and clone() those; copy_() puts them back."
+        "its rows, and clone() those; copy_() puts them back. For several ranks use "
+        "DistributedModelParallel; fully_shard takes tables as ignored_params."
     )
 
 

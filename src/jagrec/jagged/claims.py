@@ -1,0 +1,90 @@
+"""Arguments that repeat what a batch's tensors say, such as `length_per_key`.
+
+They are never relied on. One that disagrees shows that the batch was not built as intended.
+"""
+
+import torch
+from torch import Tensor
+
+from jagrec.jagged import ops
+from jagrec.jagged.graphs import is_in_a_graph, is_recorded, require
+from jagrec.jagged.jagged_tensor import JaggedTensor
+
+
+def collect(
+    keys: list[str],
+    counts: dict[str, list[int] | None],
+    index_per_key: dict[str, int] | None,
+    jt_dict: dict[str, JaggedTensor] | None,
+) -> dict[str, Tensor] | None:
+    """The given arguments by name. As tensors, so that their values compile no new graph."""
+    claims: dict[str, Tensor] = {}
+    for name, numbers in counts.items():
+        if numbers is not None:
+            claims[name] = _tensor(numbers)
+    if index_per_key is not None:
+        claims["index_per_key"] = _tensor(positions_of(keys, index_per_key))
+    if jt_dict is not None:
+        if sorted(jt_dict.keys()) != sorted(keys):
+            claims["the keys of jt_dict"] = _tensor(
+                positions_of(list(jt_dict.keys()), ops.index_keys(keys))
+            )
+        else:
+            parts = [jt_dict[key] for key in keys]
+            claims["the lengths of jt_dict"] = torch.cat([part.lengths() for part in parts])
+            claims["the values of jt_dict"] = torch.cat([part.values() for part in parts])
+            weights: list[Tensor] = []
+            for part in parts:
+                if part.weights_or_none() is not None:
+                    weights.append(part.weights())
+            if len(weights) > 0:
+                claims["the weights of jt_dict"] = torch.cat(weights)
+    # A recording would keep those of its example.
+    return None if len(claims) == 0 or len(keys) == 0 or is_recorded() else claims
+
+
+def positions_of(keys: list[str], index: dict[str, int]) -> list[int]:
+    """0, 1, 2, ... if `index` is that of `keys`. -1 stands for a key that only one of them has."""
+    return [index.get(key, -1) for key in keys] + [-1] * (len(index) - len(keys))
+
+
+def claims_fault(
+    claims: dict[str, Tensor], keys: list[str], strides: list[int], stride: int, bags: JaggedTensor
+) -> str:
+    """Why the claims do not describe this well-formed batch; "" if they do."""
+    lengths, weights = bags.lengths(), bags.weights_or_none()
+    first_bags = _tensor(ops.running_totals(strides))
+    first_values = ops.offsets_from_lengths(lengths.long())[first_bags.to(lengths.device)]
+    positions = torch.arange(len(keys), device=first_bags.device)
+    facts = {
+        "length_per_key": first_values.diff(),
+        "offset_per_key": first_values,
+        "lengths_offset_per_key": first_bags,
+        "stride_per_key": first_bags.diff(),
+        "stride": _tensor([stride]),
+        "index_per_key": positions,
+        "the keys of jt_dict": positions,
+        "the lengths of jt_dict": lengths,
+        "the values of jt_dict": bags.values(),
+        "the weights of jt_dict": lengths[:0] if weights is None else weights,
+    }
+    for name, claimed in claims.items():
+        fact, remedy = facts[name], "Correct that argument, or leave it out."
+        if is_in_a_graph() and claimed.shape == fact.shape:
+            require(claimed.to(fact) == fact, f"a batch contradicts {name}. {remedy}")
+        elif claimed.shape != fact.shape or not torch.equal(claimed.to(fact), fact):
+            return (
+                f"the features {ops.list_keys(keys)} contradict {name}: it has "
+                f"{_shown(claimed)}, and they give {_shown(fact)}. {remedy}"
+            )
+    return ""
+
+
+def _tensor(numbers: list[int]) -> Tensor:
+    return torch.as_tensor(numbers, dtype=torch.int64, device=torch.device("cpu"))
+
+
+def _shown(tensor: Tensor) -> str:
+    if tensor.is_floating_point() or tensor.dim() != 1 or tensor.numel() > 40:
+        return f"a tensor of shape {list(tensor.shape)}"
+    return str(torch.jit.annotate(list[int], tensor.long().tolist()))

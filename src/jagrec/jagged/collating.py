@@ -1,0 +1,47 @@
+"""How a DataLoader with no collate_fn joins samples that are jagged or keyed tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from jagrec.jagged.arrivals import samples_by_key
+from jagrec.jagged.jagged_tensor import JaggedTensor
+from jagrec.jagged.keyed_jagged_tensor import KeyedJaggedTensor
+from jagrec.jagged.keyed_tensor import KeyedTensor
+
+
+def collate_with(kind: type, join: Callable[[list[Any]], Any]) -> None:
+    """Make default_collate use `join` for samples of this class."""
+    default_collate_fn_map[kind] = lambda samples, *, collate_fn_map=None: join(list(samples))
+
+
+def _join_jagged(samples: Sequence[JaggedTensor]) -> JaggedTensor:
+    for sample in samples:  # Faults of two samples could cancel out in the whole.
+        sample._checked_lengths(sample.values())
+    return samples_by_key([""], [{"": sample} for sample in samples])
+
+
+def _join_keyed(samples: Sequence[KeyedTensor]) -> KeyedTensor:
+    """Samples whose first dimension holds the keys get a dimension for the batch before it."""
+    forms = [
+        (list(one.keys()), list(one.length_per_key()), one.key_dim() % one.values().dim())
+        for one in samples
+    ]
+    for number, form in enumerate(forms):
+        if form != forms[0]:
+            raise ValueError(
+                f"sample {number} has the keys, lengths and key_dim {form}, and sample 0 "
+                f"{forms[0]}. Give all the same, or give the DataLoader a collate_fn."
+            )
+    (keys, lengths, key_dim), values = forms[0], [sample.values() for sample in samples]
+    if key_dim == 0:
+        return KeyedTensor(keys, lengths, torch.stack(values))
+    return KeyedTensor(keys, lengths, torch.cat(values), key_dim)
+
+
+def register() -> None:
+    collate_with(JaggedTensor, _join_jagged)
+    collate_with(KeyedJaggedTensor, KeyedJaggedTensor.concat_samples)
+    collate_with(KeyedTensor, _join_keyed)

@@ -1,0 +1,63 @@
+"""Notice in-place edits of a batch, so that nothing derived from it goes stale."""
+
+import torch
+from torch import Tensor
+
+from jagrec.jagged.graphs import is_in_a_graph, require
+
+# A tensor's version, and a copy of it where the version alone is not enough.
+Snapshot = tuple[int, Tensor | None]
+
+
+def version_of(tensor: Tensor) -> int:
+    """PyTorch's count of the tensor's edits, or -1 where it keeps none."""
+    if torch.jit.is_scripting():
+        return -1
+    else:  # TorchScript skips only this form.
+        return -1 if is_in_a_graph() or tensor.is_inference() else tensor._version
+
+
+def may_be_stale(source: Tensor, derived_at: int | None) -> bool:
+    """Whether what was derived from `source` at this version needs deriving again.
+
+    A graph checks the two against each other instead.
+    """
+    if derived_at is None or is_in_a_graph():
+        return False
+    version = version_of(source)
+    return version < 0 or version != derived_at
+
+
+def renewed(old: Tensor | None, new: Tensor, source: Tensor) -> Tensor:
+    """The lengths or offsets to keep, once they have been derived again from `source`."""
+    if old is None or version_of(source) >= 0:
+        return new
+    if not torch.equal(old, new):
+        raise ValueError(
+            "the lengths and offsets of a batch disagree since one was edited in place, and in "
+            "inference mode or TorchScript it is not known which. Build a new batch from it."
+        )
+    return old
+
+
+def snapshot(tensor: Tensor) -> Snapshot:
+    """Edits through NumPy leave no version. On a GPU, comparing a copy would stall the step."""
+    version = version_of(tensor)
+    needs_copy = version < 0 or tensor.device.type == "cpu"
+    return version, tensor.clone() if needs_copy else None
+
+
+def has_changed(tensor: Tensor, before: Snapshot, start: int, end: int) -> bool:
+    """Whether it differs from its snapshot. Where its version tells, only a part is compared."""
+    version, copy = before
+    if is_in_a_graph():
+        if copy is not None:
+            require(tensor == copy, "a batch was edited in place. Call its unsync() after that.")
+        return False
+    if version != version_of(tensor):
+        return True
+    if copy is None:
+        return False
+    if version >= 0 and tensor.numel() > 4096:  # Or a loop over the keys would be quadratic.
+        return not torch.equal(tensor[start:end], copy[start:end])
+    return not torch.equal(tensor, copy)

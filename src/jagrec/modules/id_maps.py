@@ -30,6 +30,7 @@ from jagrec.modules.pins import Call, Pins
 from jagrec.optim.watching import watch_of
 from jagrec.tables.configs import TableConfig, checked_configs, list_feeds
 from jagrec.tables.resets import check_init_fn, reset_weights, state_fills
+from jagrec.tables.store import is_under_fsdp
 
 
 class ManagedCollisionCollection(nn.Module):
@@ -154,7 +155,7 @@ class ManagedCollisionCollection(nn.Module):
             if writes and torch._C._current_graph_task_id() >= 0:
                 return [], self._rows_given_to(features), []
             if writes:
-                _refuse_data_parallel()
+                _refuse_data_parallel(collection)
         rows, answers = remap(requests, ids, self._ranks)
         self._last = features, rows
         return requests, rows, answers
@@ -245,7 +246,11 @@ def _reset(collection: Collection, found: Mapping[str, tuple[Request, Answer]]) 
     fill_rows(fills)
 
 
-def _refuse_data_parallel() -> None:
+def _refuse_data_parallel(collection: Collection | None) -> None:
+    if collection is not None and any(map(is_under_fsdp, collection._tables().values())):
+        raise ValueError(
+            "under fully_shard each rank would give ids other rows. Use DistributedModelParallel."
+        )
     wrapper = nn.parallel.DistributedDataParallel._get_active_ddp_module()
     if wrapper is not None and wrapper.process_group.size() > 1:
         raise ValueError(

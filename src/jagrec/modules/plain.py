@@ -60,7 +60,7 @@ class EmbeddingBagCollection(PooledCollection):
                 pooled.append(_pool(table, bags[len(pooled)], self._means[t]))
         for i, chosen in enumerate(samples):
             pooled[i] = pooled[i].index_select(0, chosen)
-        return KeyedTensor(list(self._names), list(self._dims), torch.cat(pooled, dim=1))
+        return self._keyed(torch.cat(pooled, dim=1))
 
 
 class EmbeddingCollection(SequenceCollection):

@@ -82,8 +82,10 @@ def test_all_ranks_refuse_a_contradiction_on_one():
 def test_graphs_refuse_a_contradiction():
     torch.compiler.reset()
     module = collection("plain")
-    compiled = torch.compile(module, backend="eager", fullgraph=True)
-    for graph in torch.jit.script(module), compiled:
+    fused = collection("numba")
+    fused.load_state_dict(module.state_dict())
+    compiled = [torch.compile(one, backend="eager", fullgraph=True) for one in (module, fused)]
+    for graph in torch.jit.script(module), *compiled:
         torch.testing.assert_close(graph(make(**RIGHT)).values(), module(make()).values())
         with pytest.raises((RuntimeError, torch.jit.Error), match="length_per_key"):
             graph(make(**{**RIGHT, "length_per_key": [1, 3]}))

@@ -152,3 +152,14 @@ def test_a_trace_follows_the_longest_row_and_refuses_a_list_of_rows():
     assert padded(torch.arange(6), torch.tensor([1, 5])).tolist() == [[0] * 5, [1, 2, 3, 4, 5]]
     with pytest.raises(TypeError, match="to_padded_dense"):
         torch.jit.trace(lambda *given: tuple(rows(*given).to_dense()), tensors(1))
+
+
+def test_a_trace_fails_on_a_bag_that_is_longer_than_its_position_weights():
+    learned = jagrec.PositionWeightedModule(2).requires_grad_(False)
+
+    def weights(ids, lengths):
+        return learned(jagrec.JaggedTensor(ids, lengths=lengths)).weights()
+
+    graph = torch.jit.trace(weights, (torch.arange(3), torch.tensor([1, 2])))
+    assert graph(torch.arange(2), torch.tensor([2])).tolist() == [1, 1]
+    assert_fails(graph, torch.arange(3), torch.tensor([3]))

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from jagrec.engine.autograd import file_gradient, per_id_gradients
 from jagrec.jagged import KeyedJaggedTensor
+from jagrec.jagged.faults import raise_fault
 from jagrec.kernels.interface import KEY, TABLE, Route, vector_dtype
 from jagrec.modules.kernel_use import run_when_traced
 
@@ -38,6 +39,7 @@ def new_handle(collection: Any) -> Tensor:
 
 
 def pool_in_graph(collection: Any, features: KeyedJaggedTensor) -> Tensor:
+    raise_fault(features._claims_fault())  # The operator gets only the tensors.
     _treat_sizes_as_dynamic(True)
     values, weights = features._values, features._weights
     values.dim() + (0 if weights is None else weights.dim())  # The compiler meets them here.

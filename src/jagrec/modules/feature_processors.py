@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor, ops
 from jagrec.jagged.faults import first_true
-from jagrec.jagged.graphs import is_in_a_graph, require
+from jagrec.jagged.graphs import guarded, is_in_a_graph, require
 from jagrec.modules.collection import Device, PooledCollection
 from jagrec.modules.leaves import Leaf
 
@@ -125,7 +125,7 @@ def _ones(length: int, device: Device) -> nn.Parameter:
 def by_position(learned: Tensor, bags: JaggedTensor, whose: str) -> Tensor:
     lengths, most = bags._checked_lengths(bags.values()), learned.size(0)
     if is_in_a_graph():
-        require(lengths <= most, f"{whose} has a bag of more than {most} ids.")
+        lengths = guarded(lengths, lengths <= most, f"{whose} has more ids than it has weights.")
     elif bool((lengths > most).any()):
         sample = first_true(lengths > most)
         raise ValueError(

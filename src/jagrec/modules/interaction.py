@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jagrec.jagged.graphs import is_recorded
 from jagrec.kernels import dense as kernels
 from jagrec.modules.kernel_use import kernels_can_take
 
@@ -23,7 +24,7 @@ def dot_interaction(dense: Tensor, sparse: Tensor) -> Tensor:
 
 
 def stacked(dense: Tensor, sparse: Tensor) -> Tensor:
-    if dense.size(0) != sparse.size(0):
+    if not is_recorded() and dense.size(0) != sparse.size(0):  # A recording's cat checks it.
         raise ValueError(
             f"the dense features have {dense.size(0)} samples, and the sparse features "
             f"{sparse.size(0)}."

@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 from torch.optim import swa_utils
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import default_collate
 
 import jagrec
 from tests import ranks
@@ -198,11 +200,40 @@ def saved_and_restored(model, twin, kind, folder):
     assert_same_weights(other, twin)
 
 
-@tool("torch.jit.script", convert=lambda model, _: torch.jit.script(model))
-def as_a_graph(model, twin, convert, samples=4, **_):
-    graph = convert(getattr(model, "module", model).eval(), batch(1, samples))
-    for size in 1, 7:
-        assert_close(graph(*batch(2, size)), twin(*batch(2, size)))
+def as_onnx(model, example, shapes):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    program = torch.onnx.export(model, example, dynamic_shapes=shapes, verbose=False)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+
+    def run(ids, lengths):
+        (output,) = session.run(None, {"ids": ids.numpy(), "lengths": lengths.numpy()})
+        return torch.from_numpy(output)
+
+    return run
+
+
+def as_program(model, example, shapes):
+    return torch.export.export(model, example, dynamic_shapes=shapes).module()
+
+
+@tool("torch.jit.script", convert=lambda model, *_: torch.jit.script(model))
+@tool("torch.jit.trace", convert=lambda model, example, _: torch.jit.trace(model, example))
+@tool("torch.export, from one sample", convert=as_program)
+@tool("torch.onnx.export", convert=as_onnx)
+def as_a_graph(model, twin, convert, **_):
+    example = torch.arange(3), torch.tensor([1, 2])
+    graph = convert(getattr(model, "module", model).eval(), example, [{0: Dim.DYNAMIC}] * 2)
+    for samples in 1, 7:
+        assert_close(graph(*batch(2, samples)), twin(*batch(2, samples)))
+
+
+@tool("default_collate")
+def collated(model, twin, **_):
+    net, samples = getattr(model, "module", model), [batch(seed, 1) for seed in range(4)]
+    features = default_collate(
+        [jagrec.KeyedJaggedTensor(KEYS, ids * net.stretch, lengths=n) for ids, n in samples]
+    )
+    assert_close(net.tables(features).values(), torch.cat([twin.pooled(*s) for s in samples]))
 
 
 def cells():

@@ -222,7 +222,7 @@ def test_a_sharded_weight_takes_elementwise_edits_and_refuses_the_rest():
         weight.copy_(values).mul_(2).lerp_(weight * 0, 0.5)
         weight.data += torch.ones(4)
     assert_same(*jagrec.full_state_dict(model).values(), values + 1)
-    for misuse in torch.sum, nn.init.normal_, values.add_, lambda w: w[0]:
+    for misuse in torch.sum, nn.init.orthogonal_, values.add_, lambda w: w[0]:
         with pytest.raises(TypeError, match="full_state_dict"):
             misuse(weight.detach())
     with pytest.raises(RuntimeError, match="cut differently"):

@@ -1,7 +1,7 @@
 """From a sharded model to an ordinary one."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,8 +19,9 @@ from jagrec.optim.fused import gather_sharded
 from jagrec.optim.in_backward import copy_optimizer
 from jagrec.tables import weights
 from jagrec.tables.offload.sparse import put_rows, restart
+from jagrec.tables.offload.store import Initial
 from jagrec.tables.offload.tensor import Offloaded
-from jagrec.tables.sharded import Sharded, pieces_of, runs_of
+from jagrec.tables.sharded import Origin, Sharded, pieces_of, runs_of
 from jagrec.tables.store import TableStore
 
 
@@ -123,27 +124,34 @@ def _empty_plain(source: Fused) -> Collection:
     return whole
 
 
+class _Cell(NamedTuple):
+    origin: Origin
+    shape: torch.Size
+    # Of an offloaded cell: the only rows that travel, and the values of the others.
+    touched: np.ndarray | None = None
+    initial: Initial | None = None
+
+
 def _collect(ranks: Ranks, source: Tensor, target: Tensor) -> None:
-    """Give `target` all cells of `source`. Of an offloaded cell only the touched rows travel."""
+    """Give `target` all cells of `source`, a block of rows at a time."""
     if not isinstance(source, Sharded):
         target.copy_(source)
         return
-    mine = [(origin, piece.shape, *_touched(piece)) for piece, origin in pieces_of(source)]
-    cells = [(r, i, *c) for r, held in enumerate(ranks.gather(mine)) for i, c in enumerate(held)]
-    for initial in {cell[-1] for cell in cells} - {None}:  # The cells of a table have the same.
-        restart(target, initial)
-    for owner, i, (row, *column), (height, *width), touched, _ in cells:
-        for rows in runs_of(np.arange(height) if touched is None else touched, target):
-            if owner == ranks.rank:
-                block = source.pieces[i][torch.from_numpy(rows)].cpu()
-            else:
-                block = torch.empty(len(rows), *width, dtype=source.dtype, device="cpu")
-            ranks.broadcast(block, owner)
-            put_rows(target, (0, 0), rows + row, block, sum(column))
+    by_rank: list[list[_Cell]] = ranks.gather([_cell(*pair) for pair in pieces_of(source)])
+    if initial := next((cell.initial for cells in by_rank for cell in cells), None):
+        restart(target, initial)  # The cells of a table have the same.
+    for owner, cells in enumerate(by_rank):
+        for i, ((row, *column), (height, *width), touched, _) in enumerate(cells):
+            for rows in runs_of(np.arange(height) if touched is None else touched, target):
+                if owner == ranks.rank:
+                    block = source.pieces[i][torch.from_numpy(rows)].cpu()
+                else:
+                    block = torch.empty(len(rows), *width, dtype=source.dtype, device="cpu")
+                ranks.broadcast(block, owner)
+                put_rows(target, (0, 0), rows + row, block, sum(column))
 
 
-def _touched(piece: Tensor) -> tuple[np.ndarray | None, Any]:
-    """An offloaded cell's touched rows, and the initial values that give the others."""
+def _cell(piece: Tensor, origin: Origin) -> _Cell:
     if isinstance(piece, Offloaded):
-        return piece.touched_rows(), piece.array.initial
-    return None, None
+        return _Cell(origin, piece.shape, piece.touched_rows(), piece.array.initial)
+    return _Cell(origin, piece.shape)

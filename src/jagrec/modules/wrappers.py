@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
 from jagrec.idmaps.base import IdMap
-from jagrec.optim.in_backward import optimizer_of
+from jagrec.optim.in_backward import any_optimizer_is_applied, optimizer_of
 from jagrec.tables.offload.tensor import Offloaded
 from jagrec.tables.sharded import Sharded
 from jagrec.tables.store import fused_tables
@@ -39,9 +39,9 @@ def _when_wrapped(wrapper: nn.Module, name: str, model: Any) -> None:
 
 
 def _check_data_parallel(wrapper: DistributedDataParallel, model: nn.Module) -> None:
-    if wrapper.process_group.size() == 1:
-        return
     fused = fused_tables()
+    if wrapper.process_group.size() == 1 or not (fused or any_optimizer_is_applied()):
+        return
     for name, parameter in model.named_parameters():
         steps_itself = id(parameter) in fused or optimizer_of(parameter) is not None
         if isinstance(parameter, Sharded | Offloaded):

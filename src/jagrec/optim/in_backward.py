@@ -91,6 +91,10 @@ def optimizer_of(parameter: Tensor) -> torch.optim.Optimizer | None:
     return _applied[parameter].optimizer if parameter in _applied else None
 
 
+def any_optimizer_is_applied() -> bool:
+    return bool(_applied)
+
+
 def copy_optimizer(source: Tensor, target: Tensor) -> None:
     """Give `target` an optimizer like that of `source`, if it has one, with a copy of its state."""
     if source in _applied and target is not source:

@@ -163,7 +163,8 @@ class KeyedOptimizer(torch.optim.Optimizer):
             {id(parameter): name for name, parameter in self.params.items()},
             self.state,
         )
-        states, groups = {}, []
+        states: dict[str, Any] = {}
+        groups = []
         for theirs, ours in zip(saved["param_groups"], self.param_groups, strict=True):
             groups.append({**theirs, "params": [names[id(p)] for p in ours["params"]]})
             states |= groups[-1].pop(_UNGROUPED, {})

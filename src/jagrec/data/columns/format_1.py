@@ -81,7 +81,7 @@ class AccentGuess:
             warnings.warn(
                 f"this model's ids were hashed by jagrec 0.1, where the row of {quoted(example)} "
                 f"depended on pyarrow. They are read as by the installed one. If that of training "
-                f"was not {versions} too, train again from the files.",
+                f"was not {versions} too, install such a one, or train again from the files.",
                 stacklevel=1,
             )
 

@@ -153,7 +153,11 @@ def test_a_typed_word_for_nothing_is_a_value(tmp_path):
     assert rows_for(data, tmp_path, ["NA", "NULL", ""]) == [rows[0], rows[4], rows[4]]
     assert rows_for(data, tmp_path, pa.array(["NULL"])) == [0]
 
-    data = trained_on(tmp_path, ["NA", "KE", ""])
+    countries = prepared(written(tmp_path, "c", ["NA", "KE", ""]), split="tail")
+    assert values_in(countries, "id")[:3] == ["NA", "KE", ""]
+    assert rows_for(countries, tmp_path, ["NA", "KE", ""]) == own_rows(countries)
+
+    data = trained_on(tmp_path, ["NA", "Kenya", ""])
     missing = own_rows(data)[2]
     assert rows_for(data, tmp_path, pa.array(["NA", None, "null"])) == [missing, missing, 0]
 

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from jagrec.data.columns.parser import Parser
+from jagrec.data.encoding import encoded
 from jagrec.data.reading import records, typed
 from jagrec.data.reading.block import Block
 from jagrec.data.reading.scanning import BadRows
@@ -19,7 +20,6 @@ from jagrec.data.values.cells import Cells
 from jagrec.data.values.conversion import TypedColumn
 from jagrec.inference.few_rows import MOST_ROWS, FewRows
 from jagrec.inference.known_ids import speller_for
-from jagrec.inference.scoring import encoded
 from jagrec.inference.tabular_model import TabularModel
 
 _ORIGIN = "the input"
@@ -50,7 +50,7 @@ class Predictor:
         if not len(block):
             return np.empty(0, np.float32)
         parser = Parser(self._model.features.schema, BadRows(None), speller=self._speller)
-        ((_, arrays),) = encoded(self._model, iter([block]), _ORIGIN, parser)
+        ((_, arrays),) = encoded(self._model.features, iter([block]), _ORIGIN, parser)
         if are_few:
             self._few.learn(rows, block)
         return self._model.predict(arrays)

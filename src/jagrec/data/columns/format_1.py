@@ -87,7 +87,7 @@ class AccentGuess:
 
 
 @functools.cache
-def installed_form() -> str:
+def installed_form() -> tokens.NormalForm:
     composed = "\N{LATIN SMALL LETTER E WITH ACUTE}"
     is_kept = compute.utf8_normalize(pa.array([composed]), "NFC")[0].as_py() == composed
     return "NFC" if is_kept else "NFD"

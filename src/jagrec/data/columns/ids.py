@@ -46,7 +46,8 @@ class IdReader:
     schema: Schema
     speller: Speller
     faults: CellFaults
-    spellings: dict[str, Spelling] | None  # As a Parser has them.
+    spellings: dict[str, Spelling] | None  # As a Parser has these two.
+    notes_shapes: bool
 
     def ids(self, column: Column) -> Cells:
         written = self._written(column)
@@ -98,7 +99,8 @@ class IdReader:
         """As the training files have them. If they are items, `places` has the cell of each."""
         column, cells, typed, _ = written
         if self.spellings is not None:
-            spelling = (self.spellings.get(column.name) or Spelling()).with_ids(ids)
+            spelling = self.spellings.get(column.name) or Spelling()
+            spelling = spelling.with_ids(ids) if self.notes_shapes else spelling
             if seen & tokens.ALL_WORDS:
                 spelling = spelling.with_words(seen, cells.is_typed)
             if typed and not spelling.has_unspelled and typed.has_unspelled():

@@ -6,6 +6,7 @@ from jagrec.data.columns.profile import FEW_WORDS, Profile
 from jagrec.data.columns.schema import CATEGORICAL, IGNORED, MULTI_VALUED, NUMERIC, TIME, Column
 from jagrec.data.reading.block import key_of
 from jagrec.data.reading.forms import UNNAMED
+from jagrec.data.values.spelling import Spelling
 from jagrec.errors import quoted
 
 _FEWEST_FOR_UNIQUE = 20
@@ -52,6 +53,10 @@ def infer(name: str, profile: Profile, rows: int) -> tuple[list[Column], str | N
             "are mistakes, pass --numeric to have them named."
         )
         return [numeric, categorical], notice
+    # Among codes of two letters, where empty cells stand for the missing ones, NA is Namibia.
+    has_na_and_empty = profile.counts["na_blocks"] and profile.counts["empty"]
+    if kind == CATEGORICAL and has_na_and_empty and profile.share("like_codes") > 0.9:
+        return [Column(name, kind, reason, spelling=Spelling(value_words=["NA"]))], None
     column = time_column(name, profile, reason) if kind == TIME else Column(name, kind, reason)
     return [column], _notice(column, profile)
 

@@ -36,10 +36,9 @@ class Parsed(NamedTuple):
     labels: np.ndarray | None  # [n] float32
     weights: np.ndarray | None  # [n] float32
     numbers: np.ndarray  # [n, k] float32; NaN where missing
-    moments: np.ndarray | None  # [n] float64: the column that orders the rows
+    times: np.ndarray | None  # [n, time columns] float64, if the labels are read
     ids: list[Cells]
     bags: list[Bags]
-    times: np.ndarray | None = None  # [n, time columns] float64, if the labels are read
 
 
 @dataclass
@@ -54,12 +53,14 @@ class Parser:
     speller: Speller | None = None  # By default, one that knows only the schema.
     # For training files: ids are taken as they are written, and their spellings are noted here.
     spellings: dict[str, Spelling] | None = None
+    notes_shapes: bool = True  # It is quicker to take them from a vocabulary, if there will be one.
 
     def parse(self, block: Block) -> Parsed:
         """The rows that are not bad."""
         schema, faults = self.schema, CellFaults(block)
         reader = _Reader(block, self, faults)
-        id_reader = IdReader(block, schema, self.speller or Speller(schema), faults, self.spellings)
+        speller = self.speller or Speller(schema)
+        id_reader = IdReader(block, schema, speller, faults, self.spellings, self.notes_shapes)
         answers = [reader.labels(c) for c in schema.of_kind(LABEL) if LABEL in self.answers]
         weights = [reader.weights(c) for c in schema.of_kind(WEIGHT) if WEIGHT in self.answers]
         moments = {column.name: reader.moments(column) for column in schema.of_kind(TIME)}
@@ -72,10 +73,9 @@ class Parser:
             answers[0].astype(np.float32) if answers else None,
             weights[0].astype(np.float32) if weights else None,
             np.array(inputs, np.float32).reshape(len(inputs), len(block)).T,
-            moments.get(self.order_by or ""),
+            np.column_stack([*moments.values()]) if moments and answers else None,
             [id_reader.ids(column) for column in schema.of_kind(CATEGORICAL)],
             [id_reader.bags(column) for column in schema.of_kind(MULTI_VALUED)],
-            np.column_stack([*moments.values()]) if moments and answers else None,
         )
         self.bad_rows.note(block, [*block.faults, *faults.found])
         return _part(parsed, ~faults.is_bad) if faults.found else parsed
@@ -98,8 +98,7 @@ def _part(parsed: Parsed, is_kept: np.ndarray) -> Parsed:
     assert inputs is not None
     bags = [Bags(n[is_kept], items[np.repeat(is_kept, n)]) for n, items in parsed.bags]
     ids = [cells[is_kept] for cells in parsed.ids]
-    kept_times = None if parsed.times is None else parsed.times[is_kept]
-    return Parsed(answers, weights, inputs, moments, ids, bags, kept_times)
+    return Parsed(answers, weights, inputs, moments, ids, bags)
 
 
 class _Reader:
@@ -138,14 +137,14 @@ class _Reader:
         if self._block.layout.has_signed_labels and not (values == 0).any():
             values[values == -1] = 0
         cause = "but a label is 0 or 1, true or false, yes or no"
+        remedy, is_empty = ". For two other values, pass --positive", kinds == numbers.MISSING
         if schema.label_values:
             both = " and ".join(map(quoted, schema.label_values))
             cause = f"and its values are {both}. Name the one that counts as 1 with --positive"
-            self._faults.refuse(column, np.isnan(values) & ~self._raw(column).are_empty(), cause)
-        self._faults.refuse(column, kinds == numbers.MISSING, _NO_LABEL)
-        self._faults.refuse(
-            column, np.isnan(values), f"{cause}. For two other values, pass --positive"
-        )
+            remedy = ""
+            is_empty = self._raw(column).are_empty()  # One of the two may be None.
+        self._faults.refuse(column, is_empty, _NO_LABEL)
+        self._faults.refuse(column, np.isnan(values), cause + remedy)
         hint = "Train with --threshold X to count it as 1 from X up, or with --task regression"
         self._faults.refuse(column, (values != 0) & (values != 1), f"{cause}. {hint}")
         return values

@@ -15,11 +15,13 @@ _TRIED_CELLS = 32  # A block's first texts decide whether the others are worth p
 _EXAMPLES = 3
 FEW_WORDS = 10
 _LIST_FLAGS = tokens.IS_NATIVE_LIST | tokens.IS_BRACKETED | tokens.HAS_SEPARATOR
+_NA = tokens.bits_of(["NA"])
 _MAY_BE_DATE = r"\d[-/., ] ?\w*[-/., ]*\d"
 # Texts that are read as categories, though they seem to be more.
 _LOOKS = {
     "with_unit": r"^([$€£¥] ?-?\d[\d.,]*|-?\d[\d.,]*( \pL{1,7}\.?| ?[%$€£°].?))$",
     "like_times": r"(19|20)\d\d.*\d:\d\d|\d:\d\d.*(19|20)\d\d",
+    "like_codes": r"^[A-Z]{2}$",
     "like_lists": r"^[^ ,;]+([,;][^ ,;]+)+$|^[^,;]+([,;] [^ ,;]+){2,}$",
 }
 
@@ -44,6 +46,8 @@ class Profile:
         if raw.is_typed and self.reads_words and column.seen & tokens.ALL_WORDS:
             literal = tokens.tidy(raw[~is_present], None, kept=tokens.ALL_WORDS).cells
             self._add_typed_words(literal[~literal.are_empty()])
+        if not raw.is_typed and self.reads_words:
+            self._count(empty=raw.are_empty().sum(), na_blocks=bool(column.seen & _NA))
         if not is_present.any():
             return
         cells, flags = column.cells[is_present], column.flags[is_present]

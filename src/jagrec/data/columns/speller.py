@@ -69,8 +69,10 @@ def with_twins_noted(schema: Schema, known: Sequence[Cells]) -> tuple[Schema, li
     """The schema once all ids of its training files are known, and notices for the user."""
     spellings, notices = {}, []
     for column, ids in zip(schema.of_kind(CATEGORICAL, MULTI_VALUED), known, strict=False):
-        if twins := column.spelling.twins_in(ids):
-            spellings[column.name] = replace(column.spelling, has_twins=True)
+        spelling = column.spelling.with_ids(ids)
+        twins = spelling.twins_in(ids)
+        spellings[column.name] = replace(spelling, has_twins=bool(twins))
+        if twins:
             notices.append(
                 f"column {quoted(column.name)} has both {quoted(twins[0])} and "
                 f"{quoted(twins[1])}. They are two ids. If they are one, write them alike."

@@ -1,7 +1,9 @@
 """JSON Lines, and Python's dicts."""
 
+import functools
+import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +27,7 @@ _LONGEST_PREFIX = 1_000
 
 # Numbers stay text. Arrow's reader rounds ids beyond int64, and refuses a change of type.
 _decode = json.JSONDecoder(
-    parse_int=JsonInteger,
+    parse_int=functools.lru_cache(1 << 12)(JsonInteger),  # Most are small, and recur.
     parse_float=JsonFraction,
     parse_constant=lambda name: None if name == "NaN" else name,
 ).decode
@@ -58,12 +60,43 @@ def from_records(
     faults: Sequence[Fault] = (),
 ) -> Block:
     """A key that a record lacks is an empty cell, and {"a": {"b": 1}} has the column a.b."""
-    columns: dict[str, tuple[list[int], list[Any]]] = {}  # The rows that have a value, and those.
-    by_spelling: dict[Any, tuple[list[int], list[Any]]] = {}
-    spellings: dict[str, str] = {}
 
     def place(row: int) -> str:
         return f"{origin}, {unit} {lines[row]}"
+
+    typed = _alike_columns(records) or _any_columns(records, place)
+    return Block(
+        origin,
+        "JSON Lines",
+        {name: column.cells for name, column in typed.items()},
+        lines,
+        unit,
+        faults,
+        may_omit_columns=True,
+        has_typed_numbers=lambda name: name in typed and typed[name].has_fractions(),
+        typed_column=typed.get,
+    )
+
+
+def _alike_columns(records: Sequence[Mapping[Any, Any]]) -> dict[str, TypedColumn]:
+    """Of flat records with the same keys, which need no loop over their values. Or else none."""
+    keys = tuple(records[0]) if records else ()
+    if len(keys) > MOST_COLUMNS or any(tuple(record) != keys for record in records):
+        return {}
+    values = list(itertools.chain.from_iterable(record.values() for record in records))
+    has_objects = any(issubclass(kind, dict) for kind in set(map(type, values)))
+    names = list(map(str, keys))
+    if has_objects or len(set(map(key_of, names))) < len(names):
+        return {}
+    return {n: TypedColumn(values[i :: len(names)], len(records)) for i, n in enumerate(names)}
+
+
+def _any_columns(
+    records: Sequence[Mapping[Any, Any]], place: Callable[[int], str]
+) -> dict[str, TypedColumn]:
+    columns: dict[str, tuple[list[int], list[Any]]] = {}  # The rows that have a value, and those.
+    by_spelling: dict[Any, tuple[list[int], list[Any]]] = {}
+    spellings: dict[str, str] = {}
 
     def add(row: int, record: Mapping[Any, Any], prefix: str, depth: int) -> None:
         if depth > DEEPEST_NESTING:
@@ -92,18 +125,7 @@ def from_records(
 
     for row, record in enumerate(records):
         add(row, record, "", 1)
-    typed = {n: TypedColumn(values, len(records), rows) for n, (rows, values) in columns.items()}
-    return Block(
-        origin,
-        "JSON Lines",
-        {name: column.cells for name, column in typed.items()},
-        lines,
-        unit,
-        faults,
-        may_omit_columns=True,
-        has_typed_numbers=lambda name: name in typed and typed[name].has_fractions(),
-        typed_column=typed.get,
-    )
+    return {n: TypedColumn(values, len(records), rows) for n, (rows, values) in columns.items()}
 
 
 def _runs_of_lines(chunks: Iterable[Chunk]) -> Iterator[tuple[int, list[str]]]:

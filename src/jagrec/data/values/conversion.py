@@ -33,6 +33,10 @@ class JsonFraction(str):
     __slots__ = ()
 
 
+_EXACT_TEXTS = frozenset([str, JsonInteger, type(None)])  # Cells take them as they are.
+_TEXTS = _EXACT_TEXTS | {JsonFraction}
+
+
 class Style(NamedTuple):
     """How values are written that have more than one usual text."""
 
@@ -84,7 +88,7 @@ class TypedColumn:
 
     def has_unspelled(self) -> bool:
         if not isinstance(self.values, pa.Array):
-            return any(map(_is_unspelled, self.values))
+            return {*map(type, self.values)} != {str} and any(map(_is_unspelled, self.values))
         kind = self.values.type
         while hasattr(kind, "value_type"):
             kind = kind.value_type
@@ -123,9 +127,14 @@ def cells_in(array: pa.Array, style: Style = FOR_QUANTITIES) -> Cells:
 
 
 def cells_of(values: Iterable[Any], style: Style = FOR_QUANTITIES) -> Cells:
+    ready = _EXACT_TEXTS if style.is_exact else _TEXTS
     try:
         texts = [
-            value if type(value) in (str, JsonInteger) else _text_of(value, style)
+            value
+            if (kind := type(value)) in ready
+            else str(value)
+            if kind is int
+            else _text_of(value, style)
             for value in values
         ]
     except RecursionError:

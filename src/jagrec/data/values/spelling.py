@@ -41,7 +41,7 @@ class Spelling:
     """What a column's training files had. The default has seen nothing, and respells nothing."""
 
     missing_words: list[str] = field(default_factory=list)  # Such as NA, in files with no types.
-    typed_words: list[str] = field(default_factory=list)  # The same as typed strings, so as values.
+    value_words: list[str] = field(default_factory=list)  # Those that were values, as typed ones.
     padded_widths: list[int] = field(default_factory=list)  # Of numbers with leading zeros.
     least_width: int | None = None  # Of numbers without.
     has_trailing_zeros: bool = False  # As 1.50 has.
@@ -56,16 +56,18 @@ class Spelling:
 
         One that training did not see is a value if it is typed, and missing if not.
         """
-        missing, typed = bits_of(self.missing_words), bits_of(self.typed_words)
-        return ALL_WORDS & ~(missing & ~typed) if is_typed else typed & ~missing
+        missing, values = bits_of(self.missing_words), bits_of(self.value_words)
+        return ALL_WORDS & ~(missing & ~values) if is_typed else values & ~missing
 
     def with_words(self, seen: int, is_typed: bool) -> "Spelling":
         if is_typed:
-            return replace(self, typed_words=words_in(seen | bits_of(self.typed_words)))
-        return replace(self, missing_words=words_in(seen | bits_of(self.missing_words)))
+            return replace(self, value_words=words_in(seen | bits_of(self.value_words)))
+        missing = seen & ~self.kept_words(is_typed=False)
+        return replace(self, missing_words=words_in(missing | bits_of(self.missing_words)))
 
     def with_ids(self, ids: Cells) -> "Spelling":
-        shapes = np.flatnonzero(np.bincount(shapes_of(ids)[0])).tolist()
+        found = shapes_of(ids)[0]
+        shapes = np.flatnonzero(np.bincount(found[found != _OTHER])).tolist()
         widths = [shape for shape in (*shapes, self.least_width) if shape and shape < _PADDED]
         padded = {shape - _PADDED for shape in shapes if _PADDED < shape < _FRACTION}
         forms = {UUID_FORMS[shape - _UUID] for shape in shapes if _UUID <= shape < _LETTERLESS_UUID}
@@ -212,7 +214,7 @@ def _shape_of(data: np.ndarray, start: int, end: int, classes: int) -> int:
     width = end - start
     if classes == _DIGIT:
         is_padded = data[start] == _ZERO and width > 1
-        return width + _PADDED * is_padded if width < _PADDED else _OTHER
+        return width + _PADDED * is_padded
     may_be_grouped = classes == _DIGIT | _GAP or (classes == _DIGIT | _POINT and width > 8)
     if may_be_grouped and _is_grouped(data, start, end):
         return _GROUPED
@@ -247,10 +249,15 @@ def _fill_shapes(
     run, is_any_odd = len(starts) // len(odd_shapes), False
     for column in range(len(odd_shapes)):
         for i in range(column * run, (column + 1) * run):
-            classes = 0
-            for k in range(starts[i], min(ends[i], starts[i] + _PADDED)):
-                classes |= byte_classes[data[np.uint64(k)]]
-            is_long = ends[i] - starts[i] > _PADDED
-            shapes[i] = _OTHER if is_long else _shape_of(data, starts[i], ends[i], classes)
-            is_any_odd |= odd_shapes[column, shapes[i]]
+            start, end, classes, shape = starts[i], ends[i], 0, _OTHER
+            if end - start <= 8 and start + 8 <= len(data):  # A fixed count needs no branch.
+                for k in range(8):
+                    classes |= byte_classes[data[np.uint64(start + k)]] * (k < end - start)
+            elif end - start < _PADDED:
+                for k in range(start, end):
+                    classes |= byte_classes[data[np.uint64(k)]]
+            if classes & (_LOWER | _UPPER | _ANY) == 0 or end - start >= 32:
+                shape = _shape_of(data, start, end, classes)
+            shapes[i] = shape
+            is_any_odd |= odd_shapes[column, shape]
     return is_any_odd

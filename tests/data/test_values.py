@@ -2,6 +2,7 @@ import csv
 import datetime
 import io
 import math
+import re
 
 import mmh3
 import numpy as np
@@ -12,6 +13,7 @@ from jagrec.data.values import numbers, times, tokens
 from jagrec.data.values.cells import ITEM_MARK, Cells
 from jagrec.data.values.dictionary import Dictionary
 from jagrec.data.values.hashing import hashes_of
+from jagrec.data.values.spelling import Spelling
 from jagrec.data.vocabulary import Vocabulary
 
 
@@ -115,6 +117,25 @@ def test_a_value_has_one_spelling():
         assert (set(texts(ids)), len(rounded)) == ({expected}, 0)
     assert texts(tokens.tidy(Cells.of(["12,0", "12.000"]), ",").cells) == ["12", "12.000"]
     assert tokens.ids_in(tokens.tidy(Cells.of(["7", "1.00001E+18"]), "."))[1].tolist() == [1]
+
+
+def test_spellings_are_those_that_patterns_find():
+    random, one = np.random.default_rng(0), "123e4567-e89b-12d3-a456-426614174000"
+    cells = random_texts(random, list("00011.,-a"), 1500, 9)
+    cells += [one[:i] + letter + one[i + 1 :] for i in range(36) for letter in "-F,"]
+    for text in [*cells, "1" * 63, "0" * 64, "1,000", "1.000.000", "1,000.000", "1" * 32]:
+        found = Spelling().with_ids(Cells.of([text]))
+        patterns = {
+            r"0\d{1,62}": found.padded_widths == [len(text)],
+            r"0|[1-9]\d{0,62}": found.least_width == len(text),
+            r"-?\d+\.\d+": found.has_fractions,
+            r"-?\d+\.\d*0": found.has_trailing_zeros,
+            r"[1-9]\d{0,2}((,\d{3})+|(\.\d{3}){2,})": found.has_grouped,
+            r"(?i)[\da-f]{8}(-[\da-f]{4}){4}[\da-f]{8}": bool(found.uuid_forms),
+        }
+        assert {pattern: bool(re.fullmatch(pattern, text)) for pattern in patterns} == patterns, (
+            text
+        )
 
 
 def test_lists_in_every_spelling():

@@ -25,7 +25,8 @@ ROWS = TABLE[1800:]
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("own")
     data = saved(folder / "clicks.csv", TABLE)
-    assert jagrec("train", data, "--label", "clicked", "--out", folder / "run").status == 0
+    flags = "--label", "clicked", "--split", "tail", "--no-refit"
+    assert jagrec("train", data, *flags, "--out", folder / "run").status == 0
     return folder / "run"
 
 

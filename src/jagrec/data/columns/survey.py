@@ -66,11 +66,6 @@ class Survey:
         config, given = self.config, self._given()
         for name in self._named():
             if self._key(name) not in self.names:
-                if name == config.label and "," in name:
-                    raise InputError(
-                        f"--label is {quoted(name)}, and there is no such column. A model has one "
-                        "label. Give the others to --ignore."
-                    )
                 raise no_column(", ".join(config.data), name, self.names.values())
         columns, notices = [], []
         label = self._label()
@@ -108,7 +103,8 @@ class Survey:
         blocks = source.blocks(
             self.config, Expected(self._named(), keeps_null_marker=self.config.id_rules == 1)
         )
-        blocks = checked(blocks, source.origin, self._named(), source.may_be_empty)
+        needed = [name for name in self._named() if name != self._label_list]
+        blocks = checked(blocks, source.origin, needed, source.may_be_empty)
         return ahead(map(without_blank_rows, blocks))
 
     def _profile(self, block: Block, key: str) -> None:
@@ -129,7 +125,17 @@ class Survey:
     def _new_profile(self) -> Profile:
         return Profile(self._separator, self.config.date_order, self.config.id_rules != 1)
 
+    @property
+    def _label_list(self) -> str | None:
+        """The label's name, if it may be meant as several."""
+        return self.config.label if "," in (self.config.label or "") else None
+
     def _note_columns(self, block: Block) -> None:
+        if self._label_list and len(block) and block.name_for(self._label_list) is None:
+            raise InputError(
+                f"--label is {quoted(self._label_list)}, and {block.origin} has no such column. A "
+                "model has one label. Give the others to --ignore."
+            )
         if not self.names:
             self.layout, self.format = block.layout, block.format
             self.decimal_mark = block.decimal_mark

@@ -33,7 +33,7 @@ class JsonFraction(str):
     __slots__ = ()
 
 
-_EXACT_TEXTS = frozenset([str, JsonInteger, type(None)])  # Cells take them as they are.
+_EXACT_TEXTS = frozenset([str, JsonInteger])
 _TEXTS = _EXACT_TEXTS | {JsonFraction}
 
 
@@ -129,14 +129,7 @@ def cells_in(array: pa.Array, style: Style = FOR_QUANTITIES) -> Cells:
 def cells_of(values: Iterable[Any], style: Style = FOR_QUANTITIES) -> Cells:
     ready = _EXACT_TEXTS if style.is_exact else _TEXTS
     try:
-        texts = [
-            value
-            if (kind := type(value)) in ready
-            else str(value)
-            if kind is int
-            else _text_of(value, style)
-            for value in values
-        ]
+        texts = [value if type(value) in ready else _text_of(value, style) for value in values]
     except RecursionError:
         raise InputError("a cell is nested too deeply, or holds itself.") from None
     return Cells.of(texts, is_typed=True)

@@ -39,7 +39,8 @@ class Batch:
 
 def _join(samples: list[Batch]) -> Batch:
     """Each is a batch, or one sample whose tensors may lack the batch's dimension."""
-    sizes, joined = [sample.sparse_features.stride() for sample in samples], {}
+    sizes = [sample.sparse_features.stride() for sample in samples]
+    joined: dict[str, Any] = {}
     for name in (field.name for field in fields(samples[0])):
         parts = [getattr(sample, name) for sample in samples]
         if any(part is None for part in parts):

@@ -77,6 +77,7 @@ def _untied(size: Any) -> int:
         return size
     if not isinstance(size, torch.SymInt) or size.node.hint != 1:
         return size
-    unknown: Any = (torch.zeros((), dtype=torch.int64, device="cpu") + size).item()
+    zero: Any = torch.zeros((), dtype=torch.int64, device="cpu")
+    unknown = (zero + size).item()
     torch._check(unknown >= 0)
     return unknown

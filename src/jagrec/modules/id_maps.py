@@ -31,6 +31,7 @@ from jagrec.optim.watching import watch_of
 from jagrec.tables.configs import TableConfig, checked_configs, list_feeds
 from jagrec.tables.resets import check_init_fn, reset_weights, state_fills
 from jagrec.tables.store import is_under_fsdp
+from jagrec.tables.weights import ByTable
 
 
 class ManagedCollisionCollection(nn.Module):
@@ -45,7 +46,7 @@ class ManagedCollisionCollection(nn.Module):
         super().__init__()
         self._configs = checked_configs(embedding_configs, TableConfig)
         _check_maps(managed_collision_modules, self._configs)
-        self._managed_collision_modules = nn.ModuleDict()
+        self._managed_collision_modules = ByTable()
         self._mapped = [c for c in self._configs if c.name in managed_collision_modules]
         for config in self._mapped:  # Not by assignment, which refuses a name such as 'items'.
             self._maps()[config.name] = managed_collision_modules[config.name]

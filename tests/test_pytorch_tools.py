@@ -201,7 +201,8 @@ def saved_and_restored(model, twin, kind, folder):
 
 
 def as_onnx(model, example, shapes):
-    onnxruntime = pytest.importorskip("onnxruntime")
+    import onnxruntime
+
     program = torch.onnx.export(model, example, dynamic_shapes=shapes, verbose=False)
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
 
@@ -254,6 +255,8 @@ def cells():
 
 @pytest.mark.parametrize(("row", "kind", "remedy"), list(cells()))
 def test_each_tool_does_what_the_table_says(row, kind, remedy, tmp_path):
+    if "onnx" in row:
+        pytest.importorskip("onnxruntime")
     if kind == "sharded" or row.startswith(("DistributedDataParallel", "fully_shard")):
         ranks.run(2, check_cell, row, kind, remedy, tmp_path)
     else:

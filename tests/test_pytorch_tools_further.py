@@ -1,11 +1,14 @@
 """What docs/pytorch-tools.md says beside its table."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
 from torch.optim import Adam, swa_utils
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
 
 import jagrec
 from jagrec.tables import sharded
@@ -57,6 +60,23 @@ def test_fully_shard_takes_in_backward_optimizers_afterwards_and_a_sharded_model
         train(module)
     with torch.no_grad():
         assert_close(model(*batch(9)), twin(*batch(9)))
+
+
+@on_ranks(2)
+def test_a_sharded_models_dense_layers_step_once_in_backward_and_never_by_a_scaled_loss():
+    def run(module, *inputs):
+        return checkpoint(lambda x: x.tanh() + module(*inputs), module(*inputs), use_reentrant=True)
+
+    model = build("sharded")
+    jagrec.apply_optimizer_in_backward(torch.optim.Adagrad, model.head.parameters(), OPTIONS)
+    twin = Twin(model)
+    model.tables.requires_grad_(False)
+    with pytest.raises(ValueError, match="ordinary optimizer"):
+        torch.amp.GradScaler("cpu").scale(loss_of(model, 5)).backward()
+    model.tables.requires_grad_(True)
+    train(model, optimizers=[model.fused_optimizer], run=functools.partial(run, model))
+    train(twin, run=functools.partial(run, twin))
+    assert_same_weights(model, twin)
 
 
 @pytest.mark.parametrize("kind", ["fused", "plain in backward"])

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jagrec.optim.dcp import dcp_options
+from jagrec.optim.dcp import dcp_options, renamed_by_position, state_by_position
 
 Closure = Callable[[], Any] | None
 ParamGroup = dict[str, Any]
-_UNGROUPED = "ungrouped_state"
 
 
 class KeyedOptimizer(torch.optim.Optimizer):
@@ -80,7 +79,7 @@ class KeyedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         if (options := dcp_options()) is not None:
-            return self._state_by_position(options.full_state_dict)
+            return state_by_position(self, options.full_state_dict)
         saved: dict[str, Any] = {"state": {}}
         for prefix, leaf in self._leaves():
             state = leaf.state
@@ -97,7 +96,7 @@ class KeyedOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy the state in. If any of it does not fit, this raises and changes nothing."""
         if dcp_options() is not None:
-            state_dict = self._renamed_by_position(state_dict)
+            state_dict = renamed_by_position(self, state_dict)
         saved = state_dict["state"]
         owners = {
             _join(prefix, name): (leaf, parameter, state)
@@ -135,47 +134,6 @@ class KeyedOptimizer(torch.optim.Optimizer):
     def _named_groups(self) -> dict[tuple[str, ...], ParamGroup]:
         names = {id(parameter): name for name, parameter in self.params.items()}
         return {tuple(sorted(names[id(p)] for p in g["params"])): g for g in self.param_groups}
-
-    def _state_by_position(self, is_whole: bool) -> dict[str, Any]:
-        """The state_dict in torch.optim's form, for torch.distributed.checkpoint."""
-        found, names = {}, {id(parameter): name for name, parameter in self.params.items()}
-        for _, leaf in self._leaves():
-            # It loads only into state that exists, and makes that only if there is none at all.
-            if not leaf.state and all(p.grad is None for p in leaf.params.values()):
-                leaf._create_state(())
-            state = leaf.state
-            for parameter in leaf.params.values():
-                own = dict(state.get(parameter, {}))
-                found[names[id(parameter)]] = leaf._whole(own) if is_whole else own
-        states: dict[int, Any] = {}
-        groups = [{**copy.deepcopy(_options(group)), "params": []} for group in self.param_groups]
-        for saved, group in zip(groups, self.param_groups, strict=True):
-            for parameter in group["params"]:
-                saved["params"].append(len(states))
-                states[len(states)] = found.pop(names[id(parameter)])
-        if found:  # Such as a warm-up's count of steps. It keeps only parameters and groups.
-            groups[0][_UNGROUPED] = found
-        return {"state": states, "param_groups": groups}
-
-    def _renamed_by_position(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        """The reverse. torch.distributed.checkpoint has left out the state of frozen parameters."""
-        names, current = (
-            {id(parameter): name for name, parameter in self.params.items()},
-            self.state,
-        )
-        states: dict[str, Any] = {}
-        groups = []
-        for theirs, ours in zip(saved["param_groups"], self.param_groups, strict=True):
-            groups.append({**theirs, "params": [names[id(p)] for p in ours["params"]]})
-            states |= groups[-1].pop(_UNGROUPED, {})
-            for key, parameter in zip(theirs["params"], ours["params"], strict=True):
-                states[names[id(parameter)]] = saved["state"].get(key, current.get(parameter, {}))
-        if missing := sorted(set(self.params) - set(states)):
-            raise ValueError(
-                f"the saved state has nothing for '{missing[0]}'. Save and load it without "
-                "flatten_optimizer_state_dict."
-            )
-        return {"state": states, "param_groups": groups}
 
     def _whole(self, state: dict[str, Any]) -> dict[str, Any]:
         """One parameter's state, with any sharded tensors gathered."""

@@ -13,6 +13,7 @@ nav:
   - Library:
       - collections.md
       - optimizers.md
+      - pytorch-tools.md
       - models.md
       - id-maps.md
       - sharding.md

@@ -149,10 +149,14 @@ def test_what_is_assumed_is_said(tmp_path):
         prepared(saved(tmp_path / "a", SPELLINGS["a title"]))
     with pytest.warns(UserWarning, match=r"line \d+: this is not UTF-8"):
         prepared(saved(tmp_path / "b", SPELLINGS["Latin-1"]))
-    with pytest.warns(
-        UserWarning, match="line 2: a cell in quotes spans lines that look like rows"
-    ):
-        prepared(saved(tmp_path / "c", 'y,a,b\n1,"x,2\n0,y",3\n' + "1,u,1\n0,v,2\n" * 3))
+
+
+def test_a_stray_quote_swallows_no_rows(tmp_path):
+    path = saved(tmp_path / "a", 'y,a,b\n1,"x,2\n0,y",3\n' + "1,u,1\n0,v,2\n" * 3)
+    with pytest.raises(InputError, match=r"line 2: a cell in quotes spans lines that look like"):
+        prepared(path)
+    assert values_in(prepared(path, no_quotes=True), "a")[:2] == ['"x', 'y"']
+    assert values_in(prepared(path, multiline_cells=True), "a")[:2] == ["x,2\n0,y", "u"]
 
 
 def test_a_last_row_of_totals_is_no_example(tmp_path, clean):
@@ -160,6 +164,10 @@ def test_a_last_row_of_totals_is_no_example(tmp_path, clean):
         data = prepared(saved(tmp_path / "a", CLEAN + "Total,,,9000,,,1\n,,,,,,\n"))
     assert_same_examples(data, clean)
     assert prepared(saved(tmp_path / "b", "kind,y\n" + "a,0\ntotal,1\n" * 5)).rows("train") == 9
+    stations = "brand,y\n" + "Aral,0\nEsso,1\n" * 5
+    assert prepared(saved(tmp_path / "c", stations + "Total,1\n")).rows("train") == 10
+    with pytest.warns(UserWarning, match="row of totals"):
+        assert prepared(saved(tmp_path / "d", stations + "Total,5\n")).rows("train") == 9
 
 
 def test_folders_patterns_and_pipes(tmp_path, clean):

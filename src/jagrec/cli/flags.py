@@ -33,6 +33,7 @@ READING = {
     "encoding": _Flag(str, "If it is not UTF-8, UTF-16 or Latin-1.", "NAME"),
     "header": _columns("The columns' names, for a file without them."),
     "no_quotes": _Flag(bool, 'A " is a character like any other.'),
+    "multiline_cells": _Flag(bool, "Lines in quotes are one cell, even if they look like rows."),
 }
 SKIPPING = {"skip_bad_rows": _Flag(bool, "Count bad rows and go on. By default, one stops all.")}
 COLUMNS = {

@@ -6,6 +6,8 @@ from jagrec.errors import InputError
 from jagrec.settings import Settings, flag, setting
 
 LEARNED_MAPS = ("mpzch", "mch")  # The data keeps its raw ids, and the model gives them rows.
+# How data was read that was stored before these settings came.
+SETTINGS_OF_FORMAT_1 = {"id_rules": 1, "multiline_cells": True}
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class ReadOptions(Settings):
     encoding: str | None = setting(None, "encoding")
     header: list[str] = setting([], "names")
     no_quotes: bool = setting(False, "switch")
+    multiline_cells: bool = setting(False, "switch")
 
 
 @dataclass(frozen=True)

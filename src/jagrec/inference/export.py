@@ -146,7 +146,7 @@ def _write_tables(model: TabularModel, wanted: Sequence[str], folder: Path) -> d
 
 
 def _describe(folder: Path, form: str, facts: dict[str, Any]) -> None:
-    head = {"format": f"jagrec-{form}", "format_version": 1, "written_by": f"jagrec {__version__}"}
+    head = {"format": f"jagrec-{form}", "format_version": 2, "written_by": f"jagrec {__version__}"}
     text = json.dumps(head | facts, indent=1, ensure_ascii=False)
     (folder / _DESCRIPTION).write_text(text + "\n", encoding="utf-8")
 

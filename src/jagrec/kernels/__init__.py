@@ -89,7 +89,7 @@ def _obstacle_to_triton(device: torch.device, _: set[torch.dtype], what: str) ->
     try:
         from jagrec.kernels.gpu.launching import IS_INTERPRETED
     except (ImportError, AttributeError):
-        return "Triton 3.6 or later is not installed (pip install 'jagrec[triton]')"
+        return "Triton 3.6 or later is not installed (pip install triton)"
     if device.type != ("cpu" if IS_INTERPRETED else "cuda"):
         return f"the {what} are on {device}" + ", and TRITON_INTERPRET is set" * IS_INTERPRETED
     return None

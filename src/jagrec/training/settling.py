@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from jagrec.data.config import SETTINGS_OF_FORMAT_1
 from jagrec.errors import InputError
 from jagrec.settings import read_settings
 from jagrec.training.config import TrainConfig
@@ -18,7 +19,7 @@ MAY_CHANGE = (
     *("device", "nproc", "sharding", "timeout", "compile", "memory_budget", "offload_dir"),
 )
 # How a run goes on if its config.yaml is from before these settings.
-_RUNS_OF_FORMAT_1 = {"id_rules": 1, "refit": False}
+_RUNS_OF_FORMAT_1 = {**SETTINGS_OF_FORMAT_1, "refit": False}
 
 
 def settle_config(

@@ -9,7 +9,7 @@ from typing import Any
 
 from safetensors import numpy as safetensors
 
-from jagrec.data.config import DataConfig
+from jagrec.data.config import SETTINGS_OF_FORMAT_1, DataConfig
 from jagrec.data.features import Arrays, Features
 from jagrec.data.preparing.arrays import ArrayFiles
 from jagrec.data.preparing.fitting import PARTS
@@ -32,7 +32,7 @@ class Prepared:
         if (folder / DATA_MARKER).exists() and not FORMAT.document(folder).exists():
             raise InputError(f"{folder} is not fully prepared. Run its 'data prepare' again.")
         facts, arrays = FORMAT.load(folder, safetensors.load_file)
-        facts["settings"] = asdict(DataConfig(id_rules=1)) | facts["settings"]  # For format 1.
+        facts["settings"] = asdict(DataConfig()) | SETTINGS_OF_FORMAT_1 | facts["settings"]
         files = ArrayFiles(folder, facts["arrays"])
         if verify:
             files.verify()

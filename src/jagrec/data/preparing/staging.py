@@ -113,6 +113,7 @@ class Staged:
         if len(self._state["rows_before"]) <= self._state["training_sources"]:
             columns = schema.of_kind(CATEGORICAL, MULTI_VALUED)
             parser.spellings = {column.name: column.spelling for column in columns}
+            parser.notes_shapes = self.hasher is not None
         else:
             parser.speller = Speller(schema, self._known_ids())
         blocks = source.blocks(self.config, schema.expected, skip)

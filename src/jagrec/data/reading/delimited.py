@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -23,20 +22,13 @@ def read(
     expected: forms.Expected,
 ) -> Iterator[Block]:
     form = forms.recognise(first.text, origin, options, expected)
-    has_warned, is_guessed = False, not (form.last_header_line or options.header)
+    is_guessed = not (form.last_header_line or options.header)
     for number, rows in enumerate(_rows(itertools.chain([first], others), form)):
         is_body = rows.lines > form.last_header_line
-        is_odd = _are_odd(rows, form)
+        is_odd = _are_odd(rows, form, options.multiline_cells)
         faults = [_fault(rows, row, form) for row in np.flatnonzero(is_body & is_odd).tolist()]
         is_kept = is_body & ~is_odd
         kept = slice(None) if is_kept.all() else np.flatnonzero(is_kept)
-        if not has_warned and len(lines := rows.lines[rows.flags & splitting.MAY_HIDE_ROWS > 0]):
-            has_warned = True
-            warnings.warn(
-                f"{origin}, line {lines[0]}: a cell in quotes spans lines that look like rows. "
-                "If the quote is a stray one, remove it, or pass --no-quotes.",
-                stacklevel=1,
-            )
         columns = {n: functools.partial(_cells, rows, i, kept) for i, n in enumerate(form.names)}
         block = Block(
             origin, form.describe(), columns, rows.lines[kept], "line", faults, form.decimal_mark
@@ -61,8 +53,9 @@ def _rows(chunks: Iterator[Chunk], form: forms.Form) -> Iterator[splitting.Rows]
             yield rows
 
 
-def _are_odd(rows: splitting.Rows, form: forms.Form) -> np.ndarray:
-    is_odd = (rows.widths < len(form.names)) | (rows.flags & ~splitting.MAY_HIDE_ROWS > 0)
+def _are_odd(rows: splitting.Rows, form: forms.Form, trusts_quotes: bool) -> np.ndarray:
+    flags = rows.flags & ~splitting.MAY_HIDE_ROWS if trusts_quotes else rows.flags
+    is_odd = (rows.widths < len(form.names)) | (flags > 0)
     # An extra cell that is empty may be the last one, pushed out by a separator within another.
     wide = np.flatnonzero(rows.widths > max(form.usual_width, len(form.names)))
     is_odd[wide] |= (rows.ends[:, wide] > rows.starts[:, wide]).any(axis=0)
@@ -79,6 +72,11 @@ def _fault(rows: splitting.Rows, row: int, form: forms.Form) -> Fault:
         cause = (
             'a quote opens here and is not closed. Within a quoted cell, write " as "". If the '
             "file does not quote cells, pass --no-quotes."
+        )
+    elif rows.flags[row] == splitting.MAY_HIDE_ROWS and width in (wanted, form.usual_width):
+        cause = (
+            "a cell in quotes spans lines that look like rows. If the quote is a stray one, remove "
+            "it, or pass --no-quotes. If it is one cell, pass --multiline-cells."
         )
     else:
         holder = "the header has" if form.last_header_line else "the file has"

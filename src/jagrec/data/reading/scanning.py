@@ -12,6 +12,7 @@ import numpy as np
 
 from jagrec.data.reading.block import Block, Fault, no_column
 from jagrec.data.values.cells import Cells
+from jagrec.data.values.numbers import numbers_in
 from jagrec.errors import InputError
 
 _LISTED_ROWS, _MOST_HELD_BLOCKS = 5, 2
@@ -102,12 +103,23 @@ def ahead(items: Iterator[Item]) -> Iterator[Item]:
 
 
 def _ends_in_totals(block: Block, rows: np.ndarray) -> bool:
-    """Whether the last row starts with a word such as Total, and no other row does."""
+    """Whether the last row starts with a word such as Total, and is unlike the others.
+
+    The word alone may be a value, such as a brand.
+    """
     if len(rows) < 2:
         return False
     firsts = next(iter(block.columns.values()))()
     last = firsts[rows[-1:]].to_arrow()[0].as_py()
-    return bool(_TOTALS.fullmatch(last)) and firsts.to_arrow().to_pylist().count(last) == 1
+    if not _TOTALS.fullmatch(last) or firsts.to_arrow().to_pylist().count(last) > 1:
+        return False
+    return any(_ends_in_a_gap_or_a_sum(get()[rows]) for get in block.columns.values())
+
+
+def _ends_in_a_gap_or_a_sum(cells: Cells) -> bool:
+    is_empty, values = cells.are_empty(), numbers_in(cells, None).values
+    is_a_sum = values[-1] > 0 and values[-1] >= 0.99 * np.nansum(np.abs(values[:-1]))
+    return bool(is_empty[-1] and not is_empty[:-1].any()) or bool(is_a_sum)
 
 
 def _part(get: Callable[[], Cells], rows: np.ndarray) -> Cells:

@@ -163,3 +163,10 @@ def test_a_trace_fails_on_a_bag_that_is_longer_than_its_position_weights():
     graph = torch.jit.trace(weights, (torch.arange(3), torch.tensor([1, 2])))
     assert graph(torch.arange(2), torch.tensor([2])).tolist() == [1, 1]
     assert_fails(graph, torch.arange(3), torch.tensor([3]))
+
+
+def test_compiling_is_not_taken_for_exporting():
+    torch.compiler.reset()
+    tables = jagrec.manage_collisions(KIT.pooled()).eval()
+    features, compiled = KIT.sparse(3), torch.compile(tables, backend="eager")
+    torch.testing.assert_close(compiled(features).values(), tables(features).values())

@@ -26,6 +26,15 @@ def is_fx_tracing() -> bool:
     return fx._symbolic_trace.is_fx_symbolic_tracing()
 
 
+def is_exporting() -> bool:
+    """Under torch.compile, torch 2.11 takes torch.compiler.is_exporting() to be true as well."""
+    return torch.compiler.is_exporting()
+
+
+# torch.compiler.assume_constant_result, which would import the compiler along with jagrec.
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_in_a_graph() -> bool:
     if torch.jit.is_scripting():
         return False
@@ -38,7 +47,7 @@ def is_recorded() -> bool:
     if torch.jit.is_scripting():
         return False
     else:
-        return torch.compiler.is_exporting() or torch.jit.is_tracing()
+        return is_exporting() or torch.jit.is_tracing()
 
 
 def require(conditions: Tensor, message: str) -> None:
@@ -65,7 +74,7 @@ def of_any_size(batch_size: int) -> int:
     if torch.jit.is_scripting():
         return batch_size
     else:
-        return _untied(batch_size) if torch.compiler.is_exporting() else batch_size
+        return _untied(batch_size) if is_exporting() else batch_size
 
 
 def _untied(size: Any) -> int:

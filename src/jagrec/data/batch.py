@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils.data import default_collate
 
+from jagrec import torch_compat
 from jagrec.jagged import KeyedJaggedTensor
-from jagrec.jagged.collating import collate_with
 
 
 @dataclass
@@ -65,6 +64,6 @@ def _have_batch_dimension(parts: list[Any], sizes: list[int], least_dims: int) -
     )
 
 
-collate_with(Batch, _join)
-pytree.register_dataclass(Batch, serialized_type_name="jagrec.Batch")
+torch_compat.register_collate(Batch, _join)
+torch.export.register_dataclass(Batch, serialized_type_name="jagrec.Batch")
 torch.serialization.add_safe_globals([Batch])

@@ -1,11 +1,11 @@
 """The dense part of a sharded model, of which every rank has a copy."""
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from jagrec import torch_compat
 from jagrec.engine.ranks import Ranks
 from jagrec.optim.in_backward import applied_by_torch, renew_hook, step_postponed
 
@@ -40,7 +40,7 @@ def check_dense(model: nn.Module, path: str, may_initialise: bool) -> None:
             )
         if tensor.is_meta and tensor.dtype is torch.bool:
             raise ValueError(f"the mask '{key}' of {name} has to be built on a real device.")
-        if tensor.is_meta and not (may_initialise and _resetter(owner)):
+        if tensor.is_meta and not (may_initialise and torch_compat.resetter_of(owner)):
             cause = "it has no reset_parameters()" if may_initialise else "init_parameters is False"
             raise ValueError(
                 f"'{key}' of {name} is on the meta device, and {cause}. Build that module on a "
@@ -65,7 +65,7 @@ def materialise(model: nn.Module, tables: Collection[int], device: torch.device)
                 "set it. Set it there, or build that module on a real device."
             )
     for _, module in dense_modules(model, tables):
-        module._apply(lambda tensor: tensor.to(device), recurse=False)
+        torch_compat.convert_tensors(module, lambda tensor: tensor.to(device), recurse=False)
 
 
 def _reset(module: nn.Module, fresh: set[int], tables: Collection[int], done: set[int]) -> None:
@@ -75,11 +75,11 @@ def _reset(module: nn.Module, fresh: set[int], tables: Collection[int], done: se
         if id(child) not in done:
             _reset(child, fresh, tables, done)
     tensors = [*module.parameters(), *module.buffers()]
-    if _resetter(module) and any(id(tensor) in fresh for tensor in tensors):
+    if torch_compat.resetter_of(module) and any(id(tensor) in fresh for tensor in tensors):
         kept = [
             (t, t.detach().clone()) for t in tensors if id(t) not in fresh and id(t) not in tables
         ]
-        _resetter(module)()
+        torch_compat.resetter_of(module)()
         for tensor, values in kept:
             tensor.detach().copy_(values)
 
@@ -96,18 +96,13 @@ class AfterAveraging:
 
     def __init__(self, ranks: Ranks, modules: list[nn.Module]) -> None:
         self._ranks = ranks
-        self._modules = [module for module in modules if list(module.buffers(recurse=False))]
+        self._with_buffers = [module for module in modules if list(module.buffers(recurse=False))]
 
     def __call__(self, reached: list[Tensor], source: int) -> None:
         for parameter in reached:
             step_postponed(parameter)
-        buffers = [buffer for m in self._modules for buffer in m.buffers(recurse=False)]
+        buffers = [buffer for m in self._with_buffers for buffer in m.buffers(recurse=False)]
         copy_from_rank(self._ranks, source, buffers)
-
-
-def _resetter(module: nn.Module) -> Any:
-    # Attention and transformer layers keep theirs private.
-    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -125,6 +120,5 @@ def _give_memory(tensor: Tensor, device: torch.device) -> None:
     )
     if isinstance(tensor, nn.Parameter):
         real = nn.Parameter(real, tensor.requires_grad)
-    # swap_tensors, without its refusal of a tensor that an optimizer's registry refers to.
-    torch._C._swap_tensor_impl(tensor, real)
+    torch_compat.swap_contents(tensor, real)
     renew_hook(tensor)

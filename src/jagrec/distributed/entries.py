@@ -5,12 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
+from jagrec import torch_compat
 from jagrec.errors import InputError
 
 
 def plain_name(key: str) -> str:
     """Without what torch.compile puts into it."""
-    return ".".join(part for part in key.split(".") if part != "_orig_mod")
+    return ".".join(part for part in key.split(".") if part != torch_compat.COMPILED_CHILD)
 
 
 def check_shape(folder: Path, key: str, entry: Any, target: Tensor) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from jagrec import torch_compat
 from jagrec.distributed import dense
 from jagrec.distributed.batches import EvenBatches
 from jagrec.distributed.planner import (
@@ -33,11 +34,12 @@ from jagrec.optim.keyed import CombinedOptimizer
 from jagrec.planning.grids import Hosts
 from jagrec.planning.plan import ShardingPlan, grids_under
 from jagrec.tables.sharded import Sharded
+from jagrec.torch_compat import buffers_of, children_of, parameters_of
 
 Batch = TypeVar("Batch")
 
 
-class DistributedModelParallel(nn.Module):
+class DistributedModelParallel(torch_compat.Module):
     """Replaces the collections of `module` with sharded, fused ones. Every rank has to call it.
 
     Gradients are averaged over the ranks, so a step equals that of one process on the mean of the
@@ -192,22 +194,20 @@ class DistributedModelParallel(nn.Module):
             yield from self.module.named_modules(memo, prefix, remove_duplicate)
 
     def __getattr__(self, name: str) -> Any:
-        wrapped = vars(self).get("_modules", {}).get("module")
-        if name != "module" and wrapped is not None:
-            for members in wrapped._modules, wrapped._parameters, wrapped._buffers:
-                if name in members:
+        if name != "module" and hasattr(self, "module"):
+            for members_of in children_of, parameters_of, buffers_of:
+                if name in (members := members_of(self.module)):
                     return members[name]
         return super().__getattr__(name)
 
     def get_submodule(self, target: str) -> nn.Module:
         return self.module.get_submodule(target)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    def _load_own_state(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         for key in [key for key in state_dict if key.startswith(prefix)]:
             state_dict[f"{prefix}module.{key.removeprefix(prefix)}"] = state_dict.pop(key)
 
-    def _fqn_modifiers(self) -> dict[str, str]:
-        """For torch.distributed.checkpoint, which leaves these values out of names."""
+    def _unnamed_steps(self) -> dict[str, str]:
         return {"": "module"}
 
     def _copy_replicas(self) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from jagrec import torch_compat
 from jagrec.distributed.batches import EvenBatches, Evener, Read, map_batch, move_batch
 from jagrec.distributed.model_parallel import DistributedModelParallel, ranks_of
 from jagrec.distributed.stages import Stage, has_nothing_to_hide
@@ -33,15 +34,12 @@ class _Queue:
         self.iterator, self.evener = iterator, evener
         self.loaded: deque[Future[Any]] = deque()
         self.routed: deque[Future[Any]] = deque()
-        self._epoch = self._current_epoch()
+        self._epoch = torch_compat.epoch_marker(iterator)
 
     def is_stale(self) -> bool:
         """Whether nobody else has the iterator any more, or it has started over."""
-        return sys.getrefcount(self.iterator) <= 2 or self._current_epoch() is not self._epoch
-
-    def _current_epoch(self) -> object:
-        # With persistent workers, iter() of a DataLoader rewinds the one iterator that it has.
-        return getattr(self.iterator, "_sampler_iter", None)
+        is_rewound = torch_compat.epoch_marker(self.iterator) is not self._epoch
+        return sys.getrefcount(self.iterator) <= 2 or is_rewound
 
 
 class TrainPipelineBase:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from jagrec import torch_compat
 from jagrec.engine.ranks import Ranks
 from jagrec.machine import facts
 
@@ -56,6 +57,6 @@ def has_nothing_to_hide(ranks: Ranks, device: torch.device) -> bool:
 def _use_one_core() -> None:
     """In this thread alone. A second team of OpenMP threads would slow down the step's."""
     torch.get_num_threads()  # PyTorch sets a thread's count at its first use.
-    for library in None, torch._C.__file__:  # A preloaded OpenMP, and PyTorch's own, if it has one.
+    for library in None, torch_compat.CORE_LIBRARY:  # A preloaded OpenMP, and PyTorch's own.
         with contextlib.suppress(AttributeError, OSError, TypeError):
             ctypes.CDLL(library).omp_set_num_threads(1)

@@ -52,7 +52,7 @@ def unshard(model: nn.Module, *, plain: bool = False) -> nn.Module:
         _gather_id_maps(maps, copy.deepcopy(maps, copies))
     for collection in collections:
         whole = copies[id(collection)] = _gather_collection(collection, plain)
-        if "id_maps" in collection._modules:
+        if hasattr(collection, "id_maps"):
             whole.id_maps = copies[id(collection.id_maps)]
     for module in model.modules():
         if isinstance(module, DistributedModelParallel):

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
+from jagrec import torch_compat
 from jagrec.engine.kept_gradient import KeptGradient
 from jagrec.engine.layouts import id_counts, row_by_row
 from jagrec.engine.runs import repeat
@@ -55,7 +56,7 @@ def _add_gradient(weight: Tensor, gradient: Tensor) -> None:
     if gradient.dtype != weight.dtype:
         weight.grad_dtype = None  # Half-precision tables keep float32 gradients.
     weight.grad = gradient if weight.grad is None else weight.grad + gradient
-    _versions[weight] = weight._version
+    _versions[weight] = torch_compat.edit_count(weight)
 
 
 def _apply_and_clear(store: TableStore) -> None:
@@ -155,7 +156,7 @@ def _renumber(backend: Backend, route: Route, table_rows: list[int]) -> tuple[li
 
 def _checked_gradient(weight: Tensor, table: str) -> tuple[Tensor, Tensor]:
     """The rows and values of a gradient, which anyone may have edited since it was kept."""
-    if _versions.pop(weight, weight._version) != weight._version:
+    if _versions.pop(weight, torch_compat.edit_count(weight)) != torch_compat.edit_count(weight):
         raise ValueError(
             f"table '{table}' was changed between backward() and its optimizer's step(). If a "
             "second optimizer holds it, build that one from in_backward_optimizer_filter()."
@@ -164,8 +165,8 @@ def _checked_gradient(weight: Tensor, table: str) -> tuple[Tensor, Tensor]:
     assert gradient is not None
     if not gradient.is_sparse or gradient.sparse_dim() != 1:
         return torch.arange(len(weight), device=weight.device), gradient.to_dense()
-    rows = gradient._indices()[0]
+    rows, _ = torch_compat.sparse_entries(gradient)
     if len(rows) and not 0 <= int(rows.min()) <= int(rows.max()) < len(weight):
         raise IndexError(f"the gradient of table '{table}' has rows outside of its {len(weight)}.")
     gradient = gradient.coalesce()  # So that the cells of a row list it alike on every rank.
-    return gradient._indices()[0], gradient._values()
+    return gradient.indices()[0], gradient.values()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jagrec import torch_compat
 from jagrec.engine.ranks import Ranks
 
 
@@ -19,7 +20,7 @@ class KeptGradient(Tensor):
 
     @staticmethod
     def of(gradient: Tensor, ranks: Ranks | None) -> "KeptGradient":
-        kept = Tensor._make_subclass(KeptGradient, gradient)
+        kept = torch_compat.as_subclass(KeptGradient, gradient)
         kept._ranks = ranks
         return kept
 
@@ -34,7 +35,7 @@ class KeptGradient(Tensor):
             raise ValueError(f"a sparse gradient has zeros, which are not within {min} and {max}.")
         if not self.is_coalesced():
             self.copy_(self.coalesce())
-        self._values().clamp_(min, max)
+        self.values().clamp_(min, max)
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -46,7 +47,7 @@ class KeptGradient(Tensor):
     def _vector_norm(self, ord: float = 2, *, dtype: torch.dtype | None = None) -> Tensor:
         if ord <= 0:
             raise ValueError(f"the norm of a sparse gradient needs an order above 0, not {ord}.")
-        values = self.coalesce()._values()
+        values = self.coalesce().values()
         values = values if values.numel() else values.new_zeros(1)
         norm = torch.linalg.vector_norm(values, ord, dtype=dtype)
         if self._ranks is None:

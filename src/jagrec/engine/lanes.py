@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from jagrec import torch_compat
 from jagrec.engine.neighbours import Neighbours, Silence
 from jagrec.errors import RankError
 
@@ -151,7 +152,7 @@ _open: weakref.WeakKeyDictionary[Any, dict[float, tuple[Lane, Lane]]] = weakref.
 
 def open_lanes(group: Any, timeout: float | None) -> tuple[Lane, Lane]:
     """One for the caller and one for a pipeline's thread. Models on one group share them."""
-    own = group._get_backend(group._device_types[0]).options._timeout.total_seconds()
+    own = torch_compat.timeout_of(group).total_seconds()
     known, timeout = _open.setdefault(group, {}), min(timeout or own, LONGEST_TIMEOUT)
     if timeout not in known:
         known[timeout] = Lane(group, timeout, has_data=True), Lane(group, timeout, has_data=False)
@@ -161,7 +162,7 @@ def open_lanes(group: Any, timeout: float | None) -> tuple[Lane, Lane]:
 def _count_groups_alike(group: Any) -> None:
     """PyTorch names a subgroup after how many groups a rank has, so those must be equal."""
     counts: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(counts, len(dist.distributed_c10d._world.pg_names), group)
+    dist.all_gather_object(counts, torch_compat.count_process_groups(), group)
     for _ in range(max(counts) - counts[dist.get_rank(group)]):
         dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
 

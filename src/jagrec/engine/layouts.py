@@ -8,6 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from jagrec import torch_compat
 from jagrec.engine.runs import starts_of, take_runs
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.faults import raise_fault, strides_fault
@@ -116,7 +117,7 @@ def dense_gradients(route: Route, gradient: Tensor) -> tuple[Route, Tensor]:
     """
     if gradient.layout is not torch.strided:
         gradient = gradient.to_dense()
-    elif gradient._is_zerotensor() or gradient.is_neg():  # Their memory is not what they mean.
+    elif not torch_compat.memory_is_its_values(gradient):
         gradient = gradient.new_empty(gradient.shape).copy_(gradient)
     if gradient.is_contiguous():
         return route, gradient

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from jagrec import torch_compat
 
 Finish = Callable[[Any, list[Any]], None]
 
@@ -45,24 +45,24 @@ _passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDicti
 
 
 def current_pass() -> BackwardPass:
-    number = torch._C._current_graph_task_id()
+    number = torch_compat.backward_pass_id()
     current = _passes.get(number)
     if current is None:
         current = _passes[number] = BackwardPass()
     if not current._is_queued:
         current._is_queued = True
-        torch.autograd.Variable._execution_engine.queue_callback(current)
+        torch_compat.after_backward(current)
     return current
 
 
 def pass_is_scaled() -> bool:
-    current = _passes.get(torch._C._current_graph_task_id())
+    current = _passes.get(torch_compat.backward_pass_id())
     return current is not None and current.is_scaled
 
 
 def is_inner_pass() -> bool:
     """Whether the pass that is ending was started by a node of another."""
-    return torch._C._current_autograd_node() is not None
+    return torch_compat.running_node() is not None
 
 
 def run_in_outer_pass(work: Callable[[], None]) -> None:
@@ -72,4 +72,4 @@ def run_in_outer_pass(work: Callable[[], None]) -> None:
         handle.remove()
         work()
 
-    handle = torch._C._current_autograd_node().register_hook(run)
+    handle = torch_compat.running_node().register_hook(run)

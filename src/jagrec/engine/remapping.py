@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jagrec import torch_compat
 from jagrec.engine.ranks import Ranks
 from jagrec.engine.sharded.moving import spread
 from jagrec.idmaps.base import Answer, IdMap, Request
@@ -35,7 +36,7 @@ def spread_buckets(maps: Sequence[IdMap], ranks: Ranks, device: torch.device) ->
     for id_map, of_bucket in zip(maps, _deal(maps, ranks.size)[0], strict=True):
         sources = ranks.gather(id_map.device.type != "meta" and bool(id_map._tally.any()))
         source = sources.index(True) if any(sources) else None
-        before = dict(id_map._buffers)
+        before = dict(torch_compat.buffers_of(id_map))
         extras = ranks.gather(id_map._extras() if ranks.rank == source else None)[source or 0]
         if ranks.size > 1:
             id_map._held = range(*of_bucket.searchsorted([ranks.rank, ranks.rank + 1]).tolist())

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from jagrec import torch_compat
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.ops import present
 
@@ -54,7 +55,8 @@ def _tensors(features: KeyedJaggedTensor) -> list[Tensor]:
 
 def _marks(features: KeyedJaggedTensor) -> list[Any]:
     versions = [
-        (id(t), t.is_inference() or t._version, t.requires_grad) for t in _tensors(features)
+        (id(t), t.is_inference() or torch_compat.edit_count(t), t.requires_grad)
+        for t in _tensors(features)
     ]
     return [tuple(features.keys()), *versions]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from jagrec import torch_compat
 from jagrec.tables.store import TableStore
 
 # More than a loss scaler skips while it looks for its scale.
@@ -30,7 +31,10 @@ def note_gradient(store: TableStore) -> None:
         ValueError: If too many backward passes were followed by a step of other optimizers alone.
     """
     _listen()
-    versions, wait = [weight._version for weight in store.weights()], _waits.get(store)
+    versions, wait = (
+        [torch_compat.edit_count(weight) for weight in store.weights()],
+        _waits.get(store),
+    )
     if wait is None or wait.versions != versions:
         wait = _waits[store] = _Wait(versions)
     wait.missed += wait.others_have_stepped

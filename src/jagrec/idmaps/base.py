@@ -3,12 +3,13 @@
 import operator
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from jagrec import torch_compat
 from jagrec.idmaps.locks import ReadWriteLock
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
 from jagrec.jagged.faults import raise_fault
@@ -38,7 +39,7 @@ class Answer(NamedTuple):
     backlog: int = 0  # the most ids that a bucket has kept for its next revision
 
 
-class IdMap(nn.Module):
+class IdMap(torch_compat.Module):
     """Id x belongs to bucket x mod `buckets`, and each bucket has a run of rows.
 
     Sharded, a rank holds a run of buckets. Every rank has the tally of all.
@@ -129,7 +130,8 @@ class IdMap(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self._buffers[self._STATE[0]].device if self._STATE else torch.device("cpu")  # type: ignore[union-attr]
+        buffers = torch_compat.buffers_of(self)
+        return buffers[self._STATE[0]].device if self._STATE else torch.device("cpu")
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
@@ -200,8 +202,7 @@ class IdMap(nn.Module):
 
     def _local(self, name: str) -> Tensor:
         """The held buckets' part of a tensor of the state, flat. Kernels get its address."""
-        tensor = self._buffers[name]
-        assert tensor is not None
+        tensor = torch_compat.buffers_of(self)[name]
         piece = tensor.pieces[0] if isinstance(tensor, Sharded) else tensor
         if piece.dtype != torch.int64 or piece.numel() != len(self._held) * self._bucket_size:
             raise ValueError(f"'{name}' of an id map was replaced. Set it with load_state_dict.")
@@ -217,16 +218,15 @@ class IdMap(nn.Module):
         if len(self._evicted) > 64:  # Nobody may ever ask for them.
             self._evicted = [_united(self._evicted)]
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _convert_tensors(self, convert: Callable[[Tensor], Tensor], recurse: bool) -> None:
         """to_empty() leaves garbage, and the map then has to be an empty one."""
         mark = torch.tensor([secrets.randbits(62) + 1], device="cpu")
-        moved, was_meta = fn(mark.clone()), self.device.type == "meta"
-        super()._apply(fn, recurse)
+        moved, was_meta = convert(mark.clone()), self.device.type == "meta"
+        super()._convert_tensors(convert, recurse)
         if not moved.is_meta and moved.dtype == mark.dtype and not moved.cpu().equal(mark):
             self._tally[:], was_meta = 0, True
         if was_meta and self.device.type != "meta":
             self._allocate(self.device)
-        return self
 
     # Its state_dict.
 
@@ -253,12 +253,12 @@ class IdMap(nn.Module):
     def _convert(self, entries: dict[str, Tensor]) -> None:
         """Turn the state of TorchRec's module of this name into ours."""
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+    def _save_own_state(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_own_state(destination, prefix, keep_vars)
         with self._lock.reading():
             destination.update({prefix + name: tensor for name, tensor in self._extras().items()})
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+    def _load_own_state(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         with self._lock.writing():
             self._load_entries(state_dict, prefix, *arguments)
 
@@ -273,9 +273,7 @@ class IdMap(nn.Module):
             self._check_layout(extras["_layout"], prefix)
         if self.device.type == "meta" and entries and not metadata.get("assign_to_params_buffers"):
             self._allocate(next(iter(entries.values())).device)
-        super()._load_from_state_dict(
-            {prefix + k: v for k, v in entries.items()}, prefix, *arguments
-        )
+        super()._load_own_state({prefix + k: v for k, v in entries.items()}, prefix, *arguments)
         missing += (absent := [prefix + name for name, value in extras.items() if value is None])
         if not absent and len(errors) == errors_before:
             self._load_extras(extras)

@@ -150,9 +150,9 @@ class MCHManagedCollisionModule(IdMap):
         super()._allocate(device)
         self._history, self._backlog = {}, 0
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        self._history = {b: list(map(fn, seen)) for b, seen in self._history.items()}
-        return super()._apply(fn, recurse)
+    def _convert_tensors(self, convert: Callable[[Tensor], Tensor], recurse: bool) -> None:
+        self._history = {b: list(map(convert, seen)) for b, seen in self._history.items()}
+        super()._convert_tensors(convert, recurse)
 
     def _room_for_history(self, length: int) -> Tensor:
         held = torch.zeros(len(self._held), length, 2, dtype=torch.int64, device=self.device)

@@ -65,7 +65,7 @@ def quantize_inference_model(
     for source, (target, grids) in filled.items():
         _attach(source, target, grids, replaces=not is_copied)
     model = replace_collections(model, collections, lambda source: filled[source][0])
-    if is_copied and "id_maps" in model._modules:
+    if is_copied and hasattr(model, "id_maps"):
         model.id_maps = copy.deepcopy(model.id_maps)
     for wrapper in model.modules():
         if isinstance(wrapper, DistributedModelParallel):

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from jagrec.jagged import ops
-from jagrec.jagged.graphs import is_in_a_graph, is_recorded, require
+from jagrec.jagged.graphs import is_in_a_graph, is_recorded
 from jagrec.jagged.jagged_tensor import JaggedTensor
+from jagrec.torch_compat import require
 
 
 def collect(

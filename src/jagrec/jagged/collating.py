@@ -1,20 +1,14 @@
 """How a DataLoader with no collate_fn joins samples that are jagged or keyed tensors."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-from torch.utils.data._utils.collate import default_collate_fn_map
 
+from jagrec import torch_compat
 from jagrec.jagged.arrivals import samples_by_key
 from jagrec.jagged.jagged_tensor import JaggedTensor
 from jagrec.jagged.keyed_jagged_tensor import KeyedJaggedTensor
 from jagrec.jagged.keyed_tensor import KeyedTensor
-
-
-def collate_with(kind: type, join: Callable[[list[Any]], Any]) -> None:
-    """Make default_collate use `join` for samples of this class."""
-    default_collate_fn_map[kind] = lambda samples, *, collate_fn_map=None: join(list(samples))
 
 
 def _join_jagged(samples: Sequence[JaggedTensor]) -> JaggedTensor:
@@ -42,6 +36,6 @@ def _join_keyed(samples: Sequence[KeyedTensor]) -> KeyedTensor:
 
 
 def register() -> None:
-    collate_with(JaggedTensor, _join_jagged)
-    collate_with(KeyedJaggedTensor, KeyedJaggedTensor.concat_samples)
-    collate_with(KeyedTensor, _join_keyed)
+    torch_compat.register_collate(JaggedTensor, _join_jagged)
+    torch_compat.register_collate(KeyedJaggedTensor, KeyedJaggedTensor.concat_samples)
+    torch_compat.register_collate(KeyedTensor, _join_keyed)

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from jagrec.jagged.graphs import is_in_a_graph, require
+from jagrec import torch_compat
+from jagrec.jagged.graphs import is_in_a_graph
+from jagrec.torch_compat import require
 
 # A tensor's version, and a copy of it where the version alone is not enough.
 Snapshot = tuple[int, Tensor | None]
@@ -14,7 +16,7 @@ def version_of(tensor: Tensor) -> int:
     if torch.jit.is_scripting():
         return -1
     else:  # TorchScript skips only this form.
-        return -1 if is_in_a_graph() or tensor.is_inference() else tensor._version
+        return -1 if is_in_a_graph() or tensor.is_inference() else torch_compat.edit_count(tensor)
 
 
 def may_be_stale(source: Tensor, derived_at: int | None) -> bool:

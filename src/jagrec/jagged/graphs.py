@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from jagrec import torch_compat
+
 
 class Traceable(fx.ProxyableClassMeta):
     """torch.fx records the making of an instance as one call.
@@ -21,18 +23,10 @@ class Traceable(fx.ProxyableClassMeta):
         return type.__call__(cls, *args, **kwargs)
 
 
-def is_fx_tracing() -> bool:
-    """Whether torch.fx.symbolic_trace is running. PyTorch has no public name for this."""
-    return fx._symbolic_trace.is_fx_symbolic_tracing()
-
-
+@torch_compat.run_when_traced
 def is_exporting() -> bool:
     """Under torch.compile, torch 2.11 takes torch.compiler.is_exporting() to be true as well."""
     return torch.compiler.is_exporting()
-
-
-# torch.compiler.assume_constant_result, which would import the compiler along with jagrec.
-is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_in_a_graph() -> bool:
@@ -50,11 +44,6 @@ def is_recorded() -> bool:
         return is_exporting() or torch.jit.is_tracing()
 
 
-def require(conditions: Tensor, message: str) -> None:
-    """A graph cannot read a tensor. This makes it raise a RuntimeError unless all are true."""
-    torch._assert_async(conditions.all(), message)
-
-
 def guarded(integers: Tensor, conditions: Tensor, message: str) -> Tensor:
     """`integers`, which a graph can use only if all conditions are true.
 
@@ -62,7 +51,7 @@ def guarded(integers: Tensor, conditions: Tensor, message: str) -> Tensor:
     from a tensor of one element, and any runtime refuses to read past the end of that.
     """
     if not torch.jit.is_tracing():
-        require(conditions, message)
+        torch_compat.require(conditions, message)
     if not is_recorded():
         return integers
     failures = conditions.logical_not().long().sum().unsqueeze(0)
@@ -84,9 +73,9 @@ def _untied(size: Any) -> int:
         if not shapes.has_static_value(size) and shapes.guard_or_false(size == 1):
             raise ValueError("export with strict=False, or from an example of at least 2 samples.")
         return size
-    if not isinstance(size, torch.SymInt) or size.node.hint != 1:
+    if not isinstance(size, torch.SymInt) or torch_compat.example_value(size) != 1:
         return size
     zero: Any = torch.zeros((), dtype=torch.int64, device="cpu")
     unknown = (zero + size).item()
-    torch._check(unknown >= 0)
+    torch_compat.assume(unknown >= 0)
     return unknown

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from jagrec.jagged.faults import raise_fault
 from jagrec.jagged.graphs import is_in_a_graph
 from jagrec.jagged.jagged_tensor import JaggedTensor
 from jagrec.jagged.keyed_jagged_tensor import KeyedJaggedTensor
 from jagrec.jagged.keyed_tensor import KeyedTensor
+from jagrec.torch_compat import pytree
 
 Parts = tuple[dict[str, Any], tuple[Any, ...]]  # Leaves by attribute, and all else.
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jagrec import torch_compat
 from jagrec.kernels.memory import Recycler
 from jagrec.machine import facts
 
@@ -28,7 +29,7 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None, relu: bool 
     rows, columns = left.size(0), right.size(1)
     if left.is_contiguous() and _takes_onednn(left.numel() * columns):
         # Its own ReLU would turn a NaN into 0.
-        out = torch.ops.mkldnn._linear_pointwise(left, right.t(), bias, "none", [], "")
+        out = torch_compat.onednn_linear(left, right.t(), bias)
     elif bias is None:
         out = torch.mm(left, right, out=_empty(rows, columns))
     else:
@@ -92,7 +93,7 @@ def _takes_onednn(multiplications: int) -> bool:
 @functools.cache
 def _mkl_is_held_back() -> bool:
     is_amd = facts.system_fact("cpuinfo", "vendor_id") == "AuthenticAMD"
-    has_it = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    has_it = torch_compat.has_onednn_linear()
     return is_amd and has_it and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 

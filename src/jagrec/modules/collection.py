@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Generic, Literal
 import torch
 from torch import Tensor, nn
 
+from jagrec import torch_compat
 from jagrec.engine.loss_scaling import is_float16_autocast, mark_as_scaled
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from jagrec.jagged.validation import Feed, sample_bags
@@ -28,7 +29,7 @@ Device = torch.device | str | None
 OutOfRange = Literal["raise", "skip"]
 
 
-class Collection(Leaf, Generic[Config]):
+class Collection(Leaf, torch_compat.Module, Generic[Config]):
     __jit_unused_properties__: ClassVar[list[str]] = ["device", "_whole"]
     _holder: ClassVar[str]  # The attribute that holds the tables, and starts their keys.
     _is_read_only = _has_engine = False
@@ -73,23 +74,21 @@ class Collection(Leaf, Generic[Config]):
         super().__setstate__({"_output_dtype": None, **state})
         self._follow_tools()
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        """What `to`, `half` and `to_empty` call."""
+    def _convert_tensors(self, convert: Any, recurse: bool) -> None:
         before = dict(self.named_parameters())
-        self._apply_to_children(fn, recurse)
+        self._apply_to_children(convert, recurse)
         for name, parameter in self.named_parameters():
             copy_optimizer(before[name], parameter)  # Leaving the meta device makes new ones.
         samples = (torch.empty(0, dtype=dtype, device="cpu") for dtype in (torch.float, torch.half))
-        dtype, other = (fn(sample).dtype for sample in samples)
+        dtype, other = (convert(sample).dtype for sample in samples)
         if dtype == other:
             self._output_dtype = None if dtype is torch.float32 else dtype
-        return self
 
     def _apply_to_children(self, fn: Any, recurse: bool) -> None:
-        super()._apply(fn, recurse)
+        super()._convert_tensors(fn, recurse)
 
     def __prepare_scriptable__(self) -> "Collection[Config]":
-        if "id_maps" in self._modules:
+        if hasattr(self, "id_maps"):
             raise TypeError(
                 "a collection with id maps cannot be scripted. Load its tables into a plain "
                 "collection, and give that script the rows that id_maps(features) returns."
@@ -105,7 +104,7 @@ class Collection(Leaf, Generic[Config]):
         """An eager forward call, through the maps that manage_collisions() has given it if any."""
         if self._is_traced(features):
             return self._recorded(features)
-        maps: Any = self._modules.get("id_maps")
+        maps = torch_compat.children_of(self).get("id_maps")
         is_eager = not torch.compiler.is_compiling()
         runs_kernels = self._has_engine or maps is not None
         if is_eager and runs_kernels and isinstance(features, KeyedJaggedTensor):

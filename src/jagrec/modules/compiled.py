@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jagrec import torch_compat
 from jagrec.engine.autograd import file_gradient, per_id_gradients
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.faults import raise_fault
 from jagrec.kernels.interface import KEY, TABLE, Route, vector_dtype
-from jagrec.modules.kernel_use import run_when_traced
 
 _collections: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers, _calls = itertools.count(), itertools.count()
@@ -52,19 +52,19 @@ def pool_in_graph(collection: Any, features: KeyedJaggedTensor) -> Tensor:
     )[0]
 
 
-@run_when_traced
+@torch_compat.run_when_traced
 def _as_text(*keys: str) -> str:
     """An operator takes no list of strings."""
     return json.dumps(keys)
 
 
-@run_when_traced
+@torch_compat.run_when_traced
 def _number_of_call() -> int:
     """Two equal look-ups have two gradients, so the compiler must not merge them."""
     return next(_calls)
 
 
-@run_when_traced
+@torch_compat.run_when_traced
 def _treat_sizes_as_dynamic(is_on: bool) -> None:
     """Or the first batch's number of ids would be compiled in, and the second compile again."""
     config: Any = torch.compiler.config
@@ -144,7 +144,7 @@ def _places_in_batch(collection: Any, features: KeyedJaggedTensor, route: Route)
 def _is_asked_to_train() -> bool:
     """A graph computes all its gradients, even if autograd.grad() wants only some."""
     with contextlib.suppress(RuntimeError):
-        return torch._C._will_engine_execute_node(_ANCHOR_NODE)
+        return torch_compat.backward_will_reach(_ANCHOR_NODE)
     return True
 
 

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor, ops
 from jagrec.jagged.faults import first_true
-from jagrec.jagged.graphs import guarded, is_in_a_graph, require
+from jagrec.jagged.graphs import guarded, is_in_a_graph
 from jagrec.modules.collection import Device, PooledCollection
 from jagrec.modules.leaves import Leaf
+from jagrec.torch_compat import require
 
 
 class PositionWeightedModule(nn.Module):

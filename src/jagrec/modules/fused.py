@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from jagrec import torch_compat
 from jagrec.engine.engine import Engine
 from jagrec.engine.loss_scaling import watch_loss_scalers
 from jagrec.engine.sharded.moving import initialise_cells
@@ -85,7 +86,7 @@ class Fused(Collection):
         self._connect()  # A copy has tables of its own.
 
     def __prepare_scriptable__(self) -> Collection:
-        if "id_maps" in self._modules:
+        if hasattr(self, "id_maps"):
             return super().__prepare_scriptable__()
         raise TypeError(_NO_GRAPH)
 
@@ -112,7 +113,7 @@ class Fused(Collection):
             )
         for child in self.children():
             if child is not self._tables():
-                child._apply(fn)
+                torch_compat.convert_tensors(child, fn, recurse=True)
 
     def _start(
         self,

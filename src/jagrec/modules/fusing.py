@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from jagrec import torch_compat
 from jagrec.modules.collection import Collection, Device, PooledCollection, SequenceCollection
 from jagrec.modules.fused import (
     Fused,
@@ -59,7 +60,7 @@ def fuse_embedding_optimizer(
         return fused
 
     # A collection that is itself the model stays as it is, and so do its maps.
-    is_copied = isinstance(model, Collection) and "id_maps" in model._modules
+    is_copied = isinstance(model, Collection) and hasattr(model, "id_maps")
     model = replace_collections(model, plains, fuse)
     if is_copied:
         model.id_maps = copy.deepcopy(model.id_maps)
@@ -73,13 +74,14 @@ def replace_collections(
     """All are converted first, so that a failure leaves the model as it was."""
     converted = {id(collection): convert(collection) for collection in collections}
     for collection in collections:
-        if "id_maps" in collection._modules:
+        if hasattr(collection, "id_maps"):
             converted[id(collection)].id_maps = collection.id_maps
     if id(model) in converted:
         return converted[id(model)]
     for parent in list(model.modules()):
-        for name, child in list(parent._modules.items()):
-            parent._modules[name] = converted.get(id(child), child)
+        children = torch_compat.children_of(parent)
+        for name, child in list(children.items()):
+            children[name] = converted.get(id(child), child)
     return model
 
 
@@ -128,7 +130,7 @@ def check_replaceable(model: nn.Module, collections: Sequence[Collection]) -> No
         if type(collection).forward not in [kind.forward for kind in _KNOWN]:
             name = type(collection).__name__
             raise TypeError(f"{name} has its own forward, which its replacement would lack.")
-        if collection._forward_hooks or collection._forward_pre_hooks:
+        if torch_compat.has_forward_hooks(collection):
             raise ValueError(
                 "the collection has forward hooks, which its replacement would lack. Add them "
                 "after fusing, sharding or quantizing."

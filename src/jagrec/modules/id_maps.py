@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from jagrec import torch_compat
 from jagrec.engine.ranks import Ranks
 from jagrec.engine.remapping import remap, spread_buckets
 from jagrec.errors import suggest
@@ -30,7 +31,6 @@ from jagrec.modules.pins import Call, Pins
 from jagrec.optim.watching import watch_of
 from jagrec.tables.configs import TableConfig, checked_configs, list_feeds
 from jagrec.tables.resets import check_init_fn, reset_weights, state_fills
-from jagrec.tables.store import is_under_fsdp
 from jagrec.tables.weights import ByTable
 
 
@@ -94,7 +94,7 @@ class ManagedCollisionCollection(nn.Module):
         return {**super().__getstate__(), "_last": None}
 
     def _maps(self) -> dict[str, IdMap]:
-        return self._managed_collision_modules._modules  # type: ignore[return-value]
+        return torch_compat.children_of(self._managed_collision_modules)
 
     def _shard(self, ranks: Ranks, device: torch.device) -> None:
         spread_buckets(list(self._maps().values()), ranks, device)
@@ -153,7 +153,7 @@ class ManagedCollisionCollection(nn.Module):
         with self._ranks.together("checking a batch for its id maps"):
             requests, ids = self._requests(features, collection, may_write)
             writes = any(request.writes and request.map._STATE for request in requests)
-            if writes and torch._C._current_graph_task_id() >= 0:
+            if writes and torch_compat.backward_pass_id() >= 0:
                 return [], self._rows_given_to(features), []
             if writes:
                 _refuse_data_parallel(collection)
@@ -225,8 +225,8 @@ def id_maps_in(model: nn.Module) -> dict[str, ManagedCollisionCollection]:
 
 
 def _weights_of(collection: Collection) -> dict[str, Tensor]:
-    tables = collection._tables()._modules.items()
-    return {name: table._parameters["weight"] for name, table in tables}  # type: ignore[misc]
+    tables = torch_compat.children_of(collection._tables()).items()
+    return {name: torch_compat.parameters_of(table)["weight"] for name, table in tables}
 
 
 def _reset(collection: Collection, found: Mapping[str, tuple[Request, Answer]]) -> None:
@@ -248,11 +248,13 @@ def _reset(collection: Collection, found: Mapping[str, tuple[Request, Answer]]) 
 
 
 def _refuse_data_parallel(collection: Collection | None) -> None:
-    if collection is not None and any(map(is_under_fsdp, collection._tables().values())):
+    if collection is not None and any(
+        map(torch_compat.is_under_fsdp, collection._tables().values())
+    ):
         raise ValueError(
             "under fully_shard each rank would give ids other rows. Use DistributedModelParallel."
         )
-    wrapper = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    wrapper = torch_compat.running_data_parallel()
     if wrapper is not None and wrapper.process_group.size() > 1:
         raise ValueError(
             "under DistributedDataParallel each rank would give ids other rows. Use "

@@ -1,32 +1,22 @@
 """When a module may hand its tensors to kernels that PyTorch cannot see into."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.nn.modules import module as all_modules
 
+from jagrec import torch_compat
 from jagrec.jagged import KeyedJaggedTensor
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def run_when_traced(function: Function) -> Function:
-    """torch.compiler.assume_constant_result, which would import the compiler along with jagrec."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 def kernels_can_take(*tensors: Tensor | None) -> bool:
     """Exports, tracers, autocast and function transforms all need PyTorch's own operators."""
     if torch.compiler.is_exporting() or torch.is_autocast_enabled("cpu"):
         return False
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if torch_compat.is_transformed():
         return False
     is_compiling = torch.compiler.is_dynamo_compiling()
-    if not is_compiling and (torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack()):
+    if not is_compiling and (torch.jit.is_tracing() or torch_compat.has_dispatch_mode()):
         return False
     for tensor in tensors:
         if tensor is None:
@@ -35,7 +25,7 @@ def kernels_can_take(*tensors: Tensor | None) -> bool:
             return False
         if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
             return False
-        if not is_compiling and not _memory_is_its_values(tensor):
+        if not is_compiling and not torch_compat.memory_is_its_values(tensor):
             return False
     return True
 
@@ -44,7 +34,7 @@ def check_real_batch(features: KeyedJaggedTensor) -> None:
     """Kernels would read a fake tensor at address 0, and make_fx would record none of them."""
     tensors = [features._values, features._lengths, features._offsets, features._weights]
     is_recorded = False
-    if torch._C._len_torch_dispatch_stack():
+    if torch_compat.has_dispatch_mode():
         from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
         is_recorded = get_proxy_mode() is not None
@@ -62,18 +52,5 @@ def check_real_batch(features: KeyedJaggedTensor) -> None:
 def is_bare(layer: Any, kind: type[nn.Module]) -> bool:
     """Whether calling it would run the forward method of `kind`, and nothing else."""
     return type(layer) is kind and not (
-        "forward" in layer.__dict__
-        or layer._forward_hooks
-        or layer._forward_pre_hooks
-        or layer._backward_hooks
-        or layer._backward_pre_hooks
-        or all_modules._global_forward_hooks
-        or all_modules._global_forward_pre_hooks
-        or all_modules._global_backward_hooks
-        or all_modules._global_backward_pre_hooks
+        "forward" in layer.__dict__ or torch_compat.runs_hooks(layer)
     )
-
-
-def _memory_is_its_values(tensor: Tensor) -> bool:
-    is_batched = torch._C._functorch.is_legacy_batchedtensor(tensor)
-    return not (is_batched or tensor.is_neg() or tensor._is_zerotensor())

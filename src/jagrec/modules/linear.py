@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from jagrec import torch_compat
 from jagrec.kernels import dense
-from jagrec.modules.kernel_use import kernels_can_take, run_when_traced
+from jagrec.modules.kernel_use import kernels_can_take
 
 
 class Layer(NamedTuple):
@@ -101,7 +102,7 @@ def _differentiate_plainly(
 # The rest is the same for torch.compile, a layer at a time.
 
 
-@run_when_traced
+@torch_compat.run_when_traced
 def _prefers_onednn() -> bool:
     return dense.prefers_onednn()
 

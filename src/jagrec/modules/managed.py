@@ -148,7 +148,7 @@ def move_id_maps(model: nn.Module) -> None:
     """To where their tables are."""
     for part in model.modules():
         if isinstance(part, _Managed) or (
-            isinstance(part, Collection) and part._modules.get("id_maps")
+            isinstance(part, Collection) and hasattr(part, "id_maps")
         ):
             device = getattr(part, "_embedding_module", part).device
             for id_map in part.id_maps._maps().values():  # type: ignore[union-attr, operator]
@@ -156,7 +156,7 @@ def move_id_maps(model: nn.Module) -> None:
 
 
 def _check_unmanaged(collection: Collection, is_wrapped: bool = False) -> None:
-    if is_wrapped or "id_maps" in collection._modules:
+    if is_wrapped or hasattr(collection, "id_maps"):
         raise ValueError(f"the collection of '{collection._configs[0].name}' has id maps already.")
     if isinstance(collection, Fused) and isinstance(collection._engine.store, ShardedStore):
         raise ValueError("the model is sharded already. Give it its id maps first.")

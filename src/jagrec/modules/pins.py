@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from jagrec import torch_compat
 from jagrec.optim.watching import watch_of
 
 Runs = Mapping[str, Sequence[tuple[str, int, int]]]  # By table: a feature, its start and its end.
@@ -40,10 +41,9 @@ class Pins:
         def reached(_: Any) -> None:
             for weight in plain:
                 watch_of(weight).note_gradient(weight)
-            if not torch._C._autograd._get_current_graph_task_keep_graph():
+            if not torch_compat.backward_keeps_graph():
                 # In two steps, so that it comes after the update, which is queued later than this.
-                at_the_end = torch.autograd.Variable._execution_engine.queue_callback
-                at_the_end(lambda: at_the_end(release))
+                torch_compat.after_backward(lambda: torch_compat.after_backward(release))
 
         output.grad_fn.register_prehook(reached)
 
@@ -55,8 +55,10 @@ class Pins:
         found = [call.rows[a:b] for call, runs in uses for _, a, b in runs.get(table, ())]
         gradient = weight.grad
         if gradient is not None and (not is_plain or watch_of(weight).is_unused(weight)):
-            is_sparse = gradient.is_sparse
-            found.append(gradient._indices()[0] if is_sparse else gradient.any(1).nonzero()[:, 0])
+            if gradient.is_sparse:
+                found.append(torch_compat.sparse_entries(gradient)[0])
+            else:
+                found.append(gradient.any(1).nonzero()[:, 0])
         return torch.cat(found).unique() if found else nothing
 
 

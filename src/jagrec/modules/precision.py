@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from jagrec import torch_compat
 from jagrec.errors import InputError, PerformanceWarning
 from jagrec.machine.facts import cpu_features
 from jagrec.modules.linear import Layer, through_layers
@@ -95,7 +96,7 @@ def has_units(name: str, device: torch.device) -> bool:
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return False
     # This says only that oneDNN may be called. It has slow paths for processors with no units.
-    is_allowed = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name.replace('32', '16')}_supported")()
+    is_allowed = torch_compat.onednn_takes(torch.float16 if name == "fp16" else torch.bfloat16)
     return is_allowed and _UNITS[name] in cpu_features()
 
 

@@ -52,11 +52,9 @@ class Quantized(Fused):
         super()._hold(tensors)
         self.requires_grad_(False)
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: Any, *rest: Any
-    ) -> None:
+    def _load_own_state(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         is_torchrecs = take_kernel_facts(state_dict, prefix, self._configs)
-        is_torchrecs |= metadata.get("version") == 1
+        is_torchrecs |= arguments[0].get("version") == 1
         for config, weight in zip(self._configs, self._weights(), strict=True):
             key = f"{prefix}{self._holder}.{config.name}.weight"
             if (found := state_dict.get(key)) is None:
@@ -67,7 +65,7 @@ class Quantized(Fused):
                     f"table '{config.name}' is {config.data_type.value}, and '{key}' is "
                     f"{found.dtype}. Load float weights first, and then quantize the model."
                 )
-        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+        super()._load_own_state(state_dict, prefix, *arguments)
 
 
 class QuantEmbeddingBagCollection(PooledOnEngine, Quantized):

@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
+from jagrec import torch_compat
 from jagrec.idmaps.base import IdMap
 from jagrec.optim.in_backward import any_optimizer_is_applied, optimizer_of
 from jagrec.tables.offload.tensor import Offloaded
@@ -26,7 +27,7 @@ def watch_wrappers() -> None:
 
 def check_running_wrapper() -> None:
     """For a model that was fused, thawed or given an optimizer after it was wrapped."""
-    wrapper = DistributedDataParallel._get_active_ddp_module()
+    wrapper = torch_compat.running_data_parallel()
     if wrapper is not None:
         _check_data_parallel(wrapper, wrapper.module)
 

@@ -92,7 +92,7 @@ def _gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
         gradient = parameter.grad
         if gradient is not None and gradient.is_sparse:
             parameter.grad = gradient.coalesce()
-            gradient = parameter.grad._values()
+            gradient = parameter.grad.values()
         if gradient is not None and gradient.numel():
             values.append(gradient.detach())
     return values

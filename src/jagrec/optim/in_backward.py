@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from jagrec import torch_compat
 from jagrec.engine.loss_scaling import watch_loss_scalers
 from jagrec.engine.passes import current_pass, pass_is_scaled
 from jagrec.tables.optimizers import choose_optimizer
-from jagrec.tables.store import TableStore, fused_tables, is_under_fsdp
+from jagrec.tables.store import TableStore, fused_tables
 
 Parameter = TypeVar("Parameter", bound=Tensor)
 
@@ -62,8 +63,8 @@ def apply_optimizer_in_backward(
     for parameter, optimizer in plain:
         _install(parameter, optimizer, applied)
     chosen = set(map(id, parameters))
-    for module in [m for m in _tables if id(m._parameters.get("weight")) in chosen]:
-        if is_under_fsdp(module):
+    for module in [m for m in _tables if id(torch_compat.parameters_of(m).get("weight")) in chosen]:
+        if torch_compat.is_under_fsdp(module):
             _tables_with_optimizers.discard(module)
         else:
             _tables_with_optimizers.add(module)
@@ -112,13 +113,12 @@ def follow_tables(tables: Iterable[nn.Module]) -> None:
 
 def has_lost_optimizer(table: nn.Module) -> bool:
     """Whether FSDP has replaced the weights that an optimizer was applied to."""
-    return is_under_fsdp(table) and table in _tables_with_optimizers
+    return torch_compat.is_under_fsdp(table) and table in _tables_with_optimizers
 
 
 def applied_by_torch(parameter: Any) -> Applied | None:
-    if not (types := getattr(parameter, "_optimizer_classes", None)):
-        return None
-    return Applied(types[-1], dict(parameter._optimizer_kwargs[-1]))
+    found = torch_compat.optimizer_in_backward(parameter)
+    return None if found is None else Applied(*found)
 
 
 def postpone_steps(parameters: Iterable[Tensor]) -> None:
@@ -134,12 +134,12 @@ def step_postponed(parameter: Tensor) -> None:
 
 def renew_hook(parameter: Tensor) -> None:
     """For a parameter that has left the meta device, and has lost its hooks on the way."""
-    hooks = parameter._post_accumulate_grad_hooks
+    hooks = torch_compat.accumulate_hooks(parameter)
     if parameter in _applied:
         applied = _applied[parameter].applied
         _install(parameter, _make_optimizer(parameter, applied), applied)
     if hooks is not None:
-        parameter._post_accumulate_grad_hooks = hooks
+        torch_compat.set_accumulate_hooks(parameter, hooks)
 
 
 def _make_optimizer(parameter: Tensor, applied: Applied) -> torch.optim.Optimizer:

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from jagrec import torch_compat
+from jagrec.torch_compat import pytree
 
 Origin = tuple[int, ...]
 
@@ -17,7 +19,7 @@ _BLOCK_BYTES = 8 << 20
 _aten = torch.ops.aten
 # Beside the pointwise operations, these also treat each element by itself.
 _ELEMENTWISE = {
-    *(_aten.clone, _aten._to_copy, _aten.copy_, _aten.fill_),
+    *(_aten.clone, torch_compat.TO_COPY, _aten.copy_, _aten.fill_),
     *(_aten.zero_, _aten.zeros_like, _aten.empty_like, _aten.lerp_),
 }
 _RANDOM = {_aten.normal_, _aten.uniform_}
@@ -36,11 +38,11 @@ class Sharded(Tensor):
     ranks: Any = None  # Those that hold the other pieces, if it comes from a table's weights.
     is_detached = False  # Whether it comes from a state_dict, and is no part of a model.
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_compat.NO_TORCH_FUNCTION
 
     def __new__(cls, like: Tensor, pieces: list[Tensor], origins: list[Origin]) -> "Sharded":
         """`like` gives the whole's shape, dtype and device. See `phantom`."""
-        whole = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+        whole = torch_compat.wrapper_tensor(cls, like.shape, like.dtype, like.device)
         whole.pieces, whole.origins = pieces, origins
         return whole
 
@@ -103,11 +105,10 @@ class Sharded(Tensor):
         if func is _aten.any.default and args[0].ranks is not None:  # For nn.init.trunc_normal_.
             found = args[0].ranks.meet("any()", [any(piece.any() for piece in args[0].pieces)])
             return torch.tensor(bool(found.any()), device=args[0].device)
-        name = func.overloadpacket.__name__
-        if name.startswith("_foreach_") and _is_elementwise(name.removeprefix("_foreach_")):
+        if (name := torch_compat.foreach_name(func)) and _is_elementwise(name):
             return _for_each(func, args, kwargs)
         if torch.Tag.pointwise not in func.tags and func.overloadpacket not in _ELEMENTWISE:
-            raise _needs_whole(name)
+            raise _needs_whole(func.overloadpacket.__name__)
         return _on_pieces(func, args, kwargs)
 
     def _derive(self, like: Tensor, pieces: list[Tensor]) -> "Sharded":
@@ -202,19 +203,19 @@ def copy_overlap(target: Tensor, target_at: Origin, source: Tensor, source_at: O
 
 def _on_pieces(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """An element-wise operation. A foreach operation has lists of one tensor here."""
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     first = next((tensor for tensor in tensors if isinstance(tensor, Sharded)), None)
     if first is None:
-        return tree_leaves(func(*args, **kwargs))[0]
-    in_place = func._schema.is_mutable
+        return pytree.tree_leaves(func(*args, **kwargs))[0]
+    in_place = torch_compat.schema_of(func).is_mutable
     if (in_place and tensors[0] is not first) or "out" in kwargs:
         raise _needs_whole(func.overloadpacket.__name__)
     for tensor in tensors:
         _check_same_cells(first, tensor)
 
     def run(cut: Callable[[Tensor], Tensor]) -> Any:
-        positional, keywords = tree_map_only(Tensor, cut, (args, kwargs))
-        return tree_leaves(func(*positional, **keywords))[0]
+        positional, keywords = pytree.tree_map_only(Tensor, cut, (args, kwargs))
+        return pytree.tree_leaves(func(*positional, **keywords))[0]
 
     pieces = [run(_cutter(first, i)) for i in range(len(first.pieces))]
     if in_place:
@@ -229,7 +230,7 @@ def _for_each(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor] | No
         _on_pieces(func, [[a[i]] if isinstance(a, list) else a for a in args], kwargs)
         for i in range(count)
     ]
-    return None if func._schema.is_mutable else results
+    return None if torch_compat.schema_of(func).is_mutable else results
 
 
 def _is_elementwise(name: str) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
+from jagrec import torch_compat
 from jagrec.kernels import BackendName, bind_backend
 from jagrec.kernels.counters import make_key
 from jagrec.kernels.interface import STATE_SLOTS, Backend, Formula, Route, Rule, Table, vector_dtype
@@ -63,7 +64,7 @@ class TableStore:
         self.steps = torch.zeros(len(configs), dtype=torch.int64, device="cpu")
         self.deferred = self.is_read_only = False
         self.updates = 0
-        self._modules = modules
+        self._holders = modules
         self._backend_name = backend
         self._state: list[dict[str, Tensor]] = [{} for _ in configs]
         self.__setstate__({})
@@ -82,8 +83,8 @@ class TableStore:
         _stores.add(self)
 
     def weights(self) -> list[Tensor]:
-        # Through the dictionaries: attribute look-up on a module is 10 times slower.
-        return [module._parameters.get("weight") for module in self._modules._modules.values()]  # type: ignore[misc]
+        holders = torch_compat.children_of(self._holders).values()
+        return [torch_compat.parameters_of(holder).get("weight") for holder in holders]  # type: ignore[misc]
 
     def state(self) -> list[dict[str, Tensor]]:
         """Each table's optimizer state by name, brought to where its weights are."""
@@ -126,7 +127,7 @@ class TableStore:
             else:
                 self.steps[tables] += binding.trainable[tables]
             self.updates += 1
-            self._apply(binding, route, gradients, rules)
+            self._run_update(binding, route, gradients, rules)
 
     def settings(self) -> dict[str, Any]:
         """What decides an update beside the gradients and the state."""
@@ -143,7 +144,9 @@ class TableStore:
     def share_overflow(self) -> None:
         """Called when gradients have been kept."""
 
-    def _apply(self, binding: Binding, route: Route, gradients: Tensor, rules: list[Rule]) -> None:
+    def _run_update(
+        self, binding: Binding, route: Route, gradients: Tensor, rules: list[Rule]
+    ) -> None:
         binding.cells.backend.update(route, gradients, rules, self.steps)
 
     def _addresses(self, tensors: Sequence[Tensor]) -> list[int]:
@@ -169,7 +172,7 @@ class TableStore:
 
     def _rebind(self, weights: list[Tensor]) -> Binding:
         for config, weight in zip(self.configs, weights, strict=True):
-            _check_own_weight(config, self._modules._modules[config.name], weight)
+            _check_own_weight(config, torch_compat.children_of(self._holders)[config.name], weight)
             _check_weight(config, weight, weights[0].device)
             if self.is_read_only and weight.requires_grad:
                 raise ValueError(f"quantized table '{config.name}' cannot be trained. Freeze it.")
@@ -245,11 +248,6 @@ def address_of(tensor: Tensor) -> int:
     return tensor.data_ptr() or id(getattr(tensor, "array", tensor))
 
 
-def is_under_fsdp(module: nn.Module | None) -> bool:
-    """Whether FSDP swaps its parameters in and out."""
-    return "_is_fsdp_managed_module" in vars(module)
-
-
 def fused_tables() -> dict[int, tuple[TableStore, int]]:
     """By id(weight), the store and the position of every fused table of this process."""
     return {id(w): (store, t) for store in list(_stores) for t, w in enumerate(store.weights())}
@@ -257,7 +255,7 @@ def fused_tables() -> dict[int, tuple[TableStore, int]]:
 
 def _check_own_weight(config: TableConfig, module: nn.Module | None, weight: Tensor) -> None:
     is_usable = type(weight) in (Tensor, nn.Parameter, Sharded, Offloaded)
-    if is_under_fsdp(module) and (not is_usable or weight.requires_grad):
+    if torch_compat.is_under_fsdp(module) and (not is_usable or weight.requires_grad):
         raise ValueError(
             f"fully_shard has replaced the weights of fused table '{config.name}'. Shard tables "
             "with DistributedModelParallel, and give them to fully_shard as ignored_params."

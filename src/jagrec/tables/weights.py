@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from jagrec import torch_compat
 from jagrec.kernels import memory
 from jagrec.kernels.counters import make_key
 from jagrec.tables.configs import TORCH_DTYPES, EmbeddingBagConfig, TableConfig, stored_width
@@ -82,34 +83,34 @@ def initialise(config: TableConfig, weight: Tensor, seed: int) -> None:
             weight.copy_(whole)
 
 
-class ByTable(nn.ModuleDict):
+class ByTable(nn.ModuleDict, torch_compat.Module):
     """A module for each table, whose name may be that of a method, such as 'items'."""
 
     __jit_unused_properties__: ClassVar[list[str]] = ["_by_name"]
 
     @property
     def _by_name(self) -> SimpleNamespace:
-        return SimpleNamespace(**self._modules)
+        return SimpleNamespace(**torch_compat.children_of(self))
 
-    def _fqn_modifiers(self) -> dict[str, str]:
-        """Where torch.distributed.checkpoint finds each table by getattr."""
-        return dict.fromkeys(self._modules, "_by_name")
+    def _unnamed_steps(self) -> dict[str, str]:
+        return dict.fromkeys(self.keys(), "_by_name")
 
 
 def hold(configs: Sequence[TableConfig], weights: Sequence[Tensor]) -> nn.ModuleDict:
     """The modules that give the weights their state_dict keys, <table>.weight."""
     modules = ByTable()
     for config, weight in zip(configs, weights, strict=True):
-        rows, dim = weight.shape
         module: nn.Module
         if not weight.is_floating_point():
             module = nn.Module()
             module.weight = nn.Parameter(weight, requires_grad=False)
         elif isinstance(config, EmbeddingBagConfig):
             mode = config.pooling.value.lower()
-            module = nn.EmbeddingBag(rows, dim, mode=mode, _weight=weight, include_last_offset=True)
+            module = nn.EmbeddingBag.from_pretrained(
+                weight, freeze=False, mode=mode, include_last_offset=True
+            )
         else:
-            module = nn.Embedding(rows, dim, _weight=weight)
+            module = nn.Embedding.from_pretrained(weight, freeze=False)
         # Not by assignment, which refuses a table named like a method, such as 'items'.
-        modules._modules[config.name] = module
+        torch_compat.children_of(modules)[config.name] = module
     return modules

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jagrec import torch_compat
 from jagrec.errors import InputError
 from jagrec.inference.tabular_model import Architecture
 from jagrec.models.dlrm import DLRM
@@ -87,12 +88,7 @@ def compile_network(network: DLRM, config: TrainConfig, ranks: int) -> None:
 @contextlib.contextmanager
 def explaining_compiler(config: TrainConfig) -> Iterator[None]:
     """It runs within the first step, and may lack Python's headers or a folder to write to."""
-    failures: tuple[type[Exception], ...] = ()
-    if config.compile:
-        from torch._dynamo.exc import BackendCompilerFailed
-        from torch._inductor.exc import InductorError
-
-        failures = BackendCompilerFailed, InductorError
+    failures = torch_compat.compiler_failures() if config.compile else ()
     try:
         yield
     except failures as error:

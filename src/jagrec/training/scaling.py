@@ -32,12 +32,13 @@ class LossScaler:
         (pooled, stand_in), self._cut = self._cut, []
         owners = [stand_in, *(p for group in self._optimizer.param_groups for p in group["params"])]
         gradients = [owner.grad for owner in owners if owner.grad is not None]
-        overflows, factor = pooled.new_zeros(()), pooled.new_tensor(1 / self.scale)
-        torch._amp_foreach_non_finite_check_and_unscale_(gradients, overflows, factor)
-        if self._ranks.meet("checking for overflow", [int(overflows)]).any():
+        are_finite = torch.stack([gradient.isfinite().all() for gradient in gradients])
+        if self._ranks.meet("checking for overflow", [not are_finite.all()]).any():
             self.scale, self.clean_steps = self.scale / 2, 0
             self.skipped_steps += 1
             return
+        for gradient in gradients:
+            gradient.div_(self.scale)
         pooled.backward(stand_in.grad)
         self._optimizer.step()
         self.clean_steps += 1

@@ -72,7 +72,7 @@ def run(
         "batch_size": configs[0].batch_size,
         "data": configs[0].data or "random",
         "rounds": choices.rounds,
-        "versions": {name: _version(name) for name in ("jagrec", "torch", "torchrec")},
+        "versions": {name: _version_of(name) for name in ("jagrec", "torch", "torchrec")},
         "cases": [_measure(config, entries, choices, say) for config in configs],
     }
 
@@ -89,7 +89,7 @@ def _entries(choices: Choices, has_data: bool) -> list[_Entry]:
             entries.append(_Entry({"library": f"{name}, compiled"}, chosen | {"compile": True}))
     if choices.compares:
         entries.append(_Entry({"library": f"{OURS}, untuned"}, is_tuned=False))
-    if choices.compares and _version("torchrec"):
+    if choices.compares and _version_of("torchrec"):
         entries.append(_Entry({"torchrec": "TorchRec"}, is_tuned=False))
         entries.append(_Entry({"torchrec": "TorchRec, tuned"}))
     return entries
@@ -198,7 +198,7 @@ def _started(entry: _Entry, config: TrainConfig, choices: Choices) -> Iterator[_
                 process.communicate()
 
 
-def _version(package: str) -> str | None:
+def _version_of(package: str) -> str | None:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         return importlib.metadata.version(package)
     return None

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jagrec import torch_compat
 from jagrec.engine.layouts import dense_gradients, place
 from jagrec.engine.runs import starts_of
 from jagrec.engine.sharded.backward import Filed
@@ -94,6 +95,6 @@ def _hold(ctx: Any, dispatch: Dispatch) -> None:
 def _held(ctx: Any) -> Dispatch:
     _ = ctx.saved_tensors  # Raises PyTorch's own error on a second backward pass.
     dispatch = ctx.dispatch
-    if not torch._C._autograd._get_current_graph_task_keep_graph():
+    if not torch_compat.backward_keeps_graph():
         del ctx.dispatch
     return dispatch

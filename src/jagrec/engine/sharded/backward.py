@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
+from jagrec import torch_compat
 from jagrec.engine.passes import current_pass, is_inner_pass, pass_is_scaled, run_in_outer_pass
 from jagrec.engine.ranks import Ranks, digest
 from jagrec.engine.sharded.averaging import Averaging
@@ -108,11 +109,11 @@ class Backward:
             parameter.requires_grad_(trains)
 
     def _my_part(self) -> "_Part":
-        key = (torch._C._current_graph_task_id(), id(self.ranks.notes))
+        key = (torch_compat.backward_pass_id(), id(self.ranks.notes))
         current = _passes.get(key)
         if current is None:
             current = _passes[key] = _Pass(self.ranks)
-            torch.autograd.Variable._execution_engine.queue_callback(current)
+            torch_compat.after_backward(current)
         if self not in current.parts:
             current.parts[self] = _Part(self)
         return current.parts[self]
@@ -161,7 +162,8 @@ class _Part:
         settings = [engine.store.settings() for engine in backward.engines], frozen
         flags = (
             pass_is_scaled(),
-            backward.versions != [replica._version for replica in backward.replicas()],
+            backward.versions
+            != [torch_compat.edit_count(replica) for replica in backward.replicas()],
             is_partial,
             bool(self.dense.ready),
             had_inner_pass,
@@ -183,7 +185,7 @@ class _Part:
         as_routed = (all_calls == calls).all() and not any_partial
         for engine, filed in zip(backward.engines, self.filed, strict=True):
             engine.train_on(filed if as_routed else engine.route_again(filed))
-        backward.versions = [replica._version for replica in backward.replicas()]
+        backward.versions = [torch_compat.edit_count(replica) for replica in backward.replicas()]
         if any_dense and backward.after_averaging:
             backward.after_averaging(self.dense.finish(), int(all_flags[-1].argmax()))
 

@@ -4,8 +4,9 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from jagrec import torch_compat
 
 
 class Idleness:
@@ -34,4 +35,4 @@ class Idleness:
 
 
 def _reaches_any(nodes: Iterable[Any]) -> bool:
-    return any(map(torch._C._will_engine_execute_node, nodes))
+    return any(map(torch_compat.backward_will_reach, nodes))

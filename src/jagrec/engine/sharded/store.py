@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from jagrec import torch_compat
 from jagrec.engine.ranks import Ranks
 from jagrec.engine.sharded.whole_rows import WholeRows, find_peers
 from jagrec.kernels import BackendName
@@ -48,7 +49,8 @@ class ShardedStore(TableStore):
         for t, weight in enumerate(weights):
             gradient = weight.grad
             if gradient is not None and gradient.is_sparse:
-                rows = gradient._indices()[0][~gradient._values().isfinite().all(1)]
+                rows, values = torch_compat.sparse_entries(gradient)
+                rows = rows[~values.isfinite().all(1)]
                 if len(rows):
                     found = (t, int(rows[0]))
                     break
@@ -56,7 +58,7 @@ class ShardedStore(TableStore):
             t, row = max(self.ranks.gather(found))
             kept = weights[t].grad
             assert kept is not None
-            values = kept._values().new_full((1, kept.size(1)), torch.nan)
+            values = torch.full((1, kept.size(1)), torch.nan, dtype=kept.dtype, device=kept.device)
             at = torch.tensor([[row]], device=kept.device)
             weights[t].grad = kept + torch.sparse_coo_tensor(
                 at, values, kept.shape, check_invariants=False
@@ -96,7 +98,9 @@ class ShardedStore(TableStore):
             cells = self._whole_rows.cells
         return Cells(over_any(checker, cells), cells, table_of, checker)
 
-    def _apply(self, binding: Binding, route: Route, gradients: Tensor, rules: list[Rule]) -> None:
+    def _run_update(
+        self, binding: Binding, route: Route, gradients: Tensor, rules: list[Rule]
+    ) -> None:
         steps = self.steps[binding.cells.table_of] if binding.cells.tables else self.steps[:0]
         if self._whole_rows is not None:
             self._whole_rows.measure(self.ranks, self._peers, route, gradients, rules, steps)

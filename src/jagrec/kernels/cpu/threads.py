@@ -18,6 +18,7 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
+from jagrec import torch_compat
 from jagrec.errors import PerformanceWarning
 from jagrec.kernels.cpu.compiler import call_address, compile_kernel
 from jagrec.kernels.cpu.spans import (
@@ -93,7 +94,9 @@ def _parallel_for() -> Any:
     """torch_parallel_for, from the stable C interface that PyTorch has had since 2.10."""
     candidates = (Path(torch.__file__).parent / "lib").glob("*torch_cpu.*")
     libraries = [path for path in candidates if path.suffix in (".so", ".dylib", ".dll")]
-    function = ctypes.CDLL(str(libraries[0]) if libraries else torch._C.__file__).torch_parallel_for
+    function = ctypes.CDLL(
+        str(libraries[0]) if libraries else torch_compat.CORE_LIBRARY
+    ).torch_parallel_for
     function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
     function.restype = ctypes.c_int32
     return function

@@ -6,21 +6,22 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from jagrec import torch_compat
 from jagrec.tables.offload.store import Initial
 from jagrec.tables.offload.tensor import Offloaded, plain, unsupported
 from jagrec.tables.offload.work import LOCK
 from jagrec.tables.sharded import row_blocks
+from jagrec.torch_compat import pytree
 
 _aten = torch.ops.aten
 _OVERWRITING = {_aten.copy_, _aten.fill_, _aten.zero_, _aten.uniform_, _aten.normal_}
-_SINGLE = {_aten._foreach_copy_: _aten.copy_.default, _aten._foreach_zero_: _aten.zero_.default}
+_SINGLE = {"copy_": _aten.copy_.default, "zero_": _aten.zero_.default}
 _BY_ROW_LIST = {_aten.index_select, _aten.index_copy_, _aten.index_fill_, _aten.index_add_}
 # They share their input's memory, and their schemas do not say so.
 _UNDECLARED_VIEWS = {
     *(_aten.unsafe_split, _aten.unsafe_split_with_sizes),
-    *(_aten.unsafe_chunk, _aten._unsafe_view),
+    *(_aten.unsafe_chunk, torch_compat.UNSAFE_VIEW),
 }
 
 
@@ -32,11 +33,11 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return first._view(packet, *args[1:])
     if packet in _UNDECLARED_VIEWS or torch.Tag.inplace_view in func.tags:
         raise unsupported(packet.__name__)
-    if not func._schema.is_mutable:
+    if not torch_compat.schema_of(func).is_mutable:
         return _compute(func, args, kwargs)
-    if any(argument.is_out for argument in func._schema.arguments):
+    if any(argument.is_out for argument in torch_compat.schema_of(func).arguments):
         return _edit_copies(func, args, kwargs)
-    if packet.__name__.startswith("_foreach_"):
+    if torch_compat.foreach_name(func):
         return _edit_each(func, args, kwargs)
     if (rows := _listed_rows(packet, args)) is not None:
         return _edit_rows(func, rows, args, kwargs)
@@ -54,7 +55,7 @@ def _compute(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return func(like, *args[1:], **kwargs)
     if (rows := _listed_rows(packet, args)) is not None:
         return args[0]._take(rows)
-    args, kwargs = tree_map_only(Offloaded, plain, (args, kwargs))
+    args, kwargs = pytree.tree_map_only(Offloaded, plain, (args, kwargs))
     return func(*args, **kwargs)
 
 
@@ -78,7 +79,7 @@ def _listed_rows(packet: Any, args: Sequence[Any]) -> np.ndarray | None:
 def _edit_rows(func: Any, rows: np.ndarray, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     """Run an indexed write on a copy of just its rows."""
     target, is_put = args[0], func.overloadpacket is _aten.index_put_
-    rest = tree_map_only(Offloaded, plain, args[2 if is_put else 3 :])
+    rest = pytree.tree_map_only(Offloaded, plain, args[2 if is_put else 3 :])
     if func.overloadpacket is not _aten.index_add_ and not (is_put and any(rest[1:])):
         target._put(rows, torch.as_tensor(rest[0]))  # Nothing of the old values remains.
         return target
@@ -101,8 +102,10 @@ def _edit_each(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         pairs = zip(single, is_list, strict=True)
         func(*([value] if was_list else value for value, was_list in pairs), **keywords)
 
-    one = _SINGLE.get(func.overloadpacket)
-    has_scalars = [argument.name == "scalars" for argument in func._schema.arguments]
+    one = _SINGLE.get(torch_compat.foreach_name(func) or "")
+    has_scalars = [
+        argument.name == "scalars" for argument in torch_compat.schema_of(func).arguments
+    ]
     for i, target in enumerate(args[0]):
         rest = [
             argument[i] if was_list else argument[i : i + 1] if is_scalars else argument
@@ -127,7 +130,7 @@ def _edit_elements(
         is_moved = overlaps and tensor.spans[0] != target.spans[0]  # type: ignore[attr-defined]
         return tensor if has_rows(tensor) and not is_moved else plain(tensor)
 
-    operands = tree_map_only(Offloaded, settled, (args, kwargs))
+    operands = pytree.tree_map_only(Offloaded, settled, (args, kwargs))
     for origin, shape in row_blocks(target):
         run = slice(origin[0], origin[0] + shape[0]) if origin else ...
 
@@ -138,7 +141,7 @@ def _edit_elements(
             part = target[run]
             is_overwritten = isinstance(part, Offloaded) and packet in _OVERWRITING
             block = part.new_empty(part.shape) if is_overwritten else plain(part)
-            positional, keywords = tree_map_only(Tensor, cut, operands)
+            positional, keywords = pytree.tree_map_only(Tensor, cut, operands)
             edit(block, *positional, **keywords)
             if isinstance(part, Offloaded):
                 part._assign(block)
@@ -166,7 +169,7 @@ def _replaced_sparsely(packet: Any, target: Offloaded, source: Any) -> bool:
 
 def _edit_copies(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run any operator on whole copies, and write back those that it may have changed."""
-    parameters = func._schema.arguments
+    parameters = torch_compat.schema_of(func).arguments
     given = {
         **dict(zip((parameter.name for parameter in parameters), args, strict=False)),
         **kwargs,
@@ -174,15 +177,15 @@ def _edit_copies(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
     with LOCK:
         copies = {id(t): t.values_copy() for t in _offloaded_in((args, kwargs))}
-        args, kwargs = tree_map_only(Offloaded, lambda t: copies[id(t)], (args, kwargs))
+        args, kwargs = pytree.tree_map_only(Offloaded, lambda t: copies[id(t)], (args, kwargs))
         result, targets = func(*args, **kwargs), _offloaded_in(written)
         if any(copies[id(target)].shape != target.shape for target in targets):
             raise unsupported(f"{func.overloadpacket.__name__} with a result of another shape")
         for target in targets:
             target.copy_(copies[id(target)])
     originals = {id(copies[id(target)]): target for target in targets}
-    return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+    return pytree.tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 
 def _offloaded_in(tree: Any) -> list[Offloaded]:
-    return list({id(t): t for t in tree_leaves(tree) if isinstance(t, Offloaded)}.values())
+    return list({id(t): t for t in pytree.tree_leaves(tree) if isinstance(t, Offloaded)}.values())

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from jagrec import torch_compat
 from jagrec.machine import facts
 from jagrec.tables.offload.store import Initial, RowArray, RowStore, new_arrays
 from jagrec.tables.offload.work import LOCK
@@ -31,14 +32,14 @@ class Offloaded(Tensor):
     dims: tuple[int, ...]
     is_alias: bool
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_compat.NO_TORCH_FUNCTION
 
     def __new__(
         cls, array: RowArray, dims: tuple[int, ...], spans: tuple[range, ...] | None = None
     ) -> "Offloaded":
         window = spans or tuple(map(range, array.home.shape))
         shape, kind = [len(window[dim]) for dim in dims], array.home.dtype
-        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=kind, device=array.store.device)
+        tensor = torch_compat.wrapper_tensor(cls, shape, kind, array.store.device)
         tensor.array, tensor.spans, tensor.dims, tensor.is_alias = array, window, dims, bool(spans)
         return tensor
 

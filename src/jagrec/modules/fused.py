@@ -13,6 +13,7 @@ from jagrec.engine.loss_scaling import watch_loss_scalers
 from jagrec.engine.sharded.moving import initialise_cells
 from jagrec.engine.sharded.store import ShardedStore
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from jagrec.jagged.graphs import is_exporting
 from jagrec.kernels import BackendName
 from jagrec.modules.collection import (
     Collection,
@@ -170,7 +171,7 @@ class Fused(Collection):
 
     def _run(self, stage: Any, features: KeyedJaggedTensor) -> Any:
         if torch.compiler.is_compiling():
-            if torch.compiler.is_exporting():
+            if is_exporting():
                 raise TypeError(_NO_GRAPH)
             stage = torch.compiler.disable(stage)
         elif torch.jit.is_tracing():
@@ -193,7 +194,7 @@ class PooledOnEngine(PooledCollection, Fused):
         return self._keyed(pooled)
 
     def _fits_in_a_graph(self, features: KeyedJaggedTensor) -> bool:
-        is_alone = type(self._engine) is Engine and not torch.compiler.is_exporting()
+        is_alone = type(self._engine) is Engine and not is_exporting()
         has_one_stride = not features.variable_stride_per_key()
         return is_alone and has_one_stride and features.inverse_indices_or_none() is None
 

@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from jagrec import torch_compat
 from jagrec.jagged import KeyedJaggedTensor
+from jagrec.jagged.graphs import is_exporting
 
 
 def kernels_can_take(*tensors: Tensor | None) -> bool:
     """Exports, tracers, autocast and function transforms all need PyTorch's own operators."""
-    if torch.compiler.is_exporting() or torch.is_autocast_enabled("cpu"):
+    if is_exporting() or torch.is_autocast_enabled("cpu"):
         return False
     if torch_compat.is_transformed():
         return False

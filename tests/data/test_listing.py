@@ -139,7 +139,7 @@ def test_a_partition_has_the_rows_that_it_has_in_the_whole(monkeypatch):
         assert by_number(rows_in(*expanded(pattern))) == whole
     monkeypatch.chdir("lr=0.1/logs/day=1/shop=__HIVE_DEFAULT_PARTITION__")
     assert rows_in("part-0.parquet") == rows_in(".") == [whole[2]]
-    (row,) = rows_in(".", expected=Expected(keeps_null_marker=True))
+    (row,) = rows_in(".", expected=Expected(["shop"], is_format_1=True))
     assert row["shop"] == "__HIVE_DEFAULT_PARTITION__"
 
 

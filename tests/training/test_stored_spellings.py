@@ -15,7 +15,7 @@ from pyarrow import parquet
 
 from jagrec import Predictor
 from jagrec.data.columns import format_1
-from tests.commands import ROOT, jagrec
+from tests.commands import ROOT, jagrec, refusal
 
 FIXTURES = ROOT / "tests/fixtures/spellings-0.1"
 ROWS = FIXTURES / "rows.parquet"
@@ -64,3 +64,26 @@ def test_an_old_run_resumes_on_its_files(tmp_path, monkeypatch):
     result = jagrec("train", ROWS, "--out", run, "--resume", "--epochs", 2, "--json")
     assert result.status == 0, result.err
     assert json.loads(result.out)["history"][-1]["step"] == 18
+
+
+def test_an_old_run_on_named_partitions_gains_no_column(tmp_path, monkeypatch):
+    monkeypatch.setattr(format_1, "installed_form", lambda: "NFC")
+    run, table = (
+        shutil.copytree(FIXTURES / "NFC/vocabulary", tmp_path / "run"),
+        parquet.read_table(ROWS),
+    )
+    days = [tmp_path / "dt=2024-03-01", tmp_path / "dt=2024-03-02"]
+    for day, rows in zip(days, [table[:80], table[80:]], strict=True):
+        day.mkdir()
+        parquet.write_table(rows, day / "rows.parquet")
+    result = jagrec("train", *days, "--out", run, "--resume")
+    assert result.status == 0, result.err
+
+
+def test_an_old_run_whose_data_was_prepared_again_is_sent_to_the_files(tmp_path):
+    run = shutil.copytree(FIXTURES / "NFC/vocabulary", tmp_path / "run")
+    prepare = "data", "prepare", ROWS, "--config", run / "config.yaml", "--out", tmp_path / "new"
+    assert jagrec(*prepare).status == 0
+    assert f"as DATA instead: {ROWS}" in refusal(
+        "train", tmp_path / "new", "--out", run, "--resume"
+    )

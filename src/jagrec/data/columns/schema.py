@@ -87,5 +87,5 @@ class Schema:
             [*self.features, *answers],
             orders if self.header else (),
             settled=[column.name for column in self.columns],
-            keeps_null_marker=self.id_rules == 1,
+            is_format_1=self.id_rules == 1,
         )

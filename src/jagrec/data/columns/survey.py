@@ -101,7 +101,7 @@ class Survey:
 
     def blocks(self, source: Source) -> Iterator[Block]:
         blocks = source.blocks(
-            self.config, Expected(self._named(), keeps_null_marker=self.config.id_rules == 1)
+            self.config, Expected(self._named(), is_format_1=self.config.id_rules == 1)
         )
         needed = [name for name in self._named() if name != self._label_list]
         blocks = checked(blocks, source.origin, needed, source.may_be_empty)

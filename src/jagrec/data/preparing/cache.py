@@ -49,12 +49,17 @@ def prepare_for_one_use(config: DataConfig, report: Report) -> Prepared:
 
 def _open_as_given(folder: Path, config: DataConfig) -> Prepared:
     prepared = Prepared.open(folder)
+    settings = prepared.settings
+    if config.id_rules == 1 and settings.id_rules != 1:
+        raise InputError(
+            f"{folder} is newer than the run, which jagrec 0.1 began. Give the files that it was "
+            f"prepared from as DATA instead: {', '.join(settings.data)}."
+        )
     if name := contradiction(config, prepared.facts):
         raise InputError(
             f"{folder} was prepared with {name} {prepared.facts['settings'][name]}, so "
             f"{flag(name)} cannot change that. Leave it out, or prepare the data again."
         )
-    settings = prepared.settings
     with contextlib.suppress(InputError, OSError):  # It does not need its sources.
         sources = find_sources([*settings.data, *settings.valid], warn=False)
         is_a_pipe = any(is_stream(source.paths[0]) for source in sources)

@@ -51,7 +51,7 @@ class DeltaFile:
 
     def _column(self, block: Block, name: str, expected: Expected) -> pa.Array:
         if (value := self.partition.get(name)) is not None:
-            is_marked = expected.keeps_null_marker and not value.is_valid
+            is_marked = expected.is_format_1 and not value.is_valid
             return pa.repeat(NULL_MARKER if is_marked else value, len(block))
         stored = block.name_for(self.stored_names[name])
         return pa.nulls(len(block), self.types[name]) if stored is None else block.typed[stored]

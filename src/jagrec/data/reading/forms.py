@@ -44,7 +44,8 @@ class Expected(NamedTuple):
     names: Collection[str] = ()  # A line that has some of them is the header.
     without_header: Sequence[Sequence[str]] = ()  # Orders that a file with no header may have.
     settled: Collection[str] | None = None  # All columns of the schema, once there is one.
-    keeps_null_marker: bool = False  # To a model of format 1, Hive's word for null is a value.
+    # Then Hive's word for null is a value, and only folders below a name give columns unasked.
+    is_format_1: bool = False
 
 
 class _Reading(NamedTuple):

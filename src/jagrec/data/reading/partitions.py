@@ -25,6 +25,7 @@ class Partition:
     """The values that a file's folders give to all its rows."""
 
     columns: Mapping[str, str] = field(default_factory=dict)
+    enclosing: Mapping[str, str] = field(default_factory=dict)  # From the named partition itself.
     # From folders that may only happen to have = in their names. Used where asked for by name.
     on_request: Mapping[str, str] = field(default_factory=dict)
 
@@ -32,7 +33,8 @@ class Partition:
         """Columns that the block has already stay as they are."""
         asked = set(map(key_of, expected.names)) if self.on_request else set()
         requested = {name: text for name, text in self.on_request.items() if key_of(name) in asked}
-        for name, text in (requested | dict(self.columns)).items():
+        enclosing = {} if expected.is_format_1 else self.enclosing
+        for name, text in {**requested, **enclosing, **self.columns}.items():
             if block.name_for(name) is None:
                 block = block.with_column(name, _cell(text, expected)[np.zeros(len(block), int)])
         return block
@@ -50,7 +52,8 @@ def partitions_of(files: Sequence[tuple[Path, Path]]) -> list[Partition]:
     counts = Counter(key for values in whole for key in values)
     return [
         Partition(
-            {key: text for key, text in values.items() if key in own or counts[key] == len(files)},
+            own,
+            {key: text for key, text in values.items() if counts[key] == len(files)},
             values_in(Path(os.path.abspath(base)).parts) | values,
         )
         for (base, _), own, values in zip(files, inner, whole, strict=True)
@@ -72,7 +75,7 @@ def _enclosing(folder: Path) -> dict[str, str]:
 
 
 def _cell(text: str, expected: Expected) -> Cells:
-    if expected.keeps_null_marker:
+    if expected.is_format_1:
         return Cells.of([text])
     is_null = text in (NULL_MARKER, "NULL")  # DuckDB writes the second.
     return Cells.of(["" if is_null else text], is_typed=True)  # So NA is Namibia.

@@ -2,6 +2,7 @@
 
 import json
 import os
+from unittest import mock
 
 import pytest
 from filelock import FileLock
@@ -80,3 +81,15 @@ def test_clearing_deletes_all_entries_and_nothing_else(cache):
     assert listing("--clear")["cleared_bytes"] == size > 0
     assert list(cache.glob("prepared/**/*")) == [mine]
     assert mapped.tolist() == labels
+
+
+@pytest.mark.parametrize("step", ["jagrec.files.discard", "jagrec.files.publication._delete"])
+def test_what_a_kill_just_after_publishing_left_goes_at_the_next_use(cache, step):
+    def stored():
+        return {path.name for path in cache.glob("prepared/*/*/*/*")}
+
+    with mock.patch(step, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        load("a")
+    assert "codes.bin" in stored()
+    load("a")
+    assert not stored()

@@ -43,6 +43,7 @@ def prepare(
     with rereadable(found[0]) as sources, rereadable(found[1]) as valid, _claimed(folder, report):
         stamps = stamps_of([*sources, *valid])
         if (earlier := _reusable(folder, config, stamps, overwrite)) is not None:
+            _clear_scratch(folder)
             return earlier, "reused"
         with files.writing_errors(folder):
             was_resumed = _build(config, folder, sources, valid, stamps, report)
@@ -119,7 +120,7 @@ def _build(
 ) -> bool:
     """What the folder holds stays whole until its replacement is."""
     config, scratch = _with_defaults(asked), folder / _SCRATCH
-    if not all(_STAGED_FILE.fullmatch(path.name) for path in files.contents(scratch)):
+    if not _holds_only_staged_files(scratch):
         raise InputError(f"{scratch} is in the way, and jagrec did not write it. Move it away.")
     identity = json.loads(json.dumps([__version__, asdict(asked), stamps]))
     resumed = Staged.resumed(scratch, config, identity)
@@ -158,8 +159,21 @@ def _build(
     same_names = [folder / path.name for path in ready.folder.iterdir()]
     earlier = files.stored_files(FORMAT.document(folder)) or same_names
     files.publish(ready.folder, folder, lambda _: earlier)
-    shutil.rmtree(scratch)
+    _clear_scratch(folder)
     return resumed is not None
+
+
+def _holds_only_staged_files(scratch: Path) -> bool:
+    return all(_STAGED_FILE.fullmatch(path.name) for path in files.contents(scratch))
+
+
+def _clear_scratch(folder: Path) -> None:
+    """Also what a process left that was killed between publishing and this."""
+    scratch = folder / _SCRATCH
+    with files.writing_errors(folder):
+        if (scratch / "state.json").exists() and _holds_only_staged_files(scratch):
+            files.discard(scratch)
+        files.sweep(folder)
 
 
 def _with_defaults(config: DataConfig) -> DataConfig:

@@ -95,3 +95,22 @@ def test_a_column_that_gives_the_label_away_is_named(tmp_path, kind):
 
 def test_no_column_of_real_clicks_gives_the_label_away(real_data):
     assert prepared(real_data / "avazu/train.csv").facts["giveaways"] == []
+
+
+def test_a_named_time_that_cannot_split_the_rows_is_not_passed_over_in_silence(tmp_path):
+    table = [row | {"bought": row["when"] if row["clicked"] else None} for row in TABLE]
+    _, data = held_out(tmp_path, table, time="bought")
+    assert any("the latest rows by 'when'" in notice for notice in data.facts["notices"])
+
+
+def test_days_that_are_sorted_by_their_label_hold_out_both_labels(tmp_path, monkeypatch):
+    monkeypatch.setattr("jagrec.data.preparing.splits.RUN_ROWS", 128)
+    table = [
+        {"n": n + 1, "user": n % 7, "day": f"2024-03-0{1 + n // 500}", "clicked": n % 500 // 250}
+        for n in range(1000)
+    ]
+    rows, data = held_out(tmp_path, table)
+    assert (len(rows), min(rows) > 500) == (100, True)
+    assert 0.35 < data.parts["valid"]["labels"].mean() < 0.65
+    assert held_out(tmp_path, table, split=data.settings.split, seed=1)[0] == rows
+    assert held_out(tmp_path, table, split="time", id_rules=1)[0] == set(range(901, 1001))

@@ -15,6 +15,7 @@ _SAMPLED_RUNS, _SAMPLED_ROWS = 256, 32
 # A time that many rows lack is not that of the event. It may be that of a later purchase.
 _MOST_MISSING_TIMES = 0.05
 _IN_ORDER = 0.95  # Of the steps from one sampled row to the next.
+_GROUPED, _SORTED = 0.5, 0.9  # Of `_togetherness`.
 
 
 @dataclass(frozen=True)
@@ -24,26 +25,33 @@ class Split:
     valid_rows: int
     seed: int = 0
     time_column: int = 0  # Among the schema's times.
+    draws_ties: bool = False  # Of the rows at the cut in time, or else the last are held out.
 
     def masks(self, files: ArrayFiles | None = None) -> Iterator[np.ndarray]:
         """For each run of rows, which are for validation. A split by time needs `files`."""
         kept = self.rows - self.valid_rows
-        cut, ties = self._select(files, kept) if self.method == "time" and files else (0, 0)
+        cut = kept_ties = ties = tied = 0
+        if self.method == "time" and files:
+            cut, kept_ties, ties = self._select(files, kept)
         for first in range(0, self.rows, RUN_ROWS):
             end = min(first + RUN_ROWS, self.rows)
             if self.method == "tail":
                 yield np.arange(first, end) >= kept
             elif self.method == "random":
-                count = end * self.valid_rows // self.rows - first * self.valid_rows // self.rows
-                yield np.random.default_rng([self.seed, first]).permutation(end - first) < count
-            else:  # Of rows with one time, those that come first in the files train.
+                yield _drawn(self.valid_rows, self.rows, first, end, self.seed)
+            else:
                 assert files is not None
                 keys = self._keys(files, first, end)
-                yield (keys > cut) | ((keys == cut) & (np.cumsum(keys == cut) > ties))
-                ties -= int(np.sum(keys == cut))
+                is_valid, is_tied = keys > cut, keys == cut
+                before, tied = tied, tied + int(is_tied.sum())
+                if self.draws_ties:  # The cache counts on a split by time to have no seed.
+                    is_valid[is_tied] = _drawn(ties - kept_ties, ties, before, tied, seed=0)
+                else:
+                    is_valid[is_tied] = np.arange(before, tied) >= kept_ties
+                yield is_valid
 
-    def _select(self, files: ArrayFiles, rank: int) -> tuple[int, int]:
-        """The key with `rank` rows before it in sorted order, and how many of those have it too.
+    def _select(self, files: ArrayFiles, rank: int) -> tuple[int, int, int]:
+        """The key with `rank` rows before it, and how many of those and of all rows have it.
 
         It is found 16 bits at a time, so that the times are never all in memory.
         """
@@ -56,7 +64,7 @@ class Split:
                 counts += np.bincount(digits.astype(np.int64), minlength=len(counts))
             digit = int(np.searchsorted(np.cumsum(counts), rank, side="right"))
             prefix, rank = prefix << 16 | digit, rank - int(counts[:digit].sum())
-        return prefix, rank
+        return prefix, rank, int(counts[digit])
 
     def _keys(self, files: ArrayFiles, first: int, end: int) -> np.ndarray:
         """Integers in the order of the times. A row with no time counts as the oldest."""
@@ -64,6 +72,12 @@ class Split:
         times[np.isnan(times)] = -np.inf
         bits = times.view(np.uint64)
         return np.where(times < 0, ~bits, bits | np.uint64(1 << 63))
+
+
+def _drawn(count: int, rows: int, first: int, end: int, seed: int) -> np.ndarray:
+    """The part from `first` to `end` of a random choice of `count` among `rows`."""
+    share = end * count // rows - first * count // rows
+    return np.random.default_rng([seed, first]).permutation(end - first) < share
 
 
 def choose_split(staged: Staged, training_sources: int) -> tuple[Split, list[str]]:
@@ -81,10 +95,9 @@ def choose_split(staged: Staged, training_sources: int) -> tuple[Split, list[str
             f"{', '.join(config.data)}: of {rows:,} rows, --valid-fraction {config.valid_fraction} "
             f"leaves {max(rows - valid_rows, 0)} to train on. Give more rows."
         )
-    times = staged.schema.names(TIME)
+    times, named = staged.schema.names(TIME), named_time(staged.schema, config)
     if config.split == "time":
-        column = times.index(named_time(staged.schema, config) or times[0])
-        return Split("time", rows, valid_rows, config.seed, column), []
+        return _by_time(staged, valid_rows, times.index(named or times[0])), []
     if config.split is not None:
         return Split(config.split, rows, valid_rows, config.seed), []
     if (found := _event_time(staged)) is not None:
@@ -92,9 +105,10 @@ def choose_split(staged: Staged, training_sources: int) -> tuple[Split, list[str
             f"the latest rows by {quoted(times[found])} are held out. If another column has the "
             "time of the event, name it with --time."
         )
-        is_a_guess = len(times) > 1 and not config.time
-        return Split("time", rows, valid_rows, config.seed, found), [notice] if is_a_guess else []
-    if name := _grouping_column(staged):
+        is_a_guess = len(times) > 1 and times[found] != named
+        return _by_time(staged, valid_rows, found), [notice] if is_a_guess else []
+    if (is_grouped := _togetherness(staged) > _GROUPED).any():
+        name = staged.schema.names(LABEL, CATEGORICAL)[is_grouped.argmax()]
         notice = (
             f"the rows come grouped by {quoted(name)}, so the last ones are unlike the others, and "
             "random ones are held out. To judge the model on the last rows, pass --split tail."
@@ -121,6 +135,12 @@ def split_setting(staged: Staged, split: Split) -> str | None:
     return "time" if is_clear and not has_gaps else None
 
 
+def _by_time(staged: Staged, valid_rows: int, column: int) -> Split:
+    """If each day has its clicks first, the last rows of a day would all have one label."""
+    draws_ties = staged.config.id_rules != 1 and bool(_togetherness(staged)[0] > _SORTED)
+    return Split("time", staged.rows, valid_rows, time_column=column, draws_ties=draws_ties)
+
+
 def _event_time(staged: Staged) -> int | None:
     """The time column that says when a row happened, if there is one.
 
@@ -140,17 +160,16 @@ def _event_time(staged: Staged) -> int | None:
     return max(usable, key=lambda i: (names[i] == named, is_sorted[i], distinct[i]), default=None)
 
 
-def _grouping_column(staged: Staged) -> str | None:
-    """A column whose equal values stand together, as in a file that is sorted by user."""
+def _togetherness(staged: Staged) -> np.ndarray:
+    """For the label and each categorical column: 0 if shuffled, 1 if equal values are together."""
     labels = _sampled_runs(staged, "labels").view(np.int32)  # As floats, large ids would merge.
     runs = np.dstack([labels, _sampled_runs(staged, "codes")])
     if runs.shape[1] < _SAMPLED_ROWS:
-        return None
+        return np.zeros(runs.shape[2])
     beside = (runs[:, 1:] == runs[:, :-1]).mean(axis=(0, 1))
     random = np.random.default_rng(0)
     by_chance = (runs == random.permutation(runs)[:, ::-1]).mean(axis=(0, 1))
-    is_grouped = (by_chance < 0.99) & (beside - by_chance > 0.5 * (1 - by_chance))
-    return staged.schema.names(LABEL, CATEGORICAL)[is_grouped.argmax()] if any(is_grouped) else None
+    return (beside - by_chance) / np.where(by_chance < 0.99, 1 - by_chance, np.inf)
 
 
 def _sampled_runs(staged: Staged, name: str) -> np.ndarray:

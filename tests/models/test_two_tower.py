@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -34,6 +36,29 @@ def test_by_default_the_probabilities_are_those_of_the_training_batches_so_far()
     model.eval().loss(FEATURES, torch.tensor([1, 1, 1, 1]))
     expected = model.loss(FEATURES, films, torch.tensor([2, 4, 2, 1]) / 8)
     torch.testing.assert_close(model.loss(FEATURES, films), expected)
+
+
+def test_the_counts_halve_as_training_goes_on():
+    model, films = build(), torch.tensor(FILMS)
+    model._counts._size = 5  # So that they halve after every 20 ids.
+    for ids in [[0, 0, 0, 0]] * 5 + [[1, 1, 1, 0]] * 5 + [[2, 2, 2, 2]]:
+        model.loss(FEATURES, torch.tensor(ids))
+    counts = torch.tensor([20 / 4 + 5 / 2 + 1, 15 / 2 + 1, 4 + 2])
+    expected = model.loss(FEATURES, films, counts[films])
+    torch.testing.assert_close(model.loss(FEATURES, films), expected)
+
+
+def test_the_loss_is_the_same_compiled_after_inference_and_from_a_pickle_without_counts():
+    torch.compiler.reset()
+    model, films = build(), torch.tensor(FILMS)
+    del model._counts
+    model, other = copy.deepcopy(model), copy.deepcopy(model)
+    with torch.inference_mode():
+        other.loss(FEATURES, films)
+    compiled = torch.compile(other.loss, backend="aot_eager", fullgraph=True)
+    for step in range(12):  # More than the compiler's limit on recompiling.
+        ids = (films + step) % 5
+        torch.testing.assert_close(compiled(FEATURES, ids), model.loss(FEATURES, ids))
 
 
 def test_the_default_loss_learns_that_popular_candidates_are_likely():

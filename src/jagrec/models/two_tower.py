@@ -1,6 +1,7 @@
 """Retrieval by the dot product of a query's vector and a candidate's (Yi et al., 2019)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,25 +17,41 @@ _FEWEST_COUNTERS, _MOST_COUNTERS = 1 << 16, 1 << 24
 class _RecentCounts:
     """How often each candidate was in this process's recent training batches.
 
-    It is no buffer, since each rank draws negatives from its own batches.
+    It is no buffer, since each rank draws negatives from its own batches. The counts halve with
+    each era, to follow a change of taste. A count catches up on that when it is used, so that no
+    step branches on its number, which torch.compile would compile anew.
     """
 
-    def __init__(self, rows: int) -> None:
+    def __init__(self, tables: PooledCollection) -> None:
+        rows = max(table.num_embeddings for table in tables.embedding_bag_configs())
         self._size = min(max(4 * rows, _FEWEST_COUNTERS), _MOST_COUNTERS) + 1
-        self._counts = torch.zeros(0, device="cpu")  # Allocated at first use.
-        self._since_halving = 0
+        # The counts, the era of each, and the number of ids so far. Only training makes them.
+        self._state: tuple[Tensor, Tensor, Tensor] | None = None
 
     def of(self, ids: Tensor) -> Tensor:
-        if not len(self._counts):
-            self._counts = torch.zeros(self._size, dtype=torch.float32, device=ids.device)
-        self._counts = self._counts.to(ids.device)
-        return self._counts[ids.long() % self._size]
+        if self._state is None:
+            return torch.zeros_like(ids, dtype=torch.float32)
+        counts, eras, seen = self._state
+        slots = ids.to(counts.device, torch.int64) % self._size
+        return (counts[slots] * 0.5 ** (self._era(seen) - eras[slots]).float()).to(ids.device)
 
     def add(self, ids: Tensor) -> None:
-        self._counts.index_add_(0, ids.long() % self._size, self._counts.new_ones(len(ids)))
-        self._since_halving += len(ids)
-        if self._since_halving > 4 * self._size:  # So that the counts follow a change of taste.
-            self._counts, self._since_halving = self._counts / 2, 0
+        slots = ids.long() % self._size
+        if self._state is None or self._state[0].device != ids.device:
+            counts, eras, seen = self._state or (
+                slots.new_zeros(self._size, dtype=torch.float32),
+                slots.new_zeros(self._size, dtype=torch.int32),
+                slots.new_zeros(()),
+            )
+            self._state = counts.to(ids.device), eras.to(ids.device), seen.to(ids.device)
+        counts, eras, seen = self._state
+        counts[slots] = self.of(ids)
+        eras[slots] = self._era(seen)
+        counts.index_add_(0, slots, counts.new_ones(len(ids)))
+        seen.add_(len(ids))
+
+    def _era(self, seen: Tensor) -> Tensor:
+        return (seen // (4 * self._size)).int()
 
 
 class _Tower(nn.Module):
@@ -70,8 +87,12 @@ class TwoTower(nn.Module):
         self.query_tower = _Tower(query_collection, layer_sizes, device)
         self.candidate_tower = _Tower(candidate_collection, layer_sizes, device)
         self.temperature = float(temperature)
-        tables = candidate_collection.embedding_bag_configs()
-        self._counts = _RecentCounts(max(table.num_embeddings for table in tables))
+        self._counts = _RecentCounts(candidate_collection)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_counts" not in state:  # A pickle of version 0.1.
+            self._counts = _RecentCounts(self.candidate_tower.embedding_bag_collection)
 
     def forward(self, features: KeyedJaggedTensor) -> tuple[Tensor, Tensor]:
         """The queries' vectors and the candidates', each [batch, layer_sizes[-1]]."""

@@ -4,6 +4,7 @@ import copy
 import pickle
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -93,3 +94,26 @@ def test_calls_in_eval_mode_run_side_by_side():
     tables.register_forward_pre_hook(lambda *_: arrivals.append(meeting.wait()))
     in_threads(model, [batch({"a": [[5]]})] * 2)
     assert sorted(arrivals) == [0, 1]
+
+
+@pytest.mark.parametrize("other_writes", [False, True])
+def test_a_forked_worker_can_use_a_map_that_another_thread_was_in(other_writes):
+    id_map = managed(64).id_maps._maps()["a"]
+    is_inside, has_forked = threading.Event(), threading.Event()
+
+    def stay_inside():
+        with id_map._lock.held(other_writes):
+            is_inside.set()
+            time.sleep(0.2) if other_writes else has_forked.wait(30)
+
+    def count(_):
+        id_map.load_state_dict(id_map.state_dict())  # It reads, and then writes.
+        return id_map.counters()["queries"]
+
+    options = {"num_workers": 1, "timeout": 20, "multiprocessing_context": "fork"}
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(stay_inside)
+        is_inside.wait()
+        worker = iter(torch.utils.data.DataLoader([0], collate_fn=count, **options))
+        has_forked.set()
+    assert (list(worker), count(None)) == ([0], 0)

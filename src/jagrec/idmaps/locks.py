@@ -1,9 +1,14 @@
 """The lock that lets several threads use an id map."""
 
 import contextlib
+import os
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
+
+_locks: "weakref.WeakSet[ReadWriteLock]" = weakref.WeakSet()
+_forking = threading.local()
 
 
 class ReadWriteLock:
@@ -16,6 +21,7 @@ class ReadWriteLock:
         self._entry = threading.RLock()  # A writer keeps it, and a reader only passes through.
         self._reader_left = threading.Condition(threading.Lock())
         self._readers: set[int] = set()
+        _locks.add(self)
 
     def __reduce__(self) -> Any:
         return ReadWriteLock, ()  # No thread holds a copy.
@@ -45,3 +51,28 @@ class ReadWriteLock:
 
     def held(self, writes: bool) -> contextlib.AbstractContextManager[None]:
         return self.writing() if writes else self.reading()
+
+
+def _before_fork() -> None:
+    """Wait for writers, so that a child, such as a DataLoader's worker, gets whole maps."""
+    _forking.held = []
+    for lock in sorted(_locks, key=id):  # In the order in which a call takes them.
+        lock._entry.acquire()
+        _forking.held.append(lock)
+
+
+def _after_fork() -> None:
+    while _forking.held:
+        _forking.held.pop()._entry.release()
+
+
+def _in_child() -> None:
+    """The other threads are gone, and will never leave."""
+    for lock in _forking.held:
+        lock._reader_left = threading.Condition(threading.Lock())
+        lock._readers &= {threading.get_ident()}
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -15,9 +15,14 @@ def strides_by_key(strides: Tensor, ranks: int, stagger: int) -> list[list[int]]
 
 
 def sort_by_key(
-    bags: JaggedTensor, order: Tensor | None, runs: Tensor | None, stride_per_rank: list[int] | None
+    sent: list[Tensor], order: Tensor | None, runs: Tensor | None, stride_per_rank: list[int] | None
 ) -> JaggedTensor:
-    """Put runs of bags in `order`. Unless `runs` has their sizes, the ranks' strides give them."""
+    """Put runs of bags in `order`. Unless `runs` has their sizes, the ranks' strides give them.
+
+    `sent` has the lengths, the values, any `runs` and any weights.
+    """
+    is_weighted = len(sent) == (3 if runs is None else 4)
+    bags = JaggedTensor(sent[1], sent[-1] if is_weighted else None, sent[0])
     if order is None or order.numel() == 0:
         return bags
     if runs is None:

@@ -50,7 +50,7 @@ def snapshot(tensor: Tensor) -> Snapshot:
 
 
 def has_changed(tensor: Tensor, before: Snapshot, start: int, end: int) -> bool:
-    """Whether it differs from its snapshot. Where its version tells, only a part is compared."""
+    """Whether it differs from its snapshot in a way that matters for tensor[start:end]."""
     version, copy = before
     if is_in_a_graph():
         if copy is not None:
@@ -60,6 +60,7 @@ def has_changed(tensor: Tensor, before: Snapshot, start: int, end: int) -> bool:
         return True
     if copy is None:
         return False
-    if version >= 0 and tensor.numel() > 4096:  # Or a loop over the keys would be quadratic.
+    if tensor.numel() > 4096:  # Or a loop over the keys would compare the whole for each.
+        start = start if version >= 0 else 0
         return not torch.equal(tensor[start:end], copy[start:end])
     return not torch.equal(tensor, copy)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from jagrec.jagged.graphs import guarded, is_in_a_graph
+from jagrec.jagged.graphs import guarded, is_in_a_graph, is_recorded
 from jagrec.jagged.ops import list_keys, offsets_from_lengths, running_totals
 
 
@@ -80,8 +80,23 @@ def lengths_in_graph(
     return guarded(lengths, offsets == offsets_from_lengths(wide), f"the offsets{whose} are wrong.")
 
 
+def sizes_in_graph(
+    strides: list[int], lengths: Tensor, weights: Tensor | None, total: int
+) -> Tensor:
+    """The same for sizes: ONNX and traces do not keep what was found of the example's."""
+    if not is_recorded():
+        return lengths
+    zero = torch.zeros([], dtype=torch.int64, device=lengths.device)
+    fits = zero + sum(strides) == lengths.size(0)
+    if weights is not None:
+        fits = fits & (zero + weights.size(0) == total)
+    return guarded(lengths, fits, "the sizes of a batch's lengths or weights do not fit.")
+
+
 def strides_fault(keys: list[str], strides: list[int], bags: int) -> str:
     """Why `bags` lengths cannot be dealt out to the keys; "" if they can."""
+    if torch.jit.is_tracing():  # Sizes are tensors then, which the trace itself checks.
+        return ""
     if len(strides) != len(keys):
         return f"there are {len(strides)} batch sizes for the features {list_keys(keys)}."
     if len(strides) > 0 and min(strides) < 0:

@@ -3,17 +3,10 @@
 import torch
 from torch import Tensor
 
-from jagrec.jagged import claims, ops
-from jagrec.jagged.arrivals import samples_by_key, sort_by_key, strides_by_key
+from jagrec.jagged import arrivals, by_key, claims, faults, ops
 from jagrec.jagged.edits import Snapshot, has_changed, may_be_stale, renewed, snapshot, version_of
-from jagrec.jagged.faults import (
-    lengths_fault,
-    lengths_in_graph,
-    raise_fault,
-    strides_fault,
-    weights_fault,
-)
-from jagrec.jagged.graphs import Traceable, guarded, is_in_a_graph, is_recorded, of_any_size
+from jagrec.jagged.faults import raise_fault
+from jagrec.jagged.graphs import Traceable, is_in_a_graph, is_recorded, of_any_size
 from jagrec.jagged.jagged_tensor import JaggedTensor
 
 
@@ -153,8 +146,6 @@ class KeyedJaggedTensor(metaclass=Traceable):
         first = parts[0]
         keys: list[str] = []
         strides: list[list[int]] = []
-        inverse_keys: list[str] = []
-        inverse: list[Tensor] = []
         for part in parts:
             if part._form() != first._form():
                 raise ValueError(
@@ -163,12 +154,6 @@ class KeyedJaggedTensor(metaclass=Traceable):
                 )
             keys.extend(part._keys)
             strides.extend(part.stride_per_key_per_rank())
-            if part._inverse_indices is not None:
-                names, indices = part.inverse_indices()
-                for row, name in enumerate(names):
-                    if name in part._keys:
-                        inverse_keys.append(name)
-                        inverse.append(indices[row])
         joined = KeyedJaggedTensor(
             keys,
             torch.cat([part._values for part in parts]),
@@ -177,8 +162,9 @@ class KeyedJaggedTensor(metaclass=Traceable):
         )
         if first.variable_stride_per_key():
             joined._stride_per_key_per_rank = strides
-        if len(inverse) > 0:
-            joined._inverse_indices = (inverse_keys, torch.stack(inverse))
+        joined._inverse_indices = by_key.join_inverse_indices(
+            [part._keys for part in parts], [part._inverse_indices for part in parts]
+        )
         return joined
 
     @staticmethod
@@ -198,7 +184,7 @@ class KeyedJaggedTensor(metaclass=Traceable):
             parts.append(kjt.to_dict(False))
         if len(keys) == 0 and max([len(part) for part in parts]) == 0:
             return kjt_list[0]
-        joined = samples_by_key(keys, parts)
+        joined = arrivals.samples_by_key(keys, parts)
         return KeyedJaggedTensor(keys, joined.values(), joined.weights_or_none(), joined.lengths())
 
     @staticmethod
@@ -348,11 +334,8 @@ class KeyedJaggedTensor(metaclass=Traceable):
         return self._slice(bags, self._checked_bounds(bags[k], bags[k + 1]), k, k + 1)
 
     def to_dict(self, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
-        index, bags, bounds = (
-            self.index_per_key(),
-            self.lengths_offset_per_key(),
-            self.offset_per_key(),
-        )
+        index = self.index_per_key()
+        bags, bounds = self.lengths_offset_per_key(), self.offset_per_key()
         features = {key: self._slice(bags, bounds, k, k + 1) for key, k in index.items()}
         if compute_offsets:
             for feature in features.values():
@@ -376,21 +359,9 @@ class KeyedJaggedTensor(metaclass=Traceable):
         self, indices: list[int], indices_tensor: Tensor | None = None
     ) -> "KeyedJaggedTensor":
         """The keys at these positions, which may repeat or leave out some."""
-        for k in indices:
-            if k < 0 or k >= len(self._keys):
-                raise IndexError(f"there is no key {k} among {len(self._keys)} keys.")
-        if indices_tensor is not None and not torch.jit.is_tracing():
-            repeated: list[int] = indices_tensor.long().tolist()
-            if repeated != list(indices):
-                raise ValueError(f"indices_tensor holds {repeated}, but indices is {indices}.")
-        bounds = self.offset_per_key()
-        weights = self._weights
-        content = JaggedTensor(
-            ops.take_runs(self._values, bounds, indices),
-            None if weights is None else ops.take_runs(weights, bounds, indices),
-            ops.take_runs(self.lengths(), self.lengths_offset_per_key(), indices),
-        )
-        return self._with_keys(indices, content)
+        by_key.check_positions(len(self._keys), indices, indices_tensor)
+        bounds, bags = self.offset_per_key(), self.lengths_offset_per_key()
+        return self._with_keys(indices, by_key.take_keys(self._flat(), bags, bounds, indices))
 
     def flatten_lengths(self) -> "KeyedJaggedTensor":
         """The same batch: lengths are flattened on the way in."""
@@ -492,11 +463,9 @@ class KeyedJaggedTensor(metaclass=Traceable):
         `recat` is the order that sorts them by key: of (rank, key) runs, or of single bags where
         the ranks' batch sizes differ. It takes the ranks `stagger` at a time.
         """
-        weighted = len(tensors) == (4 if variable_stride_per_key else 3)
-        content = JaggedTensor(tensors[1], tensors[-1] if weighted else None, tensors[0])
         runs = tensors[2] if variable_stride_per_key else None
-        strides = None if runs is None else strides_by_key(runs, num_workers, stagger)
-        content = sort_by_key(content, recat, runs, stride_per_rank)
+        strides = None if runs is None else arrivals.strides_by_key(runs, num_workers, stagger)
+        content = arrivals.sort_by_key(tensors, recat, runs, stride_per_rank)
         return KeyedJaggedTensor(
             keys,
             content.values(),
@@ -520,29 +489,15 @@ class KeyedJaggedTensor(metaclass=Traceable):
         """Why this batch is malformed; "" if it is not. What a graph cannot know fails its run."""
         lengths, offsets = self.lengths(), self.offsets_or_none()
         strides, total = self.stride_per_key(), self._values.size(0)
-        fault = (
-            "" if torch.jit.is_tracing() else strides_fault(self._keys, strides, lengths.numel())
-        )
+        fault = faults.strides_fault(self._keys, strides, lengths.numel())
         if fault == "":
-            fault = lengths_fault(self._keys, strides, lengths, offsets, total)
+            fault = faults.lengths_fault(self._keys, strides, lengths, offsets, total)
         if fault == "":
-            fault = weights_fault(self._keys, self._weights, total)
+            fault = faults.weights_fault(self._keys, self._weights, total)
         if fault == "" and is_in_a_graph():
-            self._lengths = self._with_size_checks(
-                lengths_in_graph(self._keys, lengths, offsets, total)
-            )
+            lengths = faults.lengths_in_graph(self._keys, lengths, offsets, total)
+            self._lengths = faults.sizes_in_graph(strides, lengths, self._weights, total)
         return fault if fault != "" else self._claims_fault()
-
-    def _with_size_checks(self, lengths: Tensor) -> Tensor:
-        """ONNX and traces do not keep what was found of the example's sizes."""
-        if not is_recorded():
-            return lengths
-        weights, total = self._weights, self._values.size(0)
-        zero = torch.zeros([], dtype=torch.int64, device=lengths.device)
-        fits = zero + sum(self.stride_per_key()) == lengths.size(0)
-        if weights is not None:
-            fits = fits & (zero + weights.size(0) == total)
-        return guarded(lengths, fits, "the sizes of a batch's lengths or weights do not fit.")
 
     def _claims_fault(self) -> str:
         claimed = self._claims
@@ -580,19 +535,11 @@ class KeyedJaggedTensor(metaclass=Traceable):
             self.unsync()
 
     def _value_bounds(self) -> list[int]:
-        offsets = ops.offsets_from_lengths(self.lengths().long())
-        bags = ops.tensor_of(ops.running_totals(self.stride_per_key()), offsets.device)
-        return ops.numbers_in(offsets[bags])
+        return by_key.value_bounds(self.lengths(), self.stride_per_key())
 
     def _form(self) -> str:
-        """What batches must have in common to be joined."""
-        weights = "unweighted" if self._weights is None else "weighted"
-        ids = "float" if self._values.is_floating_point() else "integer"
-        size = f"batch size {self.stride()}"
-        if self.variable_stride_per_key():
-            expanded = "" if self._inverse_indices is None else f", inverse indices to {size}"
-            size = "a batch size for each key" + expanded
-        return f"{weights}, {ids} values, {size}"
+        varies, has_inverse = self.variable_stride_per_key(), self._inverse_indices is not None
+        return by_key.form_of(self._flat(), self.stride(), varies, has_inverse)
 
     def _flat(self) -> JaggedTensor:
         flat = JaggedTensor(self._values, self._weights, self._lengths, self._offsets)

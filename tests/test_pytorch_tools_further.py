@@ -1,6 +1,10 @@
 """What docs/pytorch-tools.md says beside its table."""
 
 import functools
+import importlib.machinery
+import io
+import sys
+import types
 
 import pytest
 import torch
@@ -267,3 +271,48 @@ def test_get_state_dict_takes_combined_optimizers_id_maps_and_frozen_tables(is_w
     for model, optimizer in first, second:
         train(model, range(2, 4), [optimizer])
     assert_same_weights(second[0], first[0], atol=0, rtol=0)
+
+
+def test_deferred_tables_that_have_stepped_may_rest_while_others_train():
+    model = jagrec.defer_updates(build("fused"))
+    twin = Twin(model)
+    for module in model, twin:
+        own = module.tables.fused_optimizer() if module is model else None
+        own = own or torch.optim.Adagrad(twin.tables.parameters(), **OPTIONS)
+        train(module, [0], [own])
+        train(module, range(40), [torch.optim.SGD(module.head.parameters(), lr=0.01)])
+        train(module, [1], [own])
+    assert_same_weights(model, twin)
+
+
+def as_torchrec_script(monkeypatch):
+    stand_in = types.ModuleType("torchrec")
+    stand_in.__spec__ = importlib.machinery.ModuleSpec("torchrec", None, origin="jagrec.compat")
+    monkeypatch.setitem(sys.modules, "torchrec", stand_in)
+
+
+@pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
+@pytest.mark.parametrize(
+    ("kind", "remedy"), [("fused", "defer_updates"), ("plain in backward", "ordinary optimizer")]
+)
+def test_pytorchs_clipping_refuses_tables_that_it_would_pass_over(clip, kind, remedy, monkeypatch):
+    model = build(kind)
+    loss_of(model, 0).backward()
+    with pytest.raises(ValueError, match=remedy):
+        clip(model.parameters(), 0.1)
+    clip(model.head.bias, 0.1)
+    assert model.head.bias.grad.abs().item() == pytest.approx(0.1, rel=1e-4)
+    as_torchrec_script(monkeypatch)
+    clip(model.parameters(), 0)
+    assert model.head.bias.grad.item() == 0
+
+
+@on_ranks(2)
+def test_a_torchrec_script_may_save_a_file_on_each_rank():
+    model, other, file = build("sharded"), build("sharded", seed=1), io.BytesIO()
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        as_torchrec_script(monkeypatch)
+        with pytest.warns(UserWarning, match="every rank has to write"):
+            torch.save(model.state_dict(), file)
+    other.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    assert_same_weights(other, model)

@@ -169,6 +169,18 @@ def test_a_backward_pass_can_be_asked_about_itself(keeps):
     assert (compat.backward_pass_id(), compat.running_node()) == (-1, None)
 
 
+def test_clipping_shows_its_parameters(monkeypatch):
+    for function in nn.utils.clip_grads_with_norm_, nn.utils.clip_grad_value_:
+        (cell,) = function.__closure__
+        monkeypatch.setattr(cell, "cell_contents", cell.cell_contents)  # To restore it.
+    seen, parameter = [], nn.Parameter(torch.ones(1))
+    compat.before_clipping(seen.extend)
+    for clip, limit in (nn.utils.clip_grad_norm_, 2), (nn.utils.clip_grad_value_, 1):
+        parameter.grad = torch.full([1], 3.0)
+        clip(iter([parameter]), limit)
+        assert (seen.pop() is parameter, parameter.grad.item()) == (True, pytest.approx(limit))
+
+
 def test_a_module_takes_over_converting_saving_and_loading():
     class Own(compat.Module):
         def _convert_tensors(self, convert, recurse):

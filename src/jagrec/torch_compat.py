@@ -4,6 +4,7 @@ A new release of PyTorch may drop any of them. tests/test_torch_compat.py has a 
 checks that no other module uses one.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, Self, TypeVar
@@ -127,6 +128,23 @@ def running_node() -> Any:
 def after_backward(callback: Callable[[], Any]) -> None:
     """Call it when the running pass has ended without an error."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def before_clipping(check: Callable[[list[Tensor]], None]) -> None:
+    """Have torch.nn.utils show `check` the parameters that it is about to clip.
+
+    This goes within the functions' decorator, since programs may have imported them by name.
+    """
+
+    def checked(clip: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        check(parameters)
+        return clip(parameters, *args, **kwargs)
+
+    for function in nn.utils.clip_grads_with_norm_, nn.utils.clip_grad_value_:
+        for cell in function.__closure__ or ():
+            if callable(cell.cell_contents):
+                cell.cell_contents = functools.partial(checked, cell.cell_contents)
 
 
 # Modules

@@ -1,4 +1,7 @@
-"""Notice deferred tables whose optimizer is left out of the training loop."""
+"""Notice deferred tables whose optimizer is left out of the training loop.
+
+One step shows that it is in the loop, however long it rests afterwards, as a GAN's may.
+"""
 
 import functools
 import weakref
@@ -22,14 +25,17 @@ class _Wait:
 
 
 _waits: weakref.WeakKeyDictionary[TableStore, _Wait] = weakref.WeakKeyDictionary()
+_stepped: weakref.WeakSet[TableStore] = weakref.WeakSet()
 
 
 def note_gradient(store: TableStore) -> None:
-    """Count the training steps since the tables' last one.
+    """Count the training steps that come before the tables' first one.
 
     Raises:
         ValueError: If too many backward passes were followed by a step of other optimizers alone.
     """
+    if store in _stepped:
+        return
     _listen()
     versions, wait = (
         [torch_compat.edit_count(weight) for weight in store.weights()],
@@ -50,7 +56,9 @@ def note_gradient(store: TableStore) -> None:
 
 
 def note_step(store: TableStore) -> None:
-    _waits.pop(store, None)
+    if store.deferred:
+        _stepped.add(store)
+        _waits.pop(store, None)
 
 
 @functools.cache

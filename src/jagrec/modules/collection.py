@@ -13,6 +13,7 @@ from jagrec.jagged.validation import Feed, sample_bags
 from jagrec.modules.kernel_use import check_real_batch
 from jagrec.modules.leaves import Leaf
 from jagrec.modules.wrappers import check_running_wrapper, watch_wrappers
+from jagrec.optim.clipping import watch_clipping
 from jagrec.optim.in_backward import copy_optimizer, follow_tables, has_lost_optimizer
 from jagrec.tables import weights
 from jagrec.tables.configs import (
@@ -130,6 +131,7 @@ class Collection(Leaf, torch_compat.Module, Generic[Config]):
 
     def _follow_tools(self) -> None:
         watch_wrappers()
+        watch_clipping()
         follow_tables(self._tables().values())
 
     def _tables(self) -> nn.ModuleDict:

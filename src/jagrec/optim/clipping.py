@@ -1,18 +1,22 @@
 """Clip dense and sparse gradients together."""
 
 import enum
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from jagrec import torch_compat
 from jagrec.engine.sharded.store import ShardedStore
 from jagrec.kernels.interface import vector_dtype
 from jagrec.optim.fused import defer, refuse_plain_in_backward, stores_of
+from jagrec.optim.in_backward import optimizer_of
 from jagrec.optim.keyed import Closure, CombinedOptimizer, KeyedOptimizer, run_closure
 from jagrec.tables.sharded import Sharded
 from jagrec.tables.store import fused_tables
+from jagrec.tables.torchrec_scripts import is_torchrec_script
 
 
 class GradientClipping(enum.Enum):
@@ -77,6 +81,33 @@ class GradientClippingOptimizer(CombinedOptimizer):
         parameters = list(self.params.values())
         self.last_total_grad_norm = _clip_norm(parameters, self._max_gradient, self._norm_type)
         return self.last_total_grad_norm
+
+
+@functools.cache
+def watch_clipping() -> None:
+    """torch.nn.utils would pass over the parameters that backward() has already updated."""
+    torch_compat.before_clipping(_refuse_updated)
+
+
+def _refuse_updated(parameters: list[Tensor]) -> None:
+    if torch.compiler.is_compiling() or is_torchrec_script():
+        return
+    passed_over = [p for p in parameters if p.grad is None and p.requires_grad]
+    fused = fused_tables() if passed_over else {}
+    for parameter in passed_over:
+        store, table = fused.get(id(parameter), (None, 0))
+        if store is not None and not store.deferred:
+            name = f"table '{store.configs[table].name}'"
+            remedy = "Call jagrec.defer_updates(model) before training"
+        elif optimizer_of(parameter) is not None:
+            name = f"a parameter of shape {list(parameter.shape)}"
+            remedy = "Give it an ordinary optimizer"
+        else:
+            continue
+        raise ValueError(
+            f"{name} is updated within backward(), before its gradient can be clipped. {remedy}, "
+            "or clip only the parameters that in_backward_optimizer_filter() gives."
+        )
 
 
 def _limit(value: float) -> float:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from jagrec import torch_compat
+from jagrec.tables.torchrec_scripts import is_torchrec_script
 from jagrec.torch_compat import pytree
 
 Origin = tuple[int, ...]
@@ -71,6 +72,12 @@ class Sharded(Tensor):
             warnings.warn(
                 "a pickle of a sharded model opens only on this rank of such a job. To store the "
                 "model, use jagrec.save_checkpoint, or pickle jagrec.unshard(model).",
+                stacklevel=1,
+            )
+        elif self.is_detached and is_torchrec_script():
+            warnings.warn(
+                "as in TorchRec, a pickle of a sharded state_dict has only this rank's cells, so "
+                "every rank has to write a file. jagrec.save_checkpoint loads under any plan.",
                 stacklevel=1,
             )
         elif self.is_detached:

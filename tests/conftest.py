@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,12 @@ import torch
 
 from tests import ranks
 from tests.commands import generate, jagrec
+
+# On data this small, threads only wait for each other. Tests of threads set their own number.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+# A shell's background job ignores Ctrl-C, and so would every process that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

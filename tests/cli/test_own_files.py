@@ -81,7 +81,8 @@ def test_regression_predicts_in_the_labels_unit(tmp_path):
     shop, area = random.integers(10, size=2000), random.uniform(20, 200, 2000)
     rent = 5e5 + 1000 * area + 30_000 * (shop % 3) + random.normal(0, 5000, 2000)
     table = table_of(shop=shop, area=area, rent=rent)
-    metrics = train(tmp_path, table, "--label", "rent", "--task", "regression", "--epochs", 3)
+    flags = ["--label", "rent", "--task", "regression", "--epochs", 3, "--no-refit"]
+    metrics = train(tmp_path, table, *flags)
     found = Predictor.load(tmp_path / "run").predict(table[1800:])
     assert metrics["r2"] == pytest.approx(sk.r2_score(rent[1800:], found), abs=1e-4)
     assert metrics["mae"] == pytest.approx(sk.mean_absolute_error(rent[1800:], found), rel=1e-3)
@@ -94,7 +95,7 @@ def test_weights_count_in_the_loss_and_in_the_metrics(tmp_path):
     group, labels = random.integers(2, size=(2, 4000))
     weights = np.where(group & labels, 900, 100)  # So the weighted rates are 0.5 and 0.9.
     table = table_of(group=group, y=labels, w=weights)
-    metrics = train(tmp_path, table, "--weight", "w", "--epochs", 2)
+    metrics = train(tmp_path, table, "--weight", "w", "--epochs", 2, "--no-refit")
     found = Predictor.load(tmp_path / "run").predict([{"group": g} for g in group[3600:]])
     np.testing.assert_allclose(found, np.where(group[3600:], 0.9, 0.5), atol=0.06)
     for name, measure in ("auc", sk.roc_auc_score), ("log_loss", sk.log_loss):
@@ -111,7 +112,7 @@ def test_weights_count_in_the_loss_and_in_the_metrics(tmp_path):
 )
 def test_prediction_repeats_the_expansion_or_hashing_of_training(tmp_path, flags):
     table = clicks_table()
-    metrics = train(tmp_path, table, "--epochs", 1, *flags)
+    metrics = train(tmp_path, table, "--epochs", 1, "--split", "tail", "--no-refit", *flags)
     result = jagrec("evaluate", tmp_path / "run", saved(tmp_path / "b.csv", table[180:]), "--json")
     assert json.loads(result.out)["log_loss"] == pytest.approx(metrics["log_loss"], abs=1e-6)
 

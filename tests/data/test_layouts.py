@@ -9,7 +9,14 @@ import pytest
 from jagrec.data.reading.layouts import CRITEO_COLUMNS
 from jagrec.errors import InputError
 from tests.commands import ROOT, jagrec, refusal
-from tests.tables import assert_same_examples, dense_inputs, prepared, saved, values_in
+from tests.tables import (
+    assert_same_examples,
+    clicks_table,
+    dense_inputs,
+    prepared,
+    saved,
+    values_in,
+)
 
 KAGGLE_HEADER = ["Label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]
 
@@ -145,10 +152,10 @@ def test_a_model_joins_by_itself_when_it_is_given_only_ids(tmp_path):
 def test_the_sample_in_the_docs_runs(tmp_path, monkeypatch):
     (sample,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.DOTALL)
     monkeypatch.chdir(tmp_path)
-    write_movielens(tmp_path / "ml-1m", "1m")
-    jagrec("train", "ml-1m", "--threshold", 4, "--out", "run", "--epochs", 1)
+    saved(tmp_path / "train.csv", clicks_table())
+    saved(tmp_path / "test.csv", clicks_table(36, seed=1))
     exec(f"import jagrec\n{sample}", names := {})
-    batch = next(iter(names["dataset"]))
+    batch = next(iter(names["test"]))
     assert names["model"](batch.dense_features, batch.sparse_features).shape == (36, 1)
 
 

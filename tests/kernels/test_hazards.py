@@ -27,6 +27,8 @@ ONE_LOOK_UP = """
     print(module(features).values().tolist() == [[2.0] * dim], module.kernel_backend())
     print("warm" if all(kernel.cache_hits for kernel in compiler._loaded) else "cold")
 """
+# For kernels that only one test compiles. Optimizing them would take most of its time.
+UNOPTIMIZED = {"NUMBA_OPT": 0}
 
 
 def large_batch():
@@ -41,7 +43,7 @@ def test_the_properties_hold_under_bounds_checking():
         files += ["tests/idmaps/test_multi_probe.py", "-k", "not multi_probe or numba or threads"]
         sys.exit(pytest.main(["-q", "-x", "-W", strict, *files]))
     """
-    assert " passed" in python(code, NUMBA_BOUNDSCHECK=1).out
+    assert " passed" in python(code, NUMBA_BOUNDSCHECK=1, **UNOPTIMIZED).out
 
 
 def test_bounds_checking_does_notice_a_row_that_is_out_of_range():
@@ -54,7 +56,7 @@ def test_bounds_checking_does_notice_a_row_that_is_out_of_range():
         route.rows[0] = 5
         binding.cells.backend.look_up(route)
     """
-    result = finish(start_python(code, NUMBA_BOUNDSCHECK=1))
+    result = finish(start_python(code, NUMBA_BOUNDSCHECK=1, **UNOPTIMIZED))
     assert result.status == 1
     assert "index is out of bounds" in result.err
 

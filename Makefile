@@ -10,7 +10,7 @@ VERSION_VENVS ?= .venvs
 TESTING := OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE=
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: install demo test test-versions lint docs bench bench-train bench-sharding bench-data bench-zch bench-inference gpu-check
+.PHONY: install demo test test-all test-versions lint docs bench bench-train bench-sharding bench-data bench-zch bench-inference gpu-check
 
 install: $(VENV)/.installed
 
@@ -35,6 +35,9 @@ demo: $(VENV)/.runtime
 	$(BIN)/jagrec train --out runs/demo --overwrite
 
 test: install
+	$(TESTING) $(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-all: install
 	$(TESTING) $(BIN)/python $(PYTEST) $(ARGS)
 
 test-versions: $(addprefix test-on-,$(VERSIONS))

@@ -29,6 +29,7 @@ def numbers(before, text):
     return [float(found) for found in re.findall(rf"{before} ([\d.]+\d)", text)]
 
 
+@pytest.mark.slow
 def test_the_sharded_dlrm_learns_under_torchx(tmp_path):
     launch = ["-m", "torchx.cli.main", "run", "-s", "local_cwd", "dist.ddp", "-j", "1x2"]
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])

@@ -280,6 +280,8 @@ def test_process_groups_and_parallel_wrappers(tmp_path):
     dist.init_process_group("gloo", (tmp_path / "store").as_uri(), limit, world_size=1, rank=0)
     try:
         assert (compat.timeout_of(dist.group.WORLD), compat.count_process_groups()) == (limit, 1)
+        assert len({compat.new_local_group([0], backend="gloo").group_name for _ in "ab"}) == 2
+        assert dist.new_group().group_name == "1"
         model.register_forward_hook(lambda *_: running.append(compat.running_data_parallel()))
         wrapped = nn.parallel.DistributedDataParallel(model)
         wrapped(torch.ones(1))

@@ -293,6 +293,20 @@ def count_process_groups() -> int:
     return len(torch.distributed.distributed_c10d._world.pg_names)
 
 
+def new_local_group(ranks: list[int], **options: Any) -> Any:
+    """A process group that only its members make. They must be in equally many groups.
+
+    Up to 2.13, PyTorch names it by that number. Later it does so by a counter that names global
+    groups too, so the other ranks would be left behind, and the next global group would hang.
+    """
+    world = torch.distributed.distributed_c10d._world
+    counter, world.group_count = world.group_count, -1 - count_process_groups()
+    try:
+        return torch.distributed.new_group(ranks, use_local_synchronization=True, **options)
+    finally:
+        world.group_count = counter
+
+
 # Native code
 
 CORE_LIBRARY = torch._C.__file__  # Loading it gives the symbols of libtorch and its OpenMP.

@@ -9,6 +9,7 @@ from jagrec.bench import offload, timing, workloads
 from tests.commands import jagrec, python, refusal
 
 
+@pytest.mark.slow
 def test_a_case_is_reported_as_json_and_plotted(tmp_path):
     arguments = ["bench", "embeddings", "--only", "10 tables of 4 x 4,", "--rounds", 2, "--json"]
     # In a process of its own, since the benchmark changes the allocator's settings.
@@ -47,6 +48,7 @@ def test_bad_options_are_refused_before_anything_runs():
     assert "no known format" in refusal("bench", "embeddings", "--plot", "plot.xyz")
 
 
+@pytest.mark.slow
 def test_the_offload_suite_reports_each_location(tmp_path, monkeypatch):
     monkeypatch.setattr(workloads, "DLRM_ROWS", [2 * 10**7, 30])
     monkeypatch.setattr(offload.allocator, "keep_freed_memory", lambda: None)

@@ -18,6 +18,7 @@ def _run_small(suite):
         return sharding.measure(Ranks(), suite, 8, 1, "one id" * (suite != "pipeline"), print)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("suite", "cases"), [("strategies", 6), ("planner", 9), ("pipeline", 1), ("memory", 2)]
 )

@@ -1,9 +1,12 @@
 import json
 
+import pytest
+
 from jagrec.bench.train import contest
 from tests.commands import jagrec, refusal
 
 
+@pytest.mark.slow
 def test_it_times_the_library_the_trainer_and_the_products_and_writes_a_trace(
     tmp_path, clicks, monkeypatch
 ):

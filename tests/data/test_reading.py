@@ -346,6 +346,7 @@ def test_a_line_without_end_is_refused_without_being_read():
     assert len(list(pieces)) > 990
 
 
+@pytest.mark.slow
 def test_the_kernels_stay_within_their_arrays():
     code = """
         import pytest, sys

@@ -37,6 +37,7 @@ def test_every_optimizer_trains_like_one_process(tmp_path, optimizer):
     holds_against_one_process(tmp_path, kind, places, places[1:], optimizer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 @on_ranks(2, 3, 4)
 def test_random_grids_train_like_one_process(tmp_path, seed):

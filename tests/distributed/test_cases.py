@@ -315,3 +315,4 @@ def test_a_model_on_some_of_the_ranks_and_one_without_shared_memory():
         models.append(jagrec.DistributedModelParallel(declare(configs), group, plan=plan))
     for model in models:
         torch.testing.assert_close(model(features).values(), expected)
+    torch.distributed.barrier(torch.distributed.new_group())  # All ranks still name groups alike.

@@ -218,6 +218,7 @@ def test_without_triton_a_gpu_gets_the_reference_and_a_warning(monkeypatch):
         choose_probe("triton", torch.device("cuda"))
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
     code = "from tests.gpu.ahead_of_time import main; main()"
     found = json.loads(python(code, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path).out)

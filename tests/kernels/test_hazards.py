@@ -35,6 +35,7 @@ def large_batch():
     return random_batch(CONFIGS, 2000, 20)
 
 
+@pytest.mark.slow
 def test_the_properties_hold_under_bounds_checking():
     code = """
         import pytest, sys
@@ -46,6 +47,7 @@ def test_the_properties_hold_under_bounds_checking():
     assert " passed" in python(code, NUMBA_BOUNDSCHECK=1, **UNOPTIMIZED).out
 
 
+@pytest.mark.slow
 def test_bounds_checking_does_notice_a_row_that_is_out_of_range():
     code = """
         from tests.kinds import build, table
@@ -158,6 +160,7 @@ def test_a_forked_child_neither_hangs_nor_writes_to_its_parent():
     assert "do not survive fork" in result.err
 
 
+@pytest.mark.slow
 def test_processes_fill_one_cache_at_once_and_a_damaged_one_is_survived(tmp_path):
     for expected in "cold", "warm":
         processes = [start_python(ONE_LOOK_UP, dim, NUMBA_CACHE_DIR=tmp_path) for dim in (2, 5, 5)]
@@ -171,6 +174,7 @@ def test_processes_fill_one_cache_at_once_and_a_damaged_one_is_survived(tmp_path
     assert "compile cache cannot be used" in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("sys.platform != 'linux'")
 def test_a_read_only_install_caches_at_home_or_says_that_it_cannot(tmp_path):
     """Files stand where the cache folders would go, which stops root too."""
@@ -195,6 +199,7 @@ def test_a_read_only_install_caches_at_home_or_says_that_it_cannot(tmp_path):
     assert snapshot(home) == cached
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("platform.machine() != 'x86_64'")
 def test_a_cpu_without_vector_extensions_runs_and_says_when_it_falls_back():
     code = """

@@ -48,6 +48,7 @@ def test_the_counts_halve_as_training_goes_on():
     torch.testing.assert_close(model.loss(FEATURES, films), expected)
 
 
+@pytest.mark.slow
 def test_the_loss_is_the_same_compiled_after_inference_and_from_a_pickle_without_counts():
     torch.compiler.reset()
     model, films = build(), torch.tensor(FILMS)

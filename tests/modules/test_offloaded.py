@@ -165,6 +165,7 @@ def test_rows_that_an_id_map_takes_over_start_afresh(id_map):
     assert_identical(*map(everything, modules))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", [MANAGED, cached(1e-6)], ids=["file", "cache"])
 def test_a_huge_table_is_ready_at_once_and_its_checkpoint_is_small(where, tmp_path):
     configs = [table("", 10**8, 19, "a")]

@@ -79,6 +79,7 @@ def test_a_host_that_cannot_be_reached_is_named(tmp_path):
     assert (result.status, result.err.count("host a.invalid cannot be reached")) == (1, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hosts.are_possible(), reason="network namespaces need root and iproute2")
 def test_two_hosts_train_together_and_ctrl_c_saves(tmp_path, clicks):
     run, listed = tmp_path / "run", hostfile(tmp_path, "\n".join(hosts.ADDRESSES))

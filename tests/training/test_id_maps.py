@@ -49,6 +49,7 @@ def test_the_saved_model_has_the_maps_and_the_run_their_counters(tmp_path, table
     ]
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_two_ranks_as_one_process_goes_on(tmp_path, table):
     data, flags = saved(tmp_path / "a.csv", table), ["--id-map", "mch", *MAPS["mch"]]
     expected = train(data, tmp_path / "one", *flags, "--epochs", 2, "--patience", 0)

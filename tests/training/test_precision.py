@@ -107,6 +107,7 @@ def test_fp16_with_half_tables_resumes_exactly_and_its_model_loads(tmp_path, cli
     assert {p.dtype for p in network.sparse_arch.parameters()} == {torch.bfloat16}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 def test_inductor_gives_the_same_run(tmp_path, clicks, monkeypatch):
     torch.compiler.reset()

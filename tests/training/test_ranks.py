@@ -78,12 +78,13 @@ def test_one_and_two_ranks_give_the_same_predictions_on_criteo(tmp_path, real_da
 @pytest.mark.parametrize(
     ("number", "status", "message"),
     [
-        (signal.SIGINT, 130, "Stopped and saved after step 14"),
+        pytest.param(signal.SIGINT, 130, "Stopped and saved after step 14", marks=pytest.mark.slow),
         (signal.SIGKILL, 1, "error: rank 1 died, or left the job"),
-        (
+        pytest.param(
             signal.SIGSTOP,
             1,
             "error: rank 1 froze or is too slow: it gave no answer within the timeout of 15 s",
+            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -104,6 +105,7 @@ def test_a_stopped_dead_or_frozen_rank_ends_the_job_and_one_process_resumes_it(
     assert_alike(run, alone, clicks)
 
 
+@pytest.mark.slow
 def test_ranks_end_when_their_launcher_is_killed(tmp_path, clicks):
     arguments = ["train", clicks, "--out", tmp_path / "run", "--epochs", 10**6, "--patience", 0]
     launcher = start_python(MAIN, *arguments, "--nproc", 2, **doomed(tmp_path, 0))
@@ -114,6 +116,7 @@ def test_ranks_end_when_their_launcher_is_killed(tmp_path, clicks):
     assert finish(launcher).status == -signal.SIGKILL  # The ranks hold its pipes until they end.
 
 
+@pytest.mark.slow
 def test_torchruns_restart_resumes_from_the_last_checkpoint(tmp_path, clicks, alone):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
     torchrun += ["--standalone", "--local-addr", "127.0.0.1", "--max-restarts", 1]
@@ -125,6 +128,7 @@ def test_torchruns_restart_resumes_from_the_last_checkpoint(tmp_path, clicks, al
     assert_alike(tmp_path / "run", alone, clicks)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hosts.are_possible(), reason="network namespaces need root and iproute2")
 def test_two_hosts_of_two_ranks_train_like_one_process(tmp_path, clicks, alone):
     places = {"sharding_type": "row_wise", "returns": "sums"}, "grid_shard", "table_row_wise"
@@ -149,6 +153,7 @@ def test_a_mistake_gets_one_message_however_many_ranks_there_are(tmp_path, click
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_doctor_trains_on_two_ranks():
     result = finish(start_python(MAIN, "doctor", "--nproc", 2, "--json"))
     findings = json.loads(result.out)

@@ -70,6 +70,7 @@ def unbroken(tmp_path_factory, clicks):
     return run
 
 
+@pytest.mark.slow
 def test_sigkill_at_every_write_to_disk(tmp_path, clicks):
     fewer = ["--ignore", ",".join(f"cat_{i}" for i in range(2, 26)), "--checkpoint-every", 30]
     python(KILL_AT_EVERY_WRITE, tmp_path, clicks, *SETTINGS, *fewer)

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import math
 import os
 import socket
@@ -37,16 +38,16 @@ class Lane:
         self.timeout = timeout
         self.notes: dict[str, Any] = {}
         self._in_use, self.turn = threading.RLock(), threading.RLock()
-        options: dict[str, Any] = {"timeout": datetime.timedelta(seconds=timeout)}
-        if group is not dist.group.WORLD:
-            options |= {"ranks": dist.get_process_group_ranks(group)}
-            options |= {"use_local_synchronization": True}
+        limit = datetime.timedelta(seconds=timeout)
+        new_group: Any = dist.new_group
         with self.watching("start-up"):
             if group is not dist.group.WORLD:
                 _count_groups_alike(group)
-            self.control: Any = dist.new_group(backend="gloo", **options)
+                members = dist.get_process_group_ranks(group)
+                new_group = functools.partial(torch_compat.new_local_group, members)
+            self.control: Any = new_group(backend="gloo", timeout=limit)
             backend = dist.get_backend_config(group)
-            self.data: Any = dist.new_group(backend=backend, **options) if has_data else None
+            self.data: Any = new_group(backend=backend, timeout=limit) if has_data else None
         self.per_host = self._count_per_host()
         first = self.rank - self.rank % self.per_host
         self._here = range(first, first + self.per_host)
@@ -164,7 +165,7 @@ def _count_groups_alike(group: Any) -> None:
     counts: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(counts, torch_compat.count_process_groups(), group)
     for _ in range(max(counts) - counts[dist.get_rank(group)]):
-        dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
+        torch_compat.new_local_group([dist.get_rank()], backend="gloo")
 
 
 def _bytes_by_rank(tensor: Tensor, rows: np.ndarray) -> dict[int, np.ndarray]:

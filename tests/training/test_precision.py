@@ -90,7 +90,9 @@ def test_on_criteo_each_precision_ends_near_fp32(tmp_path, real_data):
         name: trained(*settings, "--precision", name, "--out", tmp_path / name)["auc"]
         for name in ("fp32", "bf32", "bf16", "fp16")
     }
-    assert len(set(found.values())) == 4
+    assert len({found[name] for name in ("fp32", "bf16", "fp16")}) == 3
+    # With bfloat16 units, torch 2.11 leaves products this small in float32.
+    assert found["bf32"] != found["fp32"] or torch.__version__ < (2, 12)
     assert found == pytest.approx(dict.fromkeys(found, found["fp32"]), abs=0.003)
 
 

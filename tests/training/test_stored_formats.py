@@ -21,12 +21,16 @@ def test_a_stored_model_gives_its_stored_predictions(fixture, variant):
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
-def test_a_stored_checkpoint_resumes_to_its_stored_loss(tmp_path, fixture):
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_a_stored_checkpoint_resumes_to_its_stored_loss(tmp_path, fixture, form, monkeypatch):
+    monkeypatch.setattr("jagrec.data.columns.format_1.installed_form", lambda: form)
+    monkeypatch.setenv("JAGREC_CACHE_DIR", str(tmp_path / "cache"))
     run = shutil.copytree(fixture / "run", tmp_path / "run")
     data = fixture / "generated.csv.gz"
     result = jagrec("train", data, "--out", run, "--resume", "--epochs", 2, "--json")
     losses = [record["log_loss"] for record in json.loads(result.out)["history"]]
     assert losses == pytest.approx(json.loads((fixture / "losses.json").read_text()), abs=1e-4)
+    assert jagrec("train", "--out", run, "--resume", "--epochs", 3).status == 0
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)

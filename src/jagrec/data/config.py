@@ -52,6 +52,7 @@ class DataConfig(ReadOptions):
     table_rows: int | None = setting(None, "integer", least=2)
     unknown_rows: int | None = setting(None, "integer")
     id_rules: int | None = setting(None, "integer")  # 1 for a run that jagrec 0.1 began.
+    accents: str | None = setting(None, "text", choices=("NFC", "NFD"))  # Of such a run's ids.
 
 
 def check_consistent(config: DataConfig) -> None:
@@ -79,6 +80,8 @@ def check_consistent(config: DataConfig) -> None:
         raise InputError("--table-rows has to be above --unknown-rows, which it includes.")
     if max(config.table_rows or 0, config.unknown_rows or 0) >= 2**31:
         raise InputError("--table-rows and --unknown-rows have to be below 2,147,483,648.")
+    if config.id_rules is None:
+        refuse(("accents",), "accents is for a run that jagrec 0.1 began. Leave it out.")
     if config.id_rules not in (None, 1):
         raise InputError("id_rules is 1 for a run that jagrec 0.1 began. Otherwise leave it out.")
     if config.list_separator == "::":

@@ -36,10 +36,26 @@ class Dataset:
         return config.resolved(self.prepared.rows("train"))
 
 
+def load_for_format_1(config: TrainConfig, report: Report, fingerprint: str | None) -> Dataset:
+    """The data of a run that jagrec 0.1 began, with accents in the form that its pyarrow gave."""
+    dataset = load_dataset(config, report)
+    if fingerprint in (None, dataset.prepared.fingerprint) or _is_fixed(config):
+        return dataset
+    other = "NFD" if dataset.prepared.features.schema.accents == "NFC" else "NFC"
+    return load_dataset(replace(config, accents=other), report)
+
+
+def _is_fixed(config: TrainConfig) -> bool:
+    return any(is_prepared(Path(name)) for name in config.data)
+
+
 def load_dataset(config: TrainConfig, report: Report) -> Dataset:
     settings = DataConfig.within(config)
-    is_fixed = any(is_prepared(Path(name)) for name in config.data)
-    if config.table_rows is None and config.id_map in (None, "vocabulary") and not is_fixed:
+    if (
+        config.table_rows is None
+        and config.id_map in (None, "vocabulary")
+        and not _is_fixed(config)
+    ):
         settings = replace(settings, table_rows=MOST_TABLE_ROWS.get(config.preset or ""))
     if config.data:
         return Dataset(*load_prepared(settings, report))

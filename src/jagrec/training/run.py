@@ -18,7 +18,7 @@ from jagrec.inference.outputs import write_records
 from jagrec.progress import showing_progress
 from jagrec.training import boards, job
 from jagrec.training.config import TrainConfig
-from jagrec.training.dataset import load_dataset
+from jagrec.training.dataset import load_dataset, load_for_format_1
 from jagrec.training.display import Display
 from jagrec.training.report import render_report
 from jagrec.training.run_folder import RunFolder
@@ -49,7 +49,7 @@ def train(
                 if config.tensorboard:
                     boards.check_installed()
         display = Display(is_silent=ranks.rank > 0)
-        trainer = _build(replace(config, nproc=job.local_size()), ranks, display)
+        trainer = _build(replace(config, nproc=job.local_size()), ranks, display, folder, resume)
 
         with ranks.together("claiming the RUN folder"):
             if ranks.rank == 0:
@@ -67,12 +67,19 @@ def train(
             return _finish(trainer, folder, display, signals)
 
 
-def _build(config: TrainConfig, ranks: Ranks, display: Display) -> Trainer:
+def _build(
+    config: TrainConfig, ranks: Ranks, display: Display, folder: RunFolder, resume: bool
+) -> Trainer:
     waiting = showing_progress(
         "Reading the data" if config.data else "Generating a click log", ranks.rank > 0
     )
     with ranks.together("reading the data"), waiting as report:
-        dataset = load_dataset(config, report)
+        if resume and config.id_rules == 1 and (steps := folder.steps()):
+            with folder.reading(steps[-1]) as newest:
+                fingerprint = checkpoint_folders.read_facts(newest).get("data_fingerprint")
+            dataset = load_for_format_1(config, report, fingerprint)
+        else:
+            dataset = load_dataset(config, report)
     config = dataset.settled(config)
     may_differ = ("data", "valid", "device", "nproc", "sharding", "offload_dir")
     shared = {name: value for name, value in asdict(config).items() if name not in may_differ}

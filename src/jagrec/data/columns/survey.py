@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from jagrec.data.columns import format_1, inference
 from jagrec.data.columns.labels import LabelCounts
@@ -92,7 +93,8 @@ class Survey:
         values = self._labels.values(self.names[label]) if label else []
         schema = Schema(columns, task, config.threshold, *spelling, config.positive, values)
         if config.id_rules == 1:
-            schema = replace(schema, id_rules=1, accents=format_1.installed_form())
+            accents: Any = config.accents or format_1.installed_form()
+            schema = replace(schema, id_rules=1, accents=accents)
         return schema, notices
 
     @property

@@ -7,7 +7,7 @@ import signal
 import sys
 import traceback
 
-from jagrec.errors import InputError
+from jagrec.support.errors import InputError
 
 _TAKE_SPACE = ("os.mkdir", "os.link", "os.symlink", "os.rename", "os.setxattr")
 _CHANGE = (*_TAKE_SPACE, "os.remove", "os.rmdir", "os.chmod")

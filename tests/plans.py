@@ -27,7 +27,7 @@ def mixed_tables(kind):
 
 
 def random_place(config, dice):
-    """Uneven cells on any ranks: a rank may get several, or none."""
+    """Uneven shards on any ranks: a rank may get several, or none."""
     if dice.random() < 0.15:
         return "data_parallel"
 
@@ -37,9 +37,9 @@ def random_place(config, dice):
     rows, columns = cuts(config.num_embeddings, 5), cuts(config.embedding_dim, 3)
     if config.embedding_dim > 3:  # Each new width is compiled.
         columns = [0, *dice.choice([[], [5], [3, 6], [1, 6]]), config.embedding_dim]
-    cells = [[dice.randrange(ranks.size()) for _ in columns[1:]] for _ in rows[1:]]
+    shards = [[dice.randrange(ranks.size()) for _ in columns[1:]] for _ in rows[1:]]
     returns = dice.choice(["auto", "sums", "rows"])
-    return {"row_cuts": rows, "column_cuts": columns, "ranks": cells, "returns": returns}
+    return {"row_cuts": rows, "column_cuts": columns, "ranks": shards, "returns": returns}
 
 
 def plan_of(configs, strategy, returns="auto"):

@@ -69,7 +69,7 @@ def test_exported_graphs_give_the_stored_predictions_without_jagrec(tmp_path):
         rows = list(csv.DictReader(file))
     jobs = {"folders": [str(STORED / f"export-{form}") for form in forms], "batches": [rows]}
     (tmp_path / "jobs.json").write_text(json.dumps(jobs))
-    command = [sys.executable, "-P", ROOT / "tests/inference/outside.py", tmp_path / "jobs.json"]
+    command = [sys.executable, "-P", ROOT / "tests/serving/outside.py", tmp_path / "jobs.json"]
     served = subprocess.run(command, capture_output=True, text=True, check=False)
     assert served.returncode == 0, served.stderr
     expected = np.loadtxt(STORED / "predictions.csv", skiprows=1)

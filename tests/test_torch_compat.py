@@ -17,7 +17,7 @@ from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.utils.data import DataLoader, default_collate
 from torch.utils.flop_counter import FlopCounterMode
 
-from jagrec import torch_compat as compat
+from jagrec.support import torch_compat as compat
 from tests.commands import ROOT
 
 aten = torch.ops.aten
@@ -171,8 +171,8 @@ def test_a_backward_pass_can_be_asked_about_itself(keeps):
 
 def test_clipping_shows_its_parameters(monkeypatch):
     for function in nn.utils.clip_grads_with_norm_, nn.utils.clip_grad_value_:
-        (cell,) = function.__closure__
-        monkeypatch.setattr(cell, "cell_contents", cell.cell_contents)  # To restore it.
+        (shard,) = function.__closure__
+        monkeypatch.setattr(shard, "cell_contents", shard.cell_contents)  # To restore it.
     seen, parameter = [], nn.Parameter(torch.ones(1))
     compat.before_clipping(seen.extend)
     for clip, limit in (nn.utils.clip_grad_norm_, 2), (nn.utils.clip_grad_value_, 1):

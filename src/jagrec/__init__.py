@@ -7,19 +7,18 @@ starts without importing torch.
 import importlib
 from typing import TYPE_CHECKING
 
-from jagrec.version import __version__ as __version__
+from jagrec.support.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from jagrec.checkpoint.full import load_checkpoint, save_checkpoint
+    from jagrec.comm.codecs import CommType, QCommsConfig
     from jagrec.data.batch import Batch
     from jagrec.data.datasets import FileDataset
     from jagrec.data.random import RandomRecDataset
-    from jagrec.distributed.checkpoints import load_checkpoint, save_checkpoint
     from jagrec.distributed.model_parallel import DistributedModelParallel, full_state_dict
     from jagrec.distributed.pipelines import TrainPipelineBase, TrainPipelineSparseDist
     from jagrec.distributed.planner import EmbeddingShardingPlanner
     from jagrec.distributed.unsharding import unshard
-    from jagrec.engine.sharded.codecs import CommType, QCommsConfig
-    from jagrec.errors import PerformanceWarning, RankError
     from jagrec.idmaps.multi_probe import (
         HashZchEvictionConfig,
         HashZchEvictionPolicyName,
@@ -34,8 +33,6 @@ if TYPE_CHECKING:
         probabilistic_threshold_filter,
     )
     from jagrec.idmaps.sorted import MCHManagedCollisionModule
-    from jagrec.inference.predictor import Predictor
-    from jagrec.inference.quantize import quantize_inference_model
     from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
     from jagrec.machine.tuning import tune_process
     from jagrec.metrics import Metrics
@@ -76,20 +73,23 @@ if TYPE_CHECKING:
     from jagrec.planning.grids import ShardingType
     from jagrec.planning.plan import ShardingPlan
     from jagrec.planning.topology import ParameterConstraints, Topology
+    from jagrec.serving.predictor import Predictor
+    from jagrec.serving.quantize import quantize_inference_model
+    from jagrec.support.errors import PerformanceWarning, RankError
     from jagrec.tables.configs import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
-    from jagrec.tables.offload.residence import CacheAlgorithm, CacheParams, EmbeddingLocation
+    from jagrec.tables.offload.config import CacheAlgorithm, CacheParams, EmbeddingLocation
 
 _NAMES_BY_MODULE = {
     "data.batch": ["Batch"],
     "data.datasets": ["FileDataset"],
     "data.random": ["RandomRecDataset"],
-    "distributed.checkpoints": ["load_checkpoint", "save_checkpoint"],
+    "checkpoint.full": ["load_checkpoint", "save_checkpoint"],
     "distributed.model_parallel": ["DistributedModelParallel", "full_state_dict"],
     "distributed.pipelines": ["TrainPipelineBase", "TrainPipelineSparseDist"],
     "distributed.planner": ["EmbeddingShardingPlanner"],
     "distributed.unsharding": ["unshard"],
-    "engine.sharded.codecs": ["CommType", "QCommsConfig"],
-    "errors": ["PerformanceWarning", "RankError"],
+    "comm.codecs": ["CommType", "QCommsConfig"],
+    "support.errors": ["PerformanceWarning", "RankError"],
     "idmaps.multi_probe": [
         "HashZchEvictionConfig",
         "HashZchEvictionPolicyName",
@@ -104,8 +104,8 @@ _NAMES_BY_MODULE = {
         "probabilistic_threshold_filter",
     ],
     "idmaps.sorted": ["MCHManagedCollisionModule"],
-    "inference.predictor": ["Predictor"],
-    "inference.quantize": ["quantize_inference_model"],
+    "serving.predictor": ["Predictor"],
+    "serving.quantize": ["quantize_inference_model"],
     "jagged": ["JaggedTensor", "KeyedJaggedTensor", "KeyedTensor"],
     "machine.tuning": ["tune_process"],
     "metrics": ["Metrics"],
@@ -142,7 +142,7 @@ _NAMES_BY_MODULE = {
     "planning.plan": ["ShardingPlan"],
     "planning.topology": ["ParameterConstraints", "Topology"],
     "tables.configs": ["DataType", "EmbeddingBagConfig", "EmbeddingConfig", "PoolingType"],
-    "tables.offload.residence": ["CacheAlgorithm", "CacheParams", "EmbeddingLocation"],
+    "tables.offload.config": ["CacheAlgorithm", "CacheParams", "EmbeddingLocation"],
 }
 
 __all__ = [

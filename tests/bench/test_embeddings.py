@@ -24,7 +24,7 @@ def test_a_case_is_reported_as_json_and_plotted(tmp_path):
 
     from jagrec.bench.results import tabulate
 
-    assert next(iter(tabulate(result).columns[0].cells)) == "10 tables of 4 x 4, sgd"
+    assert next(iter(tabulate(result).columns[0].shards)) == "10 tables of 4 x 4, sgd"
 
 
 def test_contenders_take_turns_in_changing_order(monkeypatch):

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from jagrec.bench import results, sharding, workloads
-from jagrec.engine.ranks import Ranks
+from jagrec.comm.communicator import Communicator
 from tests import ranks
 
 
@@ -15,7 +15,9 @@ def _run_small(suite):
         )
         patch.setattr("jagrec.bench.timing._LEAST_ROUND_SECONDS", 1e-6)
         patch.setattr("jagrec.bench.contenders.load_torchrec", lambda: None)
-        return sharding.measure(Ranks(), suite, 8, 1, "one id" * (suite != "pipeline"), print)
+        return sharding.measure(
+            Communicator(), suite, 8, 1, "one id" * (suite != "pipeline"), print
+        )
 
 
 @pytest.mark.slow

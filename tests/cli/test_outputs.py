@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import save_file
 
 from jagrec import ShardingPlan, load_checkpoint, save_checkpoint
-from jagrec.inference.outputs import write_csv
+from jagrec.serving.outputs import write_csv
 from tests.commands import ROOT, jagrec, refusal, snapshot
 from tests.crashes import fill, visible
 from tests.tables import clicks_table, saved

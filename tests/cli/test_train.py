@@ -8,8 +8,8 @@ import yaml
 from filelock import FileLock
 from sklearn.metrics import roc_auc_score
 
+from jagrec.training.resolve_config import resolve_config
 from jagrec.training.run_folder import RunFolder
-from jagrec.training.settling import settle_config
 from tests.commands import jagrec, refusal, snapshot
 
 
@@ -133,7 +133,7 @@ def test_a_flag_takes_back_only_the_settings_that_it_leaves_without_a_use(tmp_pa
         ("vocabulary", "binary", (5, 4)),
         ("hash", "regression", (None, None)),
     ):
-        config = settle_config(RunFolder(tmp_path), file, {"id_map": id_map, "task": task}, False)
+        config = resolve_config(RunFolder(tmp_path), file, {"id_map": id_map, "task": task}, False)
         assert (config.min_count, config.threshold) == kept
 
 

@@ -23,7 +23,7 @@ def groups(model):
 
 def test_a_tables_own_options_win_over_its_sharders_and_those_over_fbgemms():
     tables, params = KIT.pooled(), {"optimizer": EmbOptimType.ADAM, "beta1": 0.5, "eps": 0.1}
-    _apply_optimizer_in_backward(torch.optim.Adagrad, [tables._weights()[1]], {"eps": 0.2})
+    _apply_optimizer_in_backward(torch.optim.Adagrad, [tables.table_weights()[1]], {"eps": 0.2})
     sharder = sharders.EmbeddingBagCollectionSharder(params)
     found = groups(sharding.DistributedModelParallel(tables, sharders=[sharder]))
     options = [(group["lr"], group["eps"], group.get("betas")) for group in found]
@@ -88,7 +88,7 @@ def test_the_planner_obeys_a_sharder_and_a_reservation():
 def test_a_plan_helper_gives_its_grid(placer, holders, cuts):
     tables = KIT.pooled()
     placers = plans.apply_to_all(tables, placer)
-    jagrec.apply_optimizer_in_backward(torch.optim.SGD, tables._weights()[1:], {"lr": 0.1})
+    jagrec.apply_optimizer_in_backward(torch.optim.SGD, tables.table_weights()[1:], {"lr": 0.1})
     with pytest.warns(UserWarning, match=r"tables \['t'\] to the dense optimizer"):
         plan = plans.construct_module_sharding_plan(tables, placers, local_size=2, world_size=4)
     grid = plan["t"].grid(tables.embedding_bag_configs()[0], Hosts(4, 2))

@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from jagrec.data.config import DataConfig
 from jagrec.data.preparing.cache import load_prepared
-from jagrec.errors import InputError
+from jagrec.support.errors import InputError
 from tests.commands import jagrec, refusal
 from tests.tables import clicks_table, saved
 
@@ -83,7 +83,9 @@ def test_clearing_deletes_all_entries_and_nothing_else(cache):
     assert mapped.tolist() == labels
 
 
-@pytest.mark.parametrize("step", ["jagrec.files.discard", "jagrec.files.publication._delete"])
+@pytest.mark.parametrize(
+    "step", ["jagrec.support.files.discard", "jagrec.support.files.publication._delete"]
+)
 def test_what_a_kill_just_after_publishing_left_goes_at_the_next_use(cache, step):
     def stored():
         return {path.name for path in cache.glob("prepared/*/*/*/*")}

@@ -5,8 +5,8 @@ import pytest
 
 from jagrec.data.columns.profile import Profile
 from jagrec.data.reading import streams
-from jagrec.data.values.cells import Cells
-from jagrec.errors import InputError
+from jagrec.data.values.cells import StringColumn
+from jagrec.support.errors import InputError
 from tests.commands import jagrec
 from tests.tables import clicks_table, prepared, saved, values_in
 
@@ -134,7 +134,7 @@ def test_distinct_values_are_estimated_and_one_frequent_value_is_noticed():
     unique, mixed = Profile(), Profile()
     for first in range(0, 100_000, 10_000):
         values = list(map(str, range(first, first + 10_000)))
-        unique.add(Cells.of(values), ".")
-        mixed.add(Cells.of(values + ["guest"] * 3000), ".")
+        unique.add(StringColumn.of(values), ".")
+        mixed.add(StringColumn.of(values + ["guest"] * 3000), ".")
     assert unique.distinct == pytest.approx(100_000, rel=0.05)
     assert (unique.share_seen_once, mixed.share_seen_once) == (1, pytest.approx(0.77, abs=0.04))

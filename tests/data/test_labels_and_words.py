@@ -7,7 +7,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from jagrec.data.reading import streams
-from jagrec.errors import InputError
+from jagrec.support.errors import InputError
 from tests.commands import jagrec, refusal
 from tests.tables import prepared, saved, values_in
 
@@ -73,7 +73,7 @@ def test_numbers_among_words_lose_neither(tmp_path, words):
     assert values_in(data, "age") == [age if isinstance(age, str) else "" for age in trained]
     numbers = [np.log1p(age) if isinstance(age, int) else np.nan for age in trained]
     np.testing.assert_allclose(data.parts["train"]["numbers"][:, 0], numbers, rtol=1e-6)
-    assert "words such as '50plus', '?'" in data.facts["notices"][0]
+    assert "words such as '50plus', '?'" in data.metadata["notices"][0]
     with pytest.raises(InputError, match="line 2: column 'age' is '50plus', which is no number"):
         prepared(path, numeric="age")
 

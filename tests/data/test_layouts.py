@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jagrec.data.reading.layouts import CRITEO_COLUMNS
-from jagrec.errors import InputError
+from jagrec.support.errors import InputError
 from tests.commands import ROOT, jagrec, refusal
 from tests.tables import (
     assert_same_examples,

@@ -12,7 +12,7 @@ from jagrec.data.config import ReadOptions
 from jagrec.data.reading import libsvm, streams
 from jagrec.data.reading.forms import Expected
 from jagrec.data.reading.sources import find_sources
-from jagrec.errors import InputError
+from jagrec.support.errors import InputError
 from tests.commands import jagrec
 from tests.tables import assert_same_examples, prepared, saved, values_in
 

@@ -8,8 +8,8 @@ import pytest
 from pyarrow import parquet
 
 from jagrec.data.reading import records, typed, unpacking
-from jagrec.errors import InputError
-from jagrec.settings import read_settings
+from jagrec.support.errors import InputError
+from jagrec.support.settings import read_settings
 from tests.tables import prepared, saved, values_in
 
 
@@ -29,7 +29,7 @@ def test_deep_json_is_a_bad_row(tmp_path, opening, closing):
         deep = f'{{"y": 1, "x": 1, "z": {opening * depth}1{closing * depth}}}\n'
         return saved(tmp_path / "a", '{"y": 0, "x": 1}\n{"y": 1, "x": 2}\n' * 3 + deep)
 
-    assert prepared(lines(30)).facts["skipped_rows"] == 0
+    assert prepared(lines(30)).metadata["skipped_rows"] == 0
     for depth in 64, 400, 5000:
         with pytest.raises(InputError, match=r"line 7: .*nested over 64 levels deep"):
             prepared(lines(depth))

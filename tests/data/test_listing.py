@@ -16,7 +16,7 @@ from jagrec.data.config import ReadOptions
 from jagrec.data.reading import typed
 from jagrec.data.reading.forms import Expected
 from jagrec.data.reading.sources import find_sources
-from jagrec.errors import InputError
+from jagrec.support.errors import InputError
 from tests.commands import jagrec
 from tests.tables import as_text, clicks_table, prepared, saved, values_in
 

@@ -14,7 +14,7 @@ from jagrec.data.config import DataConfig
 from jagrec.data.preparing import cache, fitting, splits, staging
 from jagrec.data.preparing.prepared import Prepared
 from jagrec.data.reading import streams
-from jagrec.errors import InputError, PerformanceWarning
+from jagrec.support.errors import InputError, PerformanceWarning
 from tests.commands import jagrec, refusal, snapshot
 from tests.tables import clicks_table, dense_inputs, prepared, saved, to_csv, values_in
 
@@ -65,7 +65,7 @@ def test_a_file_that_is_sorted_by_an_id_or_the_label_is_split_at_random(tmp_path
         table = sorted(TABLE, key=lambda row: row[name])
         data = prepared(saved(tmp_path / "a.csv", table), ignore="when")
         assert data.settings.split == "random"
-        assert f"grouped by '{name}'" in data.facts["notices"][-1]
+        assert f"grouped by '{name}'" in data.metadata["notices"][-1]
 
 
 def test_files_for_validation_are_read_with_the_training_files_features(tmp_path):
@@ -87,7 +87,7 @@ def test_a_vocabulary_has_the_most_frequent_values_that_are_frequent_enough(tmp_
         data = prepared(path, split="tail", **settings)
         assert values_in(data, "user") == [user if user in known else None for user in users]
         share = np.mean([user not in known for user in users])
-        assert data.facts["unknown_shares"]["train"][2] == pytest.approx(share)
+        assert data.metadata["unknown_shares"]["train"][2] == pytest.approx(share)
 
 
 def test_the_least_count_follows_how_many_values_are_seen_once(tmp_path, clicks, monkeypatch):

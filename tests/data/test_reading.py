@@ -16,7 +16,7 @@ import pytest
 from pyarrow import parquet
 
 from jagrec.data.reading import streams, typed
-from jagrec.errors import InputError
+from jagrec.support.errors import InputError
 from tests.commands import python
 from tests.tables import assert_same_examples, clicks_table, prepared, saved, to_csv, values_in
 
@@ -290,8 +290,8 @@ def test_a_bad_row_stops_all_with_its_line_or_is_skipped_and_counted(tmp_path, c
         prepared(path, numeric="price")
     skipped = prepared(path, numeric="price", skip_bad_rows=True)
     assert_same_examples(skipped, clean)
-    assert skipped.facts["skipped_rows"] == 1
-    assert "bad.csv, line 152" in skipped.facts["notices"][-1]
+    assert skipped.metadata["skipped_rows"] == 1
+    assert "bad.csv, line 152" in skipped.metadata["notices"][-1]
 
 
 def test_bad_rows_of_other_formats_are_named_too(tmp_path):

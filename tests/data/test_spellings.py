@@ -18,9 +18,9 @@ from jagrec.data.config import ReadOptions
 from jagrec.data.reading.scanning import BadRows
 from jagrec.data.reading.sources import find_sources
 from jagrec.data.values import tokens
-from jagrec.data.values.cells import Cells
+from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.conversion import FOR_IDS, cells_in, cells_of
-from jagrec.errors import InputError
+from jagrec.support.errors import InputError
 from tests.commands import jagrec
 from tests.tables import prepared, saved, values_in
 
@@ -113,7 +113,7 @@ def test_a_vocabulary_settles_uneven_spellings(tmp_path, first, second):
 
 def test_ids_that_training_keeps_apart_stay_apart(tmp_path):
     data = trained_on(tmp_path, ["012", "12", "007"])
-    assert "has both '012' and '12'" in data.facts["notices"][-1]
+    assert "has both '012' and '12'" in data.metadata["notices"][-1]
     assert len(set(own_rows(data))) == 3
     assert rows_for(data, tmp_path, ["012", "12", "007", "7"]) == [*own_rows(data), 0]
     assert rows_for(data, tmp_path, pa.array([7])) == own_rows(data)[2:]
@@ -191,7 +191,7 @@ def test_an_ids_text_depends_on_no_library():
         convert = cells_in if isinstance(values, pa.Array) else cells_of
         assert convert(values, FOR_IDS).to_arrow().to_pylist() == expected
     composed = ["\u00e9", "\ud55c", "\u1ea1\u0307"]
-    apart = Cells.of([unicodedata.normalize("NFD", text) for text in composed])
+    apart = StringColumn.of([unicodedata.normalize("NFD", text) for text in composed])
     assert tokens.ids_in(tokens.tidy(apart, None))[0].to_arrow().to_pylist() == composed
 
 

@@ -45,7 +45,7 @@ def test_of_several_times_the_named_the_sorted_or_else_the_finest_one_splits(tmp
     assert latest(table, "day") != latest(table, "when")
     rows, data = held_out(tmp_path, table)
     assert rows == latest(table, "when")
-    assert "the latest rows by 'when' are held out" in data.facts["notices"][-1]
+    assert "the latest rows by 'when' are held out" in data.metadata["notices"][-1]
     assert held_out(tmp_path, table, time="day")[0] == latest(table, "day")
     assert held_out(tmp_path, sorted(table, key=lambda row: row["day"]))[0] == latest(table, "day")
 
@@ -89,18 +89,18 @@ GIVEAWAYS = {
 def test_a_column_that_gives_the_label_away_is_named(tmp_path, kind):
     table = [row | {"tell": GIVEAWAYS[kind](row)} for row in TABLE]
     data = held_out(tmp_path, sorted(table, key=lambda row: row["clicked"]))[1]
-    assert data.facts["giveaways"] == ["tell"]
-    assert "'tell'" in data.facts["notices"][-1]
+    assert data.metadata["giveaways"] == ["tell"]
+    assert "'tell'" in data.metadata["notices"][-1]
 
 
 def test_no_column_of_real_clicks_gives_the_label_away(real_data):
-    assert prepared(real_data / "avazu/train.csv").facts["giveaways"] == []
+    assert prepared(real_data / "avazu/train.csv").metadata["giveaways"] == []
 
 
 def test_a_named_time_that_cannot_split_the_rows_is_not_passed_over_in_silence(tmp_path):
     table = [row | {"bought": row["when"] if row["clicked"] else None} for row in TABLE]
     _, data = held_out(tmp_path, table, time="bought")
-    assert any("the latest rows by 'when'" in notice for notice in data.facts["notices"])
+    assert any("the latest rows by 'when'" in notice for notice in data.metadata["notices"])
 
 
 def test_days_that_are_sorted_by_their_label_hold_out_both_labels(tmp_path, monkeypatch):

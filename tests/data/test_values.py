@@ -10,7 +10,7 @@ import pytest
 
 from jagrec.data.reading import splitting
 from jagrec.data.values import numbers, times, tokens
-from jagrec.data.values.cells import ITEM_MARK, Cells
+from jagrec.data.values.cells import ITEM_MARK, StringColumn
 from jagrec.data.values.dictionary import Dictionary
 from jagrec.data.values.hashing import hashes_of
 from jagrec.data.values.spelling import Spelling
@@ -37,7 +37,7 @@ def test_numbers_are_pythons():
         except ValueError:
             return math.nan
 
-    found = numbers.numbers_in(Cells.of(cells), ".")
+    found = numbers.numbers_in(StringColumn.of(cells), ".")
     np.testing.assert_allclose(found.values, list(map(by_python, cells)), rtol=1e-14, atol=1e-290)
     assert (found.kinds == numbers.MISSING).tolist() == [not cell for cell in cells]
 
@@ -58,7 +58,7 @@ def test_numbers_are_pythons():
 )
 def test_marks_in_numbers(text, by_mark):
     for mark, expected in by_mark.items():
-        (value,), (kind,) = numbers.numbers_in(Cells.of([text]), mark)
+        (value,), (kind,) = numbers.numbers_in(StringColumn.of([text]), mark)
         assert {numbers.TEXT: "text", numbers.DOUBTFUL: "doubt"}.get(kind, value) == expected, mark
 
 
@@ -81,7 +81,9 @@ def test_marks_in_numbers(text, by_mark):
 def test_dates_are_pythons(form, order):
     seconds = np.random.default_rng(0).integers(0, 2 * 10**9, 300).tolist()
     zone = datetime.timezone(datetime.timedelta(minutes=-210 * ("%z" in form)))
-    cells = Cells.of([datetime.datetime.fromtimestamp(s, zone).strftime(form) for s in seconds])
+    cells = StringColumn.of(
+        [datetime.datetime.fromtimestamp(s, zone).strftime(form) for s in seconds]
+    )
     assert getattr(times.times_in(cells), order).tolist() == seconds
 
 
@@ -95,7 +97,7 @@ def test_what_is_no_date_and_dates_in_numbers():
         "soon",
         "a b 12",
     ]
-    assert np.isnan(times.times_in(Cells.of(wrong))).all()
+    assert np.isnan(times.times_in(StringColumn.of(wrong))).all()
     found = times.from_numbers(
         np.array([20240131, *(1706659200 * 1000**i for i in range(4)), 45322])
     )
@@ -113,10 +115,10 @@ def test_a_value_has_one_spelling():
         **{text: [text] for text in ("012", "1.10", "1e5", "a.0", ".0", "12.", "none", "Nan")},
     }
     for expected, written in spellings.items():
-        ids, rounded = tokens.ids_in(tokens.tidy(Cells.of(written), "."))
+        ids, rounded = tokens.ids_in(tokens.tidy(StringColumn.of(written), "."))
         assert (set(texts(ids)), len(rounded)) == ({expected}, 0)
-    assert texts(tokens.tidy(Cells.of(["12,0", "12.000"]), ",").cells) == ["12", "12.000"]
-    assert tokens.ids_in(tokens.tidy(Cells.of(["7", "1.00001E+18"]), "."))[1].tolist() == [1]
+    assert texts(tokens.tidy(StringColumn.of(["12,0", "12.000"]), ",").cells) == ["12", "12.000"]
+    assert tokens.ids_in(tokens.tidy(StringColumn.of(["7", "1.00001E+18"]), "."))[1].tolist() == [1]
 
 
 def test_spellings_are_those_that_patterns_find():
@@ -124,7 +126,7 @@ def test_spellings_are_those_that_patterns_find():
     cells = random_texts(random, list("00011.,-a"), 1500, 9)
     cells += [one[:i] + letter + one[i + 1 :] for i in range(36) for letter in "-F,"]
     for text in [*cells, "1" * 63, "0" * 64, "1,000", "1.000.000", "1,000.000", "1" * 32]:
-        found = Spelling().with_ids(Cells.of([text]))
+        found = Spelling().with_ids(StringColumn.of([text]))
         patterns = {
             r"0\d{1,62}": found.padded_widths == [len(text)],
             r"0|[1-9]\d{0,62}": found.least_width == len(text),
@@ -148,9 +150,11 @@ def test_lists_in_every_spelling():
         "": [],
         "one": ["one"],
     }
-    items, rows = tokens.items_in(tokens.tidy(Cells.of(list(lists)), "."), "|")
+    items, rows = tokens.items_in(tokens.tidy(StringColumn.of(list(lists)), "."), "|")
     assert [texts(items.cells[rows == i]) for i in range(len(lists))] == list(lists.values())
-    cells = Cells.of(random_texts(np.random.default_rng(0), [*"a[],'\" |é", ITEM_MARK], 3000, 6))
+    cells = StringColumn.of(
+        random_texts(np.random.default_rng(0), [*"a[],'\" |é", ITEM_MARK], 3000, 6)
+    )
     assert all(texts(tokens.items_in(tokens.tidy(cells, "."), "|")[0].cells))
 
 
@@ -158,9 +162,9 @@ def test_a_dictionary_numbers_values_as_a_dict_does():
     random, dictionary, known = np.random.default_rng(0), Dictionary(), {}
     for _ in range(20):
         cells = random_texts(random, ["a", "\0", "é", "b"], 300, 11)
-        assert dictionary.find(Cells.of(cells)).tolist() == [known.get(c, -1) for c in cells]
+        assert dictionary.find(StringColumn.of(cells)).tolist() == [known.get(c, -1) for c in cells]
         expected = [known.setdefault(cell, len(known)) for cell in cells]
-        assert dictionary.add(Cells.of(cells)).tolist() == expected
+        assert dictionary.add(StringColumn.of(cells)).tolist() == expected
     assert texts(Dictionary(dictionary.values()).values()) == list(known)
 
 
@@ -177,20 +181,20 @@ def test_hashes_are_murmur3_of_an_integer_or_of_the_fnv_of_other_text():
 
     integers = [0, 1, -7, 2**40 + 5, 2**63 - 1, -(2**63)]
     others = ["", "é", "007", "-0", "-", "1a", str(2**63), str(-(2**63) - 1), str(2**64 + 1)]
-    found = hashes_of(Cells.of([*map(str, integers), *others])).tolist()
+    found = hashes_of(StringColumn.of([*map(str, integers), *others])).tolist()
     assert found == [*map(murmur, integers), *map(murmur, map(fnv, others))]
 
 
 def test_four_values_and_two_rows_for_unknown_ones():
-    vocabulary = Vocabulary.ranked(Cells.of(list("abcd")), unknown_rows=2)
+    vocabulary = Vocabulary.ranked(StringColumn.of(list("abcd")), unknown_rows=2)
     assert len(vocabulary) == 6
-    assert sorted(vocabulary.rows(Cells.of(list("abcd")))) == [2, 3, 4, 5]
-    assert set(vocabulary.rows(Cells.of(list(map(str, range(40)))))) == {0, 1}
+    assert sorted(vocabulary.rows(StringColumn.of(list("abcd")))) == [2, 3, 4, 5]
+    assert set(vocabulary.rows(StringColumn.of(list(map(str, range(40)))))) == {0, 1}
 
 
 @pytest.mark.parametrize("count", [64, 1000, 1024, 4181])
 def test_frequent_values_spread_over_any_number_of_row_shards(count):
-    ranked = Cells.of(list(map(str, range(count))))
+    ranked = StringColumn.of(list(map(str, range(count))))
     rows = Vocabulary.ranked(ranked, unknown_rows=1).rows(ranked)
     assert sorted(rows) == list(range(1, count + 1))
     for shards in 2, 3, 4, 8:

@@ -293,7 +293,7 @@ def test_ranks_that_disagree_all_raise():
 
 @on_ranks(2)
 def test_a_table_of_over_two_billion_rows_keeps_its_ids():
-    """Its cell is never written, so it takes no memory."""
+    """Its shard is never written, so it takes no memory."""
     rows = 2**31 + 8
     configs = [table("", rows, 1, "t", data_type=DataType.BF16)]
     with pytest.MonkeyPatch.context() as patch:

@@ -25,7 +25,7 @@ def test_table_row_wise_sends_one_partial_sum_a_bag_between_hosts():
     sent, one_each = traffic(shard(configs, "table_row_wise"), features), 6 * 10 * 4
     assert sent["vectors"][:2, 2:].tolist() == [[one_each, 0], [0, one_each]]
     assert torch.equal(sent["gradients"], sent["vectors"].T)
-    # With its cells on different hosts, the same table sends one for each cell.
+    # With its shards on different hosts, the same table sends one for each shard.
     apart = traffic(shard(configs, [{"sharding_type": "row_wise", "ranks": [0, 2]}]), features)
     assert apart["vectors"][:, 3].tolist() == [one_each, 0, one_each, 0]
 

@@ -51,7 +51,7 @@ def test_accumulation_clipping_a_scheduler_and_a_scaler_act_on_tables_too(norm_t
 
 
 @on_ranks(3)
-def test_an_overflow_in_one_ranks_cell_makes_every_scaler_skip():
+def test_an_overflow_in_one_ranks_shard_makes_every_scaler_skip():
     tables = jagrec.defer_updates(build(["table_wise"] * 4)).get_submodule(dlrm.PATH)
     before, scaler = jagrec.full_state_dict(tables), torch.amp.GradScaler("cpu", init_scale=4)
     output = tables(dlrm.make_batch(1).sparse_features)
@@ -97,7 +97,7 @@ def test_ranks_may_use_different_parts_of_the_model(way):
 
 
 @on_ranks(2)
-def test_a_model_on_the_meta_device_gets_only_its_cells_and_rank_0s_dense_layers():
+def test_a_model_on_the_meta_device_gets_only_its_shards_and_rank_0s_dense_layers():
     model = build(PLACES, seed=ranks.rank(), device="meta")
     state = jagrec.full_state_dict(model)
     assert all(tensor.std() > 0 for tensor in state.values() if tensor.numel() > 1)

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from jagrec import KeyedJaggedTensor
 from jagrec.engine.layouts import Layouts, row_by_row
 from jagrec.kernels.gpu import backend, launching, lookup, probe, route, update
-from jagrec.kernels.interface import STATE_SLOTS, Formula, Rule, Table
+from jagrec.kernels.interface import STATE_SLOTS, Hyperparameters, OptimizerKind, Table
 from tests.kinds import table
 
 TYPES = {torch.int32: "*i32", torch.int64: "*i64", torch.float32: "*fp32"}
@@ -39,7 +39,7 @@ def compile_instead(kernel, _, *arguments, **constants):
             vectorised.add(kernel.__name__)
 
 
-def cell(dim, dtype, formula, is_cut=False, only_measures=False):
+def shard(dim, dtype, formula, is_cut=False, only_measures=False):
     state = tuple(torch.zeros((3,) if slot.per_row else (3, dim)) for slot in STATE_SLOTS[formula])
     whole = Table(torch.zeros(3, dim, dtype=dtype), False, formula, state, 0, 0)
     return whole._replace(
@@ -48,25 +48,25 @@ def cell(dim, dtype, formula, is_cut=False, only_measures=False):
 
 
 def main():
-    cells = [
-        cell(128, torch.float32, Formula.ROWWISE_ADAGRAD),
-        cell(10, torch.float16, Formula.LAMB, True),
+    shards = [
+        shard(128, torch.float32, OptimizerKind.ROWWISE_ADAGRAD),
+        shard(10, torch.float16, OptimizerKind.LAMB, True),
     ]
     packed = [4]
     if "--all" in sys.argv:
         dtypes, packed = itertools.cycle([torch.float32, torch.float16, torch.bfloat16]), [8, 4, 2]
-        cells += [cell(d, next(dtypes), f) for f in Formula for d in (1, 32)]
-        cells += [
-            cell(8, torch.float32, f, True, True)
-            for f in Formula
-            if "ROWWISE" in f.name or f is Formula.LAMB
+        shards += [shard(d, next(dtypes), f) for f in OptimizerKind for d in (1, 32)]
+        shards += [
+            shard(8, torch.float32, f, True, True)
+            for f in OptimizerKind
+            if "ROWWISE" in f.name or f is OptimizerKind.LAMB
         ]
-    rows, rule = torch.zeros(200, dtype=torch.int64), Rule(*[0.5] * 10)
+    rows, rule = torch.zeros(200, dtype=torch.int64), Hyperparameters(*[0.5] * 10)
     with (
         mock.patch.object(backend, "launch", compile_instead),
         mock.patch.object(probe, "launch", compile_instead),
     ):
-        for number, one in enumerate(cells):
+        for number, one in enumerate(shards):
             kernels, listed = backend.TritonBackend([one]), row_by_row([0], [200], [one.dim], rows)
             if number % 2:
                 listed = listed._replace(weights=torch.ones(200), offsets=listed.offsets[:2])

@@ -89,13 +89,16 @@ def test_rounding_has_the_references_bits(data_type):
 def test_rows_beyond_32_bits_of_keys_and_of_addresses():
     """In host memory only the pages of these rows exist."""
     from jagrec.engine.layouts import row_by_row
-    from jagrec.kernels.interface import Formula, Rule, Table
+    from jagrec.kernels.interface import Hyperparameters, OptimizerKind, Table
     from jagrec.tables.weights import allocate
 
     (weight,) = allocate([((2**31 + 9, 1), torch.float16)], TRITON_DEVICE)
-    kernels = backend.TritonBackend([Table(weight, False, Formula.SGD, (), 0, 0)])
+    kernels = backend.TritonBackend([Table(weight, False, OptimizerKind.SGD, (), 0, 0)])
     rows = torch.tensor([2**31 + 8, 8, 2**31 + 8], device=TRITON_DEVICE)
-    route, rule = row_by_row([0], [3], [1], rows), Rule(*[0.0] * 10)._replace(lr=1.0, sign=1.0)
+    route, rule = (
+        row_by_row([0], [3], [1], rows),
+        Hyperparameters(*[0.0] * 10)._replace(lr=1.0, sign=1.0),
+    )
     kernels.update(route, torch.ones(3, device=TRITON_DEVICE), [rule], torch.ones(1).long())
     assert kernels.look_up(route).tolist() == weight[rows, 0].tolist() == [-2, -1, -2]
 
@@ -105,7 +108,7 @@ def test_quantized_tables_give_what_their_rows_stand_for(kind):
     options = {"is_weighted": True} if kind == "weighted" else {}
     configs, source, oracle = mixed(kind, **options)
     made = jagrec.quantize_inference_model(source.to(TRITON_DEVICE), per_table_weight_dtype=DTYPES)
-    module = type(made)(made._configs, device=TRITON_DEVICE, backend="triton", **options)
+    module = type(made)(made.configs, device=TRITON_DEVICE, backend="triton", **options)
     module.load_state_dict(made.state_dict())
     assert_same_output(
         facing_the_cpu(module), oracle, random_batch(configs, 9, weighted=bool(options))

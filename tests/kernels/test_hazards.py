@@ -53,10 +53,10 @@ def test_bounds_checking_does_notice_a_row_that_is_out_of_range():
         from tests.kinds import build, table
         from tests.oracle import batch
 
-        engine = build("numba", [table("", 5, 3, "t")])._engine
+        engine = build("numba", [table("", 5, 3, "t")]).engine
         route, *_, binding = engine._check(batch({"t": [[4]]}))
         route.rows[0] = 5
-        binding.cells.backend.look_up(route)
+        binding.shards.backend.look_up(route)
     """
     result = finish(start_python(code, NUMBA_BOUNDSCHECK=1, **UNOPTIMIZED))
     assert result.status == 1
@@ -184,7 +184,8 @@ def test_a_read_only_install_caches_at_home_or_says_that_it_cannot(tmp_path):
     environment = {"PYTHONPATH": site, "XDG_CACHE_HOME": home, "NUMBA_CACHE_DIR": ""}
     code = """
         from jagrec.data.values import cells, hashing
-        print(*hashing.raw_ids_of(cells.Cells.of(["12"])), cells.Cells.of(["a"]).to_arrow()[0])
+        of = cells.StringColumn.of
+        print(*hashing.raw_ids_of(of(["12"])), of(["a"]).to_arrow()[0])
     """
 
     home.touch()

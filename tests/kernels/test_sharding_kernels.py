@@ -10,7 +10,7 @@ import torch
 from jagrec.engine.layouts import make_route, place
 from jagrec.engine.sharded.sums import over_buffer
 from jagrec.kernels import bind_backend
-from jagrec.kernels.interface import Formula, Rule, Table
+from jagrec.kernels.interface import Hyperparameters, OptimizerKind, Table
 
 pytestmark = pytest.mark.parametrize("name", ["numba", "reference"])
 
@@ -34,22 +34,22 @@ def test_grouping_lists_the_positions_of_each_distinct_key(name, limit):
 def test_cutting_gives_a_bag_for_each_strip_and_sample(name, seed):
     dice = random.Random(seed)
     cuts = [[0, *sorted(dice.sample(range(1, 20), dice.randrange(9))), 20] for _ in range(3)]
-    feeds = [
+    table_features = [
         [dice.choices(range(20), k=dice.randrange(6)) for _ in range(dice.randrange(4))]
         for _ in cuts
     ]
-    bags = [bag for feed in feeds for bag in feed]
+    bags = [bag for feature in table_features for bag in feature]
     rows, lengths = (
         torch.tensor(x, dtype=torch.int64)
         for x in ([i for b in bags for i in b], [*map(len, bags)])
     )
-    route = make_route(np.array([*map(len, feeds)]), rows, lengths, rows.float())
+    route = make_route(np.array([*map(len, table_features)]), rows, lengths, rows.float())
     found = backend_named(name).cut_bags(route, cuts)
     expected = [
         [(i - its_cuts[strip], i) for i in bag if bisect.bisect(its_cuts, i) == strip + 1]
-        for feed, its_cuts in zip(feeds, cuts, strict=True)
+        for feature, its_cuts in zip(table_features, cuts, strict=True)
         for strip in range(len(its_cuts) - 1)
-        for bag in feed
+        for bag in feature
     ]
     assert found.offsets.diff().tolist() == [*map(len, expected)]
     pairs = zip(found.rows.tolist(), found.weights.tolist(), strict=True)
@@ -62,11 +62,13 @@ def test_a_buffer_is_a_table_with_a_row_at_every_element(name):
     assert table.look_up(route, torch.empty(6)).tolist() == [7, 9, 11, 1, 2, 3]
 
 
-def test_measuring_writes_a_cells_share_of_the_mean_square_and_nothing_else(name):
+def test_measuring_writes_a_shards_share_of_the_mean_square_and_nothing_else(name):
     weight, state, statistics = torch.ones(4, 3), torch.ones(4), torch.zeros(4, 1)
-    cell = Table(weight, False, Formula.ROWWISE_ADAGRAD, (state,), 0, 0, 0, 0, 6, statistics, True)
+    shard = Table(
+        weight, False, OptimizerKind.ROWWISE_ADAGRAD, (state,), 0, 0, 0, 0, 6, statistics, True
+    )
     route = place(make_route(np.array([3]), torch.tensor([3, 0, 3])), 0, 0, 3)
-    rule = Rule(*[0.0] * 10)._replace(lr=1.0, sign=1.0)
-    backend_named(name).over([cell]).update(route, torch.ones(9), [rule], torch.ones(1).long())
+    rule = Hyperparameters(*[0.0] * 10)._replace(lr=1.0, sign=1.0)
+    backend_named(name).over([shard]).update(route, torch.ones(9), [rule], torch.ones(1).long())
     assert statistics.flatten().tolist() == [0.5, 0, 0, 2]
     assert (weight.unique().tolist(), state.unique().tolist()) == ([1], [1])

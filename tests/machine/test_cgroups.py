@@ -2,13 +2,13 @@ import math
 
 import pytest
 
-from jagrec.machine import binding, cgroups, facts
+from jagrec.machine import binding, cgroups, system
 from tests.crashes import fill
 
 V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"
 
 
-def system(root, group, contents):
+def fake_host(root, group, contents):
     contents = {"proc/self/cgroup": group, "proc/meminfo": "MemAvailable: 1000 kB", **contents}
     fill(root, {name: str(text).encode() for name, text in contents.items()})
     return root
@@ -41,19 +41,19 @@ def system(root, group, contents):
     ],
 )
 def test_memory_is_held_to_the_tightest_group(tmp_path, group, contents):
-    root = system(tmp_path, group, contents)
-    assert (facts.total_bytes(root), facts.available_bytes(root)) == (9000, 7000)
+    root = fake_host(tmp_path, group, contents)
+    assert (system.total_bytes(root), system.available_bytes(root)) == (9000, 7000)
 
 
 def test_without_a_limit_the_machine_decides(tmp_path):
-    root = system(tmp_path, "0::/a", {f"{V2}/a/memory.max": "max", f"{V2}/a/cpu.max": "max 100"})
+    root = fake_host(tmp_path, "0::/a", {f"{V2}/a/memory.max": "max", f"{V2}/a/cpu.max": "max 100"})
     assert cgroups.memory(root) == (math.inf, math.inf)
-    assert facts.available_bytes(root) == 1_024_000
-    assert facts.usable_cpus(root) == len(binding.allowed_cpus())
+    assert system.available_bytes(root) == 1_024_000
+    assert system.usable_cpus(root) == len(binding.allowed_cpus())
 
 
 def test_budgets_and_cores_follow_the_limits(tmp_path, monkeypatch):
-    root = system(tmp_path, "0::/", {f"{V2}/memory.max": 9000, f"{V2}/cpu.max": "50 100"})
-    monkeypatch.setattr(binding, "total_bytes", lambda: facts.total_bytes(root))
+    root = fake_host(tmp_path, "0::/", {f"{V2}/memory.max": 9000, f"{V2}/cpu.max": "50 100"})
+    monkeypatch.setattr(binding, "total_bytes", lambda: system.total_bytes(root))
     assert binding.memory_share(ranks=2) == 4500
-    assert facts.usable_cpus(root) == 1
+    assert system.usable_cpus(root) == 1

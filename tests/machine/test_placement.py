@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
-from jagrec.errors import InputError
 from jagrec.machine.numa import format_list, parse_list, read_host
 from jagrec.machine.placement import default_ranks, places
+from jagrec.support.errors import InputError
 
 # Linux numbers the second hardware thread of core c as c + 16 here.
 SOCKETS = {0: "0-7,16-23", 1: "8-15,24-31"}

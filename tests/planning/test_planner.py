@@ -29,7 +29,7 @@ def weight_bytes(configs, places, topology):
         grid = places[config.name].grid(
             config, Hosts(topology.world_size, topology.local_world_size)
         )
-        for i, j, rank in grid.cells(topology.world_size):
+        for i, j, rank in grid.shards(topology.world_size):
             held[rank] += 4 * np.prod(grid.shape(i, j))
     return held
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from jagrec.engine.ranks import Ranks
+from jagrec.comm.communicator import Communicator
 from jagrec.training import initial
 from jagrec.training.config import TrainConfig
 from jagrec.training.dataset import Dataset
@@ -25,7 +25,7 @@ def test_the_untrained_network_is_the_linear_model_of_the_numbers(
     monkeypatch.setattr(initial, "_PENALTY", 1e-6)
     config = TrainConfig(bottom_layers=layers, top_layers=[*layers, 8]).resolved(270)
     with torch.random.fork_rng():
-        model = Trainer(config, Dataset(data), Ranks.alone()).model
+        model = Trainer(config, Dataset(data), Communicator.alone()).model
 
     train, inputs = data.parts["train"], dense_inputs(data)
     oracle = LogisticRegression(C=1e6, tol=1e-8) if task == "binary" else Ridge(1e-6)

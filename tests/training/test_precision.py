@@ -9,7 +9,7 @@ import torch
 import torch._inductor.config
 
 import jagrec as library
-from jagrec.engine.ranks import Ranks
+from jagrec.comm.communicator import Communicator
 from jagrec.modules import precision
 from jagrec.training.scaling import FIRST_SCALE, LossScaler
 from tests import dlrm, ranks
@@ -68,7 +68,7 @@ def test_an_overflow_on_one_rank_skips_the_step_everywhere_and_others_are_unscal
     model, whole = dlrm.build(dlrm.PLACES), dlrm.build()
     before, sparse = copy.deepcopy(whole), model.module.model.sparse_arch
     dense = dict(library.in_backward_optimizer_filter(model.named_parameters()))
-    scaler = LossScaler(torch.optim.SGD(dense.values(), 0.1), sparse, Ranks())
+    scaler = LossScaler(torch.optim.SGD(dense.values(), 0.1), sparse, Communicator())
 
     def step(factor):
         scaler.zero_grad()

@@ -7,8 +7,8 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+from jagrec.training.resolve_config import resolve_config
 from jagrec.training.run_folder import RunFolder
-from jagrec.training.settling import settle_config
 from jagrec.training.trainer import Trainer
 from tests.commands import jagrec, refusal
 
@@ -98,7 +98,7 @@ def test_a_run_stops_at_its_target_or_exits_with_3(tmp_path, clicks):
 
 def test_flags_take_back_what_an_earlier_run_worked_out_for_other_ones(tmp_path, finished_run):
     def settled(**flags):
-        return settle_config(RunFolder(tmp_path), finished_run / "config.yaml", flags, False)
+        return resolve_config(RunFolder(tmp_path), finished_run / "config.yaml", flags, False)
 
     assert settled(preset="kaggle").resolved(12_800).warmup_steps == 4
     assert settled(table_optimizer="sgd").resolved(12_800).table_lr == 0.002

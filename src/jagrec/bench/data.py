@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 
 from jagrec.bench import contenders
 from jagrec.bench.figures import ratio, spread
+from jagrec.comm.communicator import Communicator
 from jagrec.data import generated, order
 from jagrec.data.config import DataConfig
 from jagrec.data.preparing.prepare import prepare
 from jagrec.data.reading.layouts import NPY_COLUMNS
-from jagrec.engine.ranks import Ranks
-from jagrec.errors import InputError
-from jagrec.machine import facts
+from jagrec.machine import system
+from jagrec.support.errors import InputError
 from jagrec.training.config import TrainConfig
 from jagrec.training.dataset import Dataset
 from jagrec.training.trainer import Trainer
@@ -65,7 +65,7 @@ def run(
             cases = _conversions(paths, scratch, rounds, with_peer, announce)
     return {
         "suite": suite,
-        "processor": facts.processor_name(),
+        "processor": system.processor_name(),
         "rounds": rounds,
         "versions": contenders.versions(),
         "cases": cases,
@@ -117,7 +117,7 @@ def _case(
 def _convert(path: Path, scratch: Path) -> _Conversion:
     _prepare(scratch / "warm-up", scratch / "warm")
     shutil.rmtree(scratch / "warm")
-    before, started = facts.resident_bytes(peak=False), time.perf_counter()
+    before, started = system.resident_bytes(peak=False), time.perf_counter()
     prepared = _prepare(path, scratch / "out").prepared
     seconds = time.perf_counter() - started
     rows, table_rows = sum(map(prepared.rows, prepared.parts)), prepared.features.vocabularies
@@ -129,7 +129,7 @@ def _convert_with_torchrec(path: Path, scratch: Path) -> _Conversion:
 
     (scratch / "out").mkdir()
     labels, dense, sparse = (str(scratch / "out" / f"day_0_{part}.npy") for part in NPY_COLUMNS)
-    before, started = facts.resident_bytes(peak=False), time.perf_counter()
+    before, started = system.resident_bytes(peak=False), time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
         BinaryCriteoUtils.tsv_to_npys(str(path), dense, sparse, labels)
         parsed = time.perf_counter() - started
@@ -138,7 +138,7 @@ def _convert_with_torchrec(path: Path, scratch: Path) -> _Conversion:
 
 
 def _growth(before: int | None) -> int | None:
-    peak = facts.resident_bytes(peak=True)
+    peak = system.resident_bytes(peak=True)
     return None if peak is None or before is None else peak - before
 
 
@@ -151,7 +151,9 @@ def _waits(name: str, path: Path, scratch: Path, rounds: int) -> list[dict[str, 
     dataset, cases = _prepare(path, scratch / "out"), []
     arrays = dataset.prepared.parts["train"]
     for size in _BATCH_SIZES:
-        trainer = Trainer(dataset.settled(TrainConfig(batch_size=size)), dataset, Ranks.alone())
+        trainer = Trainer(
+            dataset.settled(TrainConfig(batch_size=size)), dataset, Communicator.alone()
+        )
         trainer.train_step()
         epochs = (order.batches_of(len(arrays["labels"]), size, 1, i) for i in itertools.count())
         rows = itertools.chain.from_iterable(epochs)

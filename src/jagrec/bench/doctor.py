@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 import jagrec
-from jagrec.engine.ranks import Ranks
-from jagrec.machine.facts import cpu_features, processor_name
+from jagrec.comm.communicator import Communicator
+from jagrec.launch import job
 from jagrec.machine.numa import read_host
+from jagrec.machine.system import cpu_features, processor_name
 from jagrec.machine.tuning import active_tuning, describe_tuning
-from jagrec.training import job
 
 _STEPS, _SAMPLES, _TOLERANCE, _TIMEOUT_SECONDS = 5, 16, 1e-4, 120
 
@@ -62,7 +62,7 @@ def describe(findings: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _train_both_ways(ranks: Ranks, device: torch.device) -> tuple[str, float]:
+def _train_both_ways(ranks: Communicator, device: torch.device) -> tuple[str, float]:
     """The kernels' name, and how far a sharded DLRM ends from a plain one that saw every batch."""
     kinds = [kind.value for kind in jagrec.ShardingType]
 

@@ -11,8 +11,8 @@ from jagrec.bench import timing, workloads
 from jagrec.bench.contenders import build_steps, load_torchrec, versions
 from jagrec.bench.figures import ratio, spread
 from jagrec.bench.workloads import Workload
-from jagrec.errors import InputError
-from jagrec.machine import allocator, facts
+from jagrec.machine import allocator, system
+from jagrec.support.errors import InputError
 
 # Each ratio is the first one's time over the second one's, so above 1 favours the second.
 RATIOS = {
@@ -86,7 +86,7 @@ def run(
 
 def _free_bytes(device: torch.device) -> float:
     if device.type != "cuda":
-        return facts.available_bytes()
+        return system.available_bytes()
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
 

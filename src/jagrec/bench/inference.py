@@ -19,16 +19,16 @@ from torch import nn
 import jagrec
 from jagrec.bench import contenders
 from jagrec.bench.figures import ratio
-from jagrec.bench.results import cell, plot_times
+from jagrec.bench.results import plot_times, shard
 from jagrec.bench.workloads import Workload
 from jagrec.data import generated
 from jagrec.data.config import ReadOptions
 from jagrec.data.reading.sources import find_sources
-from jagrec.errors import InputError
-from jagrec.inference.portable import expected_of, random_inputs
-from jagrec.inference.predictor import Predictor
-from jagrec.inference.tabular_model import TabularModel
-from jagrec.machine import allocator, facts
+from jagrec.machine import allocator, system
+from jagrec.serving.portable import expected_of, random_inputs
+from jagrec.serving.predictor import Predictor
+from jagrec.serving.tabular_model import TabularModel
+from jagrec.support.errors import InputError
 from jagrec.training import run as training
 
 Call = Callable[[int], object]  # Takes the number of a batch.
@@ -55,7 +55,7 @@ def run(
             cases.append({"name": name, **_measure(calls, samples, rounds)})
     return {
         "suite": suite,
-        "processor": facts.processor_name(),
+        "processor": system.processor_name(),
         "threads": torch.get_num_threads(),
         "rounds": rounds,
         "versions": contenders.versions(),
@@ -198,7 +198,7 @@ def tabulate(result: Mapping[str, Any]) -> Table:
     for name in names:
         table.add_column(_FIGURES[name][0], justify="right")
     for *labels, found in rows:
-        table.add_row(*labels, *(cell(found.get(name), _FIGURES[name][1]) for name in names))
+        table.add_row(*labels, *(shard(found.get(name), _FIGURES[name][1]) for name in names))
     return table
 
 

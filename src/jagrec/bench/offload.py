@@ -14,8 +14,8 @@ from jagrec import CacheAlgorithm, CacheParams, EmbeddingLocation
 from jagrec.bench import contenders, timing
 from jagrec.bench.figures import ratio, spread
 from jagrec.bench.workloads import Workload, dlrm_rows
-from jagrec.errors import InputError
-from jagrec.machine import allocator, facts
+from jagrec.machine import allocator, system
+from jagrec.support.errors import InputError
 from jagrec.tables.offload.scratch import default_folder, free_bytes
 
 _CACHE_BYTES = 3e9  # Of the huge tables.
@@ -72,7 +72,7 @@ def _huge(divisor: int, caches: bool, device: torch.device, rounds: int) -> dict
         batches, round(_TURNOVER * share * sum(workload.rows) / new_a_step)
     ):
         step(batch)
-        resident = max(resident, facts.resident_bytes(peak=False) or 0)
+        resident = max(resident, system.resident_bytes(peak=False) or 0)
     times = timing.alternate_on_stream(
         [""], lambda _, b: step(b), batches, 0, _STEPS_A_ROUND, rounds
     )
@@ -81,7 +81,7 @@ def _huge(divisor: int, caches: bool, device: torch.device, rounds: int) -> dict
         "figures": {
             "tables, GB": workload.table_bytes / 1e9,
             "to the first step's end, s": ready,
-            "most resident, GB": max(resident, facts.resident_bytes(peak=False) or 0) / 1e9,
+            "most resident, GB": max(resident, system.resident_bytes(peak=False) or 0) / 1e9,
             "on disk, GB": (free - free_bytes(None)) / 1e9,
         },
     }

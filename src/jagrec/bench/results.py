@@ -8,7 +8,7 @@ import numpy as np
 from rich import box
 from rich.table import Table
 
-from jagrec.plots import new_figure, save_figure
+from jagrec.support.plots import new_figure, save_figure
 
 _CONTENDERS = {
     "fused": ("fused", "#2563eb"),

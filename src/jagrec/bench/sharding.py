@@ -17,15 +17,15 @@ import jagrec
 from jagrec.bench import contenders, timing, workloads
 from jagrec.bench.figures import ratio, spread
 from jagrec.bench.workloads import Workload
-from jagrec.engine.ranks import Ranks
+from jagrec.comm.communicator import Communicator
 from jagrec.engine.tickets import with_tickets
-from jagrec.errors import InputError
-from jagrec.machine import allocator, facts
+from jagrec.launch import job
+from jagrec.machine import allocator, system
 from jagrec.planning import declared
 from jagrec.planning.costs import loads_under
 from jagrec.planning.planner import make_plan
+from jagrec.support.errors import InputError
 from jagrec.tables.sharded import pieces_of
-from jagrec.training import job
 
 Case = dict[str, Any]
 _TIMEOUT_SECONDS = 600
@@ -33,7 +33,7 @@ _TIMEOUT_SECONDS = 600
 
 @dataclass(frozen=True)
 class _Bench:
-    ranks: Ranks
+    ranks: Communicator
     batch_size: int
     rounds: int
     only: str
@@ -68,7 +68,7 @@ def run(
 
 
 def measure(
-    ranks: Ranks,
+    ranks: Communicator,
     suite: str,
     batch_size: int,
     rounds: int,
@@ -86,7 +86,7 @@ def measure(
         raise InputError(f"no case of {suite} has {only!r} in its name.")
     return {
         "suite": suite,
-        "processor": facts.processor_name(),
+        "processor": system.processor_name(),
         "ranks": ranks.size,
         "threads": torch.get_num_threads(),
         "batch_size_per_rank": batch_size,
@@ -201,7 +201,7 @@ def _pipeline(bench: _Bench) -> Iterator[Case]:
     model = jagrec.DistributedModelParallel(jagrec.DLRMTrain(dlrm))
     dense = dict(jagrec.in_backward_optimizer_filter(model.named_parameters()))
     optimizer = torch.optim.SGD(dense.values(), lr=workloads.LEARNING_RATE)
-    engine: Any = dlrm.sparse_arch.embedding_bag_collection._engine
+    engine: Any = dlrm.sparse_arch.embedding_bag_collection.engine
     fresh, routed = [], []
     for ids, lengths in workload.batches(bench.ranks.rank):
         numbers, labels = torch.randn(bench.batch_size, 13), torch.randint(2, (bench.batch_size,))
@@ -236,7 +236,7 @@ def _memory(bench: _Bench) -> Iterator[Case]:
     workload, ranks = workloads.sharding_suite(bench.batch_size)[1], bench.ranks
     if not bench.wants(f"start-up, save and load, {workload.name}"):
         return
-    if (before := facts.resident_bytes(peak=False)) is None:
+    if (before := system.resident_bytes(peak=False)) is None:
         raise InputError("this suite reads /proc, and so needs Linux.")
     with tempfile.TemporaryDirectory(dir=Path.cwd() if ranks.rank == 0 else None) as mine:
         folder = Path(ranks.gather(mine)[0], "checkpoint")
@@ -259,7 +259,7 @@ def _memory(bench: _Bench) -> Iterator[Case]:
                 t for p, state in model.fused_optimizer.state.items() for t in (p, *state.values())
             ]
             share = sum(piece.nbytes for tensor in held for piece, _ in pieces_of(tensor))
-            sizes = [share, (facts.resident_bytes(peak=True) or 0) - before]
+            sizes = [share, (system.resident_bytes(peak=True) or 0) - before]
             share, peak = max(ranks.gather(sizes), key=lambda found: found[1] - found[0])
             figures = {"share, MB": share / 1e6, "peak beyond the imports, MB": peak / 1e6}
             yield {"name": name, "step_ms": {}, "figures": figures}

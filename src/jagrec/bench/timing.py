@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from jagrec.engine.ranks import Ranks
-from jagrec.machine import facts
+from jagrec.comm.communicator import Communicator
+from jagrec.machine import system
 
 _LEAST_ROUND_SECONDS = 0.1
 
@@ -18,13 +18,13 @@ def alternate(
     steps: Mapping[str, Callable[[int], None]],
     batches: int,
     rounds: int,
-    ranks: Ranks | None = None,
+    ranks: Communicator | None = None,
 ) -> dict[str, list[float]]:
     """Milliseconds a step, for each round. A round is whole passes over the batches.
 
     Ranks start each round together, and its time is that of the slowest.
     """
-    job, passes = ranks or Ranks.alone(), {}
+    job, passes = ranks or Communicator.alone(), {}
 
     def seconds(step: Callable[[int], None], count: int) -> float:
         job.meet("starting a round")
@@ -61,7 +61,7 @@ def alternate_on_stream(
 
 
 def name_of(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else facts.processor_name()
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else system.processor_name()
 
 
 def copy_bandwidth(device: torch.device) -> float:

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from jagrec.cli import bench, data, doctor, evaluate, export, plan, predict, train
-from jagrec.errors import InputError, RankError
-from jagrec.training import launcher
-from jagrec.version import __version__
+from jagrec.launch import launcher
+from jagrec.support.errors import InputError, RankError
+from jagrec.support.version import __version__
 
 app = typer.Typer(
     add_completion=False,

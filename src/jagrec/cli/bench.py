@@ -10,12 +10,12 @@ import typer
 from jagrec.cli.common import Json, Overwrite, Plot, print_table
 from jagrec.cli.flags import COLUMNS, PREPARING, TRAINING, split_names, with_flags
 from jagrec.cli.launching import Nproc, NumaNodes, become_a_rank, parse_nodes
-from jagrec.errors import InputError
-from jagrec.files import OutputFile, to_json
+from jagrec.launch import launcher
 from jagrec.machine import tuning
-from jagrec.plots import plot_file
-from jagrec.settings import flag
-from jagrec.training import launcher
+from jagrec.support.errors import InputError
+from jagrec.support.files import OutputFile, to_json
+from jagrec.support.plots import plot_file
+from jagrec.support.settings import flag
 from jagrec.training.config import PRECISIONS
 
 app = typer.Typer(help="Measure speed.", no_args_is_help=True, rich_markup_mode=None)
@@ -78,7 +78,7 @@ def embeddings(
     import torch
 
     from jagrec.bench import embeddings, offload, results
-    from jagrec.training.job import device_for
+    from jagrec.comm.devices import device_for
 
     picture = plot_file(plot, overwrite)
     if full and suite is not Suite.scaling:

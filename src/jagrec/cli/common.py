@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from jagrec.files import to_json
+from jagrec.support.files import to_json
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
 Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it, as PNG, SVG or PDF.")]

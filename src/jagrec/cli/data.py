@@ -10,10 +10,10 @@ from jagrec.cli.common import Config, Json, Overwrite, print_table, show, size_t
 from jagrec.cli.flags import COLUMNS, PREPARING, with_flags
 from jagrec.data import download as downloads
 from jagrec.data.config import DataConfig
-from jagrec.errors import InputError, printable
-from jagrec.files import is_stream, to_json
-from jagrec.progress import showing_progress
-from jagrec.settings import read_settings
+from jagrec.support.errors import InputError, printable
+from jagrec.support.files import is_stream, to_json
+from jagrec.support.progress import showing_progress
+from jagrec.support.settings import read_settings
 from jagrec.training.config import TrainConfig
 
 app = typer.Typer(
@@ -73,14 +73,14 @@ def prepare(
 
     with showing_progress("Preparing") as report:
         prepared, how = prepare(_settings(data, config, flags), out, report, overwrite)
-    for notice in prepared.facts["notices"]:
+    for notice in prepared.metadata["notices"]:
         warnings.warn(notice, stacklevel=1)
     features = prepared.features
     result: dict[str, Any] = {
         "out": str(out),
         "status": how,
         **{f"{part}_rows": prepared.rows(part) for part in prepared.parts},
-        "skipped_rows": prepared.facts["skipped_rows"],
+        "skipped_rows": prepared.metadata["skipped_rows"],
         "table_rows": dict(zip(features.id_columns, map(len, features.vocabularies), strict=True)),
     }
     table = {

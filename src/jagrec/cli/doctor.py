@@ -4,7 +4,7 @@ import typer
 
 from jagrec.cli.common import Json, show
 from jagrec.cli.launching import DryRun, Hostfile, Nproc, NumaNodes, become_a_rank
-from jagrec.training import launcher
+from jagrec.launch import launcher
 
 
 def doctor(

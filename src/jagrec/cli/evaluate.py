@@ -3,7 +3,7 @@ from typing import Any
 from jagrec.cli.common import GENERATED_MODEL, Data, Json, Model, show
 from jagrec.cli.flags import READING, SKIPPING, with_flags
 from jagrec.data.config import DataConfig
-from jagrec.training import launcher
+from jagrec.launch import launcher
 
 
 @with_flags(SKIPPING | READING)
@@ -11,8 +11,8 @@ def evaluate(model: Model, data: Data, flags: dict[str, Any], as_json: Json = Fa
     """Measure a model on labelled files."""
     launcher.tune()
     from jagrec.data.reading.sources import find_sources
-    from jagrec.inference import scoring
-    from jagrec.inference.tabular_model import TabularModel
+    from jagrec.serving import scoring
+    from jagrec.serving.tabular_model import TabularModel
     from jagrec.training.display import describe_quality
 
     options, loaded = DataConfig().updated(flags), TabularModel.load(model)

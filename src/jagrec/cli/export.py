@@ -44,7 +44,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a model for serving, perhaps quantized, and check it against its source."""
-    from jagrec.inference.export import export
+    from jagrec.serving.export import export
 
     tables = split_names(table or [])
     result = export(model, out, dtype and dtype.value, format.value, tables, overwrite)

@@ -9,8 +9,8 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from jagrec.errors import InputError, quoted
-from jagrec.settings import flag
+from jagrec.support.errors import InputError, quoted
+from jagrec.support.settings import flag
 from jagrec.training.config import PRECISIONS, TrainConfig
 from jagrec.training.presets import MODELS, PRESETS
 

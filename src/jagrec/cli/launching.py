@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from jagrec.errors import InputError, quoted
+from jagrec.launch import launcher
 from jagrec.machine.numa import parse_list
-from jagrec.training import launcher
+from jagrec.support.errors import InputError, quoted
 
 Nproc = Annotated[
     int | None, typer.Option(min=1, help="Ranks on each host. By default, one for each NUMA node.")

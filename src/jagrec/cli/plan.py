@@ -4,9 +4,9 @@ from typing import Annotated, Any
 import typer
 
 from jagrec.cli.common import Json, Overwrite, Plot, print_table
-from jagrec.errors import InputError
-from jagrec.files import OutputFile, to_json
-from jagrec.settings import bytes_in
+from jagrec.support.errors import InputError
+from jagrec.support.files import OutputFile, to_json
+from jagrec.support.settings import bytes_in
 
 
 def _option(text: str, *names: str, **more: Any) -> Any:
@@ -54,10 +54,10 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Plan for hardware that need not be there, and show each rank's memory and load."""
-    from jagrec import plots
     from jagrec.planning import summary
     from jagrec.planning.plan import ShardingPlan
     from jagrec.planning.topology import Topology
+    from jagrec.support import plots
     from jagrec.training import planning
 
     inputs = [tables, Path(sharding)]

@@ -8,8 +8,8 @@ import typer
 from jagrec.cli.common import GENERATED_MODEL, Data, Json, Model, Overwrite, show
 from jagrec.cli.flags import READING, split_names, with_flags
 from jagrec.data.config import ReadOptions
-from jagrec.files import OutputFile, is_stream
-from jagrec.training import launcher
+from jagrec.launch import launcher
+from jagrec.support.files import OutputFile, is_stream
 
 
 @with_flags(READING)
@@ -34,8 +34,8 @@ def predict(
     """Write a prediction for each row, in input order. Labels may be absent."""
     launcher.tune()
     from jagrec.data.reading.sources import find_sources
-    from jagrec.inference import outputs, scoring
-    from jagrec.inference.tabular_model import TabularModel
+    from jagrec.serving import outputs, scoring
+    from jagrec.serving.tabular_model import TabularModel
 
     options, loaded = ReadOptions().updated(flags), TabularModel.load(model)
     if loaded.trained_on_generated_data:

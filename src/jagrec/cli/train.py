@@ -7,10 +7,10 @@ import typer
 from jagrec.cli.common import Config, Json, show
 from jagrec.cli.flags import TRAINING, with_flags
 from jagrec.cli.launching import DryRun, Hostfile, NumaNodes, become_a_rank
-from jagrec.errors import InputError
-from jagrec.training import launcher
+from jagrec.launch import launcher
+from jagrec.support.errors import InputError
+from jagrec.training.resolve_config import resolve_config
 from jagrec.training.run_folder import RunFolder
-from jagrec.training.settling import settle_config
 
 _TARGET_MISSED = 3
 
@@ -42,7 +42,7 @@ def train(
     nproc, inputs = None, []
     if not launcher.is_a_rank():
         RunFolder(out).check_usable(resume, overwrite)
-        settings = settle_config(RunFolder(out), config, flags, resume)
+        settings = resolve_config(RunFolder(out), config, flags, resume)
         inputs = [config, *settings.data, *settings.valid]
         # The count in an earlier run's settings was for other hardware than these flags name.
         nproc = flags.get("nproc") if numa_nodes else settings.nproc

@@ -12,7 +12,7 @@ from jagrec.distributed import planner
 from jagrec.planning.grids import ShardingType
 from jagrec.planning.plan import ShardingPlan
 from jagrec.planning.topology import KERNELS, ParameterConstraints, Topology
-from jagrec.tables.offload.residence import CacheParams
+from jagrec.tables.offload.config import CacheParams
 
 
 class Reservation:
@@ -59,7 +59,7 @@ class EmbeddingShardingPlanner(planner.EmbeddingShardingPlanner):
         self._constraints = dict(self._given)
         collections, device = planner.collections_of(module), topology.compute_device
         for path, sharder in assign(module, self._sharders).items():
-            for name in (config.name for config in collections[path]._configs):
+            for name in (config.name for config in collections[path].configs):
                 given = self._given.get(name) or ParameterConstraints()
                 self._constraints[name] = _narrowed(name, given, sharder, device)
         return super()._plan(module, self._reservation.left_of(topology))

@@ -9,13 +9,13 @@ from torch import nn
 
 from jagrec.compat.environment import get_local_size, size_of
 from jagrec.distributed.planner import collections_of
-from jagrec.errors import suggest
 from jagrec.jagged.ops import running_totals
 from jagrec.modules.fused import Fused
 from jagrec.optim.in_backward import optimizer_applied_to
 from jagrec.planning.grids import Hosts
 from jagrec.planning.placement import Placement
 from jagrec.planning.topology import KERNELS
+from jagrec.support.errors import suggest
 
 Placer = Callable[[Hosts], Placement]
 
@@ -32,7 +32,7 @@ def data_parallel() -> Placer:
 
 
 def table_wise(rank: int, device: str | None = None, compute_kernel: str | None = None) -> Placer:
-    """A cell is on its rank's device, whatever `device` is."""
+    """A shard is on its rank's device, whatever `device` is."""
     return _fixed("table_wise", compute_kernel, ranks=[rank])
 
 
@@ -96,7 +96,7 @@ def _without_optimizer(module: nn.Module) -> list[str]:
         config.name
         for collection in collections_of(module).values()
         if not isinstance(collection, Fused)
-        for config, weight in zip(collection._configs, collection._weights(), strict=True)
+        for config, weight in zip(collection.configs, collection.table_weights(), strict=True)
         if weight.requires_grad and optimizer_applied_to(weight) is None
     ]
 
@@ -117,4 +117,4 @@ def _ranks_of(indexes: Sequence[int], hosts: Hosts) -> list[int]:
 
 
 def _table_names(module: nn.Module) -> list[str]:
-    return [config.name for c in collections_of(module).values() for config in c._configs]
+    return [config.name for c in collections_of(module).values() for config in c.configs]

@@ -9,13 +9,13 @@ from torch import nn
 
 from jagrec.compat.modules import specialise
 from jagrec.compat.planner import EmbeddingShardingPlanner
-from jagrec.inference import quantize
-from jagrec.inference.quantize import Dtype
 from jagrec.modules import plain, quantized
 from jagrec.modules.collection import Collection
 from jagrec.modules.fusing import Model, check_replaceable, replace_collections
 from jagrec.planning.plan import ShardingPlan
 from jagrec.planning.topology import ParameterConstraints, Topology
+from jagrec.serving import quantize
+from jagrec.serving.quantize import Dtype
 
 
 class QuantConfig(NamedTuple):
@@ -95,7 +95,7 @@ def shard_quant_model(
 def _quantized(
     source: Collection, dtype: Dtype, per_table: Mapping[str, Dtype] | None, output: torch.dtype
 ) -> Collection:
-    own = {c.name: per_table[c.name] for c in source._configs if per_table and c.name in per_table}
+    own = {c.name: per_table[c.name] for c in source.configs if per_table and c.name in per_table}
     return quantize_inference_model(
         source, per_table_weight_dtype=own, quantization_dtype=dtype, output_dtype=output
     )

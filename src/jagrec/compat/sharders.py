@@ -5,8 +5,8 @@ from typing import Any, Generic, TypeVar
 
 from torch import nn
 
+from jagrec.comm.codecs import QCommsConfig
 from jagrec.distributed.planner import collections_of
-from jagrec.engine.sharded.codecs import QCommsConfig
 from jagrec.modules import fused, managed, plain, quantized
 from jagrec.modules.feature_processors import FeatureProcessedEmbeddingBagCollection
 from jagrec.modules.id_maps import ManagedCollisionCollection

@@ -103,7 +103,7 @@ class _AwaitedSequences(FusedEmbeddingCollection):
 def _choose_optimizers(collection: Collection, fused_params: Mapping[str, Any]) -> None:
     if isinstance(collection, Fused):
         return
-    weights = [weight for weight in collection._weights() if weight.is_floating_point()]
+    weights = [weight for weight in collection.table_weights() if weight.is_floating_point()]
     chosen = [as_in_fbgemm(optimizer_applied_to(weight), fused_params) for weight in weights]
     for first, optimizer in enumerate(chosen):
         if chosen.index(optimizer) == first:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
-from jagrec.torch_compat import is_fx_tracing as is_fx_tracing
+from jagrec.support.torch_compat import is_fx_tracing as is_fx_tracing
 
 INT_FEATURE_COUNT, CAT_FEATURE_COUNT, DAYS = 13, 26, 24
 DEFAULT_LABEL_NAME = "label"

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from jagrec import torch_compat
 from jagrec.jagged import KeyedJaggedTensor
+from jagrec.support import torch_compat
 
 
 @dataclass

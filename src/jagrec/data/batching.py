@@ -11,8 +11,8 @@ from jagrec.data.columns.schema import CATEGORICAL
 from jagrec.data.features import Arrays, Features
 from jagrec.data.reading.block import key_of
 from jagrec.data.values.hashing import mixed
-from jagrec.errors import InputError
 from jagrec.jagged import KeyedJaggedTensor
+from jagrec.support.errors import InputError
 
 MLPERF_BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
 

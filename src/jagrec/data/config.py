@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from jagrec.errors import InputError
-from jagrec.settings import Settings, flag, setting
+from jagrec.support.errors import InputError
+from jagrec.support.settings import Settings, flag, setting
 
 LEARNED_MAPS = ("mpzch", "mch")  # The data keeps its raw ids, and the model gives them rows.
 # How data was read that was stored before these settings came.

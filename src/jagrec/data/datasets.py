@@ -19,8 +19,8 @@ from jagrec.data.encoding import encode_files
 from jagrec.data.features import Features
 from jagrec.data.preparing.cache import load_prepared
 from jagrec.data.preparing.prepared import contradiction
-from jagrec.errors import InputError
-from jagrec.settings import setting
+from jagrec.support.errors import InputError
+from jagrec.support.settings import setting
 
 Name = str | os.PathLike[str]
 
@@ -133,7 +133,7 @@ class FileDataset(IterableDataset[Batch]):
             prepared, _ = load_prepared(config, lambda *_: None)
             self._features = FittedFeatures(prepared.features, prepared.settings, multi_hot)
             self._arrays = prepared.parts[self._arguments.part]
-            self._fingerprint, notices = prepared.fingerprint, prepared.facts["notices"]
+            self._fingerprint, notices = prepared.fingerprint, prepared.metadata["notices"]
         else:
             self._features, notices = self._given_features, []
             self._arrays, self._fingerprint = encode_files(self._features.transform, config)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jagrec.jit import array_kernel
+from jagrec.support.jit import array_kernel
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from jagrec import files
 from jagrec.data.reading.layouts import RATINGS_FILES
-from jagrec.errors import InputError, suggest
+from jagrec.support import files
+from jagrec.support.errors import InputError, suggest
 
 MOVIELENS_URL = "https://files.grouplens.org/datasets/movielens"
 MOVIELENS = ("ml-latest-small", "ml-100k", "ml-1m", "ml-10m", "ml-20m", "ml-25m", "ml-32m")

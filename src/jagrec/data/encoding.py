@@ -18,8 +18,8 @@ from jagrec.data.reading import joins
 from jagrec.data.reading.block import Block
 from jagrec.data.reading.scanning import BadRows, checked, without_blank_rows
 from jagrec.data.reading.sources import Source, find_sources
-from jagrec.errors import InputError, quoted
-from jagrec.files import writing_errors
+from jagrec.support.errors import InputError, quoted
+from jagrec.support.files import writing_errors
 
 _FEWEST_FOR_NOTICE = 50
 

@@ -14,7 +14,7 @@ from jagrec.data.columns.speller import Speller
 from jagrec.data.dense import DenseInputs
 from jagrec.data.reading.joins import Lookup
 from jagrec.data.values import tokens
-from jagrec.data.values.cells import Cells
+from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.dictionary import Dictionary
 from jagrec.data.vocabulary import Vocabulary
 
@@ -69,7 +69,7 @@ class Features:
         return names
 
     def to_stored(self) -> tuple[dict[str, Any], Arrays]:
-        facts = {
+        metadata = {
             "schema": asdict(self.schema),
             "unknown_rows": [vocabulary.unknown_rows for vocabulary in self.vocabularies],
             **({"keeps_ids": True} if self.keeps_ids else {}),
@@ -83,37 +83,37 @@ class Features:
         arrays = dict(vars(self.dense))
         for name, cells in texts.items():
             arrays[f"{name}.text"], arrays[f"{name}.bounds"] = cells.packed()
-        return facts, arrays
+        return metadata, arrays
 
     @staticmethod
-    def from_stored(facts: Mapping[str, Any], arrays: Arrays) -> "Features":
-        def texts(name: str) -> Cells:
-            return Cells.between(arrays[f"{name}.text"], arrays[f"{name}.bounds"])
+    def from_stored(metadata: Mapping[str, Any], arrays: Arrays) -> "Features":
+        def texts(name: str) -> StringColumn:
+            return StringColumn.between(arrays[f"{name}.text"], arrays[f"{name}.bounds"])
 
         lookups = []
-        for i, (key, *names) in enumerate(facts["lookups"]):
+        for i, (key, *names) in enumerate(metadata["lookups"]):
             columns = {name: texts(f"lookup-{i}-{j}") for j, name in enumerate(names, 1)}
             keys = texts(f"lookup-{i}-0")
-            if "id_rules" not in facts["schema"]:
-                keys = Cells.of(tokens.normalized(keys.to_arrow().to_pylist()))
+            if "id_rules" not in metadata["schema"]:
+                keys = StringColumn.of(tokens.normalized(keys.to_arrow().to_pylist()))
             lookups.append(Lookup(key, Dictionary(keys), columns))
         vocabularies = [
-            Vocabulary(texts(f"vocabulary-{i}"), n, "keeps_ids" in facts)
-            for i, n in enumerate(facts["unknown_rows"])
+            Vocabulary(texts(f"vocabulary-{i}"), n, "keeps_ids" in metadata)
+            for i, n in enumerate(metadata["unknown_rows"])
         ]
-        schema = Schema.from_json(facts["schema"])
-        if "id_rules" not in facts["schema"] and (known := _known_ids(vocabularies)):
+        schema = Schema.from_json(metadata["schema"])
+        if "id_rules" not in metadata["schema"] and (known := _known_ids(vocabularies)):
             schema = format_1.completed(schema, known)
         return Features(
             schema,
             DenseInputs(*(arrays[spec.name] for spec in fields(DenseInputs))),
             vocabularies,
             lookups,
-            *facts["answers"],
+            *metadata["answers"],
         )
 
 
-def _known_ids(vocabularies: Sequence[Vocabulary]) -> list[Cells]:
+def _known_ids(vocabularies: Sequence[Vocabulary]) -> list[StringColumn]:
     """For each column, or none if the ids are hashed or mapped."""
     known = [vocabulary.values for vocabulary in vocabularies]
     return known if any(map(len, known)) else []

@@ -15,8 +15,8 @@ import torch
 from pyarrow import csv
 
 from jagrec.data.reading.layouts import CRITEO_COLUMNS
-from jagrec.files import OutputFile, gzipped_by_name
 from jagrec.metrics import Metrics
+from jagrec.support.files import OutputFile, gzipped_by_name
 
 _DISTINCT_VALUES = (
     *(200, 60, 100_000, 30_000, 40, 12, 3_000, 100, 3, 10_000, 1_000, 50_000, 500),

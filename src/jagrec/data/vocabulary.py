@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jagrec.data.values.cells import Cells
+from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.dictionary import Dictionaries, Dictionary
 from jagrec.data.values.hashing import hashes_of, raw_ids_of
 
@@ -19,12 +19,12 @@ class Vocabulary:
     With no known values, that is plain hashing. With `keeps_ids` the model maps the ids itself.
     """
 
-    values: Cells  # In the order of their rows.
+    values: StringColumn  # In the order of their rows.
     unknown_rows: int
     keeps_ids: bool = False
 
     @staticmethod
-    def ranked(values: Cells, unknown_rows: int) -> "Vocabulary":
+    def ranked(values: StringColumn, unknown_rows: int) -> "Vocabulary":
         """For values that come most frequent first.
 
         Steps of the golden ratio spread any number of first ones evenly over the table, and so over
@@ -36,12 +36,12 @@ class Vocabulary:
             step += 1
         ranks = np.empty(count, np.int64)
         ranks[np.arange(1, count + 1) * step % max(count, 1)] = np.arange(count)
-        return Vocabulary(Cells.between(*values[ranks].packed()), unknown_rows)
+        return Vocabulary(StringColumn.between(*values[ranks].packed()), unknown_rows)
 
     def __len__(self) -> int:
         return self.unknown_rows + len(self.values)
 
-    def rows(self, ids: Cells) -> np.ndarray:
+    def rows(self, ids: StringColumn) -> np.ndarray:
         """int32; or with `keeps_ids`, the raw ids as int64."""
         if self.keeps_ids:
             return raw_ids_of(ids)
@@ -53,7 +53,7 @@ class Vocabulary:
             rows[is_unknown] = self.shared_rows(ids[is_unknown])
         return rows
 
-    def shared_rows(self, ids: Cells) -> np.ndarray:
+    def shared_rows(self, ids: StringColumn) -> np.ndarray:
         return (hashes_of(ids) % np.uint64(self.unknown_rows)).astype(np.int32)
 
     @functools.cached_property
@@ -69,7 +69,7 @@ class Vocabularies:
         self._unknown = np.array([[one.unknown_rows] for one in vocabularies], np.int32)
         self._hashes = bool((self._unknown > 1).any())
 
-    def rows(self, ids: Cells) -> np.ndarray:
+    def rows(self, ids: StringColumn) -> np.ndarray:
         if self._keeps_ids:
             return raw_ids_of(ids)
         rows = self._dictionaries.find(ids).reshape(len(self._unknown), -1) + self._unknown

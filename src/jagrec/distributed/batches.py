@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jagrec.engine.ranks import Ranks
+from jagrec.comm.communicator import Communicator
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 _LEAVES = (Tensor, KeyedJaggedTensor, JaggedTensor, KeyedTensor)
@@ -56,7 +56,7 @@ class Read(NamedTuple):
 class Evener:
     """Gives a rank that has run out batches of no samples, while any other rank has more."""
 
-    def __init__(self, ranks: Ranks, device: torch.device | None = None) -> None:
+    def __init__(self, ranks: Communicator, device: torch.device | None = None) -> None:
         self._ranks, self._device = ranks, device
         self._last: tuple[Any, ...] = ()
         self._has_ended = False
@@ -93,7 +93,7 @@ class Evener:
 
 
 class EvenBatches(Iterator[Any]):
-    def __init__(self, source: Iterator[Any], ranks: Ranks) -> None:
+    def __init__(self, source: Iterator[Any], ranks: Communicator) -> None:
         self.source, self._evener = source, Evener(ranks)
 
     def __next__(self) -> Any:

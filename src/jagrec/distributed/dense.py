@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor, nn
 
-from jagrec import torch_compat
-from jagrec.engine.ranks import Ranks
+from jagrec.comm.communicator import Communicator
 from jagrec.optim.in_backward import applied_by_torch, renew_hook, step_postponed
+from jagrec.support import torch_compat
 
 
 def dense_modules(model: nn.Module, tables: Collection[int]) -> Iterator[tuple[str, nn.Module]]:
@@ -84,7 +84,7 @@ def _reset(module: nn.Module, fresh: set[int], tables: Collection[int], done: se
             tensor.detach().copy_(values)
 
 
-def copy_from_rank(ranks: Ranks, source: int, tensors: list[Tensor]) -> None:
+def copy_from_rank(ranks: Communicator, source: int, tensors: list[Tensor]) -> None:
     for tensor in tensors:
         values = tensor.data.contiguous()  # Through .data, so that saved graphs stay valid.
         ranks.broadcast(values, source)
@@ -94,7 +94,7 @@ def copy_from_rank(ranks: Ranks, source: int, tensors: list[Tensor]) -> None:
 class AfterAveraging:
     """Steps dense in-backward optimizers, and keeps buffers such as running means equal."""
 
-    def __init__(self, ranks: Ranks, modules: list[nn.Module]) -> None:
+    def __init__(self, ranks: Communicator, modules: list[nn.Module]) -> None:
         self._ranks = ranks
         self._with_buffers = [module for module in modules if list(module.buffers(recurse=False))]
 

@@ -8,7 +8,8 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from jagrec import torch_compat
+from jagrec.comm.codecs import Codec, QCommsConfig
+from jagrec.comm.communicator import Communicator
 from jagrec.distributed import dense
 from jagrec.distributed.batches import EvenBatches
 from jagrec.distributed.planner import (
@@ -17,9 +18,7 @@ from jagrec.distributed.planner import (
     refuse_sharders,
 )
 from jagrec.distributed.sharding import describe, shard
-from jagrec.engine.ranks import Ranks
 from jagrec.engine.sharded.backward import Backward
-from jagrec.engine.sharded.codecs import Codec, QCommsConfig
 from jagrec.engine.sharded.copies import copy_from_first_rank, unequal_copies
 from jagrec.engine.sharded.dispatch import Codecs
 from jagrec.engine.sharded.store import ShardedStore
@@ -33,8 +32,9 @@ from jagrec.optim.in_backward import postpone_steps
 from jagrec.optim.keyed import CombinedOptimizer
 from jagrec.planning.grids import Hosts
 from jagrec.planning.plan import ShardingPlan, grids_under
+from jagrec.support import torch_compat
+from jagrec.support.torch_compat import buffers_of, children_of, parameters_of
 from jagrec.tables.sharded import Sharded
-from jagrec.torch_compat import buffers_of, children_of, parameters_of
 
 Batch = TypeVar("Batch")
 
@@ -76,20 +76,20 @@ class DistributedModelParallel(torch_compat.Module):
         ):
             if value is not None and not isinstance(value, kind):
                 raise TypeError(f"{name} is a {type(value).__name__}, not a {kind.__name__}.")
-        ranks = self._ranks = Ranks(env, timeout, shared_memory)
+        ranks = self._ranks = Communicator(env, timeout, shared_memory)
         self._backward = Backward(ranks)
         collections, qcomms = collections_of(module), qcomms or QCommsConfig()
         self.device = _choose_device(device, module)
         with ranks.together("DistributedModelParallel()"):
-            facts = _check(module, collections, init_parameters)
-        ranks.agree({**facts, "qcomms": qcomms, "whether there is a plan": plan is not None})
+            metadata = _check(module, collections, init_parameters)
+        ranks.agree({**metadata, "qcomms": qcomms, "whether there is a plan": plan is not None})
 
         folder = None if offload_dir is None else os.path.abspath(offload_dir)
         planner = EmbeddingShardingPlanner()
         self._plan = plan or planner._plan_together(module, ranks, self.device, folder=folder)
         hosts = Hosts(ranks.size, self._plan.local_world_size or ranks.per_host)
         with ranks.together("reading the plan"):
-            grids = grids_under(self._plan, {p: c._configs for p, c in collections.items()}, hosts)
+            grids = grids_under(self._plan, {p: c.configs for p, c in collections.items()}, hosts)
         ranks.agree({"the plan's hosts": hosts, **_places(collections, grids)})
         _warn_of_default_optimizers(collections.values())
 
@@ -104,7 +104,7 @@ class DistributedModelParallel(torch_compat.Module):
             name = f"'{path}'" if path else "the collection"
             declared, places = residence_of(collection), self._plan.plan[path]
             declared = declared._replace(folder=folder or declared.folder)
-            homes = [places[config.name].residence(declared) for config in collection._configs]
+            homes = [places[config.name].storage(declared) for config in collection.configs]
             surroundings = hosts, codecs, self._backward, self.device
             return shard(collection, name, grids[path], homes, *surroundings)
 
@@ -173,7 +173,7 @@ class DistributedModelParallel(torch_compat.Module):
     # The rest keeps "module." out of every name.
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """A table has its whole shape, and holds this rank's cells."""
+        """A table has its whole shape, and holds this rank's shards."""
         state, options = self.module.state_dict(*args, **kwargs), dcp_options()
         is_whole = options is not None and options.full_state_dict
         return gather_sharded(self._ranks, state) if is_whole else state
@@ -236,18 +236,18 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     return gather_sharded(ranks, state)
 
 
-def ranks_of(model: nn.Module) -> Ranks:
+def ranks_of(model: nn.Module) -> Communicator:
     """Those that `model`, or a part of it, is sharded over."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected the model, and got a {type(model).__name__}.")
     for module in model.modules():
         if isinstance(module, DistributedModelParallel):
             return module._ranks
-        if isinstance(module, Fused) and isinstance(module._engine.store, ShardedStore):
-            return module._engine.store.ranks
+        if isinstance(module, Fused) and isinstance(module.engine.store, ShardedStore):
+            return module.engine.store.ranks
         if isinstance(module, ManagedCollisionCollection) and module._ranks.size > 1:
             return module._ranks
-    return Ranks.alone()
+    return Communicator.alone()
 
 
 def _check(
@@ -257,33 +257,37 @@ def _check(
     if ranks_of(module).size > 1:
         raise ValueError("the model is sharded already. To change its plan, unshard() it.")
     check_replaceable(module, list(collections.values()))
-    facts: dict[str, Any] = {"the paths of the collections": list(collections)}
+    metadata: dict[str, Any] = {"the paths of the collections": list(collections)}
     for path, collection in collections.items():
         where = f" of '{path}'" if path else ""
-        facts |= {f"{name}{where}": fact for name, fact in describe(collection).items()}
+        metadata |= {f"{name}{where}": fact for name, fact in describe(collection).items()}
     for path, id_maps in id_maps_in(module).items():
-        facts |= {
+        metadata |= {
             f"the id map of '{t}' in '{path}'": m._settings() for t, m in id_maps._maps().items()
         }
     for path, part in dense.dense_modules(module, _table_ids(module)):
         dense.check_dense(module, path, may_initialise)
         for key, tensor in dense.own_tensors(part).items():
             name = f"'{path}{'.' * bool(path)}{key}'"
-            facts[name] = list(tensor.shape), tensor.dtype, f"requires_grad={tensor.requires_grad}"
-    return facts
+            metadata[name] = (
+                list(tensor.shape),
+                tensor.dtype,
+                f"requires_grad={tensor.requires_grad}",
+            )
+    return metadata
 
 
 def _places(collections: Mapping[str, Collection], grids: Mapping[str, Any]) -> dict[str, Any]:
     return {
         f"the plan for table '{config.name}'" + f" of '{path}'" * bool(path): grid
         for path, collection in collections.items()
-        for config, grid in zip(collection._configs, grids[path], strict=True)
+        for config, grid in zip(collection.configs, grids[path], strict=True)
     }
 
 
 def _table_ids(module: nn.Module) -> set[int]:
     """Of the tensors that are sharded: the weights of tables, and the state of their id maps."""
-    weights = (weight for c in collections_of(module).values() for weight in c._weights())
+    weights = (weight for c in collections_of(module).values() for weight in c.table_weights())
     state = (buffer for id_maps in id_maps_in(module).values() for buffer in id_maps.buffers())
     return {id(tensor) for tensor in (*weights, *state)}
 
@@ -292,7 +296,7 @@ def _choose_device(device: Device, module: nn.Module) -> torch.device:
     if device is None:
         return next((p.device for p in module.parameters() if not p.is_meta), torch.device("cpu"))
     if torch.device(device).type == "meta":
-        raise ValueError("device is where the cells are allocated, so it cannot be 'meta'.")
+        raise ValueError("device is where the shards are allocated, so it cannot be 'meta'.")
     return torch.device(device)
 
 
@@ -300,7 +304,9 @@ def _warn_of_default_optimizers(collections: Iterable[Collection]) -> None:
     names = [
         config.name
         for c in collections
-        for config, weight, chosen in zip(c._configs, c._weights(), optimizers_of(c), strict=True)
+        for config, weight, chosen in zip(
+            c.configs, c.table_weights(), optimizers_of(c), strict=True
+        )
         if chosen is None and weight.requires_grad
     ]
     if names:

@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from jagrec import torch_compat
+from jagrec.comm.communicator import digest
 from jagrec.distributed.batches import EvenBatches, Evener, Read, map_batch, move_batch
 from jagrec.distributed.model_parallel import DistributedModelParallel, ranks_of
 from jagrec.distributed.stages import Stage, has_nothing_to_hide
-from jagrec.engine.ranks import digest
 from jagrec.engine.tickets import tickets_of, with_tickets
-from jagrec.errors import PerformanceWarning, RankError
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.modules.collection import Device
 from jagrec.modules.fused import Fused
 from jagrec.modules.id_maps import id_maps_in
+from jagrec.support import torch_compat
+from jagrec.support.errors import PerformanceWarning, RankError
 
 Readers = list[tuple[int, int]]  # Which of a batch's features go into which engine, by position.
 
@@ -156,7 +156,7 @@ class TrainPipelineBase:
 
 
 class TrainPipelineSparseDist(TrainPipelineBase):
-    """Also sends the next batch's ids to their cells, on a thread and process groups of its own.
+    """Also sends the next batch's ids to their shards, on a thread and process groups of its own.
 
     Offloaded tables fetch that batch's rows there too.
 
@@ -173,7 +173,7 @@ class TrainPipelineSparseDist(TrainPipelineBase):
         custom_model_fwd: Callable[[Any], tuple[torch.Tensor, Any]] | None = None,
     ) -> None:
         super().__init__(model, optimizer, device, custom_model_fwd)
-        engines = [module._engine for module in model.modules() if isinstance(module, Fused)]
+        engines = [module.engine for module in model.modules() if isinstance(module, Fused)]
         self._engines = [engine for engine in engines if engine.gains_from_routing_ahead()]
         if any(engine.store.bind().offloads for engine in engines):  # The disk is to be hidden.
             self._router = Stage(self._device)

@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from jagrec.engine.ranks import Ranks
+from jagrec.comm.communicator import Communicator
 from jagrec.engine.remapping import bytes_of_fullest
-from jagrec.errors import InputError, PerformanceWarning, suggest
-from jagrec.kernels.interface import Formula
+from jagrec.kernels.interface import OptimizerKind
 from jagrec.machine.binding import memory_share
 from jagrec.modules.collection import Collection
 from jagrec.modules.fused import optimizers_of, residence_of
 from jagrec.modules.id_maps import id_maps_in
-from jagrec.planning.costs import Demand
+from jagrec.planning.costs import TableRequirements
 from jagrec.planning.offloading import as_constrained
 from jagrec.planning.placement import whole_number
 from jagrec.planning.plan import ShardingPlan
 from jagrec.planning.planner import make_plan
 from jagrec.planning.topology import ParameterConstraints, Topology
+from jagrec.support.errors import InputError, PerformanceWarning, suggest
 from jagrec.tables.offload.scratch import free_bytes
 from jagrec.tables.optimizers import formula_of
 
@@ -70,12 +70,12 @@ class EmbeddingShardingPlanner:
     ) -> ShardingPlan:
         """Every rank of `pg` calls it, and gets rank 0's plan."""
         refuse_sharders(sharders)
-        return self._plan_together(module, Ranks(pg), _likely_device())
+        return self._plan_together(module, Communicator(pg), _likely_device())
 
     def _plan_together(
         self,
         module: nn.Module,
-        ranks: Ranks,
+        ranks: Communicator,
         device: torch.device,
         budget: int | None = None,
         folder: str | None = None,
@@ -94,12 +94,14 @@ class EmbeddingShardingPlanner:
         demands, tables = [], set()
         for path, collection in collections_of(module).items():
             optimizers = optimizers_of(collection)
-            found = zip(collection._configs, collection._weights(), optimizers, strict=True)
+            found = zip(collection.configs, collection.table_weights(), optimizers, strict=True)
             for config, weight, optimizer in found:
-                formula = formula_of(*optimizer) if optimizer else Formula.SGD
+                formula = formula_of(*optimizer) if optimizer else OptimizerKind.SGD
                 wanted = self._constraints.get(config.name) or ParameterConstraints()
                 trained = formula if weight.requires_grad else None
-                demands.append(Demand(path, config, trained, wanted, residence_of(collection)))
+                demands.append(
+                    TableRequirements(path, config, trained, wanted, residence_of(collection))
+                )
                 tables.add(id(weight))
         names = dict.fromkeys(demand.table.name for demand in demands)
         for name in self._constraints:
@@ -146,12 +148,12 @@ def _topology_here(
     return Topology(size, "cpu", None, *sizes, local_world_size=per_host)
 
 
-def _warn_of_offloading(demands: list[Demand], plan: ShardingPlan) -> None:
+def _warn_of_offloading(demands: list[TableRequirements], plan: ShardingPlan) -> None:
     """Of what nobody asked for."""
     moved = [
         f"'{demand.table.name}' ({place.describe().rpartition(', ')[2]})"
         for demand in demands
-        if as_constrained(demand).residence.location == "device"
+        if as_constrained(demand).storage.location == "device"
         and (place := plan.plan[demand.path][demand.table.name]).location
     ]
     if moved:

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from jagrec import torch_compat
-from jagrec.engine.ranks import Ranks
-from jagrec.machine import facts
+from jagrec.comm.communicator import Communicator
+from jagrec.machine import system
+from jagrec.support import torch_compat
 
 
 class Stage:
@@ -46,12 +46,12 @@ class Stage:
         return self._thread.submit(run)
 
 
-def has_nothing_to_hide(ranks: Ranks, device: torch.device) -> bool:
+def has_nothing_to_hide(ranks: Communicator, device: torch.device) -> bool:
     """With no link to wait for and no spare core, a routing thread only slows the step down."""
     if ranks.size == 1 or device.type != "cpu":
         return device.type == "cpu"
     threads = ranks.size * torch.get_num_threads()
-    return ranks.needs_no_network() and threads >= facts.usable_cpus()
+    return ranks.needs_no_network() and threads >= system.usable_cpus()
 
 
 def _use_one_core() -> None:

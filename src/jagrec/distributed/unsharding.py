@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from jagrec.comm.communicator import Communicator
 from jagrec.distributed.model_parallel import DistributedModelParallel, ranks_of
 from jagrec.engine.engine import Engine
-from jagrec.engine.ranks import Ranks
 from jagrec.modules.collection import Collection, PooledCollection, SequenceCollection
 from jagrec.modules.fused import Fused, optimizers_of, set_optimizers
 from jagrec.modules.fusing import check_replaceable, shell_of
@@ -67,7 +67,7 @@ def unshard(model: nn.Module, *, plain: bool = False) -> nn.Module:
 def _gather_id_maps(sharded: ManagedCollisionCollection, whole: ManagedCollisionCollection) -> None:
     """`whole` starts as a copy of this rank's part."""
     state = gather_sharded(sharded._ranks, sharded.state_dict())
-    whole._ranks = Ranks.alone()
+    whole._ranks = Communicator.alone()
     for id_map in whole._maps().values():
         id_map._held, id_map._ranks = range(id_map._buckets), None
         id_map._allocate(id_map.device)
@@ -75,36 +75,36 @@ def _gather_id_maps(sharded: ManagedCollisionCollection, whole: ManagedCollision
 
 
 def _gather_collection(source: Fused, plain: bool) -> Collection:
-    ranks, store = ranks_of(source), source._engine.store
+    ranks, store = ranks_of(source), source.engine.store
     is_plain = plain and not source._is_read_only
     with ranks.together("allocating whole tables"):
         whole = _empty_plain(source) if is_plain else _empty_fused(source)
-    for old, new in zip(source._weights(), whole._weights(), strict=True):
+    for old, new in zip(source.table_weights(), whole.table_weights(), strict=True):
         _collect(ranks, old.detach(), new.detach())
     if isinstance(whole, Fused):
-        whole._engine.store.steps.copy_(store.steps)
-        for old_state, new_state in zip(store.state(), whole._engine.store.state(), strict=True):
+        whole.engine.store.steps.copy_(store.steps)
+        for old_state, new_state in zip(store.state(), whole.engine.store.state(), strict=True):
             for slot in new_state:
                 _collect(ranks, old_state[slot], new_state[slot])
-    for old, new in zip(source._weights(), whole._weights(), strict=True):
+    for old, new in zip(source.table_weights(), whole.table_weights(), strict=True):
         new.requires_grad_(old.requires_grad)
     whole._seed, whole._output_dtype = source._seed, source._output_dtype
     return whole.train(source.training)
 
 
 def _empty_fused(source: Fused) -> Fused:
-    before = source._engine.store
+    before = source.engine.store
     whole = shell_of(source, source.optimizer_type(), source.optimizer_kwargs())
-    whole._residence = source._residence
-    whole._allocate([(tuple(w.shape), w.dtype) for w in source._weights()], source.device)
+    whole._storage = source._storage
+    whole._allocate([(tuple(w.shape), w.dtype) for w in source.table_weights()], source.device)
     # A frozen table has state only if it was trained before.
-    for weight, state in zip(whole._weights(), before.state(), strict=True):
+    for weight, state in zip(whole.table_weights(), before.state(), strict=True):
         weight.requires_grad_(bool(state))
-    store = TableStore(whole._configs, whole._tables(), before.optimizers[0], before._backend_name)
+    store = TableStore(whole.configs, whole._tables(), before.optimizers[0], before._backend_name)
     set_optimizers(store, optimizers_of(source))
     store.deferred = before.deferred
     store.state()
-    whole._attach(Engine(store, source._engine._weighted, source._skips))
+    whole._attach(Engine(store, source.engine._weighted, source._skips))
     return whole
 
 
@@ -114,34 +114,34 @@ def _empty_plain(source: Fused) -> Collection:
     whole: Collection
     with torch.random.fork_rng(devices=[]):  # It draws a seed that it will not use.
         if isinstance(source, PooledCollection):
-            whole = EmbeddingBagCollection(source._configs, source.is_weighted(), **options)
+            whole = EmbeddingBagCollection(source.configs, source.is_weighted(), **options)
         else:
             assert isinstance(source, SequenceCollection)
             indices = source.need_indices()
-            whole = EmbeddingCollection(source._configs, need_indices=indices, **options)
-    shapes = [(tuple(weight.shape), weight.dtype) for weight in source._weights()]
+            whole = EmbeddingCollection(source.configs, need_indices=indices, **options)
+    shapes = [(tuple(weight.shape), weight.dtype) for weight in source.table_weights()]
     whole._hold(weights.allocate(shapes, source.device))
     return whole
 
 
-class _Cell(NamedTuple):
+class _Shard(NamedTuple):
     origin: Origin
     shape: torch.Size
-    # Of an offloaded cell: the only rows that travel, and the values of the others.
+    # Of an offloaded shard: the only rows that travel, and the values of the others.
     touched: np.ndarray | None = None
     initial: Initial | None = None
 
 
-def _collect(ranks: Ranks, source: Tensor, target: Tensor) -> None:
-    """Give `target` all cells of `source`, a block of rows at a time."""
+def _collect(ranks: Communicator, source: Tensor, target: Tensor) -> None:
+    """Give `target` all shards of `source`, a block of rows at a time."""
     if not isinstance(source, Sharded):
         target.copy_(source)
         return
-    by_rank: list[list[_Cell]] = ranks.gather([_cell(*pair) for pair in pieces_of(source)])
-    if initial := next((cell.initial for cells in by_rank for cell in cells), None):
-        restart(target, initial)  # The cells of a table have the same.
-    for owner, cells in enumerate(by_rank):
-        for i, ((row, *column), (height, *width), touched, _) in enumerate(cells):
+    by_rank: list[list[_Shard]] = ranks.gather([_shard(*pair) for pair in pieces_of(source)])
+    if initial := next((shard.initial for shards in by_rank for shard in shards), None):
+        restart(target, initial)  # The shards of a table have the same.
+    for owner, shards in enumerate(by_rank):
+        for i, ((row, *column), (height, *width), touched, _) in enumerate(shards):
             for rows in runs_of(np.arange(height) if touched is None else touched, target):
                 if owner == ranks.rank:
                     block = source.pieces[i][torch.from_numpy(rows)].cpu()
@@ -151,7 +151,7 @@ def _collect(ranks: Ranks, source: Tensor, target: Tensor) -> None:
                 put_rows(target, (0, 0), rows + row, block, sum(column))
 
 
-def _cell(piece: Tensor, origin: Origin) -> _Cell:
+def _shard(piece: Tensor, origin: Origin) -> _Shard:
     if isinstance(piece, Offloaded):
-        return _Cell(origin, piece.shape, piece.touched_rows(), piece.array.initial)
-    return _Cell(origin, piece.shape)
+        return _Shard(origin, piece.shape, piece.touched_rows(), piece.array.initial)
+    return _Shard(origin, piece.shape)

@@ -1,1 +1,1 @@
-"""Route ids to the cells that hold them, look them up there, and combine the results."""
+"""Route ids to the shards that hold them, look them up there, and combine the results."""

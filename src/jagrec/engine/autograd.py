@@ -20,14 +20,14 @@ with torch.inference_mode(False):
 def look_up(store: TableStore, binding: Binding, route: Route) -> Tensor:
     """The route's vectors. Their gradient updates the tables, and reaches per-id weights."""
     if not torch.is_grad_enabled():
-        return binding.cells.backend.look_up(route)
+        return binding.shards.backend.look_up(route)
     weights = route.weights
     if weights is not None:
         route = route._replace(weights=weights.detach())
     if binding.trains:
         vectors = _TrainedLookup.apply(ANCHOR, store, binding, route)
     else:
-        vectors = binding.cells.backend.look_up(route)
+        vectors = binding.shards.backend.look_up(route)
     if weights is not None and weights.requires_grad:
         vectors = _WeightGradient.apply(vectors, weights, store, route)
     return vectors
@@ -41,7 +41,7 @@ def look_up_sequences(store: TableStore, binding: Binding, route: Route) -> list
 
 
 def _sequences(binding: Binding, route: Route) -> list[Tensor]:
-    return split_sequences(route, binding.cells.backend.look_up(route))
+    return split_sequences(route, binding.shards.backend.look_up(route))
 
 
 def apply_gradients(
@@ -80,7 +80,7 @@ def per_id_gradients(store: TableStore, route: Route, gradient: Tensor, updates:
             "the tables were updated after this forward call, so the gradient of its per-id "
             "weights is lost. Add the losses up for one backward pass, or use defer_updates()."
         )
-    return store.bind().cells.backend.weight_gradients(*dense_gradients(route, gradient))
+    return store.bind().shards.backend.weight_gradients(*dense_gradients(route, gradient))
 
 
 def _update(store: TableStore, filed: list[tuple[tuple[Route, Tensor], bool]]) -> None:
@@ -113,7 +113,7 @@ class _TrainedLookup(torch.autograd.Function):
     def forward(ctx: Any, _: Tensor, store: TableStore, binding: Binding, route: Route) -> Tensor:
         _save(ctx, store, route)
         ctx.frozen = binding.frozen
-        return binding.cells.backend.look_up(route)
+        return binding.shards.backend.look_up(route)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:

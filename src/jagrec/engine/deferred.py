@@ -8,17 +8,25 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jagrec import torch_compat
 from jagrec.engine.kept_gradient import KeptGradient
 from jagrec.engine.layouts import id_counts, row_by_row
 from jagrec.engine.runs import repeat
 from jagrec.engine.unstepped import note_gradient, note_step
 from jagrec.jagged.ops import running_totals
-from jagrec.kernels.interface import FIRST_BAG, TABLE, Backend, Formula, Route, Rule, Table
+from jagrec.kernels.interface import (
+    FIRST_BAG,
+    TABLE,
+    Backend,
+    Hyperparameters,
+    OptimizerKind,
+    Route,
+    Table,
+)
+from jagrec.support import torch_compat
 from jagrec.tables.sharded import Sharded
-from jagrec.tables.store import Cells, TableStore
+from jagrec.tables.store import Shards, TableStore
 
-_ADD = Rule(-1.0, 0.0, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)  # SGD at a rate of -1.
+_ADD = Hyperparameters(-1.0, 0.0, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)  # SGD at a rate of -1.
 _versions = WeakIdKeyDictionary()  # Of each weight, when it was last given a gradient.
 
 
@@ -27,12 +35,12 @@ def keep_gradients(
 ) -> None:
     """Add the route's gradients to those of `tables`, or of all, with one entry for each row.
 
-    A sharded table's gradient has the rows of this rank's cells, and zeros in others' columns.
+    A sharded table's gradient has the rows of this rank's shards, and zeros in others' columns.
     """
     note_gradient(store)
-    cells, weights = store.bind().cells, store.weights()
+    shards, weights = store.bind().shards, store.weights()
     parts: list[list[tuple[Table, Tensor, Tensor]]] = [[] for _ in weights]
-    for t, part in zip(cells.table_of, _sum_by_row(cells, route, gradients), strict=True):
+    for t, part in zip(shards.table_of, _sum_by_row(shards, route, gradients), strict=True):
         parts[t].append(part)
     with store.lock:  # Several threads may run backward passes.
         for t in range(len(weights)) if tables is None else tables:
@@ -65,13 +73,13 @@ def _apply_and_clear(store: TableStore) -> None:
     if not waiting:
         return
     found = {t: _checked_gradient(weights[t], store.configs[t].name) for t in waiting}
-    cells = store.bind().cells
-    chosen = [c for c, t in enumerate(cells.table_of) if t in found]
+    shards = store.bind().shards
+    chosen = [c for c, t in enumerate(shards.table_of) if t in found]
     parts = [
-        _within(cells.tables[c], *found[cells.table_of[c]], weights[cells.table_of[c]])
+        _within(shards.tables[c], *found[shards.table_of[c]], weights[shards.table_of[c]])
         for c in chosen
     ]
-    nothing = torch.zeros(0, dtype=cells.backend.dtype, device=weights[0].device)
+    nothing = torch.zeros(0, dtype=shards.backend.dtype, device=weights[0].device)
     route = row_by_row(
         chosen,
         counts=[len(rows) for rows, _ in parts],
@@ -85,42 +93,44 @@ def _apply_and_clear(store: TableStore) -> None:
 
 
 def _sum_by_row(
-    cells: Cells, route: Route, gradients: Tensor
+    shards: Shards, route: Route, gradients: Tensor
 ) -> list[tuple[Table, Tensor, Tensor]]:
-    """Each cell, with its distinct rows in ascending order, and the summed gradient of each."""
-    if not cells.tables:
+    """Each shard, with its distinct rows in ascending order, and the summed gradient of each."""
+    if not shards.tables:
         return []
     rows, compact_route = _renumber(
-        cells.backend, route, [len(cell.weight) for cell in cells.tables]
+        shards.backend, route, [len(shard.weight) for shard in shards.tables]
     )
     sums = [
         Table(
-            gradients.new_zeros(max(len(distinct), 1), cell.weight.size(1)),
-            cell.mean,
-            Formula.SGD if cell.formula else None,
+            gradients.new_zeros(max(len(distinct), 1), shard.weight.size(1)),
+            shard.mean,
+            OptimizerKind.SGD if shard.formula else None,
             state=(),
             rule=0,
             key=0,
         )
-        for cell, distinct in zip(cells.tables, rows, strict=True)
+        for shard, distinct in zip(shards.tables, rows, strict=True)
     ]
     steps = torch.ones(len(sums), dtype=torch.int64, device="cpu")
-    cells.backend.over(sums).update(compact_route, gradients, [_ADD], steps)
-    found = zip(cells.tables, rows, sums, strict=True)
-    return [(cell, distinct, summed.weight[: len(distinct)]) for cell, distinct, summed in found]
+    shards.backend.over(sums).update(compact_route, gradients, [_ADD], steps)
+    found = zip(shards.tables, rows, sums, strict=True)
+    return [(shard, distinct, summed.weight[: len(distinct)]) for shard, distinct, summed in found]
 
 
 def _sparse_gradient(
     parts: list[tuple[Table, Tensor, Tensor]], shape: torch.Size, like: Tensor
 ) -> Tensor:
-    rows = [distinct + cell.first_row for cell, distinct, _ in parts] or [like.new_zeros(0).long()]
+    rows = [distinct + shard.first_row for shard, distinct, _ in parts] or [
+        like.new_zeros(0).long()
+    ]
     values = [
         summed
         if summed.size(1) == shape[1]
         else functional.pad(
-            summed, (cell.first_column, shape[1] - cell.first_column - summed.size(1))
+            summed, (shard.first_column, shape[1] - shard.first_column - summed.size(1))
         )
-        for cell, _, summed in parts
+        for shard, _, summed in parts
     ] or [like.new_zeros(0, shape[1])]
     return torch.sparse_coo_tensor(
         torch.cat(rows)[None],
@@ -131,14 +141,14 @@ def _sparse_gradient(
     ).coalesce()
 
 
-def _within(cell: Table, rows: Tensor, values: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """A cell's part of its table's gradient."""
-    height, width = cell.weight.shape
-    values = values[:, cell.first_column : cell.first_column + width]
+def _within(shard: Table, rows: Tensor, values: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """A shard's part of its table's gradient."""
+    height, width = shard.weight.shape
+    values = values[:, shard.first_column : shard.first_column + width]
     if height == len(weight):
         return rows, values
-    inside = (rows >= cell.first_row) & (rows < cell.first_row + height)
-    return rows[inside] - cell.first_row, values[inside]
+    inside = (rows >= shard.first_row) & (rows < shard.first_row + height)
+    return rows[inside] - shard.first_row, values[inside]
 
 
 def _renumber(backend: Backend, route: Route, table_rows: list[int]) -> tuple[list[Tensor], Route]:
@@ -168,5 +178,5 @@ def _checked_gradient(weight: Tensor, table: str) -> tuple[Tensor, Tensor]:
     rows, _ = torch_compat.sparse_entries(gradient)
     if len(rows) and not 0 <= int(rows.min()) <= int(rows.max()) < len(weight):
         raise IndexError(f"the gradient of table '{table}' has rows outside of its {len(weight)}.")
-    gradient = gradient.coalesce()  # So that the cells of a row list it alike on every rank.
+    gradient = gradient.coalesce()  # So that the shards of a row list it alike on every rank.
     return gradient.indices()[0], gradient.values()

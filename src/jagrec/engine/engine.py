@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from jagrec.comm.communicator import Communicator
 from jagrec.engine.autograd import look_up, look_up_sequences
 from jagrec.engine.layouts import Layouts, id_counts, row_by_row, split_vectors
-from jagrec.engine.ranks import Ranks
 from jagrec.engine.tickets import tickets_of
-from jagrec.errors import InputError, RankError
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
 from jagrec.jagged.validation import sample_bags
 from jagrec.kernels.interface import BAGS, TABLE, Route
+from jagrec.support.errors import InputError, RankError
 from jagrec.tables.configs import EmbeddingConfig
 from jagrec.tables.store import Binding, TableStore
 
@@ -33,7 +33,7 @@ class Routed(NamedTuple):
 class Engine:
     """Routes a batch, looks it up, and combines the results.
 
-    Routing checks the whole batch before anything else happens. With one cell a table, a route's
+    Routing checks the whole batch before anything else happens. With one shard a table, a route's
     rows are the ids themselves, and combining only has to give each sample its bags.
     ShardedEngine puts exchanges between the stages.
     """
@@ -69,7 +69,7 @@ class Engine:
         """Rows can then be fetched, and a GPU's verdict awaited, while another step runs."""
         return self.store.bind().offloads or not self.store.weights()[0].is_cpu
 
-    def route_ahead(self, features: KeyedJaggedTensor, ranks: Ranks) -> None:
+    def route_ahead(self, features: KeyedJaggedTensor, ranks: Communicator) -> None:
         """Leave the route with features that have tickets, for the forward call to find."""
         tickets, ahead = tickets_of(features), Future[Any]()
         assert tickets is not None
@@ -83,17 +83,17 @@ class Engine:
         binding = self.store.bind()
         if binding.offloads and ahead.exception() is None:
             with contextlib.suppress(InputError):  # A full disk, which that call will meet too.
-                binding.cells.backend.prefetch(self._at_cells(ahead.result()))  # type: ignore[attr-defined]
+                binding.shards.backend.prefetch(self._at_shards(ahead.result()))  # type: ignore[attr-defined]
 
     def _routed(self, features: KeyedJaggedTensor, ranks: Any = None) -> Any:
         tickets = tickets_of(features)
         ahead = tickets.redeem(self, features) if tickets else None
         return ahead.result() if ahead else self._route(features, ranks)
 
-    def _route(self, features: KeyedJaggedTensor, ranks: Ranks) -> Any:
+    def _route(self, features: KeyedJaggedTensor, ranks: Communicator) -> Any:
         return self._check(features)
 
-    def _at_cells(self, routed: Any) -> Route:
+    def _at_shards(self, routed: Any) -> Route:
         return routed.route
 
     def _vectors(self, features: KeyedJaggedTensor) -> tuple[Routed, Any]:
@@ -104,10 +104,10 @@ class Engine:
 
     def _check(self, features: KeyedJaggedTensor) -> Routed:
         may_differ = self._is_sequence and features.inverse_indices_or_none() is None
-        samples = [] if may_differ else sample_bags(features, self._layouts.feeds)
+        samples = [] if may_differ else sample_bags(features, self._layouts.table_features)
         binding = self.store.bind()
         layout = self._layouts.of(features, side_by_side=not samples and not self._is_sequence)
-        bags, skipped = binding.cells.checker.route(features, layout, self._weighted, self._skip)
+        bags, skipped = binding.shards.checker.route(features, layout, self._weighted, self._skip)
         route = bags
         if self._is_sequence:
             tables = bags.lookups[:, TABLE].tolist()

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jagrec import torch_compat
-from jagrec.engine.ranks import Ranks
+from jagrec.comm.communicator import Communicator
+from jagrec.support import torch_compat
 
 
 class KeptGradient(Tensor):
@@ -16,10 +16,10 @@ class KeptGradient(Tensor):
     Of a table that is cut over ranks, that norm is the whole table's, and so is collective.
     """
 
-    _ranks: Ranks | None
+    _ranks: Communicator | None
 
     @staticmethod
-    def of(gradient: Tensor, ranks: Ranks | None) -> "KeptGradient":
+    def of(gradient: Tensor, ranks: Communicator | None) -> "KeptGradient":
         kept = torch_compat.as_subclass(KeptGradient, gradient)
         kept._ranks = ranks
         return kept

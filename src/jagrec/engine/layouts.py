@@ -8,7 +8,6 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from jagrec import torch_compat
 from jagrec.engine.runs import starts_of, take_runs
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.faults import raise_fault, strides_fault
@@ -24,7 +23,8 @@ from jagrec.kernels.interface import (
     Lookup,
     Route,
 )
-from jagrec.tables.configs import TableConfig, list_feeds
+from jagrec.support import torch_compat
+from jagrec.tables.configs import TableConfig, list_table_features
 
 _MOST_LAYOUTS = 64
 
@@ -33,7 +33,7 @@ class Layouts:
     """Works out the layout for each order of keys and batch size once."""
 
     def __init__(self, configs: Sequence[TableConfig]) -> None:
-        self.feeds = list_feeds(configs)
+        self.table_features = list_table_features(configs)
         self.dims = [c.embedding_dim for c in configs for _ in c.feature_names]
         self._tables = [t for t, c in enumerate(configs) for _ in c.feature_names]
         self._known: dict[tuple[object, ...], Layout] = {}
@@ -52,7 +52,7 @@ class Layouts:
 
     def _lay_out(self, features: KeyedJaggedTensor, side_by_side: bool) -> Layout:
         keys, strides = features.keys(), features.stride_per_key()
-        positions = find_features(keys, self.feeds)
+        positions = find_features(keys, self.table_features)
         raise_fault(strides_fault(keys, strides, features.lengths().numel()))
         bags = [strides[k] for k in positions]
         first_bags = running_totals(bags)
@@ -66,7 +66,7 @@ class Layouts:
         lookups = list(map(Lookup, self._tables, positions, first_bags, bags, starts, steps))
         most_readers = max(Counter(positions).values())
         return Layout(
-            self.feeds,
+            self.table_features,
             lookups=torch.tensor(lookups, device="cpu"),
             key_bags=torch.tensor(running_totals(strides), device="cpu"),
             bags=first_bags[-1],

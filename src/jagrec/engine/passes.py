@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from jagrec import torch_compat
+from jagrec.support import torch_compat
 
 Finish = Callable[[Any, list[Any]], None]
 

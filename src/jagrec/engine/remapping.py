@@ -10,14 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec import torch_compat
-from jagrec.engine.ranks import Ranks
+from jagrec.comm.communicator import Communicator
 from jagrec.engine.sharded.moving import spread
 from jagrec.idmaps.base import Answer, IdMap, Request
 from jagrec.kernels.slots import OUTCOMES
+from jagrec.support import torch_compat
 
 
-def remap(requests: Sequence[Request], ids: Tensor, ranks: Ranks) -> tuple[Tensor, list[Answer]]:
+def remap(
+    requests: Sequence[Request], ids: Tensor, ranks: Communicator
+) -> tuple[Tensor, list[Answer]]:
     """`ids` with rows in the place of the requests' runs, and the answers of all ranks together."""
     rows = ids.clone()
     if ranks.size > 1:
@@ -31,7 +33,7 @@ def remap(requests: Sequence[Request], ids: Tensor, ranks: Ranks) -> tuple[Tenso
     return rows, answers
 
 
-def spread_buckets(maps: Sequence[IdMap], ranks: Ranks, device: torch.device) -> None:
+def spread_buckets(maps: Sequence[IdMap], ranks: Communicator, device: torch.device) -> None:
     """Collective. Each rank keeps a run of buckets, as the first rank that has any holds them."""
     for id_map, of_bucket in zip(maps, _deal(maps, ranks.size)[0], strict=True):
         sources = ranks.gather(id_map.device.type != "meta" and bool(id_map._tally.any()))
@@ -85,14 +87,14 @@ def _answer(requests: Sequence[Request], ids: Tensor, rows: Tensor) -> list[Answ
 
 
 def _remap_across(
-    requests: Sequence[Request], ids: Tensor, rows: Tensor, ranks: Ranks
+    requests: Sequence[Request], ids: Tensor, rows: Tensor, ranks: Communicator
 ) -> tuple[list[Answer], list[int]]:
     runs = [(m, *run) for m, request in enumerate(requests) for run in request.runs]
     places, sent = _by_holder([(requests[m].map, a, b) for m, _, a, b in runs], ids, ranks)
     mine = [[r.now >> 31, r.now & 2**31 - 1, len(r.pinned), r.writes] for r in requests]
     header = np.hstack([sent, np.tile(np.ravel(mine), (ranks.size, 1))])
-    received, facts = np.hsplit(ranks.meet("mapping ids", header), [len(runs)])
-    high, low, pins, writes = facts.reshape(ranks.size, len(requests), -1).transpose(2, 0, 1)
+    received, metadata = np.hsplit(ranks.meet("mapping ids", header), [len(runs)])
+    high, low, pins, writes = metadata.reshape(ranks.size, len(requests), -1).transpose(2, 0, 1)
     if (writes != writes[0]).any():
         raise ValueError("the ranks disagree on which id maps train. Set the mode on all ranks.")
     arrived = ids.new_empty(int(received.sum()))
@@ -129,7 +131,7 @@ def _remap_across(
 
 
 def _by_holder(
-    runs: Sequence[tuple[IdMap, int, int]], ids: Tensor, ranks: Ranks
+    runs: Sequence[tuple[IdMap, int, int]], ids: Tensor, ranks: Communicator
 ) -> tuple[Tensor, np.ndarray]:
     """The ids' places, by the rank that answers and then by run; and [ranks, runs] counts."""
     keys, places = [], []
@@ -145,7 +147,7 @@ def _by_holder(
     return torch.cat(places)[joined.argsort(stable=True)], counts.cpu().numpy()
 
 
-def _share(ranks: Ranks, parts: list[Tensor], counts: np.ndarray) -> list[Tensor]:
+def _share(ranks: Communicator, parts: list[Tensor], counts: np.ndarray) -> list[Tensor]:
     """Each part, joined over the ranks. Their lengths are the [ranks, parts] `counts`."""
     if not counts.any():
         return parts

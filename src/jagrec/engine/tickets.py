@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from jagrec import torch_compat
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.ops import present
+from jagrec.support import torch_compat
 
 
 class Tickets:

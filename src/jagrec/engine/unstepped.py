@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from jagrec import torch_compat
+from jagrec.support import torch_compat
 from jagrec.tables.store import TableStore
 
 # More than a loss scaler skips while it looks for its scale.

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec import torch_compat
 from jagrec.idmaps.locks import ReadWriteLock
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
 from jagrec.jagged.faults import raise_fault
 from jagrec.jagged.graphs import is_recorded
 from jagrec.jagged.validation import check_tensors, drop_ids
 from jagrec.kernels.slots import DROPPED, INSERTED, OUTCOMES
+from jagrec.support import torch_compat
 from jagrec.tables.sharded import Sharded, phantom, pieces_of
 from jagrec.tables.weights import allocate
 

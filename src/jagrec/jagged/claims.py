@@ -9,7 +9,7 @@ from torch import Tensor
 from jagrec.jagged import ops
 from jagrec.jagged.graphs import is_in_a_graph, is_recorded
 from jagrec.jagged.jagged_tensor import JaggedTensor
-from jagrec.torch_compat import require
+from jagrec.support.torch_compat import require
 
 
 def collect(
@@ -57,7 +57,7 @@ def claims_fault(
     first_bags = _tensor(ops.running_totals(strides))
     first_values = ops.offsets_from_lengths(lengths.long())[first_bags.to(lengths.device)]
     positions = torch.arange(len(keys), device=first_bags.device)
-    facts = {
+    metadata = {
         "length_per_key": first_values.diff(),
         "offset_per_key": first_values,
         "lengths_offset_per_key": first_bags,
@@ -70,7 +70,7 @@ def claims_fault(
         "the weights of jt_dict": lengths[:0] if weights is None else weights,
     }
     for name, claimed in claims.items():
-        fact, remedy = facts[name], "Correct that argument, or leave it out."
+        fact, remedy = metadata[name], "Correct that argument, or leave it out."
         if is_in_a_graph() and claimed.shape == fact.shape:
             require(claimed.to(fact) == fact, f"a batch contradicts {name}. {remedy}")
         elif claimed.shape != fact.shape or not torch.equal(claimed.to(fact), fact):

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from jagrec import torch_compat
 from jagrec.jagged.arrivals import samples_by_key
 from jagrec.jagged.jagged_tensor import JaggedTensor
 from jagrec.jagged.keyed_jagged_tensor import KeyedJaggedTensor
 from jagrec.jagged.keyed_tensor import KeyedTensor
+from jagrec.support import torch_compat
 
 
 def _join_jagged(samples: Sequence[JaggedTensor]) -> JaggedTensor:

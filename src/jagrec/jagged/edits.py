@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from jagrec import torch_compat
 from jagrec.jagged.graphs import is_in_a_graph
-from jagrec.torch_compat import require
+from jagrec.support import torch_compat
+from jagrec.support.torch_compat import require
 
 # A tensor's version, and a copy of it where the version alone is not enough.
 Snapshot = tuple[int, Tensor | None]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from jagrec import torch_compat
+from jagrec.support import torch_compat
 
 
 class Traceable(fx.ProxyableClassMeta):

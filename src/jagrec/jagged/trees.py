@@ -16,7 +16,7 @@ from jagrec.jagged.graphs import is_in_a_graph
 from jagrec.jagged.jagged_tensor import JaggedTensor
 from jagrec.jagged.keyed_jagged_tensor import KeyedJaggedTensor
 from jagrec.jagged.keyed_tensor import KeyedTensor
-from jagrec.torch_compat import pytree
+from jagrec.support.torch_compat import pytree
 
 Parts = tuple[dict[str, Any], tuple[Any, ...]]  # Leaves by attribute, and all else.
 

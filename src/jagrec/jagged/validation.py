@@ -10,7 +10,7 @@ from jagrec.jagged.jagged_tensor import JaggedTensor
 from jagrec.jagged.keyed_jagged_tensor import KeyedJaggedTensor
 
 # A feature, the table that it feeds, and that table's number of rows.
-Feed = tuple[str, str, int]
+TableFeature = tuple[str, str, int]
 
 
 def check_tensors(features: KeyedJaggedTensor, weighted: bool, device: torch.device) -> None:
@@ -50,27 +50,31 @@ def check_tensors(features: KeyedJaggedTensor, weighted: bool, device: torch.dev
         raise_fault(features._fault())
 
 
-def find_features(keys: list[str], feeds: list[Feed]) -> list[int]:
+def find_features(keys: list[str], table_features: list[TableFeature]) -> list[int]:
     """The position in `keys` of each feed's feature."""
     index = ops.index_keys(keys)
-    for feature, table, _ in feeds:
+    for feature, table, _ in table_features:
         if feature not in index:
             raise KeyError(
                 f"table '{table}' reads feature '{feature}', but the batch has only "
                 f"{ops.list_keys(keys)}. Add the key, with empty bags if it has no ids."
             )
-    return [index[feature] for feature, _, _ in feeds]
+    return [index[feature] for feature, _, _ in table_features]
 
 
 def checked_features(
-    features: KeyedJaggedTensor, feeds: list[Feed], weighted: bool, skip: bool, device: torch.device
+    features: KeyedJaggedTensor,
+    table_features: list[TableFeature],
+    weighted: bool,
+    skip: bool,
+    device: torch.device,
 ) -> tuple[list[JaggedTensor], list[int]]:
     """Each feed's bags, with int64 ids that are all rows of its table.
 
     An id out of range raises; with `skip` it leaves its bag, and is counted in the second result.
     """
     check_tensors(features, weighted, device)
-    positions = find_features(features.keys(), feeds)
+    positions = find_features(features.keys(), table_features)
     # Nothing cached is trusted, since the batch may have been changed in place.
     raise_fault(features._fault())
     counts = ops.differences(features._value_bounds())
@@ -82,11 +86,13 @@ def checked_features(
     else:
         bags = [JaggedTensor(ids[k], None, lengths[k]) for k in positions]
 
-    skipped = [0] * len(feeds)
+    skipped = [0] * len(table_features)
     if is_in_a_graph():
-        return [_checked_in_graph(bags[i], feed) for i, feed in enumerate(feeds)], skipped
+        return [
+            _checked_in_graph(bags[i], entry) for i, entry in enumerate(table_features)
+        ], skipped
     extremes = _extremes([ids[k] for k in positions])
-    for i, (feature, table, rows) in enumerate(feeds):
+    for i, (feature, table, rows) in enumerate(table_features):
         if extremes[2 * i] < 0 or extremes[2 * i + 1] >= rows:
             outside = (bags[i].values() < 0) | (bags[i].values() >= rows)
             if not skip:
@@ -96,17 +102,17 @@ def checked_features(
     return bags, skipped
 
 
-def sample_bags(features: KeyedJaggedTensor, feeds: list[Feed]) -> list[Tensor]:
+def sample_bags(features: KeyedJaggedTensor, table_features: list[TableFeature]) -> list[Tensor]:
     """For each feed, which of its bags each sample uses. Empty if sample i simply uses bag i."""
     chosen: list[Tensor] = []
     if not features.variable_stride_per_key() and features.inverse_indices_or_none() is None:
         return chosen
     all_strides = features.stride_per_key()
-    strides = [all_strides[k] for k in find_features(features.keys(), feeds)]
+    strides = [all_strides[k] for k in find_features(features.keys(), table_features)]
     if features.inverse_indices_or_none() is None:
         if ops.differ(strides):
             raise ValueError(
-                f"the features {ops.list_keys([feed[0] for feed in feeds])} have batch sizes "
+                f"the features {ops.list_keys([f[0] for f in table_features])} have batch sizes "
                 f"{strides}. Pass inverse_indices, to say which bag each sample uses."
             )
         return chosen
@@ -118,7 +124,7 @@ def sample_bags(features: KeyedJaggedTensor, feeds: list[Feed]) -> list[Tensor]:
             f"[{len(keys)}, batch size]; their shape is {list(indices.shape)}."
         )
     index = ops.index_keys(keys)
-    for i, (feature, _, _) in enumerate(feeds):
+    for i, (feature, _, _) in enumerate(table_features):
         if feature not in index:
             raise KeyError(f"feature '{feature}' has no inverse indices.")
         bags = indices[index[feature]].long()
@@ -136,9 +142,9 @@ def sample_bags(features: KeyedJaggedTensor, feeds: list[Feed]) -> list[Tensor]:
     return chosen
 
 
-def _checked_in_graph(bags: JaggedTensor, feed: Feed) -> JaggedTensor:
+def _checked_in_graph(bags: JaggedTensor, entry: TableFeature) -> JaggedTensor:
     """A compiler may run the checks last, so what it looks up has to be harmless."""
-    (feature, table, rows), ids = feed, bags.values()
+    (feature, table, rows), ids = entry, bags.values()
     inside = ids.clamp(0, rows - 1)
     message = f"feature '{feature}' has an id that is no row of table '{table}'."
     inside = guarded(inside, (ids >= 0) & (ids < rows), message)

@@ -6,11 +6,11 @@ from typing import Literal, get_args
 
 import torch
 
-from jagrec.errors import PerformanceWarning, suggest
 from jagrec.kernels.interface import Backend, Table
 from jagrec.kernels.reference import ReferenceBackend
 from jagrec.kernels.reference.probe import probe as reference_probe
 from jagrec.kernels.slots import Probe
+from jagrec.support.errors import PerformanceWarning, suggest
 
 BackendName = Literal["auto", "numba", "triton", "reference"]
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec import torch_compat
 from jagrec.kernels.memory import Recycler
-from jagrec.machine import facts
+from jagrec.machine import system
+from jagrec.support import torch_compat
 
 # Below this many multiplications, a call's overhead outweighs what anything here saves.
 LARGE_PRODUCT = 1 << 22
@@ -92,7 +92,7 @@ def _takes_onednn(multiplications: int) -> bool:
 
 @functools.cache
 def _mkl_is_held_back() -> bool:
-    is_amd = facts.system_fact("cpuinfo", "vendor_id") == "AuthenticAMD"
+    is_amd = system.system_fact("cpuinfo", "vendor_id") == "AuthenticAMD"
     has_it = torch_compat.has_onednn_linear()
     return is_amd and has_it and torch.backends.cpu.get_cpu_capability() == "AVX512"
 

@@ -1,4 +1,4 @@
-"""What the directory of an offloaded cell shares with the kernels that keep it."""
+"""What the directory of an offloaded shard shares with the kernels that keep it."""
 
 from typing import NamedTuple
 

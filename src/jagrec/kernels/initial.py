@@ -29,24 +29,24 @@ def fill_rows(fills: Sequence[Fill], may_compile: bool = True) -> None:
     """Those of float32 in host memory share one launch."""
     direct = []
     for fill in fills:
-        cell, (_, first_column), rows = fill[:3]
+        shard, (_, first_column), rows = fill[:3]
         if not len(rows):
             continue
-        is_in_memory = type(cell) is Tensor and cell.is_cpu and cell.is_contiguous()
-        if may_compile and is_in_memory and cell.dtype == torch.float32:
+        is_in_memory = type(shard) is Tensor and shard.is_cpu and shard.is_contiguous()
+        if may_compile and is_in_memory and shard.dtype == torch.float32:
             direct.append(fill)
             continue
-        places = torch.from_numpy(fill.targets()).to(cell.device)
+        places = torch.from_numpy(fill.targets()).to(shard.device)
         if fill.low == fill.high:
-            cell.index_fill_(0, places, fill.low)
+            shard.index_fill_(0, places, fill.low)
             continue
-        values = cell.new_empty(len(rows), cell.size(1), dtype=torch.float32)
-        if may_compile and cell.is_cpu:
-            _kernel([fill._replace(cell=values, places=np.arange(len(rows)))])
+        values = shard.new_empty(len(rows), shard.size(1), dtype=torch.float32)
+        if may_compile and shard.is_cpu:
+            _kernel([fill._replace(shard=values, places=np.arange(len(rows)))])
         else:
-            chosen = torch.from_numpy(rows).to(cell.device)
+            chosen = torch.from_numpy(rows).to(shard.device)
             noise.fill_uniform(values, fill.key, chosen, first_column, fill.low, fill.high)
-        cell.index_copy_(0, places, values.to(cell.dtype))
+        shard.index_copy_(0, places, values.to(shard.dtype))
     if direct:
         _kernel(direct)
 

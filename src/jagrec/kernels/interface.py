@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from jagrec.jagged import KeyedJaggedTensor
-from jagrec.jagged.validation import Feed
+from jagrec.jagged.validation import TableFeature
 
 
-class Formula(enum.Enum):
+class OptimizerKind(enum.Enum):
     """How a row is updated. Each has its own state; see docs/optimizers.md."""
 
     SGD = "sgd"
@@ -34,28 +34,28 @@ class Slot(NamedTuple):
 
 
 _MOMENTS = (Slot("exp_avg"), Slot("exp_avg_sq"))
-STATE_SLOTS: dict[Formula, tuple[Slot, ...]] = {
-    Formula.SGD: (),
-    Formula.MOMENTUM: (Slot("momentum_buffer"),),
-    Formula.ADAGRAD: (Slot("sum"),),
-    Formula.ROWWISE_ADAGRAD: (Slot("sum", per_row=True),),
-    Formula.ADAM: _MOMENTS,
-    Formula.AMSGRAD: (*_MOMENTS, Slot("max_exp_avg_sq")),
-    Formula.PARTIAL_ROWWISE_ADAM: (Slot("exp_avg"), Slot("exp_avg_sq", per_row=True)),
-    Formula.LAMB: _MOMENTS,
+STATE_SLOTS: dict[OptimizerKind, tuple[Slot, ...]] = {
+    OptimizerKind.SGD: (),
+    OptimizerKind.MOMENTUM: (Slot("momentum_buffer"),),
+    OptimizerKind.ADAGRAD: (Slot("sum"),),
+    OptimizerKind.ROWWISE_ADAGRAD: (Slot("sum", per_row=True),),
+    OptimizerKind.ADAM: _MOMENTS,
+    OptimizerKind.AMSGRAD: (*_MOMENTS, Slot("max_exp_avg_sq")),
+    OptimizerKind.PARTIAL_ROWWISE_ADAM: (Slot("exp_avg"), Slot("exp_avg_sq", per_row=True)),
+    OptimizerKind.LAMB: _MOMENTS,
 }
 
 
 # How many statistics of a whole row these formulas read: the mean square of its gradient, or for
 # LAMB those of its weights and its direction.
-ROW_STATISTICS: dict[Formula | None, int] = {
-    Formula.ROWWISE_ADAGRAD: 1,
-    Formula.PARTIAL_ROWWISE_ADAM: 1,
-    Formula.LAMB: 2,
+ROW_STATISTICS: dict[OptimizerKind | None, int] = {
+    OptimizerKind.ROWWISE_ADAGRAD: 1,
+    OptimizerKind.PARTIAL_ROWWISE_ADAM: 1,
+    OptimizerKind.LAMB: 2,
 }
 
 
-class Rule(NamedTuple):
+class Hyperparameters(NamedTuple):
     """The numbers that a formula takes."""
 
     lr: float
@@ -71,26 +71,26 @@ class Rule(NamedTuple):
 
 
 class Table(NamedTuple):
-    """A table, or a cell of one, as the kernels see it. All its tensors are on one device.
+    """A table, or a shard of one, as the kernels see it. All its tensors are on one device.
 
     They are contiguous, except that the rows of a frozen table may start any distance apart.
     """
 
     weight: Tensor
     mean: bool  # pool by mean, not by sum
-    formula: Formula | None  # None if the table is frozen
+    formula: OptimizerKind | None  # None if the table is frozen
     state: tuple[Tensor, ...]  # as STATE_SLOTS lists them
     rule: int  # which of an update's rules applies
     key: int  # seeds stochastic rounding
-    first_row: int = 0  # where a cell lies in its table
+    first_row: int = 0  # where a shard lies in its table
     first_column: int = 0
     whole_dim: int = 0
-    # [rows, n], for a cell that lacks columns. An update reads its ROW_STATISTICS from there; or,
-    # if it `only_measures`, writes the cell's share of them, and changes nothing else.
+    # [rows, n], for a shard that lacks columns. An update reads its ROW_STATISTICS from there; or,
+    # if it `only_measures`, writes the shard's share of them, and changes nothing else.
     statistics: Tensor | None = None
     only_measures: bool = False
     bits: int = 0  # Of each code, if its rows are packed. It then has all its columns.
-    # Where the tensors are only slots for some of a cell's `own_rows`: the row in each, as int64.
+    # Where the tensors are only slots for some of a shard's `own_rows`: the row in each, as int64.
     # Statistics and rounding go by that, so that results do not depend on the slots.
     row_of: Tensor | None = None
     own_rows: int = 0
@@ -118,7 +118,7 @@ TABLE, KEY, FIRST_BAG, BAGS, START, STRIDE = range(len(Lookup._fields))
 class Layout:
     """Where each lookup reads and writes. Batches with equal keys and batch sizes share one."""
 
-    feeds: list[Feed]
+    table_features: list[TableFeature]
     lookups: Tensor  # a Lookup for each feed, ordered by table; int64, on the CPU
     key_bags: Tensor  # where each key's bags start in the batch, and where the last ends
     bags: int  # of all lookups together
@@ -157,13 +157,13 @@ class Uses(NamedTuple):
 class Fill(NamedTuple):
     """Rows that are to get values between `low` and `high`, from (key, row, column)."""
 
-    cell: Tensor  # [rows, dim], or [rows] for one value
+    shard: Tensor  # [rows, dim], or [rows] for one value
     origin: tuple[int, int]  # where that lies in its table
-    rows: np.ndarray  # int64 rows of the table, all within the cell
+    rows: np.ndarray  # int64 rows of the table, all within the shard
     key: int
     low: float
     high: float
-    places: np.ndarray | None = None  # where in `cell` they go, if not where the origin says
+    places: np.ndarray | None = None  # where in `shard` they go, if not where the origin says
 
     def targets(self) -> np.ndarray:
         return self.rows - self.origin[0] if self.places is None else self.places
@@ -207,7 +207,9 @@ class Backend(Protocol):
     def weight_gradients(self, route: Route, gradients: Tensor) -> Tensor:
         """The gradient of each id's weight."""
 
-    def update(self, route: Route, gradients: Tensor, rules: Sequence[Rule], steps: Tensor) -> None:
+    def update(
+        self, route: Route, gradients: Tensor, rules: Sequence[Hyperparameters], steps: Tensor
+    ) -> None:
         """Sum each row's gradients, and update it once. steps[t] counts table t's, from 1."""
 
     def over(self, tables: Sequence[Table]) -> "Backend":

@@ -10,8 +10,8 @@ import platform
 import re
 from pathlib import Path
 
-from jagrec.machine.facts import available_bytes
 from jagrec.machine.proc import text_of
+from jagrec.machine.system import available_bytes
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _HUGE_PAGE = 2 << 20

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jagrec.errors import PerformanceWarning
-from jagrec.machine.facts import total_bytes, usable_cpus
 from jagrec.machine.numa import format_list, read_host
 from jagrec.machine.placement import places
 from jagrec.machine.proc import text_of
+from jagrec.machine.system import total_bytes, usable_cpus
+from jagrec.support.errors import PerformanceWarning
 
 _PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY", "KMP_HW_SUBSET")
 # set_mempolicy and get_mempolicy, which glibc does not wrap.

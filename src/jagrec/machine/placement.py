@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from jagrec.errors import InputError
 from jagrec.machine.numa import Core, Host, format_list
+from jagrec.support.errors import InputError
 
 Item = TypeVar("Item")
 

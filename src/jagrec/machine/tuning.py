@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from jagrec.errors import InputError
 from jagrec.machine import allocator, binding, libraries
 from jagrec.machine.numa import format_list, read_host
 from jagrec.machine.placement import usable_nodes
+from jagrec.support.errors import InputError
 
 SWITCH = "JAGREC_TUNING"
 _done: dict[str, Any] = {}

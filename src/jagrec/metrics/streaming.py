@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from jagrec.engine.ranks import Ranks
-from jagrec.errors import suggest
+from jagrec.comm.communicator import Communicator
 from jagrec.metrics.batches import checked_batch
 from jagrec.metrics.tally import AT_K, NAMES, Tally
+from jagrec.support.errors import suggest
 
 ByTask = Tensor | Mapping[str, Tensor]
 Tallies = dict[str, Tally]
@@ -118,7 +118,7 @@ class Metrics:
         return total
 
     def _of_all_ranks(self, spans: dict[str, Tallies]) -> dict[str, Tallies]:
-        ranks = Ranks.alone() if self._is_local else Ranks(self._group)
+        ranks = Communicator.alone() if self._is_local else Communicator(self._group)
         if ranks.size == 1:
             return spans
         ranks.meet("computing metrics")

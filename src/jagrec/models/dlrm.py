@@ -11,7 +11,7 @@ from jagrec.modules.collection import Device, PooledCollection, resolve_device
 from jagrec.modules.crossnet import LowRankCrossNet
 from jagrec.modules.interaction import dot_interaction, stacked
 from jagrec.modules.mlp import MLP
-from jagrec.tables.configs import list_feeds, output_names
+from jagrec.tables.configs import list_table_features, output_names
 
 torch.fx.wrap("dot_interaction")
 torch.fx.wrap("stacked")
@@ -27,7 +27,7 @@ class SparseArch(nn.Module):
         if len(set(dims.values())) > 1:
             raise ValueError(f"this model needs tables of one dimension, and these have {dims}.")
         self.embedding_bag_collection = embedding_bag_collection
-        self.sparse_feature_names = output_names(list_feeds(configs))
+        self.sparse_feature_names = output_names(list_table_features(configs))
         self.F = len(self.sparse_feature_names)
         self.D = configs[0].embedding_dim
 

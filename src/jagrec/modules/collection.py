@@ -6,15 +6,15 @@ from typing import Any, ClassVar, Generic, Literal
 import torch
 from torch import Tensor, nn
 
-from jagrec import torch_compat
 from jagrec.engine.loss_scaling import is_float16_autocast, mark_as_scaled
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
-from jagrec.jagged.validation import Feed, sample_bags
+from jagrec.jagged.validation import TableFeature, sample_bags
 from jagrec.modules.kernel_use import check_real_batch
 from jagrec.modules.leaves import Leaf
 from jagrec.modules.wrappers import check_running_wrapper, watch_wrappers
 from jagrec.optim.clipping import watch_clipping
 from jagrec.optim.in_backward import copy_optimizer, follow_tables, has_lost_optimizer
+from jagrec.support import torch_compat
 from jagrec.tables import weights
 from jagrec.tables.configs import (
     BITS,
@@ -22,7 +22,7 @@ from jagrec.tables.configs import (
     EmbeddingBagConfig,
     EmbeddingConfig,
     checked_configs,
-    list_feeds,
+    list_table_features,
     output_names,
 )
 
@@ -41,29 +41,29 @@ class Collection(Leaf, torch_compat.Module, Generic[Config]):
         super().__init__()
         if out_of_range not in ("raise", "skip"):
             raise ValueError(f"out_of_range is {out_of_range!r}. Use 'raise' or 'skip'.")
-        self._configs = checked_configs(tables, kind)
-        for config in self._configs:
+        self.configs = checked_configs(tables, kind)
+        for config in self.configs:
             if config.data_type in BITS and not self._is_read_only:
                 raise ValueError(
                     f"table '{config.name}' is {config.data_type.value}, which cannot be trained. "
                     "Train it as floats, and then call quantize_inference_model()."
                 )
-        self._feeds: list[Feed] = list_feeds(self._configs)
-        self._names = output_names(self._feeds)
-        self._feeds_per_table = [len(config.feature_names) for config in self._configs]
+        self._table_features: list[TableFeature] = list_table_features(self.configs)
+        self._names = output_names(self._table_features)
+        self._features_per_table = [len(config.feature_names) for config in self.configs]
         self._skips = out_of_range == "skip"
-        self._skipped = [0] * len(self._feeds)
+        self._skipped = [0] * len(self._table_features)
         self._seed = 0
         self._output_dtype: torch.dtype | None = None  # If not that of the sums.
 
     @property
     def device(self) -> torch.device:
-        return self._weights()[0].device
+        return self.table_weights()[0].device
 
     def reset_parameters(self) -> None:
         """Draw new initial values."""
         self._seed = weights.draw_seed()
-        for config, weight in zip(self._configs, self._weights(), strict=True):
+        for config, weight in zip(self.configs, self.table_weights(), strict=True):
             weights.initialise(config, weight, self._seed)
 
     @torch.jit.export
@@ -137,11 +137,11 @@ class Collection(Leaf, torch_compat.Module, Generic[Config]):
     def _tables(self) -> nn.ModuleDict:
         return getattr(self, self._holder)
 
-    def _weights(self) -> list[Tensor]:
+    def table_weights(self) -> list[Tensor]:
         return [table.get_parameter("weight") for table in self._tables().values()]
 
     def _hold(self, tensors: Sequence[Tensor]) -> None:
-        self.add_module(self._holder, weights.hold(self._configs, tensors))
+        self.add_module(self._holder, weights.hold(self.configs, tensors))
         self._follow_tools()
 
     def _converted(self, vectors: Tensor) -> Tensor:
@@ -162,10 +162,10 @@ class PooledCollection(Collection[EmbeddingBagConfig]):
     ) -> None:
         super().__init__(tables, EmbeddingBagConfig, out_of_range)
         self._is_weighted = bool(is_weighted)
-        self._dims = [c.embedding_dim for c in self._configs for _ in c.feature_names]
+        self._dims = [c.embedding_dim for c in self.configs for _ in c.feature_names]
 
     def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
-        return checked_configs(self._configs, EmbeddingBagConfig)
+        return checked_configs(self.configs, EmbeddingBagConfig)
 
     def is_weighted(self) -> bool:
         return self._is_weighted
@@ -184,17 +184,17 @@ class SequenceCollection(Collection[EmbeddingConfig]):
         self._need_indices = bool(need_indices)
 
     def embedding_configs(self) -> list[EmbeddingConfig]:
-        return checked_configs(self._configs, EmbeddingConfig)
+        return checked_configs(self.configs, EmbeddingConfig)
 
     def embedding_dim(self) -> int:
-        dims = sorted({config.embedding_dim for config in self._configs})
+        dims = sorted({config.embedding_dim for config in self.configs})
         if len(dims) > 1:
             raise ValueError(f"the tables have several dimensions: {dims}.")
         return dims[0]
 
     def embedding_names_by_table(self) -> list[list[str]]:
         names = iter(self._names)
-        return [[next(names) for _ in range(count)] for count in self._feeds_per_table]
+        return [[next(names) for _ in range(count)] for count in self._features_per_table]
 
     def need_indices(self) -> bool:
         return self._need_indices
@@ -211,7 +211,7 @@ class SequenceCollection(Collection[EmbeddingConfig]):
         if not self._need_indices:
             sequences = [JaggedTensor(s.values(), None, s.lengths()) for s in sequences]
         if features.inverse_indices_or_none() is not None:
-            samples = sample_bags(features, self._feeds)
+            samples = sample_bags(features, self._table_features)
             sequences = [sequences[i]._take_rows(bags) for i, bags in enumerate(samples)]
         return {name: sequences[i] for i, name in enumerate(self._names)}
 

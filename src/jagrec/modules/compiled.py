@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jagrec import torch_compat
 from jagrec.engine.autograd import file_gradient, per_id_gradients
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.faults import raise_fault
 from jagrec.kernels.interface import KEY, TABLE, Route, vector_dtype
+from jagrec.support import torch_compat
 
 _collections: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers, _calls = itertools.count(), itertools.count()
@@ -35,7 +35,7 @@ def new_handle(collection: Any) -> Tensor:
     number = next(_numbers)
     _collections[number] = collection
     with torch.inference_mode(False):
-        return torch.full((1 + len(collection._configs),), number, device="cpu")
+        return torch.full((1 + len(collection.configs),), number, device="cpu")
 
 
 def pool_in_graph(collection: Any, features: KeyedJaggedTensor) -> Tensor:
@@ -93,9 +93,9 @@ def _pool(
     collection = _collections[int(handle[0])]
     features = KeyedJaggedTensor(json.loads(keys), values, weights, lengths, offsets, stride)
     with torch.no_grad():
-        pooled, skipped = collection._engine.pool(features)
+        pooled, skipped = collection.engine.pool(features)
     collection._count_skipped(skipped)
-    store = collection._engine.store
+    store = collection.engine.store
     return pooled, torch.cat([handle.new_tensor([store.updates]), store.bind().trainable])
 
 
@@ -104,7 +104,7 @@ def _pool(
 )
 def _pool_backward(
     gradient: Tensor,
-    facts: Tensor,
+    metadata: Tensor,
     handle: Tensor,
     keys: str,
     values: Tensor,
@@ -116,7 +116,7 @@ def _pool_backward(
     """The anchor's gradient, and that of the per-id weights."""
     if (collection := _collections.get(int(handle[0]))) is None:
         raise RuntimeError("a compiled fused collection was deleted before its backward pass.")
-    engine, (updates, *trained) = collection._engine, facts.tolist()
+    engine, (updates, *trained) = collection.engine, metadata.tolist()
     features = KeyedJaggedTensor(json.loads(keys), values, weights, lengths, offsets)
     route, to_weights = engine.route_locally(features), gradient.new_zeros(0)
     if reaches_weights:
@@ -125,7 +125,7 @@ def _pool_backward(
         to_weights = per_id.new_zeros(len(values)).index_add_(0, places, per_id)
     if any(trained) and _is_asked_to_train():
         # The graph reuses the gradient's memory before the pass ends, and the tables are updated.
-        kept = engine.store.bind().cells.backend.empty(tuple(gradient.shape)).copy_(gradient)
+        kept = engine.store.bind().shards.backend.empty(tuple(gradient.shape)).copy_(gradient)
         frozen = frozenset(table for table, is_trained in enumerate(trained) if not is_trained)
         file_gradient(engine.store, route, kept, frozen)
     return handle.new_zeros(1, dtype=torch.float32), to_weights
@@ -136,7 +136,7 @@ def _places_in_batch(collection: Any, features: KeyedJaggedTensor, route: Route)
     bounds, values, places = features.offset_per_key(), features.values(), []
     for table, key in route.lookups[:, [TABLE, KEY]].tolist():
         ids = values[bounds[key] : bounds[key + 1]].long()
-        is_kept = (ids >= 0) & (ids < collection._configs[table].num_embeddings)
+        is_kept = (ids >= 0) & (ids < collection.configs[table].num_embeddings)
         places.append(is_kept.nonzero()[:, 0] + bounds[key])
     return torch.cat(places)
 
@@ -155,10 +155,10 @@ def _(anchor: Tensor, handle: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 @_pool_backward.register_fake
-def _(gradient: Tensor, facts: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+def _(gradient: Tensor, metadata: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     _, _, values, *_, reaches_weights = arguments
     to_weights = gradient.new_empty(values.size(0) if reaches_weights else 0)
-    return facts.new_empty(1, dtype=torch.float32), to_weights
+    return metadata.new_empty(1, dtype=torch.float32), to_weights
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -167,10 +167,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _differentiate(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    facts, handle, values, weights, *bags = ctx.saved_tensors
+    metadata, handle, values, weights, *bags = ctx.saved_tensors
     is_learned = weights is not None and weights.requires_grad
     to_anchor, to_weights = _pool_backward(
-        gradient.detach(), facts, handle, ctx.keys, values, weights, *bags, is_learned
+        gradient.detach(), metadata, handle, ctx.keys, values, weights, *bags, is_learned
     )
     to_weights = to_weights.view_as(weights).to(weights.dtype) if is_learned else None
     return to_anchor, None, None, None, None, to_weights, *[None] * 5

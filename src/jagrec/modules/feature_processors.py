@@ -10,7 +10,7 @@ from jagrec.jagged.faults import first_true
 from jagrec.jagged.graphs import guarded, is_in_a_graph
 from jagrec.modules.collection import Device, PooledCollection
 from jagrec.modules.leaves import Leaf
-from jagrec.torch_compat import require
+from jagrec.support.torch_compat import require
 
 
 class PositionWeightedModule(nn.Module):

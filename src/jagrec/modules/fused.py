@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from jagrec import torch_compat
 from jagrec.engine.engine import Engine
 from jagrec.engine.loss_scaling import watch_loss_scalers
-from jagrec.engine.sharded.moving import initialise_cells
+from jagrec.engine.sharded.moving import initialise_shards
 from jagrec.engine.sharded.store import ShardedStore
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from jagrec.jagged.graphs import is_exporting
@@ -27,9 +26,10 @@ from jagrec.modules.compiled import new_handle, pool_in_graph
 from jagrec.modules.wrappers import check_running_wrapper
 from jagrec.optim.fused import FusedOptimizer
 from jagrec.optim.in_backward import optimizer_applied_to
+from jagrec.support import torch_compat
 from jagrec.tables import weights
 from jagrec.tables.configs import EmbeddingBagConfig, EmbeddingConfig
-from jagrec.tables.offload.residence import CacheParams, EmbeddingLocation, Residence
+from jagrec.tables.offload.config import CacheParams, EmbeddingLocation, StorageConfig
 from jagrec.tables.offload.store import COUNTERS
 from jagrec.tables.offload.tensor import store_of
 from jagrec.tables.optimizers import OptimizerChoice, choose_optimizer
@@ -45,7 +45,7 @@ _NO_GRAPH = (
 
 class Fused(Collection):
     _has_engine = True
-    _residence = Residence()  # As declared. A plan may say otherwise.
+    _storage = StorageConfig()  # As declared. A plan may say otherwise.
 
     def fused_optimizer(self) -> FusedOptimizer:
         """The tables' optimizer, for schedulers, checkpoints and deferred updates."""
@@ -59,12 +59,12 @@ class Fused(Collection):
 
     def kernel_backend(self) -> str:
         """The back end in use: "numba", "triton" or "reference"."""
-        return self._engine.store.bind().cells.backend.name
+        return self.engine.store.bind().shards.backend.name
 
     def cache_counters(self) -> dict[str, dict[str, float]]:
         """For each table of which this rank caches rows, what its caches have done so far."""
         found = {}
-        for config, weight in zip(self._configs, self._weights(), strict=True):
+        for config, weight in zip(self.configs, self.table_weights(), strict=True):
             stores = [store_of(piece) for piece, _ in pieces_of(weight)]
             if caches := [store.counters() for store in stores if store and store.cache_size]:
                 total = sum(caches, Counter())
@@ -74,13 +74,13 @@ class Fused(Collection):
 
     def reset_parameters(self) -> None:
         """Draw new initial values. Sharded, it is collective, and follows rank 0's generator."""
-        store = self._engine.store if hasattr(self, "_engine") else None
+        store = self.engine.store if hasattr(self, "engine") else None
         if not isinstance(store, ShardedStore):
             super().reset_parameters()
             return
         store.ranks.meet("reset_parameters()")
         self._seed = store.ranks.gather(weights.draw_seed())[0]
-        initialise_cells(store.ranks, self._configs, self._weights(), self._seed)
+        initialise_shards(store.ranks, self.configs, self.table_weights(), self._seed)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -95,15 +95,17 @@ class Fused(Collection):
         check_running_wrapper()  # The store notices FSDP when it binds.
 
     def _apply_to_children(self, fn: Any, recurse: bool) -> None:
-        held = [piece for weight in self._weights() for piece, _ in pieces_of(weight)]
+        held = [piece for weight in self.table_weights() for piece, _ in pieces_of(weight)]
         if not held or not (held[0].is_meta or any(map(store_of, held))):
             return super()._apply_to_children(fn, recurse)
         samples = [piece.new_empty(0) for piece in held]
         changed = list(map(fn, samples))
-        if held[0].is_meta and self._residence.is_offloaded(changed[0].device.type):
+        if held[0].is_meta and self._storage.is_offloaded(changed[0].device.type):
             shapes = [(tuple(w.shape), new.dtype) for w, new in zip(held, changed, strict=True)]
-            made = weights.allocate_whole(shapes, changed[0].device, [self._residence] * len(held))
-            for table, old, new in zip(self._tables().values(), self._weights(), made, strict=True):
+            made = weights.allocate_whole(shapes, changed[0].device, [self._storage] * len(held))
+            for table, old, new in zip(
+                self._tables().values(), self.table_weights(), made, strict=True
+            ):
                 table.weight = torch.nn.Parameter(new, old.requires_grad)
         elif held[0].is_meta:
             return super()._apply_to_children(fn, recurse)
@@ -121,19 +123,19 @@ class Fused(Collection):
         optimizer_type: OptimizerType,
         optimizer_kwargs: Mapping[str, Any],
         device: Device,
-        residence: Residence,
+        storage: StorageConfig,
         backend: BackendName,
         plain: Collection | None = None,
     ) -> None:
         """Allocate the tables, as copies of those of `plain` or with initial values."""
         optimizer = choose_optimizer(optimizer_type, optimizer_kwargs)
-        place, self._residence = resolve_device(device), residence
+        place, self._storage = resolve_device(device), storage
         if plain is None:
-            self._allocate(weights.weight_shapes(self._configs), place)
+            self._allocate(weights.weight_shapes(self.configs), place)
             self.reset_parameters()
         else:
             self._copy_tables(plain, place)
-        store = TableStore(self._configs, self._tables(), optimizer, backend)
+        store = TableStore(self.configs, self._tables(), optimizer, backend)
         if plain is not None:
             set_optimizers(store, optimizers_of(plain))
         self._attach(Engine(store, getattr(self, "_is_weighted", False), self._skips))
@@ -142,26 +144,26 @@ class Fused(Collection):
             store.bind()
 
     def _attach(self, engine: Engine) -> None:
-        self._engine, self._optimizer = engine, FusedOptimizer(engine.store)
+        self.engine, self._optimizer = engine, FusedOptimizer(engine.store)
         engine.store.is_read_only = self._is_read_only
         self._connect()
 
     def _connect(self) -> None:
-        self._handle, store = new_handle(self), self._engine.store
+        self._handle, store = new_handle(self), self.engine.store
         if not self._is_read_only:
             watch_loss_scalers()
-        for weight in self._weights():
+        for weight in self.table_weights():
             if isinstance(weight, Sharded) and isinstance(store, ShardedStore):
                 weight.ranks = store.ranks
 
     def _allocate(self, shapes: Sequence[weights.Shape], device: torch.device) -> None:
-        self._hold(weights.allocate_whole(shapes, device, [self._residence] * len(shapes)))
+        self._hold(weights.allocate_whole(shapes, device, [self._storage] * len(shapes)))
 
     def _copy_tables(self, plain: Collection, device: torch.device) -> None:
-        sources = plain._weights()
+        sources = plain.table_weights()
         self._allocate([(tuple(w.shape), w.dtype) for w in sources], device)
         self._seed = plain._seed
-        for config, source, weight in zip(self._configs, sources, self._weights(), strict=True):
+        for config, source, weight in zip(self.configs, sources, self.table_weights(), strict=True):
             if source.is_meta:
                 weights.initialise(config, weight, self._seed)
             else:
@@ -190,11 +192,11 @@ class PooledOnEngine(PooledCollection, Fused):
         if torch.compiler.is_dynamo_compiling() and self._fits_in_a_graph(features):
             pooled = pool_in_graph(self, features)
         else:
-            pooled = self._run(self._engine.pool, features)
+            pooled = self._run(self.engine.pool, features)
         return self._keyed(pooled)
 
     def _fits_in_a_graph(self, features: KeyedJaggedTensor) -> bool:
-        is_alone = type(self._engine) is Engine and not is_exporting()
+        is_alone = type(self.engine) is Engine and not is_exporting()
         has_one_stride = not features.variable_stride_per_key()
         return is_alone and has_one_stride and features.inverse_indices_or_none() is None
 
@@ -205,7 +207,7 @@ class SequenceOnEngine(SequenceCollection, Fused):
         return self._through_maps(self._look_up, features)
 
     def _look_up(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
-        return self._by_name(features, self._run(self._engine.gather, features))
+        return self._by_name(features, self._run(self.engine.gather, features))
 
 
 class FusedEmbeddingBagCollection(PooledOnEngine):
@@ -229,8 +231,8 @@ class FusedEmbeddingBagCollection(PooledOnEngine):
         offload_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(tables, is_weighted, out_of_range)
-        residence = Residence.of(location, cache_params, offload_dir)
-        self._start(optimizer_type, optimizer_kwargs, device, residence, backend)
+        storage = StorageConfig.of(location, cache_params, offload_dir)
+        self._start(optimizer_type, optimizer_kwargs, device, storage, backend)
 
 
 class FusedEmbeddingCollection(SequenceOnEngine):
@@ -251,22 +253,22 @@ class FusedEmbeddingCollection(SequenceOnEngine):
         offload_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(tables, need_indices, out_of_range)
-        residence = Residence.of(location, cache_params, offload_dir)
-        self._start(optimizer_type, optimizer_kwargs, device, residence, backend)
+        storage = StorageConfig.of(location, cache_params, offload_dir)
+        self._start(optimizer_type, optimizer_kwargs, device, storage, backend)
 
 
 def optimizers_of(collection: Collection) -> list[OptimizerChoice | None]:
     """Each table's, if it has been given one. Tables that share one have the same object."""
     if isinstance(collection, Fused):
-        store = collection._engine.store
+        store = collection.engine.store
         return [store.optimizers[i] for i in store.optimizer_of]
-    applied = [optimizer_applied_to(weight) for weight in collection._weights()]
+    applied = [optimizer_applied_to(weight) for weight in collection.table_weights()]
     chosen = {key: choose_optimizer(*a) for key, a in {id(a): a for a in applied if a}.items()}
     return [chosen.get(id(one)) for one in applied]
 
 
-def residence_of(collection: Collection) -> Residence:
-    return collection._residence if isinstance(collection, Fused) else Residence()
+def residence_of(collection: Collection) -> StorageConfig:
+    return collection._storage if isinstance(collection, Fused) else StorageConfig()
 
 
 def set_optimizers(store: TableStore, optimizers: Sequence[OptimizerChoice | None]) -> None:

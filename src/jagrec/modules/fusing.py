@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from jagrec import torch_compat
 from jagrec.modules.collection import Collection, Device, PooledCollection, SequenceCollection
 from jagrec.modules.fused import (
     Fused,
@@ -23,7 +22,8 @@ from jagrec.modules.quantized import (
     QuantEmbeddingCollection,
     Quantized,
 )
-from jagrec.tables.offload.residence import CacheParams, EmbeddingLocation, Residence
+from jagrec.support import torch_compat
+from jagrec.tables.offload.config import CacheParams, EmbeddingLocation, StorageConfig
 
 Model = TypeVar("Model", bound=nn.Module)
 _PLAIN = (EmbeddingBagCollection, EmbeddingCollection)
@@ -51,12 +51,12 @@ def fuse_embedding_optimizer(
     if not plains:
         raise ValueError(f"the {type(model).__name__} has no plain collection to fuse.")
     check_replaceable(model, plains)
-    residence = Residence.of(location, cache_params, offload_dir)
+    storage = StorageConfig.of(location, cache_params, offload_dir)
 
     def fuse(plain: Collection) -> Fused:
         place = plain.device if device is None and plain.device.type != "meta" else device
         fused = shell_of(plain, optimizer_type, optimizer_kwargs)
-        fused._start(optimizer_type, optimizer_kwargs, place, residence, "auto", plain)
+        fused._start(optimizer_type, optimizer_kwargs, place, storage, "auto", plain)
         return fused
 
     # A collection that is itself the model stays as it is, and so do its maps.
@@ -90,7 +90,7 @@ def shell_of(
 ) -> Fused:
     """A fused collection of the same tables, on the meta device."""
     if isinstance(collection, Quantized):
-        return quantized_shell_of(collection, collection._configs, collection.output_dtype())
+        return quantized_shell_of(collection, collection.configs, collection.output_dtype())
     options: dict[str, Any] = {
         "optimizer_type": optimizer_type,
         "optimizer_kwargs": optimizer_kwargs,
@@ -102,13 +102,11 @@ def shell_of(
     with torch.random.fork_rng(devices=[]):
         if isinstance(collection, PooledCollection):
             weighted = collection.is_weighted()
-            shell = FusedEmbeddingBagCollection(
-                collection._configs, is_weighted=weighted, **options
-            )
+            shell = FusedEmbeddingBagCollection(collection.configs, is_weighted=weighted, **options)
         else:
             assert isinstance(collection, SequenceCollection)
             indices = collection.need_indices()
-            shell = FusedEmbeddingCollection(collection._configs, need_indices=indices, **options)
+            shell = FusedEmbeddingCollection(collection.configs, need_indices=indices, **options)
     shell._output_dtype = collection._output_dtype
     return shell
 
@@ -138,7 +136,7 @@ def check_replaceable(model: nn.Module, collections: Sequence[Collection]) -> No
     tables = {
         id(weight): config.name
         for collection in collections
-        for config, weight in zip(collection._configs, collection._weights(), strict=True)
+        for config, weight in zip(collection.configs, collection.table_weights(), strict=True)
     }
     seen: set[int] = set()
     for module in model.modules():

@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jagrec import torch_compat
-from jagrec.engine.ranks import Ranks
+from jagrec.comm.communicator import Communicator
 from jagrec.engine.remapping import remap, spread_buckets
-from jagrec.errors import suggest
 from jagrec.idmaps.base import SEED, STEPS, Answer, IdMap, Request, refuse_recording
 from jagrec.idmaps.locks import ReadWriteLock
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
@@ -29,7 +27,9 @@ from jagrec.modules.collection import Collection, PooledCollection
 from jagrec.modules.fused import Fused
 from jagrec.modules.pins import Call, Pins
 from jagrec.optim.watching import watch_of
-from jagrec.tables.configs import TableConfig, checked_configs, list_feeds
+from jagrec.support import torch_compat
+from jagrec.support.errors import suggest
+from jagrec.tables.configs import TableConfig, checked_configs, list_table_features
 from jagrec.tables.resets import check_init_fn, reset_weights, state_fills
 from jagrec.tables.weights import ByTable
 
@@ -44,17 +44,20 @@ class ManagedCollisionCollection(nn.Module):
         need_preprocess: bool = True,
     ) -> None:
         super().__init__()
-        self._configs = checked_configs(embedding_configs, TableConfig)
-        _check_maps(managed_collision_modules, self._configs)
+        self.configs = checked_configs(embedding_configs, TableConfig)
+        _check_maps(managed_collision_modules, self.configs)
         self._managed_collision_modules = ByTable()
-        self._mapped = [c for c in self._configs if c.name in managed_collision_modules]
+        self._mapped = [c for c in self.configs if c.name in managed_collision_modules]
         for config in self._mapped:  # Not by assignment, which refuses a name such as 'items'.
             self._maps()[config.name] = managed_collision_modules[config.name]
         lock = ReadWriteLock()  # One for all, so that a call has few to take.
         for id_map in self._maps().values():
             id_map._lock = lock
-        self._feeds, self._preprocesses = list_feeds(self._mapped), bool(need_preprocess)
-        self._ranks, self._pins = Ranks.alone(), Pins()
+        self._table_features, self._preprocesses = (
+            list_table_features(self._mapped),
+            bool(need_preprocess),
+        )
+        self._ranks, self._pins = Communicator.alone(), Pins()
         self._last: tuple[KeyedJaggedTensor, Tensor] | None = None
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
@@ -81,14 +84,15 @@ class ManagedCollisionCollection(nn.Module):
         features, rows = self._last
         mapped = features._with_values(rows)
         return {
-            name: (features[name].values(), mapped[name].values()) for name, _, _ in self._feeds
+            name: (features[name].values(), mapped[name].values())
+            for name, _, _ in self._table_features
         }
 
     def open_slots(self) -> dict[str, Tensor]:
         return {name: id_map.open_slots() for name, id_map in self._maps().items()}
 
     def embedding_configs(self) -> list[TableConfig]:
-        return checked_configs(self._configs, TableConfig)
+        return checked_configs(self.configs, TableConfig)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_last": None}
@@ -96,7 +100,7 @@ class ManagedCollisionCollection(nn.Module):
     def _maps(self) -> dict[str, IdMap]:
         return torch_compat.children_of(self._managed_collision_modules)
 
-    def _shard(self, ranks: Ranks, device: torch.device) -> None:
+    def _shard(self, ranks: Communicator, device: torch.device) -> None:
         spread_buckets(list(self._maps().values()), ranks, device)
         self._ranks = ranks
 
@@ -139,7 +143,7 @@ class ManagedCollisionCollection(nn.Module):
         parts = (
             [(output, list(self._maps()))]
             if isinstance(output, KeyedTensor)
-            else [(output[feature], [table]) for feature, table, _ in self._feeds]
+            else [(output[feature], [table]) for feature, table, _ in self._table_features]
         )
         for part, names in parts:
             evicting = [name for name in names if self._maps()[name]._evicts]
@@ -178,7 +182,7 @@ class ManagedCollisionCollection(nn.Module):
         """The whole batch is checked first, so that a bad one changes no map."""
         device = features.device() if collection is None else collection.device
         check_tensors(features, getattr(collection, "_is_weighted", False), device)
-        keys = iter(find_features(features.keys(), self._feeds))
+        keys = iter(find_features(features.keys(), self._table_features))
         raise_fault(features._fault())
         if collection is not None:
             _check_for_tables(features, collection, self._maps())
@@ -207,7 +211,7 @@ class ManagedCollisionCollection(nn.Module):
 
     def _with_rows(self, features: KeyedJaggedTensor, rows: Tensor) -> KeyedJaggedTensor:
         remapped = features._with_values(rows)
-        dropping = [f for f, t, _ in self._feeds if self._maps()[t]._drops()]
+        dropping = [f for f, t, _ in self._table_features if self._maps()[t]._drops()]
         if not dropping:
             return remapped
         kept, bounds = torch.ones_like(rows, dtype=torch.bool), remapped.offset_per_key()
@@ -233,9 +237,9 @@ def _reset(collection: Collection, found: Mapping[str, tuple[Request, Answer]]) 
     changed = {name: pair for name, pair in found.items() if len(pair[1].changed)}
     if not changed:
         return
-    store = collection._engine.store if isinstance(collection, Fused) else None
+    store = collection.engine.store if isinstance(collection, Fused) else None
     states, weights, fills = store.state() if store else [], _weights_of(collection), []
-    for t, config in enumerate(collection._configs):
+    for t, config in enumerate(collection.configs):
         if config.name in changed:
             (request, answer), weight = changed[config.name], weights[config.name]
             fills += reset_weights(config, weight, answer.changed, int(request.map._tally[SEED]))
@@ -266,14 +270,14 @@ def _check_for_tables(
     features: KeyedJaggedTensor, collection: Collection, mapped: Mapping[str, IdMap]
 ) -> None:
     if isinstance(collection, PooledCollection) or features.inverse_indices_or_none() is not None:
-        sample_bags(features, collection._feeds)
-    if others := [feed for feed in collection._feeds if feed[1] not in mapped]:
+        sample_bags(features, collection._table_features)
+    if others := [feature for feature in collection._table_features if feature[1] not in mapped]:
         checked_features(features, others, False, collection._skips, features.device())
 
 
 def _check_maps(maps: Mapping[str, IdMap], configs: Sequence[TableConfig]) -> None:
     tables = {config.name: config for config in configs}
-    readers = Counter(feature for feature, _, _ in list_feeds(configs))
+    readers = Counter(feature for feature, _, _ in list_table_features(configs))
     if not maps:
         raise ValueError("there are no id maps. Give one for each table that takes raw ids.")
     if len(set(map(id, maps.values()))) < len(maps):

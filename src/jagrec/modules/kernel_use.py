@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jagrec import torch_compat
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.graphs import is_exporting
+from jagrec.support import torch_compat
 
 
 def kernels_can_take(*tensors: Tensor | None) -> bool:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from jagrec import torch_compat
 from jagrec.kernels import dense
 from jagrec.modules.kernel_use import kernels_can_take
+from jagrec.support import torch_compat
 
 
 class Layer(NamedTuple):

@@ -7,7 +7,6 @@ from typing import Any, Literal, NoReturn, TypeVar
 from torch import nn
 
 from jagrec.engine.sharded.store import ShardedStore
-from jagrec.errors import suggest
 from jagrec.idmaps.base import IdMap
 from jagrec.idmaps.multi_probe import (
     Hashing,
@@ -21,6 +20,7 @@ from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from jagrec.modules.collection import Collection, PooledCollection, SequenceCollection
 from jagrec.modules.fused import Fused
 from jagrec.modules.id_maps import ManagedCollisionCollection
+from jagrec.support.errors import suggest
 from jagrec.tables.configs import TableConfig
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -43,14 +43,14 @@ class _Managed(nn.Module):
                 f"{type(maps).__name__}."
             )
         _check_unmanaged(collection)
-        tables = {c.name: (c.num_embeddings, c.feature_names) for c in collection._configs}
+        tables = {c.name: (c.num_embeddings, c.feature_names) for c in collection.configs}
         for config in maps._mapped:
             if tables.get(config.name) != (config.num_embeddings, config.feature_names):
                 raise ValueError(
                     f"the id maps and the collection disagree on table '{config.name}'. Build "
                     "both from the same configs."
                 )
-        ManagedCollisionCollection(maps._maps(), collection._configs)  # Checks shared features.
+        ManagedCollisionCollection(maps._maps(), collection.configs)  # Checks shared features.
         self._managed_collision_collection, self._embedding_module = maps, collection
         self._returns_remapped = bool(returns_remapped)
 
@@ -125,7 +125,7 @@ def manage_collisions(
     if id_map not in _MAKERS:
         raise ValueError(f"there is no id map {id_map!r}. {suggest(str(id_map), _MAKERS)}")
     collections = [part for part in model.modules() if isinstance(part, Collection)]
-    known = dict.fromkeys(config.name for c in collections for config in c._configs)
+    known = dict.fromkeys(config.name for c in collections for config in c.configs)
     if not known:
         raise ValueError(f"the {type(model).__name__} has no embedding collection.")
     wanted = known if tables is None else [tables] if isinstance(tables, str) else list(tables)
@@ -135,10 +135,10 @@ def manage_collisions(
     wrapped = [part._embedding_module for part in model.modules() if isinstance(part, _Managed)]
     made = {}
     for collection in collections:
-        if configs := [config for config in collection._configs if config.name in wanted]:
+        if configs := [config for config in collection.configs if config.name in wanted]:
             _check_unmanaged(collection, collection in wrapped)
             maps = {c.name: _make(id_map, c, collection.device, options) for c in configs}
-            made[collection] = ManagedCollisionCollection(maps, collection._configs)
+            made[collection] = ManagedCollisionCollection(maps, collection.configs)
     for collection, id_maps in made.items():
         collection.id_maps = id_maps.train(collection.training)
     return model
@@ -157,8 +157,8 @@ def move_id_maps(model: nn.Module) -> None:
 
 def _check_unmanaged(collection: Collection, is_wrapped: bool = False) -> None:
     if is_wrapped or hasattr(collection, "id_maps"):
-        raise ValueError(f"the collection of '{collection._configs[0].name}' has id maps already.")
-    if isinstance(collection, Fused) and isinstance(collection._engine.store, ShardedStore):
+        raise ValueError(f"the collection of '{collection.configs[0].name}' has id maps already.")
+    if isinstance(collection, Fused) and isinstance(collection.engine.store, ShardedStore):
         raise ValueError("the model is sharded already. Give it its id maps first.")
 
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from jagrec.errors import suggest
 from jagrec.modules.collection import Device
 from jagrec.modules.kernel_use import is_bare
 from jagrec.modules.linear import Layer
 from jagrec.modules.precision import HasProducts
+from jagrec.support.errors import suggest
 
 Activation = nn.Module | Callable[[Tensor], Tensor]
 _NAMED_ACTIVATIONS = {"relu": torch.relu, "sigmoid": torch.sigmoid}

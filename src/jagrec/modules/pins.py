@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jagrec import torch_compat
 from jagrec.optim.watching import watch_of
+from jagrec.support import torch_compat
 
 Runs = Mapping[str, Sequence[tuple[str, int, int]]]  # By table: a feature, its start and its end.
 

@@ -38,7 +38,7 @@ class EmbeddingBagCollection(PooledCollection):
         out_of_range: OutOfRange = "raise",
     ) -> None:
         super().__init__(tables, is_weighted, out_of_range)
-        self._means = [pools_by_mean(config) for config in self._configs]
+        self._means = [pools_by_mean(config) for config in self.configs]
         _create_tables(self, device)
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
@@ -49,14 +49,14 @@ class EmbeddingBagCollection(PooledCollection):
 
     def _look_up(self, features: KeyedJaggedTensor) -> KeyedTensor:
         tables = [module.weight for module in self.embedding_bags.values()]  # type: ignore[operator]
-        samples = sample_bags(features, self._feeds)
+        samples = sample_bags(features, self._table_features)
         bags, skipped = checked_features(
-            features, self._feeds, self._is_weighted, self._skips, tables[0].device
+            features, self._table_features, self._is_weighted, self._skips, tables[0].device
         )
         self._count_skipped(skipped)
         pooled: list[Tensor] = []
         for t, table in enumerate(tables):
-            for _ in range(self._feeds_per_table[t]):
+            for _ in range(self._features_per_table[t]):
                 pooled.append(_pool(table, bags[len(pooled)], self._means[t]))
         for i, chosen in enumerate(samples):
             pooled[i] = pooled[i].index_select(0, chosen)
@@ -86,12 +86,12 @@ class EmbeddingCollection(SequenceCollection):
     def _look_up(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         tables = [module.weight for module in self.embeddings.values()]  # type: ignore[operator]
         bags, skipped = checked_features(
-            features, self._feeds, False, self._skips, tables[0].device
+            features, self._table_features, False, self._skips, tables[0].device
         )
         self._count_skipped(skipped)
         sequences: list[JaggedTensor] = []
         for t, table in enumerate(tables):
-            for _ in range(self._feeds_per_table[t]):
+            for _ in range(self._features_per_table[t]):
                 ids = bags[len(sequences)]
                 rows, positions = _widened(table, ids.values())
                 vectors = functional.embedding(positions, rows)
@@ -113,7 +113,7 @@ def _call(collection: Any, features: KeyedJaggedTensor) -> Any:
 
 def _create_tables(collection: Collection, device: Device) -> None:
     place = resolve_device(device)
-    shapes = weight_shapes(collection._configs)
+    shapes = weight_shapes(collection.configs)
     collection._hold([torch.zeros(shape, dtype=dtype, device=place) for shape, dtype in shapes])
     collection.reset_parameters()
 

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jagrec import torch_compat
-from jagrec.errors import InputError, PerformanceWarning
-from jagrec.machine.facts import cpu_features
+from jagrec.machine.system import cpu_features
 from jagrec.modules.linear import Layer, through_layers
+from jagrec.support import torch_compat
+from jagrec.support.errors import InputError, PerformanceWarning
 
 _UNITS = {"bf32": "AMX", "bf16": "bfloat16", "fp16": "float16"}
 

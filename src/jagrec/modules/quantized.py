@@ -29,7 +29,7 @@ class Quantized(Fused):
         return self._output_dtype or torch.float32
 
     def reset_parameters(self) -> None:
-        for weight in self._weights():
+        for weight in self.table_weights():
             weight.detach().zero_()
 
     def __prepare_scriptable__(self) -> NoReturn:
@@ -40,12 +40,12 @@ class Quantized(Fused):
             raise ValueError(f"output_dtype is {output_dtype}. Use a float type of 16 to 64 bits.")
         self._output_dtype = None if output_dtype is torch.float32 else output_dtype
         self._optimizer_type, self._optimizer_kwargs = torch.optim.SGD, {}
-        self._hold(weights.allocate(weights.weight_shapes(self._configs), resolve_device(device)))
+        self._hold(weights.allocate(weights.weight_shapes(self.configs), resolve_device(device)))
         self._attach_whole(backend)
 
     def _attach_whole(self, backend: BackendName) -> None:
         unused = choose_optimizer(torch.optim.SGD, {})
-        store = TableStore(self._configs, self._tables(), unused, backend)
+        store = TableStore(self.configs, self._tables(), unused, backend)
         self._attach(Engine(store, getattr(self, "_is_weighted", False), self._skips))
 
     def _hold(self, tensors: Sequence[Tensor]) -> None:
@@ -53,9 +53,9 @@ class Quantized(Fused):
         self.requires_grad_(False)
 
     def _load_own_state(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        is_torchrecs = take_kernel_facts(state_dict, prefix, self._configs)
+        is_torchrecs = take_kernel_facts(state_dict, prefix, self.configs)
         is_torchrecs |= arguments[0].get("version") == 1
-        for config, weight in zip(self._configs, self._weights(), strict=True):
+        for config, weight in zip(self.configs, self.table_weights(), strict=True):
             key = f"{prefix}{self._holder}.{config.name}.weight"
             if (found := state_dict.get(key)) is None:
                 continue

@@ -15,14 +15,14 @@ _TYPES = ("FP32", "FP16", "INT8", "INT4", "INT2", "BF16")  # By FBGEMM's numbers
 
 def take_kernel_facts(state: dict[str, Any], prefix: str, configs: Sequence[TableConfig]) -> bool:
     """Remove FBGEMM's own buffers, check the tables by them, and say if it has any."""
-    facts = {key: state.pop(key) for key in list(state) if key.startswith(f"{prefix}tbes.")}
-    kernels = [key.removesuffix("D_offsets") for key in facts if key.endswith(".D_offsets")]
+    metadata = {key: state.pop(key) for key in list(state) if key.startswith(f"{prefix}tbes.")}
+    kernels = [key.removesuffix("D_offsets") for key in metadata if key.endswith(".D_offsets")]
     found = [
         f"{dim} {dict(enumerate(_TYPES)).get(number)}"
         for kernel in kernels
         for dim, number in zip(
-            facts[f"{kernel}D_offsets"].diff().tolist(),
-            facts[f"{kernel}weights_tys"].tolist(),
+            metadata[f"{kernel}D_offsets"].diff().tolist(),
+            metadata[f"{kernel}weights_tys"].tolist(),
             strict=True,
         )
     ]

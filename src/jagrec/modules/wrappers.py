@@ -12,9 +12,9 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
-from jagrec import torch_compat
 from jagrec.idmaps.base import IdMap
 from jagrec.optim.in_backward import any_optimizer_is_applied, optimizer_of
+from jagrec.support import torch_compat
 from jagrec.tables.offload.tensor import Offloaded
 from jagrec.tables.sharded import Sharded
 from jagrec.tables.store import fused_tables

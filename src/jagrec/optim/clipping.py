@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jagrec import torch_compat
 from jagrec.engine.sharded.store import ShardedStore
 from jagrec.kernels.interface import vector_dtype
 from jagrec.optim.fused import defer, refuse_plain_in_backward, stores_of
 from jagrec.optim.in_backward import optimizer_of
 from jagrec.optim.keyed import Closure, CombinedOptimizer, KeyedOptimizer, run_closure
+from jagrec.support import torch_compat
 from jagrec.tables.sharded import Sharded
 from jagrec.tables.store import fused_tables
 from jagrec.tables.torchrec_scripts import is_torchrec_script

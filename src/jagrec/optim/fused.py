@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from jagrec.comm.communicator import Communicator
 from jagrec.engine.deferred import apply_kept_gradients
-from jagrec.engine.ranks import Ranks
 from jagrec.engine.sharded.moving import gather_whole, geometry_of
 from jagrec.engine.sharded.store import ShardedStore
 from jagrec.optim.in_backward import optimizer_applied_to
@@ -83,7 +83,7 @@ def _detached(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: t.detach() if isinstance(t, Sharded) else t for name, t in state.items()}
 
 
-def gather_sharded(ranks: Ranks, state: dict[str, Any]) -> dict[str, Any]:
+def gather_sharded(ranks: Communicator, state: dict[str, Any]) -> dict[str, Any]:
     """Collective. Replaces the sharded tensors in `state` with whole ones, and returns it."""
     sharded = {key: value for key, value in state.items() if isinstance(value, Sharded)}
     geometries = geometry_of(ranks, list(sharded.values()))

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jagrec import torch_compat
 from jagrec.engine.loss_scaling import watch_loss_scalers
 from jagrec.engine.passes import current_pass, pass_is_scaled
+from jagrec.support import torch_compat
 from jagrec.tables.optimizers import choose_optimizer
 from jagrec.tables.store import TableStore, fused_tables
 

@@ -11,9 +11,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from jagrec.kernels.initial import fill_rows
+from jagrec.support.torch_compat import edit_count
 from jagrec.tables.resets import state_fills
 from jagrec.tables.sharded import Sharded
-from jagrec.torch_compat import edit_count
 
 _watches = WeakIdKeyDictionary()
 

@@ -1,12 +1,12 @@
-"""The grids that a table's constraints allow, before ranks are chosen for their cells."""
+"""The grids that a table's constraints allow, before ranks are chosen for their shards."""
 
 import functools
 from collections import Counter
 from typing import NamedTuple
 
-from jagrec.errors import InputError
-from jagrec.planning.costs import Demand
+from jagrec.planning.costs import TableRequirements
 from jagrec.planning.grids import Hosts, ShardingType
+from jagrec.support.errors import InputError
 from jagrec.tables.configs import BITS, TableConfig
 
 _NARROWEST_BLOCK = 32  # Unless it is asked for: two cache lines of float32.
@@ -19,7 +19,7 @@ class Candidate(NamedTuple):
     sums_a_bag: int
 
 
-def list_candidates(demand: Demand, hosts: Hosts) -> list[Candidate]:
+def list_candidates(demand: TableRequirements, hosts: Hosts) -> list[Candidate]:
     table, wanted = demand.table, demand.constraints
     ranks = tuple(range(hosts.ranks) if wanted.ranks is None else wanted.ranks)
     if ranks[-1] >= hosts.ranks:

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jagrec.errors import InputError
-from jagrec.kernels.interface import ROW_STATISTICS, STATE_SLOTS, Formula
+from jagrec.kernels.interface import ROW_STATISTICS, STATE_SLOTS, OptimizerKind
 from jagrec.planning.grids import RETURNS
 from jagrec.planning.placement import Placement
 from jagrec.planning.topology import ParameterConstraints, Topology
+from jagrec.support.errors import InputError
 from jagrec.tables.configs import TORCH_DTYPES, EmbeddingConfig, TableConfig, stored_width
-from jagrec.tables.offload.residence import Residence
+from jagrec.tables.offload.config import StorageConfig
 
 # Work that is no plain copy, as the bytes of memory traffic that take as long.
 _BYTES_TO_HANDLE_AN_ID = 200
@@ -25,14 +25,14 @@ _BYTES_TO_FIND_A_ROW, _BYTES_TO_TRACK_A_SLOT = 4, 24  # Of an offloaded table, o
 
 
 @dataclass(frozen=True)
-class Demand:
+class TableRequirements:
     """A table, and how it will be used."""
 
     path: str  # of its collection
     table: TableConfig
-    formula: Formula | None  # None if it is frozen
+    formula: OptimizerKind | None  # None if it is frozen
     constraints: ParameterConstraints
-    residence: Residence = field(default_factory=Residence)
+    storage: StorageConfig = field(default_factory=StorageConfig)
     is_placed_by_planner: bool = False
 
     def __post_init__(self) -> None:
@@ -46,20 +46,23 @@ class Demand:
     def numbers(self, device: str) -> tuple[float, ...]:
         """The fields of Tables."""
         table, factors = self.table, self.constraints.pooling_factors
-        feeds, slots = len(table.feature_names), STATE_SLOTS[self.formula] if self.formula else ()
+        table_features, slots = (
+            len(table.feature_names),
+            STATE_SLOTS[self.formula] if self.formula else (),
+        )
         return (
             table.num_embeddings,
             table.embedding_dim,
             TORCH_DTYPES[table.data_type].itemsize * stored_width(table) / table.embedding_dim,
             4 * sum(not slot.per_row for slot in slots),
             4 * sum(slot.per_row for slot in slots),
-            feeds,
-            sum(factors) * feeds / len(factors),
+            table_features,
+            sum(factors) * table_features / len(factors),
             isinstance(table, EmbeddingConfig),
             self.formula is not None,
             4 * ROW_STATISTICS.get(self.formula, 0),
-            self.residence.is_offloaded(device),
-            self.residence.cached_share(),
+            self.storage.is_offloaded(device),
+            self.storage.cached_share(),
         )
 
 
@@ -71,7 +74,7 @@ class Tables(NamedTuple):
     value_bytes: Any
     state_bytes_a_value: Any
     state_bytes_a_row: Any
-    feeds: Any
+    table_features: Any
     ids_a_sample: Any
     is_sequence: Any
     trains: Any
@@ -92,13 +95,13 @@ class Cuts(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """`cells` are shared out among a table's cells, and `everywhere` falls on every rank."""
+    """`shards` are shared out among a table's shards, and `everywhere` falls on every rank."""
 
-    cells_ms: Any
+    shards_ms: Any
     everywhere_ms: Any
     weights: Any  # bytes, like the rest
     state: Any
-    cells_buffers: Any
+    shards_buffers: Any
     everywhere_buffers: Any
     backing: Any  # bytes outside of a rank's memory
 
@@ -106,7 +109,7 @@ class Cost(NamedTuple):
 def estimate(tables: Tables, cuts: Cuts, topology: Topology, batch_size: int) -> Cost:
     """For one training step with `batch_size` samples a rank, and ids that are uniform.
 
-    A replicated table counts as a cell on each rank, and so has all copies in its totals.
+    A replicated table counts as a shard on each rank, and so has all copies in its totals.
     """
     ranks, per_host = topology._hosts()
     copies = np.where(cuts.is_replicated, ranks, 1)
@@ -117,7 +120,7 @@ def estimate(tables: Tables, cuts: Cuts, topology: Topology, batch_size: int) ->
     )
 
     # What one source asks for, and gets back.
-    ids, bags = batch_size * tables.ids_a_sample, batch_size * tables.feeds
+    ids, bags = batch_size * tables.ids_a_sample, batch_size * tables.table_features
     rows_are_fewer = np.minimum(ids, tables.rows) <= bags * cuts.sums_a_bag
     by_rows = np.where(cuts.returns == 0, rows_are_fewer, cuts.returns == RETURNS.index("rows"))
     by_rows = by_rows | (tables.is_sequence + cuts.is_replicated > 0)
@@ -141,12 +144,12 @@ def estimate(tables: Tables, cuts: Cuts, topology: Topology, batch_size: int) ->
     update = 2 * (touched * (row + state) + _CACHED * (served - touched) * vector)
     update += (statistics > 0) * served * (vector + 2 * cuts.blocks * _BYTES_TO_HANDLE_AN_ID)
     handling = served * cuts.blocks * _BYTES_TO_HANDLE_AN_ID + ranks * vectors * vector
-    at_cells = reads * row + handling + tables.trains * copies * (update + handling)
+    at_shards = reads * row + handling + tables.trains * copies * (update + handling)
 
     is_sorted = by_rows | (cuts.strips > 1)
     combining = vectors * vector + by_rows * (ids - asked) * vector * _CACHED
     combining += np.where(by_rows, ids, vectors) * cuts.blocks * _BYTES_TO_HANDLE_AN_ID
-    channels = tables.feeds * cuts.strips * cuts.blocks * copies
+    channels = tables.table_features * cuts.strips * cuts.blocks * copies
     outputs = np.where(tables.is_sequence, ids, bags) * vector
     at_source = (1 + tables.trains * copies) * combining + (1 + tables.trains) * outputs
     at_source += is_sorted * ids * _BYTES_TO_SORT_AN_ID + channels * _BYTES_TO_HANDLE_A_CHANNEL
@@ -163,12 +166,12 @@ def estimate(tables: Tables, cuts: Cuts, topology: Topology, batch_size: int) ->
 
     bandwidth = topology._memory_bandwidth()
     return Cost(
-        cells_ms=(at_cells / bandwidth + link_ms / 2 + missing_ms)
+        shards_ms=(at_shards / bandwidth + link_ms / 2 + missing_ms)
         * np.where(cuts.strips > 1, _SKEW, 1),
         everywhere_ms=at_source / bandwidth + link_ms / 2 / ranks,
         weights=copies * held * row,
         state=copies * (held * state + index),
-        cells_buffers=copies * ranks * (2 * vectors * vector + asked * cuts.blocks * _INDEX_BYTES),
+        shards_buffers=copies * ranks * (2 * vectors * vector + asked * cuts.blocks * _INDEX_BYTES),
         everywhere_buffers=2 * (vectors * vector + outputs) + ids * cuts.blocks * _INDEX_BYTES,
         backing=copies * tables.is_offloaded * tables.rows * (row + state),
     )
@@ -189,7 +192,10 @@ class Loads(NamedTuple):
 
 
 def loads_under(
-    demands: Sequence[Demand], placements: Sequence[Placement], topology: Topology, batch_size: int
+    demands: Sequence[TableRequirements],
+    placements: Sequence[Placement],
+    topology: Topology,
+    batch_size: int,
 ) -> Loads:
     hosts = topology._hosts()
     grids = [p.grid(demand.table, hosts) for demand, p in zip(demands, placements, strict=True)]
@@ -206,17 +212,17 @@ def loads_under(
         for g in grids
     ]
     placed = (
-        replace(d, residence=p.residence(d.residence)) if p.location else d
+        replace(d, storage=p.storage(d.storage)) if p.location else d
         for d, p in zip(demands, placements, strict=True)
     )
     tables = Tables(*np.array([d.numbers(topology.compute_device) for d in placed], float).T)
     cost = estimate(tables, Cuts(*np.array(cuts, float).T), topology, batch_size)
     cost = Cost(*(part[:, None] for part in cost))
     return Loads(
-        shares * cost.cells_ms + cost.everywhere_ms,
+        shares * cost.shards_ms + cost.everywhere_ms,
         shares * cost.weights,
         shares * cost.state,
-        shares * cost.cells_buffers + cost.everywhere_buffers,
+        shares * cost.shards_buffers + cost.everywhere_buffers,
         cost.everywhere_buffers,
         shares * cost.backing,
     )

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jagrec.errors import InputError, check_fields, suggest
-from jagrec.kernels.interface import Formula
-from jagrec.planning.costs import Demand
+from jagrec.kernels.interface import OptimizerKind
+from jagrec.planning.costs import TableRequirements
 from jagrec.planning.placement import whole_number
 from jagrec.planning.topology import ParameterConstraints
+from jagrec.support.errors import InputError, check_fields, suggest
+from jagrec.support.yaml_files import read_yaml
 from jagrec.tables.configs import (
     BITS,
     DataType,
@@ -17,7 +18,6 @@ from jagrec.tables.configs import (
     EmbeddingConfig,
     checked_configs,
 )
-from jagrec.yaml_files import read_yaml
 
 # MLPerf's 26 tables for the Criteo Terabyte log.
 DLRM_ROWS = (
@@ -28,8 +28,8 @@ _SIZES = ("name", "num_embeddings", "embedding_dim")
 _CONSTRAINTS = ("sharding_types", "compute_kernels", "min_partition", "pooling_factors", "ranks")
 _FIELDS = (*_SIZES, "data_type", "feature_names", "optimizer", "sequence", "path", *_CONSTRAINTS)
 _OPTIMIZERS = {
-    **{formula.value: formula for formula in Formula},
-    "adamw": Formula.ADAM,
+    **{formula.value: formula for formula in OptimizerKind},
+    "adamw": OptimizerKind.ADAM,
     "none": None,
 }
 
@@ -46,7 +46,9 @@ def read_tables(path: Path) -> list[Any]:
     return tables
 
 
-def demands_of(tables: list[Any], source: str, defaults: Mapping[str, Any]) -> list[Demand]:
+def demands_of(
+    tables: list[Any], source: str, defaults: Mapping[str, Any]
+) -> list[TableRequirements]:
     """`defaults` has the fields that a table may leave out."""
     demands = []
     for number, fields in enumerate(tables, 1):
@@ -62,7 +64,7 @@ def demands_of(tables: list[Any], source: str, defaults: Mapping[str, Any]) -> l
     return demands
 
 
-def _demand(fields: Mapping[str, Any]) -> Demand:
+def _demand(fields: Mapping[str, Any]) -> TableRequirements:
     check_fields(fields, _FIELDS)
     for name in _SIZES:
         if name not in fields:
@@ -76,7 +78,7 @@ def _demand(fields: Mapping[str, Any]) -> Demand:
         data_type=_choice(fields, "data_type", {t.value.lower(): t for t in DataType}),
         feature_names=fields.get("feature_names", []),
     )
-    return Demand(
+    return TableRequirements(
         str(fields.get("path", "")),
         checked_configs([table], kind)[0],
         None if table.data_type in BITS else _choice(fields, "optimizer", _OPTIMIZERS),

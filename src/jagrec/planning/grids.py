@@ -1,4 +1,4 @@
-"""Where a table lives: a grid of cells. The strategies are only ways to make one."""
+"""Where a table lives: a grid of shards. The strategies are only ways to make one."""
 
 import enum
 from collections.abc import Iterator, Sequence
@@ -29,9 +29,9 @@ class Hosts(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
-    """Cell (i, j) holds rows row_cuts[i]:row_cuts[i + 1] of column block j, on ranks[i][j].
+    """Shard (i, j) holds rows row_cuts[i]:row_cuts[i + 1] of column block j, on ranks[i][j].
 
-    A replicated table is one cell with no ranks, since every rank has it.
+    A replicated table is one shard with no ranks, since every rank has it.
     """
 
     row_cuts: tuple[int, ...]
@@ -43,8 +43,8 @@ class Grid:
     def replicated(self) -> bool:
         return not self.ranks
 
-    def cells(self, world_size: int) -> Iterator[tuple[int, int, int]]:
-        """The i, j and rank of each cell, or of each copy."""
+    def shards(self, world_size: int) -> Iterator[tuple[int, int, int]]:
+        """The i, j and rank of each shard, or of each copy."""
         if self.replicated:
             return ((0, 0, rank) for rank in range(world_size))
         return ((i, j, rank) for i, row in enumerate(self.ranks) for j, rank in enumerate(row))
@@ -68,6 +68,6 @@ def even_cuts(size: int, parts: int) -> tuple[int, ...]:
 
 
 def even_grid(rows: int, dim: int, ranks: Sequence[Sequence[int]]) -> Grid:
-    """Equal cells on ranks[i][j]. A table with too few rows or columns uses the first ranks."""
+    """Equal shards on ranks[i][j]. A table with too few rows or columns uses the first ranks."""
     kept = tuple(tuple(row[:dim]) for row in ranks[:rows])
     return Grid(even_cuts(rows, len(kept) or 1), even_cuts(dim, len(kept[0]) if kept else 1), kept)

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from jagrec.errors import InputError, check_fields, suggest
 from jagrec.planning.grids import RETURNS, Grid, Hosts, ShardingType, even_grid
+from jagrec.support.errors import InputError, check_fields, suggest
 from jagrec.tables.configs import TableConfig
-from jagrec.tables.offload.residence import ALGORITHMS, LOCATIONS, Residence, check_load_factor
+from jagrec.tables.offload.config import ALGORITHMS, LOCATIONS, StorageConfig, check_load_factor
 
 _TYPES = [kind.value for kind in ShardingType]
 BY_COLUMNS = ("column_wise", "table_column_wise")
@@ -19,10 +19,10 @@ IN_ONE_HOST = ("table_row_wise", "table_column_wise")
 class Placement:
     sharding_type: str
     ranks: list[int] | None = None
-    """The rank of each cell, row by row. By default all ranks, or the first host's."""
+    """The rank of each shard, row by row. By default all ranks, or the first host's."""
     row_cuts: list[int] | None = None
     column_cuts: list[int] | None = None
-    """From 0 to the table's size. By default cells are equal."""
+    """From 0 to the table's size. By default shards are equal."""
     column_blocks: int | None = None
     """For grid_shard. Without it, each host of `ranks` has a block, and cuts that by rows."""
     returns: str = "auto"
@@ -57,17 +57,18 @@ class Placement:
             raise InputError(f"returns is {given['returns']!r}. Choose from: {', '.join(RETURNS)}.")
         return Placement(**given | _checked_residence(given))
 
-    def residence(self, declared: Residence) -> Residence:
+    def storage(self, declared: StorageConfig) -> StorageConfig:
         given = self.location, self.cache_load_factor, self.cache_algorithm, None
-        return Residence(*(ours or theirs for ours, theirs in zip(given, declared, strict=True)))  # type: ignore[arg-type]
+        chosen = (ours or theirs for ours, theirs in zip(given, declared, strict=True))
+        return StorageConfig._make(chosen)
 
-    def living(self, residence: Residence) -> "Placement":
-        has_cache = residence.location == "managed_caching"
+    def living(self, storage: StorageConfig) -> "Placement":
+        has_cache = storage.location == "managed_caching"
         return replace(
             self,
-            location=None if residence.location == "device" else residence.location,
-            cache_load_factor=residence.load_factor if has_cache else None,
-            cache_algorithm=residence.algorithm if has_cache else None,
+            location=None if storage.location == "device" else storage.location,
+            cache_load_factor=storage.load_factor if has_cache else None,
+            cache_algorithm=storage.algorithm if has_cache else None,
         )
 
     def written(self) -> dict[str, Any]:

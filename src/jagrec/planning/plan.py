@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jagrec import files
-from jagrec.errors import InputError, check_fields, suggest
 from jagrec.planning.candidates import column_cuts_error
 from jagrec.planning.grids import Grid, Hosts
 from jagrec.planning.placement import Placement, whole_number
+from jagrec.support import files
+from jagrec.support.errors import InputError, check_fields, suggest
 from jagrec.tables.configs import BITS, TableConfig
 
 _FORMAT_VERSION = 1

@@ -4,22 +4,22 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jagrec.errors import InputError
-from jagrec.kernels.interface import STATE_SLOTS, Formula
-from jagrec.planning.costs import Demand, Tables, loads_under
+from jagrec.kernels.interface import STATE_SLOTS, OptimizerKind
+from jagrec.planning.costs import TableRequirements, Tables, loads_under
+from jagrec.planning.memory_balancing import squeeze
 from jagrec.planning.offloading import as_constrained, offload_to_fit
 from jagrec.planning.placement import Placement
 from jagrec.planning.plan import ShardingPlan
 from jagrec.planning.search import Search
-from jagrec.planning.squeezing import squeeze
 from jagrec.planning.topology import ParameterConstraints, Topology
+from jagrec.support.errors import InputError
 from jagrec.tables.configs import DataType
 
 _MOST_GROWTH = 64  # Of the number of ranks, in looking for a remedy.
 
 
 def make_plan(
-    demands: Sequence[Demand], topology: Topology, batch_size: int, reserved: float = 0
+    demands: Sequence[TableRequirements], topology: Topology, batch_size: int, reserved: float = 0
 ) -> ShardingPlan:
     """`reserved` bytes of every rank are for the dense layers and id maps."""
     plan: dict[str, dict[str, Placement]] = {}
@@ -37,13 +37,13 @@ def make_plan(
                 raise InputError(_explain(demands, placements, topology, batch_size, reserved))
             demands, placements = offloaded, _place(offloaded, topology, batch_size, reserved)[0]
         for demand, placement in zip(demands, placements, strict=True):
-            plan.setdefault(demand.path, {})[demand.table.name] = placement.living(demand.residence)
+            plan.setdefault(demand.path, {})[demand.table.name] = placement.living(demand.storage)
     sizes = topology._hosts()
     return ShardingPlan(plan, world_size=sizes.ranks, local_world_size=sizes.per_host)
 
 
 def _place(
-    demands: Sequence[Demand], topology: Topology, batch_size: int, reserved: float
+    demands: Sequence[TableRequirements], topology: Topology, batch_size: int, reserved: float
 ) -> tuple[list[Placement], bool]:
     """The best plan and True, or the closest and False."""
 
@@ -59,12 +59,16 @@ def _place(
 
 
 def _offload(
-    demands: Sequence[Demand], topology: Topology, batch_size: int, reserved: float, room: float
-) -> list[Demand] | None:
+    demands: Sequence[TableRequirements],
+    topology: Topology,
+    batch_size: int,
+    reserved: float,
+    room: float,
+) -> list[TableRequirements] | None:
     """`room` is a rank's, for the tables that the planner offloads."""
     device = topology.compute_device
 
-    def fits(changed: Sequence[Demand]) -> bool:
+    def fits(changed: Sequence[TableRequirements]) -> bool:
         sizes = (Tables(*demand.numbers(device)) for demand in changed)
         least = sum(
             s.rows * s.bytes_a_row() * (s.cached_share if s.is_offloaded else 1) for s in sizes
@@ -85,7 +89,7 @@ def describe_bytes(count: float) -> str:
 
 
 def _explain(
-    demands: Sequence[Demand],
+    demands: Sequence[TableRequirements],
     closest: Sequence[Placement],
     topology: Topology,
     batch_size: int,
@@ -110,24 +114,24 @@ def _explain(
 
 
 def _remedies(
-    demands: Sequence[Demand], topology: Topology, batch_size: int, reserved: float
+    demands: Sequence[TableRequirements], topology: Topology, batch_size: int, reserved: float
 ) -> list[str]:
     """Only what has been tried, and fits."""
 
     def fits(
-        changed: Sequence[Demand], where: Topology = topology, batch: int = batch_size
+        changed: Sequence[TableRequirements], where: Topology = topology, batch: int = batch_size
     ) -> bool:
         return _place(changed, where, batch, reserved)[1]
 
-    def free(demand: Demand) -> Demand:
+    def free(demand: TableRequirements) -> TableRequirements:
         factors = demand.constraints.pooling_factors
         return replace(demand, constraints=ParameterConstraints(pooling_factors=factors))
 
-    def lighter(demand: Demand) -> Demand:
+    def lighter(demand: TableRequirements) -> TableRequirements:
         has_state = demand.formula is not None and STATE_SLOTS[demand.formula]
-        return replace(demand, formula=Formula.ROWWISE_ADAGRAD) if has_state else demand
+        return replace(demand, formula=OptimizerKind.ROWWISE_ADAGRAD) if has_state else demand
 
-    def halved(demand: Demand) -> Demand:
+    def halved(demand: TableRequirements) -> TableRequirements:
         if demand.table.data_type is not DataType.FP32:
             return demand
         return replace(demand, table=replace(demand.table, data_type=DataType.FP16))

@@ -1,6 +1,6 @@
-"""Choose a grid for each table and ranks for its cells, so that the slowest rank is fast.
+"""Choose a grid for each table and ranks for its shards, so that the slowest rank is fast.
 
-An attempt gives each table its cheapest grid whose cells are small enough, and deals the cells
+An attempt gives each table its cheapest grid whose shards are small enough, and deals the shards
 out, largest first, to the least loaded ranks. Attempts differ in what is small enough, and in how
 full a rank may get. The best one that fits wins.
 """
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jagrec.planning.candidates import Candidate, list_candidates
-from jagrec.planning.costs import Cuts, Demand, Tables, estimate
+from jagrec.planning.costs import Cuts, TableRequirements, Tables, estimate
 from jagrec.planning.placement import IN_ONE_HOST, Placement
 from jagrec.planning.topology import Topology
 
@@ -20,8 +20,8 @@ from jagrec.planning.topology import Topology
 class _Attempt(NamedTuple):
     """The limits are shares of a mean rank's time or memory."""
 
-    cell_time: float = math.inf
-    cell_memory: float = math.inf
+    shard_time: float = math.inf
+    shard_memory: float = math.inf
     rank_memory: float = math.inf
     memory_first: bool = False
     replicates: bool = False  # Unless it is asked for. Copies that are each cheap add up.
@@ -31,7 +31,7 @@ _ATTEMPTS = [
     *(_Attempt(share) for share in (math.inf, 1, 0.5, 0.25, 0.1)),
     _Attempt(0.25, replicates=True),
     *(_Attempt(share, share, 1 + share) for share in (1, 0.5, 0.25, 0.1)),
-    *(_Attempt(cell_memory=share, memory_first=True) for share in (0.5, 0.1, 0.01, 0)),
+    *(_Attempt(shard_memory=share, memory_first=True) for share in (0.5, 0.1, 0.01, 0)),
 ]
 _MEMORY_BREAKS_TIES = 0.02
 _FEW_RANKS = 8
@@ -41,7 +41,11 @@ _PRICE_OF_UNEVEN_MEMORY = 0.05  # A plan may be this much slower, to halve its f
 
 class Search:
     def __init__(
-        self, demands: Sequence[Demand], topology: Topology, batch_size: int, reserved: float
+        self,
+        demands: Sequence[TableRequirements],
+        topology: Topology,
+        batch_size: int,
+        reserved: float,
     ) -> None:
         """`reserved` bytes of every rank are not for the tables."""
         self._hosts, self._room = topology._hosts(), topology._capacity() - reserved
@@ -66,10 +70,10 @@ class Search:
         copies = np.where(cuts.is_replicated, self._hosts.ranks, 1)
         share = np.ceil(tables.rows / cuts.strips) * np.ceil(tables.dim / cuts.blocks)
         share /= tables.rows * tables.dim * copies
-        memory = cost.weights + cost.state + cost.cells_buffers
-        self._cell_ms, self._cell_bytes = share * cost.cells_ms, share * memory
+        memory = cost.weights + cost.state + cost.shards_buffers
+        self._shard_ms, self._shard_bytes = share * cost.shards_ms, share * memory
         self._shared_ms, self._shared_bytes = cost.everywhere_ms, cost.everywhere_buffers
-        self._mean_ms = cost.cells_ms / self._hosts.ranks + cost.everywhere_ms
+        self._mean_ms = cost.shards_ms / self._hosts.ranks + cost.everywhere_ms
         self._unit_ms = max(self._least(self._mean_ms).sum(), 1e-9)
         self._unit_bytes = self._least(memory).sum() / self._hosts.ranks
 
@@ -91,9 +95,9 @@ class Search:
     def _choose(self, attempt: _Attempt) -> np.ndarray:
         """Each table's cheapest candidate among those that exceed the limits least."""
         room = self._room - self._least(self._shared_bytes).sum()
-        most_bytes = max(min(attempt.cell_memory * self._unit_bytes, room), 1)
-        too_large = np.maximum(self._cell_bytes / most_bytes, 1)
-        too_slow = np.maximum(self._cell_ms / (attempt.cell_time * self._unit_ms), 1)
+        most_bytes = max(min(attempt.shard_memory * self._unit_bytes, room), 1)
+        too_large = np.maximum(self._shard_bytes / most_bytes, 1)
+        too_slow = np.maximum(self._shard_ms / (attempt.shard_time * self._unit_ms), 1)
         avoided = self._is_replicated * (not attempt.replicates)
         return np.lexsort((self._mean_ms, too_slow, too_large, avoided, self._table))[self._firsts]
 
@@ -104,8 +108,8 @@ class Search:
         ms = np.full(self._hosts.ranks, self._shared_ms[chosen].sum())
         memory = np.full(self._hosts.ranks, self._shared_bytes[chosen].sum())
         room = min(self._room, memory[0] + attempt.rank_memory * self._unit_bytes)
-        cell_ms, cell_bytes = self._cell_ms[chosen], self._cell_bytes[chosen]
-        times, spaces = cell_ms / self._unit_ms, cell_bytes / self._unit_bytes
+        shard_ms, shard_bytes = self._shard_ms[chosen], self._shard_bytes[chosen]
+        times, spaces = shard_ms / self._unit_ms, shard_bytes / self._unit_bytes
         sizes = spaces if attempt.memory_first else times + _MEMORY_BREAKS_TIES * spaces
         largest = sizes if attempt.rank_memory == math.inf else np.maximum(times, spaces)
         load, dealt = np.zeros(self._hosts.ranks), [np.empty(0)] * len(chosen)
@@ -113,12 +117,12 @@ class Search:
         choices = (self._barred == 0).sum(1)
         choices[choices > min(_FEW_RANKS, self._hosts.ranks - 1)] = self._hosts.ranks
         for t in np.lexsort((-largest, choices)).tolist():
-            overflow = np.maximum(memory + (cell_bytes[t] - room), 0)
+            overflow = np.maximum(memory + (shard_bytes[t] - room), 0)
             ranks = self._pick(self._candidates[chosen[t]], load + self._barred[t] + overflow)
-            cells = np.bincount(ranks, minlength=self._hosts.ranks)
-            load += cells * sizes[t]
-            ms += cells * cell_ms[t]
-            memory += cells * cell_bytes[t]
+            shards = np.bincount(ranks, minlength=self._hosts.ranks)
+            load += shards * sizes[t]
+            ms += shards * shard_ms[t]
+            memory += shards * shard_bytes[t]
             dealt[t] = ranks
         price = ms.max() * (
             1 + _PRICE_OF_UNEVEN_MEMORY * math.log2(memory.max() / self._unit_bytes)
@@ -127,7 +131,7 @@ class Search:
         return (max(memory.max() - self._room, 0), price), dealt
 
     def _pick(self, candidate: Candidate, load: np.ndarray) -> np.ndarray:
-        """The rank of each cell, row by row. A barred rank has an infinite load."""
+        """The rank of each shard, row by row. A barred rank has an infinite load."""
         kind, strips, blocks, sums_a_bag = candidate
         if kind == "table_wise":
             return load.argmin(0, keepdims=True)

@@ -9,18 +9,18 @@ import numpy as np
 from rich import box
 from rich.table import Table
 
-from jagrec.planning.costs import Demand, loads_under
+from jagrec.planning.costs import TableRequirements, loads_under
 from jagrec.planning.plan import ShardingPlan
 from jagrec.planning.planner import describe_bytes
 from jagrec.planning.topology import Topology
-from jagrec.plots import new_figure, save_figure
+from jagrec.support.plots import new_figure, save_figure
 
 _BAR, _MOST_LISTED = 20, 40
 _PARTS = {"weights": "█", "state": "▓", "buffers": "▒"}
 
 
 def summarise(
-    demands: Sequence[Demand], plan: ShardingPlan, topology: Topology, batch_size: int
+    demands: Sequence[TableRequirements], plan: ShardingPlan, topology: Topology, batch_size: int
 ) -> dict[str, Any]:
     placements = [plan.plan[demand.path][demand.table.name] for demand in demands]
     loads, hosts = loads_under(demands, placements, topology, batch_size), topology._hosts()

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
-from jagrec.errors import InputError
 from jagrec.planning.grids import Hosts, ShardingType
 from jagrec.planning.placement import as_list, sharding_type_named, whole_number, whole_numbers
-from jagrec.tables.offload.residence import CacheParams
+from jagrec.support.errors import InputError
+from jagrec.tables.offload.config import CacheParams
 
 # TorchRec's names for the locations. It calls a data_parallel table "dense".
 KERNELS = {
@@ -95,7 +95,7 @@ class ParameterConstraints:
     """The mean number of ids in a bag: one for each of the table's features, or one for all."""
     _: KW_ONLY
     ranks: Sequence[int] | None = None
-    """The only ranks that may hold its cells."""
+    """The only ranks that may hold its shards."""
     cache_params: CacheParams | None = None
     """For its cache, if it gets one."""
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from jagrec.jagged.validation import Feed
+from jagrec.jagged.validation import TableFeature
 from jagrec.kernels.packed import packed_width
 
 
@@ -95,15 +95,15 @@ def checked_configs(tables: Sequence[Config], kind: type[Config]) -> list[Config
     return configs
 
 
-def list_feeds(configs: Sequence[TableConfig]) -> list[Feed]:
+def list_table_features(configs: Sequence[TableConfig]) -> list[TableFeature]:
     """Every pair of a feature and its table, in declared order, which is that of the outputs."""
     return [(name, c.name, c.num_embeddings) for c in configs for name in c.feature_names]
 
 
-def output_names(feeds: Sequence[Feed]) -> list[str]:
+def output_names(table_features: Sequence[TableFeature]) -> list[str]:
     """The feature's name, or feature@table if it feeds several tables."""
-    readers = Counter(feature for feature, _, _ in feeds)
-    return [name if readers[name] == 1 else f"{name}@{table}" for name, table, _ in feeds]
+    readers = Counter(feature for feature, _, _ in table_features)
+    return [name if readers[name] == 1 else f"{name}@{table}" for name, table, _ in table_features]
 
 
 def stored_width(config: TableConfig) -> int:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jagrec.errors import suggest
-from jagrec.kernels.interface import Formula, Rule
+from jagrec.kernels.interface import Hyperparameters, OptimizerKind
+from jagrec.support.errors import suggest
 
 _ADAGRAD = {"lr": 1e-2, "lr_decay": 0, "initial_accumulator_value": 0, "eps": 1e-10}
 _ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8}
@@ -25,13 +25,13 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "LAMB": {**_ADAM, **_COMMON},
 }
 _FORMULAS = {
-    "SGD": Formula.SGD,
-    "Adagrad": Formula.ADAGRAD,
-    "Adam": Formula.ADAM,
-    "AdamW": Formula.ADAM,
-    "RowWiseAdagrad": Formula.ROWWISE_ADAGRAD,
-    "PartialRowWiseAdam": Formula.PARTIAL_ROWWISE_ADAM,
-    "LAMB": Formula.LAMB,
+    "SGD": OptimizerKind.SGD,
+    "Adagrad": OptimizerKind.ADAGRAD,
+    "Adam": OptimizerKind.ADAM,
+    "AdamW": OptimizerKind.ADAM,
+    "RowWiseAdagrad": OptimizerKind.ROWWISE_ADAGRAD,
+    "PartialRowWiseAdam": OptimizerKind.PARTIAL_ROWWISE_ADAM,
+    "LAMB": OptimizerKind.LAMB,
 }
 # PyTorch's choices of implementation, which mean nothing here, and so may only be off.
 SWITCHES = ("foreach", "fused", "capturable", "differentiable")
@@ -84,21 +84,21 @@ def check_options(family: str, options: Mapping[str, Any]) -> None:
         raise ValueError("SGD with nesterov=True needs a momentum, and no dampening.")
 
 
-def formula_of(family: str, options: Mapping[str, Any]) -> Formula:
+def formula_of(family: str, options: Mapping[str, Any]) -> OptimizerKind:
     if family == "SGD" and options["momentum"]:
-        return Formula.MOMENTUM
+        return OptimizerKind.MOMENTUM
     if family in ("Adam", "AdamW") and options["amsgrad"]:
-        return Formula.AMSGRAD
+        return OptimizerKind.AMSGRAD
     return _FORMULAS[family]
 
 
-def rule_of(family: str, options: Mapping[str, Any]) -> Rule:
+def rule_of(family: str, options: Mapping[str, Any]) -> Hyperparameters:
     # Only the family's own options count: a scheduler may write others into every group.
     own = {name: options[name] for name in OPTIONS[family]}
     decay = float(own["weight_decay"])
     decoupled = own.get("decoupled_weight_decay", family in ("PartialRowWiseAdam", "LAMB"))
     beta1, beta2 = own.get("betas", (own.get("momentum", 0), 0))
-    return Rule(
+    return Hyperparameters(
         lr=float(own["lr"]),
         lr_decay=float(own.get("lr_decay", 0)),
         sign=-1.0 if own["maximize"] else 1.0,

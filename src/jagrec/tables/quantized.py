@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from jagrec.errors import InputError
 from jagrec.kernels import packed
+from jagrec.support.errors import InputError
 from jagrec.tables.configs import BITS, TORCH_DTYPES, DataType, TableConfig
 
 _LARGEST_HALF = torch.finfo(torch.float16).max

@@ -26,12 +26,12 @@ def reset_weights(config: TableConfig, weight: Tensor, rows: np.ndarray, seed: i
         low, high = config.get_weight_init_min(), config.get_weight_init_max()
         key = make_key(seed, config.name)
         return [
-            Fill(cell, at, rows[held], key, low, high) for cell, at, held in _cells(weight, rows)
+            Fill(shard, at, rows[held], key, low, high) for shard, at, held in _shards(weight, rows)
         ]
     rows = np.sort(rows)
     drawn = _drawn(config, weight.dtype, rows, seed)
-    for cell, (row, column), held in _cells(weight, rows):
-        cell[rows[held] - row] = drawn[held, column : column + cell.size(1)].to(cell.device)
+    for shard, (row, column), held in _shards(weight, rows):
+        shard[rows[held] - row] = drawn[held, column : column + shard.size(1)].to(shard.device)
     return []
 
 
@@ -48,12 +48,12 @@ def state_fills(
         if isinstance(tensor, Tensor) and tensor.shape[:1] == weight.shape[:1]:
             start = float(options.get(_STARTS.get(name, ""), 0))
             fills += [
-                Fill(c, at, rows[held], 0, start, start) for c, at, held in _cells(tensor, rows)
+                Fill(c, at, rows[held], 0, start, start) for c, at, held in _shards(tensor, rows)
             ]
     return fills
 
 
-def _cells(tensor: Tensor, rows: np.ndarray) -> Iterator[tuple[Tensor, tuple[int, int], Any]]:
+def _shards(tensor: Tensor, rows: np.ndarray) -> Iterator[tuple[Tensor, tuple[int, int], Any]]:
     """Through .data, so that graphs and kept gradients of other rows stay valid."""
     if not isinstance(tensor, Sharded):
         yield tensor.data, (0, 0), slice(None)

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec import torch_compat
+from jagrec.support import torch_compat
+from jagrec.support.torch_compat import pytree
 from jagrec.tables.torchrec_scripts import is_torchrec_script
-from jagrec.torch_compat import pytree
 
 Origin = tuple[int, ...]
 
@@ -59,7 +59,7 @@ class Sharded(Tensor):
         if not isinstance(value, Sharded):
             self.detach().copy_(value)
             return
-        _check_same_cells(self, value)
+        _check_same_shards(self, value)
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self.pieces = value.pieces
 
@@ -76,13 +76,13 @@ class Sharded(Tensor):
             )
         elif self.is_detached and is_torchrec_script():
             warnings.warn(
-                "as in TorchRec, a pickle of a sharded state_dict has only this rank's cells, so "
+                "as in TorchRec, a pickle of a sharded state_dict has only this rank's shards, so "
                 "every rank has to write a file. jagrec.save_checkpoint loads under any plan.",
                 stacklevel=1,
             )
         elif self.is_detached:
             raise TypeError(
-                "a pickle of a sharded state_dict would have only this rank's cells. Call "
+                "a pickle of a sharded state_dict would have only this rank's shards. Call "
                 "jagrec.save_checkpoint on every rank, or save jagrec.full_state_dict(model)."
             )
         return _rebuild, (*self._form(), self.pieces, self.origins)
@@ -218,7 +218,7 @@ def _on_pieces(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if (in_place and tensors[0] is not first) or "out" in kwargs:
         raise _needs_whole(func.overloadpacket.__name__)
     for tensor in tensors:
-        _check_same_cells(first, tensor)
+        _check_same_shards(first, tensor)
 
     def run(cut: Callable[[Tensor], Tensor]) -> Any:
         positional, keywords = pytree.tree_map_only(Tensor, cut, (args, kwargs))
@@ -254,24 +254,24 @@ def _needs_whole(operation: str) -> TypeError:
     )
 
 
-def _cutter(cells: Sharded, i: int) -> Callable[[Tensor], Tensor]:
+def _cutter(shards: Sharded, i: int) -> Callable[[Tensor], Tensor]:
     def cut(tensor: Tensor) -> Tensor:
         if isinstance(tensor, Sharded):
             return tensor.pieces[i]
         if tensor.dim() == 0:
             return tensor
-        return tensor.expand(cells.shape)[window(cells.origins[i], cells.pieces[i].shape)]
+        return tensor.expand(shards.shape)[window(shards.origins[i], shards.pieces[i].shape)]
 
     return cut
 
 
-def _check_same_cells(first: Sharded, other: Tensor) -> None:
-    def cells(tensor: Tensor) -> list[Any]:
+def _check_same_shards(first: Sharded, other: Tensor) -> None:
+    def shards(tensor: Tensor) -> list[Any]:
         return [tensor.shape, *((piece.shape, origin) for piece, origin in pieces_of(tensor))]
 
     if not isinstance(other, Sharded):
         other.expand(first.shape)  # Raises on every rank, with or without pieces.
-    elif cells(first) != cells(other):
+    elif shards(first) != shards(other):
         raise ValueError(
             f"{first!r} and {other!r} are cut differently. To change the plan, go through "
             "save_checkpoint and load_checkpoint, or full_state_dict."

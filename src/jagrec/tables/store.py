@@ -10,10 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
-from jagrec import torch_compat
 from jagrec.kernels import BackendName, bind_backend
 from jagrec.kernels.counters import make_key
-from jagrec.kernels.interface import STATE_SLOTS, Backend, Formula, Route, Rule, Table, vector_dtype
+from jagrec.kernels.interface import (
+    STATE_SLOTS,
+    Backend,
+    Hyperparameters,
+    OptimizerKind,
+    Route,
+    Table,
+    vector_dtype,
+)
+from jagrec.support import torch_compat
 from jagrec.tables.configs import BITS, TORCH_DTYPES, TableConfig, pools_by_mean, stored_width
 from jagrec.tables.offload.staging import bind_checker, over_any
 from jagrec.tables.offload.tensor import Offloaded, store_of
@@ -25,19 +33,19 @@ _stores: "weakref.WeakSet[TableStore]" = weakref.WeakSet()
 _requires_grad = attrgetter("requires_grad")
 
 
-class Cells(NamedTuple):
-    """What this process holds of the tables. Unsharded, each table is one cell."""
+class Shards(NamedTuple):
+    """What this process holds of the tables. Unsharded, each table is one shard."""
 
     backend: Backend
     tables: list[Table]
-    table_of: list[int]  # for each cell
+    table_of: list[int]  # for each shard
     checker: Backend  # knows the sizes of the whole tables, and so can route a batch
 
 
 class Binding(NamedTuple):
     """The tables as they were when the back end took their addresses."""
 
-    cells: Cells
+    shards: Shards
     trainable: Tensor  # 1 or 0 for each table
     frozen: frozenset[int]
     trains: bool
@@ -78,7 +86,7 @@ class TableStore:
         self.lock = threading.RLock()
         self._binding: Binding | None = None
         self._weight_marks: tuple[list[int], list[bool]] = ([], [])
-        self._state_marks: tuple[list[Tensor], list[int], list[Formula]] = ([], [], [])
+        self._state_marks: tuple[list[Tensor], list[int], list[OptimizerKind]] = ([], [], [])
         self._guards: list[Any] = []
         _stores.add(self)
 
@@ -139,15 +147,15 @@ class TableStore:
             "each table's optimizer": self.optimizer_of,
         }
 
-    # A sharded store overrides the methods from here to _bind_cells.
+    # A sharded store overrides the methods from here to _bind_shards.
 
     def share_overflow(self) -> None:
         """Called when gradients have been kept."""
 
     def _run_update(
-        self, binding: Binding, route: Route, gradients: Tensor, rules: list[Rule]
+        self, binding: Binding, route: Route, gradients: Tensor, rules: list[Hyperparameters]
     ) -> None:
-        binding.cells.backend.update(route, gradients, rules, self.steps)
+        binding.shards.backend.update(route, gradients, rules, self.steps)
 
     def _addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         addresses = list(map(Tensor.data_ptr, tensors))
@@ -160,14 +168,14 @@ class TableStore:
         weights = self.weights()
         return allocate(shapes, weights[0].device, [store_of(weights[t]) for t in tables])
 
-    def _bind_cells(self, tables: list[Table]) -> Cells:
+    def _bind_shards(self, tables: list[Table]) -> Shards:
         if any(store_of(table.weight) for table in tables):
             checker = bind_checker(self._backend_name, tables)
-            return Cells(over_any(checker, tables), tables, list(range(len(tables))), checker)
+            return Shards(over_any(checker, tables), tables, list(range(len(tables))), checker)
         backend = bind_backend(self._backend_name, tables)
-        return Cells(backend, tables, list(range(len(tables))), checker=backend)
+        return Shards(backend, tables, list(range(len(tables))), checker=backend)
 
-    def _formulas(self) -> list[Formula]:
+    def _formulas(self) -> list[OptimizerKind]:
         return [formula_of(*optimizer) for optimizer in self.optimizers]
 
     def _rebind(self, weights: list[Tensor]) -> Binding:
@@ -194,22 +202,22 @@ class TableStore:
             table = Table(weight.detach(), mean, formula, state, rule, key)
             bits = BITS.get(config.data_type, 0)
             tables.append(table._replace(whole_dim=config.embedding_dim, bits=bits))
-        cells = self._bind_cells(tables)
+        shards = self._bind_shards(tables)
         self._guard(weights)
         all_state = [tensor for table in tables for tensor in table.state]
         self._state_marks = (all_state, self._addresses(all_state), formulas)
         self._weight_marks = self._marks(weights)
         trainable = torch.tensor(self._weight_marks[1], dtype=torch.int64, device="cpu")
         frozen = frozenset(t for t, weight in enumerate(weights) if not weight.requires_grad)
-        for t, cell in zip(cells.table_of, cells.tables, strict=True):
-            if any(store_of(tensor) is not store_of(cell.weight) for tensor in cell.state):
+        for t, shard in zip(shards.table_of, shards.tables, strict=True):
+            if any(store_of(tensor) is not store_of(shard.weight) for tensor in shard.state):
                 self._binding = None
                 raise ValueError(
                     f"the weights of table '{self.configs[t].name}' were replaced, and no longer "
                     "live with their state. Set them with load_state_dict, without assign=True."
                 )
-        offloads = any(store_of(cell.weight) for cell in cells.tables)
-        return Binding(cells, trainable, frozen, len(frozen) < len(tables), offloads)
+        offloads = any(store_of(shard.weight) for shard in shards.tables)
+        return Binding(shards, trainable, frozen, len(frozen) < len(tables), offloads)
 
     def _prepare_state(self) -> None:
         formulas, missing, shapes = self._formulas(), [], []

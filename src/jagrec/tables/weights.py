@@ -7,11 +7,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from jagrec import torch_compat
 from jagrec.kernels import memory
 from jagrec.kernels.counters import make_key
+from jagrec.support import torch_compat
 from jagrec.tables.configs import TORCH_DTYPES, EmbeddingBagConfig, TableConfig, stored_width
-from jagrec.tables.offload.residence import Residence
+from jagrec.tables.offload.config import StorageConfig
 from jagrec.tables.offload.scratch import allocate_regions
 from jagrec.tables.offload.sparse import restart
 from jagrec.tables.offload.store import Initial, RowStore, new_arrays
@@ -31,18 +31,16 @@ def weight_shapes(configs: Sequence[TableConfig]) -> list[Shape]:
 
 
 def new_store(
-    residence: Residence, height: int, device: torch.device, origin: Origin = (0, 0)
+    storage: StorageConfig, height: int, device: torch.device, origin: Origin = (0, 0)
 ) -> RowStore | None:
-    """For a cell that is offloaded."""
-    return (
-        RowStore(height, origin, device, residence) if residence.is_offloaded(device.type) else None
-    )
+    """For a shard that is offloaded."""
+    return RowStore(height, origin, device, storage) if storage.is_offloaded(device.type) else None
 
 
 def allocate_whole(
-    shapes: Sequence[Shape], device: torch.device, residences: Sequence[Residence]
+    shapes: Sequence[Shape], device: torch.device, storages: Sequence[StorageConfig]
 ) -> list[Tensor]:
-    pairs = zip(residences, shapes, strict=True)
+    pairs = zip(storages, shapes, strict=True)
     return allocate(shapes, device, [new_store(one, shape[0], device) for one, (shape, _) in pairs])
 
 
@@ -73,7 +71,7 @@ def initialise(config: TableConfig, weight: Tensor, seed: int) -> None:
     with torch.no_grad():
         whole = weight
         if store := store_of(weight):  # The function may do anything, so it gets ordinary memory.
-            (region,) = allocate_regions([(weight.shape, weight.dtype)], store.residence.folder)
+            (region,) = allocate_regions([(weight.shape, weight.dtype)], store.storage.folder)
             region.reserve(len(weight))
             whole = region.tensor
         returned = config.init_fn(whole)

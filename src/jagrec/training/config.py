@@ -9,8 +9,8 @@ from typing import Any, Self
 import yaml
 
 from jagrec.data.config import DataConfig, check_consistent
-from jagrec.errors import InputError
-from jagrec.settings import flag, setting
+from jagrec.support.errors import InputError
+from jagrec.support.settings import flag, setting
 from jagrec.training.presets import DECAY_SHARE, MODELS, PRESETS, WARMUP_SHARE
 
 PRECISIONS = ("fp32", "bf32", "bf16", "fp16")

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, NUMERIC, TIME
-from jagrec.errors import printable
-from jagrec.progress import SECONDS_BETWEEN_LINES
+from jagrec.support.errors import printable
+from jagrec.support.progress import SECONDS_BETWEEN_LINES
 from jagrec.training.trainer import Trainer
 
 TITLES = {
@@ -41,12 +41,12 @@ class Display:
 
     def introduce(self, trainer: Trainer) -> None:
         data, ranks, schema = trainer.dataset, trainer.ranks.size, trainer.model.features.schema
-        for notice in data.prepared.facts["notices"]:
+        for notice in data.prepared.metadata["notices"]:
             self.say(f"warning: {notice}")
         for kind in NUMERIC, CATEGORICAL, MULTI_VALUED, TIME:
             if names := [printable(name) for name in schema.names(kind)]:
                 self.say(f"{kind.capitalize()} ({len(names)}): {printable(', '.join(names), 160)}")
-        held_out = _HELD_OUT.get(data.prepared.facts.get("split") or "", "{:,}")
+        held_out = _HELD_OUT.get(data.prepared.metadata.get("split") or "", "{:,}")
         if data.whence:
             self.say(data.whence)
         self.say(

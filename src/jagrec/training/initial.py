@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from jagrec.data.columns.schema import NUMERIC
 from jagrec.data.preparing.prepared import Prepared
-from jagrec.inference.tasks import task_for
 from jagrec.models.dlrm import DLRM
+from jagrec.serving.tasks import task_for
 
 _LINEAR_UNITS = 8
 _SCALE = 0.3

@@ -7,24 +7,24 @@ from typing import Any
 import torch
 from torch import nn
 
+from jagrec.comm.communicator import Communicator
 from jagrec.distributed.planner import EmbeddingShardingPlanner, collections_of
-from jagrec.engine.ranks import Ranks
-from jagrec.errors import InputError, suggest
-from jagrec.inference.tabular_model import TabularModel
 from jagrec.planning import declared
-from jagrec.planning.costs import Demand
+from jagrec.planning.costs import TableRequirements
 from jagrec.planning.grids import Hosts, ShardingType
 from jagrec.planning.plan import ShardingPlan, grids_under
 from jagrec.planning.planner import make_plan
 from jagrec.planning.topology import ParameterConstraints, Topology
-from jagrec.settings import bytes_in
+from jagrec.serving.tabular_model import TabularModel
+from jagrec.support.errors import InputError, suggest
+from jagrec.support.settings import bytes_in
 from jagrec.training.config import TrainConfig
 
 _NAMES = ["auto", *(kind.value for kind in ShardingType)]
 
 
 def plan_for(
-    config: TrainConfig, network: nn.Module, ranks: Ranks, device: torch.device
+    config: TrainConfig, network: nn.Module, ranks: Communicator, device: torch.device
 ) -> ShardingPlan:
     """Collective."""
     ((path, tables),) = collections_of(network).items()
@@ -33,16 +33,14 @@ def plan_for(
         if written is not None:
             try:
                 hosts = Hosts(ranks.size, written.local_world_size or ranks.per_host)
-                grids_under(written, {path: tables._configs}, hosts)
+                grids_under(written, {path: tables.configs}, hosts)
             except InputError as error:
                 raise InputError(
                     f"{config.sharding}: {error} Mend it, or pass --sharding auto."
                 ) from None
     planner = EmbeddingShardingPlanner(
         batch_size=-(-(config.batch_size or 1) // ranks.size),
-        constraints={
-            t.name: ParameterConstraints(_kinds(config.sharding)) for t in tables._configs
-        },
+        constraints={t.name: ParameterConstraints(_kinds(config.sharding)) for t in tables.configs},
     )
     budget = bytes_in(config.memory_budget) if config.memory_budget else None
     return written or planner._plan_together(network, ranks, device, budget, config.offload_dir)
@@ -50,7 +48,7 @@ def plan_for(
 
 def plan_tables(
     source: Path | None, topology: Topology, batch_size: int, optimizer: str, sharding: str
-) -> tuple[list[Demand], ShardingPlan]:
+) -> tuple[list[TableRequirements], ShardingPlan]:
     defaults = {"optimizer": optimizer, "sharding_types": _kinds(sharding)}
     demands = declared.demands_of(_tables_in(source), str(source or "MLPerf's DLRM"), defaults)
     configs: dict[str, list[Any]] = {}
@@ -71,7 +69,7 @@ def _tables_in(source: Path | None) -> list[Any]:
     shapes = [(f"cat_{i}", rows, 128) for i, rows in enumerate(declared.DLRM_ROWS)]
     if source is not None:
         (tables,) = collections_of(TabularModel.load(source).network).values()
-        shapes = [(t.name, t.num_embeddings, t.embedding_dim) for t in tables._configs]
+        shapes = [(t.name, t.num_embeddings, t.embedding_dim) for t in tables.configs]
     return [{"name": n, "num_embeddings": rows, "embedding_dim": dim} for n, rows, dim in shapes]
 
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jagrec import torch_compat
-from jagrec.errors import InputError
-from jagrec.inference.tabular_model import Architecture
 from jagrec.models.dlrm import DLRM
 from jagrec.optim.row_optimizers import RowWiseAdagrad
+from jagrec.serving.tabular_model import Architecture
+from jagrec.support import torch_compat
+from jagrec.support.errors import InputError
 from jagrec.training.config import TrainConfig
 
 # From zero, Adagrad moves a row by the whole rate at its first use, however little it was wrong.

@@ -9,10 +9,10 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 
-from jagrec.plots import new_figure
+from jagrec.support.plots import new_figure
+from jagrec.support.version import __version__
 from jagrec.training.display import TITLES, summarise
 from jagrec.training.trainer import Trainer
-from jagrec.version import __version__
 
 _BLUE, _ORANGE, _GREY = "#2563eb", "#d97706", "#6b7280"
 _STYLE = """
@@ -83,7 +83,7 @@ learnt any of them.</p>
 
 
 def _columns(trainer: Trainer) -> str:
-    notices = map(html.escape, trainer.dataset.prepared.facts["notices"])
+    notices = map(html.escape, trainer.dataset.prepared.metadata["notices"])
     rows = [(c.name, c.kind, c.reason) for c in trainer.model.features.schema.columns]
     table = _table(["Column", "Read as", "Because of"], rows, "")
     return "".join(f'<p class="notice">{notice}</p>' for notice in notices) + table
@@ -101,7 +101,10 @@ def _unknown_values(trainer: Trainer) -> str:
 
 
 def _tables(trainer: Trainer) -> str:
-    shares, (plan,) = trainer.dataset.prepared.facts["unknown_shares"], trainer.plan.plan.values()
+    shares, (plan,) = (
+        trainer.dataset.prepared.metadata["unknown_shares"],
+        trainer.plan.plan.values(),
+    )
     rows, has_vocabulary = [], trainer.config.id_map == "vocabulary"
     for i, name in enumerate(trainer.model.batcher.keys):
         weight = trainer.tables.embedding_bags[name].weight

@@ -10,19 +10,20 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from jagrec import files
-from jagrec.distributed import checkpoint_folders
-from jagrec.engine.ranks import Ranks
-from jagrec.errors import InputError
-from jagrec.inference.outputs import write_records
-from jagrec.progress import showing_progress
-from jagrec.training import boards, job
+from jagrec.checkpoint import folder as checkpoint_folders
+from jagrec.comm.communicator import Communicator
+from jagrec.launch import job
+from jagrec.serving.outputs import write_records
+from jagrec.support import files
+from jagrec.support.errors import InputError
+from jagrec.support.progress import showing_progress
+from jagrec.training import tensorboard
 from jagrec.training.config import TrainConfig
 from jagrec.training.dataset import load_dataset, load_for_format_1
 from jagrec.training.display import Display
 from jagrec.training.report import render_report
+from jagrec.training.resolve_config import MAY_CHANGE, resolve_config
 from jagrec.training.run_folder import RunFolder
-from jagrec.training.settling import MAY_CHANGE, settle_config
 from jagrec.training.trainer import Trainer
 
 
@@ -37,17 +38,17 @@ def train(
 ) -> dict[str, Any]:
     """Train and evaluate, as one rank of a job or alone. Returns what metrics.json holds."""
     folder = RunFolder(out)
-    config = settle_config(folder, config_file, flags, resume)
+    config = resolve_config(folder, config_file, flags, resume)
     with job.joined(config, flags) as ranks, contextlib.ExitStack() as claim:
         launchers, is_restart = job.launchers(ranks)
         if ranks.gather(is_restart and folder.was_started_by(launchers))[0]:
             resume, overwrite = True, False
-            config = settle_config(folder, config_file, flags, resume)
+            config = resolve_config(folder, config_file, flags, resume)
         with ranks.together("checking the RUN folder"):
             if ranks.rank == 0:
                 folder.check_usable(resume, overwrite)
                 if config.tensorboard:
-                    boards.check_installed()
+                    tensorboard.check_installed()
         display = Display(is_silent=ranks.rank > 0)
         trainer = _build(replace(config, nproc=job.local_size()), ranks, display, folder, resume)
 
@@ -68,7 +69,7 @@ def train(
 
 
 def _build(
-    config: TrainConfig, ranks: Ranks, display: Display, folder: RunFolder, resume: bool
+    config: TrainConfig, ranks: Communicator, display: Display, folder: RunFolder, resume: bool
 ) -> Trainer:
     waiting = showing_progress(
         "Reading the data" if config.data else "Generating a click log", ranks.rank > 0
@@ -76,7 +77,7 @@ def _build(
     with ranks.together("reading the data"), waiting as report:
         if resume and config.id_rules == 1 and (steps := folder.steps()):
             with folder.reading(steps[-1]) as newest:
-                fingerprint = checkpoint_folders.read_facts(newest).get("data_fingerprint")
+                fingerprint = checkpoint_folders.read_metadata(newest).get("data_fingerprint")
             dataset = load_for_format_1(config, report, fingerprint)
         else:
             dataset = load_dataset(config, report)
@@ -102,19 +103,19 @@ def _restore(trainer: Trainer, folder: RunFolder) -> str:
         )
         return f"warning: {folder.path} has no checkpoint, so training starts afresh on {source}."
     with folder.reading(steps[-1]) as newest, trainer.ranks.together("resuming"):
-        facts = checkpoint_folders.read_facts(newest)
-    if facts.get("data_fingerprint") != trainer.dataset.prepared.fingerprint:
+        metadata = checkpoint_folders.read_metadata(newest)
+    if metadata.get("data_fingerprint") != trainer.dataset.prepared.fingerprint:
         raise InputError(
             f"the data is not what {folder.path} was trained on, so it cannot be resumed. Give "
             "the same rows, or start a new run."
         )
-    for name, before in facts["settings"].items():
+    for name, before in metadata["settings"].items():
         if name not in MAY_CHANGE and getattr(trainer.config, name) != before:
             raise InputError(f"{folder.config} was edited: its checkpoints have {name} {before}.")
     if steps[-1] > trainer.last_step:
         raise InputError(f"{folder.path} is already past --epochs {trainer.config.epochs}.")
-    if facts["best_step"] not in (None, steps[-1]):
-        with folder.reading(facts["best_step"]) as best:
+    if metadata["best_step"] not in (None, steps[-1]):
+        with folder.reading(metadata["best_step"]) as best:
             trainer.load(best, dry_run=True)  # The end of the run may need it.
     with folder.reading(steps[-1]) as newest:
         trainer.resume(newest)
@@ -136,7 +137,7 @@ def _restore(trainer: Trainer, folder: RunFolder) -> str:
 
 def _fit(trainer: Trainer, folder: RunFolder, display: Display, signals: list[int]) -> None:
     started = time.perf_counter() - trainer.progress.elapsed_seconds
-    with display.training(trainer), boards.logging_to(folder.tensorboard, trainer) as log:
+    with display.training(trainer), tensorboard.logging_to(folder.tensorboard, trainer) as log:
         while trainer.stop_reason() is None:
             trainer.train_step()
             display.advance(trainer)
@@ -191,15 +192,15 @@ def _log_id_maps(trainer: Trainer, folder: RunFolder) -> None:
 
 def _save(trainer: Trainer, folder: RunFolder) -> None:
     best = trainer.progress.best()
-    facts = {
+    metadata = {
         "data_fingerprint": trainer.dataset.prepared.fingerprint,
         "settings": asdict(trainer.config),
         "best_step": best["step"] if best else None,
     }
-    trainer.save(folder.checkpoint(trainer.progress.step), facts)
+    trainer.save(folder.checkpoint(trainer.progress.step), metadata)
     with trainer.ranks.together("deleting old checkpoints"):
         if trainer.ranks.rank == 0:
-            folder.prune(lambda path: checkpoint_folders.FORMAT.load_facts(path)["best_step"])
+            folder.prune(lambda path: checkpoint_folders.FORMAT.load_metadata(path)["best_step"])
 
 
 def _finish(
@@ -221,9 +222,9 @@ def _finish(
         "best_reachable_auc": dataset.best_reachable_auc,
         "train_rows": dataset.prepared.rows("train"),
         "valid_rows": dataset.prepared.rows("valid"),
-        "skipped_rows": dataset.prepared.facts["skipped_rows"],
+        "skipped_rows": dataset.prepared.metadata["skipped_rows"],
         "refit_rows": dataset.prepared.rows("valid") if trainer.config.refit else 0,
-        "giveaways": dataset.prepared.facts.get("giveaways", []),
+        "giveaways": dataset.prepared.metadata.get("giveaways", []),
         "steps": progress.step,
         "epochs": progress.step / trainer.steps_per_epoch,
         "best_step": best["step"],

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from jagrec import files
-from jagrec.errors import InputError
-from jagrec.files.switching import files_in, remove
+from jagrec.support import files
+from jagrec.support.errors import InputError
+from jagrec.support.files.switching import files_in, remove
 
 EVENTS_SUFFIX = ".jagrec"
 _KEPT_CHECKPOINTS = 2

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jagrec.engine.ranks import Ranks
+from jagrec.comm.communicator import Communicator
 
 FIRST_SCALE = 2.0**13
 _STEPS_TO_GROW, _LARGEST_SCALE = 2000, 2.0**24
@@ -18,7 +18,9 @@ class LossScaler:
     theirs only if no rank has an overflow. So, unlike with deferred updates, they stay fused.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer, tables: nn.Module, ranks: Ranks) -> None:
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, tables: nn.Module, ranks: Communicator
+    ) -> None:
         self.scale, self.clean_steps, self.skipped_steps = FIRST_SCALE, 0, 0
         self._optimizer, self._ranks = optimizer, ranks
         self._cut: list[Tensor] = []

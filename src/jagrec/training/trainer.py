@@ -13,29 +13,29 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from jagrec.checkpoint import full as checkpoints
+from jagrec.comm.communicator import Communicator
+from jagrec.comm.devices import device_for
 from jagrec.data import order
 from jagrec.data.batch import Batch
 from jagrec.data.config import LEARNED_MAPS
 from jagrec.data.features import Arrays
 from jagrec.data.preparing.newcomers import features_for_refit, rows_for_refit
-from jagrec.distributed import checkpoints
 from jagrec.distributed.model_parallel import DistributedModelParallel
 from jagrec.distributed.pipelines import TrainPipelineSparseDist
-from jagrec.engine.ranks import Ranks
-from jagrec.errors import InputError
-from jagrec.inference.tabular_model import TabularModel
 from jagrec.metrics import Metrics
 from jagrec.metrics.tally import ratio
 from jagrec.modules.fused import FusedEmbeddingBagCollection
 from jagrec.modules.precision import set_precision
 from jagrec.optim.in_backward import in_backward_optimizer_filter
+from jagrec.serving.tabular_model import TabularModel
+from jagrec.support.errors import InputError
 from jagrec.tables.offload.sparse import held_values
 from jagrec.tables.offload.store import COUNTERS
 from jagrec.training import recipe
 from jagrec.training.config import TrainConfig
 from jagrec.training.dataset import Dataset
 from jagrec.training.initial import start_additive
-from jagrec.training.job import device_for
 from jagrec.training.planning import plan_for
 from jagrec.training.progress import Progress, Record
 from jagrec.training.scaling import LossScaler
@@ -56,7 +56,7 @@ class Trainer:
     its MLPs are a running average of that network's, which takes out the noise of the last steps.
     """
 
-    def __init__(self, config: TrainConfig, dataset: Dataset, ranks: Ranks) -> None:
+    def __init__(self, config: TrainConfig, dataset: Dataset, ranks: Communicator) -> None:
         assert config.batch_size is not None, "the config must be resolved"
         self.config, self.dataset, self.ranks, self.progress = config, dataset, ranks, Progress()
         self.batch_size = config.batch_size
@@ -228,10 +228,10 @@ class Trainer:
         self.progress = progress.after(record)
         return record
 
-    def save(self, folder: Path, facts: Mapping[str, Any]) -> None:
+    def save(self, folder: Path, metadata: Mapping[str, Any]) -> None:
         self._check_finite()
-        facts = {**facts, "progress": asdict(self.progress)}
-        checkpoints.save(folder, self._saved, self._optimizer, facts)
+        metadata = {**metadata, "progress": asdict(self.progress)}
+        checkpoints.save(folder, self._saved, self._optimizer, metadata)
 
     def load(self, folder: Path, dry_run: bool = False) -> Progress:
         return Progress(
@@ -273,7 +273,7 @@ class Trainer:
     def _set_rates(self, share: float, is_frozen: bool) -> None:
         config = self.config
         self._optimizer.param_groups[0]["lr"] = 0.0 if is_frozen else config.lr * share
-        for optimizer in self.tables._engine.store.optimizers:
+        for optimizer in self.tables.engine.store.optimizers:
             optimizer.options["lr"] = (config.table_lr or 0) * share
 
     def _has_stalled(self) -> bool:

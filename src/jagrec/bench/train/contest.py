@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jagrec.bench.figures import ratio, spread
-from jagrec.errors import InputError
-from jagrec.machine import facts, libraries, tuning
+from jagrec.launch import launcher
+from jagrec.machine import libraries, system, tuning
 from jagrec.machine.numa import read_host
 from jagrec.machine.placement import default_ranks, usable_nodes
-from jagrec.training import launcher
+from jagrec.support.errors import InputError
 from jagrec.training.config import TrainConfig
 
 OURS, PRODUCTS = "jagrec", "matrix products alone"
@@ -67,7 +67,7 @@ def run(
             raise InputError("--batch-size is below --nproc, so a rank would have no samples.")
     entries = _entries(choices, has_data=bool(flags.get("data")))
     return {
-        "processor": facts.processor_name(),
+        "processor": system.processor_name(),
         "ranks": choices.nproc,
         "batch_size": configs[0].batch_size,
         "data": configs[0].data or "random",
@@ -103,11 +103,11 @@ def _measure(
         jobs = []
         for entry in entries:
             say(f"{config.preset}: starting {next(iter(entry.names.values()))}")
-            free = facts.available_bytes()
+            free = system.available_bytes()
             jobs.append(job := stack.enter_context(_started(entry, config, choices)))
             for kind in job.found["kinds"]:
                 turns[entry.names[kind] + " (emulated)" * job.found["is_emulated"]] = job, kind
-            if entry is not entries[-1] and 2 * facts.available_bytes() < free:
+            if entry is not entries[-1] and 2 * system.available_bytes() < free:
                 raise InputError(
                     "memory would not hold every contender's tables. Lower --table-rows, or pass "
                     "--no-compare."

@@ -8,7 +8,7 @@ from rich import box
 from rich.table import Table
 
 from jagrec.bench.results import cell
-from jagrec.plots import new_figure, save_figure
+from jagrec.support.plots import new_figure, save_figure
 
 _FIGURES = {
     "step_ms": ("step, ms", ".1f"),

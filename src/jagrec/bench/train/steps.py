@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 import jagrec
 from jagrec.bench.workloads import BATCHES, Workload
+from jagrec.comm.communicator import Communicator
 from jagrec.data import order
 from jagrec.data.batching import MLPERF_BAGS, Batcher
-from jagrec.engine.ranks import Ranks
-from jagrec.errors import InputError
 from jagrec.kernels import dense
 from jagrec.modules.precision import set_precision
 from jagrec.planning.declared import DLRM_ROWS
+from jagrec.support.errors import InputError
 from jagrec.training import recipe
 from jagrec.training.config import TrainConfig
 from jagrec.training.dataset import Dataset, load_dataset
@@ -32,7 +32,7 @@ class Case:
     """What every contender is given."""
 
     config: TrainConfig
-    ranks: Ranks
+    ranks: Communicator
     tables: list[jagrec.EmbeddingBagConfig]
     batches: list[jagrec.Batch]  # This rank's shares.
     dataset: Dataset | None
@@ -46,7 +46,7 @@ class Case:
         return self.batches[0].dense_features.size(1)
 
 
-def make_case(config: TrainConfig, ranks: Ranks) -> Case:
+def make_case(config: TrainConfig, ranks: Communicator) -> Case:
     """With no data: MLPerf's tables, cut to `table_rows`, and uniform ids."""
     size, place = config.batch_size or 1, (ranks.rank, ranks.size)
     if config.data:

@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from jagrec.errors import InputError
 from jagrec.machine.tuning import active_tuning, tune_process
+from jagrec.support.errors import InputError
 from jagrec.training.config import TrainConfig
 
 _WARM_UP_STEPS, _PROFILED_STEPS, _TIMEOUT_SECONDS = 3, 5, 1800
@@ -37,8 +37,8 @@ def _serve(orders: Iterator[dict[str, Any]]) -> Iterator[Any]:
     from jagrec.bench.train import steps
     from jagrec.bench.workloads import BATCHES
     from jagrec.kernels import dense
+    from jagrec.launch import job
     from jagrec.modules.precision import has_units
-    from jagrec.training import job
 
     warnings.simplefilter("ignore")  # The table says what is emulated.
     with job.connected("cpu", _TIMEOUT_SECONDS) as ranks:

@@ -13,11 +13,11 @@ from jagrec.bench import contenders
 from jagrec.bench.figures import spread
 from jagrec.bench.zch.streams import Stream, hash_collisions
 from jagrec.bench.zch.training import Learner, Shape
-from jagrec.errors import InputError
-from jagrec.inference.tabular_model import multi_probe_options
-from jagrec.machine import facts
+from jagrec.machine import system
 from jagrec.metrics import Metrics
-from jagrec.settings import flag
+from jagrec.serving.tabular_model import multi_probe_options
+from jagrec.support.errors import InputError
+from jagrec.support.settings import flag
 from jagrec.training.config import TrainConfig
 
 Record = dict[str, Any]
@@ -51,7 +51,7 @@ def run(
     if not settings["data"] and (given := set(settings) - {"data", "valid_fraction"}):
         raise InputError(f"{flag(min(given))} is for DATA, and none is named.")
     stream = Stream(settings, choices.generated_rows or _GENERATED_ROWS, choices.input_hash_size)
-    for notice in stream.prepared.facts["notices"]:
+    for notice in stream.prepared.metadata["notices"]:
         announce(f"warning: {notice}")
     rows, counts = stream.prepared.rows("train"), stream.counts()
     batch_size = choices.batch_size or TrainConfig().resolved(rows).batch_size or 1
@@ -84,7 +84,7 @@ def run(
     return {
         "suite": "quality",
         "data": list(map(str, settings["data"])) or "generated",
-        "processor": facts.processor_name(),
+        "processor": system.processor_name(),
         "versions": contenders.versions(),
         "seeds": seeds,
         "train_rows": rows,

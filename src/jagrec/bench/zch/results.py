@@ -8,12 +8,12 @@ import numpy as np
 from rich import box
 from rich.table import Table
 
-from jagrec import files
 from jagrec.bench.results import cell, plot_times
 from jagrec.bench.zch.quality import RATES, Record
-from jagrec.errors import InputError
-from jagrec.inference.outputs import write_records
-from jagrec.plots import new_figure, save_figure
+from jagrec.serving.outputs import write_records
+from jagrec.support import files
+from jagrec.support.errors import InputError
+from jagrec.support.plots import new_figure, save_figure
 
 _COLOURS = {"hash": "#6b7280", "mch": "#d97706", "mpzch": "#2563eb"}
 _TITLES = {

@@ -13,7 +13,7 @@ from jagrec.bench import contenders, timing
 from jagrec.bench.figures import ratio, spread
 from jagrec.bench.zch.training import Learner, Shape
 from jagrec.data.values.hashing import mixed
-from jagrec.machine import allocator, facts
+from jagrec.machine import allocator, system
 
 SLOTS, IDS_A_BATCH, WARM_UP_BATCHES = 1_000_000, 65_536, 100
 # How many distinct ids there are. With the second, the map is full and evicts all the time.
@@ -41,7 +41,7 @@ def run(rounds: int, announce: Callable[[str], None]) -> dict[str, Any]:
         cases += _training(f"{model}, {name}", shape, population * TABLE_ROWS // SLOTS, rounds)
     return {
         "suite": "speed",
-        "processor": facts.processor_name(),
+        "processor": system.processor_name(),
         "threads": torch.get_num_threads(),
         "rounds": rounds,
         "versions": contenders.versions(),

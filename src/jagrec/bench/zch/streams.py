@@ -17,9 +17,9 @@ from jagrec.data.batching import Batcher
 from jagrec.data.config import DataConfig
 from jagrec.data.preparing.cache import load_prepared, prepare_for_one_use
 from jagrec.data.preparing.prepared import Prepared, is_prepared
-from jagrec.errors import InputError
 from jagrec.idmaps.multi_probe import Hashing
-from jagrec.progress import showing_progress
+from jagrec.support.errors import InputError
+from jagrec.support.progress import showing_progress
 
 # For each column: how many ids are in use at a time, and how often all of them are replaced.
 _DRIFTS = {"user": (2000, 8), "item": (500, 16), "place": (50, 0)}

@@ -4,7 +4,7 @@ import numpy as np
 
 from jagrec.data.columns.schema import Column
 from jagrec.data.reading.block import Block, Fault, key_of
-from jagrec.errors import quoted
+from jagrec.support.errors import quoted
 
 
 class CellFaults:

@@ -16,14 +16,14 @@ from pyarrow import compute
 
 from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, Column, Schema
 from jagrec.data.values import tokens
-from jagrec.data.values.cells import Cells
+from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.conversion import Style
 from jagrec.data.values.hashing import raw_ids_of
 from jagrec.data.values.spelling import Spelling
-from jagrec.errors import quoted
+from jagrec.support.errors import quoted
 
 
-def completed(schema: Schema, known: Sequence[Cells]) -> Schema:
+def completed(schema: Schema, known: Sequence[StringColumn]) -> Schema:
     """The schema with what its vocabularies show of accents and spellings."""
     spellings = {}
     for column, ids in zip(schema.of_kind(CATEGORICAL, MULTI_VALUED), known, strict=True):
@@ -66,7 +66,7 @@ class AccentGuess:
         return [pair[i] for *pair, i in zip(likely, others, is_other.tolist(), strict=True)]
 
     def _are_mapped(self, texts: list[str]) -> np.ndarray:
-        ids = raw_ids_of(Cells.of(texts))
+        ids = raw_ids_of(StringColumn.of(texts))
         return self._sorted_ids.searchsorted(ids) < self._sorted_ids.searchsorted(ids, "right")
 
     @functools.cached_property
@@ -93,7 +93,7 @@ def installed_form() -> tokens.NormalForm:
     return "NFC" if is_kept else "NFD"
 
 
-def _beyond_ascii(ids: Cells) -> list[str]:
+def _beyond_ascii(ids: StringColumn) -> list[str]:
     if ids.data.max(initial=0) < 0x80:
         return []
     texts = ids.to_arrow()

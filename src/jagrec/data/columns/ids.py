@@ -12,7 +12,7 @@ from jagrec.data.columns.speller import Speller
 from jagrec.data.reading.block import Block, key_of
 from jagrec.data.reading.streams import LONGEST_LINE
 from jagrec.data.values import numbers, tokens
-from jagrec.data.values.cells import Cells
+from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.conversion import TypedColumn
 from jagrec.data.values.spelling import Spelling
 
@@ -25,14 +25,14 @@ _AMBIGUOUS = (
 
 class Bags(NamedTuple):
     lengths: np.ndarray  # [n] int32
-    items: Cells
+    items: StringColumn
 
 
 class _Written(NamedTuple):
     """A column as its file has it. JSON has no cell where a row lacks the key."""
 
     column: Column
-    cells: Cells
+    cells: StringColumn
     typed: TypedColumn | None
     kept_words: int
 
@@ -49,7 +49,7 @@ class IdReader:
     spellings: dict[str, Spelling] | None  # As a Parser has these two.
     notes_shapes: bool
 
-    def ids(self, column: Column) -> Cells:
+    def ids(self, column: Column) -> StringColumn:
         written = self._written(column)
         mark, typed = self.block.mark_of(column.name, self.schema.decimal_mark), written.typed
         tidy = tokens.tidy(written.cells, mark, self.schema.list_separator, written.kept_words)
@@ -94,8 +94,8 @@ class IdReader:
         return written
 
     def _respelled(
-        self, written: _Written, ids: Cells, seen: int, places: np.ndarray | None
-    ) -> Cells:
+        self, written: _Written, ids: StringColumn, seen: int, places: np.ndarray | None
+    ) -> StringColumn:
         """As the training files have them. If they are items, `places` has the cell of each."""
         column, cells, typed, _ = written
         if self.spellings is not None:

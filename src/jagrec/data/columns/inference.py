@@ -7,7 +7,7 @@ from jagrec.data.columns.schema import CATEGORICAL, IGNORED, MULTI_VALUED, NUMER
 from jagrec.data.reading.block import key_of
 from jagrec.data.reading.forms import UNNAMED
 from jagrec.data.values.spelling import Spelling
-from jagrec.errors import quoted
+from jagrec.support.errors import quoted
 
 _FEWEST_FOR_UNIQUE = 20
 _FEW_LISTS = 0.05

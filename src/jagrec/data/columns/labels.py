@@ -7,8 +7,8 @@ import pyarrow as pa
 from pyarrow import compute
 
 from jagrec.data.values import tokens
-from jagrec.data.values.cells import Cells
-from jagrec.errors import InputError, quoted
+from jagrec.data.values.cells import StringColumn
+from jagrec.support.errors import InputError, quoted
 
 _USUAL = ("0", "1", "false", "true", "no", "yes", "f", "t", "n", "y")
 _MOST_VALUES, _MOST_LISTED = 1000, 10
@@ -23,7 +23,7 @@ class LabelCounts:
         self._counts: Counter[str] = Counter()
         self._spellings: dict[str, str] = {}
 
-    def add(self, cells: Cells, decimal_mark: str | None) -> None:
+    def add(self, cells: StringColumn, decimal_mark: str | None) -> None:
         if self._positive is None and len(self._counts) > _MOST_LISTED:
             return
         found = compute.value_counts(_texts(cells, decimal_mark))[:_MOST_VALUES]
@@ -49,7 +49,7 @@ class LabelCounts:
             )
             needs_positive = len(keys) > 1 and are_two and not set(keys[:2]) <= set(_USUAL)
             return [self._spellings[key] for key in keys[:2]] if needs_positive else []
-        spelled = _texts(Cells.of([self._positive]), None)
+        spelled = _texts(StringColumn.of([self._positive]), None)
         positive = compute.ascii_lower(spelled)[0].as_py()
         others = [self._spellings[key] for key in keys if key != positive]
         if positive not in keys and len(others) > 1:
@@ -61,12 +61,12 @@ class LabelCounts:
         return [*others[:1], self._spellings.get(positive, spelled[0].as_py())]
 
 
-def by_usual_words(cells: Cells) -> np.ndarray:
+def by_usual_words(cells: StringColumn) -> np.ndarray:
     """For tidy cells: 0, 1, or NaN for any other word."""
     return _places(cells.to_arrow(), list(_USUAL)) % 2
 
 
-def by_values(cells: Cells, decimal_mark: str | None, values: list[str]) -> np.ndarray:
+def by_values(cells: StringColumn, decimal_mark: str | None, values: list[str]) -> np.ndarray:
     """1 for the last of `values`, 0 for another, and NaN for a cell that is none of them."""
     places = _places(_texts(cells, decimal_mark), values)
     return np.where(np.isnan(places), np.nan, places == len(values) - 1)
@@ -78,6 +78,6 @@ def _places(texts: pa.Array, values: list[str]) -> np.ndarray:
     return places.to_numpy(zero_copy_only=False).astype(np.float64)
 
 
-def _texts(cells: Cells, decimal_mark: str | None) -> pa.Array:
+def _texts(cells: StringColumn, decimal_mark: str | None) -> pa.Array:
     """A class may be called None."""
     return tokens.ids_in(tokens.tidy(cells, decimal_mark, kept=tokens.ALL_WORDS))[0].to_arrow()

@@ -23,9 +23,9 @@ from jagrec.data.columns.speller import Speller
 from jagrec.data.reading.block import Block
 from jagrec.data.reading.scanning import BadRows
 from jagrec.data.values import numbers, times, tokens
-from jagrec.data.values.cells import Cells
+from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.spelling import Spelling
-from jagrec.errors import quoted
+from jagrec.support.errors import quoted
 
 _SPREADSHEET_1970 = 25_569
 _NO_NUMBER = "which is no number. If the column holds categories, train with --categorical"
@@ -37,7 +37,7 @@ class Parsed(NamedTuple):
     weights: np.ndarray | None  # [n] float32
     numbers: np.ndarray  # [n, k] float32; NaN where missing
     times: np.ndarray | None  # [n, time columns] float64, if the labels are read
-    ids: list[Cells]
+    ids: list[StringColumn]
     bags: list[Bags]
 
 
@@ -176,7 +176,7 @@ class _Reader:
             )
         return values
 
-    def _dates(self, column: Column, cells: Cells, rows: np.ndarray) -> np.ndarray:
+    def _dates(self, column: Column, cells: StringColumn, rows: np.ndarray) -> np.ndarray:
         found = times.times_in(cells, self._parser.date_order or self._schema.date_order)
         place, remembered = f"{self._block.origin}: {column.name}", self._schema.date_order
         if found.dmy is found.mdy:
@@ -196,7 +196,7 @@ class _Reader:
         self._faults.refuse_rows(column, rows[proofs[other]], cause)
         return getattr(found, order)
 
-    def _raw(self, column: Column) -> Cells:
+    def _raw(self, column: Column) -> StringColumn:
         return self._block.cells(column.name)
 
     def _tidy(self, column: Column) -> tokens.Tidy:
@@ -205,7 +205,7 @@ class _Reader:
     def _mark(self, column: Column) -> str | None:
         return self._block.mark_of(column.name, self._schema.decimal_mark)
 
-    def _numbers(self, column: Column, cells: Cells) -> numbers.Numbers:
+    def _numbers(self, column: Column, cells: StringColumn) -> numbers.Numbers:
         found = numbers.numbers_in(cells, self._mark(column))
         cause = (
             "and the decimal mark is not known. Pass --decimal . or --decimal , to say which it is"

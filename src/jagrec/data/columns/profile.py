@@ -7,7 +7,7 @@ import numpy as np
 from pyarrow import compute
 
 from jagrec.data.values import numbers, times, tokens
-from jagrec.data.values.cells import Cells
+from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.hashing import hashes_of
 
 _SAMPLED_VALUES = 4096
@@ -40,7 +40,7 @@ class Profile:
         # The values with the smallest hashes are a uniform sample of the distinct ones.
         self._hashes, self._repeats = np.empty(0, np.uint64), np.empty(0, np.int64)
 
-    def add(self, raw: Cells, decimal_mark: str | None) -> None:
+    def add(self, raw: StringColumn, decimal_mark: str | None) -> None:
         column = tokens.tidy(raw, decimal_mark, self._separator)
         is_present = ~column.cells.are_empty()
         if raw.is_typed and self.reads_words and column.seen & tokens.ALL_WORDS:
@@ -100,7 +100,7 @@ class Profile:
         is_within_error = len(self._hashes) == _SAMPLED_VALUES and of_cells > 0.94
         return in_sample * (1 if is_within_error else of_cells)
 
-    def _add_typed_words(self, words: Cells) -> None:
+    def _add_typed_words(self, words: StringColumn) -> None:
         self._count(typed_words=len(words))
         self._sample(hashes_of(words))
 

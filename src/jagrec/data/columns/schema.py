@@ -49,12 +49,12 @@ class Schema:
     accents: NormalForm | None = "NFC"  # None if format 1 leaves it open.
 
     @staticmethod
-    def from_json(facts: Mapping[str, Any]) -> "Schema":
+    def from_json(metadata: Mapping[str, Any]) -> "Schema":
         columns = [
             Column(**{**column, "spelling": Spelling(**column.get("spelling", {}))})
-            for column in facts["columns"]
+            for column in metadata["columns"]
         ]
-        return Schema(**{"id_rules": 1, "accents": None, **facts, "columns": columns})
+        return Schema(**{"id_rules": 1, "accents": None, **metadata, "columns": columns})
 
     def with_spellings(self, spellings: Mapping[str, Spelling]) -> "Schema":
         """`spellings` are by the names of id columns."""

@@ -9,10 +9,10 @@ import numpy as np
 from jagrec.data.columns import format_1
 from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, Column, Schema
 from jagrec.data.values import tokens
-from jagrec.data.values.cells import Cells
+from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.conversion import FOR_IDS, Style
 from jagrec.data.values.spelling import Alternatives, shapes_of
-from jagrec.errors import quoted
+from jagrec.support.errors import quoted
 
 
 class Speller:
@@ -26,7 +26,7 @@ class Speller:
     def __init__(
         self,
         schema: Schema,
-        known: Sequence[Cells] = (),
+        known: Sequence[StringColumn] = (),
         mapped_ids: Callable[[], np.ndarray] | None = None,
     ) -> None:
         self._is_format_1 = schema.id_rules == 1
@@ -45,8 +45,8 @@ class Speller:
         return 0 if self._is_format_1 else column.spelling.kept_words(is_typed)
 
     def respelled(
-        self, column: Column, ids: Cells, are_unspelled: Callable[[], np.ndarray]
-    ) -> tuple[Cells, np.ndarray]:
+        self, column: Column, ids: StringColumn, are_unspelled: Callable[[], np.ndarray]
+    ) -> tuple[StringColumn, np.ndarray]:
         """The ids, and the places of those that may be any of several ids of training."""
         spelling = column.spelling
         shapes, is_any_odd = shapes_of(ids, spelling.odd_shapes[None])
@@ -57,7 +57,7 @@ class Speller:
         odd = ids[rows].to_arrow().to_pylist(), shapes[rows].tolist(), unspelled.tolist()
         known = self.alternatives(column)
         texts = [spelling.respelled(*one, known) for one in zip(*odd, strict=True)]
-        return ids.replaced(rows, Cells.of(texts)), rows[[text is None for text in texts]]
+        return ids.replaced(rows, StringColumn.of(texts)), rows[[text is None for text in texts]]
 
     def alternatives(self, column: Column) -> Alternatives | None:
         if column.name not in self._alternatives and column.name in self._known:
@@ -65,7 +65,7 @@ class Speller:
         return self._alternatives.get(column.name)
 
 
-def with_twins_noted(schema: Schema, known: Sequence[Cells]) -> tuple[Schema, list[str]]:
+def with_twins_noted(schema: Schema, known: Sequence[StringColumn]) -> tuple[Schema, list[str]]:
     """The schema once all ids of its training files are known, and notices for the user."""
     spellings, notices = {}, []
     for column, ids in zip(schema.of_kind(CATEGORICAL, MULTI_VALUED), known, strict=False):

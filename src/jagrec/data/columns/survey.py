@@ -15,8 +15,8 @@ from jagrec.data.reading.layouts import Layout
 from jagrec.data.reading.scanning import BadRows, ahead, checked, without_blank_rows
 from jagrec.data.reading.sources import Source, natural_order
 from jagrec.data.values.conversion import cells_of
-from jagrec.errors import InputError, quoted
-from jagrec.settings import flag
+from jagrec.support.errors import InputError, quoted
+from jagrec.support.settings import flag
 
 _MOST_HELD_VALUES = 64
 Report = Callable[[str, int], None]  # Is told of a stage, and the rows that it has done.

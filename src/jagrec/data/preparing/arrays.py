@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jagrec.errors import InputError
-from jagrec.files import file_checksum
+from jagrec.support.errors import InputError
+from jagrec.support.files import file_checksum
 
 
 class ArrayFiles:

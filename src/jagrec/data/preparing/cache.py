@@ -13,9 +13,9 @@ from jagrec.data.preparing.cache_folder import CacheFolder, digest
 from jagrec.data.preparing.prepare import prepare, stamps_of
 from jagrec.data.preparing.prepared import FORMAT, Prepared, contradiction, is_prepared, serves
 from jagrec.data.reading.sources import find_sources
-from jagrec.errors import InputError
-from jagrec.files import is_stream
-from jagrec.settings import flag
+from jagrec.support.errors import InputError
+from jagrec.support.files import is_stream
+from jagrec.support.settings import flag
 
 
 def load_prepared(config: DataConfig, report: Report) -> tuple[Prepared, str]:
@@ -55,15 +55,15 @@ def _open_as_given(folder: Path, config: DataConfig) -> Prepared:
             f"{folder} is newer than the run, which jagrec 0.1 began. Give the files that it was "
             f"prepared from as DATA instead: {', '.join(settings.data)}."
         )
-    if name := contradiction(config, prepared.facts):
+    if name := contradiction(config, prepared.metadata):
         raise InputError(
-            f"{folder} was prepared with {name} {prepared.facts['settings'][name]}, so "
+            f"{folder} was prepared with {name} {prepared.metadata['settings'][name]}, so "
             f"{flag(name)} cannot change that. Leave it out, or prepare the data again."
         )
     with contextlib.suppress(InputError, OSError):  # It does not need its sources.
         sources = find_sources([*settings.data, *settings.valid], warn=False)
         is_a_pipe = any(is_stream(source.paths[0]) for source in sources)
-        if not is_a_pipe and stamps_of(sources) != prepared.facts["sources"]:
+        if not is_a_pipe and stamps_of(sources) != prepared.metadata["sources"]:
             warnings.warn(
                 f"{', '.join(settings.data)} has changed since {folder} was prepared from it. To "
                 "use the new rows, run 'jagrec data prepare' again.",
@@ -78,5 +78,5 @@ def _finished(family: Path) -> list[Path]:
 
 def _serves(config: DataConfig, folder: Path) -> bool:
     with contextlib.suppress(InputError, OSError, KeyError):
-        return serves(config, FORMAT.load_facts(folder))
+        return serves(config, FORMAT.load_metadata(folder))
     return False

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from jagrec import files
 from jagrec.data.preparing.prepared import FORMAT
-from jagrec.errors import InputError, PerformanceWarning, quoted
-from jagrec.settings import bytes_in
+from jagrec.support import files
+from jagrec.support.errors import InputError, PerformanceWarning, quoted
+from jagrec.support.settings import bytes_in
 
 _DEFAULT_SIZE = "20GB"
 _VARIANTS_KEPT = 3  # Of the same files, under other settings.
@@ -109,7 +109,7 @@ def _entry(folder: Path) -> Entry:
     size = sum(path.lstat().st_size for path in _tree(folder) if not path.is_dir())
     sources = None
     with contextlib.suppress(InputError, KeyError):
-        sources = [path for path, *_ in FORMAT.load_facts(folder)["sources"]]
+        sources = [path for path, *_ in FORMAT.load_metadata(folder)["sources"]]
     document = FORMAT.document(folder)
     return Entry(folder, size, (document if document.exists() else folder).stat().st_mtime, sources)
 

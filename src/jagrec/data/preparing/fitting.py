@@ -17,8 +17,8 @@ from jagrec.data.preparing.staging import Staged
 from jagrec.data.reading.joins import Lookup
 from jagrec.data.reading.scanning import ahead
 from jagrec.data.vocabulary import Vocabulary
-from jagrec.errors import InputError, quoted
-from jagrec.jit import array_kernel
+from jagrec.support.errors import InputError, quoted
+from jagrec.support.jit import array_kernel
 
 PARTS = "train", "valid"
 _FEW_ROWS, _MANY_ROWS = 50_000, 1_000_000

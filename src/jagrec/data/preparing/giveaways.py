@@ -6,7 +6,7 @@ import numpy as np
 
 from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, NUMERIC, TIME, Schema
 from jagrec.data.preparing.arrays import ArrayFiles
-from jagrec.errors import quoted
+from jagrec.support.errors import quoted
 
 _SUSPECT_SHARE = 0.9  # Of the label's variance, explained by one column.
 _RUNS, _RUN_ROWS = 64, 512

@@ -11,7 +11,7 @@ import numpy as np
 
 from jagrec.data.features import Arrays, Features
 from jagrec.data.preparing.arrays import ArrayFiles
-from jagrec.data.values.cells import Cells
+from jagrec.data.values.cells import StringColumn
 
 # Of the arrays in the validation part that only refitting reads.
 REFIT = "refit-"
@@ -21,7 +21,7 @@ REFIT = "refit-"
 class Newcomers:
     """Of one column, in the order of their rows."""
 
-    values: Cells
+    values: StringColumn
     popularity: np.ndarray | None  # If the column has that input.
 
     def write(self, files: ArrayFiles, column: int) -> None:
@@ -38,7 +38,7 @@ class Newcomers:
         )
         if text is None or bounds is None:
             return None
-        return Newcomers(Cells.between(text, bounds), popularity)
+        return Newcomers(StringColumn.between(text, bounds), popularity)
 
 
 def features_for_refit(features: Features, valid: Arrays) -> Features:
@@ -50,7 +50,9 @@ def features_for_refit(features: Features, valid: Arrays) -> Features:
         if (new := Newcomers.read(valid, column)) is None:
             continue
         (known, known_bounds), (text, bounds) = vocabulary.values.packed(), new.values.packed()
-        values = Cells.between(np.r_[known, text], np.r_[known_bounds, bounds[1:] + len(known)])
+        values = StringColumn.between(
+            np.r_[known, text], np.r_[known_bounds, bounds[1:] + len(known)]
+        )
         vocabularies[column] = replace(vocabulary, values=values)
         if new.popularity is not None:
             popularity[column] = np.r_[popularity[column], new.popularity]

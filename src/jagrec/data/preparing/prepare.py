@@ -13,7 +13,6 @@ from typing import Any
 from filelock import FileLock, Timeout
 from safetensors import numpy as safetensors
 
-from jagrec import files
 from jagrec.data.columns.schema import LABEL
 from jagrec.data.columns.survey import Report
 from jagrec.data.config import DataConfig, check_consistent
@@ -25,8 +24,9 @@ from jagrec.data.preparing.splits import choose_split, split_setting
 from jagrec.data.preparing.staging import Staged
 from jagrec.data.reading import joins
 from jagrec.data.reading.sources import Source, find_sources, rereadable
-from jagrec.errors import InputError
-from jagrec.version import __version__
+from jagrec.support import files
+from jagrec.support.errors import InputError
+from jagrec.support.version import __version__
 
 _VALID_FRACTION, _HASHED_ROWS = 0.1, 100_000
 _SCRATCH = "unfinished"
@@ -89,19 +89,19 @@ def _reusable(folder: Path, config: DataConfig, stamps: Any, overwrite: bool) ->
     if not FORMAT.document(folder).exists():
         return None
     try:
-        facts = FORMAT.load_facts(folder)
+        metadata = FORMAT.load_metadata(folder)
     except InputError as error:
         if overwrite:
             return None
         raise InputError(f"{error} Pass --overwrite to prepare it anew.") from None
-    if not serves(config, facts):
+    if not serves(config, metadata):
         if overwrite:
             return None
         raise InputError(
             f"{folder} holds data that was prepared from other files or settings. Pass --overwrite "
             "to replace it, or another --out."
         )
-    if facts["sources"] != stamps or facts["written_by"] != f"jagrec {__version__}":
+    if metadata["sources"] != stamps or metadata["written_by"] != f"jagrec {__version__}":
         return None
     try:
         return Prepared.open(folder)
@@ -142,7 +142,7 @@ def _build(
     settled = replace(config, label=staged.schema.names(LABEL)[0], min_count=fitted.min_count)
     settled = replace(settled, split=split_setting(staged, split))
     suspects = giveaways(staged.schema, ready)
-    facts = {
+    metadata = {
         "asked": asdict(asked),
         "settings": asdict(settled),
         "split": None if valid else split.method,
@@ -154,7 +154,7 @@ def _build(
         "unknown_shares": unknown_shares,
         "arrays": ready.index,
     }
-    FORMAT.write(ready.folder, facts, lambda path: path.write_bytes(safetensors.save(arrays)))
+    FORMAT.write(ready.folder, metadata, lambda path: path.write_bytes(safetensors.save(arrays)))
     # If the document is lost or damaged, the marker still says whose these names are.
     same_names = [folder / path.name for path in ready.folder.iterdir()]
     earlier = files.stored_files(FORMAT.document(folder)) or same_names

@@ -15,15 +15,15 @@ from jagrec.data.preparing.arrays import ArrayFiles
 from jagrec.data.preparing.fitting import PARTS
 from jagrec.data.reading.block import key_of
 from jagrec.data.reading.layouts import untyped
-from jagrec.errors import InputError
-from jagrec.files import DATA_MARKER, BundleFormat
+from jagrec.support.errors import InputError
+from jagrec.support.files import DATA_MARKER, BundleFormat
 
 FORMAT = BundleFormat("data", version=2)
 
 
 @dataclass(frozen=True)
 class Prepared:
-    facts: Mapping[str, Any]
+    metadata: Mapping[str, Any]
     features: Features
     parts: Mapping[str, Arrays]  # Mapped, so they outlive their folder.
 
@@ -31,20 +31,20 @@ class Prepared:
     def open(folder: Path, verify: bool = True) -> "Prepared":
         if (folder / DATA_MARKER).exists() and not FORMAT.document(folder).exists():
             raise InputError(f"{folder} is not fully prepared. Run its 'data prepare' again.")
-        facts, arrays = FORMAT.load(folder, safetensors.load_file)
-        facts["settings"] = asdict(DataConfig()) | SETTINGS_OF_FORMAT_1 | facts["settings"]
-        files = ArrayFiles(folder, facts["arrays"])
+        metadata, arrays = FORMAT.load(folder, safetensors.load_file)
+        metadata["settings"] = asdict(DataConfig()) | SETTINGS_OF_FORMAT_1 | metadata["settings"]
+        files = ArrayFiles(folder, metadata["arrays"])
         if verify:
             files.verify()
         parts: dict[str, Arrays] = {part: {} for part in PARTS}
         for name in files.index:
             part, _, array = name.partition("-")
             parts[part][array] = files.mapped(name)
-        return Prepared(facts, Features.from_stored(facts["features"], arrays), parts)
+        return Prepared(metadata, Features.from_stored(metadata["features"], arrays), parts)
 
     @property
     def settings(self) -> DataConfig:
-        return DataConfig(**self.facts["settings"])
+        return DataConfig(**self.metadata["settings"])
 
     def rows(self, part: str) -> int:
         return len(self.parts[part]["labels"])
@@ -52,11 +52,11 @@ class Prepared:
     @property
     def fingerprint(self) -> str:
         """Equal for equal examples, whatever files they came from."""
-        index = self.facts["arrays"]
+        index = self.metadata["arrays"]
         # Those for the refit follow from the others, and format 1 lacks them.
         names = [name for name in sorted(index) if not name.startswith("valid-refit-")]
         checksum = zlib.crc32(repr([(name, index[name]) for name in names]).encode())
-        return f"{checksum:08x}{self.facts['tensors_crc32']:08x}"
+        return f"{checksum:08x}{self.metadata['tensors_crc32']:08x}"
 
 
 def is_prepared(path: Path) -> bool:
@@ -67,22 +67,22 @@ def is_prepared(path: Path) -> bool:
     return False
 
 
-def contradiction(config: DataConfig, facts: Mapping[str, Any]) -> str | None:
+def contradiction(config: DataConfig, metadata: Mapping[str, Any]) -> str | None:
     """A setting that is given, and is not what the data was prepared with."""
     unset = asdict(DataConfig())
     for name, value in asdict(replace(config, data=[], seed=0)).items():
-        if value != unset[name] and not _is_same(name, value, facts["settings"][name]):
+        if value != unset[name] and not _is_same(name, value, metadata["settings"][name]):
             return name
     return None
 
 
-def serves(config: DataConfig, facts: Mapping[str, Any]) -> bool:
+def serves(config: DataConfig, metadata: Mapping[str, Any]) -> bool:
     """Whether preparing with `config` would give this data again.
 
     A run stores its settings as they were settled, and has to find its data by those too.
     """
     unset = asdict(DataConfig())  # Format 1 lacks the later settings.
-    asked, settled = unset | facts["asked"], unset | facts["settings"]
+    asked, settled = unset | metadata["asked"], unset | metadata["settings"]
     return all(
         value in (asked[name], settled[name]) or (name == "seed" and settled["split"] != "random")
         for name, value in asdict(config).items()

@@ -8,7 +8,7 @@ import numpy as np
 from jagrec.data.columns.schema import CATEGORICAL, LABEL, TIME
 from jagrec.data.preparing.arrays import ArrayFiles
 from jagrec.data.preparing.staging import Staged, named_time
-from jagrec.errors import InputError, quoted
+from jagrec.support.errors import InputError, quoted
 
 RUN_ROWS = 1 << 14  # A random split depends on it.
 _SAMPLED_RUNS, _SAMPLED_ROWS = 256, 32

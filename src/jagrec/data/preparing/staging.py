@@ -22,10 +22,10 @@ from jagrec.data.preparing.arrays import ArrayFiles
 from jagrec.data.reading.block import key_of
 from jagrec.data.reading.scanning import BadRows, ahead, checked, without_blank_rows
 from jagrec.data.reading.sources import Source
-from jagrec.data.values.cells import Cells
+from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.dictionary import Dictionary
 from jagrec.data.vocabulary import Vocabulary
-from jagrec.errors import InputError, suggest
+from jagrec.support.errors import InputError, suggest
 
 BLOCKS_BETWEEN_NOTES = 16
 
@@ -44,7 +44,7 @@ class Staged:
         # With no vocabulary nothing is counted, so the codes are already rows, or raw ids.
         self.hasher, keeps_ids = None, config.id_map in LEARNED_MAPS
         if config.id_map != "vocabulary":
-            self.hasher = Vocabulary(Cells.empty(0), config.table_rows or 0, keeps_ids)
+            self.hasher = Vocabulary(StringColumn.empty(0), config.table_rows or 0, keeps_ids)
         self._code_type = np.int64 if keeps_ids else np.int32
 
     @staticmethod
@@ -99,7 +99,7 @@ class Staged:
                 self.notices += notices
             self._note()
 
-    def _known_ids(self) -> list[Cells]:
+    def _known_ids(self) -> list[StringColumn]:
         return [] if self.hasher else [dictionary.values() for dictionary in self.dictionaries]
 
     def _parsed(self, source: Source, skip: int) -> Iterator[tuple[Parsed, Schema, dict[str, Any]]]:
@@ -138,7 +138,7 @@ class Staged:
             self.files.append(f"lengths-{i}", lengths)
             self.files.append(f"items-{i}", self._codes(len(codes) + i, items))
 
-    def _codes(self, column: int, ids: Cells) -> np.ndarray:
+    def _codes(self, column: int, ids: StringColumn) -> np.ndarray:
         return self.dictionaries[column].add(ids) if self.hasher is None else self.hasher.rows(ids)
 
     def _note(self) -> None:
@@ -159,7 +159,7 @@ class Staged:
         bounds = np.concatenate(
             [[0], np.cumsum(self.files.read(f"sizes-{column}"), dtype=np.int64)]
         )
-        return Dictionary(Cells.between(self.files.read(f"text-{column}"), bounds))
+        return Dictionary(StringColumn.between(self.files.read(f"text-{column}"), bounds))
 
 
 def _check_usable(schema: Schema, config: DataConfig, notices: Sequence[str]) -> None:

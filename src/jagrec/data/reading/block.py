@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from jagrec.data.reading import layouts
-from jagrec.data.values.cells import Cells
+from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.conversion import TypedColumn
-from jagrec.errors import InputError, quoted, suggest
+from jagrec.support.errors import InputError, quoted, suggest
 
 MOST_COLUMNS = 2_000
 DEEPEST_NESTING = 64
@@ -29,7 +29,9 @@ def key_of(name: str) -> str:
 class Block:
     origin: str
     format: str  # In words.
-    columns: Mapping[str, Callable[[], Cells]]  # Only those that are asked for get converted.
+    columns: Mapping[
+        str, Callable[[], StringColumn]
+    ]  # Only those that are asked for get converted.
     lines: np.ndarray  # [rows]
     unit: str = "line"
     faults: Sequence[Fault] = ()  # Of lines that are not among the rows.
@@ -54,11 +56,11 @@ class Block:
         found = self._names.get(key) or self._names.get(self.layout.aliases.get(key, ""))
         return found or self._names.get(layouts.untyped(key))
 
-    def cells(self, name: str) -> Cells:
+    def cells(self, name: str) -> StringColumn:
         found = self.name_for(name)
         if found is None and not self.may_omit_columns:
             raise no_column(self.origin, name, self.columns)
-        return Cells.empty(len(self)) if found is None else self.columns[found]()
+        return StringColumn.empty(len(self)) if found is None else self.columns[found]()
 
     def mark_of(self, name: str, remembered: str | None = None) -> str | None:
         """A column's decimal mark. `remembered` is that of a model's training files."""
@@ -69,7 +71,7 @@ class Block:
             mark = "?"  # This kind of file usually has points, so neither can be assumed.
         return None if mark and self.has_typed_numbers(self.name_for(name) or "") else mark
 
-    def with_column(self, name: str, cells: Cells) -> "Block":
+    def with_column(self, name: str, cells: StringColumn) -> "Block":
         return replace(self, columns={**self.columns, name: lambda: cells})
 
     def describe(self, fault: Fault) -> str:

@@ -10,8 +10,8 @@ from jagrec.data.config import ReadOptions
 from jagrec.data.reading import forms, layouts, splitting
 from jagrec.data.reading.block import Block, Fault
 from jagrec.data.reading.streams import Chunk
-from jagrec.data.values.cells import Cells
-from jagrec.errors import InputError
+from jagrec.data.values.cells import StringColumn
+from jagrec.support.errors import InputError
 
 
 def read(
@@ -62,7 +62,7 @@ def _are_odd(rows: splitting.Rows, form: forms.Form, trusts_quotes: bool) -> np.
     return is_odd
 
 
-def _cells(rows: splitting.Rows, column: int, kept: slice | np.ndarray) -> Cells:
+def _cells(rows: splitting.Rows, column: int, kept: slice | np.ndarray) -> StringColumn:
     return rows.column(column)[kept]
 
 

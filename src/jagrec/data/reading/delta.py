@@ -18,7 +18,7 @@ from jagrec.data.reading import typed
 from jagrec.data.reading.block import Block
 from jagrec.data.reading.forms import Expected
 from jagrec.data.reading.partitions import NULL_MARKER
-from jagrec.errors import InputError
+from jagrec.support.errors import InputError
 
 LOG = "_delta_log"
 _READER_FEATURES = {

@@ -13,7 +13,7 @@ from jagrec.data.config import ReadOptions
 from jagrec.data.reading import layouts, splitting
 from jagrec.data.reading.block import MOST_COLUMNS, check_names, key_of
 from jagrec.data.values.numbers import decimal_marks_in
-from jagrec.errors import InputError, quoted
+from jagrec.support.errors import InputError, quoted
 
 USUAL_LABELS = ("label", "click", "clicked", "target", "y")
 _DELIMITERS = (",", "\t", ";", "|", "::")

@@ -13,10 +13,10 @@ from jagrec.data.reading import delimited, streams
 from jagrec.data.reading.block import Block
 from jagrec.data.reading.forms import Expected
 from jagrec.data.reading.layouts import RATINGS_FILES
-from jagrec.data.values.cells import Cells
+from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.dictionary import Dictionary
 from jagrec.data.values.tokens import ids_in, tidy
-from jagrec.errors import InputError
+from jagrec.support.errors import InputError
 
 _GENRES_OF_100K = (
     *("unknown", "Action", "Adventure", "Animation", "Children's", "Comedy", "Crime"),
@@ -44,7 +44,7 @@ _RATINGS = {
 class Lookup:
     key: str
     ids: Dictionary
-    columns: Mapping[str, Cells]  # A cell for each id, and an empty one for unknown ids.
+    columns: Mapping[str, StringColumn]  # A cell for each id, and an empty one for unknown ids.
 
 
 def ratings_in(folder: Path) -> Path | None:
@@ -92,14 +92,14 @@ def _read_lookup(path: Path) -> Lookup | None:
     columns = {}
     for name in _FIELDS[key]:
         texts = [text for block in blocks for text in block.cells(name).to_arrow().to_pylist()]
-        columns[name] = Cells.of([*(texts[row] for row in firsts), ""])
+        columns[name] = StringColumn.of([*(texts[row] for row in firsts), ""])
     return Lookup(key, ids, columns)
 
 
-def _ids(block: Block, name: str) -> Cells:
+def _ids(block: Block, name: str) -> StringColumn:
     return ids_in(tidy(block.cells(name), block.mark_of(name)))[0]
 
 
-def _genres_from_flags(block: Block) -> Cells:
+def _genres_from_flags(block: Block) -> StringColumn:
     flags = np.array([block.cells(name).to_arrow().to_pylist() for name in _GENRES_OF_100K]) == "1"
-    return Cells.of(["|".join(np.array(_GENRES_OF_100K)[row]) for row in flags.T])
+    return StringColumn.of(["|".join(np.array(_GENRES_OF_100K)[row]) for row in flags.T])

@@ -18,11 +18,11 @@ from jagrec.data.reading.block import MOST_COLUMNS, Block, Fault, key_of
 from jagrec.data.reading.forms import Expected
 from jagrec.data.reading.layouts import Layout
 from jagrec.data.reading.streams import Chunk
-from jagrec.data.values.cells import Cells
+from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.conversion import cells_in
 from jagrec.data.values.numbers import numbers_in
 from jagrec.data.values.tokens import matches
-from jagrec.errors import InputError, quoted
+from jagrec.support.errors import InputError, quoted
 
 _NUMBER = r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?"
 _ENTRY = rf"(\d+:)?\d+:({_NUMBER}|nan|NaN)"
@@ -43,13 +43,13 @@ class _Entries(NamedTuple):
     rows: np.ndarray
     codes: np.ndarray  # Into `keys`.
     keys: pa.Array  # Each distinct index, or field:index.
-    values: Cells
+    values: StringColumn
     is_one: np.ndarray
 
 
 class _Lines(NamedTuple):
     numbers: np.ndarray  # In the file.
-    heads: dict[str, Cells]  # The label and the qid, if any line has them.
+    heads: dict[str, StringColumn]  # The label and the qid, if any line has them.
     entries: _Entries
 
 
@@ -120,11 +120,13 @@ def _parsed(texts: pa.Array, numbers: np.ndarray) -> _Lines:
     heads = {}
     for name, is_head, prefix in ("label", is_label, ""), ("qid", is_qid, "qid:"):
         if is_head.any():
-            cells = Cells.of(compute.utf8_slice_codeunits(words.filter(is_head), len(prefix)))
+            cells = StringColumn.of(
+                compute.utf8_slice_codeunits(words.filter(is_head), len(prefix))
+            )
             heads[name] = _spread(cells, rows[is_head], len(texts), "")
     is_entry = ~(is_label | is_qid)
     halves = compute.split_pattern(words.filter(is_entry), ":", max_splits=1, reverse=True)
-    values = Cells.of(compute.list_element(halves, 1))
+    values = StringColumn.of(compute.list_element(halves, 1))
     amounts = numbers_in(values, ".").values
     kept = np.flatnonzero(amounts != 0)
     keys = compute.list_element(halves, 0).take(kept).dictionary_encode()
@@ -173,7 +175,7 @@ def _block(lines: _Lines, names: Sequence[str], origin: str, faults: list[Fault]
     order = np.argsort(places, kind="stable")
     groups = np.split(order, np.searchsorted(places[order], range(1, len(numeric + lists) + 1)))
 
-    getters: dict[str, Callable[[], Cells]] = {
+    getters: dict[str, Callable[[], StringColumn]] = {
         name: functools.partial(lines.heads.__getitem__, name) for name in lines.heads
     }
     repeated: dict[int, str] = {}
@@ -197,18 +199,18 @@ def _block(lines: _Lines, names: Sequence[str], origin: str, faults: list[Fault]
     return replace(block, has_typed_numbers=lambda _: True)
 
 
-def _spread(cells: Cells, rows: np.ndarray, count: int, otherwise: str) -> Cells:
+def _spread(cells: StringColumn, rows: np.ndarray, count: int, otherwise: str) -> StringColumn:
     """A column of `count` cells, with `cells` in `rows`."""
-    column = Cells.of([otherwise])[np.zeros(count, int)]
-    return column.replaced(rows, Cells.between(*cells.packed()))
+    column = StringColumn.of([otherwise])[np.zeros(count, int)]
+    return column.replaced(rows, StringColumn.between(*cells.packed()))
 
 
-def _lists(entries: _Entries, group: np.ndarray, count: int) -> Cells:
+def _lists(entries: _Entries, group: np.ndarray, count: int) -> StringColumn:
     keys = entries.keys.take(entries.codes[group])
     indices = compute.replace_substring_regex(keys, r"^\d+:", "")
     bounds = np.searchsorted(entries.rows[group], np.arange(count + 1))
     return cells_in(pa.LargeListArray.from_arrays(bounds, indices))
 
 
-def _part(get: Callable[[], Cells], rows: np.ndarray) -> Cells:
+def _part(get: Callable[[], StringColumn], rows: np.ndarray) -> StringColumn:
     return get()[rows]

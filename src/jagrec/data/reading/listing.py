@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jagrec.data.reading import delta, joins, markers, partitions, streams
-from jagrec.errors import InputError
-from jagrec.files import DATA_MARKER, RUN_MARKER
+from jagrec.support.errors import InputError
+from jagrec.support.files import DATA_MARKER, RUN_MARKER
 
 _DATA_NAME = re.compile(
     r"(?!readme|licen[cs]e)([^.]*|.*\.(csv|tsv|txt|dat|data|jsonl?|ndjson|parquet|pq|npy"

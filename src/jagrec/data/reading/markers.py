@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from jagrec.errors import InputError
+from jagrec.support.errors import InputError
 
 _MARKER = re.compile(
     r"_(SUCCESS|temporary|(common_)?metadata|spark_metadata|delta_log|change_data|_magic.*"

@@ -14,7 +14,7 @@ import numpy as np
 
 from jagrec.data.reading.block import Block, key_of
 from jagrec.data.reading.forms import Expected
-from jagrec.data.values.cells import Cells
+from jagrec.data.values.cells import StringColumn
 
 NULL_MARKER = "__HIVE_DEFAULT_PARTITION__"
 _PARTITION = re.compile(r"[^=]+=[^=]*")  # Writers escape any other =.
@@ -74,8 +74,8 @@ def _enclosing(folder: Path) -> dict[str, str]:
     return {}
 
 
-def _cell(text: str, expected: Expected) -> Cells:
+def _cell(text: str, expected: Expected) -> StringColumn:
     if expected.is_format_1:
-        return Cells.of([text])
+        return StringColumn.of([text])
     is_null = text in (NULL_MARKER, "NULL")  # DuckDB writes the second.
-    return Cells.of(["" if is_null else text], is_typed=True)  # So NA is Namibia.
+    return StringColumn.of(["" if is_null else text], is_typed=True)  # So NA is Namibia.

@@ -19,7 +19,7 @@ from jagrec.data.reading.block import (
 )
 from jagrec.data.reading.streams import Chunk
 from jagrec.data.values.conversion import JsonFraction, JsonInteger, TypedColumn
-from jagrec.errors import InputError, quoted
+from jagrec.support.errors import InputError, quoted
 
 # A row costs a cell in every column, however few of the keys it has.
 _BLOCK_LINES = 1 << 13

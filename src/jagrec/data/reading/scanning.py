@@ -11,9 +11,9 @@ from typing import TypeVar
 import numpy as np
 
 from jagrec.data.reading.block import Block, Fault, no_column
-from jagrec.data.values.cells import Cells
+from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.numbers import numbers_in
-from jagrec.errors import InputError
+from jagrec.support.errors import InputError
 
 _LISTED_ROWS, _MOST_HELD_BLOCKS = 5, 2
 _TOTALS = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
@@ -116,11 +116,11 @@ def _ends_in_totals(block: Block, rows: np.ndarray) -> bool:
     return any(_ends_in_a_gap_or_a_sum(get()[rows]) for get in block.columns.values())
 
 
-def _ends_in_a_gap_or_a_sum(cells: Cells) -> bool:
+def _ends_in_a_gap_or_a_sum(cells: StringColumn) -> bool:
     is_empty, values = cells.are_empty(), numbers_in(cells, None).values
     is_a_sum = values[-1] > 0 and values[-1] >= 0.99 * np.nansum(np.abs(values[:-1]))
     return bool(is_empty[-1] and not is_empty[:-1].any()) or bool(is_a_sum)
 
 
-def _part(get: Callable[[], Cells], rows: np.ndarray) -> Cells:
+def _part(get: Callable[[], StringColumn], rows: np.ndarray) -> StringColumn:
     return get()[rows]

@@ -33,8 +33,8 @@ from jagrec.data.reading.listing import Listing, list_files
 from jagrec.data.reading.listing import natural_order as natural_order
 from jagrec.data.reading.partitions import Partition
 from jagrec.data.values.tokens import matches
-from jagrec.errors import InputError
-from jagrec.files import is_stream
+from jagrec.support.errors import InputError
+from jagrec.support.files import is_stream
 
 _NPY_NAME = re.compile(r"(.*)_(labels|dense|sparse)(_contig_freq|\.npy_contig_freq)?\.npy")
 _END_BYTES, _TRIED_CELLS = 1 << 16, 1000

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jagrec.data.reading.streams import LONGEST_LINE
-from jagrec.data.values.cells import PLAIN_BYTES, Cells
-from jagrec.jit import array_kernel, inlined
+from jagrec.data.values.cells import PLAIN_BYTES, StringColumn
+from jagrec.support.jit import array_kernel, inlined
 
 # What is odd about a row.
 OPEN_QUOTE, HAS_MORE_CELLS, MAY_HIDE_ROWS = 1, 2, 4
@@ -30,10 +30,10 @@ class Rows(NamedTuple):
     rest: bytes  # What was not cut: for lack of room, or since it ends inside quotes.
     next_line: int
 
-    def column(self, index: int) -> Cells:
+    def column(self, index: int) -> StringColumn:
         rows = len(self.lines)
         spans = self.starts[index, :rows], self.ends[index, :rows]
-        return Cells(self.data, *spans, is_plain=not self.is_odd[index])
+        return StringColumn(self.data, *spans, is_plain=not self.is_odd[index])
 
     def texts(self, row: int) -> list[str]:
         count = min(self.widths[row], len(self.starts))
@@ -50,13 +50,13 @@ def split(text: bytes, line: int, dialect: Dialect, columns: int, is_last: bool)
     """Blank lines are no rows, except in a file of one column."""
     capacity = min(len(text), _MOST_CELLS // columns) | 1  # Odd, to spread over the cache's sets.
     starts, ends = np.empty((2, columns, capacity), np.int64)
-    facts, is_odd = np.empty((3, capacity), np.int64), np.zeros(columns + 1, np.uint8)
+    metadata, is_odd = np.empty((3, capacity), np.int64), np.zeros(columns + 1, np.uint8)
     # Doubled quotes are undone in place.
     data = np.frombuffer(bytearray(text), np.uint8)
     delimiter = dialect.delimiter
     marks = ord(delimiter[0]), len(delimiter), dialect.has_quotes and len(delimiter) == 1
-    rows, used, line = _split(data, *marks, is_last, line, starts, ends, facts, is_odd)
-    lines, widths, flags = facts[:, :rows]
+    rows, used, line = _split(data, *marks, is_last, line, starts, ends, metadata, is_odd)
+    lines, widths, flags = metadata[:, :rows]
     return Rows(data, starts, ends, is_odd, lines, widths, flags, text[used:], line)
 
 
@@ -88,7 +88,7 @@ def _split(
     line: int,
     starts: np.ndarray,
     ends: np.ndarray,
-    facts: np.ndarray,
+    metadata: np.ndarray,
     is_odd: np.ndarray,
 ) -> tuple[int, int, int]:
     columns, capacity = starts.shape
@@ -139,7 +139,7 @@ def _split(
             if data[at] == _NEWLINE:
                 break
             at += delimiter_width
-        facts[0, rows], facts[1, rows], facts[2, rows] = line, width, flags
+        metadata[0, rows], metadata[1, rows], metadata[2, rows] = line, width, flags
         rows += not is_blank
         at, line = at + 1, line + newlines + 1
     return rows, at, line

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from jagrec.errors import InputError
-from jagrec.files import is_stream
+from jagrec.support.errors import InputError
+from jagrec.support.files import is_stream
 
 LONGEST_LINE = 1 << 20
 CHUNK_BYTES = 1 << 21

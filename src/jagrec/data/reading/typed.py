@@ -18,7 +18,7 @@ from jagrec.data.reading.block import (
     too_many_columns,
 )
 from jagrec.data.values.conversion import TypedColumn
-from jagrec.errors import InputError
+from jagrec.support.errors import InputError
 
 BLOCK_ROWS = 1 << 14
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 from pyarrow import compute, parquet
 
-from jagrec.errors import InputError, quoted
+from jagrec.support.errors import InputError, quoted
 
 BLOCK_BYTES = 1 << 26  # Also the limit for a row.
 _VALUE_BYTES = 16  # What a value takes as a cell, beside its text.

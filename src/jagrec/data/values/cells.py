@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from jagrec.jit import array_kernel
+from jagrec.support.jit import array_kernel
 
 ITEM_MARK = "\x1f"  # Comes before each item of a list from Parquet, JSON or Python.
 # Text of these has one spelling. Each word for a missing value or a truth has another letter.
@@ -17,7 +17,7 @@ PLAIN_BYTES = frozenset(f"{string.ascii_letters}{string.digits}-_".encode()) - s
 
 
 @dataclass(frozen=True)
-class Cells:
+class StringColumn:
     data: np.ndarray  # uint8, UTF-8
     starts: np.ndarray  # [n] int64
     ends: np.ndarray  # [n] int64
@@ -25,7 +25,7 @@ class Cells:
     is_typed: bool = False  # Whether their format has nulls, so that "NA" is a text like any other.
 
     @staticmethod
-    def of(texts: pa.Array | Sequence[str | None], is_typed: bool = False) -> "Cells":
+    def of(texts: pa.Array | Sequence[str | None], is_typed: bool = False) -> "StringColumn":
         """A null becomes an empty cell."""
         if isinstance(texts, pa.Array):
             array = texts.cast(pa.large_string())
@@ -34,21 +34,25 @@ class Cells:
         array = array.fill_null("") if array.null_count else array
         _, offsets, data = array.buffers()
         bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
-        return Cells(np.frombuffer(data or b"", np.uint8), bounds[:-1], bounds[1:], False, is_typed)
+        return StringColumn(
+            np.frombuffer(data or b"", np.uint8), bounds[:-1], bounds[1:], False, is_typed
+        )
 
     @staticmethod
-    def between(data: np.ndarray, bounds: np.ndarray) -> "Cells":
-        return Cells(data, bounds[:-1], bounds[1:])
+    def between(data: np.ndarray, bounds: np.ndarray) -> "StringColumn":
+        return StringColumn(data, bounds[:-1], bounds[1:])
 
     @staticmethod
-    def empty(count: int) -> "Cells":
-        return Cells.between(np.zeros(0, np.uint8), np.zeros(count + 1, np.int64))
+    def empty(count: int) -> "StringColumn":
+        return StringColumn.between(np.zeros(0, np.uint8), np.zeros(count + 1, np.int64))
 
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, rows: Any) -> "Cells":
-        return Cells(self.data, self.starts[rows], self.ends[rows], self.is_plain, self.is_typed)
+    def __getitem__(self, rows: Any) -> "StringColumn":
+        return StringColumn(
+            self.data, self.starts[rows], self.ends[rows], self.is_plain, self.is_typed
+        )
 
     def are_empty(self) -> np.ndarray:
         return self.starts == self.ends
@@ -70,11 +74,11 @@ class Cells:
         data, bounds = self.packed()
         return pa.LargeStringArray.from_buffers(len(self), pa.py_buffer(bounds), pa.py_buffer(data))
 
-    def replaced(self, rows: np.ndarray, others: "Cells") -> "Cells":
+    def replaced(self, rows: np.ndarray, others: "StringColumn") -> "StringColumn":
         data, bounds = self.packed()
         starts, ends = bounds[:-1].copy(), bounds[1:].copy()
         starts[rows], ends[rows] = others.starts + len(data), others.ends + len(data)
-        return Cells(np.concatenate([data, others.data]), starts, ends)
+        return StringColumn(np.concatenate([data, others.data]), starts, ends)
 
 
 @array_kernel("uint8[] int64[] int64[] uint8[]!")

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from jagrec.data.values.cells import ITEM_MARK, Cells
+from jagrec.data.values.cells import ITEM_MARK, StringColumn
 from jagrec.data.values.tokens import LARGEST_EXACT_FLOAT, LARGEST_UNROUNDED
-from jagrec.errors import InputError
+from jagrec.support.errors import InputError
 
 _TEXT = pa.large_string()
 _UUID_BYTES, _MOST_DIGITS = 16, 80
@@ -58,11 +58,11 @@ class TypedColumn:
     count: int
     rows: Sequence[int] | None = None
 
-    def cells(self) -> Cells:
+    def cells(self) -> StringColumn:
         """For all rows."""
         return self.spread(self.texts(FOR_QUANTITIES))
 
-    def texts(self, style: Style) -> Cells:
+    def texts(self, style: Style) -> StringColumn:
         """For each value."""
         convert = cells_in if isinstance(self.values, pa.Array) else cells_of
         return convert(self.values, style)
@@ -71,14 +71,14 @@ class TypedColumn:
         """The rows of some of the values."""
         return places if self.rows is None else np.array(self.rows, np.int64)[places]
 
-    def spread(self, cells: Cells) -> Cells:
+    def spread(self, cells: StringColumn) -> StringColumn:
         """A cell for each row, from one for each value."""
         if len(cells) == self.count:
             return cells
         starts, ends = np.zeros((2, self.count), np.int64)
         rows = np.array(self.rows, np.int64)
         starts[rows], ends[rows] = cells.starts, cells.ends
-        return Cells(cells.data, starts, ends, is_typed=cells.is_typed)
+        return StringColumn(cells.data, starts, ends, is_typed=cells.is_typed)
 
     def are_unspelled(self) -> np.ndarray:
         """Which values are numbers or UUIDs, whose type holds no leading zeros or letter case."""
@@ -119,20 +119,20 @@ def _is_unspelled(value: Any) -> bool:
     return value is not None and (type(value) is not float or value == value)
 
 
-def cells_in(array: pa.Array, style: Style = FOR_QUANTITIES) -> Cells:
+def cells_in(array: pa.Array, style: Style = FOR_QUANTITIES) -> StringColumn:
     try:
-        return Cells.of(_texts(array, style), is_typed=True)
+        return StringColumn.of(_texts(array, style), is_typed=True)
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid):  # Maps, or bytes that are no text.
         return cells_of(array.to_pylist(), style)
 
 
-def cells_of(values: Iterable[Any], style: Style = FOR_QUANTITIES) -> Cells:
+def cells_of(values: Iterable[Any], style: Style = FOR_QUANTITIES) -> StringColumn:
     ready = _EXACT_TEXTS if style.is_exact else _TEXTS
     try:
         texts = [value if type(value) in ready else _text_of(value, style) for value in values]
     except RecursionError:
         raise InputError("a cell is nested too deeply, or holds itself.") from None
-    return Cells.of(texts, is_typed=True)
+    return StringColumn.of(texts, is_typed=True)
 
 
 def _texts(array: pa.Array, style: Style) -> pa.Array:
@@ -206,7 +206,9 @@ def _uuid_texts(array: pa.Array) -> pa.Array:
     octets = _octets(array)
     digits = _HEX_DIGITS[np.stack([octets >> 4, octets & 15], axis=2).reshape(-1, 32)]
     texts = np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1)
-    cells = Cells.between(texts.ravel(), np.arange(len(array) + 1, dtype=np.int64) * texts.shape[1])
+    cells = StringColumn.between(
+        texts.ravel(), np.arange(len(array) + 1, dtype=np.int64) * texts.shape[1]
+    )
     return compute.if_else(array.is_valid(), cells.to_arrow(), pa.scalar("", _TEXT))
 
 

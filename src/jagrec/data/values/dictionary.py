@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jagrec.data.values.cells import Cells
+from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.hashing import fnv
-from jagrec.errors import InputError
-from jagrec.jit import array_kernel, inlined
-from jagrec.murmur import finish
+from jagrec.support.errors import InputError
+from jagrec.support.jit import array_kernel, inlined
+from jagrec.support.murmur import finish
 
 _MOST_VALUES = 2**31 - 2**20
 _PIECE = 1 << 16
@@ -22,7 +22,7 @@ class Dictionary:
     to 8 bytes is those bytes, so a look-up of one reads nothing else. `find` is thread-safe.
     """
 
-    def __init__(self, distinct_values: Cells | None = None) -> None:
+    def __init__(self, distinct_values: StringColumn | None = None) -> None:
         self._slots = np.zeros((16, 2), np.uint64)
         self._text = np.zeros(0, np.uint8)
         self._bounds = np.zeros(1, np.int64)
@@ -34,20 +34,20 @@ class Dictionary:
     def __len__(self) -> int:
         return self._count
 
-    def values(self) -> Cells:
-        return Cells.between(self._text, self._bounds[: self._count + 1])
+    def values(self) -> StringColumn:
+        return StringColumn.between(self._text, self._bounds[: self._count + 1])
 
-    def add(self, cells: Cells) -> np.ndarray:
+    def add(self, cells: StringColumn) -> np.ndarray:
         """Each cell's code, as int32."""
         self._reserve(len(cells), int((cells.ends - cells.starts).sum()))
         codes, self._count = self._look_up(cells, True)
         return codes
 
-    def find(self, cells: Cells) -> np.ndarray:
+    def find(self, cells: StringColumn) -> np.ndarray:
         """Each cell's code, or -1."""
         return self._look_up(cells, False)[0]
 
-    def _look_up(self, cells: Cells, adds: bool) -> tuple[np.ndarray, int]:
+    def _look_up(self, cells: StringColumn, adds: bool) -> tuple[np.ndarray, int]:
         keys, codes = np.empty(len(cells), np.uint64), np.empty(len(cells), np.int32)
         spans, table = (cells.data, cells.starts, cells.ends), (self._text, self._bounds)
         return codes, _look_up(*spans, self._slots, *table, self._count, adds, keys, codes)
@@ -79,7 +79,7 @@ class Dictionaries:
                 setattr(one, name, part)
         self._arrays.append(np.array(firsts))
 
-    def find(self, cells: Cells) -> np.ndarray:
+    def find(self, cells: StringColumn) -> np.ndarray:
         """Equal runs of the cells are for each dictionary in turn."""
         codes = np.empty(len(cells.starts), np.int32)
         _find_in_each(cells.data, cells.starts, cells.ends, *self._arrays, codes)

@@ -2,21 +2,21 @@
 
 import numpy as np
 
-from jagrec.data.values.cells import Cells
-from jagrec.jit import array_kernel, inlined
-from jagrec.murmur import finish, murmur
+from jagrec.data.values.cells import StringColumn
+from jagrec.support.jit import array_kernel, inlined
+from jagrec.support.murmur import finish, murmur
 
 _U = np.uint64
 _FNV_START, _FNV_PRIME = _U(0xCBF29CE484222325), _U(0x100000001B3)
 _ZERO, _MINUS = b"0-"
 
 
-def raw_ids_of(cells: Cells) -> np.ndarray:
+def raw_ids_of(cells: StringColumn) -> np.ndarray:
     """int64. The id of an integer that fits is itself, and that of any other text its FNV-1a."""
     return _words(cells, False).view(np.int64)
 
 
-def hashes_of(cells: Cells) -> np.ndarray:
+def hashes_of(cells: StringColumn) -> np.ndarray:
     """MurmurHash3 of each cell's id, as uint64."""
     return _words(cells, True)
 
@@ -48,7 +48,7 @@ def _id_of(data: np.ndarray, start: int, end: int) -> np.uint64:
     return fnv(data, start, end)
 
 
-def _words(cells: Cells, hashes: bool) -> np.ndarray:
+def _words(cells: StringColumn, hashes: bool) -> np.ndarray:
     words = np.empty(len(cells), np.uint64)
     _fill_words(cells.data, cells.starts, cells.ends, hashes, words)
     return words

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from jagrec.data.values.cells import Cells
+from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.tokens import matches
-from jagrec.jit import array_kernel
+from jagrec.support.jit import array_kernel
 
 MISSING, WHOLE, FRACTION, TEXT, DOUBTFUL = range(5)
 _GROUPED = 5  # Only digits and separators, but no plain number.
@@ -27,7 +27,7 @@ class Numbers(NamedTuple):
     kinds: np.ndarray  # uint8
 
 
-def numbers_in(cells: Cells, decimal_mark: str | None) -> Numbers:
+def numbers_in(cells: StringColumn, decimal_mark: str | None) -> Numbers:
     """For tidy cells. Under "?", 1.234 and 1,234 are DOUBTFUL, and 1.5 and 1,5 are not.
 
     With no mark, 1.234 has a point. So that two cells never disagree, 1,5 is then DOUBTFUL.
@@ -59,10 +59,12 @@ def decimal_marks_in(texts: pa.Array) -> set[str]:
 
 def _spelled(texts: pa.Array, mark: str) -> np.ndarray:
     plain = compute.replace_substring_regex(texts, rf"[^\d{mark}+-]", "")
-    return np.where(matches(texts, _SPELLINGS[mark]), _scanned(Cells.of(plain), mark)[0], np.nan)
+    return np.where(
+        matches(texts, _SPELLINGS[mark]), _scanned(StringColumn.of(plain), mark)[0], np.nan
+    )
 
 
-def _scanned(cells: Cells, decimal_mark: str | None) -> tuple[np.ndarray, np.ndarray, bool]:
+def _scanned(cells: StringColumn, decimal_mark: str | None) -> tuple[np.ndarray, np.ndarray, bool]:
     values, kinds = np.empty(len(cells)), np.empty(len(cells), np.uint8)
     mark, is_wary = _COMMA if decimal_mark == "," else _POINT, decimal_mark == "?"
     spans = cells.data, cells.starts, cells.ends

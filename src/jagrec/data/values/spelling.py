@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from jagrec.data.values.cells import Cells
+from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.tokens import ALL_WORDS, bits_of, words_in
-from jagrec.jit import array_kernel, inlined
+from jagrec.support.jit import array_kernel, inlined
 
 # The shape of a number with no leading zero is its width, and with one _PADDED + its width.
 _OTHER, _PADDED, _FRACTION, _FRACTION_WITH_ZEROS, _UUID = 0, 64, 128, 129, 130
@@ -65,7 +65,7 @@ class Spelling:
         missing = seen & ~self.kept_words(is_typed=False)
         return replace(self, missing_words=words_in(missing | bits_of(self.missing_words)))
 
-    def with_ids(self, ids: Cells) -> "Spelling":
+    def with_ids(self, ids: StringColumn) -> "Spelling":
         found = shapes_of(ids)[0]
         shapes = np.flatnonzero(np.bincount(found[found != _OTHER])).tolist()
         widths = [shape for shape in (*shapes, self.least_width) if shape and shape < _PADDED]
@@ -154,7 +154,7 @@ class Spelling:
         spelled, *others = known.get(plain) or [plain if is_whole else text]
         return None if others else spelled
 
-    def alternatives(self, known: Cells) -> Alternatives:
+    def alternatives(self, known: StringColumn) -> Alternatives:
         """Of those among the known ids that have an irregular shape."""
         found: dict[str, list[str]] = {}
         if self.irregular_shapes.any():
@@ -165,13 +165,13 @@ class Spelling:
                 found.setdefault(_plainest(text, shape), []).append(text)
         return found
 
-    def twins_in(self, known: Cells) -> list[str]:
+    def twins_in(self, known: StringColumn) -> list[str]:
         """Some whole numbers or UUIDs among the known ids that differ only in spelling."""
         groups = self.alternatives(known).items()
         return next((texts for plain, texts in groups if len(texts) > 1 and "." not in plain), [])
 
 
-def shapes_of(ids: Cells, odd_shapes: np.ndarray = _NONE_ODD) -> tuple[np.ndarray, bool]:
+def shapes_of(ids: StringColumn, odd_shapes: np.ndarray = _NONE_ODD) -> tuple[np.ndarray, bool]:
     """Each id's shape, and whether any is odd. Equal runs of ids go by each row of `odd_shapes`."""
     shapes = np.empty(len(ids.starts), np.uint8)
     return shapes, _fill_shapes(ids.data, ids.starts, ids.ends, _CLASSES, odd_shapes, shapes)

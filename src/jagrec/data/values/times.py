@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from jagrec.data.values.cells import Cells
+from jagrec.data.values.cells import StringColumn
 
 DAY = 86_400
 _LEAST_EPOCH = 1e8  # In 1973. Smaller numbers are dates such as 20240131, or counts.
@@ -41,7 +41,7 @@ class Times(NamedTuple):
         return np.abs(self.dmy - self.mdy) > 0
 
 
-def times_in(cells: Cells, asked_order: str | None = None) -> Times:
+def times_in(cells: StringColumn, asked_order: str | None = None) -> Times:
     """01.02.2024 has the day first, as is the custom, unless the user has asked for "mdy"."""
     texts = cells.to_arrow()
     for zone in None, "UTC":

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from jagrec.data.values.cells import ITEM_MARK, PLAIN_BYTES, Cells
-from jagrec.jit import array_kernel, inlined
+from jagrec.data.values.cells import ITEM_MARK, PLAIN_BYTES, StringColumn
+from jagrec.support.jit import array_kernel, inlined
 
 LONGEST_LIST = 10_000
 # Bits that say what `tidy` saw in a cell.
@@ -38,13 +38,13 @@ NormalForm = Literal["NFC", "NFD"]
 
 
 class Tidy(NamedTuple):
-    cells: Cells  # Missing ones are empty.
+    cells: StringColumn  # Missing ones are empty.
     flags: np.ndarray  # [n] uint8
     seen: int  # The flags of all cells, and the words of MISSING that any of them was.
 
     def emptied(self, are_chosen: np.ndarray) -> "Tidy":
         data, starts, ends = self.cells.data, self.cells.starts, self.cells.ends
-        cells = Cells(data, starts, np.where(are_chosen, starts, ends))
+        cells = StringColumn(data, starts, np.where(are_chosen, starts, ends))
         return Tidy(cells, self.flags * ~are_chosen, self.seen)
 
 
@@ -70,7 +70,7 @@ def words_in(bits: int) -> list[str]:
 
 
 def tidy(
-    cells: Cells, decimal_mark: str | None, separator: str = "|", kept: int | np.ndarray = 0
+    cells: StringColumn, decimal_mark: str | None, separator: str = "|", kept: int | np.ndarray = 0
 ) -> Tidy:
     """`kept` has the bits of the words that are not missing, for all cells or each equal run."""
     if cells.is_plain and ord(separator) not in PLAIN_BYTES:
@@ -80,22 +80,22 @@ def tidy(
     spans, mark = (cells.data, cells.starts, cells.ends), ord(decimal_mark or ".")
     words = np.array([kept], np.int64) if isinstance(kept, int) else kept
     seen = _tidy(*spans, _byte_flags(separator), mark, words, starts, ends, flags)
-    return Tidy(Cells(cells.data, starts, ends), flags, seen)
+    return Tidy(StringColumn(cells.data, starts, ends), flags, seen)
 
 
-def ids_in(column: Tidy, rules: IdRules = _RULES) -> tuple[Cells, np.ndarray]:
+def ids_in(column: Tidy, rules: IdRules = _RULES) -> tuple[StringColumn, np.ndarray]:
     """The cells as ids, and the rows of those that an exponent has cost their last digits."""
     cells, rounded = column.cells, []
     if column.seen & _NOT_ASCII:
         rows = np.flatnonzero(column.flags & _NOT_ASCII)
         spaced = compute.replace_substring(cells[rows].to_arrow(), "\N{NO-BREAK SPACE}", " ")
         distinct = spaced.dictionary_encode()
-        normal = Cells.of(rules.normalize(distinct.dictionary.to_pylist()))
+        normal = StringColumn.of(rules.normalize(distinct.dictionary.to_pylist()))
         cells = cells.replaced(rows, normal[distinct.indices.to_numpy()])
     if column.seen & _IS_TRUTH:
         rows = np.flatnonzero(column.flags & _IS_TRUTH)
         is_true = cells.ends[rows] - cells.starts[rows] == len("true")
-        cells = cells.replaced(rows, Cells.of(["0", "1"])[is_true.astype(int)])
+        cells = cells.replaced(rows, StringColumn.of(["0", "1"])[is_true.astype(int)])
     if column.seen & _MAY_HAVE_EXPONENT:
         rows = np.flatnonzero(column.flags & _MAY_HAVE_EXPONENT)
         texts = cells[rows].to_arrow().to_pylist()
@@ -107,7 +107,7 @@ def ids_in(column: Tidy, rules: IdRules = _RULES) -> tuple[Cells, np.ndarray]:
                 is_inexact = size > LARGEST_EXACT_FLOAT and not rules.is_format_1
                 if is_inexact or (size >= LARGEST_UNROUNDED and number.as_tuple().exponent):
                     rounded.append(rows[i])
-        cells = cells.replaced(rows, Cells.of(texts))
+        cells = cells.replaced(rows, StringColumn.of(texts))
     return cells, np.array(rounded, np.int64)
 
 
@@ -122,7 +122,7 @@ def items_in(column: Tidy, separator: str, kept: int = 0) -> tuple[Tidy, np.ndar
     starts, ends, rows = np.empty((3, most), np.int64)
     spans = cells.data, cells.starts, cells.ends
     count = _split(*spans, column.flags, ord(separator), starts, ends, rows)
-    items = tidy(Cells(cells.data, starts[:count], ends[:count]), None, kept=kept)
+    items = tidy(StringColumn(cells.data, starts[:count], ends[:count]), None, kept=kept)
     present = ~items.cells.are_empty()
     return Tidy(items.cells[present], items.flags[present], items.seen), rows[:count][present]
 

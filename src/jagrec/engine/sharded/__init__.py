@@ -1,1 +1,1 @@
-"""The engine's stages where cells are on several ranks, and the exchanges between them."""
+"""The engine's stages where shards are on several ranks, and the exchanges between them."""

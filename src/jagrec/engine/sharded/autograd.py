@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec import torch_compat
 from jagrec.engine.layouts import dense_gradients, place
 from jagrec.engine.runs import starts_of
 from jagrec.engine.sharded.backward import Filed
 from jagrec.engine.sharded.dispatch import Dispatch
 from jagrec.kernels.interface import BAGS, STRIDE
+from jagrec.support import torch_compat
 
 if TYPE_CHECKING:
     from jagrec.engine.sharded.engine import ShardedEngine
@@ -33,14 +33,14 @@ class Trained(torch.autograd.Function):
         _hold(ctx, dispatch)
         ctx.set_materialize_grads(False)
         if engine._is_sequence:
-            pairs = zip(outputs, engine._wiring.feed_table.tolist(), strict=True)
+            pairs = zip(outputs, engine._wiring.feature_table.tolist(), strict=True)
             ctx.mark_non_differentiable(*(output for output, table in pairs if table in frozen))
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
         engine, dispatch = ctx.engine, _held(ctx)
-        route, tables = dispatch.route, engine._wiring.feed_table.tolist()
+        route, tables = dispatch.route, engine._wiring.feature_table.tolist()
         found = [g.detach() for g in gradients if g is not None]
         if not found:
             return (None,) * 6
@@ -81,9 +81,9 @@ class WeightGradient(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        cells, (rows,) = ctx.engine.store.bind().cells.backend, ctx.saved_tensors
+        shards, (rows,) = ctx.engine.store.bind().shards.backend, ctx.saved_tensors
         layout, flat = dense_gradients(ctx.dispatch.route, gradient)
-        return gradient, ctx.dispatch.weight_gradients(cells, rows, layout, flat), None, None, None
+        return gradient, ctx.dispatch.weight_gradients(shards, rows, layout, flat), None, None, None
 
 
 def _hold(ctx: Any, dispatch: Dispatch) -> None:

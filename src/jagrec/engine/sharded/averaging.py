@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jagrec.engine.ranks import Ranks
+from jagrec.comm.communicator import Communicator
 
 _BUCKET_BYTES = 4 << 20
 
@@ -18,7 +18,9 @@ _BUCKET_BYTES = 4 << 20
 class Averaging:
     """For one backward pass. Buckets start in one order on all ranks, each once it is complete."""
 
-    def __init__(self, ranks: Ranks, parameters: Sequence[Tensor], starts_early: bool) -> None:
+    def __init__(
+        self, ranks: Communicator, parameters: Sequence[Tensor], starts_early: bool
+    ) -> None:
         self._ranks, self._starts_early = ranks, starts_early
         self._buckets: list[list[Tensor]] = []
         self._started: list[tuple[Tensor, Any]] = []

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from jagrec import torch_compat
+from jagrec.comm.communicator import Communicator, digest
 from jagrec.engine.passes import current_pass, is_inner_pass, pass_is_scaled, run_in_outer_pass
-from jagrec.engine.ranks import Ranks, digest
 from jagrec.engine.sharded.averaging import Averaging
 from jagrec.engine.sharded.copies import unequal_copies
 from jagrec.engine.sharded.dispatch import Dispatch
 from jagrec.engine.sharded.idleness import Idleness
 from jagrec.kernels.interface import Route
+from jagrec.support import torch_compat
 
 if TYPE_CHECKING:
     from jagrec.engine.sharded.engine import ShardedEngine
@@ -33,7 +33,7 @@ class Filed(NamedTuple):
     dispatch: Dispatch
     layout: Route  # The dispatch's route, as it indexes `gradient`.
     gradient: Tensor
-    feeds: list[int] | None  # Those that have a gradient, unless all do.
+    table_features: list[int] | None  # Those that have a gradient, unless all do.
 
 
 class Backward:
@@ -44,7 +44,7 @@ class Backward:
 
     versions: list[int] | None = None  # Of the replicated tables, at the end of the last pass.
 
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: Communicator) -> None:
         self.ranks = ranks
         self.name = f"model {ranks.count('models')}"  # In the order of making, on every rank.
         self.engines: list[ShardedEngine] = []
@@ -122,7 +122,7 @@ class Backward:
 class _Pass:
     """For all models on one group. Only autograd holds it, so if it fails no weight changes."""
 
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: Communicator) -> None:
         self.parts: dict[Backward, _Part] = {}
         self._ranks, self._number = ranks, ranks.count("backward passes")
 
@@ -157,7 +157,7 @@ class _Part:
         for filed in self.filed:
             filed.sort(key=lambda one: one.call)
         calls = digest([[one.call for one in filed] for filed in self.filed])
-        is_partial = any(one.feeds is not None for filed in self.filed for one in filed)
+        is_partial = any(one.table_features is not None for filed in self.filed for one in filed)
         frozen = [parameter.requires_grad for parameter in backward.parameters]
         settings = [engine.store.settings() for engine in backward.engines], frozen
         flags = (

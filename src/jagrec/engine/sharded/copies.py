@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec.engine.ranks import Ranks
+from jagrec.comm.communicator import Communicator
 from jagrec.tables.offload.tensor import plain
 from jagrec.tables.sharded import row_blocks, window
 
 
 @torch.no_grad()
-def unequal_copies(ranks: Ranks, tensors: Sequence[Tensor]) -> list[Tensor]:
+def unequal_copies(ranks: Communicator, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Collective. Those whose first block of rows differs between ranks by more than rounding."""
     tensors = [tensor for tensor in tensors if tensor.is_floating_point() and tensor.numel()]
     blocks = (plain(t.detach()[window(*row_blocks(t)[0])]).double() for t in tensors)
@@ -25,7 +25,7 @@ def unequal_copies(ranks: Ranks, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 @torch.no_grad()
-def copy_from_first_rank(ranks: Ranks, table: Tensor) -> None:
+def copy_from_first_rank(ranks: Communicator, table: Tensor) -> None:
     """Collective. It goes by blocks, since the table may be offloaded."""
     for origin, shape in row_blocks(table):
         rows = table.detach()[window(origin, shape)]

@@ -1,4 +1,4 @@
-"""The engine, where the cells of a collection are on several ranks."""
+"""The engine, where the shards of a collection are on several ranks."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jagrec.comm.communicator import Communicator
 from jagrec.engine.autograd import ANCHOR, apply_gradients
 from jagrec.engine.engine import Engine, Routed
 from jagrec.engine.layouts import (
@@ -14,7 +15,6 @@ from jagrec.engine.layouts import (
     place,
     split_sequences,
 )
-from jagrec.engine.ranks import Ranks
 from jagrec.engine.runs import repeat
 from jagrec.engine.sharded.autograd import Trained, WeightGradient
 from jagrec.engine.sharded.backward import Backward, Filed
@@ -46,7 +46,9 @@ class ShardedEngine(Engine):
         super().__init__(store, weighted, skip)
         self.name, self.hosts, self._codecs, self._backward = name, hosts, codecs, backward
         self._wiring = Wiring(store.configs, store.grids, store.ranks.rank, hosts)
-        self._means = np.array([pools_by_mean(c) for c in store.configs])[self._wiring.feed_table]
+        self._means = np.array([pools_by_mean(c) for c in store.configs])[
+            self._wiring.feature_table
+        ]
         self._calls = 0
         backward.engines.append(self)
 
@@ -55,10 +57,10 @@ class ShardedEngine(Engine):
 
     def route_again(self, filed: list[Filed]) -> list[Filed]:
         """Where ranks' losses used different outputs: route just the ids that have a gradient."""
-        feeds, ranks = len(self._means), self.store.ranks
-        used = np.zeros(feeds, bool)
+        table_features, ranks = len(self._means), self.store.ranks
+        used = np.zeros(table_features, bool)
         for one in filed:
-            used[slice(None) if one.feeds is None else one.feeds] = True
+            used[slice(None) if one.table_features is None else one.table_features] = True
         everyone = ranks.meet("a backward pass", [len(filed), *used])
         again, reached = [], np.flatnonzero(everyone[:, 1:].any(0)).tolist()
         for turn in range(everyone[:, 0].max()):
@@ -69,14 +71,18 @@ class ShardedEngine(Engine):
     def train_on(self, filed: list[Filed]) -> None:
         if not filed:
             return
-        ranks, cells = self.store.ranks, self.store.bind().cells.backend
-        parts = [f.dispatch.return_gradients(ranks, cells, f.layout, f.gradient) for f in filed]
-        feeds = filed[0].feeds
-        tables = None if feeds is None else np.unique(self._wiring.feed_table[feeds]).tolist()
+        ranks, shards = self.store.ranks, self.store.bind().shards.backend
+        parts = [f.dispatch.return_gradients(ranks, shards, f.layout, f.gradient) for f in filed]
+        table_features = filed[0].table_features
+        tables = (
+            None
+            if table_features is None
+            else np.unique(self._wiring.feature_table[table_features]).tolist()
+        )
         apply_gradients(self.store, parts, tables)
 
-    def _route(self, features: KeyedJaggedTensor, ranks: Ranks) -> tuple[Routed, Dispatch]:
-        """Check the batch, and send its ids to their cells."""
+    def _route(self, features: KeyedJaggedTensor, ranks: Communicator) -> tuple[Routed, Dispatch]:
+        """Check the batch, and send its ids to their shards."""
         try:
             routed = self._check(features)
         except Exception as error:
@@ -84,15 +90,15 @@ class ShardedEngine(Engine):
             raise
         return routed, self._dispatch(routed.route, ranks)
 
-    def _at_cells(self, routed: tuple[Routed, Dispatch]) -> Route:
-        return routed[1].at_cells
+    def _at_shards(self, routed: tuple[Routed, Dispatch]) -> Route:
+        return routed[1].at_shards
 
     def _vectors(self, features: KeyedJaggedTensor) -> tuple[Routed, Any]:
         with self.store.ranks.taking_turns():
             routed, dispatch = self._routed(features, self.store.ranks)
             binding, weights = self.store.bind(), routed.route.weights
             with torch.no_grad():
-                vectors, buffer = dispatch.look_up(self.store.ranks, binding.cells.backend)
+                vectors, buffer = dispatch.look_up(self.store.ranks, binding.shards.backend)
         outputs = split_sequences(routed.route, vectors) if self._is_sequence else [vectors]
         self._calls += 1
         if torch.is_grad_enabled() and binding.trains:
@@ -103,12 +109,12 @@ class ShardedEngine(Engine):
             self._backward.idleness.note_call(outputs, len(routed.bags.offsets) > 1)
         return routed, list(outputs) if self._is_sequence else outputs[0]
 
-    def _dispatch(self, route: Route, ranks: Ranks) -> Dispatch:
+    def _dispatch(self, route: Route, ranks: Communicator) -> Dispatch:
         wiring, weights = self._wiring, route.weights
         rows_only = self._is_sequence or (weights is not None and weights.requires_grad)
         if weights is not None:
             route = route._replace(weights=weights.detach())
-        requests = Requests(wiring, self.store.bind().cells.checker, route, rows_only)
+        requests = Requests(wiring, self.store.bind().shards.checker, route, rows_only)
         header = ranks.meet(self._activity(), requests.header())
         return Dispatch(wiring, ranks, self._codecs, self._means, route, requests, header)
 
@@ -119,19 +125,19 @@ class ShardedEngine(Engine):
         return np.zeros(len(self._means) + self._wiring.most_channels, np.int64)
 
     def _nothing(self) -> tuple[Route, Tensor]:
-        gradient = self.store.bind().cells.backend.empty((0,))
+        gradient = self.store.bind().shards.backend.empty((0,))
         bags = np.zeros(len(self._means), np.int64)
         route = make_route(bags, gradient.long(), None, gradient if self._weighted else None)
-        return place(route, self._wiring.feed_table, 0, 0), gradient
+        return place(route, self._wiring.feature_table, 0, 0), gradient
 
 
 def _used_part(filed: Filed) -> tuple[Route, Tensor]:
     """The feeds that have no gradient lose their ids, and keep their bags."""
     route = filed.layout
-    if filed.feeds is None:
+    if filed.table_features is None:
         return route, filed.gradient
     lookups, device = route.lookups.numpy(), route.rows.device
-    used = np.isin(np.arange(len(lookups)), filed.feeds)
+    used = np.isin(np.arange(len(lookups)), filed.table_features)
     kept = repeat(used, id_counts(route), device)
     lengths = route.offsets.diff() * repeat(used, lookups[:, BAGS], device)
     weights = None if route.weights is None else route.weights[kept]

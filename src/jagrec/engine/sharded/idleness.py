@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from jagrec import torch_compat
+from jagrec.support import torch_compat
 
 
 class Idleness:

@@ -1,4 +1,4 @@
-"""Move tables between their whole form and their cells, a block of rows at a time."""
+"""Move tables between their whole form and their shards, a block of rows at a time."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec.engine.ranks import Ranks
-from jagrec.errors import PerformanceWarning
+from jagrec.comm.communicator import Communicator
+from jagrec.support.errors import PerformanceWarning
 from jagrec.tables import weights
 from jagrec.tables.configs import TableConfig
 from jagrec.tables.offload.sparse import put_rows, restart
@@ -28,8 +28,8 @@ Geometry = list[list[tuple[Origin, torch.Size]]]  # Of each rank's pieces.
 _WORTH_A_WARNING = 1 << 30
 
 
-def initialise_cells(
-    ranks: Ranks, configs: Sequence[TableConfig], tables: Sequence[Tensor], seed: int
+def initialise_shards(
+    ranks: Communicator, configs: Sequence[TableConfig], tables: Sequence[Tensor], seed: int
 ) -> None:
     """`seed` must be equal on all ranks."""
     for config, table in zip(configs, tables, strict=True):
@@ -53,7 +53,7 @@ def initialise_cells(
 
 
 @torch.no_grad()
-def spread(ranks: Ranks, source: int, whole: Tensor | None, target: Tensor) -> None:
+def spread(ranks: Communicator, source: int, whole: Tensor | None, target: Tensor) -> None:
     """Give `target`, on every rank, its part of what `source` has in `whole`."""
     if ranks.gather(isinstance(whole, Offloaded))[source]:
         _spread_touched(ranks, source, whole if ranks.rank == source else None, target)
@@ -68,7 +68,7 @@ def spread(ranks: Ranks, source: int, whole: Tensor | None, target: Tensor) -> N
             copy_overlap(piece, at, block, origin)
 
 
-def _spread_touched(ranks: Ranks, source: int, whole: Any, target: Tensor) -> None:
+def _spread_touched(ranks: Communicator, source: int, whole: Any, target: Tensor) -> None:
     found = None if whole is None else (whole.array.initial, whole.touched_rows())
     initial, touched = ranks.gather(found)[source]
     restart(target, initial)
@@ -79,13 +79,13 @@ def _spread_touched(ranks: Ranks, source: int, whole: Any, target: Tensor) -> No
             put_rows(piece, at, rows, block, 0)
 
 
-def geometry_of(ranks: Ranks, tensors: Sequence[Tensor]) -> list[Geometry]:
+def geometry_of(ranks: Communicator, tensors: Sequence[Tensor]) -> list[Geometry]:
     mine = [[(origin, piece.shape) for piece, origin in pieces_of(t)] for t in tensors]
     return [list(by_rank) for by_rank in zip(*ranks.gather(mine), strict=True)]
 
 
 @torch.no_grad()
-def gather_whole(ranks: Ranks, tensor: Sharded, geometry: Geometry) -> Tensor:
+def gather_whole(ranks: Communicator, tensor: Sharded, geometry: Geometry) -> Tensor:
     """On every rank."""
     whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     for owner, pieces in enumerate(geometry):
@@ -101,7 +101,7 @@ def gather_whole(ranks: Ranks, tensor: Sharded, geometry: Geometry) -> Tensor:
 
 
 def stream_rows(
-    ranks: Ranks, tensor: Tensor, geometry: Geometry, yields_everywhere: bool = False
+    ranks: Communicator, tensor: Tensor, geometry: Geometry, yields_everywhere: bool = False
 ) -> Iterator[Tensor]:
     """Yields the whole's blocks of rows on rank 0. Every rank has to run it to its end.
 

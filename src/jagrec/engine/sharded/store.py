@@ -1,4 +1,4 @@
-"""A store whose tables are cut into cells, of which this rank holds some."""
+"""A store whose tables are cut into shards, of which this rank holds some."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jagrec import torch_compat
-from jagrec.engine.ranks import Ranks
+from jagrec.comm.communicator import Communicator
 from jagrec.engine.sharded.whole_rows import WholeRows, find_peers
 from jagrec.kernels import BackendName
-from jagrec.kernels.interface import ROW_STATISTICS, Route, Rule, Table
+from jagrec.kernels.interface import ROW_STATISTICS, Hyperparameters, Route, Table
 from jagrec.planning.grids import Grid
+from jagrec.support import torch_compat
 from jagrec.tables.configs import TableConfig
-from jagrec.tables.offload.residence import Residence
+from jagrec.tables.offload.config import StorageConfig
 from jagrec.tables.offload.staging import bind_checker, over_any
 from jagrec.tables.offload.store import RowStore
 from jagrec.tables.offload.tensor import store_of
 from jagrec.tables.optimizers import OptimizerChoice
 from jagrec.tables.sharded import Sharded, phantom, pieces_of
-from jagrec.tables.store import Binding, Cells, TableStore, address_of
+from jagrec.tables.store import Binding, Shards, TableStore, address_of
 from jagrec.tables.weights import Shape, allocate, new_store
 
 
@@ -33,7 +33,7 @@ class ShardedStore(TableStore):
         optimizer: OptimizerChoice,
         backend: BackendName,
         grids: Sequence[Grid],
-        ranks: Ranks,
+        ranks: Communicator,
     ) -> None:
         super().__init__(configs, modules, optimizer, backend)
         self.grids, self.ranks = grids, ranks
@@ -74,10 +74,10 @@ class ShardedStore(TableStore):
     def _allocate(self, tables: Sequence[int], shapes: Sequence[Shape]) -> list[Tensor]:
         grids, weights = [self.grids[t] for t in tables], self.weights()
         stores = [store_of(piece) for t in tables for piece, _ in pieces_of(weights[t])]
-        return allocate_cells(shapes, grids, self.ranks, weights[0].device, stores)
+        return allocate_shards(shapes, grids, self.ranks, weights[0].device, stores)
 
-    def _bind_cells(self, tables: list[Table]) -> Cells:
-        cells, table_of = [], []
+    def _bind_shards(self, tables: list[Table]) -> Shards:
+        shards, table_of = [], []
         for t, (table, grid) in enumerate(zip(tables, self.grids, strict=True)):
             if isinstance(table.weight, Sharded) == grid.replicated:
                 raise ValueError(
@@ -87,61 +87,66 @@ class ShardedStore(TableStore):
             states = [pieces_of(state) for state in table.state]
             for i, (piece, (row, column)) in enumerate(pieces_of(table.weight)):
                 state = tuple(pieces[i][0] for pieces in states)
-                # Only the source knows the length of a whole bag, so a cell never takes a mean.
-                cell = Table(piece, False, table.formula, state, table.rule, table.key, row, column)
-                cells.append(cell._replace(whole_dim=table.whole_dim, bits=table.bits))
+                # Only the source knows the length of a whole bag, so a shard never takes a mean.
+                shard = Table(
+                    piece, False, table.formula, state, table.rule, table.key, row, column
+                )
+                shards.append(shard._replace(whole_dim=table.whole_dim, bits=table.bits))
                 table_of.append(t)
         checker, self._whole_rows = bind_checker(self._backend_name, tables), None
         cut = (t for t, grid in zip(tables, self.grids, strict=True) if len(grid.column_cuts) > 2)
         if count := max((ROW_STATISTICS.get(table.formula, 0) for table in cut), default=0):
-            self._whole_rows = WholeRows(cells, checker, tables[0].weight, count)
-            cells = self._whole_rows.cells
-        return Cells(over_any(checker, cells), cells, table_of, checker)
+            self._whole_rows = WholeRows(shards, checker, tables[0].weight, count)
+            shards = self._whole_rows.shards
+        return Shards(over_any(checker, shards), shards, table_of, checker)
 
     def _run_update(
-        self, binding: Binding, route: Route, gradients: Tensor, rules: list[Rule]
+        self, binding: Binding, route: Route, gradients: Tensor, rules: list[Hyperparameters]
     ) -> None:
-        steps = self.steps[binding.cells.table_of] if binding.cells.tables else self.steps[:0]
+        steps = self.steps[binding.shards.table_of] if binding.shards.tables else self.steps[:0]
         if self._whole_rows is not None:
             self._whole_rows.measure(self.ranks, self._peers, route, gradients, rules, steps)
         if len(route.lookups):
-            binding.cells.backend.update(route, gradients, rules, steps)
+            binding.shards.backend.update(route, gradients, rules, steps)
 
 
-def stores_of_cells(
-    residences: Sequence[Residence], grids: Sequence[Grid], ranks: Ranks, device: torch.device
+def stores_of_shards(
+    storages: Sequence[StorageConfig],
+    grids: Sequence[Grid],
+    ranks: Communicator,
+    device: torch.device,
 ) -> list[RowStore | None]:
     return [
-        new_store(residence, grid.shape(i, j)[0], device, grid.origin(i, j))
-        for residence, grid in zip(residences, grids, strict=True)
-        for i, j, rank in grid.cells(ranks.size)
+        new_store(storage, grid.shape(i, j)[0], device, grid.origin(i, j))
+        for storage, grid in zip(storages, grids, strict=True)
+        for i, j, rank in grid.shards(ranks.size)
         if rank == ranks.rank
     ]
 
 
-def allocate_cells(
+def allocate_shards(
     shapes: Sequence[Shape],
     grids: Sequence[Grid],
-    ranks: Ranks,
+    ranks: Communicator,
     device: torch.device,
     stores: Sequence[RowStore | None] = (),
 ) -> list[Tensor]:
-    """Zeroed tensors of [rows, dim] or [rows], with memory for this rank's cells alone."""
-    mine = [[(i, j) for i, j, r in grid.cells(ranks.size) if r == ranks.rank] for grid in grids]
+    """Zeroed tensors of [rows, dim] or [rows], with memory for this rank's shards alone."""
+    mine = [[(i, j) for i, j, r in grid.shards(ranks.size) if r == ranks.rank] for grid in grids]
     sizes = [
-        (_shape_of_cell(shape, *grid.shape(*cell), len(grid.column_cuts) > 2), dtype)
-        for (shape, dtype), grid, cells in zip(shapes, grids, mine, strict=True)
-        for cell in cells
+        (_shape_of_shard(shape, *grid.shape(*shard), len(grid.column_cuts) > 2), dtype)
+        for (shape, dtype), grid, shards in zip(shapes, grids, mine, strict=True)
+        for shard in shards
     ]
     pieces, tensors = iter(allocate(sizes, device, stores) if sizes else ()), []
-    for (shape, dtype), grid, cells in zip(shapes, grids, mine, strict=True):
-        held = [next(pieces) for _ in cells]
-        origins = [grid.origin(*cell)[: len(shape)] for cell in cells]
+    for (shape, dtype), grid, shards in zip(shapes, grids, mine, strict=True):
+        held = [next(pieces) for _ in shards]
+        origins = [grid.origin(*shard)[: len(shape)] for shard in shards]
         whole = phantom(shape, dtype, device)
         tensors.append(held[0] if grid.replicated else Sharded(whole, held, origins))
     return tensors
 
 
-def _shape_of_cell(whole: Sequence[int], rows: int, columns: int, is_cut: bool) -> tuple[int, ...]:
+def _shape_of_shard(whole: Sequence[int], rows: int, columns: int, is_cut: bool) -> tuple[int, ...]:
     """A packed row is wider or narrower than its columns, and is never cut."""
     return (rows, columns if is_cut else whole[-1])[: len(whole)]

@@ -3,9 +3,9 @@
 import numpy as np
 from torch import Tensor
 
-from jagrec.engine.ranks import Ranks
+from jagrec.comm.codecs import Codec
+from jagrec.comm.communicator import Communicator
 from jagrec.engine.runs import starts_of, totals_by
-from jagrec.engine.sharded.codecs import Codec
 from jagrec.engine.sharded.wiring import Wiring
 
 Parcels = tuple[np.ndarray, np.ndarray]  # The size of each, and the rank at its other end.
@@ -33,11 +33,11 @@ class Hop:
         to_others[me] = from_others[me] = own_start
         self.given_at, self.taken_at = _place(given, to_others), _place(taken, from_others)
 
-    def forward(self, ranks: Ranks, stage: str, buffer: Tensor, codec: Codec) -> None:
+    def forward(self, ranks: Communicator, stage: str, buffer: Tensor, codec: Codec) -> None:
         ends = buffer[self._outgoing], self._sent, buffer[self._incoming], self._received
         codec.exchange(ranks, stage, *ends)
 
-    def backward(self, ranks: Ranks, stage: str, buffer: Tensor, codec: Codec) -> None:
+    def backward(self, ranks: Communicator, stage: str, buffer: Tensor, codec: Codec) -> None:
         ends = buffer[self._incoming], self._received, buffer[self._outgoing], self._sent
         codec.exchange(ranks, stage, *ends)
 
@@ -68,28 +68,30 @@ class Traffic:
             return -(-vectors * widths // granule) * granule
 
         self.serves = (served > 0) & ((channels.is_replica[mine] == 0) | (sources == me) | backward)
-        is_relayed = (bags[:, channels.feed[mine]] > 0) & (channels.bundle[mine] >= 0)
+        is_relayed = (bags[:, channels.feature[mine]] > 0) & (channels.bundle[mine] >= 0)
         is_relayed &= wiring.is_far[:, None]
         mine_sizes = sizes(served * self.serves, channels.width[mine])
         here = wiring.bundles_here
         self.relayed_bags = np.zeros((wiring.size, len(here)), np.int64)
-        self.relayed_bags[wiring.served] = bags[wiring.served][:, bundles.feed[here]]
+        self.relayed_bags[wiring.served] = bags[wiring.served][:, bundles.feature[here]]
         given = np.hstack([mine_sizes * ~is_relayed, sizes(self.relayed_bags, bundles.width[here])])
 
         # What reaches me as a source: a parcel for each channel, and then for each bundle.
-        is_direct = ~((bags[me, channels.feed] > 0) & (channels.bundle >= 0) & channels.is_far)
+        is_direct = ~((bags[me, channels.feature] > 0) & (channels.bundle >= 0) & channels.is_far)
         is_direct &= (channels.is_replica == 0) | (channels.owner == me) | backward
-        self.vectors = np.concatenate([asked * is_direct, bags[me, bundles.feed] * bundles.is_far])
+        self.vectors = np.concatenate(
+            [asked * is_direct, bags[me, bundles.feature] * bundles.is_far]
+        )
         taken = sizes(self.vectors, np.concatenate([channels.width, bundles.width]))
         senders = np.concatenate([channels.owner, bundles.relay])
         self.last = Hop(wiring, _parcels(given, sources), (taken, senders), start=0)
         self.served_at, self.relayed_at = np.hsplit(self.last.given_at, [len(mine)])
 
         self.first = None
-        if bags[:, bundles.feed].any():
+        if bags[:, bundles.feature].any():
             members = wiring.bundled_here
             arriving = sizes(
-                bags[wiring.served][:, channels.feed[members]], channels.width[members]
+                bags[wiring.served][:, channels.feature[members]], channels.width[members]
             )
             leaving = _parcels(mine_sizes * is_relayed, wiring.relay_here[:, None])
             self.first = Hop(

@@ -15,7 +15,16 @@ from jagrec.kernels.cpu.records import RECORDS, TableRecord
 from jagrec.kernels.cpu.route import route_driver
 from jagrec.kernels.cpu.threads import count_workers
 from jagrec.kernels.indices import index_tensors
-from jagrec.kernels.interface import BAGS, KEY, Formula, Layout, Route, Rule, Table, Uses
+from jagrec.kernels.interface import (
+    BAGS,
+    KEY,
+    Hyperparameters,
+    Layout,
+    OptimizerKind,
+    Route,
+    Table,
+    Uses,
+)
 from jagrec.kernels.memory import Recycler, allocate
 from jagrec.kernels.reference import ReferenceBackend
 
@@ -44,7 +53,7 @@ class NumbaBackend:
         self._update_cost = sum(record.update_cost for record in records) // (len(records) or 1)
         self._compiled: set[str] = set()
         self._recycler = recycler or Recycler()
-        self._rules: tuple[Sequence[Rule], Tensor] = ((), _NOTHING)
+        self._rules: tuple[Sequence[Hyperparameters], Tensor] = ((), _NOTHING)
         self._without_decay: list[bool] = []
         self._scratch: list[Tensor] = []
         self._room = (0, 0)
@@ -102,7 +111,9 @@ class NumbaBackend:
         self._run_bags(route, per_id, gradients, backward=True)
         return per_id
 
-    def update(self, route: Route, gradients: Tensor, rules: Sequence[Rule], steps: Tensor) -> None:
+    def update(
+        self, route: Route, gradients: Tensor, rules: Sequence[Hyperparameters], steps: Tensor
+    ) -> None:
         if rules != self._rules[0]:
             self._compile_update([rule.l2 == 0 for rule in rules])
             self._rules = (rules, torch.tensor(rules, dtype=torch.float64, device=_CPU))
@@ -206,7 +217,7 @@ def _update_kernels(table: Table, without_decay: bool) -> tuple[int, int, int, b
     if table.formula is None:
         return 0, 0, 0, False
     dim, dtype = _row_format(table)
-    linear = table.formula is Formula.SGD and without_decay and dtype == "float32"
+    linear = table.formula is OptimizerKind.SGD and without_decay and dtype == "float32"
     by_row = update.update_kernel(
         dim, dtype, table.formula, table.statistics is not None, table.only_measures
     )

@@ -16,8 +16,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from jagrec.jit import compile_cached, target
 from jagrec.kernels.cpu.spans import type_named
+from jagrec.support.jit import compile_cached, target
 
 _SOURCES = Path(__file__).parents[1]
 _loaded: list[Any] = []  # Their machine code is freed with them.

@@ -1,4 +1,4 @@
-"""Find rows in the directories of offloaded cells, and give those that are missing a place.
+"""Find rows in the directories of offloaded shards, and give those that are missing a place.
 
 Directories are independent, so each is a task. Slot s has entry s + 1 of the book. Misses write
 to the first, which saves a branch.
@@ -6,11 +6,11 @@ to the first, which saves a branch.
 
 import functools
 
-from jagrec.jit import inlined
 from jagrec.kernels.cpu.spans import Record, Span, piece, span_at
 from jagrec.kernels.cpu.threads import Driver
 from jagrec.kernels.cpu.vectors import prefetch
 from jagrec.kernels.directories import ENTRY, HOME, IS_DIRTY, STAMP, USES
+from jagrec.support.jit import inlined
 
 _CANDIDATES = 16  # A victim is the worst of this many slots, which the hand then passes.
 _CALLS_IN_A_STEP = 2  # LFU spares rows this recent: they were fetched for a step that is not over.

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import overload
 
-from jagrec.jit import inlined
 from jagrec.kernels import factors
 from jagrec.kernels.cpu.spans import Span
 from jagrec.kernels.cpu.vectors import Vector, load, maximum, sqrt, store, total
 from jagrec.kernels.factors import Factors
-from jagrec.kernels.interface import Formula
+from jagrec.kernels.interface import OptimizerKind
+from jagrec.support.jit import inlined
 
 State = tuple[Span, Span, Span]
 
 
 class Given(NamedTuple):
-    """Statistics of the whole row, for a cell that has only some of its columns."""
+    """Statistics of the whole row, for a shard that has only some of its columns."""
 
     exists: bool  # a constant, so the other branch is compiled away
     first: Any
@@ -124,14 +124,14 @@ def foresee_lamb(w: Vector, g: Vector, state: State, row: int, dim: int, f: Fact
 
 
 _FORMULAS = {
-    Formula.SGD: _sgd,
-    Formula.MOMENTUM: _momentum,
-    Formula.ADAGRAD: _adagrad,
-    Formula.ROWWISE_ADAGRAD: _rowwise_adagrad,
-    Formula.ADAM: _adam,
-    Formula.AMSGRAD: _amsgrad,
-    Formula.PARTIAL_ROWWISE_ADAM: _partial_rowwise_adam,
-    Formula.LAMB: _lamb,
+    OptimizerKind.SGD: _sgd,
+    OptimizerKind.MOMENTUM: _momentum,
+    OptimizerKind.ADAGRAD: _adagrad,
+    OptimizerKind.ROWWISE_ADAGRAD: _rowwise_adagrad,
+    OptimizerKind.ADAM: _adam,
+    OptimizerKind.AMSGRAD: _amsgrad,
+    OptimizerKind.PARTIAL_ROWWISE_ADAM: _partial_rowwise_adam,
+    OptimizerKind.LAMB: _lamb,
 }
 
 
@@ -144,4 +144,4 @@ def apply_formula(
 
 @overload(apply_formula, inline="always", prefer_literal=True, strict=False)
 def _choose_formula(formula: Any, *_: Any) -> Any:
-    return _FORMULAS[Formula(formula.literal_value)]
+    return _FORMULAS[OptimizerKind(formula.literal_value)]

@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 
-from jagrec.jit import inlined
 from jagrec.kernels.cpu.spans import Span, part
 from jagrec.kernels.cpu.threads import Driver
 from jagrec.kernels.cpu.vectors import TILE, load, store, transpose_tile, unless_dead
+from jagrec.support.jit import inlined
 
 BLOCK_ROWS = 64  # Each block has its own column sums, so the threads do not change the rounding.
 

@@ -4,11 +4,11 @@ import functools
 
 import numpy as np
 
-from jagrec.jit import inlined
 from jagrec.kernels.cpu.compiler import call, compile_kernel
 from jagrec.kernels.cpu.spans import Record, Span, part, span_at, width_of
 from jagrec.kernels.cpu.threads import Driver
 from jagrec.kernels.cpu.vectors import load, prefetch, store, total, zeros
+from jagrec.support.jit import inlined
 
 _BAG_PARAMETERS = "Table int64[] int64[] float32[] float32[] int64 int64"
 

@@ -6,22 +6,22 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from jagrec.jit import inlined
 from jagrec.kernels.counters import GOLDEN_64, MULTIPLIERS_64
 from jagrec.kernels.cpu.spans import Span, span_at
 from jagrec.kernels.cpu.threads import Driver, count_workers
 from jagrec.kernels.cpu.vectors import prefetch
 from jagrec.kernels.interface import Fill
+from jagrec.support.jit import inlined
 
 _AHEAD = 8  # Rows between a prefetch and its use.
 
 
 def fill_rows(fills: Sequence[Fill]) -> None:
-    """The cells are contiguous float32."""
+    """The shards are contiguous float32."""
     records, scalings, end, values = [], [], 0, 0
-    for cell, origin, rows, key, low, high, _ in fills:
-        dim, start, end = cell.shape[1:].numel(), end, end + len(rows)
-        records.append((cell.data_ptr(), cell.numel(), dim, origin[1], key, start, end))
+    for shard, origin, rows, key, low, high, _ in fills:
+        dim, start, end = shard.shape[1:].numel(), end, end + len(rows)
+        records.append((shard.data_ptr(), shard.numel(), dim, origin[1], key, start, end))
         scalings.append(((high - low) / 2**24, low))
         values += dim * len(rows)
     rows = np.concatenate([fill.rows for fill in fills])
@@ -49,18 +49,18 @@ def _fill(
 ) -> bool:
     for f in range(len(fills)):
         fill, step, low = fills[f], scalings[2 * f], scalings[2 * f + 1]
-        cell, dim, count = (
-            span_at(fill.cell, fill.values, "float32"),
+        shard, dim, count = (
+            span_at(fill.shard, fill.values, "float32"),
             fill.dim,
             fill.end - fill.start,
         )
         first, first_column = fill.start, fill.first_column
         end = first + count * (task + 1) // tasks
         for i in range(first + count * task // tasks, end):
-            prefetch(cell, places[min(i + _AHEAD, end - 1)] * dim, 16)
+            prefetch(shard, places[min(i + _AHEAD, end - 1)] * dim, 16)
             at = places[i] * dim
             row_key = next_key(fill.key, rows[i])
             for column in range(dim):
                 bits = np.int32(next_key(row_key, first_column + column) >> 40 & 2**24 - 1)
-                cell[at + column] = np.float32(bits) * step + low
+                shard[at + column] = np.float32(bits) * step + low
     return True

@@ -6,12 +6,12 @@ result is the same for any number of threads, and nothing needs an atomic operat
 
 import functools
 
-from jagrec.jit import inlined
 from jagrec.kernels.counters import GOLDEN_64
 from jagrec.kernels.cpu.compiler import call
 from jagrec.kernels.cpu.spans import Span, part, piece
 from jagrec.kernels.cpu.summing import BAGS, SCRATCH, bag_scale, count_ids, has_hot_rows
 from jagrec.kernels.cpu.threads import Driver
+from jagrec.support.jit import inlined
 
 _SHARES = 1 << 16  # A table's rows fall into this many shares, which tasks own in runs.
 

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec.jit import inlined
 from jagrec.kernels.cpu.lanes import lowest_bit
 from jagrec.kernels.cpu.noise import next_key
 from jagrec.kernels.cpu.spans import Record, Span, part, piece, raise_to, span_at
@@ -39,6 +38,7 @@ from jagrec.kernels.slots import (
     Run,
     Slots,
 )
+from jagrec.support.jit import inlined
 
 _BYTES_AN_ID = 128
 _WINDOWS_AHEAD = 3  # Between a prefetch and its use.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jagrec.kernels.directories import DIRECTORY_FIELDS, Visit
-from jagrec.kernels.interface import Lookup, Rule
+from jagrec.kernels.interface import Hyperparameters, Lookup
 from jagrec.kernels.slots import Probing, Run
 
 
@@ -38,13 +38,13 @@ class TableRecord(NamedTuple):
 
 
 _SLOTS = "owners", "stamps", "held", "pinned", "pins"  # Addresses, and their lengths.
-_FILL = "cell", "values", "dim", "first_column", "key", "start", "end"
+_FILL = "shard", "values", "dim", "first_column", "key", "start", "end"
 _MOVE = "target", "target_bytes", "source", "source_bytes", "row_bytes", "start", "end"
 
 _DTYPES: dict[str, list[tuple[str, type]]] = {
     "Table": [(name, np.int64) for name in TableRecord._fields],
     "Lookup": [(name, np.int64) for name in Lookup._fields],
-    "Rule": [(name, np.float64) for name in Rule._fields],
+    "Rule": [(name, np.float64) for name in Hyperparameters._fields],
     "Run": [(name, np.int64) for name in Run._fields],
     "Slots": [(name, np.int64) for name in (*Probing._fields, *_SLOTS)],
     "Fill": [(name, np.int64) for name in _FILL],

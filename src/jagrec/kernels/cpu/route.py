@@ -2,9 +2,9 @@
 
 import functools
 
-from jagrec.jit import inlined
 from jagrec.kernels.cpu.spans import Span, part, piece
 from jagrec.kernels.cpu.threads import Driver
+from jagrec.support.jit import inlined
 
 
 @functools.cache

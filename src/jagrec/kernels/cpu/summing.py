@@ -9,11 +9,11 @@ import functools
 
 import numpy as np
 
-from jagrec.jit import inlined
 from jagrec.kernels.counters import GOLDEN_64
 from jagrec.kernels.cpu.compiler import call, compile_kernel
 from jagrec.kernels.cpu.spans import Record, Span, part, span_at
 from jagrec.kernels.cpu.vectors import prefetch
+from jagrec.support.jit import inlined
 
 BAGS = "int64[] int64[] float32[]"  # Rows, offsets, and weights or nothing.
 SCRATCH = "Use[] int32[] int32[] float32[]"

@@ -18,8 +18,6 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from jagrec import torch_compat
-from jagrec.errors import PerformanceWarning
 from jagrec.kernels.cpu.compiler import call_address, compile_kernel
 from jagrec.kernels.cpu.spans import (
     I64,
@@ -31,6 +29,8 @@ from jagrec.kernels.cpu.spans import (
     span_at,
     type_named,
 )
+from jagrec.support import torch_compat
+from jagrec.support.errors import PerformanceWarning
 
 # Waking a thread costs about as much as moving this many bytes.
 BYTES_PER_WORKER = 1 << 18

@@ -12,7 +12,7 @@ from jagrec.kernels.cpu.noise import next_key
 from jagrec.kernels.cpu.spans import Record, Span, span_at
 from jagrec.kernels.cpu.summing import own_row
 from jagrec.kernels.cpu.vectors import load, prefetch, store, total
-from jagrec.kernels.interface import STATE_SLOTS, Formula
+from jagrec.kernels.interface import STATE_SLOTS, OptimizerKind
 
 _BEYOND_THE_TLB = 1 << 23  # Values: a few times what a TLB covers with small pages.
 _BURST = 64
@@ -56,10 +56,12 @@ def scatter_kernel(dim: int) -> int:
 
 
 @functools.cache
-def update_kernel(dim: int, dtype: str, formula: Formula, is_cut: bool, only_measures: bool) -> int:
+def update_kernel(
+    dim: int, dtype: str, formula: OptimizerKind, is_cut: bool, only_measures: bool
+) -> int:
     name, ahead = formula.value, ids_ahead(2 * dim)  # Gradients are fetched too.
     widths = [1 if slot.per_row else dim for slot in STATE_SLOTS[formula]]
-    is_adam, is_lamb = len(widths) > 1, formula is Formula.LAMB
+    is_adam, is_lamb = len(widths) > 1, formula is OptimizerKind.LAMB
     needs_own_rows = is_cut or dtype != "float32"
     reads_state = is_lamb or not only_measures
     width0, width1, width2 = [*(widths if reads_state else []), 0, 0, 0][:3]

@@ -5,12 +5,12 @@ Slots count from the first that is held here. A window wraps around at the end o
 
 import numpy as np
 
-from jagrec.jit import inlined
 from jagrec.kernels.cpu.lanes import LANES, compare, lowest_bit
 from jagrec.kernels.cpu.spans import Record, Span, span_at
 from jagrec.kernels.cpu.vectors import prefetch
 from jagrec.kernels.slots import EMPTY
-from jagrec.murmur import murmur
+from jagrec.support.jit import inlined
+from jagrec.support.murmur import murmur
 
 NOT_FULL, FULL = -1, -2  # What a search says of a window that does not have the id.
 

@@ -24,9 +24,9 @@ from jagrec.kernels.interface import (
     STATE_SLOTS,
     STRIDE,
     TABLE,
+    Hyperparameters,
     Layout,
     Route,
-    Rule,
     Table,
 )
 from jagrec.kernels.reference import ReferenceBackend
@@ -69,7 +69,9 @@ class TritonBackend(ReferenceBackend):
         self._run_bags(route, per_id, gradients, backward=True)
         return per_id
 
-    def update(self, route: Route, gradients: Tensor, rules: Sequence[Rule], steps: Tensor) -> None:
+    def update(
+        self, route: Route, gradients: Tensor, rules: Sequence[Hyperparameters], steps: Tensor
+    ) -> None:
         lookups = route.lookups.numpy()
         lookups, count = lookups[self._trains[lookups[:, TABLE]]], len(route.rows)
         if not (count and len(lookups)):
@@ -212,7 +214,7 @@ class TritonBackend(ReferenceBackend):
         )
         return [*keys.sort(stable=True), *uses]
 
-    def _factors(self, rules: Sequence[Rule], steps: Tensor) -> np.ndarray:
+    def _factors(self, rules: Sequence[Hyperparameters], steps: Tensor) -> np.ndarray:
         @functools.cache
         def of(rule: int, step: int, formula: Any) -> Any:
             return factors_at(rules[rule], max(step, 1), len(STATE_SLOTS.get(formula, ())) > 1)

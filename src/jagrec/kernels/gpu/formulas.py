@@ -52,7 +52,7 @@ def _statistic(
     IS_CUT: tl.constexpr,
     MEASURES: tl.constexpr,
 ) -> Value:
-    """The mean square of each whole row of x, as a column. MEASURES writes this cell's share."""
+    """The mean square of each whole row of x, as a column. MEASURES writes this shard's share."""
     squares = tl.sum(x * x, 1)
     if IS_CUT:
         at = own_rows * tl.load(table + STATISTICS_PITCH) + INDEX

@@ -13,12 +13,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from jagrec import murmur
 from jagrec.kernels import slots as kinds
 from jagrec.kernels.gpu import launching
 from jagrec.kernels.gpu.launching import Value, blocks_of, launch, upload
 from jagrec.kernels.gpu.tiles import next_key, shift_right
 from jagrec.kernels.slots import Probed, Probing, Run, Slots
+from jagrec.support import murmur
 
 _places = list(map(tl.constexpr, range(len(Probing._fields) + 4)))
 BUCKETS, BUCKET_SIZE, RESERVED, PROBES, FALLS_BACK, WRITES, EVICTS, TAKES_OLDEST = _places[:8]

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from jagrec.kernels.gpu.launching import Value
-from jagrec.kernels.interface import Formula, Lookup, Table
+from jagrec.kernels.interface import Lookup, OptimizerKind, Table
 
 _ELEMENTS = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 _NARROWEST = 4
@@ -48,7 +48,7 @@ class Form(NamedTuple):
     element: str  # or "packed"
     bits: int
     width: int  # the power of 2 that holds a row
-    formula: Formula | None
+    formula: OptimizerKind | None
     is_cut: bool
     only_measures: bool
 

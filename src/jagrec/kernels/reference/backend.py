@@ -11,10 +11,10 @@ from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.ops import offsets_from_lengths
 from jagrec.jagged.validation import checked_features
 from jagrec.kernels.interface import (
+    Hyperparameters,
     Layout,
     Lookup,
     Route,
-    Rule,
     Table,
     Uses,
     vector_dtype,
@@ -41,12 +41,14 @@ class ReferenceBackend:
     def route(
         self, features: KeyedJaggedTensor, layout: Layout, weighted: bool, skip: bool
     ) -> tuple[Route, Sequence[int]]:
-        bags, skipped = checked_features(features, layout.feeds, weighted, skip, self._device)
+        bags, skipped = checked_features(
+            features, layout.table_features, weighted, skip, self._device
+        )
         route = Route(
             layout.lookups,
-            torch.cat([feed.values() for feed in bags]),
-            offsets_from_lengths(torch.cat([feed.lengths() for feed in bags])),
-            torch.cat([feed.weights() for feed in bags]).to(self.dtype) if weighted else None,
+            torch.cat([feature.values() for feature in bags]),
+            offsets_from_lengths(torch.cat([feature.lengths() for feature in bags])),
+            torch.cat([feature.weights() for feature in bags]).to(self.dtype) if weighted else None,
             layout.shape,
         )
         return route, skipped
@@ -90,7 +92,9 @@ class ReferenceBackend:
             parts.append((per_id * self._rows(lookup, route.rows[ids])).sum(1))
         return torch.cat(parts)
 
-    def update(self, route: Route, gradients: Tensor, rules: Sequence[Rule], steps: Tensor) -> None:
+    def update(
+        self, route: Route, gradients: Tensor, rules: Sequence[Hyperparameters], steps: Tensor
+    ) -> None:
         for t, lookups in itertools.groupby(_lookups(route), key=lambda lookup: lookup.table):
             table = self._tables[t]
             if table.formula is None:

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec import murmur
 from jagrec.kernels import slots as kinds
 from jagrec.kernels.reference.noise import next_key, shift_right
 from jagrec.kernels.slots import DROPPED, EMPTY, Probed, Probing, Run, Slots
+from jagrec.support import murmur
 
 
 def probe(maps: Sequence[Slots], runs: Sequence[Run], ids: Tensor, rows: Tensor) -> list[Probed]:

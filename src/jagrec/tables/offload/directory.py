@@ -1,4 +1,4 @@
-"""Where each row of an offloaded cell is. It is on the host, whatever computes.
+"""Where each row of an offloaded shard is. It is on the host, whatever computes.
 
 A row gets a *home* in the backing store when it first needs one. Homes are given out in order, so
 the store is as large as what was touched. A cached row also has a *slot*.

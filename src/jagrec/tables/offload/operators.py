@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec import torch_compat
+from jagrec.support import torch_compat
+from jagrec.support.torch_compat import pytree
 from jagrec.tables.offload.store import Initial
 from jagrec.tables.offload.tensor import Offloaded, plain, unsupported
 from jagrec.tables.offload.work import LOCK
 from jagrec.tables.sharded import row_blocks
-from jagrec.torch_compat import pytree
 
 _aten = torch.ops.aten
 _OVERWRITING = {_aten.copy_, _aten.fill_, _aten.zero_, _aten.uniform_, _aten.normal_}

@@ -16,8 +16,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from jagrec.errors import InputError
-from jagrec.machine import facts
+from jagrec.machine import system
+from jagrec.support.errors import InputError
 
 FOLDER_VARIABLE = "JAGREC_OFFLOAD_DIR"
 _ALIGNMENT = 2 << 20  # The largest page that a write can dirty, and so need blocks for.
@@ -84,10 +84,10 @@ class ScratchFile:
     @classmethod
     def limit_mapped_memory(cls) -> None:
         """The pages stay in the system's cache, but no longer count against this process."""
-        if facts.mapped_share() - cls._mapped_by_others > _MAPPED_SHARE:
+        if system.mapped_share() - cls._mapped_by_others > _MAPPED_SHARE:
             for file in list(cls._open):
                 file.mapping.madvise(mmap.MADV_DONTNEED)
-            cls._mapped_by_others = facts.mapped_share()
+            cls._mapped_by_others = system.mapped_share()
 
     def _overwrite_in_place(self) -> None:
         """btrfs would need new blocks for every write, which cannot be reserved."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from jagrec.kernels import BackendName, bind_backend
-from jagrec.kernels.interface import TABLE, Backend, Route, Rule, Table
+from jagrec.kernels.interface import TABLE, Backend, Hyperparameters, Route, Table
 from jagrec.tables.offload.store import Purpose, bring
 from jagrec.tables.offload.tensor import Offloaded, store_of
 from jagrec.tables.offload.work import LOCK
@@ -55,7 +55,9 @@ class Staging:
             route = self._in_slots(route, Purpose.READ)
             return self._kernels().weight_gradients(route, gradients)
 
-    def update(self, route: Route, gradients: Tensor, rules: Sequence[Rule], steps: Tensor) -> None:
+    def update(
+        self, route: Route, gradients: Tensor, rules: Sequence[Hyperparameters], steps: Tensor
+    ) -> None:
         with LOCK:
             route = self._in_slots(route, Purpose.UPDATE)
             self._kernels().update(route, gradients, rules, steps)

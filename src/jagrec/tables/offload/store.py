@@ -1,4 +1,4 @@
-"""The rows of one offloaded cell. Its weights and each part of its state move together."""
+"""The rows of one offloaded shard. Its weights and each part of its state move together."""
 
 import ctypes
 import enum
@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec.errors import InputError
 from jagrec.kernels import memory
 from jagrec.kernels.directories import Visit
 from jagrec.kernels.interface import Fill, Move
 from jagrec.kernels.moves import move_rows
+from jagrec.support.errors import InputError
+from jagrec.tables.offload.config import StorageConfig
 from jagrec.tables.offload.directory import MOST_ROWS, Changes, Directory, Search
-from jagrec.tables.offload.residence import Residence
 from jagrec.tables.offload.scratch import Region, allocate_regions
 from jagrec.tables.offload.work import LOCK, Work, working
 
@@ -40,13 +40,13 @@ class Purpose(enum.Enum):
 
 class RowStore:
     def __init__(
-        self, height: int, origin: tuple[int, ...], device: torch.device, residence: Residence
+        self, height: int, origin: tuple[int, ...], device: torch.device, storage: StorageConfig
     ) -> None:
         if height > MOST_ROWS:
-            raise InputError(f"an offloaded cell has under 2**31 rows. Cut these {height:,}.")
-        self.height, self.origin, self.device, self.residence = height, origin, device, residence
-        self.cache_size = residence.cached_rows(height)
-        self.directory = Directory(height, self.cache_size, residence.algorithm == "lfu")
+            raise InputError(f"an offloaded shard has under 2**31 rows. Cut these {height:,}.")
+        self.height, self.origin, self.device, self.storage = height, origin, device, storage
+        self.cache_size = storage.cached_rows(height)
+        self.directory = Directory(height, self.cache_size, storage.algorithm == "lfu")
         self.arrays: weakref.WeakSet[RowArray] = weakref.WeakSet()
         self.counts: Counter[str] = Counter()
         self.resizes, self._owner = 0, os.getpid()
@@ -54,7 +54,7 @@ class RowStore:
 
     def __reduce__(self) -> Any:
         """Without any rows, which its arrays bring."""
-        return _empty_store, (self.height, self.origin, self.device, tuple(self.residence))
+        return _empty_store, (self.height, self.origin, self.device, tuple(self.storage))
 
     def shrink_for(self, ids: int) -> None:
         if self.directory.capacity > max(self.cache_size, _OVERSIZE * ids):
@@ -237,7 +237,7 @@ def new_arrays(wanted: Sequence[tuple[RowStore, int, torch.dtype]]) -> list[RowA
     stores = [store for store, _, _ in wanted]
     with torch.inference_mode(False), working():
         if stores[0].device.type == "cpu":
-            regions = allocate_regions(shapes, stores[0].residence.folder)
+            regions = allocate_regions(shapes, stores[0].storage.folder)
             return [RowArray(s, r.tensor, r) for s, r in zip(stores, regions, strict=True)]
         homes = [
             memory.allocate([(shape, dtype)])[0]
@@ -249,9 +249,9 @@ def new_arrays(wanted: Sequence[tuple[RowStore, int, torch.dtype]]) -> list[RowA
 
 
 def _empty_store(
-    height: int, origin: tuple[int, ...], device: torch.device, residence: tuple[Any, ...]
+    height: int, origin: tuple[int, ...], device: torch.device, storage: tuple[Any, ...]
 ) -> RowStore:
-    return RowStore(height, origin, device, Residence(*residence))
+    return RowStore(height, origin, device, StorageConfig(*storage))
 
 
 torch.serialization.add_safe_globals([_empty_store])

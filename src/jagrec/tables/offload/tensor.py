@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jagrec import torch_compat
-from jagrec.machine import facts
+from jagrec.machine import system
+from jagrec.support import torch_compat
 from jagrec.tables.offload.store import Initial, RowArray, RowStore, new_arrays
 from jagrec.tables.offload.work import LOCK
 from jagrec.tables.sharded import Sharded, row_blocks, runs_of
@@ -60,7 +60,7 @@ class Offloaded(Tensor):
         self.detach().copy_(value.detach())
 
     def __repr__(self) -> str:  # type: ignore[override]
-        location = self.array.store.residence.location.upper()
+        location = self.array.store.storage.location.upper()
         return f"Offloaded({list(self.shape)}, {self.dtype}, {location})"
 
     def tolist(self) -> Any:
@@ -84,7 +84,7 @@ class Offloaded(Tensor):
     def values_copy(self) -> Tensor:
         if len(blocks := row_blocks(self)) == 1:
             return self._read(_listed(self.spans[0])).reshape(self.shape)
-        if self.is_cpu and self.nbytes > facts.available_bytes():
+        if self.is_cpu and self.nbytes > system.available_bytes():
             raise MemoryError(
                 f"this needs all {self.nbytes / 1e9:,.1f} GB of an offloaded table in memory. Take "
                 "some rows at a time, or use save_checkpoint."

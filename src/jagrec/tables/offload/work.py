@@ -15,7 +15,7 @@ LOCK = threading.RLock()  # A pipeline prefetches on another thread.
 
 
 class Work:
-    """The copies that directories have promised. All cells share a launch for each kind."""
+    """The copies that directories have promised. All shards share a launch for each kind."""
 
     def __init__(self) -> None:
         self.write_backs: list[Move] = []
@@ -25,7 +25,7 @@ class Work:
 
 @contextlib.contextmanager
 def working() -> Iterator[Work]:
-    """The work is done on leaving, even on an error: other cells' directories count on it."""
+    """The work is done on leaving, even on an error: other shards' directories count on it."""
     work = Work()
     with LOCK, _ctrl_c_held_back():
         try:

@@ -1,0 +1,1 @@
+"""Checkpoints of models and optimizers, which load under any plan and number of ranks."""

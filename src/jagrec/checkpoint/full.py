@@ -1,0 +1,122 @@
+"""Checkpoints of a model and its optimizers, which load under any plan and number of ranks."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jagrec.checkpoint import folder as checkpoint_folders
+from jagrec.checkpoint.entries import check_shape, from_json, plain_name, to_json
+from jagrec.checkpoint.optimizer_states import Optimizer, OptimizerStates
+from jagrec.distributed.model_parallel import ranks_of
+from jagrec.idmaps.base import IdMap
+from jagrec.idmaps.sorted import HISTORY, MCHManagedCollisionModule
+from jagrec.support.errors import InputError
+
+
+def save_checkpoint(
+    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None
+) -> None:
+    """Write the folder `path`, or replace the checkpoint in it. Collective if `model` is sharded.
+
+    It holds the weights, and the state and options of the fused optimizers and of `optimizer`.
+    Each rank writes its own shards, so `path` has to be on a file system that all hosts share.
+    """
+    save(Path(path), model, optimizer, {})
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None
+) -> None:
+    """Collective if `model` is sharded. All is checked first, so if it raises nothing changed."""
+    load(Path(path), model, optimizer)
+
+
+def save(
+    folder: Path, model: nn.Module, optimizer: Optimizer | None, metadata: Mapping[str, Any]
+) -> None:
+    ranks = ranks_of(model)
+    with ranks.together("save_checkpoint()"):
+        states = OptimizerStates(model, optimizer)
+        entries = {_key(name): value for name, value in model.state_dict().items()}
+        entries |= states.entries()
+        tensors = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
+        _refuse_meta(tensors)
+        values = {key: to_json(key, value) for key, value in entries.items() if key not in tensors}
+        metadata = {**metadata, "values": values, "optimizers": states.describe()}
+    checkpoint_folders.save(folder, ranks, tensors, metadata)
+
+
+def load(
+    folder: Path, model: nn.Module, optimizer: Optimizer | None, dry_run: bool = False
+) -> dict[str, Any]:
+    """Returns the checkpoint's document."""
+    ranks = ranks_of(model)
+    with ranks.together("load_checkpoint()"), torch.inference_mode(False), torch.no_grad():
+        document = checkpoint_folders.read_metadata(folder)
+        weights, states = model.state_dict(), OptimizerStates(model, optimizer)
+        _prepare_id_maps(folder, model, weights, document)
+        targets = _weight_targets(folder, weights, document) | states.targets(folder, document)
+        checkpoint_folders.load(folder, document, targets, dry_run=True)
+    if dry_run:
+        return document
+
+    with ranks.together("load_checkpoint()"), torch.no_grad():
+        checkpoint_folders.load(folder, document, targets, dry_run=False)
+        for name in [name for name in weights if _key(name) not in targets]:
+            weights[name] = from_json(document["values"][_key(name)])
+        model.load_state_dict(weights)  # For modules whose state_dict is not their own tensors.
+        states.restore(document)
+    return document
+
+
+def _key(name: str) -> str:
+    return f"model/{plain_name(name)}"
+
+
+def _prepare_id_maps(
+    folder: Path, model: nn.Module, weights: dict[str, Any], document: Mapping[str, Any]
+) -> None:
+    """Check their layouts before anything is loaded, and make room for what varies in size."""
+    saved = document["tensors"]
+    for path, id_map in model.named_modules():
+        prefix = f"{path}{'.' * bool(path)}"
+        if isinstance(id_map, IdMap) and (key := _key(f"{prefix}_layout")) in saved:
+            layout = torch.zeros(saved[key]["shape"], dtype=torch.int64, device="cpu")
+            checkpoint_folders.load(folder, document, {key: layout}, dry_run=True)
+            checkpoint_folders.load(folder, document, {key: layout}, dry_run=False)
+            id_map._check_layout(layout, prefix)
+        if isinstance(id_map, MCHManagedCollisionModule) and _key(prefix + HISTORY) in saved:
+            length = saved[_key(prefix + HISTORY)]["shape"][1]
+            weights[prefix + HISTORY] = id_map._room_for_history(length)
+
+
+def _weight_targets(
+    folder: Path, weights: Mapping[str, Any], document: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    here = {_key(name): value for name, value in weights.items()}
+    saved = {**document["values"], **document["tensors"]}
+    for key in [*saved, *here]:
+        if key.startswith("model/") and (key in here) != (key in saved):
+            has, lacks = ("the model", "it") if key in here else ("it", "the model")
+            raise InputError(
+                f"{folder} is of another model: {has} has '{key.removeprefix('model/')}', and "
+                f"{lacks} does not."
+            )
+    targets = {key: value for key, value in here.items() if isinstance(value, Tensor)}
+    _refuse_meta(targets)
+    for key, target in targets.items():
+        check_shape(folder, key, saved[key], target)
+    return targets
+
+
+def _refuse_meta(tensors: Mapping[str, Tensor]) -> None:
+    for key, tensor in tensors.items():
+        if tensor.is_meta:
+            name = key.partition("/")[2]
+            raise ValueError(
+                f"'{name}' is on the meta device. Shard the model, or call to_empty()."
+            )

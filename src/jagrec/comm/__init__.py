@@ -1,0 +1,1 @@
+"""Communication between ranks: process groups, collectives, shared memory and wire codecs."""

@@ -1,0 +1,1 @@
+"""Start the ranks of a job, on this host or on several."""

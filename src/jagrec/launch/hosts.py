@@ -1,0 +1,99 @@
+"""A job on the hosts of a hostfile: each runs jagrec's launcher, started over ssh."""
+
+import contextlib
+import os
+import random
+import re
+import shlex
+import socket
+import struct
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from jagrec.machine.libraries import PRELOADED
+from jagrec.support.errors import InputError, quoted
+
+ALL_HOSTS, THIS_HOST = "JAGREC_HOSTS", "JAGREC_HOST"  # The addresses, and a position among them.
+_ADDRESS = re.compile(r"(\w[\w.-]*@)?[\w:][\w.:%-]*", re.ASCII)
+_PASSED_ON = ("JAGREC_", "OMP_", "MKL_", "GLOO_", "NCCL_", "NUMBA_", "TORCHINDUCTOR_", "PYTHONPATH")
+_PORTS = range(20000, 30000)  # Below those that Linux gives to outgoing connections.
+_MOST_BYTES, _SIOCGIFADDR = 1 << 20, 0x8915
+
+
+def read_hostfile(path: Path) -> list[str]:
+    """An address a line, perhaps after `user@`. A # starts a comment."""
+    with path.open("rb") as file:
+        content = file.read(_MOST_BYTES + 1)
+    if len(content) > _MOST_BYTES:
+        raise InputError(f"{path} is too large for a hostfile, which has one address a line.")
+    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    found: dict[str, str] = {}
+    for number, line in enumerate(re.split("\r\n|\r|\n", content.decode(encoding, "replace")), 1):
+        if not (address := line.partition("#")[0].strip()):
+            continue
+        if not _ADDRESS.fullmatch(address) or address.count(":") == 1:
+            raise InputError(
+                f"{path}, line {number}: {quoted(address)} is not an address. Write one a line, "
+                "with nothing else: --nproc sets the ranks, and ~/.ssh/config a port."
+            )
+        if (name := _name_of(address).lower()) in found:
+            raise InputError(
+                f"{path}, line {number}: {name} is listed twice. For more ranks, pass --nproc."
+            )
+        found[name] = address
+    if not found:
+        raise InputError(f"{path} lists no host. Write one address a line.")
+    if len(found) > 1 and (own := [n for n in found if re.fullmatch(r"localhost|127\..*|::1", n)]):
+        raise InputError(f"{path}: the other hosts cannot reach {own[0]}. Give its real address.")
+    return list(found.values())
+
+
+def ssh_commands(addresses: Sequence[str], command: Sequence[str]) -> list[list[str]]:
+    """Every host needs this Python, this folder and the data under the same paths."""
+    names = [_name_of(address) for address in addresses]
+    shared = {
+        **{n: v for n, v in os.environ.items() if n.startswith(_PASSED_ON) and n != PRELOADED},
+        "MASTER_ADDR": os.environ.get("MASTER_ADDR") or names[0],
+        "MASTER_PORT": os.environ.get("MASTER_PORT") or str(random.SystemRandom().choice(_PORTS)),
+        ALL_HOSTS: ",".join(names),
+    }
+    commands = []
+    for position, address in enumerate(addresses):
+        variables = [f"{n}={v}" for n, v in (shared | {THIS_HOST: str(position)}).items()]
+        script = (
+            f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(['env', *variables, *command])}"
+        )
+        commands.append(["ssh", "-T", "-o", "BatchMode=yes", address, script])
+    return commands
+
+
+def place_among_hosts() -> tuple[int, list[str]] | None:
+    """In a process that a hostfile has led to: its host's position, and all addresses."""
+    if THIS_HOST not in os.environ:
+        return None
+    return int(os.environ[THIS_HOST]), os.environ[ALL_HOSTS].split(",")
+
+
+def interface_towards(address: str) -> str | None:
+    """gloo would go by this host's name, which often leads to the loopback interface."""
+    if sys.platform != "linux":
+        return None
+    import fcntl
+
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((address, 9))  # It only picks a route. Nothing is sent.
+        except (OSError, UnicodeError):
+            return None
+        own = socket.inet_aton(probe.getsockname()[0])
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):  # One with no address.
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                if reply[20:24] == own:
+                    return name
+    return None
+
+
+def _name_of(address: str) -> str:
+    return address.rpartition("@")[2]

@@ -1,0 +1,118 @@
+"""Take part in the job that torchrun, or jagrec's own launcher, has started this process for."""
+
+import contextlib
+import datetime
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import distributed as dist
+
+from jagrec.comm.communicator import Communicator
+from jagrec.comm.devices import device_for
+from jagrec.comm.process_groups import LONGEST_TIMEOUT
+from jagrec.launch import hosts, launcher
+from jagrec.support.errors import InputError, RankError
+from jagrec.training.config import TrainConfig
+
+_LEAST_START_SECONDS = 120  # Ranks take unequal times to import torch.
+
+
+def local_size() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launcher.is_a_rank() else 1
+
+
+@contextlib.contextmanager
+def joined(config: TrainConfig, flags: Mapping[str, Any]) -> Iterator[Communicator]:
+    if launcher.is_a_rank() and flags.get("nproc", local_size()) != local_size():
+        raise InputError(
+            f"--nproc is {flags['nproc']}, but torchrun has started {local_size()} processes on "
+            "this host. Leave it out."
+        )
+    if config.device.startswith("cuda:") and local_size() > 1:
+        raise InputError(f"ranks cannot share {config.device}. Pass --device cuda, for one each.")
+    with connected(config.device, config.timeout) as ranks:
+        yield ranks
+
+
+@contextlib.contextmanager
+def connected(device_name: str, timeout: float) -> Iterator[Communicator]:
+    if not launcher.is_a_rank() or os.environ["WORLD_SIZE"] == "1":
+        device_for(device_name)
+        yield Communicator.alone()
+        return
+    _connect(device_name.startswith("cuda") and dist.is_nccl_available(), timeout)
+    try:
+        ranks = Communicator(timeout=timeout)
+        with ranks.together("choosing a device"):
+            if (device := device_for(device_name)).type == "cuda":
+                torch.cuda.set_device(device)
+        yield ranks
+    except RankError:
+        raise  # Closing the groups could wait for the rank that failed.
+    except BaseException:
+        dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
+
+
+def launchers(ranks: Communicator) -> tuple[set[str], bool]:
+    """A name for each of the job's torchrun agents, and whether one has restarted its ranks."""
+    run_id = os.environ.get("TORCHELASTIC_RUN_ID")
+    name = run_id and "/".join([socket.gethostname(), str(os.getppid()), *run_id.split()])
+    found = ranks.gather((name, _restarts()))
+    return {name for name, _ in found if name}, any(count for _, count in found)
+
+
+def _restarts() -> int:
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+
+
+def _connect(over_nccl: bool, timeout: float) -> None:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    limit = datetime.timedelta(seconds=min(max(timeout, _LEAST_START_SECONDS), LONGEST_TIMEOUT))
+    try:
+        store: Any
+        if launcher.is_ours() and (among := hosts.place_among_hosts()) and among[1][1:]:
+            store, rank, size = _meet_hosts(among[0], len(among[1]), limit)
+        elif launcher.is_ours():
+            store = dist.FileStore(os.environ[launcher.STORE_VARIABLE], size)
+        else:
+            store, _, _ = next(dist.rendezvous("env://", timeout=limit))
+            store = dist.PrefixStore(f"jagrec-{_attempt(store, rank)}", store)
+        backend = "nccl" if over_nccl else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise RankError(
+            f"rank {rank} could not connect to the other {size - 1}: {cause.rstrip('.')}. "
+            "Check the address, and the network interface that GLOO_SOCKET_IFNAME names."
+        ) from None
+
+
+def _meet_hosts(position: int, count: int, limit: datetime.timedelta) -> tuple[Any, int, int]:
+    """The store, this rank and the job's size. Each host has chosen its own number of ranks."""
+    address, local = os.environ["MASTER_ADDR"], int(os.environ["LOCAL_RANK"])
+    port, serves = int(os.environ["MASTER_PORT"]), position == local == 0
+    store = dist.TCPStore(address, port, None, serves, limit, wait_for_workers=False)
+    store.set(f"jagrec-host-{position}", str(local_size()))
+    sizes = [int(store.get(f"jagrec-host-{other}")) for other in range(count)]
+    os.environ["GROUP_RANK"] = str(position)  # As torchrun tells a rank its host.
+    return store, sum(sizes[:position]) + local, sum(sizes)
+
+
+def _attempt(store: Any, rank: int) -> str:
+    """A name for this start of the job, which all its ranks agree on.
+
+    torchrun's store outlives a restart, with the dead ranks' addresses in it, and its agents do
+    not all count the same restarts. So each rank asks rank 0, under a key that is new.
+    """
+    if rank > 0:
+        question = store.add("jagrec-questions", 1)
+        return store.get(f"jagrec-answer-{question}").decode()
+    name = str(store.add("jagrec-attempts", 1))
+    for _ in range(int(os.environ["WORLD_SIZE"]) - 1):
+        store.set(f"jagrec-answer-{store.add('jagrec-answers', 1)}", name)
+    return name

@@ -1,0 +1,119 @@
+"""Write a portable model in each format, and load it as its users will."""
+
+import contextlib
+import importlib.util
+import io
+import logging
+import shutil
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jagrec.serving.portable import INPUTS, OUTPUT, PortableModel
+from jagrec.support.errors import InputError
+
+Example = tuple[Tensor, Tensor, Tensor]
+Loaded = Callable[[Tensor, Tensor, Tensor], Tensor]
+_OPSET = 20
+MOST_EMBEDDED_BYTES = 1 << 30  # One protobuf message holds at most 2 GB.
+
+
+class Format(NamedTuple):
+    file: str
+    write: Callable[[PortableModel, Example, Path], None]
+    load: Callable[[Path], Loaded]
+
+
+def check_supported(name: str, dtype: str) -> None:
+    if name != "onnx":
+        return
+    if dtype == "bf16":
+        raise InputError("--format onnx with --dtype bf16 is not supported. Use fp16 or int8.")
+    for package in "onnx", "onnxscript", "onnxruntime":
+        if importlib.util.find_spec(package) is None:
+            raise InputError(
+                f"--format onnx needs {package}. Run: pip install onnx onnxscript onnxruntime"
+            )
+
+
+def _exported(model: PortableModel, example: Example) -> torch.export.ExportedProgram:
+    batch, ids = torch.export.Dim("batch", min=0), torch.export.Dim("ids", min=0)
+    program = torch.export.export(model, example, dynamic_shapes=({0: batch}, {0: ids}, {1: batch}))
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # It names this installation's files.
+    return program
+
+
+def _write_pt2(model: PortableModel, example: Example, path: Path) -> None:
+    # By way of memory, since PyTorch's own writer aborts the process if the disk is full.
+    torch.export.save(_exported(model, example), archive := io.BytesIO())
+    path.write_bytes(archive.getbuffer())
+
+
+def _write_torchscript(model: PortableModel, _: Example, path: Path) -> None:
+    """By way of memory too, and without the debug records, which name this installation's files."""
+    archive = io.BytesIO(torch.jit.script(model).save_to_buffer())
+    with zipfile.ZipFile(archive) as source, zipfile.ZipFile(path, "w") as target:
+        for record in source.infolist():
+            if record.filename.endswith(".debug_pkl"):
+                continue
+            copy = zipfile.ZipInfo(record.filename)
+            copy.file_size = record.file_size  # It decides whether zip64 is needed.
+            with source.open(record) as reader, target.open(copy, "w") as writer:
+                shutil.copyfileobj(reader, writer)
+
+
+def _write_onnx(model: PortableModel, example: Example, path: Path) -> None:
+    program: Any = torch.onnx.export(
+        _exported(model, example),
+        input_names=list(INPUTS),
+        output_names=[OUTPUT],
+        opset_version=_OPSET,
+        dynamic_shapes=({0: "batch"}, {0: "ids"}, {1: "batch"}),
+        optimize=False,  # It would fold a small table's cast, and store that as float32.
+        verbose=False,
+    )
+    for graph in program.model.graph, *program.model.functions.values():
+        for node in graph.all_nodes():
+            node.metadata_props.clear()
+    size = sum(tensor.nbytes for tensor in model.state_dict().values())
+    program.save(path, external_data=size > MOST_EMBEDDED_BYTES)
+
+
+def _load_onnx(path: Path) -> Loaded:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+    def run(*inputs: Tensor) -> Tensor:
+        named = {name: tensor.numpy() for name, tensor in zip(INPUTS, inputs, strict=True)}
+        return torch.from_numpy(session.run([OUTPUT], named)[0])
+
+    return run
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """The exporters warn of their own affairs. Their result is checked instead."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+FORMATS = {
+    "pt2": Format("model.pt2", _write_pt2, lambda path: torch.export.load(path).module()),
+    "torchscript": Format("model.pt", _write_torchscript, lambda path: torch.jit.load(str(path))),
+    "onnx": Format("model.onnx", _write_onnx, _load_onnx),
+}

@@ -1,0 +1,115 @@
+"""A model's inputs and feature processing as JSON and Parquet, for programs without jagrec.
+
+docs/serving.md says how to follow them.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from jagrec.data.columns import format_1
+from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, NUMERIC, TIME
+from jagrec.data.features import Features
+from jagrec.data.values.tokens import MISSING, words_in
+from jagrec.serving.known_ids import known_ids
+from jagrec.serving.portable import INPUTS, OUTPUT
+from jagrec.serving.tabular_model import TabularModel
+
+
+def write_recipe(model: TabularModel, folder: Path) -> dict[str, Any]:
+    """Writes the Parquet files, and returns the JSON that names them."""
+    features, count = model.features, len(model.batcher.keys)
+    chance = f"the chance of {features.schema.positive or 'a 1'}"
+    meaning = chance if features.schema.task == "binary" else "the label's value"
+    dense, ids, lengths = INPUTS
+    return {
+        "inputs": [
+            _tensor(
+                dense, "float32", ["batch", features.dense.width], "a column for each of dense"
+            ),
+            _tensor(ids, "int64", ["ids"], "rows: all bags of the first of sparse, then the next"),
+            _tensor(lengths, "int64", [count, "batch"], "how many rows each bag has"),
+        ],
+        "output": _tensor(OUTPUT, "float32", ["batch"], meaning),
+        "spelling": {
+            "missing": ["", *MISSING],
+            "accents": features.schema.accents or format_1.installed_form(),
+            "decimal_mark": features.schema.decimal_mark or ".",
+            "times": {
+                column.name: {
+                    "date_order": features.schema.date_order or column.date_order,
+                    "unit": column.time_unit,
+                }
+                for column in features.schema.of_kind(TIME)
+            },
+        },
+        "joins": [_join(features, i, folder) for i in range(len(features.lookups))],
+        "dense": _dense_inputs(features) or [{"constant": 1}],
+        "sparse": [_sparse_input(model, t, folder) for t in range(len(features.vocabularies))]
+        or [{"constant": 0, "table_rows": 1}],
+    }
+
+
+def _tensor(name: str, dtype: str, shape: list[Any], meaning: str) -> dict[str, Any]:
+    return {"name": name, "dtype": dtype, "shape": shape, "is": meaning}
+
+
+def _dense_inputs(features: Features) -> list[dict[str, Any]]:
+    schema, dense = features.schema, features.dense
+    form = "number" if schema.numbers_are_logged else "signed_log"
+    numbers = [{"column": name, "take": form} for name in schema.names(NUMERIC)]
+    for column in schema.of_kind(TIME):
+        waves = [f"{span}_{wave}" for span in ("day", "week") for wave in ("sin", "cos")]
+        forms = ["number"] if column.time_unit == "count" else ["seconds", *waves]
+        numbers += [{"column": column.name, "take": form} for form in forms]
+    scalings = (
+        dict(zip(("min", "max", "mean", "std"), s, strict=True)) for s in dense.scaling.T.tolist()
+    )
+    return [
+        *(number | scaling for number, scaling in zip(numbers, scalings, strict=True)),
+        *({"column": numbers[i]["column"], "take": "is_missing"} for i in dense.flagged),
+        *({"column": features.id_columns[i], "take": "popularity"} for i in dense.popular[0]),
+    ]
+
+
+def _sparse_input(model: TabularModel, table: int, folder: Path) -> dict[str, Any]:
+    features, batcher, known = model.features, model.batcher, known_ids(model, table)
+    shared, columns = known.shared_rows, {"id": known.ids, "row": known.rows}
+    described = {
+        "column": features.id_columns[table],
+        "table_rows": batcher.table_rows[table],
+        "known_ids": f"ids-{table}.parquet",
+        "first_shared_row": shared.start,
+        "shared_rows": len(shared),
+    }
+    column = features.schema.of_kind(CATEGORICAL, MULTI_VALUED)[table]
+    described["spelling"] = {
+        "values_in_text": words_in(features.speller.kept_words(column, is_typed=False)),
+        "values_if_typed": words_in(features.speller.kept_words(column, is_typed=True)),
+        "width": column.spelling.width,
+        "uuid_form": column.spelling.uuid_form,
+    }
+    if column.has_words:
+        described["words_only"] = True
+    for popular, start in features.dense.popular.T.tolist():
+        if popular == table:
+            popularity = features.dense.popularity[start:]
+            columns["popularity"] = popularity[known.rows]
+            described["shared_popularity"] = popularity[shared.start : shared.stop].tolist()
+    if table >= batcher.singles:
+        described["list_separator"] = features.schema.separator_of(column)
+    elif batcher.bag_sizes is not None:
+        described["synthetic_bag"] = batcher.bag_sizes[table]
+    parquet.write_table(pa.table(columns), folder / f"ids-{table}.parquet")
+    return described
+
+
+def _join(features: Features, number: int, folder: Path) -> dict[str, Any]:
+    lookup, file = features.lookups[number], f"join-{number}.parquet"
+    fields = {name: cells[:-1].to_arrow() for name, cells in lookup.columns.items()}
+    parquet.write_table(
+        pa.table({lookup.key: lookup.ids.values().to_arrow(), **fields}), folder / file
+    )
+    return {"on": lookup.key, "columns": list(fields), "file": file}

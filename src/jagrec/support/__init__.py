@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of recommenders: errors, files, settings, the compile cache."""

@@ -94,11 +94,11 @@ def test_a_tiny_file_trains_and_undefined_metrics_are_null(tmp_path, clicks, row
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--epochs", 0], "--epochs is 0, and must be a whole number from 1 up"),
-        (["--lr", "nan"], "--lr is nan"),
-        (["--valid-fraction", 1], "above 0 and below 1"),
+        (["--epochs", 0], "--epochs is '0', and must be greater than or equal to 1"),
+        (["--lr", "nan"], "--lr is 'nan', and must be a finite"),
+        (["--valid-fraction", 1], "less than 1"),
         (["--valid-fraction", 0.9999], "leaves 0 to train on"),
-        (["--split", "head"], "'tail' or 'random' or 'time'"),
+        (["--split", "head"], "'tail', 'random' or 'time'"),
         (["--model", "wide"], "must be 'dlrm'"),
         (["--device", "toaster"], "--device toaster cannot be used"),
         (["--valid", "nowhere"], "nowhere: there is no such file"),
@@ -117,7 +117,7 @@ def test_a_bad_flag_gets_one_message_and_leaves_no_folder(tmp_path, clicks, flag
     [
         ("epoch: 2", "no setting 'epoch'. Did you mean 'epochs'?"),
         ("epochs: two", "epochs is 'two'"),
-        ("epochs: 1\ntop_layers: []", "at least one layer"),
+        ("epochs: 1\ntop_layers: []", "at least 1 item."),
         ("epochs: 1\n lr: 2", "line 2: this is not YAML"),
         ("- epochs", "expected settings"),
     ],

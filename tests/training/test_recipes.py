@@ -108,9 +108,9 @@ def test_flags_take_back_what_an_earlier_run_worked_out_for_other_ones(tmp_path,
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--preset", "mlperf"], "must be 'kaggle' or"),
-        (["--precision", "fp8"], "must be 'fp32' or"),
-        (["--target-auc", 80], "below 1"),
+        (["--preset", "mlperf"], "must be 'kaggle', "),
+        (["--precision", "fp8"], "must be 'fp32', "),
+        (["--target-auc", 80], "less than 1"),
         (["--target-auc", 0.8, "--task", "regression"], "has no AUC"),
         (["--decay-start", 10**6], "the run has only"),
         (["--decay-start", 1, "--decay-steps", 0], "turns the decay off"),

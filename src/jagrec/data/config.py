@@ -1,58 +1,180 @@
 """The settings for reading and preparing data. It imports nothing large, so --help is quick."""
 
-from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from jagrec.support.errors import InputError
-from jagrec.support.settings import Settings, flag, setting
+from jagrec.support.settings import (
+    Column,
+    Columns,
+    Count,
+    CountOrZero,
+    Fraction,
+    Number,
+    Paths,
+    Settings,
+    as_list,
+    flag,
+    setting,
+    settings_class,
+)
 
 LEARNED_MAPS = ("mpzch", "mch")  # The data keeps its raw ids, and the model gives them rows.
 # How data was read that was stored before these settings came.
 SETTINGS_OF_FORMAT_1 = {"id_rules": 1, "multiline_cells": True}
+_LARGEST_BAG = 10_000
 
 
-@dataclass(frozen=True)
+def _separator(value: str) -> str:
+    value = "\t" if value in ("tab", "\\t") else value
+    is_one_character = len(value) == 1 and value.isascii() and value not in '"\n\r'
+    if not is_one_character and value != "::":
+        raise ValueError("should be one character, 'tab' or '::'")
+    return value
+
+
+def _encoding(name: str) -> str:
+    try:
+        b"    ".decode(name, "replace")
+    except (LookupError, ValueError):
+        raise ValueError("should be an encoding, such as cp1251 or shift_jis") from None
+    return name
+
+
+def _one_label(value: Any) -> Any:
+    if len(as_list(value)) != 1:
+        raise ValueError("should be one column: a model has one label. Put the others in --ignore")
+    return as_list(value)[0]
+
+
+def _label_value(value: Any) -> str:
+    if type(value) not in (str, int, float) or not str(value).strip():
+        raise ValueError("should be a label's text, in quotes if YAML reads it as something else")
+    return str(value)
+
+
+def _bag_sizes(value: Any) -> str | list[int]:
+    texts = ",".join(map(str, as_list(value))).replace(" ", "").split(",")
+    if texts == ["mlperf"]:
+        return "mlperf"
+    if not all(text.isdecimal() and 0 < int(text) <= _LARGEST_BAG for text in texts):
+        raise ValueError(f"should be 'mlperf', or sizes from 1 to {_LARGEST_BAG}, such as 3,1,20")
+    return list(map(int, texts))
+
+
+Separator = Annotated[str, AfterValidator(_separator)]
+BagSizes = Annotated[str | list[int], BeforeValidator(_bag_sizes)]
+
+
+@settings_class
+class ColumnOptions(Settings):
+    """Columns."""
+
+    label: Annotated[Column, BeforeValidator(_one_label)] | None = setting(
+        None, "The column to predict.", "COL", means="found by its name"
+    )
+    positive: Annotated[str, BeforeValidator(_label_value)] | None = setting(
+        None, "Of a label with two values, the one that counts as 1.", "VALUE"
+    )
+    threshold: Number | None = setting(None, "Labels from this number up count as 1.", "X")
+    task: Literal["binary", "regression"] | None = setting(
+        None, "Predict a class, or the label's number.", "binary|regression", means="binary"
+    )
+    weight: Column | None = setting(None, "The column of sample weights.", "COL")
+    numeric: Columns = setting([], "Read these columns as quantities.", "COL,...")
+    categorical: Columns = setting([], "Read these columns as ids.", "COL,...")
+    multi_valued: Columns = setting([], "Read these columns as lists of ids.", "COL,...")
+    time: Columns = setting([], "Read these as times. The first orders the split.", "COL,...")
+    ignore: Columns = setting([], "Leave these columns out.", "COL,...")
+    list_separator: Separator | None = setting(
+        None, "The character between the items of a list.", "CHAR", means="|"
+    )
+
+
+@settings_class
+class SplitOptions(Settings):
+    """Validation rows."""
+
+    valid: Paths = setting([], "Validate on these files, and hold no rows out.", "FILE")
+    valid_fraction: Fraction | None = setting(
+        None, "The share of rows to hold out for validation.", "X", means="0.1"
+    )
+    split: Literal["tail", "random", "time"] | None = setting(
+        None,
+        "Which rows to hold out.",
+        "tail|random|time",
+        means="the latest, if there is a time column",
+    )
+    seed: CountOrZero = setting(0, "The seed of everything that is random.", "N")
+
+
+@settings_class
+class IdOptions(Settings):
+    """Ids and table rows."""
+
+    id_map: Literal["vocabulary", "hash", "mpzch", "mch"] | None = setting(
+        None, "How ids get their table rows.", "vocabulary|hash|mpzch|mch", means="vocabulary"
+    )
+    min_count: Count | None = setting(
+        None, "Ids that occur less often count as unknown.", "N", means="1 or 3, by the data"
+    )
+    table_rows: Annotated[Count, Field(ge=2)] | None = setting(
+        None, "The most rows of a table.", "N", means="no limit for a vocabulary, or else 100000"
+    )
+    unknown_rows: Count | None = setting(None, "The rows that unknown ids share.", "N", means="1")
+    # With no help, these are not shown. They are 1 and a Unicode form for a run that 0.1 began.
+    id_rules: Annotated[Count, Field(le=1)] | None = setting(None, "")
+    accents: Literal["NFC", "NFD"] | None = setting(None, "")
+
+
+@settings_class
 class ReadOptions(Settings):
-    """How a text file is written. What is left out is found from the file."""
+    """Reading text files.
 
-    delimiter: str | None = setting(None, "separator")
-    decimal: str | None = setting(None, "text", choices=(".", ","))
-    date_order: str | None = setting(None, "text", choices=("dmy", "mdy"))
-    encoding: str | None = setting(None, "encoding")
-    header: list[str] = setting([], "names")
-    no_quotes: bool = setting(False, "switch")
-    multiline_cells: bool = setting(False, "switch")
+    What is left out is detected from the file.
+    """
+
+    delimiter: Separator | None = setting(
+        None, "The character between fields.", "CHAR|tab", means="detected"
+    )
+    decimal: Literal[".", ","] | None = setting(None, "The decimal mark.", ".|,", means="detected")
+    date_order: Literal["dmy", "mdy"] | None = setting(
+        None, "Whether the day or the month is first in 01/02/2024.", "dmy|mdy", means="detected"
+    )
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = setting(
+        None, "The text encoding.", "NAME", means="UTF-8, UTF-16 or Latin-1, as detected"
+    )
+    header: Columns = setting([], "The column names, for a file without a header.", "COL,...")
+    no_quotes: bool = setting(False, 'Read " as an ordinary character.')
+    multiline_cells: bool = setting(
+        False, "Read lines within quotes as one field, even if they look like rows."
+    )
 
 
-@dataclass(frozen=True)
-class DataConfig(ReadOptions):
-    """docs/data.md explains each setting. None stands for "not given"."""
+@settings_class
+class BadRowOptions(Settings):
+    """Reading text files."""
 
-    data: list[str] = setting([], "paths")
-    valid: list[str] = setting([], "paths")
+    skip_bad_rows: bool = setting(False, "Count bad rows and go on, and do not stop at the first.")
 
-    label: str | None = setting(None, "label")
-    positive: str | None = setting(None, "cell")
-    threshold: float | None = setting(None, "number")
-    task: str | None = setting(None, "text", choices=("binary", "regression"))
-    weight: str | None = setting(None, "name")
-    numeric: list[str] = setting([], "names")
-    categorical: list[str] = setting([], "names")
-    multi_valued: list[str] = setting([], "names")
-    time: list[str] = setting([], "names")
-    ignore: list[str] = setting([], "names")
-    list_separator: str | None = setting(None, "separator")
-    skip_bad_rows: bool = setting(False, "switch")
 
-    split: str | None = setting(None, "text", choices=("tail", "random", "time"))
-    valid_fraction: float | None = setting(None, "fraction")
-    seed: int = setting(0, "integer", least=0)
+@settings_class
+class DataConfig(BadRowOptions, ReadOptions, IdOptions, SplitOptions, ColumnOptions):
+    """Data."""
 
-    id_map: str | None = setting(None, "text", choices=("vocabulary", "hash", *LEARNED_MAPS))
-    min_count: int | None = setting(None, "integer")
-    table_rows: int | None = setting(None, "integer", least=2)
-    unknown_rows: int | None = setting(None, "integer")
-    id_rules: int | None = setting(None, "integer")  # 1 for a run that jagrec 0.1 began.
-    accents: str | None = setting(None, "text", choices=("NFC", "NFD"))  # Of such a run's ids.
+    data: Paths = setting(
+        [], "Files, folders or patterns, or prepared data.", "DATA", means="a generated log"
+    )
+
+
+@settings_class
+class DatasetOptions(DataConfig):
+    """The arguments of a FileDataset."""
+
+    batch_size: Count = 1
+    part: Literal["train", "valid"] = "train"
+    multi_hot: BagSizes | None = None
 
 
 def check_consistent(config: DataConfig) -> None:
@@ -82,7 +204,5 @@ def check_consistent(config: DataConfig) -> None:
         raise InputError("--table-rows and --unknown-rows have to be below 2,147,483,648.")
     if config.id_rules is None:
         refuse(("accents",), "accents is for a run that jagrec 0.1 began. Leave it out.")
-    if config.id_rules not in (None, 1):
-        raise InputError("id_rules is 1 for a run that jagrec 0.1 began. Otherwise leave it out.")
     if config.list_separator == "::":
         raise InputError("--list-separator is '::', and must be one character.")

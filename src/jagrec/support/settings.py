@@ -1,51 +1,109 @@
-"""Frozen dataclasses of settings that check what flags and YAML files give them."""
+"""The base class and the field types of settings, which pydantic checks.
 
-import math
+A class of settings is a frozen dataclass for one subject. The first line of its docstring is that
+subject's heading in `--help` and in the manual. Larger configs inherit from several, so that an
+attribute has the flat name that users type as a flag or a YAML key.
+"""
+
+import dataclasses
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeVar, dataclass_transform
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from jagrec.support.errors import InputError, printable, suggest
 from jagrec.support.yaml_files import read_yaml
 
-_LARGEST_RATE = 1e36
+Class = TypeVar("Class", bound=type)
+_RULES = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
-def setting(default: Any, kind: str, *, least: int = 1, choices: tuple[str, ...] = ()) -> Any:
-    metadata = {"kind": kind, "least": least, "choices": choices}
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+def settings_class(cls: Class) -> Class:
+    """Make a dataclass whose values are checked whenever an instance is made."""
+    checked: Any = pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=False, config=_RULES)
+    return checked
+
+
+def setting(default: Any, help: str, metavar: str = "", *, means: str = "", **_: Any) -> Any:
+    """Declare a setting. This is the one place where it is documented.
+
+    Args:
+        metavar: The form of the flag's value. If it ends in ",...", the flag takes a list.
+        means: What the default stands for, if it is None or empty.
+    """
+    metadata = {"help": help, "metavar": metavar, "means": means}
     if isinstance(default, list):
-        return field(default_factory=default.copy, metadata=metadata)
-    return field(default=default, metadata=metadata)
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     def updated(self, settings: Mapping[str, Any], file: Path | str | None = None) -> Self:
-        """With these settings checked and put in. They come from `file`, or else from flags."""
-        known = {spec.name: spec for spec in fields(self)}
-        checked: dict[str, Any] = {}
-        for name, value in settings.items():
-            if name not in known:
-                hint = suggest(str(name), known)
+        """Return a copy with these settings. They come from `file`, or else from flags."""
+        current = {spec.name: getattr(self, spec.name) for spec in dataclasses.fields(self)}
+        for name in settings:
+            if name not in current:
+                hint = suggest(str(name), current)
                 raise InputError(f"{file}: there is no setting '{name}'. {hint}")
-            spec = known[name]
-            try:
-                adapts = value is None and spec.default is None
-                checked[name] = None if adapts else _convert(value, **spec.metadata)
-            except ValueError as wanted:
-                where = f"{file}: {name}" if file else flag(name)
-                raise InputError(
-                    f"{where} is {printable(repr(value), 200)}, and must be {wanted}."
-                ) from None
-        return replace(self, **checked)
+        try:
+            return type(self)(**{**current, **settings})
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            name = str(first["loc"][0])
+            where = f"{file}: {name}" if file else flag(name)
+            value = printable(repr({**current, **settings}[name]), 200)
+            _, _, wanted = first["msg"].partition("should ")
+            wanted = re.split(", unable to| after validation", wanted)[0]
+            raise InputError(f"{where} is {value}, and must {wanted or 'be changed'}.") from None
 
     @classmethod
     def within(cls, settings: "Settings") -> Self:
-        """This class's part of the settings of a subclass."""
-        return cls(**{spec.name: getattr(settings, spec.name) for spec in fields(cls)})
+        """Return this class's part of a larger config."""
+        return cls(**{spec.name: getattr(settings, spec.name) for spec in dataclasses.fields(cls)})
+
+
+@dataclasses.dataclass(frozen=True)
+class Described:
+    """A setting, as the command line and the manual show it."""
+
+    name: str
+    subject: str
+    help: str
+    metavar: str
+    default: str
+    is_switch: bool
+
+    @property
+    def is_list(self) -> bool:
+        return self.metavar.endswith(",...")
+
+    def _replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+
+def describe(config: type[Settings]) -> dict[str, Described]:
+    """Return the settings of a class by name, with those of its base classes."""
+    found = {}
+    for spec in dataclasses.fields(config):
+        home = next(c for c in config.__mro__ if spec.name in vars(c).get("__annotations__", {}))
+        default = spec.default_factory() if callable(spec.default_factory) else spec.default
+        if isinstance(default, list):
+            default = ",".join(map(str, default))
+        found[spec.name] = Described(
+            name=spec.name,
+            subject=(home.__doc__ or "").partition("\n")[0].rstrip("."),
+            help=spec.metadata["help"],
+            metavar=spec.metadata["metavar"],
+            default=spec.metadata["means"] or ("" if default in (None, "") else str(default)),
+            is_switch=spec.type in (bool, bool | None),
+        )
+    return found
 
 
 def flag(name: str) -> str:
@@ -60,102 +118,64 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def bytes_in(size: Any, least: int = 1) -> int:
+    """Return the bytes in a size such as "80GB"."""
     found = re.fullmatch(r"(\d+\.?\d*) ?([kmgt])(i?)b?", str(size).strip().lower())
     count = 0 if str(size) == "0" else -1
     if found:
-        count = round(
-            float(found[1]) * (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1)
-        )
+        number, prefix, is_binary = found.groups()
+        count = round(float(number) * (1024 if is_binary else 1000) ** ("kmgt".index(prefix) + 1))
     if count < least:
         raise ValueError("a size with its unit, such as 80GB or 1.5TiB")
     return count
 
 
-def _convert(value: Any, kind: str, least: int, choices: tuple[str, ...]) -> Any:
-    """The value in its setting's type. A ValueError says what would have been right."""
-    several = list(value) if isinstance(value, list | tuple) else [value]
-    match kind:
-        case "paths":
-            if not all(isinstance(path, str | os.PathLike) for path in several):
-                raise ValueError("a file's name, or a list of them")
-            return [str(Path(os.path.expanduser(path)).absolute()) for path in several]
-        case "label":
-            if len(several) != 1:
-                raise ValueError("one column: a model has one --label. Put the others in --ignore")
-            return _column_name(several[0])
-        case "cell":
-            if type(value) not in (str, int, float) or not str(value).strip():
-                raise ValueError("a cell's text, in quotes if YAML reads it as something else")
-            return str(value)
-        case "name":
-            return _column_name(value)
-        case "names":
-            return [_column_name(name) for name in several]
-        case "sizes":
-            if not isinstance(value, list) or not all(type(n) is int and n > 0 for n in value):
-                raise ValueError("a list of layer sizes, such as [256, 64]")
-            if len(value) < least:
-                raise ValueError("a list of at least one layer size")
-            return value
-        case "bag sizes":
-            texts = ",".join(map(str, several)).replace(" ", "").split(",")
-            if value != "mlperf" and not all(n.isdecimal() and 0 < int(n) <= 10_000 for n in texts):
-                raise ValueError("'mlperf', or sizes from 1 to 10000, such as 3,1,20")
-            return value if value == "mlperf" else list(map(int, texts))
-        case "name or path" if isinstance(value, str) and Path(value).is_file():
-            return str(Path(value).absolute())
-        case "text" | "name or path":
-            if not isinstance(value, str) or (choices and value not in choices):
-                raise ValueError(" or ".join(map(repr, choices)) or "text")
-            return value
-        case "bytes":
-            bytes_in(value)
-            return value
-        case "folder":
-            if not isinstance(value, str | os.PathLike) or Path(value).is_file():
-                raise ValueError("a folder's name")
-            return os.path.abspath(os.path.expanduser(value))
-        case "separator":
-            return _separator(value)
-        case "encoding":
-            try:
-                b"    ".decode(value, "replace")
-            except (LookupError, TypeError, ValueError):
-                raise ValueError("an encoding, such as cp1251 or shift_jis") from None
-            return value
-        case "switch":
-            if not isinstance(value, bool):
-                raise ValueError("true or false")
-            return value
-        case "integer":
-            if type(value) is not int or not least <= value < 2**63:
-                raise ValueError(f"a whole number from {least} up")
-            return value
-    return _number(value, kind)
+# Like pydantic's own, each message below says what the value "should" be.
 
 
-def _column_name(value: Any) -> str:
-    if type(value) not in (str, int):
-        raise ValueError("a column's name, in quotes if YAML reads it as something else")
-    return str(value)
+def as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _separator(value: Any) -> str:
-    value = "\t" if value in ("tab", "\\t") else value
-    is_one = isinstance(value, str) and len(value) == 1 and value.isascii() and value not in '"\n\r'
-    if not is_one and value != "::":
-        raise ValueError("one character, 'tab' or '::'")
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
     return value
 
 
-def _number(value: Any, kind: str) -> float:
+def _column_name(value: Any) -> str:
+    if not isinstance(value, str | int) or isinstance(value, bool):
+        raise ValueError("should be a column's name, in quotes if YAML reads it as something else")
+    return str(value)
+
+
+def _absolute(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError("should be the name of a file or folder")
+    return str(Path(os.path.expanduser(path)).absolute())
+
+
+def _size(value: Any) -> str:
     try:
-        number = float(str(value))
-    except ValueError:
-        number = math.nan
-    most = 1 if kind == "fraction" else _LARGEST_RATE
-    if kind == "number" and not math.isfinite(number):
-        raise ValueError("a number")
-    if kind != "number" and not 0 < number < most:
-        raise ValueError(f"a number above 0 and below {most}")
-    return number
+        bytes_in(value)
+    except ValueError as wanted:
+        raise ValueError(f"should be {wanted}") from None
+    return value
+
+
+def _folder(path: str) -> str:
+    if Path(path).is_file():
+        raise ValueError("should be a folder")
+    return os.path.normpath(path)
+
+
+Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_not_a_switch)]
+CountOrZero = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_a_switch)]
+Number = Annotated[float, BeforeValidator(_not_a_switch)]
+Positive = Annotated[Number, Field(gt=0, lt=1e36)]  # It has to fit in a float32.
+Fraction = Annotated[Number, Field(gt=0, lt=1)]
+Counts = Annotated[list[Count], BeforeValidator(as_list)]
+Column = Annotated[str, BeforeValidator(_column_name)]
+Columns = Annotated[list[Column], BeforeValidator(as_list)]
+Paths = Annotated[list[Annotated[str, BeforeValidator(_absolute)]], BeforeValidator(as_list)]
+Folder = Annotated[str, BeforeValidator(_absolute), AfterValidator(_folder)]
+Size = Annotated[str, BeforeValidator(_size)]

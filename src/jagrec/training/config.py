@@ -1,17 +1,32 @@
-"""The settings of a run: defaults, then a YAML file, then flags."""
+"""TrainConfig: every setting of a run. It does not import torch."""
 
 import math
+import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
+from pydantic import BeforeValidator, Field, model_validator
+from pydantic_core import ArgsKwargs
 
 from jagrec.data.config import DataConfig, check_consistent
+from jagrec.models.config import ModelConfig
 from jagrec.support.errors import InputError
-from jagrec.support.settings import flag, setting
-from jagrec.training.presets import DECAY_SHARE, MODELS, PRESETS, WARMUP_SHARE
+from jagrec.support.settings import (
+    Count,
+    CountOrZero,
+    Folder,
+    Fraction,
+    Positive,
+    Settings,
+    Size,
+    flag,
+    setting,
+    settings_class,
+)
+from jagrec.training.presets import DECAY_SHARE, PRESETS, WARMUP_SHARE
 
 PRECISIONS = ("fp32", "bf32", "bf16", "fp16")
 # A sorted map's revision takes several steps' time, and until it comes a new id learns nothing.
@@ -19,112 +34,194 @@ _REVISIONS_AN_EPOCH, _LONGEST_INTERVAL = 50, 10
 _HEADER = "# The settings of a jagrec run. To repeat it: jagrec train --config THIS_FILE --out RUN"
 
 
-@dataclass(frozen=True)
-class TrainConfig(DataConfig):
-    """docs/command-line.md explains each setting. None stands for a default that adapts."""
+def _strategy_or_file(value: Any) -> Any:
+    is_file = isinstance(value, str | os.PathLike) and Path(value).is_file()
+    return str(Path(value).absolute()) if is_file else value
 
-    generated_rows: int = setting(200_000, "integer", least=100)
-    multi_hot: str | list[int] | None = setting(None, "bag sizes")
-    ttl: int | None = setting(None, "integer", least=0)
-    eviction_interval: int | None = setting(None, "integer")
 
-    preset: str | None = setting(None, "text", choices=tuple(PRESETS))
-    model: str = setting("dlrm", "text", choices=tuple(MODELS))
-    embedding_dim: int = setting(16, "integer")
-    bottom_layers: list[int] = setting([64], "sizes", least=0)
-    top_layers: list[int] = setting([64], "sizes")
-    cross_layers: int | None = setting(None, "integer")
-    cross_rank: int | None = setting(None, "integer")
-    projection_layers: list[int] | None = setting(None, "sizes", least=0)
-    projection_vectors: int | None = setting(None, "integer")
-    start: str | None = setting(None, "text", choices=("additive", "random"))
+@settings_class
+class ScheduleOptions(Settings):
+    """Length of training."""
 
-    epochs: int = setting(10, "integer")
-    patience: int | None = setting(None, "integer", least=0)
-    refit: bool | None = setting(None, "switch")
-    target_auc: float | None = setting(None, "fraction")
-    eval_every: int | None = setting(None, "integer")
-    batch_size: int | None = setting(None, "integer")
-    optimizer: str = setting("adam", "text", choices=("adam", "sgd", "adagrad"))
-    table_optimizer: str = setting(
-        "rowwise_adagrad", "text", choices=("rowwise_adagrad", "sgd", "adagrad")
+    epochs: Count = setting(10, "The most passes over the data.", "N")
+    batch_size: Count | None = setting(
+        None,
+        "Samples in a step, over all ranks.",
+        "N",
+        means="the power of 2 nearest 0.75 sqrt(rows), from 16 to 2048",
     )
-    lr: float = setting(0.002, "rate")
-    table_lr: float | None = setting(None, "rate")
-    warmup_steps: int | None = setting(None, "integer", least=0)
-    decay_start: int | None = setting(None, "integer", least=0)
-    decay_steps: int | None = setting(None, "integer", least=0)
+    patience: CountOrZero | None = setting(
+        None,
+        "Stop after this many validations with no new best; 0 for never.",
+        "N",
+        means="3, or 0 with a target",
+    )
+    eval_every: Count | None = setting(
+        None, "How often to validate.", "STEPS", means="up to four times an epoch"
+    )
+    target_auc: Fraction | None = setting(
+        None, "Stop at this AUC. If it is not reached, the command exits with status 3.", "X"
+    )
+    refit: bool | None = setting(
+        None,
+        "At the end, let the kept model learn the validation rows too.",
+        means="on, unless there are validation files, a preset or a target",
+    )
 
-    precision: str = setting("fp32", "text", choices=PRECISIONS)
-    table_dtype: str = setting("fp32", "text", choices=("fp32", "fp16", "bf16"))
-    compile: bool = setting(False, "switch")
-    device: str = setting("cpu", "text")
-    checkpoint_every: int = setting(1000, "integer")
-    nproc: int | None = setting(None, "integer")
-    sharding: str = setting("auto", "name or path")
-    memory_budget: str | None = setting(None, "bytes")
-    offload_dir: str | None = setting(None, "folder")
-    timeout: float = setting(600.0, "rate")
-    tensorboard: bool = setting(False, "switch")
+
+@settings_class
+class OptimizerOptions(Settings):
+    """Optimizers."""
+
+    optimizer: Literal["adam", "sgd", "adagrad"] = setting(
+        "adam", "The optimizer of the dense layers.", "adam|sgd|adagrad"
+    )
+    table_optimizer: Literal["rowwise_adagrad", "sgd", "adagrad"] = setting(
+        "rowwise_adagrad", "The optimizer of the tables.", "rowwise_adagrad|sgd|adagrad"
+    )
+    lr: Positive = setting(0.002, "The dense layers' learning rate. The tables' follows it.", "X")
+    table_lr: Positive | None = setting(
+        None,
+        "The tables' learning rate.",
+        "X",
+        means="lr; for an Adagrad beside adam, lr * rows / 1500, from 20 to 50 times lr",
+    )
+    warmup_steps: CountOrZero | None = setting(
+        None, "Both rates rise linearly for this long.", "STEPS", means="0"
+    )
+    decay_start: CountOrZero | None = setting(
+        None, "The rates start to fall after this many steps.", "STEPS", means="no decay"
+    )
+    decay_steps: CountOrZero | None = setting(
+        None,
+        "They fall quadratically for this long, to 1e-4 of their value; 0 for no decay. Given only "
+        "a start or a length, the decay ends with the run.",
+        "STEPS",
+    )
+
+
+@settings_class
+class HardwareOptions(Settings):
+    """Hardware and ranks."""
+
+    device: str = setting("cpu", "Where to train.", "cpu|cuda")
+    nproc: Count | None = setting(
+        None, "Ranks on each host.", "N", means="one for each NUMA node; in Python, 1"
+    )
+    sharding: Annotated[str, BeforeValidator(_strategy_or_file)] = setting(
+        "auto", "A sharding strategy for all tables, or a plan's JSON file.", "NAME|FILE"
+    )
+    precision: Literal["fp32", "bf32", "bf16", "fp16"] = setting(
+        "fp32", "The precision of the MLPs' matrix products in training.", "|".join(PRECISIONS)
+    )
+    compile: bool = setting(False, "Compile the model with torch.compile.")
+    memory_budget: Size | None = setting(
+        None,
+        "Memory for a host's tables, such as 8GB. The rest is offloaded to disk.",
+        "SIZE",
+        means="85% of the memory",
+    )
+    offload_dir: Folder | None = setting(
+        None, "The folder for offloaded tables.", "DIR", means="/var/tmp"
+    )
+    timeout: Positive = setting(
+        600.0, "End the job if a rank keeps the others waiting this long.", "SECONDS"
+    )
+
+
+@settings_class
+class RunOptions(Settings):
+    """The run."""
+
+    preset: Literal["kaggle", "mlperf-v1", "mlperf-dcnv2"] | None = setting(
+        None, "A published recipe. Other settings override it.", "|".join(PRESETS)
+    )
+    checkpoint_every: Count = setting(1000, "Save a checkpoint at least this often.", "STEPS")
+    tensorboard: bool = setting(False, "Log each validation to RUN/tensorboard.")
+    generated_rows: Annotated[Count, Field(ge=100)] = setting(
+        200_000, "With no DATA: the rows of the generated log.", "N"
+    )
+
+
+@settings_class
+class TrainConfig(
+    RunOptions, HardwareOptions, OptimizerOptions, ScheduleOptions, ModelConfig, DataConfig
+):
+    """The settings of a run, under the names of the YAML keys and the command's flags.
+
+    It is immutable, and checked when it is made: `TrainConfig(epochs=3, lr=0.001)`. None stands for
+    a default that depends on the data. A `Trainer` reads the settings for the length of training,
+    optimizers, hardware and the run, and `seed`. Those for data and the model are for its task.
+
+    Raises:
+        ValueError: A name is unknown, or a value is invalid.
+    """
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_preset(cls, given: ArgsKwargs) -> ArgsKwargs:
+        settings = given.kwargs or {}
+        return ArgsKwargs(given.args, PRESETS.get(str(settings.get("preset")), {}) | settings)
 
     def updated(self, settings: Mapping[str, Any], file: Path | str | None = None) -> Self:
-        """A preset comes first, so that the settings beside it win."""
-        config = super().updated(settings, file)
-        if config.preset not in (None, self.preset):
-            return super().updated({**PRESETS[config.preset or ""], **settings}, file)
+        """Return a copy with these settings. A preset among them applies before the others."""
+        config = Settings.updated(self, settings, file)
+        if config.preset and config.preset != self.preset:
+            return Settings.updated(self, {**PRESETS[config.preset], **settings}, file)
         if self.table_lr and config.lr != self.lr and "table_lr" not in settings:
             return replace(config, table_lr=self.table_lr * config.lr / self.lr)
         return config
 
     def check_consistent(self) -> None:
+        """Refuse settings that contradict each other, or would have no effect."""
         check_consistent(self)
-        for model, own in MODELS.items():
-            if model != self.model and any(getattr(self, name) is not None for name in own):
-                raise InputError(f"{' and '.join(own)} are for {model}, not {self.model}.")
-        if self.model != "dlrm" and self.start == "additive":
-            raise InputError(f"--model {self.model} has no additive start. Set start to random.")
+        self.check_model()
         if self.memory_budget and Path(self.sharding).is_file():
             raise InputError("--memory-budget is for the planner. Give a plan its own locations.")
         if self.decay_start is not None and self.decay_steps == 0:
             raise InputError("--decay-steps 0 turns the decay off, so it has no --decay-start.")
 
-    def resolved(self, train_rows: int) -> "TrainConfig":
-        """With the defaults that adapt to the data filled in.
-
-        Few rows make quickly moving tables overfit. With more, the tables need the higher rate to
-        learn interactions within the one or two epochs before they do.
-        """
+    def resolved(self, train_rows: int) -> Self:
+        """Return a copy in which the defaults that depend on the data are filled in."""
         for name, id_map in ("ttl", "mpzch"), ("eviction_interval", "mch"):
             if getattr(self, name) is not None and self.id_map != id_map:
                 raise InputError(f"{flag(name)} is for --id-map {id_map}, not {self.id_map}.")
-        adapted = 2 ** min(max(round(math.log2(0.75 * math.sqrt(train_rows))), 4), 11)
-        batch_size, interval = self.batch_size or adapted, self.eviction_interval
-        if self.id_map == "mch" and interval is None:
-            interval = min(
-                math.ceil(train_rows / batch_size / _REVISIONS_AN_EPOCH), _LONGEST_INTERVAL
-            )
         if self.target_auc and self.task == "regression":
             raise InputError("a regression has no AUC, so --target-auc cannot be reached.")
-        table_lr = self.lr
-        if self.optimizer == "adam" and self.table_optimizer != "sgd":
-            table_lr = float(f"{self.lr * min(max(train_rows / 1500, 20), 50):.3g}")
-        return replace(
-            self._scheduled(self.epochs * math.ceil(train_rows / batch_size)),
-            batch_size=batch_size,
-            table_lr=self.table_lr or table_lr,
-            eviction_interval=interval,
-            patience=(0 if self.target_auc else 3) if self.patience is None else self.patience,
-            refit=self._refits() if self.refit is None else self.refit,
-            start=self.start or ("additive" if self.model == "dlrm" else "random"),
-            **{name: v for name, v in MODELS[self.model].items() if getattr(self, name) is None},
+        exponent = min(max(round(math.log2(0.75 * math.sqrt(train_rows))), 4), 11)
+        batch_size = self.batch_size or 2**exponent
+        defaults: dict[str, Any] = {
+            "batch_size": batch_size,
+            "table_lr": self._default_table_lr(train_rows),
+            "patience": 0 if self.target_auc else 3,
+            # Not if the user will test on the held-out rows, or wants the validated model itself.
+            "refit": not (self.valid or self.target_auc or self.preset),
+        }
+        if self.id_map == "mch":
+            interval = math.ceil(train_rows / batch_size / _REVISIONS_AN_EPOCH)
+            defaults["eviction_interval"] = min(interval, _LONGEST_INTERVAL)
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        schedule = self._schedule(self.epochs * math.ceil(train_rows / batch_size))
+        return replace(self, **unset, **schedule).with_model_defaults()
+
+    def to_yaml(self) -> str:
+        text = yaml.safe_dump(
+            asdict(self), sort_keys=False, default_flow_style=None, allow_unicode=True
         )
+        return f"{_HEADER}\n{text}"
 
-    def _refits(self) -> bool:
-        """Not if the user will test on the held-out rows, or wants the validated model itself."""
-        return not (self.valid or self.target_auc or self.preset)
+    def _default_table_lr(self, train_rows: int) -> float:
+        """With few rows, tables that move quickly overfit.
 
-    def _scheduled(self, steps: int) -> "TrainConfig":
-        """A decay that lacks its start or its length ends with the run."""
+        With more, they need a higher rate, to learn interactions in the one or two epochs before
+        they overfit.
+        """
+        if self.optimizer != "adam" or self.table_optimizer == "sgd":
+            return self.lr
+        return float(f"{self.lr * min(max(train_rows / 1500, 20), 50):.3g}")
+
+    def _schedule(self, steps: int) -> dict[str, Any]:
+        """The warm-up and decay. A decay that lacks its start or its length ends with the run."""
         warmup, start, length = self.warmup_steps, self.decay_start, self.decay_steps
         if warmup is None:
             warmup = math.ceil(WARMUP_SHARE * steps) if self.preset else 0
@@ -136,11 +233,4 @@ class TrainConfig(DataConfig):
             length = math.ceil(DECAY_SHARE * steps) if self.preset else 0
         if start is None and length:
             start = max(steps - length, 0)
-        return replace(self, warmup_steps=warmup, decay_start=start, decay_steps=length)
-
-    def to_yaml(self) -> str:
-        settings = asdict(self)
-        text = yaml.safe_dump(
-            settings, sort_keys=False, default_flow_style=None, allow_unicode=True
-        )
-        return f"{_HEADER}\n{text}"
+        return {"warmup_steps": warmup, "decay_start": start, "decay_steps": length}

@@ -1,15 +1,15 @@
-"""Work out a run's settings from the RUN folder, a file and flags. It does not import torch."""
+"""Combine a run's settings from the RUN folder, a YAML file and flags. It does not import torch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from jagrec.data.config import SETTINGS_OF_FORMAT_1
+from jagrec.models.config import MODELS, settings_of_other_models
 from jagrec.support.errors import InputError
 from jagrec.support.settings import read_settings
 from jagrec.training.config import TrainConfig
-from jagrec.training.presets import MODELS
 from jagrec.training.run_folder import RunFolder
 
 # These may differ on resuming. The data may have moved, since its content is compared.
@@ -23,48 +23,78 @@ _RUNS_OF_FORMAT_1 = {**SETTINGS_OF_FORMAT_1, "refit": False}
 
 
 def resolve_config(
-    folder: RunFolder, config_file: Path | None, flags: Mapping[str, Any], resume: bool
+    folder: RunFolder,
+    config_file: Path | None,
+    flags: Mapping[str, Any],
+    resume: bool,
+    origin: str | None = None,
 ) -> TrainConfig:
-    continues = resume and folder.holds_a_run()
+    """Return the config in which flags override the file, and the file overrides a resumed run.
+
+    Args:
+        origin: What errors call the source of `flags`, if that is not the command line.
+    """
+    is_continued = resume and folder.holds_a_run()
     config = stored = TrainConfig()
-    if continues:
+    if is_continued:
         begun = _RUNS_OF_FORMAT_1 | read_settings(folder.config)
         config = stored = stored.updated(begun, folder.config)
-        config = config.updated({"decay_start": None} if flags.get("decay_steps") == 0 else {})
+    written = {} if config_file is None else read_settings(config_file)
+    given = config.updated(written, config_file).updated(flags, origin)
+    flags = {name: getattr(given, name) for name in flags}  # In their own types.
+    if flags.get("decay_steps") == 0:
+        config = config.updated({"decay_start": None})
     if config_file is not None:
-        written = read_settings(config_file)
         config = config.updated(written, config_file)
-        config = config.updated(dict.fromkeys(_displaced(written, flags)))
+        config = config.updated(dict.fromkeys(_overruled(written, flags)))
     config = config.updated(flags)
-    if "model" in flags:  # It takes back what a preset or a file has for another.
-        others = [name for model, own in MODELS.items() if model != flags["model"] for name in own]
-        config = config.updated(dict.fromkeys(others))
+    if "model" in flags:
+        inherited = set(settings_of_other_models(flags["model"])) - flags.keys()
+        config = config.updated(dict.fromkeys(inherited))
     config.check_consistent()
     if config.valid and not config.data:
         raise InputError("there are files to validate on, but none to train on. Name DATA too.")
-    for name, value in asdict(config).items():
-        before = getattr(stored, name)
-        if continues and name not in MAY_CHANGE and value not in (before, None):
+    if is_continued:
+        _check_unchanged(folder, stored, config)
+        if stored.model not in MODELS and "model" not in (*flags, *written):
             raise InputError(
-                f"{folder.path} was started with {name} {before}, and cannot be resumed with "
-                f"{value}. Leave that setting out, or start a new run."
+                f"{folder.path} trains your own model, and jagrec imports no code that only a "
+                f"folder names. Name it too: --model {stored.model}, or in Python model=."
             )
     return config
 
 
-def _displaced(written: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str]:
-    """Flags win, so they also take back the settings of a file that they leave without a use."""
-    id_map = flags.get("id_map")
+def _check_unchanged(folder: RunFolder, stored: TrainConfig, config: TrainConfig) -> None:
+    for name, value in asdict(config).items():
+        before = getattr(stored, name)
+        if name not in MAY_CHANGE and value not in (before, None):
+            raise InputError(
+                f"{folder.path} was started with {name} {before}, and cannot be resumed with "
+                f"{value}. Leave that setting out, or start a new run."
+            )
+
+
+def _overruled(written: Mapping[str, Any], flags: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the settings of a file that were chosen for something that the flags have changed."""
     changed = {name for name in flags.keys() & written.keys() if flags[name] != written[name]}
-    return [
-        *["table_lr"] * bool(changed & {"optimizer", "table_optimizer"}),
-        *["split", "valid_fraction"] * ("valid" in flags),
-        *["refit"] * bool(flags.keys() & {"valid", "target_auc", "preset"}),
-        *["min_count", "unknown_rows"] * (id_map not in (None, "vocabulary")),
-        *["ttl"] * (id_map not in (None, "mpzch")),
-        *["eviction_interval"] * (id_map not in (None, "mch")),
-        *["decay_start"] * ("decay_steps" in flags),
-        *["start"] * (flags.get("model") not in (None, "dlrm")),
-        *["threshold"] * (flags.get("task") == "regression" or "positive" in flags),
-        *["positive"] * (flags.get("task") == "regression" or "threshold" in flags),
-    ]
+    id_map, is_regression = flags.get("id_map"), flags.get("task") == "regression"
+    if changed & {"optimizer", "table_optimizer"}:
+        yield "table_lr"
+    if "valid" in flags:
+        yield from ("split", "valid_fraction")
+    if flags.keys() & {"valid", "target_auc", "preset"}:
+        yield "refit"
+    if id_map not in (None, "vocabulary"):
+        yield from ("min_count", "unknown_rows")
+    if id_map not in (None, "mpzch"):
+        yield "ttl"
+    if id_map not in (None, "mch"):
+        yield "eviction_interval"
+    if "decay_steps" in flags:
+        yield "decay_start"
+    if flags.get("model") not in (None, "dlrm"):
+        yield "start"
+    if is_regression or "positive" in flags:
+        yield "threshold"
+    if is_regression or "threshold" in flags:
+        yield "positive"

@@ -216,7 +216,12 @@ class Communicator:
         if error is not None:
             raise error
         rank, (kind, message) = next((r, fault) for r, fault in enumerate(found) if fault)
-        raise kind(f"on rank {rank}: {message}")
+        relayed = kind(f"on rank {rank}: {message}")
+        relayed.relayed_from = rank
+        raise relayed
+
+    sync, fail_together, check_equal, single_process = meet, together, agree, alone
+    all_gather_floats, all_gather_object = floats, gather
 
 
 def digest(value: object) -> int:

@@ -86,7 +86,7 @@ class DistributedModelParallel(torch_compat.Module):
 
         folder = None if offload_dir is None else os.path.abspath(offload_dir)
         planner = EmbeddingShardingPlanner()
-        self._plan = plan or planner._plan_together(module, ranks, self.device, folder=folder)
+        self._plan = plan or planner.plan_for_job(module, ranks, self.device, None, folder)
         hosts = Hosts(ranks.size, self._plan.local_world_size or ranks.per_host)
         with ranks.together("reading the plan"):
             grids = grids_under(self._plan, {p: c.configs for p, c in collections.items()}, hosts)

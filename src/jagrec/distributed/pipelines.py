@@ -99,6 +99,10 @@ class TrainPipelineBase:
             self._last_wait_seconds = time.perf_counter() - started
             wait(queue.routed)
 
+    @property
+    def last_wait_seconds(self) -> float:
+        return self._last_wait_seconds
+
     def reset(self) -> None:
         """Drop the batches that were read ahead."""
         self._queues.clear()

@@ -72,23 +72,25 @@ class EmbeddingShardingPlanner:
         refuse_sharders(sharders)
         return self._plan_together(module, Communicator(pg), _likely_device())
 
-    def _plan_together(
+    def plan_for_job(
         self,
         module: nn.Module,
         ranks: Communicator,
         device: torch.device,
-        budget: int | None = None,
-        folder: str | None = None,
+        memory_budget: int | None = None,
+        offload_dir: str | None = None,
     ) -> ShardingPlan:
         """`budget` is a host's memory; or on GPUs, each one's."""
         plan = None
         with ranks.together("planning"):
             if ranks.rank == 0:
                 topology = self._topology or _topology_here(
-                    ranks.size, ranks.per_host, device, budget, folder
+                    ranks.size, ranks.per_host, device, memory_budget, offload_dir
                 )
                 plan = self._plan(module, topology)
         return ranks.gather(plan)[0]
+
+    _plan_together = plan_for_job
 
     def _plan(self, module: nn.Module, topology: Topology) -> ShardingPlan:
         demands, tables = [], set()

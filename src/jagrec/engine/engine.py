@@ -85,6 +85,9 @@ class Engine:
             with contextlib.suppress(InputError):  # A full disk, which that call will meet too.
                 binding.shards.backend.prefetch(self._at_shards(ahead.result()))  # type: ignore[attr-defined]
 
+    def prefetch_route(self, features: KeyedJaggedTensor) -> None:
+        self.route_ahead(features, getattr(self.store, "ranks", None))  # type: ignore[arg-type]
+
     def _routed(self, features: KeyedJaggedTensor, ranks: Any = None) -> Any:
         tickets = tickets_of(features)
         ahead = tickets.redeem(self, features) if tickets else None

@@ -115,6 +115,15 @@ class IdMap(torch_compat.Module):
         occupancy = counts["inserts"] / self._capacity()
         return {"queries": tally[QUERIES], **counts, "occupancy": occupancy}
 
+    def resident_ids(self) -> tuple[Tensor, Tensor]:
+        """Return the ids that have a row of their own, and those rows. Sharded, this rank's."""
+        nothing = torch.zeros(0, dtype=torch.int64, device=self.device)
+        return nothing, nothing
+
+    def shared_rows(self, bucket: int = 0) -> range:
+        """Return the rows that a bucket's other ids share."""
+        return range(bucket * self._bucket_size, (bucket + 1) * self._bucket_size)
+
     def reset_inference_mode(self) -> None:
         """From now on it writes nothing, in either mode."""
         self._is_inference = True

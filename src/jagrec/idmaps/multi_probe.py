@@ -166,6 +166,17 @@ class HashZchManagedCollisionModule(_Probed):
     def get_reserved_slots_per_bucket(self) -> int:
         return self._probing.reserved
 
+    def resident_ids(self) -> tuple[Tensor, Tensor]:
+        if not self._held:
+            return super().resident_ids()
+        owners, stamps = map(self._local, self._STATE)
+        slots = (stamps != EMPTY).nonzero()[:, 0]
+        return owners[slots], slots + self._held.start * self._bucket_size
+
+    def shared_rows(self, bucket: int = 0) -> range:
+        rows = super().shared_rows(bucket)
+        return rows[-self._probing.reserved :] if self._probing.reserved else rows
+
     def _settings(self) -> dict[str, Any]:
         shown = ("reserved", "probes", "falls_back", "takes_oldest", "chance")
         return super()._settings() | {

@@ -82,6 +82,15 @@ class MCHManagedCollisionModule(IdMap):
     def input_size(self) -> int:
         return self._input_size
 
+    def resident_ids(self) -> tuple[Tensor, Tensor]:
+        if not self._held:
+            return super().resident_ids()
+        ids, rows, counts, _ = map(self._local, self._STATE)
+        return ids[counts > 0], rows[counts > 0]
+
+    def shared_rows(self, bucket: int = 0) -> range:
+        return super().shared_rows(bucket)[-1:]
+
     @classmethod
     def _answer(cls, requests: Sequence[Request], ids: Tensor, rows: Tensor) -> list[Answer]:
         answers = []

@@ -53,12 +53,17 @@ class Collection(Leaf, torch_compat.Module, Generic[Config]):
         self._features_per_table = [len(config.feature_names) for config in self.configs]
         self._skips = out_of_range == "skip"
         self._skipped = [0] * len(self._table_features)
+        self.output_keys, self.skips_ids = self._names, self._skips
         self._seed = 0
         self._output_dtype: torch.dtype | None = None  # If not that of the sums.
 
     @property
     def device(self) -> torch.device:
         return self.table_weights()[0].device
+
+    def look_up_rows(self, features: KeyedJaggedTensor) -> Any:
+        """Return what `forward` would if the values were rows, and there were no id maps."""
+        return self._look_up(features)  # type: ignore[operator]
 
     def reset_parameters(self) -> None:
         """Draw new initial values."""
@@ -163,6 +168,7 @@ class PooledCollection(Collection[EmbeddingBagConfig]):
         super().__init__(tables, EmbeddingBagConfig, out_of_range)
         self._is_weighted = bool(is_weighted)
         self._dims = [c.embedding_dim for c in self.configs for _ in c.feature_names]
+        self.output_dims = self._dims
 
     def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
         return checked_configs(self.configs, EmbeddingBagConfig)

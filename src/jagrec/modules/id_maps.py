@@ -97,6 +97,9 @@ class ManagedCollisionCollection(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_last": None}
 
+    def by_table(self) -> dict[str, IdMap]:
+        return self._maps()
+
     def _maps(self) -> dict[str, IdMap]:
         return torch_compat.children_of(self._managed_collision_modules)
 

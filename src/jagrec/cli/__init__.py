@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 from jagrec.cli import bench, data, doctor, evaluate, export, plan, predict, train
+from jagrec.cli.flags import GroupedHelp
 from jagrec.launch import launcher
-from jagrec.support.errors import InputError, RankError
+from jagrec.support.errors import InputError, RankError, is_relayed
 from jagrec.support.version import __version__
 
 app = typer.Typer(
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(train.train)
+app.command(cls=GroupedHelp)(train.train)
 app.command()(evaluate.evaluate)
 app.command()(predict.predict)
 app.command()(export.export)
@@ -53,7 +54,7 @@ def main() -> None:
         try:
             app(prog_name="jagrec")
         except (InputError, OSError, MemoryError) as error:
-            if not is_quiet or not (isinstance(error, InputError) or "on rank " in str(error)):
+            if not is_quiet or not (isinstance(error, InputError) or is_relayed(error)):
                 _complain(_describe(error))
             sys.exit(2)
         except RankError as error:

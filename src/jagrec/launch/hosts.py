@@ -75,8 +75,13 @@ def place_among_hosts() -> tuple[int, list[str]] | None:
     return int(os.environ[THIS_HOST]), os.environ[ALL_HOSTS].split(",")
 
 
-def interface_towards(address: str) -> str | None:
-    """gloo would go by this host's name, which often leads to the loopback interface."""
+def interface_variables(other_host: str) -> dict[str, str]:
+    """Name gloo's network interface. By itself it often takes the loopback one."""
+    name = os.environ.get("GLOO_SOCKET_IFNAME") or _interface_towards(other_host)
+    return {"GLOO_SOCKET_IFNAME": name} if name else {}
+
+
+def _interface_towards(address: str) -> str | None:
     if sys.platform != "linux":
         return None
     import fcntl

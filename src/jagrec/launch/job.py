@@ -14,42 +14,53 @@ from jagrec.comm.communicator import Communicator
 from jagrec.comm.devices import device_for
 from jagrec.comm.process_groups import LONGEST_TIMEOUT
 from jagrec.launch import hosts, launcher
+from jagrec.launch.workers import STORE_VARIABLE
 from jagrec.support.errors import InputError, RankError
 from jagrec.training.config import TrainConfig
 
 _LEAST_START_SECONDS = 120  # Ranks take unequal times to import torch.
 
 
+def is_in_a_job() -> bool:
+    """Whether this process is a rank already: a launcher's, or by a process group of its own."""
+    return launcher.is_a_rank() or _has_process_group()
+
+
 def local_size() -> int:
+    """The number of ranks on this host, as the launcher gave it."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launcher.is_a_rank() else 1
 
 
 @contextlib.contextmanager
 def joined(config: TrainConfig, flags: Mapping[str, Any]) -> Iterator[Communicator]:
+    """`connected`, for a training run whose flags have to agree with the launcher."""
     if launcher.is_a_rank() and flags.get("nproc", local_size()) != local_size():
         raise InputError(
             f"--nproc is {flags['nproc']}, but torchrun has started {local_size()} processes on "
             "this host. Leave it out."
         )
-    if config.device.startswith("cuda:") and local_size() > 1:
-        raise InputError(f"ranks cannot share {config.device}. Pass --device cuda, for one each.")
-    with connected(config.device, config.timeout) as ranks:
-        yield ranks
+    with connected(config.device, config.timeout) as comm:
+        yield comm
 
 
 @contextlib.contextmanager
 def connected(device_name: str, timeout: float) -> Iterator[Communicator]:
+    """Connect to the job's other ranks, if there are any, and select this rank's device.
+
+    A process group that the program has already made is used, and left open.
+    """
+    if _has_process_group():
+        yield _communicator_on(device_name, timeout)
+        return
     if not launcher.is_a_rank() or os.environ["WORLD_SIZE"] == "1":
         device_for(device_name)
-        yield Communicator.alone()
+        yield Communicator.single_process()
         return
-    _connect(device_name.startswith("cuda") and dist.is_nccl_available(), timeout)
+    if device_name.startswith("cuda:") and local_size() > 1:
+        raise InputError(f"ranks cannot share {device_name}. Pass --device cuda, for one each.")
+    _init_process_group(device_name.startswith("cuda") and dist.is_nccl_available(), timeout)
     try:
-        ranks = Communicator(timeout=timeout)
-        with ranks.together("choosing a device"):
-            if (device := device_for(device_name)).type == "cuda":
-                torch.cuda.set_device(device)
-        yield ranks
+        yield _communicator_on(device_name, timeout)
     except RankError:
         raise  # Closing the groups could wait for the rank that failed.
     except BaseException:
@@ -58,27 +69,35 @@ def connected(device_name: str, timeout: float) -> Iterator[Communicator]:
     dist.destroy_process_group()
 
 
-def launchers(ranks: Communicator) -> tuple[set[str], bool]:
+def launchers(comm: Communicator) -> tuple[set[str], bool]:
     """A name for each of the job's torchrun agents, and whether one has restarted its ranks."""
     run_id = os.environ.get("TORCHELASTIC_RUN_ID")
     name = run_id and "/".join([socket.gethostname(), str(os.getppid()), *run_id.split()])
-    found = ranks.gather((name, _restarts()))
-    return {name for name, _ in found if name}, any(count for _, count in found)
+    found = comm.all_gather_object((name, int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))))
+    return {name for name, _ in found if name}, any(restarts for _, restarts in found)
 
 
-def _restarts() -> int:
-    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+def _has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
-def _connect(over_nccl: bool, timeout: float) -> None:
+def _communicator_on(device_name: str, timeout: float) -> Communicator:
+    comm = Communicator(timeout=timeout)
+    with comm.fail_together("choosing a device"):
+        if (device := device_for(device_name)).type == "cuda":
+            torch.cuda.set_device(device)
+    return comm
+
+
+def _init_process_group(over_nccl: bool, timeout: float) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     limit = datetime.timedelta(seconds=min(max(timeout, _LEAST_START_SECONDS), LONGEST_TIMEOUT))
     try:
-        store: Any
-        if launcher.is_ours() and (among := hosts.place_among_hosts()) and among[1][1:]:
+        store: dist.Store
+        if launcher.is_ours() and (among := hosts.place_among_hosts()) and len(among[1]) > 1:
             store, rank, size = _meet_hosts(among[0], len(among[1]), limit)
         elif launcher.is_ours():
-            store = dist.FileStore(os.environ[launcher.STORE_VARIABLE], size)
+            store = dist.FileStore(os.environ[STORE_VARIABLE], size)
         else:
             store, _, _ = next(dist.rendezvous("env://", timeout=limit))
             store = dist.PrefixStore(f"jagrec-{_attempt(store, rank)}", store)
@@ -92,7 +111,9 @@ def _connect(over_nccl: bool, timeout: float) -> None:
         ) from None
 
 
-def _meet_hosts(position: int, count: int, limit: datetime.timedelta) -> tuple[Any, int, int]:
+def _meet_hosts(
+    position: int, count: int, limit: datetime.timedelta
+) -> tuple[dist.Store, int, int]:
     """The store, this rank and the job's size. Each host has chosen its own number of ranks."""
     address, local = os.environ["MASTER_ADDR"], int(os.environ["LOCAL_RANK"])
     port, serves = int(os.environ["MASTER_PORT"]), position == local == 0
@@ -103,7 +124,7 @@ def _meet_hosts(position: int, count: int, limit: datetime.timedelta) -> tuple[A
     return store, sum(sizes[:position]) + local, sum(sizes)
 
 
-def _attempt(store: Any, rank: int) -> str:
+def _attempt(store: dist.Store, rank: int) -> str:
     """A name for this start of the job, which all its ranks agree on.
 
     torchrun's store outlives a restart, with the dead ranks' addresses in it, and its agents do

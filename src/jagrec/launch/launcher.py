@@ -1,4 +1,4 @@
-"""Run this same command as the ranks of a job, each in its place. It does not import torch."""
+"""Run the current command again as the ranks of a job. Importing it does not import torch."""
 
 import os
 import shlex
@@ -10,14 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jagrec.launch import hosts
-from jagrec.launch.supervising import Member, follow_supervisor, supervise
-from jagrec.machine import libraries, tuning
+from jagrec.launch.workers import STORE_VARIABLE, Worker, follow_launcher, rank_variables
+from jagrec.machine import binding, libraries, tuning
 from jagrec.machine.numa import format_list, read_host
 from jagrec.machine.placement import default_ranks, places
 from jagrec.support.errors import InputError
 from jagrec.support.files import is_stream
-
-STORE_VARIABLE = "JAGREC_STORE_FILE"  # On one host ranks meet in a file, and need no free port.
 
 
 class Launch(NamedTuple):
@@ -28,6 +26,7 @@ class Launch(NamedTuple):
 
 
 def is_a_rank() -> bool:
+    """Whether a launcher, ours or torchrun, has started this process as a rank."""
     is_one_of_several = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
     return is_one_of_several or "TORCHELASTIC_RUN_ID" in os.environ
 
@@ -37,28 +36,32 @@ def is_first_rank() -> bool:
 
 
 def is_ours() -> bool:
+    """Whether jagrec's own launcher has started this process as a rank."""
     return STORE_VARIABLE in os.environ
 
 
 def load_libraries() -> None:
-    """It may start the command over, so it comes before any input is read."""
+    """Preload a faster malloc and OpenMP. It may restart the command, so call it first."""
     if tuning.is_enabled() and "torch" not in sys.modules and not is_ours():
         libraries.restart_with_libraries()
 
 
 def tune(numa_nodes: Sequence[int] | None = None) -> None:
-    """A program that imported torch, and then called the command line, keeps its own settings."""
+    """Tune this process, unless a program that had imported torch called the command line."""
     if "torch" not in sys.modules or is_a_rank() or numa_nodes:
         tuning.tune_process(numa_nodes)
 
 
 def start(launch: Launch, inputs: Iterable[Path | str | None] = ()) -> int | None:
-    """The exit status of the job; or None in a process that is now tuned, and does the work."""
+    """Start the job's ranks, unless this process is one or can do the work alone.
+
+    Returns the job's exit status, or None in a process that is tuned and has to do the work.
+    """
     if is_a_rank():
         if not is_ours() and (launch.hostfile or launch.dry_run):
             raise InputError("torchrun has started the ranks. Leave out --hostfile and --dry-run.")
         if is_ours():
-            follow_supervisor()
+            follow_launcher()
         tune(launch.numa_nodes)
         return None
     pipes = [path for path in inputs if path is not None and is_stream(Path(path))]
@@ -79,42 +82,48 @@ def start(launch: Launch, inputs: Iterable[Path | str | None] = ()) -> int | Non
             place = tuning.describe_place(format_list(cpus), format_list(nodes), own or threads)
             print(f"rank {rank}: {place}")
         return 0
+    if among is not None:
+        follow_launcher()
     if nproc == 1 and (among is None or len(among[1]) == 1):
-        if among is not None:
-            follow_supervisor()
         tune(launch.numa_nodes)
         return None
     return _run_here(nproc, *among or (0, []))
 
 
-def variables_of_rank(rank: int, nproc: int, folder: str) -> dict[str, str]:
-    """For a job on this host alone, whose ranks meet in `folder`."""
-    return {
-        "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME")
-        or ("lo0" if sys.platform == "darwin" else "lo"),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(nproc)),
-        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
-        STORE_VARIABLE: str(Path(folder, "store")),
-    }
+def run_workers(workers: Sequence[Worker]) -> list[int | None]:
+    """Run the workers to their end. See `elastic.run_workers`."""
+    with binding.keeping_affinity():  # Under OMP_PROC_BIND, torch's import pins us to one core.
+        from jagrec.launch import elastic
+    return elastic.run_workers(workers)
+
+
+def _run_job(workers: Sequence[Worker]) -> int:
+    """Run the workers, explain the failures that they could not, and return the exit status."""
+    job_status = 0
+    for worker, status in zip(workers, run_workers(workers), strict=True):
+        if failure := worker.describe_failure(status):
+            print(f"error: {failure}", file=sys.stderr)
+            status = 1
+        if status:
+            job_status = max(job_status, status if status > 0 else 128 - status)
+    return job_status
 
 
 def _run_here(nproc: int, position: int, addresses: list[str]) -> int:
+    """Run this host's ranks. `addresses` are the hostfile's, and this host has `position`."""
+    where = f" of {addresses[position]}" if addresses else ""
     with tempfile.TemporaryDirectory(prefix="jagrec-") as folder:
-        ranks = [variables_of_rank(rank, nproc, folder) for rank in range(nproc)]
-        if addresses:
-            follow_supervisor()
-        if len(addresses) > 1:
-            interface = os.environ.get("GLOO_SOCKET_IFNAME") or hosts.interface_towards(
-                addresses[1 if position == 0 else 0]
-            )
-            for rank, variables in enumerate(ranks):
-                del variables["GLOO_SOCKET_IFNAME"]
-                variables |= {"GLOO_SOCKET_IFNAME": interface} if interface else {}
+        workers = []
+        for rank in range(nproc):
+            variables = rank_variables(rank, nproc, folder)
+            if len(addresses) > 1:
+                del variables["GLOO_SOCKET_IFNAME"], variables["NCCL_SOCKET_IFNAME"]
+                variables |= hosts.interface_variables(addresses[1 if position == 0 else 0])
                 # Until the ranks have met, and know how many the other hosts have.
                 variables["RANK"] = str(position * nproc + rank)
                 variables["WORLD_SIZE"] = str(len(addresses) * nproc)
-        where = f" of {addresses[position]}" if addresses else ""
-        return supervise([Member(f"rank {r}{where}", _command(), v) for r, v in enumerate(ranks)])
+            workers.append(Worker(f"rank {rank}{where}", _command(), variables))
+        return _run_job(workers)
 
 
 def _run_on_hosts(addresses: list[str], dry_run: bool) -> int:
@@ -125,7 +134,7 @@ def _run_on_hosts(addresses: list[str], dry_run: bool) -> int:
     if not shutil.which("ssh"):
         raise InputError("--hostfile needs ssh, which is not installed. Or use torchrun.")
     pairs = zip(addresses, commands, strict=True)
-    return supervise([Member(f"host {a}", command, {}, is_remote=True) for a, command in pairs])
+    return _run_job([Worker(f"host {a}", command, {}, is_remote=True) for a, command in pairs])
 
 
 def _command() -> list[str]:

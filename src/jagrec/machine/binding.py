@@ -7,7 +7,7 @@ import os
 import platform
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,15 @@ def take_place(rank: int, ranks: int, wanted: Sequence[int] | None) -> dict[str,
 
 def allowed_cpus() -> list[int]:
     return sorted(_cpus_of(0) or range(os.cpu_count() or 1))
+
+
+@contextlib.contextmanager
+def keeping_affinity() -> Iterator[None]:
+    """Undo what the block does to the CPUs that this thread, and so its children, may use."""
+    cpus = _cpus_of(0)
+    yield
+    if _cpus_of(0) != cpus:
+        os.sched_setaffinity(0, cpus)
 
 
 def bound_nodes() -> list[int]:

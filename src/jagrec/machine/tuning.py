@@ -50,6 +50,14 @@ def is_enabled() -> bool:
     return value == "on"
 
 
+def child_variables() -> dict[str, str]:
+    """What to add to the environment of a child process that will tune itself."""
+    variables = libraries.preloading(os.environ) if is_enabled() else {}
+    if _done.get("threads") == "jagrec":
+        variables["OMP_NUM_THREADS"] = ""  # The count is for this process, and not the user's.
+    return variables
+
+
 def active_tuning() -> dict[str, Any]:
     torch, mode = sys.modules.get("torch"), allocator.huge_page_mode()
     threads = torch.get_num_threads() if torch else os.environ.get("OMP_NUM_THREADS", "")

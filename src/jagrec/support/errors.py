@@ -18,6 +18,11 @@ class PerformanceWarning(UserWarning):
     """The result is right, but a slower path computes it."""
 
 
+def is_relayed(error: BaseException) -> bool:
+    """Whether `error` is this rank's copy of an error that another rank raised."""
+    return hasattr(error, "relayed_from")
+
+
 def check_fields(given: Iterable[object], known: Collection[str]) -> None:
     for name in given:
         if name not in known:

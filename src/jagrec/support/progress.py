@@ -14,7 +14,9 @@ def showing_progress(
     first: str, is_silent: bool = False, unit: str = "rows"
 ) -> Iterator[Callable[[str, int], None]]:
     """Yields a function that takes a stage's name and a count."""
-    console, last_line = Console(stderr=True, quiet=is_silent, highlight=False), time.monotonic()
+    # In a notebook, rich's own display would ask for ipywidgets.
+    console = Console(stderr=True, quiet=is_silent, highlight=False, force_jupyter=False)
+    last_line = time.monotonic()
 
     def report(stage: str, count: int) -> None:
         nonlocal last_line

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from jagrec.bench.figures import ratio, spread
 from jagrec.launch import launcher
+from jagrec.launch.workers import rank_variables
 from jagrec.machine import libraries, system, tuning
 from jagrec.machine.numa import read_host
 from jagrec.machine.placement import default_ranks, usable_nodes
@@ -178,7 +179,7 @@ def _started(entry: _Entry, config: TrainConfig, choices: Choices) -> Iterator[_
     with tempfile.TemporaryDirectory(prefix="jagrec-") as folder:
         try:
             for rank in range(nproc):
-                own = launcher.variables_of_rank(rank, nproc, folder) if nproc > 1 else {}
+                own = rank_variables(rank, nproc, folder) if nproc > 1 else {}
                 ranks.append(
                     subprocess.Popen(
                         [sys.executable, "-P", "-m", "jagrec.bench.train.worker"],

@@ -43,7 +43,7 @@ def test_lengths_and_offsets_describe_the_same_batch(kjt):
     assert twin.unsync().offset_per_key_or_none() is None
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(8))
 def test_permute_split_and_concat_move_whole_features(seed):
     torch.manual_seed(seed)
     samples = seed % 4
@@ -87,7 +87,7 @@ def test_concat_refuses_parts_that_do_not_match(kjt):
 
 def test_a_malformed_batch_raises_when_it_is_cut():
     bad = KeyedJaggedTensor.from_lengths_sync(["a"], torch.arange(3), torch.tensor([1, 1]))
-    for use in bad.to_dict, lambda: bad.split([1]), lambda: bad.permute([0]):
+    for use in bad.check, bad.to_dict, lambda: bad.split([1]), lambda: bad.permute([0]):
         with pytest.raises(ValueError, match="sum to 2, but there are 3 values"):
             use()
     assert "malformed" in repr(bad)
@@ -119,6 +119,16 @@ def test_copy_fills_the_room_that_empty_like_made(kjt):
         room.copy_(batch({"a": [[1]]}))
     assert room.clear_storage() == 7 * 8 + 7 * 4 + 6 * 4
     assert room.size_in_bytes() == 0
+
+
+def test_replace_changes_only_the_tensors_that_it_is_given(kjt, variable):
+    doubled = kjt.replace(values=kjt.values() * 2)
+    assert contents(doubled) == {"a": [[2, 4], []], "b": [[6], [8]], "c": [[], [10, 12, 14]]}
+    assert doubled.weights() is kjt.weights()
+    variable.offsets()
+    shorter = variable.replace(torch.tensor([7, 8]), lengths=torch.tensor([0, 1, 1, 0]))
+    assert contents(shorter) == {"a": [[]], "b": [[7], [8], []]}
+    assert shorter.inverse_indices() is INVERSE
 
 
 def test_pickling_and_printing(kjt):

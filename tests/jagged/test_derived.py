@@ -98,6 +98,7 @@ def test_graphs_refuse_a_contradiction():
         lambda batch: batch.sync().unsync().to(CPU),
         lambda batch: pickle.loads(pickle.dumps(batch)),
         lambda batch: batch.permute([0, 1]),
+        lambda batch: batch.replace(values=batch.values().clone()),
         lambda batch: KeyedJaggedTensor.concat_samples([batch]),
         lambda batch: pytree.tree_map(torch.clone, batch),
         lambda batch: KeyedJaggedTensor.empty_like(make(), CPU).copy_(batch),

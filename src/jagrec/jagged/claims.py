@@ -1,4 +1,4 @@
-"""Arguments that repeat what a batch's tensors say, such as `length_per_key`.
+"""Check the redundant arguments of a batch, such as `length_per_key`, which are called claims here.
 
 They are never relied on. One that disagrees shows that the batch was not built as intended.
 """
@@ -57,7 +57,7 @@ def claims_fault(
     first_bags = _tensor(ops.running_totals(strides))
     first_values = ops.offsets_from_lengths(lengths.long())[first_bags.to(lengths.device)]
     positions = torch.arange(len(keys), device=first_bags.device)
-    metadata = {
+    actual_by_name = {
         "length_per_key": first_values.diff(),
         "offset_per_key": first_values,
         "lengths_offset_per_key": first_bags,
@@ -69,14 +69,15 @@ def claims_fault(
         "the values of jt_dict": bags.values(),
         "the weights of jt_dict": lengths[:0] if weights is None else weights,
     }
+    remedy = "Correct that argument, or leave it out."
     for name, claimed in claims.items():
-        fact, remedy = metadata[name], "Correct that argument, or leave it out."
-        if is_in_a_graph() and claimed.shape == fact.shape:
-            require(claimed.to(fact) == fact, f"a batch contradicts {name}. {remedy}")
-        elif claimed.shape != fact.shape or not torch.equal(claimed.to(fact), fact):
+        actual = actual_by_name[name]
+        if is_in_a_graph() and claimed.shape == actual.shape:
+            require(claimed.to(actual) == actual, f"a batch contradicts {name}. {remedy}")
+        elif claimed.shape != actual.shape or not torch.equal(claimed.to(actual), actual):
             return (
                 f"the features {ops.list_keys(keys)} contradict {name}: it has "
-                f"{_shown(claimed)}, and they give {_shown(fact)}. {remedy}"
+                f"{_shown(claimed)}, and they give {_shown(actual)}. {remedy}"
             )
     return ""
 

@@ -4,17 +4,18 @@ from collections.abc import Sequence
 
 import torch
 
-from jagrec.jagged.arrivals import samples_by_key
 from jagrec.jagged.jagged_tensor import JaggedTensor
 from jagrec.jagged.keyed_jagged_tensor import KeyedJaggedTensor
 from jagrec.jagged.keyed_tensor import KeyedTensor
+from jagrec.jagged.rearranging import join_samples
+from jagrec.jagged.validation import checked_row_lengths
 from jagrec.support import torch_compat
 
 
 def _join_jagged(samples: Sequence[JaggedTensor]) -> JaggedTensor:
     for sample in samples:  # Faults of two samples could cancel out in the whole.
-        sample._checked_lengths(sample.values())
-    return samples_by_key([""], [{"": sample} for sample in samples])
+        checked_row_lengths(sample)
+    return join_samples([""], [{"": sample} for sample in samples])
 
 
 def _join_keyed(samples: Sequence[KeyedTensor]) -> KeyedTensor:

@@ -30,6 +30,13 @@ def may_be_stale(source: Tensor, derived_at: int | None) -> bool:
     return version < 0 or version != derived_at
 
 
+def version_after_move(derived_at: int | None, moved_source: Tensor | None) -> int | None:
+    """What `derived_at` becomes when the source and what was derived from it are both copied."""
+    if derived_at is None or moved_source is None:
+        return None
+    return version_of(moved_source)
+
+
 def renewed(old: Tensor | None, new: Tensor, source: Tensor) -> Tensor:
     """The lengths or offsets to keep, once they have been derived again from `source`."""
     if old is None or version_of(source) >= 0:
@@ -43,9 +50,12 @@ def renewed(old: Tensor | None, new: Tensor, source: Tensor) -> Tensor:
 
 
 def snapshot(tensor: Tensor) -> Snapshot:
-    """Edits through NumPy leave no version. On a GPU, comparing a copy would stall the step."""
+    """Record a tensor for `has_changed`.
+
+    Edits through NumPy leave no version, hence the copy. On a GPU, comparing would stall the step.
+    """
     version = version_of(tensor)
-    needs_copy = version < 0 or tensor.device.type == "cpu"
+    needs_copy = version < 0 or tensor.is_cpu
     return version, tensor.clone() if needs_copy else None
 
 

@@ -1,4 +1,7 @@
-"""What can be wrong with a batch, in words. Every collection and back end reports through here."""
+"""Error messages for malformed batches, shared by all collections and back ends.
+
+A `*_fault` function returns the message, or "" if nothing is wrong.
+"""
 
 import torch
 from torch import Tensor
@@ -8,7 +11,7 @@ from jagrec.jagged.ops import list_keys, offsets_from_lengths, running_totals
 
 
 def is_integer(tensor: Tensor) -> bool:
-    """An empty tensor passes, since torch.tensor([]) is float."""
+    """Whether it holds integers. An empty tensor passes, since torch.tensor([]) is float."""
     inexact = tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
     return not inexact or tensor.numel() == 0
 
@@ -80,10 +83,18 @@ def lengths_in_graph(
     return guarded(lengths, offsets == offsets_from_lengths(wide), f"the offsets{whose} are wrong.")
 
 
+def checked_lengths(lengths: Tensor, offsets: Tensor | None, total: int) -> Tensor:
+    """Return a JaggedTensor's lengths, or raise if they do not cut `total` values into rows."""
+    no_keys: list[str] = []
+    no_strides: list[int] = []
+    raise_fault(lengths_fault(no_keys, no_strides, lengths, offsets, total))
+    return lengths_in_graph(no_keys, lengths, offsets, total) if is_in_a_graph() else lengths
+
+
 def sizes_in_graph(
     strides: list[int], lengths: Tensor, weights: Tensor | None, total: int
 ) -> Tensor:
-    """The same for sizes: ONNX and traces do not keep what was found of the example's."""
+    """The lengths, guarded by checks of the sizes, which ONNX and traces would otherwise drop."""
     if not is_recorded():
         return lengths
     zero = torch.zeros([], dtype=torch.int64, device=lengths.device)

@@ -9,7 +9,7 @@ from jagrec.support import torch_compat
 
 
 class Traceable(fx.ProxyableClassMeta):
-    """torch.fx records the making of an instance as one call.
+    """A metaclass with which torch.fx records the making of an instance as one call.
 
     The base class does so too, but logs a warning whenever anything is made.
     """
@@ -25,11 +25,12 @@ class Traceable(fx.ProxyableClassMeta):
 
 @torch_compat.run_when_traced
 def is_exporting() -> bool:
-    """Under torch.compile, torch 2.11 takes torch.compiler.is_exporting() to be true as well."""
+    """Whether torch.export is tracing. In torch 2.11, PyTorch's own test holds in compile too."""
     return torch.compiler.is_exporting()
 
 
 def is_in_a_graph() -> bool:
+    """Whether torch.compile, torch.export or torch.jit.trace is tracing this call."""
     if torch.jit.is_scripting():
         return False
     else:  # TorchScript skips only this form.
@@ -67,7 +68,7 @@ def of_any_size(batch_size: int) -> int:
 
 
 def _untied(size: Any) -> int:
-    """It hides the size behind item(). Not for other examples: code cannot branch on it then."""
+    """Hide a size of 1 behind item(). Other sizes stay, since code cannot branch on the result."""
     if torch.compiler.is_dynamo_compiling():
         shapes = torch.fx.experimental.symbolic_shapes
         if not shapes.has_static_value(size) and shapes.guard_or_false(size == 1):

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from jagrec.jagged import ops
-from jagrec.jagged.edits import may_be_stale, renewed, version_of
-from jagrec.jagged.faults import lengths_fault, lengths_in_graph, raise_fault
+from jagrec.jagged.edits import may_be_stale, renewed, version_after_move, version_of
+from jagrec.jagged.faults import checked_lengths
 from jagrec.jagged.graphs import Traceable, guarded, is_in_a_graph
 
 
@@ -13,7 +13,12 @@ class JaggedTensor(metaclass=Traceable):
     """Rows of unequal length, stored end to end.
 
     Row i is values[offsets[i]:offsets[i + 1]]. Give `lengths` or `offsets`; the other is derived.
-    `values` is [total] or [total, ...], and `weights` has one entry for each value.
+
+    Args:
+        values: [total] or [total, ...].
+        weights: One entry for each value.
+        lengths: The number of values in each row.
+        offsets: Where each row starts, and where the last ends.
     """
 
     def __init__(
@@ -29,7 +34,7 @@ class JaggedTensor(metaclass=Traceable):
         self._weights: Tensor | None = weights
         self._lengths: Tensor | None = lengths
         self._offsets: Tensor | None = offsets
-        # For the one that was derived, the other's version at that time.
+        # If lengths or offsets were derived, the version that the other had at that time.
         not_derived: int | None = None
         self._lengths_at, self._offsets_at = not_derived, not_derived
 
@@ -151,7 +156,7 @@ class JaggedTensor(metaclass=Traceable):
         return ops.pad_rows(weights, self._checked_lengths(weights), desired_length, padding_value)
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "JaggedTensor":
-        return self._in(
+        return self._with_tensors(
             self._values.to(device, non_blocking=non_blocking),
             ops.move(self._weights, device, non_blocking),
             ops.move(self.lengths_or_none(), device, non_blocking),
@@ -159,7 +164,7 @@ class JaggedTensor(metaclass=Traceable):
         )
 
     def pin_memory(self) -> "JaggedTensor":
-        return self._in(
+        return self._with_tensors(
             self._values.pin_memory(),
             ops.pin(self._weights),
             ops.pin(self.lengths_or_none()),
@@ -188,33 +193,25 @@ class JaggedTensor(metaclass=Traceable):
 
     @torch.jit.unused
     def __repr__(self) -> str:
-        return f"JaggedTensor({self._describe()})"
-
-    @torch.jit.unused
-    def _describe(self) -> str:
-        rows = str([row.tolist() for row in self.to_dense()])
-        weights = self.to_dense_weights()
-        return rows if weights is None else f"{rows}, weights={[row.tolist() for row in weights]}"
+        shown = str([row.tolist() for row in self.to_dense()])
+        if (weights := self.to_dense_weights()) is not None:
+            shown += f", weights={[row.tolist() for row in weights]}"
+        return f"JaggedTensor({shown})"
 
     def _tensors(self) -> list[Tensor]:
         return ops.present([self._values, self._weights, self._lengths, self._offsets])
 
-    def _in(
+    def _with_tensors(
         self, values: Tensor, weights: Tensor | None, lengths: Tensor | None, offsets: Tensor | None
     ) -> "JaggedTensor":
         """The same rows in other tensors. What was derived goes on following its source."""
         same = JaggedTensor(values, weights, lengths, offsets)
-        if lengths is not None and offsets is not None:
-            same._lengths_at = None if self._lengths_at is None else version_of(offsets)
-            same._offsets_at = None if self._offsets_at is None else version_of(lengths)
+        same._lengths_at = version_after_move(self._lengths_at, offsets)
+        same._offsets_at = version_after_move(self._offsets_at, lengths)
         return same
 
     def _checked_lengths(self, content: Tensor) -> Tensor:
-        no_keys: list[str] = []
-        no_strides: list[int] = []
-        lengths, offsets, total = self.lengths(), self.offsets_or_none(), content.size(0)
-        raise_fault(lengths_fault(no_keys, no_strides, lengths, offsets, total))
-        return lengths_in_graph(no_keys, lengths, offsets, total) if is_in_a_graph() else lengths
+        return checked_lengths(self.lengths(), self.offsets_or_none(), content.size(0))
 
     def _rows(self, content: Tensor) -> list[Tensor]:
         if torch.jit.is_tracing():

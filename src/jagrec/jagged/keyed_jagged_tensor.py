@@ -3,23 +3,32 @@
 import torch
 from torch import Tensor
 
-from jagrec.jagged import arrivals, by_key, claims, faults, ops
-from jagrec.jagged.edits import Snapshot, has_changed, may_be_stale, renewed, snapshot, version_of
+from jagrec.jagged import claims, edits, faults, ops, rearranging
+from jagrec.jagged.edits import Snapshot, may_be_stale, renewed, version_of
 from jagrec.jagged.faults import raise_fault
 from jagrec.jagged.graphs import Traceable, is_in_a_graph, is_recorded, of_any_size
 from jagrec.jagged.jagged_tensor import JaggedTensor
+
+RawTensors = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
 class KeyedJaggedTensor(metaclass=Traceable):
     """One jagged tensor for each key, stored end to end: all bags of the first key come first.
 
-    `lengths` has len(keys) * stride entries, the stride being the batch size. With
-    `stride_per_key_per_rank` each key has its own batch size, and `inverse_indices`, a pair of
-    keys and a [keys, batch] tensor, says which of a key's bags each sample uses.
-
     Building one reads no tensor. A malformed batch raises when it is used, so that a collection
-    can refuse it as a whole. The arguments from `length_per_key` to `jt_dict` follow from the
-    others, and a batch that contradicts them is malformed. What is derived follows in-place edits.
+    can refuse it as a whole. What is derived from its tensors follows in-place edits.
+
+    Args:
+        keys: The names of the features.
+        values: The ids of all bags.
+        weights: One for each id.
+        lengths: The size of each bag, len(keys) * stride in all. Give these or `offsets`.
+        offsets: Where each bag starts, and where the last ends.
+        stride: The batch size. By default it follows from the number of bags.
+        stride_per_key_per_rank: Gives each key its own batch size.
+        inverse_indices: Keys and a [keys, batch] tensor: which of a key's bags each sample uses.
+
+    The arguments from `stride_per_key` to `jt_dict` are redundant, and must agree with the others.
     """
 
     def __init__(
@@ -54,7 +63,7 @@ class KeyedJaggedTensor(metaclass=Traceable):
         self._weights: Tensor | None = weights
         self._lengths: Tensor | None = lengths
         self._offsets: Tensor | None = offsets
-        # For the one that was derived, the other's version at that time.
+        # If lengths or offsets were derived, the version that the other had at that time.
         not_derived: int | None = None
         self._lengths_at, self._offsets_at = not_derived, not_derived
         self._stride: int | None = stride
@@ -138,7 +147,7 @@ class KeyedJaggedTensor(metaclass=Traceable):
         parts: list[KeyedJaggedTensor] = []
         for kjt in kjt_list:
             # Faults of two parts could cancel out in the whole.
-            raise_fault(kjt._fault())
+            kjt.check()
             if len(kjt._keys) > 0:
                 parts.append(kjt)
         if len(parts) == 0:
@@ -162,7 +171,7 @@ class KeyedJaggedTensor(metaclass=Traceable):
         )
         if first.variable_stride_per_key():
             joined._stride_per_key_per_rank = strides
-        joined._inverse_indices = by_key.join_inverse_indices(
+        joined._inverse_indices = rearranging.join_inverse_indices(
             [part._keys for part in parts], [part._inverse_indices for part in parts]
         )
         return joined
@@ -175,7 +184,7 @@ class KeyedJaggedTensor(metaclass=Traceable):
         keys = kjt_list[0]._keys
         parts: list[dict[str, JaggedTensor]] = []
         for kjt in kjt_list:
-            raise_fault(kjt._fault())
+            kjt.check()
             if kjt.variable_stride_per_key() or kjt._inverse_indices is not None:
                 raise ValueError(
                     "batches with a batch size for each key cannot be joined. Join samples "
@@ -184,7 +193,7 @@ class KeyedJaggedTensor(metaclass=Traceable):
             parts.append(kjt.to_dict(False))
         if len(keys) == 0 and max([len(part) for part in parts]) == 0:
             return kjt_list[0]
-        joined = arrivals.samples_by_key(keys, parts)
+        joined = rearranging.join_samples(keys, parts)
         return KeyedJaggedTensor(keys, joined.values(), joined.weights_or_none(), joined.lengths())
 
     @staticmethod
@@ -208,11 +217,11 @@ class KeyedJaggedTensor(metaclass=Traceable):
         jt = JaggedTensor.empty_like(kjt._flat(), device)
         if device is None:
             no_keys: list[int] = []
-            return kjt._with_keys(no_keys, jt)
-        room = kjt._with_content(jt)
+            return kjt._with_keys(no_keys, jt.values(), jt.weights_or_none(), jt.lengths(), None)
+        keys = list(range(len(kjt._keys)))
+        room = kjt._with_keys(keys, jt.values(), jt.weights_or_none(), jt.lengths(), None)
         room._move_inverse_indices(device, False)
-        room._claims = None
-        return room.unsync()
+        return room
 
     def keys(self) -> list[str]:
         return self._keys
@@ -250,6 +259,10 @@ class KeyedJaggedTensor(metaclass=Traceable):
 
     def offsets_or_none(self) -> Tensor | None:
         return None if self._offsets is None else self.offsets()
+
+    def raw_tensors(self) -> RawTensors:
+        """The values, weights, lengths and offsets as they are held, with nothing derived anew."""
+        return self._values, self._weights, self._lengths, self._offsets
 
     def device(self) -> torch.device:
         return self._values.device
@@ -293,7 +306,8 @@ class KeyedJaggedTensor(metaclass=Traceable):
     def lengths_offset_per_key(self) -> list[int]:
         """Where each key's bags start in `lengths()`, and where the last ends."""
         if self._stride_per_key_per_rank is None:
-            return ops.running_totals([of_any_size(self.stride())] * len(self._keys))
+            stride = of_any_size(self.stride())
+            return [k * stride for k in range(len(self._keys) + 1)]
         return ops.running_totals(self.stride_per_key())
 
     def offset_per_key(self) -> list[int]:
@@ -329,6 +343,34 @@ class KeyedJaggedTensor(metaclass=Traceable):
         self._offset_per_key, self._lengths_at_sync = None, None
         return self
 
+    def check(self) -> None:
+        """Raise a ValueError that names the cause if the batch is malformed."""
+        raise_fault(self._fault())
+
+    def check_redundant_arguments(self) -> None:
+        """Raise if `length_per_key` or the like was given, and contradicts the tensors."""
+        if self._claims is not None:
+            raise_fault(self._claims_fault() if is_in_a_graph() else self._fault())
+
+    def replace(
+        self,
+        values: Tensor | None = None,
+        weights: Tensor | None = None,
+        lengths: Tensor | None = None,
+    ) -> "KeyedJaggedTensor":
+        """A batch of the same keys and samples, which shares every tensor that is not given."""
+        self.check_redundant_arguments()
+        replaced = self._with_keys(
+            list(range(len(self._keys))),
+            self._values if values is None else values,
+            self._weights if weights is None else weights,
+            self._lengths if lengths is None else lengths,
+            self._offsets if lengths is None else None,
+        )
+        if lengths is None:
+            replaced._lengths_at, replaced._offsets_at = self._lengths_at, self._offsets_at
+        return replaced
+
     def __getitem__(self, key: str) -> JaggedTensor:
         k, bags = ops.find_key(self.index_per_key(), key), self.lengths_offset_per_key()
         return self._slice(bags, self._checked_bounds(bags[k], bags[k + 1]), k, k + 1)
@@ -348,37 +390,55 @@ class KeyedJaggedTensor(metaclass=Traceable):
             raise ValueError(f"cannot split {len(self._keys)} keys into groups of {segments}.")
         bags, bounds = self.lengths_offset_per_key(), self.offset_per_key()
         cuts = ops.running_totals(segments)
-        return [
-            self._with_keys(
-                list(range(cuts[i], cuts[i + 1])), self._slice(bags, bounds, cuts[i], cuts[i + 1])
-            )
-            for i in range(len(segments))
-        ]
+        parts: list[KeyedJaggedTensor] = []
+        for i in range(len(segments)):
+            keys = list(range(cuts[i], cuts[i + 1]))
+            jt = self._slice(bags, bounds, cuts[i], cuts[i + 1])
+            part = self._with_keys(keys, jt.values(), jt.weights_or_none(), jt.lengths(), None)
+            parts.append(part)
+        return parts
 
     def permute(
         self, indices: list[int], indices_tensor: Tensor | None = None
     ) -> "KeyedJaggedTensor":
         """The keys at these positions, which may repeat or leave out some."""
-        by_key.check_positions(len(self._keys), indices, indices_tensor)
+        rearranging.check_positions(len(self._keys), indices, indices_tensor)
         bounds, bags = self.offset_per_key(), self.lengths_offset_per_key()
-        return self._with_keys(indices, by_key.take_keys(self._flat(), bags, bounds, indices))
+        weights = self._weights
+        return self._with_keys(
+            indices,
+            ops.take_runs(self._values, bounds, indices),
+            None if weights is None else ops.take_runs(weights, bounds, indices),
+            ops.take_runs(self.lengths(), bags, indices),
+            None,
+        )
 
     def flatten_lengths(self) -> "KeyedJaggedTensor":
         """The same batch: lengths are flattened on the way in."""
-        return self._with_content(self._flat())
+        return self.to(self.device(), False, None)
 
     def to(
         self, device: torch.device, non_blocking: bool = False, dtype: torch.dtype | None = None
     ) -> "KeyedJaggedTensor":
         """Move to a device. `dtype` applies to the weights."""
-        moved = self._with_content(self._flat().to(device, non_blocking))
+        moved = self._with_tensors(
+            self._values.to(device, non_blocking=non_blocking),
+            ops.move(self._weights, device, non_blocking),
+            ops.move(self.lengths_or_none(), device, non_blocking),
+            ops.move(self.offsets_or_none(), device, non_blocking),
+        )
         moved._move_inverse_indices(device, non_blocking)
         if dtype is not None and self._weights is not None:
             moved._weights = moved.weights().to(dtype)
         return moved
 
     def pin_memory(self) -> "KeyedJaggedTensor":
-        pinned = self._with_content(self._flat().pin_memory())
+        pinned = self._with_tensors(
+            self._values.pin_memory(),
+            ops.pin(self._weights),
+            ops.pin(self.lengths_or_none()),
+            ops.pin(self.offsets_or_none()),
+        )
         inverse = self._inverse_indices
         if inverse is not None:
             pinned._inverse_indices = (inverse[0], inverse[1].pin_memory())
@@ -464,8 +524,8 @@ class KeyedJaggedTensor(metaclass=Traceable):
         the ranks' batch sizes differ. It takes the ranks `stagger` at a time.
         """
         runs = tensors[2] if variable_stride_per_key else None
-        strides = None if runs is None else arrivals.strides_by_key(runs, num_workers, stagger)
-        content = arrivals.sort_by_key(tensors, recat, runs, stride_per_rank)
+        strides = None if runs is None else rearranging.strides_by_key(runs, num_workers, stagger)
+        content = rearranging.sort_by_key(tensors, recat, runs, stride_per_rank)
         return KeyedJaggedTensor(
             keys,
             content.values(),
@@ -479,10 +539,10 @@ class KeyedJaggedTensor(metaclass=Traceable):
         if fault := self._fault():
             return f"KeyedJaggedTensor(malformed: {fault})"
         bags, bounds = self.lengths_offset_per_key(), self.offset_per_key()
-        lines = [
-            f"    {key!r}: {self._slice(bags, bounds, k, k + 1)._describe()},\n"
-            for k, key in enumerate(self._keys)
-        ]
+        lines = []
+        for k, key in enumerate(self._keys):
+            shown = repr(self._slice(bags, bounds, k, k + 1)).removeprefix("JaggedTensor(")
+            lines.append(f"    {key!r}: {shown[:-1]},\n")
         return "KeyedJaggedTensor({\n" + "".join(lines) + "})"
 
     def _fault(self) -> str:
@@ -518,36 +578,40 @@ class KeyedJaggedTensor(metaclass=Traceable):
         self._forget_stale_counts(first_bag, end_bag)
         bounds = self._offset_per_key
         if bounds is None:
-            raise_fault(self._fault())
+            self.check()
             bounds = self._value_bounds()
             self._keep_counts(bounds)
         return bounds
 
     def _keep_counts(self, bounds: list[int]) -> None:
         self._offset_per_key = bounds
-        self._lengths_at_sync = None if is_recorded() else snapshot(self.lengths())
+        self._lengths_at_sync = None if is_recorded() else edits.snapshot(self.lengths())
 
     def _forget_stale_counts(self, first_bag: int, end_bag: int) -> None:
         before = self._lengths_at_sync
         if self._offset_per_key is None or is_recorded():
             return
-        if before is None or has_changed(self.lengths(), before, first_bag, end_bag):
+        if before is None or edits.has_changed(self.lengths(), before, first_bag, end_bag):
             self.unsync()
 
     def _value_bounds(self) -> list[int]:
-        return by_key.value_bounds(self.lengths(), self.stride_per_key())
+        return ops.value_bounds(self.lengths(), self.stride_per_key())
 
     def _form(self) -> str:
-        varies, has_inverse = self.variable_stride_per_key(), self._inverse_indices is not None
-        return by_key.form_of(self._flat(), self.stride(), varies, has_inverse)
+        """What batches must have in common for their features to be joined."""
+        weights = "unweighted" if self._weights is None else "weighted"
+        ids = "float" if self._values.is_floating_point() else "integer"
+        size = f"batch size {self.stride()}"
+        if self.variable_stride_per_key():
+            inverse = "" if self._inverse_indices is None else f", inverse indices to {size}"
+            size = f"a batch size for each key{inverse}"
+        return f"{weights}, {ids} values, {size}"
 
     def _flat(self) -> JaggedTensor:
-        flat = JaggedTensor(self._values, self._weights, self._lengths, self._offsets)
-        flat._lengths_at, flat._offsets_at = self._lengths_at, self._offsets_at
-        return flat
+        return JaggedTensor(self._values, self._weights, self.lengths(), self.offsets_or_none())
 
     def _tensors(self) -> list[Tensor]:
-        tensors = self._flat()._tensors()
+        tensors = ops.present([self._values, self._weights, self._lengths, self._offsets])
         if self._inverse_indices is not None:
             tensors.append(self.inverse_indices()[1])
         return tensors
@@ -565,26 +629,37 @@ class KeyedJaggedTensor(metaclass=Traceable):
         )
 
     def _with_content(self, content: JaggedTensor) -> "KeyedJaggedTensor":
-        """The same batch in other tensors."""
-        same = self._with_keys(list(range(len(self._keys))), content)
+        return self.replace(content.values(), content.weights_or_none(), content.lengths())
+
+    def _with_values(self, values: Tensor) -> "KeyedJaggedTensor":
+        return self.replace(values, None, None)
+
+    def _with_tensors(
+        self, values: Tensor, weights: Tensor | None, lengths: Tensor | None, offsets: Tensor | None
+    ) -> "KeyedJaggedTensor":
+        """The same batch in other tensors. What was derived goes on following its source."""
+        same = self._with_keys(list(range(len(self._keys))), values, weights, lengths, offsets)
+        same._lengths_at = edits.version_after_move(self._lengths_at, offsets)
+        same._offsets_at = edits.version_after_move(self._offsets_at, lengths)
         same._claims, bounds = self._claims, self.offset_per_key_or_none()
         if bounds is not None:
             same._keep_counts(bounds)
         return same
 
-    def _with_values(self, values: Tensor) -> "KeyedJaggedTensor":
-        content = self._flat()
-        content._values = values
-        return self._with_keys(list(range(len(self._keys))), content)
-
-    def _with_keys(self, positions: list[int], content: JaggedTensor) -> "KeyedJaggedTensor":
+    def _with_keys(
+        self,
+        positions: list[int],
+        values: Tensor,
+        weights: Tensor | None,
+        lengths: Tensor | None,
+        offsets: Tensor | None,
+    ) -> "KeyedJaggedTensor":
         """A batch of some of the keys. Inverse indices go by key, so they carry over whole."""
         keys = [self._keys[k] for k in positions]
         chosen = KeyedJaggedTensor(
-            keys, content._values, content._weights, content._lengths, content._offsets,
-            self.stride(), None, None, None, None, None, None, None, self._inverse_indices,
+            keys, values, weights, lengths, offsets, self.stride(),
+            None, None, None, None, None, None, None, self._inverse_indices,
         )  # fmt: skip
-        chosen._lengths_at, chosen._offsets_at = content._lengths_at, content._offsets_at
         strides = self._stride_per_key_per_rank
         if strides is not None:
             chosen._stride_per_key_per_rank = [strides[k] for k in positions]

@@ -31,7 +31,7 @@ def lengths_from_offsets(offsets: Tensor) -> Tensor:
 
 
 def numbers_in(tensor: Tensor) -> list[int]:
-    """tolist(). A trace would keep those of its example, so there they stay tensors."""
+    """Like tolist(), but under torch.jit.trace they stay tensors, so as not to be constants."""
     if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript skips only this form.
         if torch.jit.is_tracing():
             return list(tensor.long().unbind())  # type: ignore[arg-type]
@@ -39,11 +39,17 @@ def numbers_in(tensor: Tensor) -> list[int]:
 
 
 def tensor_of(numbers: list[int], device: torch.device) -> Tensor:
-    """As int64. Within a trace, sizes among the numbers go on following its inputs."""
+    """An int64 tensor. Under torch.jit.trace, sizes among the numbers do not become constants."""
     if torch.jit.is_tracing():
         zero = torch.zeros([], dtype=torch.int64, device=device)
         return torch.stack([zero + number for number in numbers])
     return torch.tensor(numbers, dtype=torch.int64, device=device)
+
+
+def value_bounds(lengths: Tensor, strides: list[int]) -> list[int]:
+    """Where each key's values start, and where the last ends. Key k has strides[k] bags."""
+    offsets = offsets_from_lengths(lengths.long())
+    return numbers_in(offsets[tensor_of(running_totals(strides), offsets.device)])
 
 
 def take_runs(tensor: Tensor, bounds: list[int], runs: list[int]) -> Tensor:

@@ -11,69 +11,60 @@ from typing import Any
 
 import torch
 
-from jagrec.jagged.faults import raise_fault
 from jagrec.jagged.graphs import is_in_a_graph
 from jagrec.jagged.jagged_tensor import JaggedTensor
 from jagrec.jagged.keyed_jagged_tensor import KeyedJaggedTensor
 from jagrec.jagged.keyed_tensor import KeyedTensor
+from jagrec.jagged.validation import checked_row_lengths
 from jagrec.support.torch_compat import pytree
 
 Parts = tuple[dict[str, Any], tuple[Any, ...]]  # Leaves by attribute, and all else.
 
 
-def _of_jagged(bags: JaggedTensor) -> Parts:
-    if bags._offsets is not None and _is_readable(bags._offsets):
-        bags._checked_lengths(bags._values)
-    return _leaves(bags), ()
+def _of_jagged(jagged: JaggedTensor) -> Parts:
+    if _is_readable(jagged.offsets_or_none()):
+        checked_row_lengths(jagged)
+    return _leaves(jagged), ()
+
+
+def _of_keyed_jagged(batch: KeyedJaggedTensor) -> Parts:
+    keys, leaves, inverse = batch.keys(), _leaves(batch), batch.inverse_indices_or_none()
+    strides = batch.stride_per_key_per_rank() if batch.variable_stride_per_key() else None
+    if _is_readable(lengths := leaves["_lengths"]):
+        loses_stride = keys and strides is None and batch.stride() != lengths.numel() // len(keys)
+        if loses_stride or batch.offsets_or_none() is not None:
+            batch.check()
+        batch.check_redundant_arguments()
+    if inverse is not None:
+        leaves["_inverse_indices"] = inverse[1]
+    return leaves, (keys, strides, inverse and inverse[0])
+
+
+def _of_keyed(keyed: KeyedTensor) -> Parts:
+    return {"_values": keyed.values()}, (keyed.keys(), keyed.length_per_key(), keyed.key_dim())
 
 
 def _is_readable(tensor: Any) -> bool:
     return not is_in_a_graph() and type(tensor) is torch.Tensor and not tensor.is_meta
 
 
-def _leaves(bags: JaggedTensor | KeyedJaggedTensor) -> dict[str, Any]:
-    leaves = {"_values": bags._values, "_weights": bags._weights, "_lengths": bags.lengths()}
+def _leaves(jagged: JaggedTensor | KeyedJaggedTensor) -> dict[str, Any]:
+    leaves = {
+        "_values": jagged.values(),
+        "_weights": jagged.weights_or_none(),
+        "_lengths": jagged.lengths(),
+    }
     return {name: leaf for name, leaf in leaves.items() if leaf is not None}
 
 
-def _of_keyed_jagged(batch: KeyedJaggedTensor) -> Parts:
-    if _is_readable(batch.lengths()):
-        has_stray_stride = (
-            batch._stride is not None and sum(batch.stride_per_key()) != batch._bag_count()
-        )
-        if batch._offsets is not None or batch._claims is not None or has_stray_stride:
-            raise_fault(batch._fault())
-    leaves, inverse = _leaves(batch), batch._inverse_indices
-    if inverse is not None:
-        leaves["_inverse_indices"] = inverse[1]
-    return leaves, (batch._keys, batch._stride_per_key_per_rank, inverse and inverse[0])
-
-
-def _of_keyed(keyed: KeyedTensor) -> Parts:
-    return {"_values": keyed._values}, (keyed._keys, keyed._length_per_key, keyed._key_dim)
-
-
-def _bare(kind: type, attributes: dict[str, Any]) -> Any:
-    """Without __init__, since tree_map may have made the leaves anything."""
-    container: Any = object.__new__(kind)
-    for name, value in attributes.items():
-        setattr(container, name, value)
-    return container
-
-
-def _to_jagged(leaves: dict[str, Any]) -> JaggedTensor:
-    return _bare(JaggedTensor, leaves)
-
-
-def _to_keyed_jagged(leaves: dict[str, Any], keys: Any, strides: Any, inverse_keys: Any) -> Any:
+def _keyed_jagged_attributes(leaves: Any, keys: Any, strides: Any, inverse_keys: Any) -> Any:
     inverse = None if inverse_keys is None else (inverse_keys, leaves["_inverse_indices"])
     rest = {"_keys": keys, "_stride_per_key_per_rank": strides, "_inverse_indices": inverse}
-    return _bare(KeyedJaggedTensor, {**leaves, **rest})
+    return leaves | rest
 
 
-def _to_keyed(leaves: dict[str, Any], keys: Any, lengths: Any, key_dim: int) -> KeyedTensor:
-    rest = {"_keys": keys, "_length_per_key": lengths, "_key_dim": key_dim}
-    return _bare(KeyedTensor, {**leaves, **rest})
+def _keyed_attributes(leaves: Any, keys: Any, lengths: Any, key_dim: int) -> Any:
+    return leaves | {"_keys": keys, "_length_per_key": lengths, "_key_dim": key_dim}
 
 
 def _nested(kind: type, value: Any) -> Any:
@@ -91,10 +82,16 @@ def _register(kind: type, split: Callable[[Any], Parts], join: Callable[..., Any
 
     def unflatten(leaves: Iterable[Any], context: Any) -> Any:
         names, *rest = _nested(list, context)
-        return join(dict(zip(names, leaves, strict=True)), *rest)
+        # Without __init__, since tree_map may have made the leaves anything.
+        container: Any = object.__new__(kind)
+        for name, value in join(dict(zip(names, leaves, strict=True)), *rest).items():
+            setattr(container, name, value)
+        return container
 
     pytree.register_pytree_node(
-        *(kind, flatten, unflatten),
+        kind,
+        flatten,
+        unflatten,
         serialized_type_name=f"jagrec.{kind.__name__}",
         to_dumpable_context=json.dumps,
         from_dumpable_context=lambda text: _nested(tuple, json.loads(text)),
@@ -113,6 +110,6 @@ def register() -> None:
     ]:
         for name in names.split():
             setattr(kind, name, None)
-    _register(JaggedTensor, _of_jagged, _to_jagged)
-    _register(KeyedJaggedTensor, _of_keyed_jagged, _to_keyed_jagged)
-    _register(KeyedTensor, _of_keyed, _to_keyed)
+    _register(JaggedTensor, _of_jagged, dict)
+    _register(KeyedJaggedTensor, _of_keyed_jagged, _keyed_jagged_attributes)
+    _register(KeyedTensor, _of_keyed, _keyed_attributes)

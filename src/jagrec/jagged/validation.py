@@ -4,18 +4,19 @@ import torch
 from torch import Tensor
 
 from jagrec.jagged import ops
-from jagrec.jagged.faults import first_true, is_integer, raise_fault, weights_fault
+from jagrec.jagged.faults import checked_lengths, first_true, is_integer, raise_fault, weights_fault
 from jagrec.jagged.graphs import guarded, is_in_a_graph
 from jagrec.jagged.jagged_tensor import JaggedTensor
 from jagrec.jagged.keyed_jagged_tensor import KeyedJaggedTensor
 
-# A feature, the table that it feeds, and that table's number of rows.
+# A feature, the table that reads it, and that table's number of rows.
 TableFeature = tuple[str, str, int]
 
 
 def check_tensors(features: KeyedJaggedTensor, weighted: bool, device: torch.device) -> None:
-    """The checks that read no tensor's content, unless length_per_key or the like was given."""
-    keys, values = features.keys(), features.values()
+    """Check dtypes, shapes and devices. Contents are read only to check redundant arguments."""
+    keys = features.keys()
+    values, weights, lengths, offsets = features.raw_tensors()
     if not is_integer(values):
         example = float(values.flatten()[0])
         raise TypeError(
@@ -27,7 +28,6 @@ def check_tensors(features: KeyedJaggedTensor, weighted: bool, device: torch.dev
             f"the ids of features {ops.list_keys(keys)} have shape {list(values.shape)}. "
             "Pass them as one flat tensor."
         )
-    weights = features.weights_or_none()
     raise_fault(weights_fault(keys, weights, values.numel()))
     if weighted:
         if weights is None:
@@ -40,18 +40,28 @@ def check_tensors(features: KeyedJaggedTensor, weighted: bool, device: torch.dev
                 f"the weights of features {ops.list_keys(keys)} have shape "
                 f"{list(weights.shape)}. Pass them as one flat tensor."
             )
-    for tensor in ops.present([values, features._lengths, features._offsets, weights]):
+    for tensor in ops.present([values, lengths, offsets, weights]):
         if tensor.device != device:
             raise ValueError(
                 f"the features {ops.list_keys(keys)} are on {tensor.device}, but the tables are "
                 f"on {device}. Move the batch with .to()."
             )
-    if features._claims is not None and not is_in_a_graph():
-        raise_fault(features._fault())
+    features.check_redundant_arguments()
+
+
+def checked_offset_per_key(features: KeyedJaggedTensor) -> list[int]:
+    """Check the batch, and count its `offset_per_key()` anew, in case it was edited in place."""
+    features.check()
+    return ops.value_bounds(features.lengths(), features.stride_per_key())
+
+
+def checked_row_lengths(jagged: JaggedTensor) -> Tensor:
+    """Return the lengths, or raise if they do not fit the values."""
+    return checked_lengths(jagged.lengths(), jagged.offsets_or_none(), jagged.values().size(0))
 
 
 def find_features(keys: list[str], table_features: list[TableFeature]) -> list[int]:
-    """The position in `keys` of each feed's feature."""
+    """The position in `keys` of each table's feature."""
     index = ops.index_keys(keys)
     for feature, table, _ in table_features:
         if feature not in index:
@@ -69,15 +79,13 @@ def checked_features(
     skip: bool,
     device: torch.device,
 ) -> tuple[list[JaggedTensor], list[int]]:
-    """Each feed's bags, with int64 ids that are all rows of its table.
+    """Each table feature's bags, with int64 ids that are all rows of its table.
 
     An id out of range raises; with `skip` it leaves its bag, and is counted in the second result.
     """
     check_tensors(features, weighted, device)
     positions = find_features(features.keys(), table_features)
-    # Nothing cached is trusted, since the batch may have been changed in place.
-    raise_fault(features._fault())
-    counts = ops.differences(features._value_bounds())
+    counts = ops.differences(checked_offset_per_key(features))
     ids = features.values().long().split(counts)
     lengths = features.lengths().long().split(ops.differences(features.lengths_offset_per_key()))
     if weighted:
@@ -103,7 +111,7 @@ def checked_features(
 
 
 def sample_bags(features: KeyedJaggedTensor, table_features: list[TableFeature]) -> list[Tensor]:
-    """For each feed, which of its bags each sample uses. Empty if sample i simply uses bag i."""
+    """For each table feature, the bag that each sample uses. Empty if sample i uses bag i."""
     chosen: list[Tensor] = []
     if not features.variable_stride_per_key() and features.inverse_indices_or_none() is None:
         return chosen
@@ -143,7 +151,7 @@ def sample_bags(features: KeyedJaggedTensor, table_features: list[TableFeature])
 
 
 def _checked_in_graph(bags: JaggedTensor, entry: TableFeature) -> JaggedTensor:
-    """A compiler may run the checks last, so what it looks up has to be harmless."""
+    """Guard the ids, and clamp them too, since a compiler may run the checks after the look-up."""
     (feature, table, rows), ids = entry, bags.values()
     inside = ids.clamp(0, rows - 1)
     message = f"feature '{feature}' has an id that is no row of table '{table}'."
@@ -175,6 +183,7 @@ def _raise_out_of_range(bags: JaggedTensor, at: int, feature: str, table: str, r
 
 
 def drop_ids(bags: JaggedTensor, unwanted: Tensor) -> JaggedTensor:
+    """The same bags without the ids at which the mask `unwanted` is true."""
     kept = ~unwanted
     weights = bags.weights_or_none()
     return JaggedTensor(

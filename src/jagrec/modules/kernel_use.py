@@ -33,7 +33,7 @@ def kernels_can_take(*tensors: Tensor | None) -> bool:
 
 def check_real_batch(features: KeyedJaggedTensor) -> None:
     """Kernels would read a fake tensor at address 0, and make_fx would record none of them."""
-    tensors = [features._values, features._lengths, features._offsets, features._weights]
+    tensors = list(features.raw_tensors())
     is_recorded = False
     if torch_compat.has_dispatch_mode():
         from torch.fx.experimental.proxy_tensor import get_proxy_mode

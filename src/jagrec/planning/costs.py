@@ -111,7 +111,7 @@ def estimate(tables: Tables, cuts: Cuts, topology: Topology, batch_size: int) ->
 
     A replicated table counts as a shard on each rank, and so has all copies in its totals.
     """
-    ranks, per_host = topology._hosts()
+    ranks, per_host = topology.hosts
     copies = np.where(cuts.is_replicated, ranks, 1)
     row, vector = tables.dim * tables.value_bytes, 4 * tables.dim
     statistics = tables.statistics_bytes_a_row * (cuts.blocks > 1)
@@ -164,7 +164,7 @@ def estimate(tables: Tables, cuts: Cuts, topology: Topology, batch_size: int) ->
     misses = tables.is_offloaded * touched * (1 - tables.cached_share)
     missing_ms = (1 + tables.trains) * copies * misses * (row + state) / topology.ddr_mem_bw
 
-    bandwidth = topology._memory_bandwidth()
+    bandwidth = topology.ddr_mem_bw if topology.compute_device == "cpu" else topology.hbm_mem_bw
     return Cost(
         shards_ms=(at_shards / bandwidth + link_ms / 2 + missing_ms)
         * np.where(cuts.strips > 1, _SKEW, 1),
@@ -197,7 +197,7 @@ def loads_under(
     topology: Topology,
     batch_size: int,
 ) -> Loads:
-    hosts = topology._hosts()
+    hosts = topology.hosts
     grids = [p.grid(demand.table, hosts) for demand, p in zip(demands, placements, strict=True)]
     shares = np.zeros((len(grids), hosts.ranks))
     for share, grid in zip(shares, grids, strict=True):

@@ -23,22 +23,22 @@ def make_plan(
 ) -> ShardingPlan:
     """`reserved` bytes of every rank are for the dense layers and id maps."""
     plan: dict[str, dict[str, Placement]] = {}
-    if reserved >= topology._capacity():
+    if reserved >= topology.capacity:
         raise InputError(
             f"the dense layers do not fit. With gradients, optimizer state and id maps they take "
-            f"{describe_bytes(reserved)} on every rank, of {describe_bytes(topology._capacity())}."
+            f"{describe_bytes(reserved)} on every rank, of {describe_bytes(topology.capacity)}."
         )
     if demands:
         demands = list(map(as_constrained, demands))
         placements, fits = _place(demands, topology, batch_size, reserved)
         if not fits:
-            offloaded = _offload(demands, topology, batch_size, reserved, topology._backing())
+            offloaded = _offload(demands, topology, batch_size, reserved, topology.offload_capacity)
             if offloaded is None:
                 raise InputError(_explain(demands, placements, topology, batch_size, reserved))
             demands, placements = offloaded, _place(offloaded, topology, batch_size, reserved)[0]
         for demand, placement in zip(demands, placements, strict=True):
             plan.setdefault(demand.path, {})[demand.table.name] = placement.living(demand.storage)
-    sizes = topology._hosts()
+    sizes = topology.hosts
     return ShardingPlan(plan, world_size=sizes.ranks, local_world_size=sizes.per_host)
 
 
@@ -49,7 +49,7 @@ def _place(
 
     def excess(placements: Sequence[Placement]) -> float:
         memory = loads_under(demands, placements, topology, batch_size).memory()
-        return memory.sum(0).max() + reserved - topology._capacity()
+        return memory.sum(0).max() + reserved - topology.capacity
 
     best = Search(demands, topology, batch_size, reserved).best()
     if excess(best) <= 0:
@@ -73,7 +73,7 @@ def _offload(
         least = sum(
             s.rows * s.bytes_a_row() * (s.cached_share if s.is_offloaded else 1) for s in sizes
         )
-        if least > (topology._capacity() - reserved) * topology.world_size:  # Spares the search.
+        if least > (topology.capacity - reserved) * topology.world_size:  # Spares the search.
             return False
         placements, is_within = _place(changed, topology, batch_size, reserved)
         backing = loads_under(changed, placements, topology, batch_size).backing
@@ -95,7 +95,7 @@ def _explain(
     batch_size: int,
     reserved: float,
 ) -> str:
-    loads, capacity = loads_under(demands, closest, topology, batch_size), topology._capacity()
+    loads, capacity = loads_under(demands, closest, topology, batch_size), topology.capacity
     memory = loads.memory()
     rank = int(memory.sum(0).argmax())
     t, needed = int(memory[:, rank].argmax()), memory[:, rank].sum() + reserved

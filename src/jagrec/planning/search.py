@@ -48,7 +48,7 @@ class Search:
         reserved: float,
     ) -> None:
         """`reserved` bytes of every rank are not for the tables."""
-        self._hosts, self._room = topology._hosts(), topology._capacity() - reserved
+        self._hosts, self._room = topology.hosts, topology.capacity - reserved
         by_table = [list_candidates(demand, self._hosts) for demand in demands]
         self._candidates = [candidate for found in by_table for candidate in found]
         counts = np.array([len(found) for found in by_table])

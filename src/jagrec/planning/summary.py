@@ -23,15 +23,15 @@ def summarise(
     demands: Sequence[TableRequirements], plan: ShardingPlan, topology: Topology, batch_size: int
 ) -> dict[str, Any]:
     placements = [plan.plan[demand.path][demand.table.name] for demand in demands]
-    loads, hosts = loads_under(demands, placements, topology, batch_size), topology._hosts()
+    loads, hosts = loads_under(demands, placements, topology, batch_size), topology.hosts
     ms, memory = loads.ms.sum(0), loads.memory().sum(0)
     return {
         "world_size": hosts.ranks,
         "local_world_size": hosts.per_host,
         "device": topology.compute_device,
         "batch_size_per_rank": batch_size,
-        "capacity_bytes": topology._capacity(),
-        "fits": bool(memory.max() <= topology._capacity()),
+        "capacity_bytes": topology.capacity,
+        "fits": bool(memory.max() <= topology.capacity),
         "busiest_over_mean": float(ms.max() / ms.mean()),
         "ranks": [
             {

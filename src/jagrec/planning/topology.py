@@ -68,17 +68,26 @@ class Topology:
     def __repr__(self) -> str:
         return f"Topology({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
-    def _hosts(self) -> Hosts:
+    @property
+    def hosts(self) -> Hosts:
+        """The number of ranks, and of ranks on each host."""
         return Hosts(self.world_size, self.local_world_size)
 
-    def _capacity(self) -> int:
+    @property
+    def capacity(self) -> int:
+        """A rank's bytes for tables: `ddr_cap` on "cpu", and `hbm_cap` on "cuda"."""
         return self.ddr_cap if self.compute_device == "cpu" else self.hbm_cap
 
-    def _backing(self) -> int:
+    @property
+    def offload_capacity(self) -> int:
+        """A rank's bytes for offloaded tables: `ssd_cap` on "cpu", and `ddr_cap` on "cuda"."""
         return self.ssd_cap if self.compute_device == "cpu" else self.ddr_cap
 
-    def _memory_bandwidth(self) -> float:
-        return self.ddr_mem_bw if self.compute_device == "cpu" else self.hbm_mem_bw
+    def _hosts(self) -> Hosts:
+        return self.hosts
+
+    def _capacity(self) -> int:
+        return self.capacity
 
 
 @dataclass

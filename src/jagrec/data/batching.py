@@ -33,7 +33,8 @@ class Batcher:
             raise InputError("--multi-hot draws rows, so it needs --id-map vocabulary or hash.")
         self.bag_sizes = _bag_sizes(multi_hot, self.singles)
 
-    def batch(self, arrays: Arrays, rows: np.ndarray) -> Batch:
+    def batch(self, arrays: Arrays, rows: np.ndarray | None = None) -> Batch:
+        rows = np.arange(len(arrays["ids"])) if rows is None else rows
         singles = arrays["ids"].take(rows, axis=0)
         lengths = np.ones((len(self.keys), len(rows)), np.int32)
         ids = [singles.T.ravel() if self.singles + self.lists else np.zeros(len(rows), np.int32)]

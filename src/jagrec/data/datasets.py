@@ -14,22 +14,14 @@ from torch.utils.data import IterableDataset
 from jagrec.data import order
 from jagrec.data.batch import Batch
 from jagrec.data.batching import Batcher
-from jagrec.data.config import DataConfig, ReadOptions
+from jagrec.data.config import DataConfig, DatasetOptions, ReadOptions
 from jagrec.data.encoding import encode_files
 from jagrec.data.features import Features
 from jagrec.data.preparing.cache import load_prepared
 from jagrec.data.preparing.prepared import contradiction
 from jagrec.support.errors import InputError
-from jagrec.support.settings import setting
 
 Name = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class _Arguments(DataConfig):
-    batch_size: int = setting(1, "integer")
-    part: str = setting("train", "text", choices=("train", "valid"))
-    multi_hot: str | list[int] | None = setting(None, "bag sizes")
 
 
 @dataclass(frozen=True)
@@ -69,7 +61,7 @@ class FileDataset(IterableDataset[Batch]):
         **settings: Any,
     ) -> None:
         given = {"data": data, "batch_size": batch_size, "part": part, "multi_hot": multi_hot}
-        self._arguments = _Arguments().updated(settings | given, "FileDataset")
+        self._arguments = DatasetOptions().updated(settings | given, "FileDataset")
         self._given_features = features
         if features is not None:
             self._arguments = _agreeing_with(features, self._arguments)
@@ -141,7 +133,7 @@ class FileDataset(IterableDataset[Batch]):
         return notices
 
 
-def _agreeing_with(features: FittedFeatures, arguments: _Arguments) -> _Arguments:
+def _agreeing_with(features: FittedFeatures, arguments: DatasetOptions) -> DatasetOptions:
     """Settings that fitted the features may be repeated. Only how files are written may differ."""
     if not isinstance(features, FittedFeatures):
         kind = type(features).__name__

@@ -62,6 +62,10 @@ class Block:
             raise no_column(self.origin, name, self.columns)
         return StringColumn.empty(len(self)) if found is None else self.columns[found]()
 
+    def shown(self, name: str) -> pa.Array:
+        """A column as text for people."""
+        return self.cells(name).shown()
+
     def mark_of(self, name: str, remembered: str | None = None) -> str | None:
         """A column's decimal mark. `remembered` is that of a model's training files."""
         mark = self.decimal_mark

@@ -25,12 +25,14 @@ _GENRES_OF_100K = (
 )
 _SIDE_FILES = {
     "movies.csv": ReadOptions(),
-    "movies.dat": ReadOptions("::", header=["movieId", "title", "genres"]),
-    "users.dat": ReadOptions("::", header=["userId", "gender", "age", "occupation", "zip"]),
-    "u.item": ReadOptions(
-        "|", header=["movieId", "title", "date", "video", "url", *_GENRES_OF_100K]
+    "movies.dat": ReadOptions(delimiter="::", header=["movieId", "title", "genres"]),
+    "users.dat": ReadOptions(
+        delimiter="::", header=["userId", "gender", "age", "occupation", "zip"]
     ),
-    "u.user": ReadOptions("|", header=["userId", "age", "gender", "occupation", "zip"]),
+    "u.item": ReadOptions(
+        delimiter="|", header=["movieId", "title", "date", "video", "url", *_GENRES_OF_100K]
+    ),
+    "u.user": ReadOptions(delimiter="|", header=["userId", "age", "gender", "occupation", "zip"]),
 }
 _FIELDS = {"movieId": ["genres"], "userId": ["age", "gender", "occupation", "zip"]}
 _RATINGS = {

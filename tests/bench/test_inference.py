@@ -6,12 +6,17 @@ from jagrec.bench import inference
 from tests.commands import jagrec
 
 
-@pytest.mark.parametrize("suite", ["lookup", "model"])
+@pytest.mark.parametrize(
+    "suite",
+    [
+        pytest.param("lookup", marks=pytest.mark.slow),
+        pytest.param("model", marks=pytest.mark.extended),
+    ],
+)
 def test_it_gives_latencies_for_every_dtype(suite, finished_run, clicks, tmp_path, monkeypatch):
     small = {"_ROWS": 50, "_DIM": 16, "_BATCHES": 10, "_ROUND_SECONDS": 0.001, "_BATCH_SIZES": [2]}
     for name, value in small.items():
         monkeypatch.setattr(inference, name, value)
-    monkeypatch.setattr(inference.allocator, "keep_freed_memory", lambda: None)
     given = [finished_run, clicks] * (suite == "model")
     flags = ["--suite", suite, "--rounds", 2, "--plot", tmp_path / "plot.svg", "--json"]
     result = jagrec("bench", "inference", *given, *flags)

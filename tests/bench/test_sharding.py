@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from jagrec.bench import results, sharding, workloads
-from jagrec.comm.communicator import Communicator
+from jagrec.bench import sharding, workloads
 from tests import ranks
 
 
@@ -15,9 +14,8 @@ def _run_small(suite):
         )
         patch.setattr("jagrec.bench.timing._LEAST_ROUND_SECONDS", 1e-6)
         patch.setattr("jagrec.bench.contenders.load_torchrec", lambda: None)
-        return sharding.measure(
-            Communicator(), suite, 8, 1, "one id" * (suite != "pipeline"), print
-        )
+        patch.setattr("jagrec.machine.allocator.keep_freed_memory", lambda: False)
+        return sharding.run(suite, 8, 1, None if suite == "pipeline" else "one id")
 
 
 @pytest.mark.slow
@@ -25,8 +23,9 @@ def _run_small(suite):
     ("suite", "cases"), [("strategies", 6), ("planner", 9), ("pipeline", 1), ("memory", 2)]
 )
 def test_each_sharding_suite_gives_json_a_table_and_a_plot(tmp_path, suite, cases):
-    result = json.loads(json.dumps(ranks.run(2, _run_small, suite)[0]))
-    assert len(result["cases"]) == results.tabulate_sharding(result).row_count == cases
+    report = ranks.run(2, _run_small, suite)[0]
+    result = json.loads(json.dumps(report.result))
+    assert len(result["cases"]) == report.table().row_count == cases
     assert all(time["min"] > 0 for case in result["cases"] for time in case["step_ms"].values())
-    results.plot_sharding(result, tmp_path / "plot.png")
+    report.plot(tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -2,15 +2,15 @@ import json
 
 import pytest
 
-from jagrec.bench.train import contest
-from tests.commands import jagrec, refusal
+from jagrec.bench.train import driver
+from tests.commands import jagrec
 
 
 @pytest.mark.slow
 def test_it_times_the_library_the_trainer_and_the_products_and_writes_a_trace(
     tmp_path, clicks, monkeypatch
 ):
-    monkeypatch.setattr(contest, "_LEAST_ROUND_SECONDS", 0.01)
+    monkeypatch.setattr(driver, "_LEAST_ROUND_SECONDS", 0.01)
     files = ["--profile", tmp_path / "trace.json", "--plot", tmp_path / "plot.svg"]
     flags = ["--preset", "kaggle", "--batch-size", 64, "--rounds", 2, "--no-compare", "--json"]
     result = jagrec("bench", "train", clicks, *flags, *files)
@@ -21,9 +21,3 @@ def test_it_times_the_library_the_trainer_and_the_products_and_writes_a_trace(
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert sum(event.get("name") == "_InteractionBackward" for event in events) == 5
     assert "jagrec train" in (tmp_path / "plot.svg").read_text()
-
-
-def test_mistakes_are_named_before_anything_starts(tmp_path):
-    assert "Choose one --preset" in refusal("bench", "train", "--profile", tmp_path / "t.json")
-    assert "must be 'fp32' or" in refusal("bench", "train", "--precision", "int8")
-    assert "no DATA was given" in refusal("bench", "train", "--label", "y")

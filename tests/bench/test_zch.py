@@ -4,12 +4,13 @@ import json
 import pytest
 
 from jagrec.bench.zch import speed
-from jagrec.bench.zch.training import Shape
+from jagrec.bench.zch.model import Shape
 from tests.commands import jagrec, refusal
 from tests.id_models import hash_of
 from tests.tables import saved
 
 
+@pytest.mark.extended
 def test_the_drifting_stream_evicts_and_every_batch_is_written(tmp_path):
     flags = ["--rows", 3000, "--table-rows", 200, "--batch-size", 100, "--rounds", 2]
     assert "stream AUC" in jagrec("bench", "zch", *flags, "--out", tmp_path).out
@@ -36,11 +37,11 @@ def test_hashings_collisions_are_counted_from_the_users_ids(tmp_path, first_hash
     assert case["collision_rate"] == collided / 90 > 0
 
 
+@pytest.mark.extended
 def test_the_speed_suite_times_each_map_and_step(tmp_path, monkeypatch):
     small = {"SLOTS": 64, "IDS_A_BATCH": 50, "WARM_UP_BATCHES": 1, "TABLES": 2, "SAMPLES": 8}
     for name, value in (small | {"MODELS": {"tiny": Shape(128, [], [4], 1, 2)}}).items():
         monkeypatch.setattr(speed, name, value)
-    monkeypatch.setattr(speed.allocator, "keep_freed_memory", lambda: None)
     flags = ["--suite", "speed", "--rounds", 1, "--json", "--plot", tmp_path / "a.svg"]
     first, *_, last = json.loads(jagrec("bench", "zch", *flags).out)["cases"]
     assert first["million_ids_per_second"]["min"] * first["ms"]["min"] == pytest.approx(0.05)

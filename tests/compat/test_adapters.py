@@ -6,7 +6,7 @@ from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 
 import jagrec
-from jagrec.compat import environment, planner, plans, quant, sharders, sharding, small
+from jagrec.compat import environment, planner, plans, quant, sharders, sharding, utilities
 from jagrec.compat.optimizers import EmbOptimType
 from jagrec.planning.grids import Hosts
 from tests import ranks, zoo
@@ -70,7 +70,9 @@ def test_the_planner_obeys_a_sharder_and_a_reservation():
     )
     topology = jagrec.Topology(1, "cpu", ddr_cap=2**27, ssd_cap=0)
     planner.EmbeddingShardingPlanner(topology).plan(large)
-    tight = planner.EmbeddingShardingPlanner(topology, storage_reservation=planner.Reservation(0.6))
+    tight = planner.EmbeddingShardingPlanner(
+        topology, storage_reservation=planner.StorageReservation(0.6)
+    )
     with pytest.raises(ValueError, match="fit"):
         tight.plan(large)
 
@@ -142,5 +144,7 @@ def test_sequences_are_quantized_only_when_asked_and_served_from_one_device():
 
 
 def test_named_leaves_are_not_traced_into():
-    graph = small.symbolic_trace(nn.Sequential(jagrec.CrossNet(4, 2)), leaf_modules=["CrossNet"])
+    graph = utilities.symbolic_trace(
+        nn.Sequential(jagrec.CrossNet(4, 2)), leaf_modules=["CrossNet"]
+    )
     assert [node.op for node in graph.graph.nodes] == ["placeholder", "call_module", "output"]

@@ -31,7 +31,10 @@ def numbers(*arguments):
 
 @pytest.mark.parametrize(
     ("launcher", "script"),
-    [([], [SCRIPTS / "one_process.py"]), (TORCHRUN, [SCRIPTS / "two_ranks.py", 5])],
+    [
+        pytest.param([], [SCRIPTS / "one_process.py"], marks=pytest.mark.extended),
+        pytest.param(TORCHRUN, [SCRIPTS / "two_ranks.py", 5], marks=pytest.mark.slow),
+    ],
     ids=["one process", "two ranks"],
 )
 def test_a_script_gives_torchrecs_numbers(launcher, script):
@@ -65,6 +68,7 @@ if __name__ == "__main__":
     assert run(*COMPAT).stderr.startswith("usage:")
 
 
+@pytest.mark.extended
 def test_install_maps_every_path_and_explains_what_is_lacking():
     python("""
         import importlib, sys, types, pytest, jagrec

@@ -73,9 +73,9 @@ def test_a_dry_run_prints_each_hosts_command_or_each_ranks_place(tmp_path, click
     assert not (tmp_path / "a run").exists()
 
 
-def test_a_host_that_cannot_be_reached_is_named(tmp_path):
-    listed, path = hostfile(tmp_path, "a.invalid"), stand_in(tmp_path, ["", ""])
-    result = finish(start_python(MAIN, "doctor", "--hostfile", listed, **path))
+def test_a_host_that_cannot_be_reached_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", stand_in(tmp_path, ["", ""])["PATH"])
+    result = jagrec("doctor", "--hostfile", hostfile(tmp_path, "a.invalid"))
     assert (result.status, result.err.count("host a.invalid cannot be reached")) == (1, 1)
 
 

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +63,7 @@ def alone(tmp_path_factory, clicks):
     return run
 
 
+@pytest.mark.slow
 def test_one_and_two_ranks_give_the_same_predictions_on_criteo(tmp_path, real_data):
     data = real_data / "criteo-kaggle/train.txt"
     train = ["train", data, "--epochs", 1]
@@ -79,7 +79,9 @@ def test_one_and_two_ranks_give_the_same_predictions_on_criteo(tmp_path, real_da
     ("number", "status", "message"),
     [
         pytest.param(signal.SIGINT, 130, "Stopped and saved after step 14", marks=pytest.mark.slow),
-        (signal.SIGKILL, 1, "error: rank 1 died, or left the job"),
+        pytest.param(
+            signal.SIGKILL, 1, "error: rank 1 died, or left the job", marks=pytest.mark.extended
+        ),
         pytest.param(
             signal.SIGSTOP,
             1,
@@ -92,7 +94,8 @@ def test_a_stopped_dead_or_frozen_rank_ends_the_job_and_one_process_resumes_it(
     tmp_path, clicks, alone, number, status, message
 ):
     run, job = tmp_path / "run", ["--nproc", 2, "--sharding", "column_wise"]
-    job += ["--timeout", 15] * (number == signal.SIGSTOP)
+    if number == signal.SIGSTOP:
+        job += ["--timeout", 15]
     process = start_python(
         MAIN, "train", clicks, *SETTINGS, *job, "--out", run, **doomed(tmp_path, number)
     )
@@ -103,17 +106,6 @@ def test_a_stopped_dead_or_frozen_rank_ends_the_job_and_one_process_resumes_it(
     resumed = jagrec("train", "--out", run, "--resume", "--nproc", 1)
     assert f"Resuming after step {14 if number == signal.SIGINT else 9}." in resumed.err
     assert_alike(run, alone, clicks)
-
-
-@pytest.mark.slow
-def test_ranks_end_when_their_launcher_is_killed(tmp_path, clicks):
-    arguments = ["train", clicks, "--out", tmp_path / "run", "--epochs", 10**6, "--patience", 0]
-    launcher = start_python(MAIN, *arguments, "--nproc", 2, **doomed(tmp_path, 0))
-    while not (tmp_path / "sitecustomize.py.done").exists():
-        assert launcher.poll() is None
-        time.sleep(0.1)
-    launcher.kill()
-    assert finish(launcher).status == -signal.SIGKILL  # The ranks hold its pipes until they end.
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The benchmark of data preparation, and of the trainer's wait for its batches."""
+"""`jagrec bench data`: data preparation, and the trainer's wait for its batches."""
 
 import contextlib
 import io
@@ -11,10 +11,11 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jagrec.bench import contenders
-from jagrec.bench.figures import ratio, spread
+from jagrec.bench.harness import Record, alternate, new_result, ratio, say, spread
+from jagrec.bench.report import Report
 from jagrec.comm.communicator import Communicator
 from jagrec.data import generated, order
 from jagrec.data.config import DataConfig
@@ -39,13 +40,7 @@ class _Conversion(NamedTuple):
     table_rows: int = 0
 
 
-def run(
-    suite: str,
-    file: Path | None,
-    sizes: Sequence[int],
-    rounds: int,
-    announce: Callable[[str], None],
-) -> dict[str, Any]:
+def run(suite: str, file: Path | None, sizes: Sequence[int], rounds: int) -> Report:
     """On `file`, which is Criteo's text, or else on generated logs of these sizes."""
     if file is not None and (sizes or suite == "growth"):
         raise InputError("FILE has its own size, so it rules out --rows and --suite growth.")
@@ -56,45 +51,38 @@ def run(
         scratch, paths = Path(folder), {file.name: file} if file else {}
         generated.write(scratch / "warm-up", _WARM_UP_ROWS, 0, overwrite=True)
         for rows in [] if file else sizes or DEFAULT_ROWS[suite]:
-            announce(f"Generating {rows:,} rows")
+            say(f"Generating {rows:,} rows")
             generated.write(scratch / str(rows), rows, 0, overwrite=True)
             paths[f"{rows:,} generated rows"] = scratch / str(rows)
         if suite == "wait":
             cases = [c for name, path in paths.items() for c in _waits(name, path, scratch, rounds)]
         else:
-            cases = _conversions(paths, scratch, rounds, with_peer, announce)
-    return {
-        "suite": suite,
-        "processor": system.processor_name(),
-        "rounds": rounds,
-        "versions": contenders.versions(),
-        "cases": cases,
-    }
+            cases = _conversions(paths, scratch, rounds, with_peer)
+    plotted = "waiting_percent" if suite == "wait" else "rows_per_second"
+    return Report("Data", new_result(suite, rounds, cases), plotted)
 
 
 def _conversions(
-    paths: dict[str, Path],
-    scratch: Path,
-    rounds: int,
-    with_peer: bool,
-    announce: Callable[[str], None],
-) -> list[dict[str, Any]]:
-    """Each conversion has a new process, so that its peak memory is its own."""
-    turns = list(itertools.product(paths, [_convert, _convert_with_torchrec][: 1 + with_peer]))
-    found: dict[Any, list[_Conversion]] = {turn: [] for turn in turns}
-    for number in range(rounds):
-        announce(f"Round {number + 1} of {rounds}")
-        for name, convert in turns[:: -1 if number % 2 else 1]:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                found[name, convert].append(process.submit(convert, paths[name], scratch).result())
-            shutil.rmtree(scratch / "out")
+    paths: dict[str, Path], scratch: Path, rounds: int, with_peer: bool
+) -> list[Record]:
+    def in_a_new_process(turn: tuple[str, Callable[[Path, Path], _Conversion]]) -> _Conversion:
+        """So that its peak memory is its own."""
+        name, convert = turn
+        say(f"Converting {name} with {'jagrec' if convert is _convert else 'TorchRec'}")
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            conversion = process.submit(convert, paths[name], scratch).result()
+        shutil.rmtree(scratch / "out")
+        return conversion
+
+    converters = [_convert, _convert_with_torchrec] if with_peer else [_convert]
+    found = alternate(itertools.product(paths, converters), rounds, in_a_new_process)
     cases = []
     for name in paths:
         ours = found[name, _convert]
         rows, seconds = ours[0].rows, [result.seconds[0] for result in ours]
         case = _case(f"jagrec, {name}", rows, seconds, ours) | {"table_rows": ours[0].table_rows}
         cases.append(case)
-        for stage, title in enumerate(["to .npy", "with vocabularies"] * with_peer):
+        for stage, title in enumerate(["to .npy", "with vocabularies"] if with_peer else []):
             theirs = found[name, _convert_with_torchrec]
             slower = [result.seconds[stage] for result in theirs]
             peer = _case(f"TorchRec, {title}", rows, slower, theirs if stage else [])
@@ -102,9 +90,7 @@ def _conversions(
     return cases
 
 
-def _case(
-    name: str, rows: int, seconds: Sequence[float], results: Sequence[_Conversion]
-) -> dict[str, Any]:
+def _case(name: str, rows: int, seconds: Sequence[float], results: Sequence[_Conversion]) -> Record:
     peaks = [result.peak_bytes / 1e6 for result in results if result.peak_bytes is not None]
     return {
         "name": name,
@@ -146,7 +132,7 @@ def _prepare(path: Path, folder: Path) -> Dataset:
     return Dataset(prepare(DataConfig(data=[str(path)]), folder, lambda *_: None, True)[0])
 
 
-def _waits(name: str, path: Path, scratch: Path, rounds: int) -> list[dict[str, Any]]:
+def _waits(name: str, path: Path, scratch: Path, rounds: int) -> list[Record]:
     """The default model's step, how long it waits for the loader, and the loader's work alone."""
     dataset, cases = _prepare(path, scratch / "out"), []
     arrays = dataset.prepared.parts["train"]

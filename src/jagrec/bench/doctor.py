@@ -10,6 +10,7 @@ import torch
 
 import jagrec
 from jagrec.comm.communicator import Communicator
+from jagrec.comm.devices import device_for
 from jagrec.launch import job
 from jagrec.machine.numa import read_host
 from jagrec.machine.system import cpu_features, processor_name
@@ -20,10 +21,10 @@ _STEPS, _SAMPLES, _TOLERANCE, _TIMEOUT_SECONDS = 5, 16, 1e-4, 120
 
 def examine(device_name: str) -> dict[str, Any]:
     packages = ("torch", "numba", "numpy", "pyarrow")
-    with job.connected(device_name, _TIMEOUT_SECONDS) as ranks:
+    with job.connected(device_name, _TIMEOUT_SECONDS) as comm:
         started = time.perf_counter()
-        backend, difference = _train_both_ways(ranks, job.device_for(device_name))
-        difference = float(ranks.floats("comparing results", [difference]).max())
+        backend, difference = _train_both_ways(comm, device_for(device_name))
+        difference = float(comm.all_gather_floats("comparing results", [difference]).max())
         return {
             "versions": {
                 "jagrec": jagrec.__version__,
@@ -33,11 +34,11 @@ def examine(device_name: str) -> dict[str, Any]:
             "processor": processor_name(),
             "cpu_features": list(cpu_features()),
             "numa_nodes": len(read_host().nodes),
-            "tuning": ranks.gather(active_tuning()),
+            "tuning": comm.all_gather_object(active_tuning()),
             "gpus": [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())],
             "kernel_backend": backend,
-            "ranks": ranks.size,
-            "distributed_backend": torch.distributed.get_backend() if ranks.size > 1 else None,
+            "ranks": comm.size,
+            "distributed_backend": torch.distributed.get_backend() if comm.size > 1 else None,
             "largest_difference": difference,
             "seconds": time.perf_counter() - started,
             "ok": difference < _TOLERANCE,
@@ -45,7 +46,7 @@ def examine(device_name: str) -> dict[str, Any]:
 
 
 def describe(findings: Mapping[str, Any]) -> dict[str, str]:
-    over = f" over {findings['distributed_backend']}" * (findings["ranks"] > 1)
+    over = f" over {findings['distributed_backend']}" if findings["ranks"] > 1 else ""
     return {
         "Versions": ", ".join(f"{name} {number}" for name, number in findings["versions"].items()),
         "Processor": findings["processor"],
@@ -62,7 +63,7 @@ def describe(findings: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _train_both_ways(ranks: Communicator, device: torch.device) -> tuple[str, float]:
+def _train_both_ways(comm: Communicator, device: torch.device) -> tuple[str, float]:
     """The kernels' name, and how far a sharded DLRM ends from a plain one that saw every batch."""
     kinds = [kind.value for kind in jagrec.ShardingType]
 
@@ -78,20 +79,16 @@ def _train_both_ways(ranks: Communicator, device: torch.device) -> tuple[str, fl
         dense = dict(jagrec.in_backward_optimizer_filter(model.named_parameters()))
         return torch.optim.SGD(dense.values(), lr=0.1)
 
+    shape: dict[str, Any] = {"num_dense": 4, "num_batches": _STEPS}
     data = [
-        list(
-            jagrec.RandomRecDataset(
-                kinds, _SAMPLES, 100, num_dense=4, manual_seed=r, num_batches=_STEPS
-            )
-        )
-        for r in range(ranks.size)
+        list(jagrec.RandomRecDataset(kinds, _SAMPLES, 100, manual_seed=rank, **shape))
+        for rank in range(comm.size)
     ]
-    plan = jagrec.ShardingPlan(
-        {"model.sparse_arch.embedding_bag_collection": {k: k for k in kinds}}
-    )
+    path = "model.sparse_arch.embedding_bag_collection"
+    plan = jagrec.ShardingPlan({path: {kind: kind for kind in kinds}})
     plain, sharded = build(), jagrec.DistributedModelParallel(build(), device=device, plan=plan)
     pipeline = jagrec.TrainPipelineSparseDist(sharded, dense_optimizer(sharded), device)
-    optimizer, mine = dense_optimizer(plain), iter(data[ranks.rank])
+    optimizer, mine = dense_optimizer(plain), iter(data[comm.rank])
     for batches in zip(*data, strict=True):
         pipeline.progress(mine)
         optimizer.zero_grad()
@@ -99,5 +96,5 @@ def _train_both_ways(ranks: Communicator, device: torch.device) -> tuple[str, fl
         optimizer.step()
     found, expected = jagrec.full_state_dict(sharded), plain.state_dict()
     gaps = torch.stack([(found[key].cpu() - expected[key]).abs().max() for key in expected])
-    tables: Any = sharded.get_submodule(next(iter(plan.plan)))
+    tables: Any = sharded.get_submodule(path)
     return tables.kernel_backend(), float(gaps.max())

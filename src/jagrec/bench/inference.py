@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -12,19 +13,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from rich import box
-from rich.table import Table
 from torch import nn
 
 import jagrec
 from jagrec.bench import contenders
-from jagrec.bench.figures import ratio
-from jagrec.bench.results import plot_times, shard
-from jagrec.bench.workloads import Workload
+from jagrec.bench.harness import Record, alternate, new_result, ratio, say
+from jagrec.bench.report import Report
+from jagrec.bench.workloads import BATCHES, Workload
 from jagrec.data import generated
 from jagrec.data.config import ReadOptions
 from jagrec.data.reading.sources import find_sources
-from jagrec.machine import allocator, system
+from jagrec.machine import allocator
 from jagrec.serving.portable import expected_of, random_inputs
 from jagrec.serving.predictor import Predictor
 from jagrec.serving.tabular_model import TabularModel
@@ -36,13 +35,10 @@ _DTYPES = ("fp32", "fp16", "int8", "int4", "int2")
 _PEERS = {"fp16": torch.float16, "int8": torch.int8, "int4": torch.quint4x2, "int2": torch.quint2x4}
 _TABLES, _ROWS, _DIM, _SHAPES = 26, 100_000, 128, [(1, 1), (512, 1), (512, 20)]
 _BATCH_SIZES, _BATCHES, _ROUND_SECONDS = (1, 32, 1024), 100, 0.15
-_COLOURS = ("#1e3a8a", "#2563eb", "#60a5fa", "#93c5fd", "#c7d2fe")
-_PEER_COLOURS = ("#92400e", "#d97706", "#fbbf24", "#fde68a")
 
 
-def run(
-    suite: str, model: Path | None, data: Path | None, rounds: int, say: Callable[[str], None]
-) -> dict[str, Any]:
+def run(suite: str | None, model: Path | None, data: Path | None, rounds: int) -> Report:
+    suite = suite or ("model" if model else "lookup")
     if (model is None) != (data is None) or (model and suite != "model"):
         raise InputError("a MODEL needs a file of its rows too, and --suite model.")
     allocator.keep_freed_memory()
@@ -52,55 +48,47 @@ def run(
             model, data = _train_a_model(Path(folder))
         for name, samples, calls in _whole(model, data) if model and data else _lookups():
             say(name)
-            cases.append({"name": name, **_measure(calls, samples, rounds)})
-    return {
-        "suite": suite,
-        "processor": system.processor_name(),
-        "threads": torch.get_num_threads(),
-        "rounds": rounds,
-        "versions": contenders.versions(),
-        "cases": cases,
-    }
+            cases.append({"name": name, "contenders": _measure(calls, samples, rounds)})
+    result = new_result(suite, rounds, cases, threads=torch.get_num_threads())
+    note = "Latencies are over all calls. In a plot, a line leads to the 99th percentile."
+    return Report("Inference", result, plotted="median_ms", note=note)
 
 
 def _lookups() -> Iterator[tuple[str, int, dict[str, Call]]]:
-    peer, keys = contenders.load_torchrec(), [f"t{i}" for i in range(_TABLES)]
-    tables = [jagrec.EmbeddingBagConfig(_ROWS, _DIM, key) for key in keys]
-    source = jagrec.EmbeddingBagCollection(tables)
-    modules: dict[str, nn.Module] = {
-        name: jagrec.quantize_inference_model(source, quantization_dtype=_data_type(name))
-        for name in _DTYPES
-    }
-    for name, dtype in _PEERS.items() if peer else ():
-        modules[f"TorchRec {name}"] = _quantized_by_torchrec(source, dtype)
-    for samples, bag in _SHAPES:
-        workload = Workload("", [_ROWS] * _TABLES, [_DIM], samples, [bag])
-        seeds = range(_BATCHES // len(workload.batches()))
-        batches = [batch for seed in seeds for batch in workload.batches(seed)]
-        ours = [jagrec.KeyedJaggedTensor(keys, ids, lengths=lengths) for ids, lengths in batches]
-        # Its best input: int32 ids, whose offsets are known.
-        theirs = [
-            peer.KeyedJaggedTensor.from_lengths_sync(keys, ids.int(), lengths)
-            for ids, lengths in (batches if peer else ())
-        ]
-        calls = {
-            name: _on(module, ours if name in _DTYPES else theirs)
-            for name, module in modules.items()
+    shapes = [Workload("", [_ROWS] * _TABLES, [_DIM], samples, [bag]) for samples, bag in _SHAPES]
+    source = jagrec.EmbeddingBagCollection(contenders.tables(shapes[0]))
+    ours = {name: _quantized(source, name) for name in _DTYPES}
+    theirs = {}
+    if torchrec := contenders.load_torchrec():
+        theirs = {
+            n: _quantized_by_torchrec(shapes[0], source, dtype) for n, dtype in _PEERS.items()
         }
-        yield f"batch {samples}, bags of {bag}", samples, calls
+    for workload in shapes:
+        seeds = range(_BATCHES // BATCHES)
+        inputs = [features for seed in seeds for features in workload.features(seed)]
+        calls = {name: _on(module, inputs) for name, module in ours.items()}
+        if torchrec:  # Its best input is int32 ids, whose offsets are known.
+            narrow = [(features.values().int(), features.lengths()) for features in inputs]
+            inputs = contenders.features(workload, narrow, torchrec)
+            calls |= {f"TorchRec {name}": _on(module, inputs) for name, module in theirs.items()}
+        samples = workload.batch_size
+        yield f"batch {samples}, bags of {workload.bag_sizes[0]}", samples, calls
 
 
-def _quantized_by_torchrec(source: jagrec.EmbeddingBagCollection, dtype: torch.dtype) -> nn.Module:
+def _quantized(module: Any, dtype: str) -> Any:
+    return jagrec.quantize_inference_model(
+        module, quantization_dtype=jagrec.DataType[dtype.upper()]
+    )
+
+
+def _quantized_by_torchrec(workload: Workload, source: nn.Module, dtype: torch.dtype) -> nn.Module:
+    import torchrec
     from torchrec.inference.modules import quantize_inference_model
 
-    peer = contenders.load_torchrec()
-    tables = [
-        peer.EmbeddingBagConfig(c.num_embeddings, c.embedding_dim, c.name, feature_names=[c.name])
-        for c in source.embedding_bag_configs()
-    ]
-    holder = nn.Sequential(peer.EmbeddingBagCollection(tables, device=torch.device("meta")))
+    tables = contenders.tables(workload, torchrec)
+    holder = nn.Sequential(torchrec.EmbeddingBagCollection(tables, device=torch.device("meta")))
     holder[0].load_state_dict(source.state_dict(), assign=True)
-    per_table = {table.name: dtype for table in tables}
+    per_table = dict.fromkeys(workload.keys, dtype)
     return quantize_inference_model(holder, per_table_weight_dtype=per_table)[0]
 
 
@@ -108,9 +96,7 @@ def _whole(folder: Path, data: Path) -> Iterator[tuple[str, int, dict[str, Call]
     source, models = TabularModel.load(folder), {}
     stored = source.architecture.table_dtype
     for name in [stored] if stored.startswith("int") else _DTYPES:
-        network = copy.deepcopy(source.network)
-        jagrec.quantize_inference_model(network, quantization_dtype=_data_type(name))
-        models[name] = replace(source, network=network)
+        models[name] = replace(source, network=_quantized(copy.deepcopy(source.network), name))
     rows = itertools.cycle(_raw_rows(source, data))
     for samples in _BATCH_SIZES:
         lists = [list(itertools.islice(rows, samples)) for _ in range(_BATCHES)]
@@ -139,12 +125,8 @@ def _raw_rows(model: TabularModel, data: Path) -> list[dict[str, str]]:
     block = next(find_sources([data])[0].blocks(ReadOptions(), schema.expected), None)
     if block is None or not len(block):
         raise InputError(f"{data} has no rows.")
-    columns = {name: cells().to_arrow().to_pylist() for name, cells in block.columns.items()}
+    columns = {name: block.shown(name).to_pylist() for name in block.columns}
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-
-
-def _data_type(name: str) -> jagrec.DataType:
-    return jagrec.DataType[name.upper()]
 
 
 def _on(function: Callable[[Any], object], batches: list[Any]) -> Call:
@@ -152,7 +134,7 @@ def _on(function: Callable[[Any], object], batches: list[Any]) -> Call:
 
 
 @torch.inference_mode()
-def _measure(calls: Mapping[str, Call], samples: int, rounds: int) -> dict[str, Any]:
+def _measure(calls: Mapping[str, Call], samples: int, rounds: int) -> Record:
     numbers = itertools.count()
 
     def seconds(call: Call, count: int) -> list[float]:
@@ -163,12 +145,9 @@ def _measure(calls: Mapping[str, Call], samples: int, rounds: int) -> dict[str, 
         return np.diff(marks).tolist()
 
     counts = {name: math.ceil(_ROUND_SECONDS / min(seconds(c, 5))) for name, c in calls.items()}
-    times: dict[str, list[list[float]]] = {name: [] for name in calls}
-    for turn in range(rounds):
-        for name in reversed(list(calls)) if turn % 2 else calls:
-            times[name].append(seconds(calls[name], counts[name] + 1)[1:])
-    medians = {name: list(map(float, map(np.median, taken))) for name, taken in times.items()}
-    found = {}
+    times = alternate(calls, rounds, lambda name: seconds(calls[name], counts[name] + 1)[1:])
+    medians = {name: list(map(statistics.median, taken)) for name, taken in times.items()}
+    found: Record = {}
     for name, taken in times.items():
         every = np.concatenate(taken)
         found[name] = {
@@ -178,43 +157,5 @@ def _measure(calls: Mapping[str, Call], samples: int, rounds: int) -> dict[str, 
             "calls": len(every),
         }
         if peers := medians.get(f"TorchRec {name}"):
-            found[name]["speed_over_torchrec"] = ratio(peers, medians[name])  # type: ignore[assignment]
-    return {"contenders": found}
-
-
-_FIGURES = {
-    "median_ms": ("median, ms", ".3f"),
-    "p99_ms": ("99th percentile, ms", ".3f"),
-    "samples_per_second": ("samples a second", ",.0f"),
-    "speed_over_torchrec": ("speed over TorchRec's", ".2f"),
-}
-
-
-def tabulate(result: Mapping[str, Any]) -> Table:
-    rows = [(c["name"], *item) for c in result["cases"] for item in c["contenders"].items()]
-    names = [name for name in _FIGURES if any(name in found for *_, found in rows)]
-    table = Table("Case", "Tables", box=box.SIMPLE_HEAD, title=_title(result))
-    table.caption = f"Over all calls of {result['rounds']} alternating rounds."
-    for name in names:
-        table.add_column(_FIGURES[name][0], justify="right")
-    for *labels, found in rows:
-        table.add_row(*labels, *(shard(found.get(name), _FIGURES[name][1]) for name in names))
-    return table
-
-
-def plot(result: Mapping[str, Any], path: Path) -> None:
-    def span(found: Mapping[str, float]) -> dict[str, float]:
-        return {"min": found["median_ms"], "median": found["median_ms"], "max": found["p99_ms"]}
-
-    cases = [
-        {"name": case["name"], "step_ms": {n: span(f) for n, f in case["contenders"].items()}}
-        for case in result["cases"]
-    ]
-    colours = dict(zip(_DTYPES, _COLOURS, strict=True))
-    colours |= dict(zip(map("TorchRec {}".format, _PEERS), _PEER_COLOURS, strict=True))
-    styles = {name: (name, colours.get(name, _COLOURS[0])) for name in cases[0]["step_ms"]}
-    plot_times(cases, styles, _title(result), path, "ms a call: median, and 99th percentile")
-
-
-def _title(result: Mapping[str, Any]) -> str:
-    return "Inference: {suite}, on {processor}, threads: {threads}".format(**result)
+            found[name]["speed_over_torchrec"] = ratio(peers, medians[name])
+    return found

@@ -1,84 +1,77 @@
-"""Time contenders in alternating rounds, so that a noisy machine slows them all alike."""
+"""Time the contenders' steps in this process."""
 
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from jagrec.bench.harness import alternate
+from jagrec.bench.workloads import BATCHES
 from jagrec.comm.communicator import Communicator
 from jagrec.machine import system
 
+Step = Callable[[Any], object]  # Takes a batch, or the number of one.
 _LEAST_ROUND_SECONDS = 0.1
 
 
-def alternate(
-    steps: Mapping[str, Callable[[int], None]],
-    batches: int,
-    rounds: int,
-    ranks: Communicator | None = None,
+def time_steps(
+    steps: Mapping[str, Step], rounds: int, comm: Communicator | None = None
 ) -> dict[str, list[float]]:
-    """Milliseconds a step, for each round. A round is whole passes over the batches.
+    """Return each round's milliseconds a step. A round is whole passes over the batches' numbers.
 
     Ranks start each round together, and its time is that of the slowest.
     """
-    job, passes = ranks or Communicator.alone(), {}
+    comm, counts = comm or Communicator.single_process(), {}
 
-    def seconds(step: Callable[[int], None], count: int) -> float:
-        job.meet("starting a round")
-        return float(job.floats("ending a round", [_seconds(step, batches, count)]).max())
+    def slowest_ms(step: Step, count: int) -> float:
+        comm.sync("starting a round")
+        own = _ms_each(step, [number % BATCHES for number in range(count)])
+        return float(comm.all_gather_floats("ending a round", [own]).max())
 
     for name, step in steps.items():
         step(0)  # Compiles kernels and allocates state.
-        passes[name] = math.ceil(_LEAST_ROUND_SECONDS / (batches * seconds(step, 2)))
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for turn in range(rounds):
-        for name in reversed(list(steps)) if turn % 2 else steps:
-            times[name].append(1000 * seconds(steps[name], batches * passes[name]))
-    return times
+        pass_seconds = BATCHES * slowest_ms(step, 2) / 1000
+        counts[name] = BATCHES * math.ceil(_LEAST_ROUND_SECONDS / pass_seconds)
+    return alternate(steps, rounds, lambda name: slowest_ms(steps[name], counts[name]))
 
 
-def alternate_on_stream(
-    names: Sequence[str],
-    step: Callable[[str, Any], None],
-    stream: Iterator[Any],
-    warm_up: int,
-    batches: int,
-    rounds: int,
+def time_on_stream(
+    steps: Mapping[str, Step], stream: Iterable[Any], warm_up: int, batches: int, rounds: int
 ) -> dict[str, list[float]]:
-    """`alternate`, for contenders that learn from their batches, and so must not see one twice."""
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(-1, rounds):
-        fresh = list(itertools.islice(stream, warm_up if turn < 0 else batches))
-        for name in reversed(names) if turn % 2 else names:
-            started = _now()
-            for batch in fresh:
-                step(name, batch)
-            times[name].append(1000 * (_now() - started) / batches)
-    return {name: taken[1:] for name, taken in times.items()}
+    """`time_steps` for contenders that learn from their batches, and so must not see one twice."""
+    streams = dict(zip(steps, itertools.tee(stream, len(steps)), strict=True))
+
+    def fresh(name: str, count: int) -> list[Any]:
+        return list(itertools.islice(streams[name], count))
+
+    for name, step in steps.items():
+        for batch in fresh(name, warm_up):
+            step(batch)
+    return alternate(steps, rounds, lambda name: _ms_each(steps[name], fresh(name, batches)))
 
 
-def name_of(device: torch.device) -> str:
+def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else system.processor_name()
 
 
 def copy_bandwidth(device: torch.device) -> float:
     """Bytes read plus bytes written a second, by the fastest of some uncached copies."""
     source, target = torch.ones(2, 1 << 27, device=device)
-    return 2 * source.nbytes / min(_seconds(lambda _: target.copy_(source), 1, 1) for _ in range(7))
+    return 2 * source.nbytes / min(_ms_each(target.copy_, [source]) for _ in range(7)) * 1000
 
 
-def _seconds(step: Callable[[int], object], batches: int, count: int) -> float:
+def _ms_each(step: Step, batches: Sequence[Any]) -> float:
     started = _now()
-    for i in range(count):
-        step(i % batches)
-    return (_now() - started) / count
+    for batch in batches:
+        step(batch)
+    return 1000 * (_now() - started) / len(batches)
 
 
 def _now() -> float:
-    """Once a GPU has done what it was given."""
+    """The time, once a GPU has done what it was given."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from jagrec.data.batching import MLPERF_BAGS
+from jagrec.jagged import KeyedJaggedTensor
 from jagrec.planning.declared import DLRM_ROWS
 
 BATCHES = 10
 LEARNING_RATE = 0.02
+OPTIMIZERS = ("sgd", "rowwise_adagrad")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class Workload:
         """The int64 ids and int32 lengths of each batch."""
         random = np.random.default_rng(seed)
         return [self._batch(random) for _ in range(BATCHES)]
+
+    def features(self, seed: int = 0) -> list[KeyedJaggedTensor]:
+        return [KeyedJaggedTensor(self.keys, ids, lengths=n) for ids, n in self.batches(seed)]
 
     def bytes_moved(self, ids: Tensor, lengths: Tensor) -> int:
         """By one step: ids, their rows, outputs and gradients once; distinct rows in and out."""
@@ -88,7 +93,7 @@ def sharding_suite(batch_size: int) -> list[Workload]:
     return [
         Workload(name, dlrm_rows(128), [128], batch_size, bags, optimizer)
         for name, bags in (("one id", (1,)), ("multi-hot", MLPERF_BAGS))
-        for optimizer in ("sgd", "rowwise_adagrad")
+        for optimizer in OPTIMIZERS
     ]
 
 
@@ -100,7 +105,7 @@ def growth_suite() -> list[Workload]:
     """The same batch over tables of ten times the rows, all far beyond the caches."""
     return [
         Workload(f"8 tables of {rows:,} x 32", [rows] * 8, [32], 2048, [10], optimizer)
-        for optimizer in ("sgd", "rowwise_adagrad")
+        for optimizer in OPTIMIZERS
         for rows in (500_000, 5_000_000)
     ]
 
@@ -113,7 +118,7 @@ def bandwidth_suite() -> list[Workload]:
     ]
 
 
-def scaling_suite(full: bool) -> list[Workload]:
+def scaling_suite(full: bool = False) -> list[Workload]:
     counts: Sequence[int] = (10, 100, 1000)
     dims: Sequence[int] = (4, 8, 16, 32, 64, 128) if full else (4, 32, 128)
     sizes = (4, 8, 16, 32, 64, 128, 256, 1024, 2048, 4096, 8192) if full else (4, 1024)
@@ -136,5 +141,4 @@ def shapes_suite() -> list[Workload]:
         Workload("ragged bags, dim 32", [200_000] * 12, [32], 1024, [1, 5, 40], ragged=True),
         Workload("odd dims 3, 10, 50, 130", [100_000] * 16, [3, 10, 50, 130], 1024, [5]),
     ]
-    optimizers = ("sgd", "rowwise_adagrad")
-    return [replace(shape, optimizer=optimizer) for optimizer in optimizers for shape in shapes]
+    return [replace(shape, optimizer=optimizer) for optimizer in OPTIMIZERS for shape in shapes]

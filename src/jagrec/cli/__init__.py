@@ -45,7 +45,7 @@ def _root(
 
 
 def main() -> None:
-    # Under our own launcher, rank 0 speaks for all: a mistake raises on every rank.
+    # Under our own launcher, rank 0 reports the errors that every rank raises.
     is_quiet = launcher.is_ours() and not launcher.is_first_rank()
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)

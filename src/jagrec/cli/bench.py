@@ -1,60 +1,34 @@
 import contextlib
 import enum
 import os
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from jagrec.cli.common import Json, Overwrite, Plot, print_table
-from jagrec.cli.flags import COLUMNS, PREPARING, TRAINING, split_names, with_flags
+from jagrec.cli.flags import COLUMNS, PREPARING, TRAINING, GroupedHelp, split_names, with_flags
 from jagrec.cli.launching import Nproc, NumaNodes, become_a_rank, parse_nodes
 from jagrec.launch import launcher
 from jagrec.machine import tuning
 from jagrec.support.errors import InputError
 from jagrec.support.files import OutputFile, to_json
 from jagrec.support.plots import plot_file
-from jagrec.support.settings import flag
-from jagrec.training.config import PRECISIONS
+
+if TYPE_CHECKING:
+    from jagrec.bench.report import Report
 
 app = typer.Typer(help="Measure speed.", no_args_is_help=True, rich_markup_mode=None)
 Only = Annotated[
     str | None, typer.Option(metavar="TEXT", help="Only cases with this in their name.")
 ]
 Rounds = Annotated[int, typer.Option(min=1, help="How often the contenders take turns.")]
-
-
-class ShardingSuite(enum.StrEnum):
-    strategies = "strategies"
-    planner = "planner"
-    pipeline = "pipeline"
-    memory = "memory"
-
-
-class DataSuite(enum.StrEnum):
-    convert = "convert"
-    growth = "growth"
-    wait = "wait"
-
-
-class InferenceSuite(enum.StrEnum):
-    lookup = "lookup"
-    model = "model"
-
-
-class ZchSuite(enum.StrEnum):
-    quality = "quality"
-    speed = "speed"
-
-
-class Suite(enum.StrEnum):
-    bandwidth = "bandwidth"
-    dlrm = "dlrm"
-    growth = "growth"
-    offload = "offload"
-    scaling = "scaling"
-    shapes = "shapes"
+Suite = enum.StrEnum("Suite", "bandwidth dlrm growth offload scaling shapes")
+ShardingSuite = enum.StrEnum("ShardingSuite", "strategies planner pipeline memory")
+DataSuite = enum.StrEnum("DataSuite", "convert growth wait")
+InferenceSuite = enum.StrEnum("InferenceSuite", "lookup model")
+ZchSuite = enum.StrEnum("ZchSuite", "quality speed")
 
 
 @app.command()
@@ -75,25 +49,10 @@ def embeddings(
     as_json: Json = False,
 ) -> None:
     """Time a training step of plain and fused collections, and of TorchRec's if installed."""
-    import torch
-
-    from jagrec.bench import embeddings, offload, results
-    from jagrec.comm.devices import device_for
-
     picture = plot_file(plot, overwrite)
-    if full and suite is not Suite.scaling:
-        raise InputError("--full belongs to --suite scaling. The other suites always run whole.")
-    place = device_for(device)
-    if place.type == "cuda":
-        torch.cuda.set_device(place)
-    torch.set_num_threads(threads or torch.get_num_threads())
-    if suite is Suite.offload:
-        result = offload.run(only, place, rounds, _announce)
-        _present(result, as_json, results.tabulate_sharding, picture, results.plot_sharding)
-        return
-    cases = embeddings.choose_workloads(suite.value, full, only)
-    result = embeddings.run(suite.value, cases, place, rounds, plain, _announce)
-    _present(result, as_json, results.tabulate, picture, results.plot)
+    from jagrec.bench import embeddings
+
+    _show(embeddings.run(suite.value, full, only, plain, threads, device, rounds), as_json, picture)
 
 
 @app.command()
@@ -112,11 +71,9 @@ def sharding(
     if suite is ShardingSuite.memory:
         os.environ[tuning.SWITCH] = "off"  # Kept memory would count as used.
     become_a_rank(nproc)
-    from jagrec.bench import results, sharding
+    from jagrec.bench import sharding
 
-    result = sharding.run(suite.value, batch_size, rounds, only or "", _announce)
-    if launcher.is_first_rank():
-        _present(result, as_json, results.tabulate_sharding, picture, results.plot_sharding)
+    _show(sharding.run(suite.value, batch_size, rounds, only), as_json, picture)
 
 
 @app.command()
@@ -135,13 +92,12 @@ def data(
 ) -> None:
     """Time the preparation of Criteo's text beside TorchRec's, and the trainer's wait for data."""
     picture = plot_file(plot, overwrite, [file])
-    from jagrec.bench import data, results
+    from jagrec.bench import data
 
-    result = data.run(suite.value, file, rows or [], rounds, _announce)
-    _present(result, as_json, results.tabulate_data, picture, results.plot_data)
+    _show(data.run(suite.value, file, rows or [], rounds), as_json, picture)
 
 
-@app.command()
+@app.command(cls=GroupedHelp)
 @with_flags({name: PREPARING[name] for name in (*COLUMNS, "valid_fraction", "split")})
 def zch(
     data: Annotated[
@@ -173,30 +129,26 @@ def zch(
 ) -> None:
     """Compare hashing, sorted ZCH and MPZCH in a DLRM-DCNv2: quality, collisions and speed."""
     picture = plot_file(plot, overwrite, data or [])
-    from jagrec.bench.zch import quality, results, speed
+    from jagrec.bench.zch import quality, speed
 
-    choices = quality.Choices(table_rows or [], input_hash_size, ttl, batch_size, rows)
-    if suite is ZchSuite.speed:
-        if data or flags or out or any(choice not in (None, []) for choice in choices):
-            raise InputError(
-                "--suite speed has its own cases. It takes --rounds, --json and --plot."
-            )
-        timed = speed.run(rounds, _announce)
-        _present(timed, as_json, results.tabulate_speed, picture, results.plot_speed)
-        return
-    results.check_folder(out)
-    result, batches = quality.run({"data": data or [], **flags}, choices, rounds, _announce)
-    _present(result, as_json, results.tabulate_quality, picture, results.plot_quality)
-    if out is not None:
-        results.save(result, batches, out)
+    options = quality.Options(table_rows or None, input_hash_size, ttl, batch_size, rows, out)
+    if suite is ZchSuite.quality:
+        report = quality.run({"data": data or [], **flags}, options, rounds)
+        _show(report, as_json, picture)
+        if out is not None:
+            report.save(out)
+    elif data or flags or any(option is not None for option in options):
+        raise InputError("--suite speed has its own cases. It takes --rounds, --json and --plot.")
+    else:
+        _show(speed.run(rounds), as_json, picture)
 
 
-@app.command()
+@app.command(cls=GroupedHelp)
 @with_flags(
     {
         **{name: TRAINING[name] for name in (*COLUMNS, "multi_hot", "table_dtype")},
-        "table_rows": TRAINING["table_rows"]._replace(help="The most. If random, 300000."),
-        "batch_size": TRAINING["batch_size"]._replace(help="Over all ranks.  [default: 2048]"),
+        "table_rows": replace(TRAINING["table_rows"], help="The most. If random, 300000."),
+        "batch_size": replace(TRAINING["batch_size"], help="Over all ranks.", default="2048"),
     }
 )
 def train(
@@ -227,19 +179,14 @@ def train(
 ) -> None:
     """Time whole DLRM steps beside their matrix products alone, and beside TorchRec's."""
     picture = plot_file(plot, overwrite, data or [])
-    from jagrec.bench.train import contest, results
+    from jagrec.bench.train import driver
 
-    if not data and (unused := [name for name in flags if name in (*COLUMNS, "multi_hot")]):
-        raise InputError(f"{flag(unused[0])} is for files, and no DATA was given.")
-    precisions = list(PRECISIONS) if precision == ["all"] else split_names(precision or [])
     trace = OutputFile(profile, "a trace", overwrite, data or []) if profile else None
-    presets = split_names(preset or []) or ["kaggle", "mlperf-v1"]
+    variants = split_names(preset or []), split_names(precision or []), compile, compare
     with trace.publishing() if trace else contextlib.nullcontext() as scratch:
-        choices = contest.Choices(
-            precisions, compile, compare, nproc, parse_nodes(numa_nodes), rounds, scratch
-        )
-        result = contest.run(presets, {"data": data or [], **flags}, choices, _announce)
-    _present(result, as_json, results.tabulate, picture, results.plot)
+        options = driver.Options(*variants, nproc, parse_nodes(numa_nodes), rounds, scratch)
+        report = driver.run({"data": data or [], **flags}, options)
+    _show(report, as_json, picture)
 
 
 @app.command()
@@ -260,26 +207,16 @@ def inference(
     picture = plot_file(plot, overwrite, [data])
     from jagrec.bench import inference
 
-    chosen = suite.value if suite else "model" if model else "lookup"
-    result = inference.run(chosen, model, data, rounds, _announce)
-    _present(result, as_json, inference.tabulate, picture, inference.plot)
+    _show(inference.run(suite and suite.value, model, data, rounds), as_json, picture)
 
 
-def _present(
-    result: Any,
-    as_json: bool,
-    tabulate: Callable[[Any], Any],
-    picture: OutputFile | None,
-    draw: Callable[[Any, Path], None],
-) -> None:
+def _show(report: "Report", as_json: bool, picture: OutputFile | None) -> None:
+    if not launcher.is_first_rank():
+        return
     if as_json:
-        print(to_json(result))
+        print(to_json(report.result))
     else:
-        print_table(tabulate(result))
+        print_table(report.table())
     if picture is not None:
         with picture.publishing() as scratch:
-            draw(result, scratch)
-
-
-def _announce(line: str) -> None:
-    typer.echo(line, err=True)
+            report.plot(scratch)

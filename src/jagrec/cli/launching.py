@@ -32,9 +32,9 @@ def become_a_rank(
     dry_run: bool = False,
     inputs: Iterable[Path | str | None] = (),
 ) -> None:
-    """Returns in the processes that do the work. One that starts others exits as they do."""
-    launch = launcher.Launch(nproc, parse_nodes(numa_nodes), hostfile, dry_run)
-    if (status := launcher.start(launch, inputs)) is not None:
+    """Return in a process that has to do the work. One that launches ranks exits as they do."""
+    status = launcher.start(nproc, parse_nodes(numa_nodes), hostfile, dry_run, inputs)
+    if status is not None:
         raise typer.Exit(status)
 
 

@@ -14,7 +14,7 @@ def main(arguments: list[str]) -> None:
         print(f"{_USAGE}\n\nRuns a program whose imports of torchrec then give jagrec.")
         return
     is_module = arguments[:1] == ["-m"]
-    sys.argv = arguments[is_module:]
+    sys.argv = arguments[1:] if is_module else arguments
     if not sys.argv or sys.argv[0].startswith("-"):
         sys.exit(_USAGE)
     if not is_module:

@@ -19,10 +19,10 @@ class ShardingEnv:
         return cls(world_size, rank)
 
 
-def group_of(env: Any) -> Any:
+def process_group_of(env: Any) -> Any:
     if not isinstance(env, ShardingEnv):
         return env
-    if env.world_size != (size := size_of(env.process_group)):
+    if env.world_size != (size := world_size_of(env.process_group)):
         raise ValueError(
             f"the ShardingEnv has {env.world_size} ranks, and its job {size}. jagrec needs a "
             "process for each rank. Use ShardingEnv.from_process_group()."
@@ -30,12 +30,12 @@ def group_of(env: Any) -> Any:
     return env.process_group
 
 
-def size_of(group: Any = None) -> int:
+def world_size_of(group: Any = None) -> int:
     return dist.get_world_size(group) if dist.is_initialized() else 1
 
 
 def get_local_size(world_size: int | None = None) -> int:
-    size = world_size or size_of()
+    size = world_size or world_size_of()
     local = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     return size if size % local else local
 
@@ -51,7 +51,7 @@ def get_group_rank(world_size: int | None = None, rank: int | None = None) -> in
 
 
 def get_num_groups(world_size: int | None = None) -> int:
-    return (world_size or size_of()) // get_local_size(world_size)
+    return (world_size or world_size_of()) // get_local_size(world_size)
 
 
 def _rank(given: int | None) -> int:

@@ -30,7 +30,7 @@ def install() -> None:
 
 
 def take_over(peer: str) -> None:
-    """Replace the file of stand_ins that is being imported."""
+    """Install, and make the stand_ins/ module that is being imported a mapped one."""
     del sys.modules[peer]
     install()
     sys.modules[peer] = importlib.util.module_from_spec(_spec(peer))

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from jagrec.compat.optimizers import as_in_fbgemm
+from jagrec.compat.optimizers import with_fbgemm_defaults
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
 from jagrec.modules import feature_processors, fused, fusing
 from jagrec.modules.fused import OptimizerType
@@ -35,7 +35,7 @@ class _WithFbgemmDefaults(nn.Module):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        optimizer = as_in_fbgemm(Applied(optimizer_type, dict(optimizer_kwargs)), {})
+        optimizer = with_fbgemm_defaults(Applied(optimizer_type, dict(optimizer_kwargs)), {})
         super().__init__(tables, *optimizer, *args, **kwargs)
 
 
@@ -54,9 +54,9 @@ def fuse_embedding_optimizer(
     *args: Any,
     **kwargs: Any,
 ) -> Model:
-    optimizer = as_in_fbgemm(Applied(optimizer_type, dict(optimizer_kwargs)), {})
+    optimizer = with_fbgemm_defaults(Applied(optimizer_type, dict(optimizer_kwargs)), {})
     model = fusing.fuse_embedding_optimizer(model, *optimizer, *args, **kwargs)
-    return specialise(model, FusedEmbeddingBagCollection, FusedEmbeddingCollection)
+    return convert_to_adapters(model, FusedEmbeddingBagCollection, FusedEmbeddingCollection)
 
 
 class PositionWeightedModule(feature_processors.PositionWeightedModuleCollection):
@@ -81,7 +81,7 @@ class PositionWeightedProcessor(feature_processors.PositionWeightedModuleCollect
         return super().forward(features.permute(kept))
 
 
-def specialise(model: Model, *adapters: type[nn.Module]) -> Model:
+def convert_to_adapters(model: Model, *adapters: type[nn.Module]) -> Model:
     """Make each module an instance of the adapter for its class, which is its last base."""
     by_base = {adapter.__bases__[-1]: adapter for adapter in adapters}
     for module in model.modules():

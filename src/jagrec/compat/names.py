@@ -4,7 +4,7 @@ Names = dict[str, tuple[str, str]]
 
 
 def _from(module: str, names: str) -> Names:
-    """A name is `theirs=ours` where the two differ."""
+    """Map names, parted by spaces, to `module`. Where ours differs, write `theirs=ours`."""
     pairs = [name.partition("=") for name in names.split()]
     return {theirs: (module, ours or theirs) for theirs, _, ours in pairs}
 
@@ -18,12 +18,12 @@ def _adapted(module: str, names: str) -> Names:
 
 
 _JAGGED = _public("JaggedTensor KeyedJaggedTensor KeyedTensor")
-_STREAMABLE = _adapted("small", "Multistreamable Pipelineable")
+_STREAMABLE = _adapted("utilities", "Multistreamable Pipelineable")
 _CONFIGS = _public("DataType PoolingType") | _adapted(
     "modules", "EmbeddingBagConfig EmbeddingConfig"
 )
 _PLAIN = _public("EmbeddingBagCollection EmbeddingCollection")
-_FX = _adapted("small", "Tracer symbolic_trace is_fx_tracing")
+_FX = _adapted("utilities", "Tracer symbolic_trace is_fx_tracing")
 _QUANT = _adapted("quant", "EmbeddingBagCollection")
 _IN_BACKWARD = _public("apply_optimizer_in_backward")
 _KEYED = _public("CombinedOptimizer KeyedOptimizer KeyedOptimizerWrapper")
@@ -46,7 +46,7 @@ _LOCATION = _public("EmbeddingLocation CacheAlgorithm")
 _LISTED: dict[str, Names] = {
     "torchrec": _JAGGED | _CONFIGS | _PLAIN | _STREAMABLE,
     "torchrec.streamable": _STREAMABLE,
-    "torchrec.sparse.jagged_tensor": _JAGGED | _adapted("small", "jt_is_equal kjt_is_equal"),
+    "torchrec.sparse.jagged_tensor": _JAGGED | _adapted("utilities", "jt_is_equal kjt_is_equal"),
     "torchrec.modules.embedding_configs": _CONFIGS | _adapted("quant", "QuantConfig"),
     "torchrec.modules.embedding_modules": _PLAIN,
     "torchrec.modules.fused_embedding_modules": _adapted(
@@ -100,11 +100,11 @@ _LISTED: dict[str, Names] = {
     "torchrec.datasets.random": _public("RandomRecDataset"),
     "torchrec.datasets.utils": _public("Batch"),
     "torchrec.datasets.criteo": _adapted(
-        "small",
+        "utilities",
         "INT_FEATURE_COUNT CAT_FEATURE_COUNT DAYS DEFAULT_LABEL_NAME DEFAULT_INT_NAMES "
         "DEFAULT_CAT_NAMES DEFAULT_COLUMN_NAMES",
     ),
-    "torchrec.fx": _adapted("small", "Tracer symbolic_trace"),
+    "torchrec.fx": _adapted("utilities", "Tracer symbolic_trace"),
     "torchrec.fx.tracer": _FX,
     "torchrec.quant": _QUANT,
     "torchrec.quant.embedding_modules": _QUANT | _adapted("quant", "EmbeddingCollection"),
@@ -155,7 +155,8 @@ _LISTED: dict[str, Names] = {
     "torchrec.distributed.planner.types": _PLANNER_INPUT,
     "torchrec.distributed.planner.storage_reservations": _adapted(
         "planner",
-        "HeuristicalStorageReservation=Reservation FixedPercentageStorageReservation=Reservation",
+        "HeuristicalStorageReservation=StorageReservation "
+        "FixedPercentageStorageReservation=StorageReservation",
     ),
     "fbgemm_gpu.split_embedding_configs": _adapted("optimizers", "EmbOptimType"),
     "fbgemm_gpu.split_table_batched_embeddings_ops_common": _LOCATION,

@@ -33,12 +33,12 @@ _TYPES: dict[EmbOptimType, OptimizerType] = {
     EmbOptimType.PARTIAL_ROWWISE_ADAM: PartialRowWiseAdam,
 }
 # These set up a cache, or switch on what jagrec always does.
-_NOT_THE_OPTIMIZERS = ("cache_load_factor", "cache_algorithm", "prefetch_pipeline")
+_NOT_OPTIMIZER_OPTIONS = ("cache_load_factor", "cache_algorithm", "prefetch_pipeline")
 
 
-def as_in_fbgemm(chosen: Applied | None, fused_params: Mapping[str, Any]) -> Applied:
-    """What was chosen for a table wins over its sharder's `fused_params`."""
-    options = {k: v for k, v in fused_params.items() if k not in _NOT_THE_OPTIMIZERS}
+def with_fbgemm_defaults(chosen: Applied | None, fused_params: Mapping[str, Any]) -> Applied:
+    """Merge a table's optimizer over its sharder's `fused_params`, and over FBGEMM's defaults."""
+    options = {k: v for k, v in fused_params.items() if k not in _NOT_OPTIMIZER_OPTIONS}
     kind = _TYPES[options.pop("optimizer", EmbOptimType.EXACT_SGD)]
     if chosen:
         kind, options = chosen.optimizer_type, options | chosen.kwargs

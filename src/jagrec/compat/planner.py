@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from jagrec.compat.sharders import ModuleSharder, assign
+from jagrec.compat.sharders import ModuleSharder, assign_sharders
 from jagrec.distributed import planner
 from jagrec.planning.grids import ShardingType
 from jagrec.planning.plan import ShardingPlan
@@ -15,7 +15,7 @@ from jagrec.planning.topology import KERNELS, ParameterConstraints, Topology
 from jagrec.tables.offload.config import CacheParams
 
 
-class Reservation:
+class StorageReservation:
     """The share of each rank's memory that is not for tables."""
 
     def __init__(self, percentage: float) -> None:
@@ -23,10 +23,10 @@ class Reservation:
             raise ValueError(f"percentage is {percentage!r}. Use a share from 0 to below 1.")
         self._percentage = percentage
 
-    def left_of(self, topology: Topology) -> Topology:
+    def subtracted_from(self, topology: Topology) -> Topology:
         left = copy.copy(topology)
         name = "ddr_cap" if topology.compute_device == "cpu" else "hbm_cap"
-        setattr(left, name, int(topology._capacity() * (1 - self._percentage)))
+        setattr(left, name, int(topology.capacity * (1 - self._percentage)))
         return left
 
 
@@ -36,13 +36,16 @@ class EmbeddingShardingPlanner(planner.EmbeddingShardingPlanner):
         topology: Topology | None = None,
         batch_size: int | None = None,
         *,
-        storage_reservation: Reservation | None = None,
+        storage_reservation: StorageReservation | None = None,
         constraints: Mapping[str, ParameterConstraints] | None = None,
         debug: bool = True,
     ) -> None:
         """`debug` chooses how much TorchRec logs. Print the plan instead."""
         super().__init__(topology, batch_size, constraints=constraints)
-        self._reservation, self._given = storage_reservation or Reservation(0), self._constraints
+        self._reservation, self._given = (
+            storage_reservation or StorageReservation(0),
+            self._constraints,
+        )
         self._sharders: Sequence[Any] | None = None
 
     def plan(self, module: nn.Module, sharders: Sequence[Any] | None = None) -> ShardingPlan:
@@ -58,11 +61,11 @@ class EmbeddingShardingPlanner(planner.EmbeddingShardingPlanner):
     def _plan(self, module: nn.Module, topology: Topology) -> ShardingPlan:
         self._constraints = dict(self._given)
         collections, device = planner.collections_of(module), topology.compute_device
-        for path, sharder in assign(module, self._sharders).items():
+        for path, sharder in assign_sharders(module, self._sharders).items():
             for name in (config.name for config in collections[path].configs):
                 given = self._given.get(name) or ParameterConstraints()
                 self._constraints[name] = _narrowed(name, given, sharder, device)
-        return super()._plan(module, self._reservation.left_of(topology))
+        return super()._plan(module, self._reservation.subtracted_from(topology))
 
 
 def cache_params_of(sharder: ModuleSharder) -> CacheParams:
@@ -73,6 +76,8 @@ def cache_params_of(sharder: ModuleSharder) -> CacheParams:
 def _narrowed(
     table: str, given: ParameterConstraints, sharder: ModuleSharder, device: str
 ) -> ParameterConstraints:
+    """A table's constraints, less the strategies and kernels that its sharder rules out."""
+
     def common(wanted: Sequence[Any] | None, allowed: list[str], count: int) -> Any:
         if len(set(allowed)) == count:
             return wanted

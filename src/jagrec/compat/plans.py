@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from jagrec.compat.environment import get_local_size, size_of
+from jagrec.compat.environment import get_local_size, world_size_of
 from jagrec.distributed.planner import collections_of
 from jagrec.jagged.ops import running_totals
 from jagrec.modules.fused import Fused
@@ -17,7 +17,7 @@ from jagrec.planning.placement import Placement
 from jagrec.planning.topology import KERNELS
 from jagrec.support.errors import suggest
 
-Placer = Callable[[Hosts], Placement]
+PlacementGenerator = Callable[[Hosts], Placement]
 
 
 class EmbeddingComputeKernel(enum.Enum):
@@ -27,18 +27,20 @@ class EmbeddingComputeKernel(enum.Enum):
     FUSED_UVM_CACHING = "fused_uvm_caching"
 
 
-def data_parallel() -> Placer:
+def data_parallel() -> PlacementGenerator:
     return _fixed("data_parallel", None)
 
 
-def table_wise(rank: int, device: str | None = None, compute_kernel: str | None = None) -> Placer:
+def table_wise(
+    rank: int, device: str | None = None, compute_kernel: str | None = None
+) -> PlacementGenerator:
     """A shard is on its rank's device, whatever `device` is."""
     return _fixed("table_wise", compute_kernel, ranks=[rank])
 
 
 def row_wise(
     sizes_placement: tuple[Sequence[int], Any] | None = None, compute_kernel: str | None = None
-) -> Placer:
+) -> PlacementGenerator:
     sizes = sizes_placement[0] if sizes_placement else None
     return _fixed("row_wise", compute_kernel, row_cuts=_cuts(sizes))
 
@@ -47,29 +49,29 @@ def column_wise(
     ranks: Sequence[int] | None = None,
     size_per_rank: Sequence[int] | None = None,
     compute_kernel: str | None = None,
-) -> Placer:
+) -> PlacementGenerator:
     if ranks is None and size_per_rank:
         ranks = range(len(size_per_rank))
     return _fixed("column_wise", compute_kernel, ranks=ranks, column_cuts=_cuts(size_per_rank))
 
 
-def table_row_wise(host_index: int) -> Placer:
+def table_row_wise(host_index: int) -> PlacementGenerator:
     return lambda hosts: Placement("table_row_wise", _ranks_of([host_index], hosts))
 
 
-def grid_shard(host_indexes: Sequence[int]) -> Placer:
+def grid_shard(host_indexes: Sequence[int]) -> PlacementGenerator:
     return lambda hosts: Placement("grid_shard", _ranks_of(host_indexes, hosts))
 
 
 def apply_to_all(
-    module: nn.Module, parameter_sharding_generator: Placer, sharder: Any = None
-) -> dict[str, Placer]:
+    module: nn.Module, parameter_sharding_generator: PlacementGenerator, sharder: Any = None
+) -> dict[str, PlacementGenerator]:
     return dict.fromkeys(_table_names(module), parameter_sharding_generator)
 
 
 def construct_module_sharding_plan(
     module: nn.Module,
-    per_param_sharding: Mapping[str, Placer],
+    per_param_sharding: Mapping[str, PlacementGenerator],
     sharder: Any = None,
     local_size: int | None = None,
     world_size: int | None = None,
@@ -78,7 +80,7 @@ def construct_module_sharding_plan(
     names = _table_names(module)
     if set(names) != set(per_param_sharding):
         raise ValueError(f"the tables are {names}, and the plan is for {list(per_param_sharding)}.")
-    size = world_size or size_of()
+    size = world_size or world_size_of()
     hosts = Hosts(size, local_size or get_local_size(size))
     plan = {name: per_param_sharding[name](hosts) for name in names}
     if dense := [name for name in _without_optimizer(module) if plan[name].location is None]:
@@ -101,7 +103,7 @@ def _without_optimizer(module: nn.Module) -> list[str]:
     ]
 
 
-def _fixed(kind: str, kernel: str | None, **fields: Any) -> Placer:
+def _fixed(kind: str, kernel: str | None, **fields: Any) -> PlacementGenerator:
     if kernel is not None and kernel not in KERNELS:
         raise ValueError(f"there is no compute kernel {kernel!r}. {suggest(str(kernel), KERNELS)}")
     place = Placement.of({"sharding_type": kind, "location": KERNELS.get(kernel or ""), **fields})

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from jagrec.compat.modules import specialise
+from jagrec.compat.modules import convert_to_adapters
 from jagrec.compat.planner import EmbeddingShardingPlanner
 from jagrec.modules import plain, quantized
 from jagrec.modules.collection import Collection
@@ -45,7 +45,7 @@ class EmbeddingCollection(_FromFloat, quantized.QuantEmbeddingCollection):
 
 def quantize_inference_model(model: Model, *args: Any, **kwargs: Any) -> Model:
     model = quantize.quantize_inference_model(model, *args, **kwargs)
-    return specialise(model, EmbeddingBagCollection, EmbeddingCollection)
+    return convert_to_adapters(model, EmbeddingBagCollection, EmbeddingCollection)
 
 
 def quantize_embeddings(
@@ -57,12 +57,13 @@ def quantize_embeddings(
     output_dtype: torch.dtype = torch.float32,
     per_table_weight_dtype: Mapping[str, Dtype] | None = None,
 ) -> Model:
-    """Plain pooled collections, and the kinds that both `additional_` arguments name."""
+    """Quantize plain pooled collections, and the kinds that both `additional_` arguments name."""
     kinds: list[type[nn.Module]] = [plain.EmbeddingBagCollection]
     for kind, target in (additional_mapping or {}).items():
         if target not in (EmbeddingBagCollection, EmbeddingCollection):
             raise ValueError(f"jagrec quantizes to its own collections, and not to {target!r}.")
-        kinds += [kind] * (kind in (additional_qconfig_spec_keys or ()))
+        if kind in (additional_qconfig_spec_keys or ()):
+            kinds.append(kind)
     module = module if inplace else copy.deepcopy(module)
     chosen: list[Any] = [part for part in module.modules() if isinstance(part, tuple(kinds))]
     check_replaceable(module, chosen)
@@ -81,7 +82,7 @@ def shard_quant_model(
     constraints: Mapping[str, ParameterConstraints] | None = None,
     ddr_cap: int | None = None,
 ) -> tuple[Model, ShardingPlan]:
-    """For one device. The tables keep their weights, whatever `sharding_device` is."""
+    """Plan for one device, and move there. Weights are kept, whatever `sharding_device` is."""
     if world_size != 1:
         raise ValueError(
             f"world_size is {world_size}, and one jagrec process serves from one device. Start a "

@@ -1,4 +1,4 @@
-"""Sharders shard nothing here. They carry settings to the planner and DistributedModelParallel."""
+"""TorchRec's sharders. Here they only carry settings to the planner and the sharded model."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -82,8 +82,8 @@ class ManagedCollisionCollectionSharder(ModuleSharder):
     module_type = ManagedCollisionCollection
 
 
-class _OfAWrapper(ModuleSharder):
-    """Has the settings of the sharder for the collection within."""
+class _WrapperSharder(ModuleSharder):
+    """The sharder of a module that wraps a collection. It has the inner sharder's settings."""
 
     def _follow(self, inner: ModuleSharder | None, params: Params, registry: Registry) -> None:
         self._inner = inner or ModuleSharder(params, registry)
@@ -96,7 +96,7 @@ class _OfAWrapper(ModuleSharder):
         return self._inner.compute_kernels(sharding_type, compute_device_type)
 
 
-class FeatureProcessedEmbeddingBagCollectionSharder(_OfAWrapper):
+class FeatureProcessedEmbeddingBagCollectionSharder(_WrapperSharder):
     module_type = FeatureProcessedEmbeddingBagCollection
 
     def __init__(
@@ -105,7 +105,7 @@ class FeatureProcessedEmbeddingBagCollectionSharder(_OfAWrapper):
         self._follow(ebc_sharder, None, qcomm_codecs_registry)
 
 
-class ManagedCollisionEmbeddingBagCollectionSharder(_OfAWrapper):
+class ManagedCollisionEmbeddingBagCollectionSharder(_WrapperSharder):
     module_type = managed.ManagedCollisionEmbeddingBagCollection
 
     def __init__(
@@ -118,7 +118,7 @@ class ManagedCollisionEmbeddingBagCollectionSharder(_OfAWrapper):
         self._follow(ebc_sharder, fused_params, qcomm_codecs_registry)
 
 
-class ManagedCollisionEmbeddingCollectionSharder(_OfAWrapper):
+class ManagedCollisionEmbeddingCollectionSharder(_WrapperSharder):
     module_type = managed.ManagedCollisionEmbeddingCollection
 
     def __init__(
@@ -145,7 +145,7 @@ def get_default_sharders() -> list[ModuleSharder]:
     ]
 
 
-def assign(model: nn.Module, sharders: Sequence[Any] | None) -> dict[str, ModuleSharder]:
+def assign_sharders(model: nn.Module, sharders: Sequence[Any] | None) -> dict[str, ModuleSharder]:
     """For each collection's path, the last sharder of the outermost module that has one."""
     sharders = get_default_sharders() if sharders is None else sharders
     for sharder in sharders:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from jagrec.compat.environment import group_of, size_of
-from jagrec.compat.modules import specialise
-from jagrec.compat.optimizers import as_in_fbgemm
+from jagrec.compat.environment import process_group_of, world_size_of
+from jagrec.compat.modules import convert_to_adapters
+from jagrec.compat.optimizers import with_fbgemm_defaults
 from jagrec.compat.planner import EmbeddingShardingPlanner, cache_params_of
 from jagrec.compat.plans import apply_to_all, construct_module_sharding_plan
-from jagrec.compat.sharders import ModuleSharder, assign
+from jagrec.compat.sharders import ModuleSharder, assign_sharders
 from jagrec.distributed import model_parallel, pipelines
 from jagrec.distributed.planner import collections_of
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
@@ -35,7 +35,7 @@ class DistributedModelParallel(model_parallel.DistributedModelParallel):
         init_parameters: bool = True,
         **options: Any,
     ) -> None:
-        assigned, group = assign(module, sharders), group_of(env)
+        assigned, group = assign_sharders(module, sharders), process_group_of(env)
         precisions = {sharder.qcomm_codecs_registry for sharder in assigned.values()}
         if len(precisions) > 1:
             raise ValueError("a model has one QCommsConfig. Give all its sharders the same.")
@@ -49,16 +49,18 @@ class DistributedModelParallel(model_parallel.DistributedModelParallel):
         super().__init__(
             module, group, device, plan, None, init_data_parallel, init_parameters, **options
         )
-        specialise(self.module, _AwaitedSequences)
+        convert_to_adapters(self.module, _AwaitableEmbeddingCollection)
 
 
 def shard(
     module: nn.Module, plan: Any, env: Any = None, device: Device = None, sharder: Any = None
 ) -> nn.Module:
     """`plan` has a place or a helper's result for each table, or is one result for all."""
-    placers = apply_to_all(module, plan) if callable(plan) else plan
-    if all(map(callable, placers.values())):
-        plan = construct_module_sharding_plan(module, placers, world_size=size_of(group_of(env)))
+    generators = apply_to_all(module, plan) if callable(plan) else plan
+    if all(map(callable, generators.values())):
+        plan = construct_module_sharding_plan(
+            module, generators, world_size=world_size_of(process_group_of(env))
+        )
     sharders = sharder and [sharder]
     return DistributedModelParallel(module, env, device, ShardingPlan({"": plan}), sharders)
 
@@ -70,7 +72,7 @@ def shard_modules(
     plan: ShardingPlan | None = None,
     sharders: Sequence[Any] | None = None,
 ) -> nn.Module:
-    """Leaves it to the caller to keep the dense layers in step."""
+    """Shard the collections, and leave it to the caller to keep the dense layers in step."""
     return DistributedModelParallel(module, env, device, plan, sharders, False).module
 
 
@@ -90,21 +92,25 @@ class TrainPipelineSparseDist(pipelines.TrainPipelineSparseDist):
         super().__init__(model, optimizer, device, custom_model_fwd=custom_model_fwd)
 
 
-class _Arrived(dict[str, JaggedTensor]):
+class _AwaitableDict(dict[str, JaggedTensor]):
+    """A sequence collection's output, on which TorchRec's users call `wait`."""
+
     def wait(self) -> dict[str, JaggedTensor]:
         return dict(self)
 
 
-class _AwaitedSequences(FusedEmbeddingCollection):
+class _AwaitableEmbeddingCollection(FusedEmbeddingCollection):
     def _look_up(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
-        return _Arrived(super()._look_up(features))
+        return _AwaitableDict(super()._look_up(features))
 
 
 def _choose_optimizers(collection: Collection, fused_params: Mapping[str, Any]) -> None:
     if isinstance(collection, Fused):
         return
     weights = [weight for weight in collection.table_weights() if weight.is_floating_point()]
-    chosen = [as_in_fbgemm(optimizer_applied_to(weight), fused_params) for weight in weights]
+    chosen = [
+        with_fbgemm_defaults(optimizer_applied_to(weight), fused_params) for weight in weights
+    ]
     for first, optimizer in enumerate(chosen):
         if chosen.index(optimizer) == first:
             alike = [w for w, other in zip(weights, chosen, strict=True) if other == optimizer]
@@ -112,7 +118,7 @@ def _choose_optimizers(collection: Collection, fused_params: Mapping[str, Any]) 
 
 
 def _for_collections(plan: ShardingPlan, assigned: Mapping[str, ModuleSharder]) -> ShardingPlan:
-    """TorchRec's plans name a module that wraps a collection, and leave caches to the sharder."""
+    """Convert a TorchRec plan, which names a collection's wrapper and has no cache settings."""
     if not isinstance(plan, ShardingPlan):
         raise TypeError(f"plan is a {type(plan).__name__}, not a ShardingPlan.")
     wrapped = {path.rpartition(".")[0]: path for path in assigned}

@@ -22,14 +22,15 @@ _MOST_BYTES, _SIOCGIFADDR = 1 << 20, 0x8915
 
 
 def read_hostfile(path: Path) -> list[str]:
-    """An address a line, perhaps after `user@`. A # starts a comment."""
+    """Return the addresses: one a line, perhaps after `user@`. A # starts a comment."""
+    from jagrec.support.text import decode  # Not for every command's start.
+
     with path.open("rb") as file:
         content = file.read(_MOST_BYTES + 1)
     if len(content) > _MOST_BYTES:
         raise InputError(f"{path} is too large for a hostfile, which has one address a line.")
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     found: dict[str, str] = {}
-    for number, line in enumerate(re.split("\r\n|\r|\n", content.decode(encoding, "replace")), 1):
+    for number, line in enumerate(decode(content).text.splitlines(), 1):
         if not (address := line.partition("#")[0].strip()):
             continue
         if not _ADDRESS.fullmatch(address) or address.count(":") == 1:
@@ -50,7 +51,7 @@ def read_hostfile(path: Path) -> list[str]:
 
 
 def ssh_commands(addresses: Sequence[str], command: Sequence[str]) -> list[list[str]]:
-    """Every host needs this Python, this folder and the data under the same paths."""
+    """Return the command that runs `command` on each host, in this folder and environment."""
     names = [_name_of(address) for address in addresses]
     shared = {
         **{n: v for n, v in os.environ.items() if n.startswith(_PASSED_ON) and n != PRELOADED},
@@ -69,7 +70,7 @@ def ssh_commands(addresses: Sequence[str], command: Sequence[str]) -> list[list[
 
 
 def place_among_hosts() -> tuple[int, list[str]] | None:
-    """In a process that a hostfile has led to: its host's position, and all addresses."""
+    """This host's position in the hostfile, and all addresses. None if there is no hostfile."""
     if THIS_HOST not in os.environ:
         return None
     return int(os.environ[THIS_HOST]), os.environ[ALL_HOSTS].split(",")

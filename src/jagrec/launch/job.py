@@ -34,9 +34,9 @@ def local_size() -> int:
 @contextlib.contextmanager
 def joined(config: TrainConfig, flags: Mapping[str, Any]) -> Iterator[Communicator]:
     """`connected`, for a training run whose flags have to agree with the launcher."""
-    if launcher.is_a_rank() and flags.get("nproc", local_size()) != local_size():
+    if launcher.is_a_rank() and "nproc" in flags and config.nproc != local_size():
         raise InputError(
-            f"--nproc is {flags['nproc']}, but torchrun has started {local_size()} processes on "
+            f"--nproc is {config.nproc}, but torchrun has started {local_size()} processes on "
             "this host. Leave it out."
         )
     with connected(config.device, config.timeout) as comm:

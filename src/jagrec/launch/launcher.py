@@ -7,7 +7,6 @@ import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from jagrec.launch import hosts
 from jagrec.launch.workers import STORE_VARIABLE, Worker, follow_launcher, rank_variables
@@ -16,13 +15,6 @@ from jagrec.machine.numa import format_list, read_host
 from jagrec.machine.placement import default_ranks, places
 from jagrec.support.errors import InputError
 from jagrec.support.files import is_stream
-
-
-class Launch(NamedTuple):
-    nproc: int | None = None  # On each host. By default, one for each NUMA node.
-    numa_nodes: Sequence[int] | None = None
-    hostfile: Path | None = None
-    dry_run: bool = False
 
 
 def is_a_rank() -> bool:
@@ -52,31 +44,35 @@ def tune(numa_nodes: Sequence[int] | None = None) -> None:
         tuning.tune_process(numa_nodes)
 
 
-def start(launch: Launch, inputs: Iterable[Path | str | None] = ()) -> int | None:
+def start(
+    nproc: int | None,
+    numa_nodes: Sequence[int] | None,
+    hostfile: Path | None,
+    dry_run: bool,
+    inputs: Iterable[Path | str | None],
+) -> int | None:
     """Start the job's ranks, unless this process is one or can do the work alone.
 
     Returns the job's exit status, or None in a process that is tuned and has to do the work.
     """
     if is_a_rank():
-        if not is_ours() and (launch.hostfile or launch.dry_run):
+        if not is_ours() and (hostfile or dry_run):
             raise InputError("torchrun has started the ranks. Leave out --hostfile and --dry-run.")
         if is_ours():
             follow_launcher()
-        tune(launch.numa_nodes)
+        tune(numa_nodes)
         return None
     pipes = [path for path in inputs if path is not None and is_stream(Path(path))]
     among = hosts.place_among_hosts()
-    if launch.hostfile is not None and among is None:
+    if hostfile is not None and among is None:
         refuse_pipes(pipes)
-        return _run_on_hosts(hosts.read_hostfile(launch.hostfile), launch.dry_run)
+        return _run_on_hosts(hosts.read_hostfile(hostfile), dry_run)
     host = read_host()
-    nproc = launch.nproc or default_ranks(host, launch.numa_nodes)
-    if pipes and not launch.nproc:
-        nproc = 1
-    shares = places(host, nproc, launch.numa_nodes)
+    nproc = nproc or (1 if pipes else default_ranks(host, numa_nodes))
+    shares = places(host, nproc, numa_nodes)
     if nproc > 1:
         refuse_pipes(pipes)
-    if launch.dry_run:
+    if dry_run:
         for rank, (cpus, nodes, threads) in enumerate(shares):
             own = os.environ.get("MKL_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS")
             place = tuning.describe_place(format_list(cpus), format_list(nodes), own or threads)
@@ -85,7 +81,7 @@ def start(launch: Launch, inputs: Iterable[Path | str | None] = ()) -> int | Non
     if among is not None:
         follow_launcher()
     if nproc == 1 and (among is None or len(among[1]) == 1):
-        tune(launch.numa_nodes)
+        tune(numa_nodes)
         return None
     return _run_here(nproc, *among or (0, []))
 

@@ -10,7 +10,7 @@ import platform
 import re
 from pathlib import Path
 
-from jagrec.machine.proc import text_of
+from jagrec.machine.proc import read_text
 from jagrec.machine.system import available_bytes
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -28,13 +28,14 @@ def allocator_name() -> str:
 
 
 def own_glibc_setting() -> str | None:
+    """The name of a variable with which the user has set up glibc's malloc, if there is one."""
     if "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", ""):
         return "GLIBC_TUNABLES"
     return next((name for name in _GLIBC_SETTINGS if name in os.environ), None)
 
 
 def keep_freed_memory() -> bool:
-    """Whether glibc will, from now on."""
+    """Tell glibc to keep freed memory. Returns whether it will."""
     if allocator_name() != "glibc":
         return False
     mallopt = ctypes.CDLL(None).mallopt
@@ -47,8 +48,8 @@ def release_freed_memory() -> None:
 
 
 def huge_page_mode() -> str:
-    """The system's: "always", "madvise" (where a program asks) or "never"."""
-    chosen = re.search(r"\[(\w+)]", text_of(Path("/sys/kernel/mm/transparent_hugepage/enabled")))
+    """Linux's setting for transparent huge pages: "always", "madvise" or "never"."""
+    chosen = re.search(r"\[(\w+)]", read_text(Path("/sys/kernel/mm/transparent_hugepage/enabled")))
     return chosen[1] if chosen else "never"
 
 
@@ -60,7 +61,7 @@ def put_heap_on_huge_pages() -> bool:
         resource.getrlimit(kind)[0] != resource.RLIM_INFINITY
         for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)
     )
-    if is_limited or text_of(Path("/proc/sys/vm/overcommit_memory")) == "2":
+    if is_limited or read_text(Path("/proc/sys/vm/overcommit_memory")) == "2":
         return False  # Address space is what counts there.
     libc, size = ctypes.CDLL(None), int(min(_HEAP_BYTES, available_bytes() / 4))
     libc.malloc.restype = ctypes.c_void_p

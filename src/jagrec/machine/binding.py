@@ -13,18 +13,22 @@ from typing import Any
 
 from jagrec.machine.numa import format_list, read_host
 from jagrec.machine.placement import places
-from jagrec.machine.proc import text_of
+from jagrec.machine.proc import read_text
 from jagrec.machine.system import total_bytes, usable_cpus
 from jagrec.support.errors import PerformanceWarning
 
 _PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY", "KMP_HW_SUBSET")
 # set_mempolicy and get_mempolicy, which glibc does not wrap.
 _SYSTEM_CALLS = {"x86_64": (238, 239), "aarch64": (237, 236), "ppc64le": (261, 260)}
+_SET_POLICY, _GET_POLICY = 0, 1
 _MPOL_BIND, _MOST_NODES = 2, 1024
 
 
-def take_place(rank: int, ranks: int, wanted: Sequence[int] | None) -> dict[str, str]:
-    """As `rank` of this host's `ranks`. Returns who decided the threads, cores and memory."""
+def bind_rank(rank: int, ranks: int, wanted: Sequence[int] | None) -> dict[str, str]:
+    """Bind this process as `rank` of the host's `ranks`, which share the `wanted` NUMA nodes.
+
+    Returns who decided each of "threads", "cores" and "memory": jagrec, or a setting of the user's.
+    """
     host, pinning = read_host(), [name for name in _PINNING if os.environ.get(name)]
     is_placed = ranks > 1 and _cpus_of(0) != _cpus_of(os.getppid())  # By Slurm or numactl.
     if pinning and "torch" in sys.modules:
@@ -67,7 +71,7 @@ def keeping_affinity() -> Iterator[None]:
 
 
 def bound_nodes() -> list[int]:
-    """Those that memory has to come from. Empty if it is not bound."""
+    """The NUMA nodes that this process's memory is bound to. Empty if it is not bound."""
     mode, nodes = _memory_policy()
     return nodes if mode == _MPOL_BIND else []
 
@@ -84,6 +88,7 @@ def memory_share(ranks: int) -> int | None:
 
 
 def _set_threads(count: int) -> str:
+    """Set the number of threads, unless the user has. Returns who decided it."""
     if os.environ.get("MKL_NUM_THREADS"):
         return "your MKL_NUM_THREADS"
     if os.environ.get("OMP_NUM_THREADS") and not _torchrun_chose_threads():
@@ -98,7 +103,7 @@ def _torchrun_chose_threads() -> bool:
     """Where its own environment has no count, torchrun gives its ranks a single thread."""
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["OMP_NUM_THREADS"] != "1":
         return False
-    its = text_of(Path(f"/proc/{os.getppid()}/environ"))
+    its = read_text(Path(f"/proc/{os.getppid()}/environ"))
     return bool(its) and "\0OMP_NUM_THREADS=" not in f"\0{its}"
 
 
@@ -110,7 +115,7 @@ def _cpus_of(process: int) -> set[int]:
 
 
 def _set_cpus(cpus: Sequence[int]) -> None:
-    """For every thread: Linux binds them one by one."""
+    """Bind every thread of this process, since Linux binds them one by one."""
     usable_cpus()  # It has to count them before they are narrowed.
     for thread in Path("/proc/self/task").glob("*"):
         with contextlib.suppress(ProcessLookupError):
@@ -119,12 +124,12 @@ def _set_cpus(cpus: Sequence[int]) -> None:
 
 def _bind_memory(nodes: Sequence[int]) -> bool:
     mask = sum(1 << node for node in nodes).to_bytes(_MOST_NODES // 8, "little")
-    return _system_call(0, _MPOL_BIND, mask, _MOST_NODES)
+    return _system_call(_SET_POLICY, _MPOL_BIND, mask, _MOST_NODES)
 
 
 def _memory_policy() -> tuple[int, list[int]]:
     mode, mask = ctypes.c_int(), ctypes.create_string_buffer(_MOST_NODES // 8)
-    _system_call(1, ctypes.byref(mode), mask, _MOST_NODES, 0, 0)
+    _system_call(_GET_POLICY, ctypes.byref(mode), mask, _MOST_NODES, 0, 0)
     bits = int.from_bytes(mask.raw, "little")
     return mode.value & 0xFF, [node for node in range(bits.bit_length()) if bits >> node & 1]
 

@@ -44,7 +44,7 @@ def preloading(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def restart_with_libraries() -> None:
-    """Replace this process by the same command, if that brings it any."""
+    """Run the same command again in this process, if there are libraries to preload."""
     if added := preloading(os.environ):
         sys.stdout.flush()
         sys.stderr.flush()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jagrec.machine.cgroups import cpu_quota
-from jagrec.machine.proc import system_fact, text_of
+from jagrec.machine.proc import read_text, system_fact
 
 Core = tuple[int, ...]  # The CPUs that are its hardware threads.
 
@@ -23,16 +23,16 @@ class Host(NamedTuple):
 
 
 def read_host(root: Path = Path("/")) -> Host:
-    """Where the system tells nothing, all CPUs are cores of node 0."""
+    """Read the NUMA nodes from sysfs. Where it tells nothing, all CPUs are cores of node 0."""
     system = root / "sys/devices/system"
     cpus = set(parse_list(system_fact("self/status", "Cpus_allowed_list", root) or ""))
     cpus = cpus or set(range(os.cpu_count() or 1))
-    cpus = cpus & set(parse_list(text_of(system / "cpu/online"))) or cpus
+    cpus = cpus & set(parse_list(read_text(system / "cpu/online"))) or cpus
     memories = parse_list(system_fact("self/status", "Mems_allowed_list", root) or "")
 
     def cores_among(some: set[int]) -> list[Core]:
         siblings = (
-            {cpu, *parse_list(text_of(system / f"cpu/cpu{cpu}/topology/thread_siblings_list"))}
+            {cpu, *parse_list(read_text(system / f"cpu/cpu{cpu}/topology/thread_siblings_list"))}
             for cpu in some
         )
         return sorted({tuple(sorted(core & some)) for core in siblings})
@@ -40,16 +40,18 @@ def read_host(root: Path = Path("/")) -> Host:
     nodes = {}
     for number in sorted(int(path.name[4:]) for path in system.glob("node/node[0-9]*")):
         folder = system / f"node/node{number}"
-        total = re.search(r"MemTotal:\s*(\d+)", text_of(folder / "meminfo"))
+        total = re.search(r"MemTotal:\s*(\d+)", read_text(folder / "meminfo"))
         memory = int(total[1]) * 1024 if total and number in (memories or [number]) else 0
-        nodes[number] = Node(cores_among(cpus & {*parse_list(text_of(folder / "cpulist"))}), memory)
+        nodes[number] = Node(
+            cores_among(cpus & {*parse_list(read_text(folder / "cpulist"))}), memory
+        )
     if not any(node.cores for node in nodes.values()):
         nodes = {0: Node(cores_among(cpus), 0)}
     return Host(nodes, cpu_quota(root))
 
 
 def parse_list(text: str) -> list[int]:
-    """Linux's form: "0-2,8" is [0, 1, 2, 8]."""
+    """Parse a list in Linux's form: "0-2,8" is [0, 1, 2, 8]."""
     runs = [part.partition("-") for part in text.split(",") if part.strip()]
     return [n for first, _, last in runs for n in range(int(first), int(last or first) + 1)]
 

@@ -16,7 +16,7 @@ class Place(NamedTuple):
 
 
 def default_ranks(host: Host, wanted: Sequence[int] | None = None) -> int:
-    """One for each node. A container whose quota fits into fewer nodes gets as many as that."""
+    """The default number of ranks: one for each NUMA node that a container's quota can fill."""
     nodes = usable_nodes(host, wanted)
     if wanted or host.quota is None:
         return len(nodes)
@@ -24,7 +24,7 @@ def default_ranks(host: Host, wanted: Sequence[int] | None = None) -> int:
 
 
 def places(host: Host, ranks: int, wanted: Sequence[int] | None = None) -> list[Place]:
-    """No rank gets parts of two nodes, unless neither count divides the other."""
+    """Each rank's place. None has parts of two nodes, unless neither count divides the other."""
     nodes = usable_nodes(host, wanted)
     cores = [[(n, core) for core in host.nodes[n].cores] for n in nodes]
     if ranks % len(nodes) == 0:
@@ -56,6 +56,6 @@ def _place(host: Host, share: Sequence[tuple[int, Core]], ranks: int, is_asked: 
 
 
 def _divided(items: Sequence[Item], parts: int) -> list[Sequence[Item]]:
-    """Even runs. With too few items, parts share them."""
+    """Split `items` into even runs. With too few items, parts share them."""
     starts = [len(items) * i // parts for i in range(parts + 1)]
     return [items[starts[i] : max(starts[i + 1], starts[i] + 1)] for i in range(parts)]

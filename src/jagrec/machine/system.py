@@ -9,11 +9,10 @@ from pathlib import Path
 from jagrec.machine import cgroups
 from jagrec.machine.proc import system_fact
 
-_FEATURES = {
-    **{"avx2": "AVX2", "avx512f": "AVX-512", "f16c": "F16C", "avx512_bf16": "bfloat16"},
-    **{"avx512_fp16": "float16", "amx_bf16": "AMX"},
-    **{"asimd": "NEON", "sve": "SVE", "bf16": "bfloat16", "asimdhp": "float16"},
-}
+_X86 = {"avx2": "AVX2", "avx512f": "AVX-512", "f16c": "F16C"}
+_X86_HALVES = {"avx512_bf16": "bfloat16", "avx512_fp16": "float16", "amx_bf16": "AMX"}
+_ARM = {"asimd": "NEON", "sve": "SVE", "bf16": "bfloat16", "asimdhp": "float16"}
+_FEATURES = _X86 | _X86_HALVES | _ARM  # By their flags in /proc/cpuinfo.
 
 
 def processor_name() -> str:

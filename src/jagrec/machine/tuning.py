@@ -20,9 +20,17 @@ def tune_process(
 ) -> dict[str, Any]:
     """Make the allocator keep freed memory on huge pages, and take this rank's share of the host.
 
-    Call it once, before building a model. Settings in the environment win over it. `numa_nodes`
-    are those that this host's ranks share. With `restart`, the program starts over if that lets it
-    use jemalloc, tcmalloc or Intel's OpenMP. Returns what is active.
+    Call it once, before building a model. Settings in the environment win over it.
+
+    Args:
+        numa_nodes: The NUMA nodes that this host's ranks share. By default, all.
+        restart: Start the program over, if that lets it use jemalloc, tcmalloc or Intel's OpenMP.
+
+    Returns:
+        The tuning that is active, as `jagrec doctor --json` shows it for each rank.
+
+    Raises:
+        ValueError: If a node cannot be used, or an earlier call has chosen other nodes.
     """
     if numa_nodes is not None and not all(isinstance(node, Integral) for node in numa_nodes):
         raise TypeError(f"numa_nodes is {numa_nodes!r}, and must be like [0] or [2, 3].")
@@ -39,7 +47,7 @@ def tune_process(
     if is_enabled():
         _done.update(_tune_allocator())
     if is_enabled() or wanted or _local_place()[1] > 1:  # Ranks must never fight for the cores.
-        _done.update(binding.take_place(*_local_place(), wanted))
+        _done.update(binding.bind_rank(*_local_place(), wanted))
     _done["wanted"] = wanted
     return active_tuning()
 
@@ -81,8 +89,9 @@ def active_tuning() -> dict[str, Any]:
 def describe_tuning(ranks: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     """Rows for a table, from each rank's `active_tuning`."""
     first = ranks[0]
+    keeping = ", keeping freed memory" if first["keeps_freed_memory"] else ""
     rows = {
-        "Allocator": first["allocator"] + ", keeping freed memory" * first["keeps_freed_memory"],
+        "Allocator": first["allocator"] + keeping,
         "Huge pages": first["huge_pages"],
         "OpenMP": first["openmp"],
         "Placement": "\n".join(
@@ -96,9 +105,8 @@ def describe_tuning(ranks: Sequence[Mapping[str, Any]]) -> dict[str, str]:
 
 
 def describe_place(cpus: str, nodes: str | None, threads: int | str) -> str:
-    return (
-        f"CPUs {cpus}, {f'memory of node {nodes}' if nodes else 'any memory'}, threads: {threads}"
-    )
+    memory = f"memory of node {nodes}" if nodes else "any memory"
+    return f"CPUs {cpus}, {memory}, threads: {threads}"
 
 
 def _tune_allocator() -> dict[str, Any]:

@@ -35,7 +35,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name.casefold(), names, n=1):
         return f"Did you mean {quoted(names[nearest[0]])}?"
     shown = [printable(known_name) for known_name in list(names.values())[:_MOST_NAMES]]
-    return f"Choose from: {', '.join(shown)}{', ..' * (len(names) > _MOST_NAMES)}."
+    return f"Choose from: {', '.join(shown)}{', ...' if len(names) > _MOST_NAMES else '.'}"
 
 
 def quoted(text: str) -> str:
@@ -45,4 +45,4 @@ def quoted(text: str) -> str:
 def printable(text: str, most: int = 60) -> str:
     """A user's text, short, and with nothing in it that a terminal would obey."""
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:most])
-    return shown + "..." * (len(text) > most)
+    return f"{shown}..." if len(text) > most else shown

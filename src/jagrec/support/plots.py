@@ -30,5 +30,5 @@ def new_figure(width: float, height: float) -> Any:
 
 
 def save_figure(figure: Any, path: Path) -> None:
-    """To a path that is being published, in the format of its ending."""
+    """Save a figure in the format that the path's ending names."""
     figure.savefig(path, format=path.suffix[1:].lower())

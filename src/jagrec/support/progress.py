@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
+from rich.text import Text
 
 SECONDS_BETWEEN_LINES = 30  # Where there is no terminal to redraw a line on.
 
@@ -13,19 +14,19 @@ SECONDS_BETWEEN_LINES = 30  # Where there is no terminal to redraw a line on.
 def showing_progress(
     first: str, is_silent: bool = False, unit: str = "rows"
 ) -> Iterator[Callable[[str, int], None]]:
-    """Yields a function that takes a stage's name and a count."""
+    """Show `first`, and yield a function that replaces it by a stage's name and a count."""
     # In a notebook, rich's own display would ask for ipywidgets.
     console = Console(stderr=True, quiet=is_silent, highlight=False, force_jupyter=False)
     last_line = time.monotonic()
 
     def report(stage: str, count: int) -> None:
         nonlocal last_line
-        text = f"{stage}: {count:,} {unit}" if count else stage
+        text = Text(f"{stage}: {count:,} {unit}" if count else stage)  # A name is no markup.
         if console.is_terminal:
             status.update(text)
         elif time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
             console.print(text)
             last_line = time.monotonic()
 
-    with console.status(first) as status:
+    with console.status(Text(first)) as status:
         yield report

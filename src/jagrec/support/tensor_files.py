@@ -12,17 +12,15 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-_DTYPES = {
-    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
-    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"},
-    **{torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8"},
-    **{torch.bool: "BOOL", torch.complex64: "C64"},
-    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
-}
+_FLOATS = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_FLOAT8S = {torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"}
+_SIGNED = {torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"}
+_UNSIGNED = {torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8"}
+_DTYPES = _FLOATS | _FLOAT8S | _SIGNED | _UNSIGNED | {torch.bool: "BOOL", torch.complex64: "C64"}
 
 
 def widest_first(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """In this order every tensor is aligned, and so can be mapped into memory."""
+    """Sort tensors by element size, so that each is aligned and can be mapped into memory."""
     return dict(sorted(tensors.items(), key=lambda item: (-item[1].element_size(), item[0])))
 
 
@@ -50,7 +48,7 @@ def writing(path: Path, tensors: Mapping[str, Tensor]) -> Iterator[BinaryIO]:
 
 
 def write(file: BinaryIO, values: Tensor) -> int:
-    """Returns their CRC-32."""
+    """Append a tensor's values, or a part of them, and return their CRC-32."""
     flat = values.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
     data = flat.view(torch.uint8).numpy().data if len(flat) else b""
     file.write(data)

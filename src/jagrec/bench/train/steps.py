@@ -1,14 +1,16 @@
 """The steps that are timed. Each takes the number of a batch, and returns its global samples."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import jagrec
+from jagrec.bench.contenders import load_torchrec
 from jagrec.bench.workloads import BATCHES, Workload
 from jagrec.comm.communicator import Communicator
 from jagrec.data import order
@@ -32,7 +34,7 @@ class Case:
     """What every contender is given."""
 
     config: TrainConfig
-    ranks: Communicator
+    comm: Communicator
     tables: list[jagrec.EmbeddingBagConfig]
     batches: list[jagrec.Batch]  # This rank's shares.
     dataset: Dataset | None
@@ -46,9 +48,9 @@ class Case:
         return self.batches[0].dense_features.size(1)
 
 
-def make_case(config: TrainConfig, ranks: Communicator) -> Case:
+def make_case(config: TrainConfig, comm: Communicator) -> Case:
     """With no data: MLPerf's tables, cut to `table_rows`, and uniform ids."""
-    size, place = config.batch_size or 1, (ranks.rank, ranks.size)
+    size, place = config.batch_size or 1, (comm.rank, comm.size)
     if config.data:
         dataset = load_dataset(config, lambda *_: None)
         config, data = dataset.settled(config), dataset.prepared
@@ -64,24 +66,39 @@ def make_case(config: TrainConfig, ranks: Communicator) -> Case:
             for rows in itertools.islice(whole, BATCHES)
         ]
         tables = recipe.architecture_of(config, False).tables(data.features, start_small=False)
-        return Case(config, ranks, tables, batches, dataset)
-    mine = size * (ranks.rank + 1) // ranks.size - size * ranks.rank // ranks.size
+        return Case(config, comm, tables, batches, dataset)
+    mine = size * (comm.rank + 1) // comm.size - size * comm.rank // comm.size
     rows = [min(count, config.table_rows or count) for count in DLRM_ROWS]
     workload = Workload(
         "", rows, [config.embedding_dim], mine, MLPERF_BAGS if config.multi_hot else [1]
     )
-    torch.manual_seed(ranks.rank)
+    torch.manual_seed(comm.rank)
     batches = [
         jagrec.Batch(
             torch.randn(mine, _DENSE_FEATURES),
             jagrec.KeyedJaggedTensor(workload.keys, ids, lengths=lengths),
             torch.randint(2, (mine,)).float(),
         )
-        for ids, lengths in workload.batches(ranks.rank)
+        for ids, lengths in workload.batches(comm.rank)
     ]
     stored = jagrec.DataType[config.table_dtype.upper()]
     tables = [jagrec.EmbeddingBagConfig(n, dim, name, stored) for name, n, dim in workload.tables]
-    return Case(config.resolved(size), ranks, tables, batches, None)
+    return Case(config.resolved(size), comm, tables, batches, None)
+
+
+def build(case: Case, kinds: Sequence[str]) -> dict[str, Step]:
+    """Return the steps of these kinds, without "torch.mm" where that is the same as "products"."""
+    if "torchrec" in kinds and load_torchrec() is None:
+        raise InputError("TorchRec is installed, but does not import. Pass --no-compare.")
+    builders: dict[str, Callable[[Case], Step]] = {
+        "library": library_step,
+        "trainer": trainer_step,
+        "products": partial(products_step, multiply=dense.product),
+        "torchrec": torchrec_step,
+    }
+    if dense.prefers_onednn():
+        builders["torch.mm"] = partial(products_step, multiply=torch.mm)
+    return {kind: builders[kind](case) for kind in kinds if kind in builders}
 
 
 def library_step(case: Case) -> Step:
@@ -93,9 +110,9 @@ def library_step(case: Case) -> Step:
     optimizer: Any = recipe.dense_optimizer(config, parameters.values())
     precision = set_precision(network, config.precision, device)
     if config.precision == "fp16":
-        optimizer = LossScaler(optimizer, network.sparse_arch, case.ranks)
+        optimizer = LossScaler(optimizer, network.sparse_arch, case.comm)
     if config.compile:
-        recipe.compile_network(network, config, case.ranks.size)
+        recipe.compile_network(network, config, case.comm.size)
 
     def step(number: int) -> int:
         optimizer.zero_grad()
@@ -111,7 +128,7 @@ def library_step(case: Case) -> Step:
 def trainer_step(case: Case) -> Step:
     """That of `jagrec train`, which also loads its batches, and averages its MLPs."""
     assert case.dataset is not None
-    trainer = Trainer(replace(case.config, epochs=2**31), case.dataset, case.ranks)
+    trainer = Trainer(replace(case.config, epochs=2**31), case.dataset, case.comm)
 
     def step(_: int) -> int:
         before = trainer.samples_seen()
@@ -132,7 +149,8 @@ def products_step(case: Case, multiply: Callable[[Tensor, Tensor], Tensor]) -> S
             (input, weight.t()),
             (gradient.t().contiguous() if is_copied else gradient.t(), input),
         ]
-        pairs += [(gradient, weight)] * (layer > 0)  # The numbers need no gradient.
+        if layer > 0:  # The dense features need no gradient.
+            pairs.append((gradient, weight))
 
     def step(_: int) -> int:
         for pair in pairs:
@@ -161,7 +179,7 @@ def torchrec_step(case: Case) -> Step:
         for t in case.tables
     ]
     kind, options = recipe.table_optimizer(config)
-    if case.ranks.size == 1:
+    if case.comm.size == 1:
         collection = FusedEmbeddingBagCollection(tables, kind, options, device=device)
     else:
         collection = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
@@ -172,7 +190,7 @@ def torchrec_step(case: Case) -> Step:
     else:
         network = dlrm.DLRM(collection, *sizes, device)
     model: nn.Module = dlrm.DLRMTrain(network)
-    if case.ranks.size > 1:
+    if case.comm.size > 1:
         model = torchrec.distributed.DistributedModelParallel(model, device=device)
     named = in_backward_optimizer_filter(model.named_parameters())
     optimizer = recipe.dense_optimizer(config, [p for n, p in named if "sparse_arch" not in n])

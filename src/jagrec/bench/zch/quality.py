@@ -4,25 +4,24 @@ import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from jagrec.bench import contenders
-from jagrec.bench.figures import spread
+from jagrec.bench.harness import Record, new_result, say, spread
+from jagrec.bench.zch.model import Learner, Shape
+from jagrec.bench.zch.plots import QualityReport
 from jagrec.bench.zch.streams import Stream, hash_collisions
-from jagrec.bench.zch.training import Learner, Shape
-from jagrec.machine import system
 from jagrec.metrics import Metrics
 from jagrec.serving.tabular_model import multi_probe_options
+from jagrec.support import files
 from jagrec.support.errors import InputError
 from jagrec.support.settings import flag
 from jagrec.training.config import TrainConfig
 
-Record = dict[str, Any]
-
-RATES = {
+_RATES = {
     "hit_rate": "hits",
     "insert_rate": "inserts",
     "collision_rate": "collisions",
@@ -32,71 +31,76 @@ _QUALITY = ("auc", "ne")
 _SHAPE = Shape(dim=16, bottom=[64], top=[64], cross_layers=2, rank=32)
 _GENERATED_ROWS = 200_000
 _SHARES = (1 / 8, 1 / 2, 2)  # Default table sizes, of the ids of the column that has most.
+_NOTE = (
+    "A round is a seed. AUC and NE are of the held-out rows; in the stream, each batch is scored "
+    "before it is learned. Hashing's collisions are counted from the data."
+)
 
 
-class Choices(NamedTuple):
-    table_rows: Sequence[int]
+class Options(NamedTuple):
+    table_rows: Sequence[int] | None
     input_hash_size: int | None
     ttl: int | None
     batch_size: int | None
     generated_rows: int | None
+    out: Path | None
 
 
-def run(
-    settings: Mapping[str, Any], choices: Choices, seeds: int, announce: Callable[[str], None]
-) -> tuple[Record, list[Record]]:
-    """The result, and a record for each batch of each run."""
-    if settings["data"] and choices.generated_rows:
+def run(settings: Mapping[str, Any], options: Options, seeds: int) -> QualityReport:
+    if options.out and (options.out.is_file() or files.contents(options.out)):
+        raise InputError(f"{options.out} is not an empty folder. Choose another --out.")
+    if settings["data"] and options.generated_rows:
         raise InputError("DATA has its own size, so it rules out --rows.")
     if not settings["data"] and (given := set(settings) - {"data", "valid_fraction"}):
         raise InputError(f"{flag(min(given))} is for DATA, and none is named.")
-    stream = Stream(settings, choices.generated_rows or _GENERATED_ROWS, choices.input_hash_size)
+    stream = Stream(settings, options.generated_rows or _GENERATED_ROWS, options.input_hash_size)
     for notice in stream.prepared.metadata["notices"]:
-        announce(f"warning: {notice}")
+        say(f"warning: {notice}")
     rows, counts = stream.prepared.rows("train"), stream.counts()
-    batch_size = choices.batch_size or TrainConfig().resolved(rows).batch_size or 1
-    ttl = math.ceil(rows / batch_size / 10) if choices.ttl is None else choices.ttl
+    batch_size = options.batch_size or TrainConfig().resolved(rows).batch_size or 1
+    ttl = math.ceil(rows / batch_size / 10) if options.ttl is None else options.ttl
     most = max(len(ids) for ids, _ in counts)
-    sizes = sorted(set(choices.table_rows or (max(round(most * share), 2) for share in _SHARES)))
+    sizes = sorted(set(options.table_rows or (max(round(most * share), 2) for share in _SHARES)))
 
     runs: dict[tuple[int, str], list[Record]] = {}
     batches: list[Record] = []
     for seed, size, method in itertools.product(range(seeds), sizes, ("hash", "mch", "mpzch")):
-        announce(f"Seed {seed}: {method}, {size:,} rows a table")
+        say(f"Seed {seed}: {method}, {size:,} rows a table")
         torch.manual_seed(seed)
         inputs = stream.batcher.keys, stream.batcher.dense.width
-        options = multi_probe_options(size, ttl) if method == "mpzch" else {}
-        learner = Learner(_SHAPE, *inputs, size, method, **options)
+        probing = multi_probe_options(size, ttl) if method == "mpzch" else {}
+        learner = Learner(_SHAPE, *inputs, size, method, **probing)
         overall, each = _train(learner, stream, batch_size)
         runs.setdefault((size, method), []).append(overall)
         batches += [{"id_map": method, "table_rows": size, "seed": seed, **one} for one in each]
 
     cases = []
     for (size, method), found in runs.items():
-        case: Record = {"id_map": method, "table_rows": size, **{n: found[0][n] for n in RATES}}
+        case: Record = {"table_rows": size, "id_map": method, **{n: found[0][n] for n in _RATES}}
         case |= hash_collisions(counts, size) if method == "hash" else {"colliding_ids": None}
-        for name in (name for name in found[0] if name not in RATES):
+        for name in (name for name in found[0] if name not in _RATES):
             case[name] = spread([overall[name] for overall in found])
         pairs = list(zip(found, runs[size, "hash"], strict=True))
         for name in "auc", "ne", "stream_auc", "stream_ne":  # Both start from the same weights.
             case[f"{name}_minus_hash"] = spread([a[name] - b[name] for a, b in pairs])
         cases.append(case)
-    return {
-        "suite": "quality",
-        "data": list(map(str, settings["data"])) or "generated",
-        "processor": system.processor_name(),
-        "versions": contenders.versions(),
-        "seeds": seeds,
-        "train_rows": rows,
-        "valid_rows": stream.prepared.rows("valid"),
-        "distinct_ids": {
-            key: len(ids) for key, (ids, _) in zip(stream.batcher.keys, counts, strict=True)
-        },
-        "batch_size": batch_size,
-        "ttl": ttl,
-        "input_hash_size": choices.input_hash_size,
-        "cases": cases,
-    }, batches
+    data = list(map(str, settings["data"]))
+    distinct = {key: len(ids) for key, (ids, _) in zip(stream.batcher.keys, counts, strict=True)}
+    result = new_result(
+        "quality",
+        seeds,
+        cases,
+        data=data or "generated",
+        seeds=seeds,
+        train_rows=rows,
+        valid_rows=stream.prepared.rows("valid"),
+        distinct_ids=distinct,
+        batch_size=batch_size,
+        ttl=ttl,
+        input_hash_size=options.input_hash_size,
+    )
+    subject = f"DLRM-DCNv2 on {', '.join(data) or 'a generated stream'}"
+    return QualityReport(subject, result, note=_NOTE, batches=batches)
 
 
 def _train(learner: Learner, stream: Stream, batch_size: int) -> tuple[Record, list[Record]]:
@@ -133,5 +137,5 @@ def _rates(counts: Mapping[str, float]) -> Record:
     """Plain hashing cannot tell its outcomes."""
     queries = max(counts["queries"], 1)
     return {
-        rate: counts[name] / queries if name in counts else None for rate, name in RATES.items()
+        rate: counts[name] / queries if name in counts else None for rate, name in _RATES.items()
     }

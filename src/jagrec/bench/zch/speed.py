@@ -1,19 +1,20 @@
 """How fast ids are mapped, and what that adds to a training step."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import jagrec
 from jagrec.bench import contenders, timing
-from jagrec.bench.figures import ratio, spread
-from jagrec.bench.zch.training import Learner, Shape
+from jagrec.bench.harness import Record, new_result, ratio, say, spread
+from jagrec.bench.report import Report
+from jagrec.bench.zch.model import Learner, Shape
 from jagrec.data.values.hashing import mixed
-from jagrec.machine import allocator, system
+from jagrec.machine import allocator
 
 SLOTS, IDS_A_BATCH, WARM_UP_BATCHES = 1_000_000, 65_536, 100
 # How many distinct ids there are. With the second, the map is full and evicts all the time.
@@ -28,25 +29,18 @@ TABLES, TABLE_ROWS, SAMPLES = 26, 50_000, 2048
 _TTL, _BUCKETS = 10, 8
 
 
-def run(rounds: int, announce: Callable[[str], None]) -> dict[str, Any]:
+def run(rounds: int) -> Report:
     allocator.keep_freed_memory()
     cases = []
     for name, population in POPULATIONS.items():
-        announce(f"Mapping {name}")
+        say(f"Mapping {name}")
         cases += _mapping(name, population, rounds)
-    for (model, shape), (name, population) in itertools.product(
-        MODELS.items(), POPULATIONS.items()
-    ):
-        announce(f"Training {model} on {name}")
-        cases += _training(f"{model}, {name}", shape, population * TABLE_ROWS // SLOTS, rounds)
-    return {
-        "suite": "speed",
-        "processor": system.processor_name(),
-        "threads": torch.get_num_threads(),
-        "rounds": rounds,
-        "versions": contenders.versions(),
-        "cases": cases,
-    }
+    for model, shape in MODELS.items():
+        for name, population in POPULATIONS.items():
+            say(f"Training {model} on {name}")
+            cases += _training(f"{model}, {name}", shape, population * TABLE_ROWS // SLOTS, rounds)
+    result = new_result("speed", rounds, cases, threads=torch.get_num_threads())
+    return Report("Id maps in training", result, plotted="ms")
 
 
 def _zipf_batches(population: int, size: int) -> Iterator[Tensor]:
@@ -57,36 +51,38 @@ def _zipf_batches(population: int, size: int) -> Iterator[Tensor]:
         yield torch.from_numpy((mixed(ranks) >> np.uint64(2)).view(np.int64))
 
 
-def _mapping(name: str, population: int, rounds: int) -> list[dict[str, Any]]:
+def _mapping(name: str, population: int, rounds: int) -> list[Record]:
     """A round is the same new batches for every map. TorchRec's multi-probe map cannot train."""
     policy, ttl = jagrec.HashZchEvictionPolicyName, jagrec.HashZchEvictionConfig(["f"], _TTL)
+    lengths = torch.ones(IDS_A_BATCH, dtype=torch.int32)
 
-    def multi_probe(eviction: Any) -> tuple[Any, Any]:
+    def step_of(id_map: Any, library: contenders.Library = jagrec) -> timing.Step:
+        def step(ids: Tensor) -> None:
+            id_map({"f": library.JaggedTensor(ids, lengths=lengths)})
+            id_map.evict()
+
+        return step
+
+    def multi_probe(eviction: Any) -> nn.Module:
         options: Any = {"eviction_policy_name": eviction, "eviction_config": eviction and ttl}
-        return jagrec, jagrec.HashZchManagedCollisionModule(
+        return jagrec.HashZchManagedCollisionModule(
             SLOTS, "cpu", _BUCKETS, **options, clock="steps"
         )
 
-    maps = {
-        "MPZCH": multi_probe(None),
-        "MPZCH, TTL": multi_probe(policy.SINGLE_TTL_EVICTION),
-        "MPZCH, LRU": multi_probe(policy.LRU_EVICTION),
+    def sorted_map(home: Any) -> nn.Module:
+        device = torch.device("cpu")
+        return home.MCHManagedCollisionModule(SLOTS, device, home.LFU_EvictionPolicy(), 1)
+
+    steps = {
+        "MPZCH": step_of(multi_probe(None)),
+        "MPZCH, TTL": step_of(multi_probe(policy.SINGLE_TTL_EVICTION)),
+        "MPZCH, LRU": step_of(multi_probe(policy.LRU_EVICTION)),
+        "sorted": step_of(sorted_map(jagrec)),
     }
-    for title, library in ("sorted", jagrec), ("TorchRec's sorted", contenders.load_torchrec()):
-        if library is not None:
-            options = SLOTS, torch.device("cpu"), library.LFU_EvictionPolicy(), 1
-            maps[title] = library, library.MCHManagedCollisionModule(*options)
-    source, lengths = (
-        _zipf_batches(population, IDS_A_BATCH),
-        torch.ones(IDS_A_BATCH, dtype=torch.int32),
-    )
-
-    def step(title: str, ids: Tensor) -> None:
-        library, id_map = maps[title]
-        id_map({"f": library.JaggedTensor(ids, lengths=lengths)})
-        id_map.evict()
-
-    times = timing.alternate_on_stream(list(maps), step, source, WARM_UP_BATCHES, 10, rounds)
+    if torchrec := contenders.load_torchrec():
+        steps["TorchRec's sorted"] = step_of(sorted_map(torchrec.modules.mc_modules), torchrec)
+    source = _zipf_batches(population, IDS_A_BATCH)
+    times = timing.time_on_stream(steps, source, WARM_UP_BATCHES, 10, rounds)
     peer = times.get("TorchRec's sorted")
     return [
         {
@@ -99,39 +95,23 @@ def _mapping(name: str, population: int, rounds: int) -> list[dict[str, Any]]:
     ]
 
 
-def _training(name: str, shape: Shape, population: int, rounds: int) -> list[dict[str, Any]]:
+def _training(name: str, shape: Shape, population: int, rounds: int) -> list[Record]:
     """Whole steps. Without a map, the ids arrive as rows."""
     keys, dense = [f"t{i}" for i in range(TABLES)], torch.randn(SAMPLES, 13)
-    learners = {
-        "no map": Learner(shape, keys, 13, TABLE_ROWS, None),
-        "MPZCH": Learner(shape, keys, 13, TABLE_ROWS, "mpzch", ttl=_TTL, clock="steps"),
-    }
+    plain = Learner(shape, keys, 13, TABLE_ROWS, None)
+    mapped = Learner(shape, keys, 13, TABLE_ROWS, "mpzch", ttl=_TTL, clock="steps")
     lengths, labels = torch.ones(TABLES * SAMPLES, dtype=torch.int32), torch.rand(SAMPLES).round()
 
-    def batches(ids: Tensor) -> dict[str, jagrec.Batch]:
-        features = (
-            jagrec.KeyedJaggedTensor(keys, x, lengths=lengths) for x in (ids % TABLE_ROWS, ids)
-        )
-        return {
-            title: jagrec.Batch(dense, f, labels)
-            for title, f in zip(learners, features, strict=True)
-        }
+    def batch_of(ids: Tensor) -> jagrec.Batch:
+        return jagrec.Batch(dense, jagrec.KeyedJaggedTensor(keys, ids, lengths=lengths), labels)
 
-    source = map(batches, _zipf_batches(population, TABLES * SAMPLES))
-    for batch in itertools.islice(source, WARM_UP_BATCHES):
-        learners["MPZCH"].tables.id_maps(batch["MPZCH"].sparse_features)
-
-    def step(title: str, batch: dict[str, jagrec.Batch]) -> None:
-        learners[title].step(batch[title])
-
+    source = _zipf_batches(population, TABLES * SAMPLES)
+    for ids in itertools.islice(source, WARM_UP_BATCHES):
+        mapped.tables.id_maps(batch_of(ids).sparse_features)
+    pairs = ((batch_of(ids % TABLE_ROWS), batch_of(ids)) for ids in source)
+    steps = {"no map": lambda pair: plain.step(pair[0]), "MPZCH": lambda pair: mapped.step(pair[1])}
     # Turns of one step, since the difference is smaller than the machine's drift.
-    turns = rounds * max(256 // shape.dim, 1)
-    times = timing.alternate_on_stream(list(learners), step, source, 2, 1, turns)
-    return [
-        {
-            "name": f"{name}: {title}",
-            "ms": spread(taken),
-            **({"over_no_map": ratio(taken, times["no map"])} if title != "no map" else {}),
-        }
-        for title, taken in times.items()
-    ]
+    times = timing.time_on_stream(steps, pairs, 2, 1, rounds * max(256 // shape.dim, 1))
+    cases = [{"name": f"{name}: {title}", "ms": spread(taken)} for title, taken in times.items()]
+    cases[1]["over_no_map"] = ratio(times["MPZCH"], times["no map"])
+    return cases

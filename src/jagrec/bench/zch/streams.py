@@ -52,7 +52,7 @@ class Stream:
             batch = self.batcher.batch(arrays, rows)
             if self._first_hash is not None:
                 ids = self._first_hash.rows_of(batch.sparse_features.values())
-                batch = replace(batch, sparse_features=batch.sparse_features._with_values(ids))
+                batch = replace(batch, sparse_features=batch.sparse_features.replace(values=ids))
             yield batch
 
     def counts(self) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -2,6 +2,7 @@
 
 from jagrec.support.files.bundles import (
     DATA_MARKER,
+    RUN_FILES,
     RUN_MARKER,
     BundleFormat,
     file_checksum,
@@ -24,6 +25,7 @@ from jagrec.support.files.switching import finish_switch, incoming
 
 __all__ = [
     "DATA_MARKER",
+    "RUN_FILES",
     "RUN_MARKER",
     "BundleFormat",
     "OutputFile",

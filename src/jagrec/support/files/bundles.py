@@ -18,7 +18,7 @@ from jagrec.support.version import __version__
 
 _TENSORS = "tensors.safetensors"
 _DOCUMENTS = ("model.json", "export.json", "checkpoint.json", "data.json")
-_RUN_FILES = ("config.yaml", "metrics.json", "report.html", "id_maps.csv")
+RUN_FILES = ("config.yaml", "metrics.json", "report.html", "id_maps.csv")  # At a RUN's top.
 RUN_MARKER = ".jagrec-run"  # Only `jagrec train` makes this file, so it proves whose a folder is.
 DATA_MARKER = ".jagrec-data"  # The same for prepared data, finished or not.
 
@@ -29,7 +29,7 @@ def to_json(value: Any) -> str:
 
 
 def stored_format(folder: Path) -> str | None:
-    """Of the model or export that jagrec wrote there: "model", "onnx" and so on."""
+    """The format of what jagrec wrote into `folder`: "model", "onnx" and so on, or None."""
     for name in "model.json", "export.json":
         if document := _own_document(folder / name):
             return document["format"].removeprefix("jagrec-")
@@ -55,7 +55,7 @@ def stored_files(path: Path) -> list[Path]:
 
 def is_part_of_a_result(file: Path) -> bool:
     """Whether `file` belongs to a run, a model, an export, a checkpoint or prepared data."""
-    if file.name in _RUN_FILES and (file.parent / RUN_MARKER).exists():
+    if file.name in RUN_FILES and (file.parent / RUN_MARKER).exists():
         return True
     return any(file in stored_files(file.with_name(name)) for name in _DOCUMENTS)
 
@@ -72,13 +72,15 @@ def _own_document(path: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class BundleFormat:
+    """Reads and writes one kind of bundle, such as "model", up to a format version."""
+
     kind: str
     version: int
 
     def save(
         self, folder: Path, metadata: Mapping[str, Any], write: Callable[[Path], None]
     ) -> None:
-        """`write` makes the safetensors file at the path that it is given."""
+        """Publish a bundle. `write` makes the safetensors file at the path that it is given."""
         with publishing(folder, self._earlier) as scratch:
             scratch.mkdir()
             self.write(scratch, metadata, write)
@@ -101,7 +103,7 @@ class BundleFormat:
         self.document(folder).write_text("{\n" + ",\n".join(fields) + "\n}\n", encoding="utf-8")
 
     def load(self, folder: Path, load_file: Callable[[Path], Any]) -> tuple[dict[str, Any], Any]:
-        """`load_file` is that of safetensors, for PyTorch or NumPy."""
+        """Return the checked document and tensors. `load_file` is that of safetensors."""
         document, path = self.load_metadata(folder), folder / _TENSORS
         if not path.is_file():
             raise InputError(f"the {self.kind} {folder} is incomplete: {_TENSORS} is missing.")

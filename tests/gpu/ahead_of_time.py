@@ -1,4 +1,4 @@
-"""Compile what the back end would launch, with no GPU. With --all, every formula and dtype."""
+"""Compile what the back end would launch, with no GPU. With --all, every optimizer and dtype."""
 
 import itertools
 import json
@@ -13,7 +13,8 @@ from triton.backends.compiler import GPUTarget
 from jagrec import KeyedJaggedTensor
 from jagrec.engine.layouts import Layouts, row_by_row
 from jagrec.kernels.gpu import backend, launching, lookup, probe, route, update
-from jagrec.kernels.interface import STATE_SLOTS, Hyperparameters, OptimizerKind, Table
+from jagrec.kernels.interface import Table
+from jagrec.kernels.optimizers import KINDS, Hyperparameters
 from tests.kinds import table
 
 TYPES = {torch.int32: "*i32", torch.int64: "*i64", torch.float32: "*fp32"}
@@ -39,9 +40,9 @@ def compile_instead(kernel, _, *arguments, **constants):
             vectorised.add(kernel.__name__)
 
 
-def shard(dim, dtype, formula, is_cut=False, only_measures=False):
-    state = tuple(torch.zeros((3,) if slot.per_row else (3, dim)) for slot in STATE_SLOTS[formula])
-    whole = Table(torch.zeros(3, dim, dtype=dtype), False, formula, state, 0, 0)
+def shard(dim, dtype, kind, is_cut=False, only_measures=False):
+    state = tuple(torch.zeros((3,) if slot.per_row else (3, dim)) for slot in kind.state)
+    whole = Table(torch.zeros(3, dim, dtype=dtype), False, kind, state, 0, 0)
     return whole._replace(
         statistics=torch.zeros(3, 2) if is_cut else None, only_measures=only_measures
     )
@@ -49,19 +50,15 @@ def shard(dim, dtype, formula, is_cut=False, only_measures=False):
 
 def main():
     shards = [
-        shard(128, torch.float32, OptimizerKind.ROWWISE_ADAGRAD),
-        shard(10, torch.float16, OptimizerKind.LAMB, True),
+        shard(128, torch.float32, KINDS["rowwise_adagrad"]),
+        shard(10, torch.float16, KINDS["lamb"], True),
     ]
     packed = [4]
     if "--all" in sys.argv:
         dtypes, packed = itertools.cycle([torch.float32, torch.float16, torch.bfloat16]), [8, 4, 2]
-        shards += [shard(d, next(dtypes), f) for f in OptimizerKind for d in (1, 32)]
-        shards += [
-            shard(8, torch.float32, f, True, True)
-            for f in OptimizerKind
-            if "ROWWISE" in f.name or f is OptimizerKind.LAMB
-        ]
-    rows, rule = torch.zeros(200, dtype=torch.int64), Hyperparameters(*[0.5] * 10)
+        shards += [shard(d, next(dtypes), f) for f in KINDS.values() for d in (1, 32)]
+        shards += [shard(8, torch.float32, f, True, True) for f in KINDS.values() if f.statistics]
+    rows, options = torch.zeros(200, dtype=torch.int64), Hyperparameters(*[0.5] * 10)
     with (
         mock.patch.object(backend, "launch", compile_instead),
         mock.patch.object(probe, "launch", compile_instead),
@@ -73,7 +70,7 @@ def main():
                 kernels.weight_gradients(listed, torch.empty(listed.shape))
             else:
                 kernels.look_up(listed)
-            kernels.update(listed, torch.empty(listed.shape), [rule], torch.ones(1).long())
+            kernels.update(listed, torch.empty(listed.shape), [options], torch.ones(1).long())
         for bits in packed:
             one = Table(
                 torch.zeros(3, 2 * bits + 4).byte(), False, None, (), 0, 0, 0, 0, 16, bits=bits
@@ -86,7 +83,7 @@ def main():
         probe._launch(probe.find, *[rows] * 6)
         probe._place([], np.array([1]), *[rows] * 4)
     kernels = [route.route, lookup.pool, update.list_uses, update.sum_later_pieces]
-    kernels += [update.update_rows, probe.find, probe.claim, probe.settle]
+    kernels += [update.update_rows, probe.find, probe.claim, probe.take_slots]
     found = {"kernels": [kernel.__name__ for kernel in kernels], "vectorised": sorted(vectorised)}
     print(json.dumps(found | {"compiled": {name: sorted(done) for name, done in compiled.items()}}))
 

@@ -89,17 +89,18 @@ def test_rounding_has_the_references_bits(data_type):
 def test_rows_beyond_32_bits_of_keys_and_of_addresses():
     """In host memory only the pages of these rows exist."""
     from jagrec.engine.layouts import row_by_row
-    from jagrec.kernels.interface import Hyperparameters, OptimizerKind, Table
+    from jagrec.kernels.interface import Table
+    from jagrec.kernels.optimizers import KINDS, Hyperparameters
     from jagrec.tables.weights import allocate
 
     (weight,) = allocate([((2**31 + 9, 1), torch.float16)], TRITON_DEVICE)
-    kernels = backend.TritonBackend([Table(weight, False, OptimizerKind.SGD, (), 0, 0)])
+    kernels = backend.TritonBackend([Table(weight, False, KINDS["sgd"], (), 0, 0)])
     rows = torch.tensor([2**31 + 8, 8, 2**31 + 8], device=TRITON_DEVICE)
-    route, rule = (
+    route, options = (
         row_by_row([0], [3], [1], rows),
         Hyperparameters(*[0.0] * 10)._replace(lr=1.0, sign=1.0),
     )
-    kernels.update(route, torch.ones(3, device=TRITON_DEVICE), [rule], torch.ones(1).long())
+    kernels.update(route, torch.ones(3, device=TRITON_DEVICE), [options], torch.ones(1).long())
     assert kernels.look_up(route).tolist() == weight[rows, 0].tolist() == [-2, -1, -2]
 
 

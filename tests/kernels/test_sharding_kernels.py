@@ -10,7 +10,8 @@ import torch
 from jagrec.engine.layouts import make_route, place
 from jagrec.engine.sharded.sums import over_buffer
 from jagrec.kernels import bind_backend
-from jagrec.kernels.interface import Hyperparameters, OptimizerKind, Table
+from jagrec.kernels.interface import Table
+from jagrec.kernels.optimizers import KINDS, Hyperparameters
 
 pytestmark = pytest.mark.parametrize("name", ["numba", "reference"])
 
@@ -65,10 +66,10 @@ def test_a_buffer_is_a_table_with_a_row_at_every_element(name):
 def test_measuring_writes_a_shards_share_of_the_mean_square_and_nothing_else(name):
     weight, state, statistics = torch.ones(4, 3), torch.ones(4), torch.zeros(4, 1)
     shard = Table(
-        weight, False, OptimizerKind.ROWWISE_ADAGRAD, (state,), 0, 0, 0, 0, 6, statistics, True
+        weight, False, KINDS["rowwise_adagrad"], (state,), 0, 0, 0, 0, 6, statistics, True
     )
     route = place(make_route(np.array([3]), torch.tensor([3, 0, 3])), 0, 0, 3)
-    rule = Hyperparameters(*[0.0] * 10)._replace(lr=1.0, sign=1.0)
-    backend_named(name).over([shard]).update(route, torch.ones(9), [rule], torch.ones(1).long())
+    options = Hyperparameters(*[0.0] * 10)._replace(lr=1.0, sign=1.0)
+    backend_named(name).over([shard]).update(route, torch.ones(9), [options], torch.ones(1).long())
     assert statistics.flatten().tolist() == [0.5, 0, 0, 2]
     assert (weight.unique().tolist(), state.unique().tolist()) == ([1], [1])

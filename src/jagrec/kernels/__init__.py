@@ -7,7 +7,7 @@ from typing import Literal, get_args
 import torch
 
 from jagrec.kernels.interface import Backend, Table
-from jagrec.kernels.reference import ReferenceBackend
+from jagrec.kernels.reference.backend import ReferenceBackend
 from jagrec.kernels.reference.probe import probe as reference_probe
 from jagrec.kernels.slots import Probe
 from jagrec.support.errors import PerformanceWarning, suggest
@@ -20,7 +20,7 @@ def bind_backend(name: BackendName, tables: Sequence[Table]) -> Backend:
     dtypes = {table.weight.dtype for table in tables}
     match _choose(name, tables[0].weight.device, dtypes, "tables"):
         case "numba":
-            from jagrec.kernels.cpu import NumbaBackend
+            from jagrec.kernels.cpu.backend import NumbaBackend
 
             return NumbaBackend(tables)
         case "triton":
@@ -31,6 +31,7 @@ def bind_backend(name: BackendName, tables: Sequence[Table]) -> Backend:
 
 
 def choose_probe(name: BackendName, device: torch.device) -> Probe:
+    """The named back end's function for multi-probe id maps."""
     match _choose(name, device, set(), "id maps"):
         case "numba":
             from jagrec.kernels.cpu.probe import probe as on_cpu
@@ -55,10 +56,10 @@ def _choose(name: BackendName, device: torch.device, dtypes: set[torch.dtype], w
     wanted = name if name != "auto" else "triton" if device.type == "cuda" else "numba"
     if torch.float64 in dtypes:
         obstacle: str | None = "a table is float64"
+    elif wanted == "numba":
+        obstacle = _obstacle_to_numba(device, dtypes, what)
     else:
-        obstacle = (_obstacle_to_numba if wanted == "numba" else _obstacle_to_triton)(
-            device, dtypes, what
-        )
+        obstacle = _obstacle_to_triton(device, what)
     if obstacle is None:
         return wanted
     if name != "auto":
@@ -85,11 +86,13 @@ def _obstacle_to_numba(device: torch.device, dtypes: set[torch.dtype], what: str
     return None
 
 
-def _obstacle_to_triton(device: torch.device, _: set[torch.dtype], what: str) -> str | None:
+def _obstacle_to_triton(device: torch.device, what: str) -> str | None:
     try:
         from jagrec.kernels.gpu.launching import IS_INTERPRETED
     except (ImportError, AttributeError):
         return "Triton 3.6 or later is not installed (pip install triton)"
-    if device.type != ("cpu" if IS_INTERPRETED else "cuda"):
-        return f"the {what} are on {device}" + ", and TRITON_INTERPRET is set" * IS_INTERPRETED
+    if IS_INTERPRETED and device.type != "cpu":
+        return f"the {what} are on {device}, and TRITON_INTERPRET is set"
+    if not IS_INTERPRETED and device.type != "cuda":
+        return f"the {what} are on {device}"
     return None

@@ -1,8 +1,7 @@
-"""Dense layers and the dot interaction, for float32 on a CPU."""
+"""Dense layers and the dot interaction, for float32 on a CPU. Numba is imported at first use."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ _recycler = Recycler(most_spare=48)  # Three for each layer of a deep model.
 
 
 def prefers_onednn() -> bool:
-    """MKL, which torch.mm calls, leaves AVX-512 unused on AMD's processors. oneDNN does not."""
+    """Whether oneDNN is the faster: MKL, which torch.mm calls, leaves AVX-512 unused on AMD."""
     return bool(torch.backends.mkldnn.enabled) and _mkl_is_held_back()
 
 
@@ -45,45 +44,43 @@ def linear_gradients(
     needed: Sequence[bool],
     may_overwrite: bool = False,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Those of the input, the weight and the bias, if `needed`. `output` is that of a ReLU."""
+    """The gradients of the input, weight and bias that are `needed`. `output` is a ReLU's."""
+    from jagrec.kernels.cpu import linear
+
     gradient, (rows, width) = gradient.contiguous(), gradient.shape
     masked = gradient if output is None or may_overwrite else _empty(rows, width)
-    # oneDNN takes no transposed view on the left, so one of the two has to be turned over.
-    turns = needed[1] and _takes_onednn(rows * weight.numel())
-    turns_input = turns and input.size(1) * _COST_OF_TORCHS_TRANSPOSE < width
-    turned = _empty(width, rows) if turns and not turns_input else _NOTHING
-    sums = _empty(-(-rows // _cpu().BLOCK_ROWS), width)
+    # oneDNN takes no transposed view on the left, so one of the two has to be transposed.
+    transposes = needed[1] and _takes_onednn(rows * weight.numel())
+    transposes_input = transposes and input.size(1) * _COST_OF_TORCHS_TRANSPOSE < width
+    transposed = _empty(width, rows) if transposes and not transposes_input else _NOTHING
+    sums = _empty(-(-rows // linear.BLOCK_ROWS), width)
     passed = _NOTHING if output is None else output.contiguous()
-    _cpu().finish_gradient(gradient, passed, masked, turned, sums)
+    linear.finish_gradient(gradient, passed, masked, transposed, sums)
     to_weight = None
-    if turns_input:
+    if transposes_input:
         to_weight = product(input.t().contiguous(), masked).t().contiguous()
     elif needed[1]:
-        to_weight = product(turned if turns else masked.t(), input.contiguous())
+        to_weight = product(transposed if transposes else masked.t(), input.contiguous())
     to_bias = sums.sum(0) if needed[2] else None
     return product(masked, weight) if needed[0] else None, to_weight, to_bias
 
 
 def interact(dense: Tensor, sparse: Tensor) -> Tensor:
     """[batch, dim] and [batch, count, dim] -> `dense`, then the dot product of each pair."""
+    from jagrec.kernels.cpu import interaction
+
     samples, count, dim = sparse.shape
     out = _empty(samples, dim + count * (count + 1) // 2)
-    _cpu().interact(dense.contiguous(), sparse.contiguous(), out)
+    interaction.forward(dense.contiguous(), sparse.contiguous(), out)
     return out
 
 
 def interaction_gradients(gradient: Tensor, dense: Tensor, sparse: Tensor) -> tuple[Tensor, Tensor]:
+    from jagrec.kernels.cpu import interaction
+
     found = _empty(*dense.shape), _empty(*sparse.shape)
-    _cpu().spread(dense.contiguous(), sparse.contiguous(), gradient.contiguous(), *found)
+    interaction.backward(dense.contiguous(), sparse.contiguous(), gradient.contiguous(), *found)
     return found
-
-
-@functools.cache
-def _cpu() -> Any:
-    """Numba is loaded only when a kernel is needed."""
-    from jagrec.kernels.cpu import dense
-
-    return dense
 
 
 def _takes_onednn(multiplications: int) -> bool:

@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-HOME, STAMP, USES, IS_DIRTY, ENTRY = range(5)  # A slot's entry in the book, and its length.
+HOME, STAMP, USES, IS_DIRTY, ENTRY = range(
+    5
+)  # The fields of a cache slot's entry, and their number.
 
-# Addresses and settings; what lasts from call to call; and the outcome of the last call.
-DIRECTORY_FIELDS = (
-    *("places_at", "row_of_at", "book_at", "height", "capacity", "by_frequency"),
-    *("homes", "filled", "evictions", "tick", "hand"),
-    *("missed", "held", "written", "loaded", "born"),
-)
+_SETTINGS = "places_at", "row_of_at", "entries_at", "height", "capacity", "by_frequency"
+_STATE = "homes", "filled", "evictions", "tick", "hand"
+_LAST_CALL = "missed", "held", "written", "loaded", "initialised"
+DIRECTORY_FIELDS = (*_SETTINGS, *_STATE, *_LAST_CALL)  # Those that end in _at are addresses.
 
 
 class Visit(NamedTuple):

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jagrec.kernels import rng
 from jagrec.kernels.interface import Fill
-from jagrec.kernels.reference import noise
 
 _BLOCK_VALUES = 1 << 20
 # Both back ends give the same bits. Below this size, loading Numba takes longer than it saves.
@@ -17,7 +17,7 @@ _WORTH_A_KERNEL = 1 << 18
 def fill_uniform(
     weight: Tensor, key: int, origin: tuple[int, ...], low: float, high: float
 ) -> None:
-    """`weight` is the part of its table that starts at `origin`."""
+    """Fill `weight`, which is the part of its table that starts at `origin`."""
     block_rows = max(1, _BLOCK_VALUES // weight.size(1))
     for first in range(0, len(weight), block_rows):
         block, at = weight.detach()[first : first + block_rows], (origin[0] + first, origin[1])
@@ -26,7 +26,7 @@ def fill_uniform(
 
 
 def fill_rows(fills: Sequence[Fill], may_compile: bool = True) -> None:
-    """Those of float32 in host memory share one launch."""
+    """Carry out the fills. Those of float32 in host memory share one launch."""
     direct = []
     for fill in fills:
         shard, (_, first_column), rows = fill[:3]
@@ -45,13 +45,13 @@ def fill_rows(fills: Sequence[Fill], may_compile: bool = True) -> None:
             _kernel([fill._replace(shard=values, places=np.arange(len(rows)))])
         else:
             chosen = torch.from_numpy(rows).to(shard.device)
-            noise.fill_uniform(values, fill.key, chosen, first_column, fill.low, fill.high)
+            rng.fill_uniform(values, fill.key, chosen, first_column, fill.low, fill.high)
         shard.index_copy_(0, places, values.to(shard.dtype))
     if direct:
         _kernel(direct)
 
 
 def _kernel(fills: Sequence[Fill]) -> None:
-    from jagrec.kernels.cpu.noise import fill_rows
+    from jagrec.kernels.cpu.rng import fill_rows
 
     fill_rows(fills)

@@ -1,6 +1,5 @@
 """The plain data that passes between the engine and a back end."""
 
-import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -11,63 +10,13 @@ from torch import Tensor
 
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.validation import TableFeature
+from jagrec.kernels.optimizers import KINDS, Hyperparameters, OptimizerKind
 
-
-class OptimizerKind(enum.Enum):
-    """How a row is updated. Each has its own state; see docs/optimizers.md."""
-
-    SGD = "sgd"
-    MOMENTUM = "momentum"
-    ADAGRAD = "adagrad"
-    ROWWISE_ADAGRAD = "rowwise_adagrad"
-    ADAM = "adam"
-    AMSGRAD = "amsgrad"
-    PARTIAL_ROWWISE_ADAM = "partial_rowwise_adam"
-    LAMB = "lamb"
-
-
-class Slot(NamedTuple):
-    """One tensor of optimizer state: [rows] if `per_row`, else the table's shape."""
-
-    name: str
-    per_row: bool = False
-
-
-_MOMENTS = (Slot("exp_avg"), Slot("exp_avg_sq"))
-STATE_SLOTS: dict[OptimizerKind, tuple[Slot, ...]] = {
-    OptimizerKind.SGD: (),
-    OptimizerKind.MOMENTUM: (Slot("momentum_buffer"),),
-    OptimizerKind.ADAGRAD: (Slot("sum"),),
-    OptimizerKind.ROWWISE_ADAGRAD: (Slot("sum", per_row=True),),
-    OptimizerKind.ADAM: _MOMENTS,
-    OptimizerKind.AMSGRAD: (*_MOMENTS, Slot("max_exp_avg_sq")),
-    OptimizerKind.PARTIAL_ROWWISE_ADAM: (Slot("exp_avg"), Slot("exp_avg_sq", per_row=True)),
-    OptimizerKind.LAMB: _MOMENTS,
-}
-
-
-# How many statistics of a whole row these formulas read: the mean square of its gradient, or for
-# LAMB those of its weights and its direction.
+# Old names.
 ROW_STATISTICS: dict[OptimizerKind | None, int] = {
-    OptimizerKind.ROWWISE_ADAGRAD: 1,
-    OptimizerKind.PARTIAL_ROWWISE_ADAM: 1,
-    OptimizerKind.LAMB: 2,
+    k: k.statistics for k in KINDS.values() if k.statistics
 }
-
-
-class Hyperparameters(NamedTuple):
-    """The numbers that a formula takes."""
-
-    lr: float
-    lr_decay: float
-    sign: float  # -1 to maximize
-    l2: float  # weight decay that joins the gradient
-    decay: float  # weight decay that does not
-    beta1: float  # also SGD's momentum
-    beta2: float
-    dampening: float
-    nesterov: float  # 0 or 1
-    eps: float
+OptimizerKind.SGD = KINDS["sgd"]  # type: ignore[attr-defined]
 
 
 class Table(NamedTuple):
@@ -79,14 +28,14 @@ class Table(NamedTuple):
     weight: Tensor
     mean: bool  # pool by mean, not by sum
     formula: OptimizerKind | None  # None if the table is frozen
-    state: tuple[Tensor, ...]  # as STATE_SLOTS lists them
-    rule: int  # which of an update's rules applies
+    state: tuple[Tensor, ...]  # as the OptimizerKind lists them
+    rule: int  # which of an update's hyperparameters apply
     key: int  # seeds stochastic rounding
     first_row: int = 0  # where a shard lies in its table
     first_column: int = 0
-    whole_dim: int = 0
-    # [rows, n], for a shard that lacks columns. An update reads its ROW_STATISTICS from there; or,
-    # if it `only_measures`, writes the shard's share of them, and changes nothing else.
+    whole_dim: int = 0  # of its table
+    # [rows, n], for a shard that lacks columns. An update reads the statistics of whole rows here;
+    # or, if it `only_measures`, writes the shard's share of them, and changes nothing else.
     statistics: Tensor | None = None
     only_measures: bool = False
     bits: int = 0  # Of each code, if its rows are packed. It then has all its columns.
@@ -119,7 +68,7 @@ class Layout:
     """Where each lookup reads and writes. Batches with equal keys and batch sizes share one."""
 
     table_features: list[TableFeature]
-    lookups: Tensor  # a Lookup for each feed, ordered by table; int64, on the CPU
+    lookups: Tensor  # a Lookup for each table feature, ordered by table; int64, on the CPU
     key_bags: Tensor  # where each key's bags start in the batch, and where the last ends
     bags: int  # of all lookups together
     most_readers: int  # the most lookups that read one key
@@ -146,10 +95,10 @@ class Route(NamedTuple):
 
 
 class Uses(NamedTuple):
-    """Distinct key d occurs at the positions order[offsets[d]:offsets[d + 1]]. Both ascend."""
+    """Equal keys, grouped: distinct key d occurs at order[offsets[d]:offsets[d + 1]]."""
 
-    distinct: Tensor
-    order: Tensor
+    distinct: Tensor  # ascending
+    order: Tensor  # positions, ascending for each key
     offsets: Tensor
     distinct_at: Tensor  # for each position, its d
 
@@ -190,16 +139,16 @@ class Backend(Protocol):
         """Check and copy a batch. Also returns how many ids each lookup skipped, if any did."""
 
     def cut_bags(self, route: Route, cuts: Sequence[Sequence[int]]) -> Route:
-        """Cut lookup i's bags at the rows cuts[i], strip after strip. Rows count from their cut.
+        """Cut lookup i's bags at the rows cuts[i], shard after shard. Rows count from their cut.
 
         The result has no lookups. It has the ids' order within each new bag.
         """
 
     def group(self, keys: Tensor, limit: int) -> Uses:
-        """`keys` are contiguous int64, from 0 to below `limit`."""
+        """Group equal keys. They are contiguous int64, from 0 to below `limit`."""
 
     def empty(self, shape: tuple[int, ...]) -> Tensor:
-        """Room for vectors."""
+        """An uninitialised tensor for vectors."""
 
     def look_up(self, route: Route, output: Tensor | None = None) -> Tensor:
         """The pooled vectors, in `output` or in a new tensor of the route's shape."""
@@ -208,7 +157,11 @@ class Backend(Protocol):
         """The gradient of each id's weight."""
 
     def update(
-        self, route: Route, gradients: Tensor, rules: Sequence[Hyperparameters], steps: Tensor
+        self,
+        route: Route,
+        gradients: Tensor,
+        hyperparameters: Sequence[Hyperparameters],
+        steps: Tensor,
     ) -> None:
         """Sum each row's gradients, and update it once. steps[t] counts table t's, from 1."""
 

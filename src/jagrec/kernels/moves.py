@@ -8,7 +8,7 @@ from jagrec.kernels.interface import Move
 
 
 def move_rows(moves: Sequence[Move]) -> None:
-    """Those within host memory share one launch."""
+    """Carry out the moves. Those within host memory share one launch."""
     within_host = []
     for move in moves:
         if len(move.target_rows):
@@ -23,7 +23,7 @@ def move_rows(moves: Sequence[Move]) -> None:
 
 
 def move_between_devices(move: Move) -> None:
-    """Through pinned memory. Only rows that come to the host are waited for."""
+    """Copy through pinned memory. Only rows that come to the host are waited for."""
     target, source = move.target, move.source
     into = torch.from_numpy(move.target_rows).to(target.device, non_blocking=True)
     out_of = torch.from_numpy(move.source_rows).to(source.device, non_blocking=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jagrec.kernels.interface import ROW_STATISTICS, STATE_SLOTS, OptimizerKind
+from jagrec.kernels.optimizers import OptimizerKind
 from jagrec.planning.grids import RETURNS
 from jagrec.planning.placement import Placement
 from jagrec.planning.topology import ParameterConstraints, Topology
@@ -46,10 +46,8 @@ class TableRequirements:
     def numbers(self, device: str) -> tuple[float, ...]:
         """The fields of Tables."""
         table, factors = self.table, self.constraints.pooling_factors
-        table_features, slots = (
-            len(table.feature_names),
-            STATE_SLOTS[self.formula] if self.formula else (),
-        )
+        table_features = len(table.feature_names)
+        slots = self.formula.state if self.formula else ()
         return (
             table.num_embeddings,
             table.embedding_dim,
@@ -60,7 +58,7 @@ class TableRequirements:
             sum(factors) * table_features / len(factors),
             isinstance(table, EmbeddingConfig),
             self.formula is not None,
-            4 * ROW_STATISTICS.get(self.formula, 0),
+            4 * self.formula.statistics if self.formula else 0,
             self.storage.is_offloaded(device),
             self.storage.cached_share(),
         )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jagrec.kernels.interface import OptimizerKind
+from jagrec.kernels.optimizers import KINDS
 from jagrec.planning.costs import TableRequirements
 from jagrec.planning.placement import whole_number
 from jagrec.planning.topology import ParameterConstraints
@@ -27,11 +27,7 @@ DLRM_ROWS = (
 _SIZES = ("name", "num_embeddings", "embedding_dim")
 _CONSTRAINTS = ("sharding_types", "compute_kernels", "min_partition", "pooling_factors", "ranks")
 _FIELDS = (*_SIZES, "data_type", "feature_names", "optimizer", "sequence", "path", *_CONSTRAINTS)
-_OPTIMIZERS = {
-    **{formula.value: formula for formula in OptimizerKind},
-    "adamw": OptimizerKind.ADAM,
-    "none": None,
-}
+_OPTIMIZERS = {**KINDS, "adamw": KINDS["adam"], "none": None}
 
 
 def read_tables(path: Path) -> list[Any]:

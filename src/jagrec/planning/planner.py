@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jagrec.kernels.interface import STATE_SLOTS, OptimizerKind
+from jagrec.kernels.optimizers.adagrad import ROWWISE_ADAGRAD
 from jagrec.planning.costs import TableRequirements, Tables, loads_under
 from jagrec.planning.memory_balancing import squeeze
 from jagrec.planning.offloading import as_constrained, offload_to_fit
@@ -128,8 +128,8 @@ def _remedies(
         return replace(demand, constraints=ParameterConstraints(pooling_factors=factors))
 
     def lighter(demand: TableRequirements) -> TableRequirements:
-        has_state = demand.formula is not None and STATE_SLOTS[demand.formula]
-        return replace(demand, formula=OptimizerKind.ROWWISE_ADAGRAD) if has_state else demand
+        has_state = demand.formula is not None and demand.formula.state
+        return replace(demand, formula=ROWWISE_ADAGRAD) if has_state else demand
 
     def halved(demand: TableRequirements) -> TableRequirements:
         if demand.table.data_type is not DataType.FP32:

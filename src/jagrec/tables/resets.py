@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec.kernels.counters import make_key
 from jagrec.kernels.interface import Fill
+from jagrec.kernels.rng import make_key
 from jagrec.tables import weights
 from jagrec.tables.configs import TORCH_DTYPES, TableConfig
 from jagrec.tables.sharded import Sharded

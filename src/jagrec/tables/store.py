@@ -11,21 +11,14 @@ from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
 from jagrec.kernels import BackendName, bind_backend
-from jagrec.kernels.counters import make_key
-from jagrec.kernels.interface import (
-    STATE_SLOTS,
-    Backend,
-    Hyperparameters,
-    OptimizerKind,
-    Route,
-    Table,
-    vector_dtype,
-)
+from jagrec.kernels.interface import Backend, Route, Table, vector_dtype
+from jagrec.kernels.optimizers import Hyperparameters, OptimizerKind
+from jagrec.kernels.rng import make_key
 from jagrec.support import torch_compat
 from jagrec.tables.configs import BITS, TORCH_DTYPES, TableConfig, pools_by_mean, stored_width
 from jagrec.tables.offload.staging import bind_checker, over_any
 from jagrec.tables.offload.tensor import Offloaded, store_of
-from jagrec.tables.optimizers import OptimizerChoice, formula_of, rule_of
+from jagrec.tables.optimizers import OptimizerChoice
 from jagrec.tables.sharded import Sharded, pieces_of
 from jagrec.tables.weights import Shape, allocate
 
@@ -73,7 +66,7 @@ class TableStore:
         self.deferred = self.is_read_only = False
         self.updates = 0
         self._holders = modules
-        self._backend_name = backend
+        self.backend_name = self._backend_name = backend
         self._state: list[dict[str, Tensor]] = [{} for _ in configs]
         self.__setstate__({})
 
@@ -125,25 +118,25 @@ class TableStore:
     def update(self, route: Route, gradients: Tensor, tables: Sequence[int] | None = None) -> None:
         """One optimizer step for `tables`; by default, for all that are not frozen."""
         with self.lock:
-            state, addresses, formulas = self._state_marks
-            if self._addresses(state) != addresses or self._formulas() != formulas:
+            state, addresses, kinds = self._state_marks
+            if self._addresses(state) != addresses or self._kinds() != kinds:
                 self._binding = None
             binding = self.bind()
-            rules = [rule_of(*optimizer) for optimizer in self.optimizers]
+            hyperparameters = [optimizer.hyperparameters() for optimizer in self.optimizers]
             if tables is None:
                 self.steps.add_(binding.trainable)
             else:
                 self.steps[tables] += binding.trainable[tables]
             self.updates += 1
-            self._run_update(binding, route, gradients, rules)
+            self._run_update(binding, route, gradients, hyperparameters)
 
     def settings(self) -> dict[str, Any]:
         """What decides an update beside the gradients and the state."""
         return {
             "defer_updates": self.deferred,
             "the frozen tables": [self.configs[t].name for t in sorted(self.bind().frozen)],
-            "the formulas": [formula.value for formula in self._formulas()],
-            "the options": [rule_of(*optimizer) for optimizer in self.optimizers],
+            "the optimizers": [kind.name for kind in self._kinds()],
+            "the options": [optimizer.hyperparameters() for optimizer in self.optimizers],
             "each table's optimizer": self.optimizer_of,
         }
 
@@ -153,9 +146,13 @@ class TableStore:
         """Called when gradients have been kept."""
 
     def _run_update(
-        self, binding: Binding, route: Route, gradients: Tensor, rules: list[Hyperparameters]
+        self,
+        binding: Binding,
+        route: Route,
+        gradients: Tensor,
+        hyperparameters: list[Hyperparameters],
     ) -> None:
-        binding.shards.backend.update(route, gradients, rules, self.steps)
+        binding.shards.backend.update(route, gradients, hyperparameters, self.steps)
 
     def _addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         addresses = list(map(Tensor.data_ptr, tensors))
@@ -170,13 +167,13 @@ class TableStore:
 
     def _bind_shards(self, tables: list[Table]) -> Shards:
         if any(store_of(table.weight) for table in tables):
-            checker = bind_checker(self._backend_name, tables)
+            checker = bind_checker(self.backend_name, tables)
             return Shards(over_any(checker, tables), tables, list(range(len(tables))), checker)
-        backend = bind_backend(self._backend_name, tables)
+        backend = bind_backend(self.backend_name, tables)
         return Shards(backend, tables, list(range(len(tables))), checker=backend)
 
-    def _formulas(self) -> list[OptimizerKind]:
-        return [formula_of(*optimizer) for optimizer in self.optimizers]
+    def _kinds(self) -> list[OptimizerKind]:
+        return [optimizer.kind() for optimizer in self.optimizers]
 
     def _rebind(self, weights: list[Tensor]) -> Binding:
         for config, weight in zip(self.configs, weights, strict=True):
@@ -193,19 +190,19 @@ class TableStore:
                 "table among features, list them in its feature_names."
             )
         self._prepare_state()
-        formulas, tables = self._formulas(), []
+        kinds, tables = self._kinds(), []
         for t, (config, weight) in enumerate(zip(self.configs, weights, strict=True)):
-            rule = self.optimizer_of[t]
-            formula = formulas[rule] if weight.requires_grad else None
-            state = tuple(self._state[t][s.name] for s in STATE_SLOTS[formula]) if formula else ()
+            group = self.optimizer_of[t]
+            kind = kinds[group] if weight.requires_grad else None
+            state = tuple(self._state[t][s.name] for s in kind.state) if kind else ()
             mean, key = pools_by_mean(config), make_key("rounding", config.name)
-            table = Table(weight.detach(), mean, formula, state, rule, key)
+            table = Table(weight.detach(), mean, kind, state, group, key)
             bits = BITS.get(config.data_type, 0)
             tables.append(table._replace(whole_dim=config.embedding_dim, bits=bits))
         shards = self._bind_shards(tables)
         self._guard(weights)
         all_state = [tensor for table in tables for tensor in table.state]
-        self._state_marks = (all_state, self._addresses(all_state), formulas)
+        self._state_marks = (all_state, self._addresses(all_state), kinds)
         self._weight_marks = self._marks(weights)
         trainable = torch.tensor(self._weight_marks[1], dtype=torch.int64, device="cpu")
         frozen = frozenset(t for t, weight in enumerate(weights) if not weight.requires_grad)
@@ -220,7 +217,7 @@ class TableStore:
         return Binding(shards, trainable, frozen, len(frozen) < len(tables), offloads)
 
     def _prepare_state(self) -> None:
-        formulas, missing, shapes = self._formulas(), [], []
+        kinds, missing, shapes = self._kinds(), [], []
         weights = self.weights()
         for t, (weight, state) in enumerate(zip(weights, self._state, strict=True)):
             if weight.is_meta:
@@ -229,7 +226,7 @@ class TableStore:
                 continue
             for name, tensor in state.items():
                 state[name] = tensor.to(weight.device, vector_dtype(weight))
-            for slot in STATE_SLOTS[formulas[self.optimizer_of[t]]]:
+            for slot in kinds[self.optimizer_of[t]].state:
                 if slot.name not in state and weight.requires_grad:
                     missing.append((t, slot.name))
                     shape = weight.shape[:1] if slot.per_row else weight.shape

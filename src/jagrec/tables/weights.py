@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from jagrec.kernels import memory
-from jagrec.kernels.counters import make_key
+from jagrec.kernels.rng import make_key
 from jagrec.support import torch_compat
 from jagrec.tables.configs import TORCH_DTYPES, EmbeddingBagConfig, TableConfig, stored_width
 from jagrec.tables.offload.config import StorageConfig

@@ -3,7 +3,3 @@
 A *driver* divides a batch among tasks, whatever the tables' shapes. For each table it calls a
 *row kernel*, compiled for that table's dimension, dtype and optimizer.
 """
-
-from jagrec.kernels.cpu.backend import NumbaBackend
-
-__all__ = ["NumbaBackend"]

@@ -9,24 +9,18 @@ from torch import Tensor
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.validation import check_tensors
 from jagrec.kernels.cpu import lookup, ownership, summing, update
-from jagrec.kernels.cpu.cutting import cut_driver
-from jagrec.kernels.cpu.grouping import MOST_DIGIT_BITS, group_driver
-from jagrec.kernels.cpu.records import RECORDS, TableRecord
+from jagrec.kernels.cpu.cutting import cut_bags
+from jagrec.kernels.cpu.grouping import MOST_DIGIT_BITS, group_keys
+from jagrec.kernels.cpu.records import RECORDS
 from jagrec.kernels.cpu.route import route_driver
 from jagrec.kernels.cpu.threads import count_workers
 from jagrec.kernels.indices import index_tensors
-from jagrec.kernels.interface import (
-    BAGS,
-    KEY,
-    Hyperparameters,
-    Layout,
-    OptimizerKind,
-    Route,
-    Table,
-    Uses,
-)
+from jagrec.kernels.interface import BAGS, KEY, Layout, Route, Table, Uses
 from jagrec.kernels.memory import Recycler, allocate
-from jagrec.kernels.reference import ReferenceBackend
+from jagrec.kernels.optimizers import Hyperparameters
+from jagrec.kernels.optimizers.sgd import SGD
+from jagrec.kernels.records import TableRecord, record_of
+from jagrec.kernels.reference.backend import ReferenceBackend
 
 _CPU = torch.device("cpu")
 _NAMES = {
@@ -53,7 +47,7 @@ class NumbaBackend:
         self._update_cost = sum(record.update_cost for record in records) // (len(records) or 1)
         self._compiled: set[str] = set()
         self._recycler = recycler or Recycler()
-        self._rules: tuple[Sequence[Hyperparameters], Tensor] = ((), _NOTHING)
+        self._hyperparameters: tuple[Sequence[Hyperparameters], Tensor] = ((), _NOTHING)
         self._without_decay: list[bool] = []
         self._scratch: list[Tensor] = []
         self._room = (0, 0)
@@ -74,15 +68,14 @@ class NumbaBackend:
     def cut_bags(self, route: Route, cuts: Sequence[Sequence[int]]) -> Route:
         counts, ids = np.array([len(of_one) for of_one in cuts]), len(route.rows)
         first_bags = np.append(0, ((counts - 1) * route.lookups.numpy()[:, BAGS]).cumsum())
-        given = map(
-            torch.from_numpy, (np.concatenate(cuts), np.append(0, counts.cumsum()), first_bags)
-        )
+        first_cuts = np.append(0, counts.cumsum())
+        given = map(torch.from_numpy, (np.concatenate(cuts), first_cuts, first_bags))
         rows = self._recycler.empty((ids,), np.int64)
         offsets = self._recycler.empty((int(first_bags[-1]) + 1,), np.int64)
         order = self._recycler.empty((0 if route.weights is None else ids,), np.int64)
         offsets[0], workers = 0, count_workers(ids * _BYTES_PER_ID)
         bags = route.lookups, route.rows, route.offsets
-        cut_driver().complete(len(cuts), workers, *bags, *given, rows, offsets[1:], order)
+        cut_bags.complete(len(cuts), workers, *bags, *given, rows, offsets[1:], order)
         weights = None if route.weights is None else route.weights.index_select(0, order)
         return Route(route.lookups[:0], rows, offsets, weights, ())
 
@@ -92,7 +85,7 @@ class NumbaBackend:
             self._recycler.empty(shape, np.int64)
             for shape in [(1 << MOST_DIGIT_BITS,), (2, size), (3, size), (size + 1,)]
         )
-        group_driver().complete(1, 1, keys, bits, counts, scratch, results, offsets)
+        group_keys.complete(1, 1, keys, bits, counts, scratch, results, offsets)
         (distinct, order, index), count = results, int(counts[0])
         return Uses(distinct[:count], order, offsets[: count + 1], index)
 
@@ -112,21 +105,28 @@ class NumbaBackend:
         return per_id
 
     def update(
-        self, route: Route, gradients: Tensor, rules: Sequence[Hyperparameters], steps: Tensor
+        self,
+        route: Route,
+        gradients: Tensor,
+        hyperparameters: Sequence[Hyperparameters],
+        steps: Tensor,
     ) -> None:
-        if rules != self._rules[0]:
-            self._compile_update([rule.l2 == 0 for rule in rules])
-            self._rules = (rules, torch.tensor(rules, dtype=torch.float64, device=_CPU))
+        if hyperparameters != self._hyperparameters[0]:
+            self._compile_update([h.l2 == 0 for h in hyperparameters])
+            self._hyperparameters = (
+                hyperparameters,
+                torch.tensor(hyperparameters, dtype=torch.float64, device=_CPU),
+            )
         ids = route.rows.shape[0]
         if ids >= 2**31 - 1:  # Chains of uses are int32.
             raise ValueError(f"one update takes fewer than 2**31 ids, and this has {ids:,}.")
         workers = count_workers(ids * self._update_cost)
         spare = len(self._tables) // (2 * workers) if workers > 1 else 1
-        ownership.update_driver().complete(
+        ownership.update_tables.complete(
             workers * max(1, min(_TASKS_PER_WORKER, spare)),
             workers,
             self._records,
-            self._rules[1],
+            self._hyperparameters[1],
             steps,
             route.lookups,
             route.rows,
@@ -162,7 +162,7 @@ class NumbaBackend:
 
     def _run_bags(self, route: Route, per_id: Tensor, vectors: Tensor, backward: bool) -> None:
         workers = count_workers((route.rows.shape[0] + route.offsets.shape[0]) * self._pool_cost)
-        lookup.bag_driver().complete(
+        lookup.run_bags.complete(
             workers * _TASKS_PER_WORKER if workers > 1 else 1,
             workers,
             self._records,
@@ -217,7 +217,7 @@ def _update_kernels(table: Table, without_decay: bool) -> tuple[int, int, int, b
     if table.formula is None:
         return 0, 0, 0, False
     dim, dtype = _row_format(table)
-    linear = table.formula is OptimizerKind.SGD and without_decay and dtype == "float32"
+    linear = table.formula == SGD and without_decay and dtype == "float32"
     by_row = update.update_kernel(
         dim, dtype, table.formula, table.statistics is not None, table.only_measures
     )
@@ -225,35 +225,12 @@ def _update_kernels(table: Table, without_decay: bool) -> tuple[int, int, int, b
 
 
 def _record(table: Table) -> TableRecord:
-    rows, dim = len(table.weight), table.dim
-    state0, state1, state2 = [*(tensor.data_ptr() for tensor in table.state), 0, 0, 0][:3]
-    row_bytes = table.weight.nbytes // rows
-    state_bytes = sum(tensor.nbytes for tensor in table.state) // rows
-    return TableRecord(
-        weight=table.weight.data_ptr(),
-        state0=state0,
-        state1=state1,
-        state2=state2,
-        rows=rows,
-        dim=dim,
+    row_bytes = table.weight.nbytes // len(table.weight)
+    state_bytes = sum(tensor.nbytes for tensor in table.state) // len(table.weight)
+    return record_of(
+        table,
         pitch=table.weight.stride(0),
-        row_of=0 if table.row_of is None else table.row_of.data_ptr(),
-        own_rows=table.own_rows or rows,
-        first_row=table.first_row,
-        first_column=table.first_column,
-        whole_dim=table.whole_dim,
-        statistics=0 if table.statistics is None else table.statistics.data_ptr(),
-        statistics_pitch=0 if table.statistics is None else table.statistics.size(1),
-        mean=table.mean,
-        linear=0,
-        rule=table.rule,
-        key=table.key,
-        pool_kernel=0,
-        dot_kernel=0,
-        scatter_kernel=0,
-        update_kernel=0,
-        table_kernel=0,
-        pool_cost=max(row_bytes, 2 * dim) + _BYTES_PER_ID,
+        pool_cost=max(row_bytes, 2 * table.dim) + _BYTES_PER_ID,
         update_cost=2 * (row_bytes + state_bytes + _BYTES_PER_ID) if table.formula else 0,
     )
 

@@ -7,7 +7,6 @@ returns zero for an exception, a failed bounds check.
 import functools
 import platform
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -19,7 +18,6 @@ from numba.extending import intrinsic
 from jagrec.kernels.cpu.spans import type_named
 from jagrec.support.jit import compile_cached, target
 
-_SOURCES = Path(__file__).parents[1]
 _loaded: list[Any] = []  # Their machine code is freed with them.
 
 
@@ -27,7 +25,8 @@ def compile_kernel(function: Callable[..., bool], parameters: str) -> int:
     """The address of `function`, compiled for `parameters`, such as "Table float32[] int64"."""
     signature = types.boolean(*[type_named(name) for name in parameters.split()])
     compiler = functools.partial(numba.cfunc, signature)
-    compiled = compile_cached(compiler, function, parameters, _SOURCES)
+    # Indexing a span or a record names no function, so their code is given as a dependency.
+    compiled = compile_cached(compiler, function, [parameters, type_named])
     _loaded.append(compiled)
     return compiled.address
 

@@ -1,19 +1,12 @@
 """Cut each bag at its table's row cuts, by counting and not by sorting."""
 
-import functools
-
 from jagrec.kernels.cpu.spans import Span, part
-from jagrec.kernels.cpu.threads import Driver
+from jagrec.kernels.cpu.threads import driver
 from jagrec.support.jit import inlined
 
 
-@functools.cache
-def cut_driver() -> Driver:
-    return Driver(_cut, "Lookup[] int64[] int64[] int64[] int64[] int64[] int64[] int64[] int64[]")
-
-
 @inlined
-def _strip_of(cuts: Span, row: int) -> int:
+def _shard_of(cuts: Span, row: int) -> int:
     low, size = 0, len(cuts) - 1
     while size > 1:  # With no branch on the row, which could not be predicted.
         half = size // 2
@@ -22,7 +15,8 @@ def _strip_of(cuts: Span, row: int) -> int:
     return low
 
 
-def _cut(
+@driver("Lookup[] int64[] int64[] int64[] int64[] int64[] int64[] int64[] int64[]")
+def cut_bags(
     task: int,
     tasks: int,
     _worker: int,
@@ -44,16 +38,16 @@ def _cut(
             ends[new] = 0
         for bag in range(bags):
             for j in range(bounds[bag], bounds[bag + 1]):
-                ends[_strip_of(cuts, rows[j]) * bags + bag] += 1
+                ends[_shard_of(cuts, rows[j]) * bags + bag] += 1
         start = bounds[0]
         for new in range(len(ends)):
             start, ends[new] = start + ends[new], start
         for bag in range(bags):
             for j in range(bounds[bag], bounds[bag + 1]):
-                strip = _strip_of(cuts, rows[j])
-                place = ends[strip * bags + bag]
-                ends[strip * bags + bag] = place + 1
-                new_rows[place] = rows[j] - cuts[strip]
+                shard = _shard_of(cuts, rows[j])
+                place = ends[shard * bags + bag]
+                ends[shard * bags + bag] = place + 1
+                new_rows[place] = rows[j] - cuts[shard]
                 if len(order):
                     order[place] = j
     return True

@@ -1,147 +1,55 @@
-"""The update formulas, for one row: reference/formulas.py, on vectors.
+"""The primitives of kernel formulas, on one row as a Vector."""
 
-Each takes the row's weights and gradient, updates its state, and returns its new weights.
-"""
-
+import functools
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.extending import overload
 
-from jagrec.kernels import factors
 from jagrec.kernels.cpu.spans import Span
-from jagrec.kernels.cpu.vectors import Vector, load, maximum, sqrt, store, total
-from jagrec.kernels.factors import Factors
-from jagrec.kernels.interface import OptimizerKind
+from jagrec.kernels.cpu.vectors import Vector, maximum, sqrt, total
+from jagrec.kernels.optimizers import OptimizerKind
+from jagrec.kernels.optimizers.primitives import jit_formula
 from jagrec.support.jit import inlined
 
-State = tuple[Span, Span, Span]
+
+class WholeRow(NamedTuple):
+    """Where the statistics of a row come from. The flags are constants, and so compiled away."""
+
+    g: Vector
+    dim: int  # of its table
+    is_cut: bool  # whether the shard lacks columns, so that they are read from statistics[at:]
+    only_measures: bool  # whether the shard's share of them is written there
+    statistics: Span
+    at: int
 
 
-class Given(NamedTuple):
-    """Statistics of the whole row, for a shard that has only some of its columns."""
-
-    exists: bool  # a constant, so the other branch is compiled away
-    first: Any
-    second: Any
-
-
-factors_at = inlined(factors.factors_at)
-
-
-@inlined
-def _mean_square(g: Vector, dim: int, given: Given) -> Any:
-    return given.first if given.exists else total(g * g) / np.float32(dim)
-
-
-def _sgd(
-    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors, given: Given
-) -> Any:
-    return w - f.lr * g
-
-
-def _momentum(
-    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors, given: Given
-) -> Any:
-    velocity = f.beta1 * load(state[0], row * dim, dim) + f.gain1 * g
-    store(state[0], row * dim, velocity)
-    return w - f.lr * (g + f.beta1 * velocity if f.nesterov else velocity)
-
-
-def _adagrad(
-    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors, given: Given
-) -> Any:
-    squares = load(state[0], row * dim, dim) + g * g
-    store(state[0], row * dim, squares)
-    return w - f.lr * g / (sqrt(squares) + f.eps)
-
-
-def _rowwise_adagrad(
-    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors, given: Given
-) -> Any:
-    squares = state[0][row] + _mean_square(g, dim, given)
-    state[0][row] = squares
-    return f.keep * w - f.lr / (math.sqrt(squares) + f.eps) * g
+@functools.cache
+def formula_of(kind: OptimizerKind) -> Any:
+    primitives = {"sqrt": sqrt, "maximum": maximum, "where": _where}
+    statistics = {"gradient_mean_square": _gradient_mean_square, "norms": _norms}
+    return jit_formula(kind.kernel, inlined, primitives | statistics)
 
 
 @inlined
-def _average(span: Span, row: int, dim: int, beta: float, news: Vector) -> Vector:
-    moment = beta * load(span, row * dim, dim) + news
-    store(span, row * dim, moment)
-    return moment
+def _where(condition: bool, x: Any, y: Any) -> Any:
+    return x if condition else y
 
 
 @inlined
-def _adam_direction(first: Vector, second: Vector, f: Factors) -> Vector:
-    return f.unbias1 * first / (f.unbias2 * sqrt(second) + f.eps)
-
-
-def _adam(
-    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors, given: Given
-) -> Any:
-    first = _average(state[0], row, dim, f.beta1, f.gain1 * g)
-    second = _average(state[1], row, dim, f.beta2, f.gain2 * g * g)
-    return f.keep * w - f.lr * _adam_direction(first, second, f)
-
-
-def _amsgrad(
-    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors, given: Given
-) -> Any:
-    first = _average(state[0], row, dim, f.beta1, f.gain1 * g)
-    second = _average(state[1], row, dim, f.beta2, f.gain2 * g * g)
-    largest = maximum(load(state[2], row * dim, dim), second)
-    store(state[2], row * dim, largest)
-    return f.keep * w - f.lr * _adam_direction(first, largest, f)
-
-
-def _partial_rowwise_adam(
-    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors, given: Given
-) -> Any:
-    first = _average(state[0], row, dim, f.beta1, f.gain1 * g)
-    second = f.beta2 * state[1][row] + f.gain2 * _mean_square(g, dim, given)
-    state[1][row] = second
-    return f.keep * w - f.lr * f.unbias1 / (f.unbias2 * math.sqrt(second) + f.eps) * first
-
-
-def _lamb(
-    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors, given: Given
-) -> Any:
-    first = _average(state[0], row, dim, f.beta1, f.gain1 * g)
-    second = _average(state[1], row, dim, f.beta2, f.gain2 * g * g)
-    direction = _adam_direction(first, second, f) + f.decay * w
-    size = math.sqrt(given.first if given.exists else total(w * w))
-    pace = math.sqrt(given.second if given.exists else total(direction * direction))
-    return w - (f.lr * size / pace if size > 0 and pace > 0 else f.lr) * direction
+def _gradient_mean_square(whole: WholeRow) -> Any:
+    return _statistic(total(whole.g * whole.g), np.float32(whole.dim), whole, 0)
 
 
 @inlined
-def foresee_lamb(w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors) -> Vector:
-    """LAMB's direction, with the state left as it is."""
-    first = f.beta1 * load(state[0], row * dim, dim) + f.gain1 * g
-    second = f.beta2 * load(state[1], row * dim, dim) + f.gain2 * g * g
-    return _adam_direction(first, second, f) + f.decay * w
+def _norms(x: Vector, y: Vector, whole: WholeRow) -> Any:
+    first = _statistic(total(x * x), np.float32(1), whole, 0)
+    second = _statistic(total(y * y), np.float32(1), whole, 1)
+    return math.sqrt(first), math.sqrt(second)
 
 
-_FORMULAS = {
-    OptimizerKind.SGD: _sgd,
-    OptimizerKind.MOMENTUM: _momentum,
-    OptimizerKind.ADAGRAD: _adagrad,
-    OptimizerKind.ROWWISE_ADAGRAD: _rowwise_adagrad,
-    OptimizerKind.ADAM: _adam,
-    OptimizerKind.AMSGRAD: _amsgrad,
-    OptimizerKind.PARTIAL_ROWWISE_ADAM: _partial_rowwise_adam,
-    OptimizerKind.LAMB: _lamb,
-}
-
-
-def apply_formula(
-    formula: str, w: Vector, g: Vector, state: State, row: int, dim: int, f: Factors, given: Given
-) -> Any:
-    """In a kernel, the function for the constant `formula` takes the place of this call."""
-    raise TypeError("only a kernel can call apply_formula.")
-
-
-@overload(apply_formula, inline="always", prefer_literal=True, strict=False)
-def _choose_formula(formula: Any, *_: Any) -> Any:
-    return _FORMULAS[OptimizerKind(formula.literal_value)]
+@inlined
+def _statistic(sum_of_squares: Any, divisor: Any, whole: WholeRow, index: int) -> Any:
+    if whole.only_measures:
+        whole.statistics[whole.at + index] = sum_of_squares / whole.dim
+    return whole.statistics[whole.at + index] if whole.is_cut else sum_of_squares / divisor

@@ -1,19 +1,13 @@
 """Group equal keys, by a stable radix sort that makes only the passes that their range needs."""
 
-import functools
-
 from jagrec.kernels.cpu.spans import Span, piece
-from jagrec.kernels.cpu.threads import Driver
+from jagrec.kernels.cpu.threads import driver
 
 MOST_DIGIT_BITS = 11  # So that the counters, and a cache line for each, stay near the core.
 
 
-@functools.cache
-def group_driver() -> Driver:
-    return Driver(_group, "int64[] int64 int64[] int64[] int64[] int64[]")
-
-
-def _group(
+@driver("int64[] int64 int64[] int64[] int64[] int64[]")
+def group_keys(
     _task: int,
     _tasks: int,
     _worker: int,

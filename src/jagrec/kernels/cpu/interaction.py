@@ -2,13 +2,32 @@
 
 import functools
 
+from torch import Tensor
+
 from jagrec.kernels.cpu.spans import Span, part
-from jagrec.kernels.cpu.threads import Driver
+from jagrec.kernels.cpu.threads import Driver, count_workers
 from jagrec.kernels.cpu.vectors import load, store, total
+
+_TASKS_PER_WORKER = 4
+
+
+def forward(dense: Tensor, sparse: Tensor, out: Tensor) -> None:
+    _run(_forward_driver(sparse.size(2)), dense, sparse, out)
+
+
+def backward(dense: Tensor, sparse: Tensor, gradient: Tensor, *results: Tensor) -> None:
+    """From the output's gradient to those of `dense` and `sparse`."""
+    _run(_backward_driver(sparse.size(2)), dense, sparse, gradient, *results)
+
+
+def _run(driver: Driver, dense: Tensor, sparse: Tensor, *others: Tensor) -> None:
+    # Each vector is read once for every other one, but from L1.
+    workers = count_workers(sparse.nbytes * (sparse.size(1) + 3) // 4)
+    driver.complete(workers * _TASKS_PER_WORKER, workers, dense, sparse, *others, sparse.size(1))
 
 
 @functools.cache
-def forward_driver(dim: int) -> Driver:
+def _forward_driver(dim: int) -> Driver:
     def interact(
         task: int, tasks: int, _worker: int, dense: Span, sparse: Span, out: Span, count: int
     ) -> bool:
@@ -29,8 +48,8 @@ def forward_driver(dim: int) -> Driver:
 
 
 @functools.cache
-def backward_driver(dim: int) -> Driver:
-    def spread(
+def _backward_driver(dim: int) -> Driver:
+    def differentiate(
         task: int,
         tasks: int,
         _worker: int,
@@ -62,4 +81,4 @@ def backward_driver(dim: int) -> Driver:
                 store(to_sparse, (sample * count + own) * dim, summed)
         return True
 
-    return Driver(spread, "float32[] float32[] float32[] float32[] float32[] int64")
+    return Driver(differentiate, "float32[] float32[] float32[] float32[] float32[] int64")

@@ -6,7 +6,7 @@ import numpy as np
 
 from jagrec.kernels.cpu.compiler import call, compile_kernel
 from jagrec.kernels.cpu.spans import Record, Span, part, span_at, width_of
-from jagrec.kernels.cpu.threads import Driver
+from jagrec.kernels.cpu.threads import driver
 from jagrec.kernels.cpu.vectors import load, prefetch, store, total, zeros
 from jagrec.support.jit import inlined
 
@@ -16,11 +16,6 @@ _BAG_PARAMETERS = "Table int64[] int64[] float32[] float32[] int64 int64"
 def ids_ahead(dim: int) -> int:
     """How far to prefetch: enough to cover the latency of memory, and little enough for L1."""
     return max(2, min(96, 3072 // dim))
-
-
-@functools.cache
-def bag_driver() -> Driver:
-    return Driver(_divide_bags, "Table[] Lookup[] int64[] int64[] float32[] float32[] int64")
 
 
 @functools.cache
@@ -88,7 +83,8 @@ def _bag_at(offsets: Span, work: int) -> int:
     return low
 
 
-def _divide_bags(
+@driver("Table[] Lookup[] int64[] int64[] float32[] float32[] int64")
+def run_bags(
     task: int,
     tasks: int,
     _worker: int,

@@ -1,13 +1,12 @@
 """Copy listed rows within host memory."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from jagrec.kernels.cpu.spans import Span, copy_span, part, span_at
-from jagrec.kernels.cpu.threads import Driver, count_workers
+from jagrec.kernels.cpu.threads import count_workers, driver
 from jagrec.kernels.cpu.vectors import prefetch
 from jagrec.kernels.interface import Move
 
@@ -25,14 +24,10 @@ def move_rows(moves: Sequence[Move]) -> None:
     out_of = np.concatenate([move.source_rows for move in moves])
     workers = count_workers(moved)
     arrays = np.array(records, np.int64), into, out_of
-    _driver().complete(workers, workers, *map(torch.from_numpy, arrays))
+    _move.complete(workers, workers, *map(torch.from_numpy, arrays))
 
 
-@functools.cache
-def _driver() -> Driver:
-    return Driver(_move, "Move[] int64[] int64[]")
-
-
+@driver("Move[] int64[] int64[]")
 def _move(task: int, tasks: int, _worker: int, moves: Span, into: Span, out_of: Span) -> bool:
     for m in range(len(moves)):
         move = moves[m]

@@ -4,22 +4,14 @@ Each row has one owner among the tasks, which adds its gradients in the order of
 result is the same for any number of threads, and nothing needs an atomic operation.
 """
 
-import functools
-
-from jagrec.kernels.counters import GOLDEN_64
 from jagrec.kernels.cpu.compiler import call
 from jagrec.kernels.cpu.spans import Span, part, piece
 from jagrec.kernels.cpu.summing import BAGS, SCRATCH, bag_scale, count_ids, has_hot_rows
-from jagrec.kernels.cpu.threads import Driver
+from jagrec.kernels.cpu.threads import driver
+from jagrec.kernels.rng import GOLDEN_64
 from jagrec.support.jit import inlined
 
 _SHARES = 1 << 16  # A table's rows fall into this many shares, which tasks own in runs.
-
-
-@functools.cache
-def update_driver() -> Driver:
-    parameters = f"Table[] Rule[] int64[] Lookup[] {BAGS} float32[] int64 {BAGS} {SCRATCH}"
-    return Driver(_divide_rows, parameters)
 
 
 @inlined
@@ -63,12 +55,13 @@ def _share_at(position: int, cost: int, slack: int) -> int:
     return int(position / cost * _SHARES)
 
 
-def _divide_rows(
+@driver(f"Table[] Hyperparameters[] int64[] Lookup[] {BAGS} float32[] int64 {BAGS} {SCRATCH}")
+def update_tables(
     task: int,
     tasks: int,
     worker: int,
     tables: Span,
-    rules: Span,
+    hyperparameters: Span,
     steps: Span,
     lookups: Span,
     rows: Span,
@@ -112,18 +105,14 @@ def _divide_rows(
         table, cost = tables[t], ids * tables[t].update_cost
         low_share, high_share = _share_at(low, cost, slack), _share_at(high, cost, slack)
         if cost > 0 and low_share < high_share:
-            mine, bags, mean = (
-                part(lookups, first, i + 1),
-                (rows, offsets, weights),
-                table.mean != 0,
-            )
-            linear = table.linear != 0
+            mine, bags = part(lookups, first, i + 1), (rows, offsets, weights)
+            mean, linear = table.mean != 0, table.linear != 0
             if linear:
                 counts = piece(slots, worker, workers)
                 linear = not has_hot_rows(table, ids, mine, rows, offsets, counts)
             if high_share - low_share < _SHARES:
                 bags, mean = _keep_shares(mine, bags, mean, low_share, high_share, kept), False
-            optimizer = (table, rules[table.rule], steps[t], ids, linear)
+            optimizer = (table, hyperparameters[table.rule], steps[t], ids, linear)
             if not call(table.table_kernel, (*optimizer, mine, *bags, mean, grads, *scratch)):
                 return False
         low, high, first, ids = low - cost, high - cost, i + 1, 0

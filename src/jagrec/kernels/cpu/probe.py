@@ -1,49 +1,36 @@
 """The multi-probe map: one launch finds the hits of all maps, and a second places the new ids.
 
 The first splits the ids among threads, and the second the buckets, so no two write one owner.
-Between the two, a miss has a note in the place of its row: see `_note`.
+Between the two, a miss has a code in the place of its row: see `_miss_code`.
 """
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec.kernels.cpu.lanes import lowest_bit
-from jagrec.kernels.cpu.noise import next_key
-from jagrec.kernels.cpu.spans import Record, Span, part, piece, raise_to, span_at
-from jagrec.kernels.cpu.threads import Driver, count_workers
-from jagrec.kernels.cpu.vectors import prefetch
-from jagrec.kernels.cpu.windows import (
+from jagrec.kernels import slots as outcomes
+from jagrec.kernels.cpu.probe_windows import (
     FULL,
     free_slot,
     home_slot,
+    lowest_bit,
     own_slot,
     prefetch_window,
     shared_row,
 )
-from jagrec.kernels.slots import (
-    CERTAIN,
-    COLLIDED,
-    DROPPED,
-    EMPTY,
-    HIT,
-    INSERTED,
-    NOT_ADMITTED,
-    OUTCOMES,
-    TOOK_OVER,
-    Probed,
-    Run,
-    Slots,
-)
+from jagrec.kernels.cpu.rng import next_key
+from jagrec.kernels.cpu.spans import Record, Span, part, piece, raise_to, span_at
+from jagrec.kernels.cpu.threads import count_workers, driver
+from jagrec.kernels.cpu.vectors import prefetch
+from jagrec.kernels.slots import CERTAIN, DROPPED, EMPTY, Probed, Run, Slots
 from jagrec.support.jit import inlined
 
 _BYTES_AN_ID = 128
 _WINDOWS_AHEAD = 3  # Between a prefetch and its use.
 _BLOCK = 62  # Ids whose home slots are tried together. A mask has a bit for each.
-_COUNTS = len(OUTCOMES)
+_COUNTS = len(outcomes.OUTCOMES)
 _DIGITS = 256
 _RUN_SHIFT = 40  # A miss is listed as its run, and under that its position.
 _POSITION = (1 << _RUN_SHIFT) - 1
@@ -56,7 +43,7 @@ def probe(maps: Sequence[Slots], runs: Sequence[Run], ids: Tensor, rows: Tensor)
         sizes[run.map] += run.end - run.start
     total = sum(sizes)
     workers = count_workers(total * _BYTES_AN_ID)
-    _find_driver().complete(4 * workers, workers, records, listed, total, ids, rows)
+    _find.complete(4 * workers, workers, records, listed, total, ids, rows)
 
     # A task is a map, a range of its slots, and where it lists those that were taken over.
     tasks, room = [], 0
@@ -74,11 +61,11 @@ def probe(maps: Sequence[Slots], runs: Sequence[Run], ids: Tensor, rows: Tensor)
         scratch = np.empty(workers * (2 * max(sizes) + _DIGITS), np.int64)
         outputs = map(torch.from_numpy, (by_task, taken, scratch))
         inputs = records, listed, _words(tasks), ids, rows
-        _place_driver().complete(len(tasks), workers, *inputs, *outputs, workers)
+        _place.complete(len(tasks), workers, *inputs, *outputs, workers)
         for (m, _, _, start), found in zip(tasks, by_task, strict=True):
             counts[m] += found
-            lists[m].append(taken[start : start + found[TOOK_OVER]])
-        counts[:, HIT] = np.array(sizes) * [m.probing.writes for m in maps] - counts.sum(1)
+            lists[m].append(taken[start : start + found[outcomes.TOOK_OVER]])
+        counts[:, outcomes.HIT] = np.array(sizes) * [m.probing.writes for m in maps] - counts.sum(1)
     return list(map(Probed, counts, map(np.concatenate, lists)))
 
 
@@ -90,27 +77,18 @@ def _spans(owners: Tensor, stamps: Tensor, pinned: Tensor) -> tuple[int, ...]:
     return owners.data_ptr(), stamps.data_ptr(), len(owners), pinned.data_ptr(), len(pinned)
 
 
-@functools.cache
-def _find_driver() -> Driver:
-    return Driver(_find, "Slots[] Run[] int64 int64[] int64[]")
-
-
-@functools.cache
-def _place_driver() -> Driver:
-    return Driver(_place, "Slots[] Run[] int64[] int64[] int64[] int64[] int64[] int64[] int64")
-
-
 @inlined
-def _note(home: int, is_full: bool) -> int:
-    """Below DROPPED. `_home_in` and the lowest bit take it apart."""
+def _miss_code(home: int, is_full: bool) -> int:
+    """A number below DROPPED that holds the home slot, and in its lowest bit `is_full`."""
     return -2 * home - 4 + is_full
 
 
 @inlined
-def _home_in(note: int) -> int:
-    return (~note >> 1) - 1
+def _home_in(code: int) -> int:
+    return (~code >> 1) - 1
 
 
+@driver("Slots[] Run[] int64 int64[] int64[]")
 def _find(
     task: int, tasks: int, _worker: int, maps: Span, runs: Span, total: int, ids: Span, rows: Span
 ) -> bool:
@@ -127,7 +105,7 @@ def _find(
 
 @inlined
 def _find_block(slots: Record, stamp: int, ids: Span, rows: Span) -> None:
-    """Most ids are at home, which takes no branch to see. The others' windows are prefetched."""
+    """Find some ids. Seeing one at its home slot takes no branch, and most are there."""
     owners = span_at(slots.owners, slots.held, "int64")
     stamps = span_at(slots.stamps, slots.held, "int64")
     stamping, away = slots.writes and slots.evicts, 0
@@ -150,7 +128,7 @@ def _find_block(slots: Record, stamp: int, ids: Span, rows: Span) -> None:
         if turn >= 0:
             i, away = lowest_bit(away), away & away - 1
             slot = own_slot(slots, owners, stamps, ids[i], rows[i])
-            rows[i] = slot if slot >= 0 else _note(rows[i], slot == FULL)
+            rows[i] = slot if slot >= 0 else _miss_code(rows[i], slot == FULL)
     for i in range(len(ids)):
         if rows[i] >= 0:
             if stamping and stamps[rows[i]] < stamp:
@@ -183,6 +161,7 @@ def _sorted_by_id(misses: Span, spare: Span, counts: Span, ids: Span) -> Span:
     return misses
 
 
+@driver("Slots[] Run[] int64[] int64[] int64[] int64[] int64[] int64[] int64")
 def _place(
     task: int,
     _tasks: int,
@@ -214,14 +193,14 @@ def _place(
                 rows[i] = shared_row(slots, ids[i]) if slots.falls_back else DROPPED
             else:
                 listed += 1
-        counts[COLLIDED] = len(misses) - listed
+        counts[outcomes.COLLIDED] = len(misses) - listed
     misses = _sorted_by_id(
         part(misses, 0, listed), part(piece(lists, 1, 2), 0, listed), scratch, ids
     )
 
     owners = span_at(slots.owners, slots.held, "int64")
     stamps = span_at(slots.stamps, slots.held, "int64")
-    raw, row, slot, outcome = 0, 0, -1, HIT
+    raw, row, slot, outcome = 0, 0, -1, outcomes.HIT
     for k in range(listed):
         ahead = rows[misses[min(k + 2 * _WINDOWS_AHEAD, listed - 1)] & _POSITION]
         prefetch(owners, _home_in(ahead), 1)
@@ -230,21 +209,21 @@ def _place(
             prefetch_window(slots, stamps, _home_in(ahead))
         i, stamp = misses[k] & _POSITION, runs[misses[k] >> _RUN_SHIFT].stamp
         if k == 0 or ids[i] != raw:
-            raw, slot, outcome = ids[i], -1, NOT_ADMITTED
+            raw, slot, outcome = ids[i], -1, outcomes.NOT_ADMITTED
             if (
                 slots.chance == CERTAIN
                 or next_key(slots.key, raw) >> 40 & CERTAIN - 1 < slots.chance
             ):
                 slot = free_slot(slots, stamps, raw, _home_in(rows[i]), rows[i] & 1)
-                outcome = COLLIDED
+                outcome = outcomes.COLLIDED
             if slot < 0:
-                has_row = slots.falls_back if outcome == COLLIDED else slots.reserved
+                has_row = slots.falls_back if outcome == outcomes.COLLIDED else slots.reserved
                 row = shared_row(slots, raw) if has_row else DROPPED
             else:
                 row = slot + slots.first_row
                 if stamps[slot] != EMPTY:
-                    taken[tasks[4 * task + 3] + counts[TOOK_OVER]] = row
-                counts[INSERTED if stamps[slot] == EMPTY else TOOK_OVER] += 1
+                    taken[tasks[4 * task + 3] + counts[outcomes.TOOK_OVER]] = row
+                counts[outcomes.INSERTED if stamps[slot] == EMPTY else outcomes.TOOK_OVER] += 1
                 owners[slot] = raw
         if slot < 0:
             counts[outcome] += 1

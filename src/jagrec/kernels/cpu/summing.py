@@ -9,10 +9,10 @@ import functools
 
 import numpy as np
 
-from jagrec.kernels.counters import GOLDEN_64
 from jagrec.kernels.cpu.compiler import call, compile_kernel
 from jagrec.kernels.cpu.spans import Record, Span, part, span_at
 from jagrec.kernels.cpu.vectors import prefetch
+from jagrec.kernels.rng import GOLDEN_64
 from jagrec.support.jit import inlined
 
 BAGS = "int64[] int64[] float32[]"  # Rows, offsets, and weights or nothing.
@@ -26,13 +26,13 @@ _MOST_SCATTERED_USES = 32
 
 @functools.cache
 def table_kernel() -> int:
-    parameters = f"Table Rule int64 int64 boolean Lookup[] {BAGS} boolean float32[] {SCRATCH}"
-    return compile_kernel(_update_table, parameters)
+    table = "Table Hyperparameters int64 int64 boolean"
+    return compile_kernel(_update_table, f"{table} Lookup[] {BAGS} boolean float32[] {SCRATCH}")
 
 
 def _update_table(
     table: Record,
-    rule: Record,
+    h: Record,
     step: int,
     ids: int,
     linear: bool,
@@ -47,11 +47,11 @@ def _update_table(
     slots: Span,
     sums: Span,
 ) -> bool:
-    """`ids` and `linear` are the whole table's, so that all owners take one path."""
+    """Update a table. `ids` and `linear` are the whole table's, so all owners take one path."""
     bags = (rows, offsets, weights, mean)
     if linear:
         values = span_at(table.weight, table.rows * table.dim, "float32")
-        return _scatter(table, values, -rule.sign * rule.lr, lookups, bags, grads)
+        return _scatter(table, values, -h.sign * h.lr, lookups, bags, grads)
     if table.rows <= ids and table.rows * table.dim <= SUMS:
         for i in range(table.rows * table.dim):
             sums[i] = 0
@@ -61,7 +61,7 @@ def _update_table(
     else:
         count, source = _chain_uses(table, lookups, bags, uses, firsts, slots), grads
     listed = (uses, part(firsts, 0, count), source)
-    return count == 0 or call(table.update_kernel, (table, rule, step, *listed))
+    return count == 0 or call(table.update_kernel, (table, h, step, *listed))
 
 
 Bags = tuple[Span, Span, Span, bool]

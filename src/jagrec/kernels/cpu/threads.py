@@ -44,16 +44,25 @@ _forked = False
 
 
 class Driver:
-    """A kernel `function(task, tasks, worker, *arguments)` that runs once for each task."""
+    """A kernel `function(task, tasks, worker, *arguments)` that runs once for each task.
+
+    It is compiled at its first run.
+    """
 
     def __init__(self, function: Callable[..., bool], parameters: str) -> None:
-        self._address = compile_kernel(function, f"int64 int64 int64 {parameters}")
-        self._worker_address = _compile_worker(parameters)
-        self._worker = _Worker(self._worker_address)
+        self._function, self._parameters = function, parameters
+
+    @functools.cached_property
+    def _compiled(self) -> tuple[int, int, Any]:
+        """The addresses of the kernel and of its worker, and the worker as a Python callable."""
+        kernel = compile_kernel(self._function, f"int64 int64 int64 {self._parameters}")
+        worker = _compile_worker(self._parameters)
+        return kernel, worker, _Worker(worker)
 
     def run(self, tasks: int, workers: int, *arguments: Tensor | int) -> bool:
         """Whether all tasks succeeded. Tensors must be contiguous, and become spans."""
-        words = [self._address, tasks, workers, 0, 0]
+        kernel, worker, call_worker = self._compiled
+        words = [kernel, tasks, workers, 0, 0]
         for argument in arguments:
             if isinstance(argument, int):
                 words.append(argument)
@@ -64,8 +73,8 @@ class Driver:
         job.frombytes(bytes(8 * _COUNTER_WORDS * workers))
         address = job.buffer_info()[0]
         if workers == 1:
-            self._worker(0, 1, address)
-        elif _parallel_for()(0, workers, 1, self._worker_address, address) != 0:
+            call_worker(0, 1, address)
+        elif _parallel_for()(0, workers, 1, worker, address) != 0:
             raise RuntimeError("PyTorch could not start its threads.")
         return not job[_FAILED]
 
@@ -73,6 +82,11 @@ class Driver:
         """`run`, for a driver that has no reason to fail."""
         if not self.run(tasks, workers, *arguments):
             raise RuntimeError("a jagrec kernel failed on a checked batch. This is a bug.")
+
+
+def driver(parameters: str) -> Callable[[Callable[..., bool]], Driver]:
+    """Make a function a Driver. `parameters` are the types of its arguments after the third."""
+    return functools.partial(Driver, parameters=parameters)
 
 
 def count_workers(work_bytes: int) -> int:

@@ -1,21 +1,26 @@
-"""Row kernels that write to tables: scatter gradients, and apply a formula to distinct rows."""
+"""Row kernels that write to tables: scatter gradients, and apply an optimizer to distinct rows."""
 
 import functools
+from typing import Any
 
 import numpy as np
 
-from jagrec.kernels.counters import GOLDEN_32
 from jagrec.kernels.cpu.compiler import compile_kernel
-from jagrec.kernels.cpu.formulas import Given, apply_formula, factors_at, foresee_lamb
+from jagrec.kernels.cpu.formulas import WholeRow, formula_of
 from jagrec.kernels.cpu.lookup import ids_ahead
-from jagrec.kernels.cpu.noise import next_key
+from jagrec.kernels.cpu.rng import next_key
 from jagrec.kernels.cpu.spans import Record, Span, span_at
 from jagrec.kernels.cpu.summing import own_row
-from jagrec.kernels.cpu.vectors import load, prefetch, store, total
-from jagrec.kernels.interface import STATE_SLOTS, OptimizerKind
+from jagrec.kernels.cpu.vectors import load, prefetch, store, zeros
+from jagrec.kernels.optimizers.base import OptimizerKind, factors_at
+from jagrec.kernels.optimizers.primitives import with_globals
+from jagrec.kernels.rng import GOLDEN_32
+from jagrec.support.jit import inlined
 
 _BEYOND_THE_TLB = 1 << 23  # Values: a few times what a TLB covers with small pages.
 _BURST = 64
+_factors_at = inlined(factors_at)
+_formula: Any = None  # Each update kernel is compiled with its own.
 
 
 @functools.cache
@@ -57,30 +62,24 @@ def scatter_kernel(dim: int) -> int:
 
 @functools.cache
 def update_kernel(
-    dim: int, dtype: str, formula: OptimizerKind, is_cut: bool, only_measures: bool
+    dim: int, dtype: str, kind: OptimizerKind, is_cut: bool, only_measures: bool
 ) -> int:
-    name, ahead = formula.value, ids_ahead(2 * dim)  # Gradients are fetched too.
-    widths = [1 if slot.per_row else dim for slot in STATE_SLOTS[formula]]
-    is_adam, is_lamb = len(widths) > 1, formula is OptimizerKind.LAMB
+    ahead, corrects_bias = ids_ahead(2 * dim), kind.corrects_bias  # Gradients are fetched too.
+    width0, width1, width2 = [*(1 if slot.per_row else dim for slot in kind.state), 0, 0, 0][:3]
     needs_own_rows = is_cut or dtype != "float32"
-    reads_state = is_lamb or not only_measures
-    width0, width1, width2 = [*(widths if reads_state else []), 0, 0, 0][:3]
+    reads_state = not only_measures or kind.statistics > 1  # Or only the gradient is measured.
 
-    def update(
-        table: Record, rule: Record, step: int, uses: Span, firsts: Span, grads: Span
-    ) -> bool:
+    def update(table: Record, h: Record, step: int, uses: Span, firsts: Span, grads: Span) -> bool:
         """Update the row of each first use, by the gradients along its chain of uses."""
         values = span_at(table.weight, table.rows * dim, dtype)
-        state = (
-            span_at(table.state0, table.rows * width0, "float32"),
-            span_at(table.state1, table.rows * width1, "float32"),
-            span_at(table.state2, table.rows * width2, "float32"),
-        )
+        state0 = span_at(table.state0, table.rows * width0, "float32")
+        state1 = span_at(table.state1, table.rows * width1, "float32")
+        state2 = span_at(table.state2, table.rows * width2, "float32")
         pitch = table.statistics_pitch
         statistics = span_at(table.statistics, table.own_rows * pitch, "float32")
-        factors, key = factors_at(rule, step, is_adam), next_key(table.key, step)
+        factors, key = _factors_at(h, step, corrects_bias), next_key(table.key, step)
         first_row, column_key = table.first_row, table.first_column * GOLDEN_32
-        adjusts, fetched = rule.sign < 0 or rule.l2 != 0, -1
+        adjusts, fetched = h.sign < 0 or h.l2 != 0, -1
         reads_weights = reads_state or adjusts
         for i in range(-ahead, len(firsts)):
             # A prefetch waits for its page walk, and this loop is too long for the CPU to overlap
@@ -95,9 +94,10 @@ def update_kernel(
                 fetched = coming.position
                 prefetch(grads, fetched, dim)
             prefetch(grads, uses[coming.next].position, dim)
-            prefetch(state[0], coming.row * width0, width0)
-            prefetch(state[1], coming.row * width1, width1)
-            prefetch(state[2], coming.row * width2, width2)
+            if reads_state:
+                prefetch(state0, coming.row * width0, width0)
+                prefetch(state1, coming.row * width1, width1)
+                prefetch(state2, coming.row * width2, width2)
             if is_cut:
                 prefetch(statistics, own_row(table, coming.row) * pitch, 1)
             if i < 0:
@@ -112,18 +112,21 @@ def update_kernel(
             w = load(values, row * dim, dim) if reads_weights else g
             if adjusts:
                 g = factors.sign * g + factors.l2 * w
-            if only_measures:
-                if is_lamb:
-                    direction = foresee_lamb(w, g, state, row, dim, factors)
-                    statistics[own * pitch + 1] = total(direction * direction) / table.whole_dim
-                    g = w
-                statistics[own * pitch] = total(g * g) / table.whole_dim
-                continue
-            given = Given(False, np.float32(0), np.float32(0))
-            if is_cut:
-                given = Given(True, statistics[own * pitch], statistics[own * pitch + pitch - 1])
-            w = apply_formula(name, w, g, state, row, dim, factors, given)
-            store(values, row * dim, w, next_key(key, first_row + own) + column_key)
+            state = (
+                load(state0, row * width0, width0),
+                load(state1, row * width1, width1),
+                load(state2, row * width2, width2),
+            )
+            whole_dim = table.whole_dim if is_cut else dim
+            whole = WholeRow(g, whole_dim, is_cut, only_measures, statistics, own * pitch)
+            # Padded with vectors of no columns, for the state that the optimizer does not have.
+            new = (*_formula(w, g, state, factors, whole), zeros(0), zeros(0), zeros(0))
+            if not only_measures:
+                store(state0, row * width0, new[1])
+                store(state1, row * width1, new[2])
+                store(state2, row * width2, new[3])
+                store(values, row * dim, new[0], next_key(key, first_row + own) + column_key)
         return True
 
-    return compile_kernel(update, "Table Rule int64 Use[] int32[] float32[]")
+    kernel = with_globals(update, {"_formula": formula_of(kind)})
+    return compile_kernel(kernel, "Table Hyperparameters int64 Use[] int32[] float32[]")

@@ -2,7 +2,7 @@
 
 A row is a fixed list of LLVM vectors, so it lives in registers as far as they reach, and LLVM
 picks the host's instructions. Nothing is reordered or contracted, so results do not depend on
-which loop computed them.
+which loop computed them. Scalars, and vectors of one column, broadcast.
 """
 
 import operator
@@ -15,8 +15,8 @@ from numba.core import cgutils
 from numba.core.typing.templates import signature
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
-from jagrec.kernels.counters import GOLDEN_32, MULTIPLIERS_32
 from jagrec.kernels.cpu.spans import I32, I64, overload_operator, pointer_into, width_of
+from jagrec.kernels.rng import GOLDEN_32, MULTIPLIERS_32
 
 Vector: TypeAlias = Any
 
@@ -51,6 +51,8 @@ class VectorType(types.Type):
         """A vector's chunks, or a scalar repeated to match them."""
         if value.type == self.llvm:
             return [builder.extract_value(value, i) for i in range(len(self.widths))]
+        if isinstance(value.type, ir.LiteralStructType):  # A vector of one column.
+            value = builder.extract_element(builder.extract_value(value, 0), I32(0))
         repeated = {width: repeat(builder, value, width) for width in set(self.widths)}
         return [repeated[width] for width in self.widths]
 
@@ -76,9 +78,10 @@ def _call(builder: Any, name: str, chunk: Any) -> Any:
 def _define_operator(functions: list[Callable[..., Any]], instruction: str) -> None:
     def typer(*operands: Any) -> Any:
         vectors = {operand for operand in operands if isinstance(operand, VectorType)}
-        if len(vectors) != 1:
+        if not vectors or len({vector.dim for vector in vectors} - {1}) > 1:
             return None
-        return signature(*vectors, *[x if x in vectors else types.float32 for x in operands])
+        widest = max(vectors, key=lambda vector: vector.dim)
+        return signature(widest, *[x if x in vectors else types.float32 for x in operands])
 
     def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
         vector = sig.return_type
@@ -123,7 +126,7 @@ def maximum(_: Any, vector: Any, other: Any) -> Any:
 
 
 @intrinsic
-def unless_dead(_: Any, gradient: Any, output: Any) -> Any:
+def relu_gradient(_: Any, gradient: Any, output: Any) -> Any:
     """The gradient, with 0 where a ReLU's output is not above 0."""
 
     def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
@@ -243,7 +246,7 @@ def store(_: Any, span: Any, position: Any, vector: Any, key: Any = None) -> Any
 def transpose_tile(
     _: Any, source: Any, start: Any, pitch: Any, target: Any, target_start: Any, target_pitch: Any
 ) -> Any:
-    """A square of TILE float32 rows, each `pitch` after the last, turned over in registers."""
+    """A square of TILE float32 rows, each `pitch` after the last, transposed in registers."""
     half = TILE // 2
     masks = [
         ir.VectorType(I32, TILE)([k + side for k in range(low, low + half) for side in (0, TILE)])
@@ -288,7 +291,7 @@ def prefetch(_: Any, span: Any, position: Any, dim: Any) -> Any:
     return types.none(span, types.int64, dim), generate
 
 
-# The rest is reference/noise.py's round_stochastically, bit for bit.
+# The rest is kernels/rng.py's round_stochastically, bit for bit.
 
 
 def _noise(builder: Any, key: Any, column: int, width: int) -> Any:

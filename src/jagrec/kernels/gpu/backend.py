@@ -3,7 +3,6 @@
 import copy
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,31 +11,21 @@ from torch import Tensor
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.ops import offsets_from_lengths, running_totals
 from jagrec.jagged.validation import check_tensors
-from jagrec.kernels.factors import factors_at
-from jagrec.kernels.gpu import launching, lookup, route, update
+from jagrec.kernels.gpu import formulas, launching, lookup, route, update
 from jagrec.kernels.gpu.launching import blocks_of, launch, upload
-from jagrec.kernels.gpu.records import Form, form_of, record_of
+from jagrec.kernels.gpu.records import Variant, variant_of
 from jagrec.kernels.indices import index_tensors
-from jagrec.kernels.interface import (
-    BAGS,
-    KEY,
-    START,
-    STATE_SLOTS,
-    STRIDE,
-    TABLE,
-    Hyperparameters,
-    Layout,
-    Route,
-    Table,
-)
-from jagrec.kernels.reference import ReferenceBackend
+from jagrec.kernels.interface import BAGS, KEY, START, STRIDE, TABLE, Layout, Route, Table
+from jagrec.kernels.optimizers.base import Factors, Hyperparameters, OptimizerKind, factors_at
+from jagrec.kernels.records import record_of
+from jagrec.kernels.reference.backend import ReferenceBackend
 
 PIECE = 64  # The most gradients that are added one after another.
 _ROWS_IN_FLIGHT, _IDS_AT_ONCE = 4, 8
 
 
 class TritonBackend(ReferenceBackend):
-    """Cutting bags and grouping ids are the reference's: sorts, which PyTorch does well."""
+    """It inherits cutting bags and grouping ids, which are sorts that PyTorch does well."""
 
     name = "triton"
 
@@ -45,7 +34,7 @@ class TritonBackend(ReferenceBackend):
         self._bind(tables)
 
     def over(self, tables: Sequence[Table]) -> "TritonBackend":
-        """They may be in pinned host memory."""
+        """The tables may be in pinned host memory."""
         other = copy.copy(self)
         other._bind(tables)
         return other
@@ -70,7 +59,11 @@ class TritonBackend(ReferenceBackend):
         return per_id
 
     def update(
-        self, route: Route, gradients: Tensor, rules: Sequence[Hyperparameters], steps: Tensor
+        self,
+        route: Route,
+        gradients: Tensor,
+        hyperparameters: Sequence[Hyperparameters],
+        steps: Tensor,
     ) -> None:
         lookups = route.lookups.numpy()
         lookups, count = lookups[self._trains[lookups[:, TABLE]]], len(route.rows)
@@ -78,46 +71,51 @@ class TritonBackend(ReferenceBackend):
             return
         keys, *uses = self._sorted_uses(route, lookups, gradients)
         run_starts = torch.searchsorted(keys, keys[::PIECE].contiguous())
-        numbers = (
-            upload(self._factors(rules, steps), self._device),
-            upload(steps.numpy(), self._device),
-        )
-        for number, form, _, is_aligned in self._by_form(lookups, gradients):
-            assert form.formula is not None
-            rows = max(launching.TILE // form.width, 1)
-            shared = self._records, keys, *uses, self.empty((len(run_starts), form.width))
-            sizes = {"WIDTH": form.width, "COUNT": rows, "PIECE": PIECE, "ALIGNED": is_aligned}
-            programs = blocks_of(len(run_starts), rows) * (count > PIECE)
+        factors = upload(self._factors(hyperparameters, steps), self._device)
+        steps = upload(steps.numpy(), self._device)
+        for number, variant, _, is_aligned in self._by_variant(lookups, gradients):
+            assert variant.kind is not None
+            rows = max(launching.TILE // variant.width, 1)
+            shared = self._records, keys, *uses, self.empty((len(run_starts), variant.width))
+            sizes = {"WIDTH": variant.width, "COUNT": rows, "PIECE": PIECE, "ALIGNED": is_aligned}
+            programs = blocks_of(len(run_starts), rows) if count > PIECE else 0
             launch(update.sum_later_pieces, programs, *shared, run_starts, count, number, **sizes)
+            arguments = *shared, factors, steps, count, number
             launch(
-                *(update.update_rows, blocks_of(count, rows), *shared, *numbers, count, number),
+                update.update_rows,
+                blocks_of(count, rows),
+                *arguments,
                 **sizes,
-                ELEMENT=form.element,
-                FORMULA=form.formula.value,
-                IS_CUT=form.is_cut,
-                MEASURES=form.only_measures,
+                **formulas.constants_of(variant.kind),
+                ELEMENT=variant.element,
+                IS_CUT=variant.is_cut,
+                MEASURES=variant.only_measures,
             )
 
     def _bind(self, tables: Sequence[Table]) -> None:
-        self._tables, forms = tables, list(map(form_of, tables))
-        self._forms = list(dict.fromkeys(forms))
-        numbers = list(map(self._forms.index, forms))
+        self._tables, variants = tables, list(map(variant_of, tables))
+        self._variants = list(dict.fromkeys(variants))
+        numbers = list(map(self._variants.index, variants))
         *bases, self._all_rows = running_totals([len(table.weight) for table in tables])
-        records = np.array(list(map(record_of, tables, numbers, bases)), np.int64)
-        self._records, self._form_of = upload(records, self._device), np.array(numbers, np.int64)
+        records = [
+            record_of(table, table.weight.stride(0) * table.weight.itemsize, variant=n, base=base)
+            for table, n, base in zip(tables, numbers, bases, strict=True)
+        ]
+        self._records = upload(np.array(records, np.int64), self._device)
+        self._variant_of = np.array(numbers, np.int64)
         self._trains = np.array([table.formula is not None for table in tables], bool)
         self._is_aligned = np.array(list(map(_is_aligned, tables)), bool)
 
-    def _by_form(
+    def _by_variant(
         self, lookups: np.ndarray, vectors: Tensor
-    ) -> Iterator[tuple[int, Form, np.ndarray, bool]]:
-        """Each form's number and lookups, and whether their rows and vectors are all aligned."""
-        forms = self._form_of[lookups[:, TABLE]]
-        for number in np.unique(forms).tolist():
-            mine = lookups[forms == number]
+    ) -> Iterator[tuple[int, Variant, np.ndarray, bool]]:
+        """Each variant's number and lookups, and whether their rows and vectors are all aligned."""
+        variants = self._variant_of[lookups[:, TABLE]]
+        for number in np.unique(variants).tolist():
+            mine = lookups[variants == number]
             is_askew = (mine[:, [START, STRIDE]] % 4).any() or vectors.data_ptr() % 16
             is_aligned = bool(self._is_aligned[mine[:, TABLE]].all() and not is_askew)
-            yield number, self._forms[number], mine, is_aligned
+            yield number, self._variants[number], mine, is_aligned
 
     def _route_good_batch(
         self, features: KeyedJaggedTensor, layout: Layout, weighted: bool
@@ -133,26 +131,15 @@ class TritonBackend(ReferenceBackend):
         counts = key_ids.diff()[lookups[:, KEY]]
         ends = counts.cumsum(0)
         room = len(ids) * layout.most_readers
-        rows, sources = source.new_empty(room), source.new_empty(room * weighted)
+        rows, sources = source.new_empty(room), source.new_empty(room if weighted else 0)
         offsets, is_bad = source.new_zeros(layout.bags + 1), source.new_zeros(1)
         bags = launching.TILE // _IDS_AT_ONCE
         blocks = blocks_of(layout.lookups[:, BAGS].max(), bags)
-        launch(
-            *(route.route, blocks * len(lookups), self._records, lookups, key_bags, ids, source),
-            *(
-                ends - key_ids[1:][lookups[:, KEY]],
-                rows,
-                offsets,
-                sources,
-                is_bad,
-                len(ids),
-                room,
-                blocks,
-            ),
-            COUNT=bags,
-            TILE=launching.TILE,
-            WEIGHTED=weighted,
-        )
+        shifts = ends - key_ids[1:][lookups[:, KEY]]
+        inputs = self._records, lookups, key_bags, ids, source, shifts
+        arguments = *inputs, rows, offsets, sources, is_bad, len(ids), room, blocks
+        constants = {"COUNT": bags, "TILE": launching.TILE, "WEIGHTED": weighted}
+        launch(route.route, blocks * len(lookups), *arguments, **constants)
         if given_offsets is not None:
             is_bad += (given_offsets != source).any()
         verdict = torch.stack([is_bad[0], *lengths.long().aminmax(), source[-1], ends[-1]])
@@ -166,15 +153,18 @@ class TritonBackend(ReferenceBackend):
         self, route: Route, per_id: Tensor | None, vectors: Tensor, backward: bool
     ) -> None:
         has_long_bags = len(route.rows) > 2 * len(route.offsets)
-        for _, form, lookups, is_aligned in self._by_form(route.lookups.numpy(), vectors):
-            bags = max(launching.TILE // form.width, 1)
+        for _, variant, lookups, is_aligned in self._by_variant(route.lookups.numpy(), vectors):
+            bags = max(launching.TILE // variant.width, 1)
             blocks = blocks_of(lookups[:, BAGS].max(), bags)
+            inputs = self._records, upload(lookups, self._device), route.rows, route.offsets
+            arguments = *inputs, _or_any(per_id, vectors), vectors.data_ptr(), blocks
             launch(
-                *(lookup.pool, blocks * len(lookups), self._records, upload(lookups, self._device)),
-                *(route.rows, route.offsets, _or_any(per_id, vectors), vectors.data_ptr(), blocks),
-                ELEMENT=form.element,
-                BITS=form.bits,
-                WIDTH=form.width,
+                lookup.pool,
+                blocks * len(lookups),
+                *arguments,
+                ELEMENT=variant.element,
+                BITS=variant.bits,
+                WIDTH=variant.width,
                 COUNT=bags,
                 ALIGNED=is_aligned,
                 AT_ONCE=_ROWS_IN_FLIGHT if has_long_bags else 1,
@@ -185,39 +175,22 @@ class TritonBackend(ReferenceBackend):
     def _sorted_uses(self, route: Route, lookups: np.ndarray, gradients: Tensor) -> list[Tensor]:
         """The sorted keys, which are -1 for ids of other lookups, their order, and the uses."""
         rows, bags = route.rows, launching.TILE // _IDS_AT_ONCE
-        keys = torch.full_like(
-            rows, -1, dtype=torch.int32 if self._all_rows < 2**31 else torch.int64
-        )
-        uses = [
-            torch.empty_like(rows, dtype=kind) for kind in (torch.int64, torch.float32, torch.int32)
-        ]
-        blocks = blocks_of(lookups[:, BAGS].max(), bags)
-        launch(
-            *(
-                update.list_uses,
-                blocks * len(lookups),
-                self._records,
-                upload(lookups, self._device),
-            ),
-            *(
-                rows,
-                route.offsets,
-                _or_any(route.weights, uses[1]),
-                keys,
-                *uses,
-                gradients.data_ptr(),
-                blocks,
-            ),
-            COUNT=bags,
-            AT_ONCE=_IDS_AT_ONCE,
-            WEIGHTED=route.weights is not None,
-        )
+        key_dtype = torch.int32 if self._all_rows < 2**31 else torch.int64
+        keys = torch.full_like(rows, -1, dtype=key_dtype)
+        uses = [torch.empty_like(rows, dtype=d) for d in (torch.int64, torch.float32, torch.int32)]
+        blocks, weights = blocks_of(lookups[:, BAGS].max(), bags), _or_any(route.weights, uses[1])
+        inputs = self._records, upload(lookups, self._device), rows, route.offsets, weights
+        arguments = *inputs, keys, *uses, gradients.data_ptr(), blocks
+        constants = {"COUNT": bags, "AT_ONCE": _IDS_AT_ONCE, "WEIGHTED": route.weights is not None}
+        launch(update.list_uses, blocks * len(lookups), *arguments, **constants)
         return [*keys.sort(stable=True), *uses]
 
-    def _factors(self, rules: Sequence[Hyperparameters], steps: Tensor) -> np.ndarray:
+    def _factors(self, hyperparameters: Sequence[Hyperparameters], steps: Tensor) -> np.ndarray:
         @functools.cache
-        def of(rule: int, step: int, formula: Any) -> Any:
-            return factors_at(rules[rule], max(step, 1), len(STATE_SLOTS.get(formula, ())) > 1)
+        def of(group: int, step: int, kind: OptimizerKind | None) -> Factors:
+            return factors_at(
+                hyperparameters[group], max(step, 1), kind is not None and kind.corrects_bias
+            )
 
         pairs = zip(self._tables, steps.tolist(), strict=True)
         return np.array([of(table.rule, step, table.formula) for table, step in pairs], np.float32)

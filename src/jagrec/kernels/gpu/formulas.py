@@ -1,69 +1,73 @@
-"""The update formulas, on a tile of rows: cpu/formulas.py, with a row's factors from its table."""
+"""The primitives of kernel formulas, on a tile of rows, and the code that runs a formula."""
+
+import functools
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from jagrec.kernels.factors import Factors
 from jagrec.kernels.gpu.launching import Value
-from jagrec.kernels.gpu.records import (
-    STATE0,
-    STATE1,
-    STATE2,
-    STATISTICS,
-    STATISTICS_PITCH,
-    WHOLE_DIM,
-)
+from jagrec.kernels.gpu.records import STATE0, STATISTICS, STATISTICS_PITCH, WHOLE_DIM
 from jagrec.kernels.gpu.tiles import load_tile, store_tile
+from jagrec.kernels.optimizers.base import Factors, OptimizerKind
+from jagrec.kernels.optimizers.primitives import jit_formula
 
-_places = list(map(tl.constexpr, range(len(Factors._fields) + 1)))
-LR, SIGN, L2, DECAY, KEEP, BETA1, BETA2, GAIN1, GAIN2, UNBIAS1, UNBIAS2, EPS = _places[:12]
-NESTEROV, FACTOR_FIELDS = _places[12:]
+FACTOR_FIELDS = tl.constexpr(len(Factors._fields))
+
+
+class WholeRows(NamedTuple):
+    """Where the statistics of a tile's rows come from."""
+
+    g: Value
+    mask: Value
+    dims: Value  # of their tables
+    statistics: Value  # pointers
+    is_read: Value  # masks for those
+    is_written: Value
+
+
+@functools.cache
+def constants_of(kind: OptimizerKind) -> dict[str, Any]:
+    """What `apply_formula` is compiled for."""
+    names = {"tl": tl, "Value": Value, "sqrt": _sqrt, "maximum": _maximum, "where": _where}
+    names |= {"gradient_mean_square": _gradient_mean_square, "norms": _norms}
+    return {
+        "FORMULA": jit_formula(kind.kernel, triton.jit, names),
+        "SLOTS": len(kind.state),
+        "PER_ROW": sum(slot.per_row << k for k, slot in enumerate(kind.state)),
+    }
 
 
 @triton.jit
-def _factor(factors: Value, FIELD: tl.constexpr) -> Value:
-    return tl.load(factors + FIELD)[:, None]
+def _sqrt(x: Value) -> Value:
+    return tl.sqrt_rn(x)
 
 
 @triton.jit
-def _mixed(
-    places: Value,
-    kept: Value,
-    news: Value,
-    mask: Value,
-    ALIGNED: tl.constexpr,
-    STORES: tl.constexpr,
-) -> Value:
-    """The state there times `kept`, plus `news`."""
-    state = kept * load_tile(places, mask, "float32", ALIGNED) + news
-    if STORES:
-        store_tile(places, state, mask, ALIGNED)
-    return state
+def _maximum(x: Value, y: Value) -> Value:
+    return tl.maximum(x, y)
 
 
 @triton.jit
-def _statistic(
-    x: Value,
-    table: Value,
-    own_rows: Value,
-    is_row: Value,
-    dims: Value,
-    INDEX: tl.constexpr,
-    IS_CUT: tl.constexpr,
-    MEASURES: tl.constexpr,
-) -> Value:
-    """The mean square of each whole row of x, as a column. MEASURES writes this shard's share."""
-    squares = tl.sum(x * x, 1)
-    if IS_CUT:
-        at = own_rows * tl.load(table + STATISTICS_PITCH) + INDEX
-        place = (tl.load(table + STATISTICS) + 4 * at).to(tl.pointer_type(tl.float32))
-        if MEASURES:
-            tl.store(place, squares / tl.load(table + WHOLE_DIM).to(tl.float32), is_row)
-        else:
-            squares = tl.load(place, is_row, 0)
-    else:
-        squares /= dims.to(tl.float32)
-    return squares[:, None]
+def _where(condition: Value, x: Value, y: Value) -> Value:
+    return tl.where(condition, x, y)
+
+
+@triton.jit
+def _gradient_mean_square(whole: Value) -> Value:
+    return _mean_square(whole.g, whole, 0)
+
+
+@triton.jit
+def _norms(x: Value, y: Value, whole: Value) -> Value:
+    return tl.sqrt_rn(_mean_square(x, whole, 0)), tl.sqrt_rn(_mean_square(y, whole, 1))
+
+
+@triton.jit
+def _mean_square(x: Value, whole: Value, INDEX: tl.constexpr) -> Value:
+    share = tl.sum(tl.where(whole.mask, x * x, 0.0), 1) / whole.dims.to(tl.float32)
+    tl.store(whole.statistics + INDEX, share, whole.is_written)
+    return tl.load(whole.statistics + INDEX, whole.is_read, share)[:, None]
 
 
 @triton.jit
@@ -71,51 +75,52 @@ def apply_formula(
     w: Value,
     g: Value,
     table: Value,
-    f: Value,
+    factors: Value,
     rows: Value,
     own_rows: Value,
     is_row: Value,
     dims: Value,
     mask: Value,
     FORMULA: tl.constexpr,
+    SLOTS: tl.constexpr,
+    PER_ROW: tl.constexpr,
     ALIGNED: tl.constexpr,
     IS_CUT: tl.constexpr,
     MEASURES: tl.constexpr,
 ) -> Value:
-    """Updates the state, and returns the new weights. `table` and `f` point to each row's."""
-    STORES: tl.constexpr = not MEASURES
-    g = _factor(f, SIGN) * g + tl.where(_factor(f, L2) != 0, _factor(f, L2) * w, 0.0)
-    first_at, eps = tl.load(table + STATE0) + 4 * rows * dims, _factor(f, EPS)
-    direction = g
-    if FORMULA == "momentum":
-        velocity = _mixed(first_at, _factor(f, BETA1), _factor(f, GAIN1) * g, mask, ALIGNED, STORES)
-        direction = tl.where(_factor(f, NESTEROV) != 0, g + _factor(f, BETA1) * velocity, velocity)
-    elif FORMULA == "adagrad":
-        direction = g / (tl.sqrt_rn(_mixed(first_at, 1.0, g * g, mask, ALIGNED, STORES)) + eps)
-    elif FORMULA == "rowwise_adagrad":
-        news = _statistic(g, table, own_rows, is_row, dims, 0, IS_CUT, MEASURES)
-        squares = _mixed(
-            tl.load(table + STATE0) + 4 * rows, 1.0, news, is_row[:, None], False, STORES
-        )
-        direction = g / (tl.sqrt_rn(squares) + eps)
-    elif FORMULA != "sgd":
-        first = _mixed(first_at, _factor(f, BETA1), _factor(f, GAIN1) * g, mask, ALIGNED, STORES)
-        state1, beta2, gain2 = tl.load(table + STATE1), _factor(f, BETA2), _factor(f, GAIN2)
-        if FORMULA == "partial_rowwise_adam":
-            news = gain2 * _statistic(g, table, own_rows, is_row, dims, 0, IS_CUT, MEASURES)
-            second = _mixed(state1 + 4 * rows, beta2, news, is_row[:, None], False, STORES)
+    """Update the state, and return the new weights. `table` and `factors` point to each row's.
+
+    Bit k of PER_ROW says whether the k-th tensor of state has one value a row.
+    """
+    columns = ()
+    for k in tl.static_range(FACTOR_FIELDS):
+        columns += (tl.load(factors + k)[:, None],)
+    f = Factors(*columns)
+    g = f.sign * g + tl.where(f.l2 != 0, f.l2 * w, 0.0)
+    state = ()
+    for k in tl.static_range(SLOTS):
+        start = tl.load(table + STATE0 + k)
+        if PER_ROW >> k & 1:
+            state += (load_tile(start + 4 * rows, is_row[:, None], "float32", False),)
         else:
-            second = _mixed(state1 + 4 * rows * dims, beta2, gain2 * g * g, mask, ALIGNED, STORES)
-        if FORMULA == "amsgrad":
-            largest_at = tl.load(table + STATE2) + 4 * rows * dims
-            second = tl.maximum(load_tile(largest_at, mask, "float32", ALIGNED), second)
-            store_tile(largest_at, second, mask, ALIGNED)
-        direction = _factor(f, UNBIAS1) * first / (_factor(f, UNBIAS2) * tl.sqrt_rn(second) + eps)
-    if FORMULA == "lamb":
-        direction = tl.where(mask, direction + _factor(f, DECAY) * w, 0.0)
-        size = _statistic(w, table, own_rows, is_row, dims, 0, IS_CUT, MEASURES)
-        pace = _statistic(direction, table, own_rows, is_row, dims, 1, IS_CUT, MEASURES)
-        direction *= tl.where((size > 0) & (pace > 0), tl.sqrt_rn(size) / tl.sqrt_rn(pace), 1.0)
-    else:
-        w *= _factor(f, KEEP)
-    return w - _factor(f, LR) * direction
+            state += (load_tile(start + 4 * rows * dims, mask, "float32", ALIGNED),)
+    statistics = tl.load(table + STATISTICS) + 4 * own_rows * tl.load(table + STATISTICS_PITCH)
+    whole = WholeRows(
+        g,
+        mask,
+        tl.load(table + WHOLE_DIM) if IS_CUT else dims,
+        statistics.to(tl.pointer_type(tl.float32)),
+        is_row & (IS_CUT and not MEASURES),
+        is_row & MEASURES,
+    )
+    new = FORMULA(w, g, state, f, whole)
+    if not MEASURES:
+        if PER_ROW:
+            tl.debug_barrier()  # Other warps may hold columns of the row, and have yet to read it.
+        for k in tl.static_range(SLOTS):
+            start = tl.load(table + STATE0 + k)
+            if PER_ROW >> k & 1:
+                store_tile(start + 4 * rows, new[k + 1], is_row[:, None], False)
+            else:
+                store_tile(start + 4 * rows * dims, new[k + 1], mask, ALIGNED)
+    return new[0]

@@ -41,16 +41,13 @@ def probe(maps: Sequence[Slots], runs: Sequence[Run], ids: Tensor, rows: Tensor)
         (*slots.probing, slots.owners.data_ptr(), slots.stamps.data_ptr(), first)
         for slots, first in zip(maps, firsts, strict=False)
     ]
-    table, ends = (
-        upload(np.array(records, np.int64), device),
-        (listed[:, 2] - listed[:, 1]).cumsum(),
-    )
+    table = upload(np.array(records, np.int64), device)
+    ends = (listed[:, 2] - listed[:, 1]).cumsum()
     count = int(ends[-1]) if len(ends) else 0
     positions = torch.arange(count, device=device)
     by_run = upload(np.stack([listed[:, 0], listed[:, 2] - ends, listed[:, 3]]), device)
-    map_of, shifts, stamps = by_run[
-        :, torch.searchsorted(upload(ends, device), positions, right=True)
-    ].contiguous()
+    run_of = torch.searchsorted(upload(ends, device), positions, right=True)
+    map_of, shifts, stamps = by_run[:, run_of].contiguous()
     positions += shifts
     chosen = ids[positions]
     found, outcomes = torch.empty_like(chosen), torch.empty_like(chosen)
@@ -60,9 +57,8 @@ def probe(maps: Sequence[Slots], runs: Sequence[Run], ids: Tensor, rows: Tensor)
     if firsts[-1]:
         new = (outcomes == kinds.COLLIDED).nonzero()[:, 0]
         if len(new):
-            pairs, inverse = torch.stack([map_of[new], chosen[new]]).unique(
-                dim=1, return_inverse=True
-            )
+            pairs = torch.stack([map_of[new], chosen[new]])
+            pairs, inverse = pairs.unique(dim=1, return_inverse=True)
             latest = torch.zeros_like(pairs[0]).scatter_reduce_(0, inverse, stamps[new], "amax")
             pairs = pairs.contiguous()
             given, results = _place(maps, firsts, table, pairs[0], pairs[1], latest)
@@ -97,7 +93,7 @@ def _place(
             claims[first + held[slots.stamps[held] != kinds.EMPTY]] = -1
     rows, outcomes = torch.empty_like(ids), torch.empty_like(ids)
     _launch(claim, table, map_of, ids, claims)
-    _launch(settle, table, map_of, ids, claims, stamps, rows, outcomes)
+    _launch(take_slots, table, map_of, ids, claims, stamps, rows, outcomes)
     return rows, outcomes
 
 
@@ -120,7 +116,7 @@ def _finish(x: Value) -> Value:
 
 @triton.jit
 def _hash_mod(ids: Value, divisors: Value) -> Value:
-    """Of murmur.murmur."""
+    """murmur.murmur of each id, modulo its divisor."""
     low = _rotated(_rotated(ids * _FIRST, 31) * _SECOND, 27) * 5 + _LOW
     high = (low * 5 + _HIGH) ^ 16
     low = (low ^ 16) + high
@@ -146,9 +142,8 @@ def _stretch(
     """The slots of the windows' next steps, and which are within them."""
     steps = step + tl.arange(0, STEPS)[None, :]
     place = start[:, None] + steps
-    return first[:, None] + place - span[:, None] * (place >= span[:, None]), steps < probes[
-        :, None
-    ]
+    slots = first[:, None] + place - span[:, None] * (place >= span[:, None])
+    return slots, steps < probes[:, None]
 
 
 @triton.jit
@@ -168,7 +163,7 @@ def find(
     COUNT: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
-    """An id that may get a slot is given what it would have without one, as if it had collided."""
+    """Find the hits. A new id gets what it would have without a slot, as if it had collided."""
     at = tl.program_id(0).to(tl.int64) * COUNT + tl.arange(0, COUNT)
     is_id = at < count
     how, id, first, span, start = _window(maps, map_of, ids, at, is_id)
@@ -205,19 +200,15 @@ def claim(
     COUNT: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
-    """A slot's claim is the position of the smallest id that wants it."""
+    """Claim a slot for each new id. A claim is the position of the smallest id that wants it."""
     me = tl.program_id(0) * COUNT + tl.arange(0, COUNT)
     is_looking = me < count
     while tl.max(is_looking.to(tl.int32)) > 0:
         how, _, first, span, start = _window(maps, map_of, ids, me, is_looking)
         mine, takes_oldest = claims + tl.load(how + FIRST_CLAIM), tl.load(how + TAKES_OLDEST)
         expiry = tl.load(how + NOW) * tl.load(how + EVICTS)
-        probes, best, least, step = (
-            tl.load(how + PROBES) * is_looking,
-            0 * first - 1,
-            0 * first + 2**62,
-            0,
-        )
+        probes, step = tl.load(how + PROBES) * is_looking, 0
+        best, least = 0 * first - 1, 0 * first + 2**62
         while tl.max(probes) > step:
             slots, is_in = _stretch(first, span, start, probes, step, STEPS)
             stamps = tl.load(_words(how, STAMPS)[:, None] + slots, is_in, 0)
@@ -237,7 +228,7 @@ def claim(
 
 
 @triton.jit(do_not_specialize=["count"])
-def settle(
+def take_slots(
     maps: Value,
     map_of: Value,
     ids: Value,

@@ -7,12 +7,12 @@ four values at once.
 import triton
 import triton.language as tl
 
-from jagrec.kernels import counters
+from jagrec.kernels import rng
 from jagrec.kernels.gpu.launching import Value
 
-_GOLDEN_64, _GOLDEN_32 = tl.constexpr(counters.GOLDEN_64), tl.constexpr(counters.GOLDEN_32)
-_FIRST_64, _SECOND_64 = map(tl.constexpr, counters.MULTIPLIERS_64)
-_FIRST_32, _SECOND_32 = map(tl.constexpr, counters.MULTIPLIERS_32)
+_GOLDEN_64, _GOLDEN_32 = tl.constexpr(rng.GOLDEN_64), tl.constexpr(rng.GOLDEN_32)
+_FIRST_64, _SECOND_64 = map(tl.constexpr, rng.MULTIPLIERS_64)
+_FIRST_32, _SECOND_32 = map(tl.constexpr, rng.MULTIPLIERS_32)
 
 
 @triton.jit
@@ -88,7 +88,7 @@ def store_rounded_tile(
     ELEMENT: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """reference/noise.py's round_stochastically, bit for bit."""
+    """kernels/rng.py's round_stochastically, bit for bit."""
     WIDTH: tl.constexpr = mask.shape[1]
     columns = first_columns[:, None] + tl.arange(0, WIDTH)[None, :]
     x = (row_keys[:, None] + columns * _GOLDEN_32) & 0xFFFFFFFF

@@ -15,7 +15,6 @@ from jagrec.kernels.gpu.records import (
     FIRST_BAG,
     FIRST_COLUMN,
     FIRST_ROW,
-    FORM,
     KEY,
     MEAN,
     PITCH,
@@ -24,6 +23,7 @@ from jagrec.kernels.gpu.records import (
     STRIDE,
     TABLE,
     TABLE_FIELDS,
+    VARIANT,
     WEIGHT,
     bags_of_program,
 )
@@ -60,11 +60,8 @@ def list_uses(
         is_id = at < ends[:, None]
         tl.store(keys + at, tl.load(table + BASE) + tl.load(rows + at, is_id, 0), is_id)
         tl.store(places + at, place[:, None], is_id)
-        tl.store(
-            scales + at,
-            share[:, None] * (tl.load(weights + at, is_id, 0) if WEIGHTED else 1),
-            is_id,
-        )
+        scale = share[:, None] * (tl.load(weights + at, is_id, 0) if WEIGHTED else 1)
+        tl.store(scales + at, scale, is_id)
         tl.store(table_of + at, number, is_id)
         at += AT_ONCE
         left -= AT_ONCE
@@ -72,12 +69,18 @@ def list_uses(
 
 @triton.jit
 def _rows_at(
-    tables: Value, keys: Value, order: Value, table_of: Value, at: Value, count: Value, form: Value
+    tables: Value,
+    keys: Value,
+    order: Value,
+    table_of: Value,
+    at: Value,
+    count: Value,
+    variant: Value,
 ) -> Value:
-    """Of these sorted uses: the key and the table's number, and whether that has this form."""
+    """Of these sorted uses: the key and the table's number, and whether that has this variant."""
     key = tl.load(keys + at, at < count, -1)
     number = tl.load(table_of + tl.load(order + at, key >= 0, 0), key >= 0, 0).to(tl.int64)
-    return key, number, (key >= 0) & (tl.load(tables + number * TABLE_FIELDS + FORM) == form)
+    return key, number, (key >= 0) & (tl.load(tables + number * TABLE_FIELDS + VARIANT) == variant)
 
 
 @triton.jit
@@ -110,7 +113,7 @@ def _sum_piece(
     return sums
 
 
-@triton.jit(do_not_specialize=["count", "form"])
+@triton.jit(do_not_specialize=["count", "variant"])
 def sum_later_pieces(
     tables: Value,
     keys: Value,
@@ -121,19 +124,20 @@ def sum_later_pieces(
     partials: Value,
     run_starts: Value,
     count: Value,
-    form: Value,
+    variant: Value,
     WIDTH: tl.constexpr,
     COUNT: tl.constexpr,
     PIECE: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """At most one piece other than a run's first starts in each stretch of PIECE uses.
+    """Sum the pieces that are not the first of their run into `partials`.
 
-    It belongs to the run of the stretch's first use, which `run_starts` has the start of.
+    At most one starts in each stretch of PIECE uses. It belongs to the run of the stretch's
+    first use, which `run_starts` has the start of.
     """
     stretches = tl.program_id(0).to(tl.int64) * COUNT + tl.arange(0, COUNT)
     first = stretches * PIECE
-    key, number, is_open = _rows_at(tables, keys, order, table_of, first, count, form)
+    key, number, is_open = _rows_at(tables, keys, order, table_of, first, count, variant)
     start = tl.load(run_starts + stretches, is_open, 0)
     at = start + (first - start + PIECE - 1) // PIECE * PIECE
     is_open = _holds(keys, at, count, key, is_open & (start < first))
@@ -146,7 +150,7 @@ def sum_later_pieces(
     )
 
 
-@triton.jit(do_not_specialize=["count", "form"])
+@triton.jit(do_not_specialize=["count", "variant"])
 def update_rows(
     tables: Value,
     keys: Value,
@@ -158,19 +162,21 @@ def update_rows(
     factors: Value,
     steps: Value,
     count: Value,
-    form: Value,
+    variant: Value,
     WIDTH: tl.constexpr,
     COUNT: tl.constexpr,
     PIECE: tl.constexpr,
     ALIGNED: tl.constexpr,
     ELEMENT: tl.constexpr,
     FORMULA: tl.constexpr,
+    SLOTS: tl.constexpr,
+    PER_ROW: tl.constexpr,
     IS_CUT: tl.constexpr,
     MEASURES: tl.constexpr,
 ) -> None:
     """The first use of each row updates it."""
     at = tl.program_id(0).to(tl.int64) * COUNT + tl.arange(0, COUNT)
-    key, number, is_row = _rows_at(tables, keys, order, table_of, at, count, form)
+    key, number, is_row = _rows_at(tables, keys, order, table_of, at, count, variant)
     is_row = is_row & ~_holds(keys, at - 1, count, key, is_row)
     table = tables + number * TABLE_FIELDS
     dims = tl.load(table + DIM)
@@ -190,8 +196,9 @@ def update_rows(
     mask = tile_mask(is_row, dims, WIDTH, ALIGNED)
     w, f = load_tile(addresses, mask, ELEMENT, ALIGNED), factors + number * FACTOR_FIELDS
     w = apply_formula(
-        w, g, table, f, rows, own_rows, is_row, dims, mask, FORMULA, ALIGNED, IS_CUT, MEASURES
-    )
+        w, g, table, f, rows, own_rows, is_row, dims, mask,
+        FORMULA, SLOTS, PER_ROW, ALIGNED, IS_CUT, MEASURES,
+    )  # fmt: skip
     if not MEASURES:
         if ELEMENT == "float32":
             store_tile(addresses, w, mask, ALIGNED)

@@ -1,5 +1,1 @@
 """The back end in plain PyTorch: it runs on any device, and is the oracle of the others."""
-
-from jagrec.kernels.reference.backend import ReferenceBackend
-
-__all__ = ["ReferenceBackend"]

@@ -10,18 +10,11 @@ from torch import Tensor
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.ops import offsets_from_lengths
 from jagrec.jagged.validation import checked_features
-from jagrec.kernels.interface import (
-    Hyperparameters,
-    Layout,
-    Lookup,
-    Route,
-    Table,
-    Uses,
-    vector_dtype,
-)
+from jagrec.kernels.interface import Layout, Lookup, Route, Table, Uses, vector_dtype
+from jagrec.kernels.optimizers import Hyperparameters
+from jagrec.kernels.optimizers.reference import Rows
 from jagrec.kernels.packed import unpack
-from jagrec.kernels.reference.formulas import sum_squares, update_rows
-from jagrec.kernels.reference.noise import round_stochastically
+from jagrec.kernels.rng import round_stochastically
 
 
 class ReferenceBackend:
@@ -58,9 +51,9 @@ class ReferenceBackend:
         for lookup, its_cuts in zip(_lookups(route), cuts, strict=True):
             offsets = route.offsets[lookup.first_bag : lookup.first_bag + lookup.bags + 1]
             ids, edges = route.rows[offsets[0] : offsets[-1]], route.rows.new_tensor(its_cuts)
-            strips = torch.searchsorted(edges[1:], ids, right=True)
-            rows.append(ids - edges[strips])
-            bags.append(first + strips * lookup.bags + torch.repeat_interleave(offsets.diff()))
+            shards = torch.searchsorted(edges[1:], ids, right=True)
+            rows.append(ids - edges[shards])
+            bags.append(first + shards * lookup.bags + torch.repeat_interleave(offsets.diff()))
             first += (len(its_cuts) - 1) * lookup.bags
         order = torch.cat(bags).argsort(stable=True)
         offsets = offsets_from_lengths(torch.cat(bags).bincount(minlength=first))
@@ -93,35 +86,36 @@ class ReferenceBackend:
         return torch.cat(parts)
 
     def update(
-        self, route: Route, gradients: Tensor, rules: Sequence[Hyperparameters], steps: Tensor
+        self,
+        route: Route,
+        gradients: Tensor,
+        hyperparameters: Sequence[Hyperparameters],
+        steps: Tensor,
     ) -> None:
         for t, lookups in itertools.groupby(_lookups(route), key=lambda lookup: lookup.table):
             table = self._tables[t]
             if table.formula is None:
                 continue
-            rows, summed = self._row_gradients(route, gradients, list(lookups))
+            ids, summed = self._row_gradients(route, gradients, list(lookups))
             step, dtype = int(steps[t]), vector_dtype(table.weight)
-            weight = table.weight[rows].to(dtype)
-            own = rows if table.row_of is None else table.row_of[rows]
-            state = [tensor[rows] for tensor in table.state]
-            arguments = table.formula, rules[table.rule], step, weight, summed.to(dtype), state
+            own = ids if table.row_of is None else table.row_of[ids]
+            state = [tensor[ids] for tensor in table.state]
+            rows = Rows(table.weight[ids].to(dtype), summed.to(dtype), state, step)
             if table.statistics is not None and table.only_measures:
-                share = sum_squares(*arguments).to(self.dtype) / table.whole_dim
+                rows.sums_of_squares = []
+                rows.update(table.formula, hyperparameters[table.rule])  # It changes only copies.
+                share = torch.stack(rows.sums_of_squares, dim=1).to(self.dtype) / table.whole_dim
                 table.statistics[own, : share.size(1)] = share
                 continue
-            update_rows(
-                *arguments, None if table.statistics is None else table.statistics[own].to(dtype)
-            )
-            table.weight[rows] = round_stochastically(
-                weight,
-                table.weight.dtype,
-                table.key,
-                step,
-                table.first_row + own,
-                table.first_column,
+            if table.statistics is not None:
+                rows.statistics = table.statistics[own].to(dtype)
+            rows.update(table.formula, hyperparameters[table.rule])
+            place = table.first_row + own, table.first_column
+            table.weight[ids] = round_stochastically(
+                rows.w, table.weight.dtype, table.key, step, *place
             )
             for tensor, updated in zip(table.state, state, strict=True):
-                tensor[rows] = updated
+                tensor[ids] = updated
 
     def _row_gradients(
         self, route: Route, gradients: Tensor, lookups: list[Lookup]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from jagrec.kernels import slots as kinds
-from jagrec.kernels.reference.noise import next_key, shift_right
+from jagrec.kernels.rng import next_key, shift_right
 from jagrec.kernels.slots import DROPPED, EMPTY, Probed, Probing, Run, Slots
 from jagrec.support import murmur
 
@@ -33,7 +33,7 @@ def _probe(slots: Slots, ids: Tensor, stamps: Tensor) -> tuple[Tensor, Probed]:
     windows = firsts[:, None] + (_remainder(hashes, span)[:, None] + steps) % span - how.first_row
     is_mine = (slots.owners[windows] == ids[:, None]) & (slots.stamps[windows] != EMPTY)
     is_hit, held = is_mine.any(1), (windows * is_mine).sum(1)
-    shared = firsts + _remainder(hashes, how.reserved or span) + span * bool(how.reserved)
+    shared = firsts + _remainder(hashes, how.reserved or span) + (span if how.reserved else 0)
     rows = torch.where(is_hit, held + how.first_row, shared if how.falls_back else DROPPED)
     if how.writes:
         slots.stamps.scatter_reduce_(0, held[is_hit], stamps[is_hit], "amax")
@@ -49,7 +49,8 @@ def _probe(slots: Slots, ids: Tensor, stamps: Tensor) -> tuple[Tensor, Probed]:
                 was_owned = bool(slots.stamps[slot] != EMPTY)
                 counts[kinds.TOOK_OVER if was_owned else kinds.INSERTED] += 1
                 counts[kinds.HIT] += int(uses[i]) - 1
-                taken += [slot + how.first_row] * was_owned
+                if was_owned:
+                    taken.append(slot + how.first_row)
                 slots.owners[slot], slots.stamps[slot] = ids[i], stamps[i]
                 rows[i] = slot + how.first_row
     return rows[inverse], Probed(counts, np.array(taken, np.int64))

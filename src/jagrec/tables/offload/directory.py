@@ -25,7 +25,7 @@ class Changes(NamedTuple):
 
     write_backs: np.ndarray  # slots, and their homes
     loads: np.ndarray  # slots, and their homes
-    births: np.ndarray  # slots, and the untouched rows that they get
+    fills: np.ndarray  # slots, and the untouched rows that they get
 
 
 class Directory(ctypes.Structure):
@@ -40,13 +40,13 @@ class Directory(ctypes.Structure):
         super().__init__(height=height, capacity=capacity, by_frequency=by_frequency)
         # 0 for an untouched row, 1 + its home, or -1 - its slot.
         self.places = _zeros((height,), torch.int32)
-        self._book = _zeros((capacity + 1, ENTRY), torch.int32)
+        self._entries = _zeros((capacity + 1, ENTRY), torch.int32)
         self.use(_zeros((capacity or height,), torch.int64))
 
     def use(self, row_of: np.ndarray) -> None:
         """`row_of` has the row of each slot."""
         self.row_of, self.row_of_at = row_of, row_of.ctypes.data
-        self.places_at, self.book_at = self.places.ctypes.data, self._book.ctypes.data
+        self.places_at, self.entries_at = self.places.ctypes.data, self._entries.ctypes.data
 
     def give_homes(self, rows: np.ndarray) -> np.ndarray:
         """To distinct, untouched rows."""
@@ -57,19 +57,22 @@ class Directory(ctypes.Structure):
         return homes
 
     def mark_dirty(self, slots: np.ndarray) -> None:
-        self._book[slots + 1, IS_DIRTY] = 1
+        self._entries[slots + 1, IS_DIRTY] = 1
 
     def resize(self, capacity: int) -> np.ndarray:
         """Returns the write-backs of the slots that go."""
-        row_of, book = _zeros((capacity,), torch.int64), _zeros((capacity + 1, ENTRY), torch.int32)
+        row_of, entries = (
+            _zeros((capacity,), torch.int64),
+            _zeros((capacity + 1, ENTRY), torch.int32),
+        )
         kept = min(self.filled, capacity)
-        leaving = self._book[1 + kept : 1 + self.filled]
+        leaving = self._entries[1 + kept : 1 + self.filled]
         dirty = np.flatnonzero(leaving[:, IS_DIRTY])
         homeless = dirty[leaving[dirty, HOME] == 0]
         leaving[homeless, HOME] = self._next_homes(len(homeless)) + 1
         self.places[self.row_of[kept : self.filled]] = leaving[:, HOME]
-        row_of[:kept], book[: kept + 1] = self.row_of[:kept], self._book[: kept + 1]
-        self._book, self.capacity = book, capacity
+        row_of[:kept], entries[: kept + 1] = self.row_of[:kept], self._entries[: kept + 1]
+        self._entries, self.capacity = entries, capacity
         self.use(row_of)
         self.evictions, self.filled, self.hand = self.evictions + len(leaving), kept, 0
         return np.stack([kept + dirty, leaving[dirty, HOME] - 1])
@@ -85,7 +88,7 @@ class Search:
     def __init__(
         self, ids: np.ndarray, runs: np.ndarray, visits: Sequence[Visit], counts: bool, writes: bool
     ) -> None:
-        from jagrec.kernels.cpu.directories import finder
+        from jagrec.kernels.cpu.directories import find_rows
         from jagrec.kernels.cpu.threads import count_workers
 
         self._ids, self.slots = ids, ids.copy()
@@ -94,20 +97,20 @@ class Search:
         arrays = np.array(visits, np.int64), ids, self.slots, self._missed
         self._arguments: list[Tensor | int] = [*map(torch.from_numpy, arrays)]
         self._arguments += int(counts), int(writes)
-        finder().complete(*self._tasks, *self._arguments, torch.from_numpy(runs), _LAST_TICK)
+        find_rows.complete(*self._tasks, *self._arguments, torch.from_numpy(runs), _LAST_TICK)
 
     def missing_rows(self, directory: Directory, visit: Visit) -> int:
         return len(np.unique(self._ids[self._missed[visit.start : visit.start + directory.missed]]))
 
     def admit(self) -> None:
         """Give the misses slots. There have to be enough."""
-        from jagrec.kernels.cpu.directories import admitter
+        from jagrec.kernels.cpu.directories import admit_rows
 
         self._lists = np.empty((3, 2, len(self._missed)), np.int64)
-        admitter().complete(*self._tasks, *self._arguments, torch.from_numpy(self._lists))
+        admit_rows.complete(*self._tasks, *self._arguments, torch.from_numpy(self._lists))
 
     def changes(self, directory: Directory, visit: Visit) -> Changes:
-        ends = directory.written, directory.loaded, directory.born
+        ends = directory.written, directory.loaded, directory.initialised
         return Changes(*(self._lists[i, :, visit.start : end] for i, end in enumerate(ends)))
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from jagrec.kernels import BackendName, bind_backend
-from jagrec.kernels.interface import TABLE, Backend, Hyperparameters, Route, Table
+from jagrec.kernels.interface import TABLE, Backend, Route, Table
+from jagrec.kernels.optimizers import Hyperparameters
 from jagrec.tables.offload.store import Purpose, bring
 from jagrec.tables.offload.tensor import Offloaded, store_of
 from jagrec.tables.offload.work import LOCK
@@ -56,11 +57,15 @@ class Staging:
             return self._kernels().weight_gradients(route, gradients)
 
     def update(
-        self, route: Route, gradients: Tensor, rules: Sequence[Hyperparameters], steps: Tensor
+        self,
+        route: Route,
+        gradients: Tensor,
+        hyperparameters: Sequence[Hyperparameters],
+        steps: Tensor,
     ) -> None:
         with LOCK:
             route = self._in_slots(route, Purpose.UPDATE)
-            self._kernels().update(route, gradients, rules, steps)
+            self._kernels().update(route, gradients, hyperparameters, steps)
 
     def prefetch(self, route: Route) -> None:
         """On a GPU the copies join the step's stream, so that they keep their order with it."""

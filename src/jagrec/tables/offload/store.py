@@ -69,15 +69,15 @@ class RowStore:
         self.reserve(directory.missed)
 
     def follow(self, changes: Changes, purpose: Purpose, work: Work) -> None:
-        write_backs, loads, births = changes
+        write_backs, loads, fills = changes
         for array in self.arrays:
             work.write_backs.append(Move(array.home, write_backs[1], array.at_hand, write_backs[0]))
             work.loads.append(Move(array.at_hand, loads[0], array.home, loads[1]))
-            work.fills.append(array.fill(array.at_hand, births[1], births[0]))
+            work.fills.append(array.fill(array.at_hand, fills[1], fills[0]))
         if self.cache_size and not self.row_of.is_cpu:
-            new = np.concatenate([loads[0], births[0]])
+            new = np.concatenate([loads[0], fills[0]])
             work.loads.append(Move(self.row_of, new, torch.from_numpy(self.directory.row_of), new))
-        brought = loads.shape[1] + births.shape[1]
+        brought = loads.shape[1] + fills.shape[1]
         self.counts["hits"] -= brought * (purpose is Purpose.LOOK_UP)
         self.counts["misses"] += brought * (purpose is Purpose.LOOK_UP)
         self.counts["prefetched"] += brought * (purpose is Purpose.PREFETCH)

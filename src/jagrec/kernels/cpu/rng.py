@@ -1,23 +1,22 @@
-"""Initial values: reference/noise.py's fill_uniform, bit for bit."""
+"""Initial values: kernels/rng.py's fill_uniform, bit for bit."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from jagrec.kernels.counters import GOLDEN_64, MULTIPLIERS_64
 from jagrec.kernels.cpu.spans import Span, span_at
-from jagrec.kernels.cpu.threads import Driver, count_workers
+from jagrec.kernels.cpu.threads import count_workers, driver
 from jagrec.kernels.cpu.vectors import prefetch
 from jagrec.kernels.interface import Fill
+from jagrec.kernels.rng import GOLDEN_64, MULTIPLIERS_64
 from jagrec.support.jit import inlined
 
 _AHEAD = 8  # Rows between a prefetch and its use.
 
 
 def fill_rows(fills: Sequence[Fill]) -> None:
-    """The shards are contiguous float32."""
+    """Fill rows of contiguous float32 shards."""
     records, scalings, end, values = [], [], 0, 0
     for shard, origin, rows, key, low, high, _ in fills:
         dim, start, end = shard.shape[1:].numel(), end, end + len(rows)
@@ -28,7 +27,7 @@ def fill_rows(fills: Sequence[Fill]) -> None:
     places = np.concatenate([fill.targets() for fill in fills])
     arrays = np.array(records, np.int64), np.array(scalings, np.float32), rows, places
     workers = count_workers(4 * values + 64 * end)
-    _driver().complete(workers, workers, *map(torch.from_numpy, arrays))
+    _fill.complete(workers, workers, *map(torch.from_numpy, arrays))
 
 
 @inlined
@@ -39,21 +38,14 @@ def next_key(key: int, counter: int) -> int:
     return x ^ (x >> 31 & 2**33 - 1)
 
 
-@functools.cache
-def _driver() -> Driver:
-    return Driver(_fill, "Fill[] float32[] int64[] int64[]")
-
-
+@driver("Fill[] float32[] int64[] int64[]")
 def _fill(
     task: int, tasks: int, _worker: int, fills: Span, scalings: Span, rows: Span, places: Span
 ) -> bool:
     for f in range(len(fills)):
         fill, step, low = fills[f], scalings[2 * f], scalings[2 * f + 1]
-        shard, dim, count = (
-            span_at(fill.shard, fill.values, "float32"),
-            fill.dim,
-            fill.end - fill.start,
-        )
+        shard = span_at(fill.shard, fill.values, "float32")
+        dim, count = fill.dim, fill.end - fill.start
         first, first_column = fill.start, fill.first_column
         end = first + count * (task + 1) // tasks
         for i in range(first + count * task // tasks, end):

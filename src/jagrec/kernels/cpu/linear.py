@@ -1,22 +1,29 @@
 """All that a dense layer's backward pass does beside its products, in one pass over memory."""
 
-import functools
-
 import numpy as np
+from torch import Tensor
 
 from jagrec.kernels.cpu.spans import Span, part
-from jagrec.kernels.cpu.threads import Driver
-from jagrec.kernels.cpu.vectors import TILE, load, store, transpose_tile, unless_dead
+from jagrec.kernels.cpu.threads import count_workers, driver
+from jagrec.kernels.cpu.vectors import TILE, load, relu_gradient, store, transpose_tile
 from jagrec.support.jit import inlined
 
 BLOCK_ROWS = 64  # Each block has its own column sums, so the threads do not change the rounding.
 
 
-@functools.cache
-def gradient_driver() -> Driver:
-    return Driver(_finish_block, "float32[] float32[] float32[] float32[] float32[] int64")
+def finish_gradient(
+    gradient: Tensor, output: Tensor, masked: Tensor, transposed: Tensor, sums: Tensor
+) -> None:
+    """Mask `gradient` by a ReLU's `output`, sum each block's columns, and transpose it.
+
+    `output` is empty if there is no ReLU, and `masked` then has to be `gradient`. Otherwise it may
+    be. `transposed` is empty if it is not wanted.
+    """
+    (blocks, width), workers = sums.shape, count_workers(gradient.nbytes)
+    _finish_block.complete(blocks, workers, gradient, output, masked, transposed, sums, width)
 
 
+@driver("float32[] float32[] float32[] float32[] float32[] int64")
 def _finish_block(
     block: int,
     _blocks: int,
@@ -28,7 +35,6 @@ def _finish_block(
     sums: Span,
     width: int,
 ) -> bool:
-    """`masked` may be `gradient`, and is with no ReLU's `output`. `transposed` may be empty."""
     rows, tiled = len(gradient) // width, width - width % TILE
     first, end = block * BLOCK_ROWS, min((block + 1) * BLOCK_ROWS, rows)
     summed = part(sums, block * width, (block + 1) * width)
@@ -40,7 +46,7 @@ def _finish_block(
             given = part(gradient, row * width, (row + 1) * width)
             passed = part(output, row * width, (row + 1) * width)
             for column in range(0, tiled, TILE):
-                values = unless_dead(load(given, column, TILE), load(passed, column, TILE))
+                values = relu_gradient(load(given, column, TILE), load(passed, column, TILE))
                 store(kept, column, values)
             for column in range(tiled, width):
                 kept[column] = np.float32(0) if passed[column] <= 0 else given[column]

@@ -4,17 +4,17 @@ import torch
 
 import jagrec
 from jagrec import DataType
-from jagrec.kernels.cpu import noise as cpu_noise
+from jagrec.kernels import rng
+from jagrec.kernels.cpu import rng as cpu_rng
 from jagrec.kernels.interface import Fill
-from jagrec.kernels.reference import noise
 from tests.kinds import build, table
 from tests.oracle import batch, tables_of
 
 
 def test_initial_values_depend_only_on_key_row_and_column():
     whole, part = torch.empty(500, 19), torch.empty(100, 7)
-    cpu_noise.fill_rows([Fill(whole, (2**33, 7), 2**33 + np.arange(500), -12345, -0.3, 0.1)])
-    noise.fill_uniform(part, -12345, 2**33 + 200 + torch.arange(len(part)), 7, -0.3, 0.1)
+    cpu_rng.fill_rows([Fill(whole, (2**33, 7), 2**33 + np.arange(500), -12345, -0.3, 0.1)])
+    rng.fill_uniform(part, -12345, 2**33 + 200 + torch.arange(len(part)), 7, -0.3, 0.1)
     assert torch.equal(part, whole[200:300, :7])
 
 

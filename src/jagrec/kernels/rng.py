@@ -1,11 +1,25 @@
-"""Initial values and stochastic rounding, from the counters of kernels/counters.py."""
+"""Counter-based random numbers: functions of (key, row, column), the same in every back end.
+
+They do not depend on the order of the work, so neither threads nor a sharding plan change them.
+The 64-bit mixer is SplitMix64's, and the 32-bit one is MurmurHash3's.
+"""
+
+import hashlib
 
 import torch
 from torch import Tensor
 
-from jagrec.kernels.counters import GOLDEN_32, GOLDEN_64, MULTIPLIERS_32, MULTIPLIERS_64
-
+GOLDEN_64 = 0x9E3779B97F4A7C15 - 2**64
+MULTIPLIERS_64 = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+GOLDEN_32 = 0x9E3779B9
+MULTIPLIERS_32 = (0x85EBCA6B, 0xC2B2AE35)
 _LOW_32 = 2**32 - 1
+
+
+def make_key(*parts: int | str) -> int:
+    """An int64 that stands for these values, in any process."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
 
 
 def fill_uniform(
@@ -38,6 +52,7 @@ def round_stochastically(
 
 
 def next_key(key: Tensor | int, counter: Tensor) -> Tensor:
+    """64 random bits for each counter, which can serve as a key in turn."""
     x = key + counter * GOLDEN_64
     x = (x ^ shift_right(x, 30)) * MULTIPLIERS_64[0]
     x = (x ^ shift_right(x, 27)) * MULTIPLIERS_64[1]

@@ -3,16 +3,43 @@
 Slots count from the first that is held here. A window wraps around at the end of its bucket.
 """
 
-import numpy as np
+from typing import Any
 
-from jagrec.kernels.cpu.lanes import LANES, compare, lowest_bit
-from jagrec.kernels.cpu.spans import Record, Span, span_at
-from jagrec.kernels.cpu.vectors import prefetch
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from jagrec.kernels.cpu.spans import I64, Record, Span, pointer_into, span_at
+from jagrec.kernels.cpu.vectors import prefetch, repeat
 from jagrec.kernels.slots import EMPTY
 from jagrec.support.jit import inlined
 from jagrec.support.murmur import murmur
 
 NOT_FULL, FULL = -1, -2  # What a search says of a window that does not have the id.
+LANES = 16  # Slots that are compared at once.
+
+
+@intrinsic(prefer_literal=True)
+def compare(_: Any, span: Any, start: Any, relation: Any, value: Any) -> Any:
+    """Bit k says whether span[start + k] is "==" or "<" to `value`, for k below LANES."""
+
+    def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        first = pointer_into(context, builder, span, args[0], args[1], LANES)
+        kind = ir.VectorType(I64, LANES)
+        words = builder.load(builder.bitcast(first, kind.as_pointer()), align=8)
+        holds = builder.icmp_signed(relation.literal_value, words, repeat(builder, args[3], LANES))
+        return builder.zext(builder.bitcast(holds, ir.IntType(LANES)), I64)
+
+    return types.int64(span, types.int64, relation, types.int64), generate
+
+
+@intrinsic
+def lowest_bit(_: Any, mask: Any) -> Any:
+    def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(0))
+
+    return types.int64(types.int64), generate
 
 
 @inlined
@@ -35,7 +62,7 @@ def prefetch_window(slots: Record, words: Span, slot: int) -> None:
 
 @inlined
 def own_slot(slots: Record, owners: Span, stamps: Span, raw: int, slot: int) -> int:
-    """From `slot` on. Slots never become empty again, so an empty one ends the search."""
+    """Find the id's slot, from `slot` on. No slot is ever emptied, so an empty one ends that."""
     first = _first_slot(slots, raw)
     end, left = first + slots.bucket_size - slots.reserved, slots.probes
     while left:
@@ -55,7 +82,7 @@ def own_slot(slots: Record, owners: Span, stamps: Span, raw: int, slot: int) -> 
 
 @inlined
 def free_slot(slots: Record, stamps: Span, raw: int, home: int, was_full: bool) -> int:
-    """Or -1. An empty slot's stamp is below that of any other, and 0 is below no other."""
+    """The slot for a new id, or -1. Only an empty slot has a stamp below 0."""
     first = _first_slot(slots, raw)
     end, found = first + slots.bucket_size - slots.reserved, -1
     limit = slots.now * slots.evicts

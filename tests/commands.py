@@ -24,7 +24,7 @@ class Result(NamedTuple):
 def jagrec(*arguments, draws=False):
     """In this process, which saves importing torch again. Drawing outlasts a small run."""
     is_blank = arguments[:1] == ("train",) and "--help" not in arguments and not draws
-    blank = mock.patch("jagrec.training.run.render_report", return_value="")
+    blank = mock.patch("jagrec.training.trainer.render_report", return_value="")
     out, err, status = io.StringIO(), io.StringIO(), 0
     with (
         mock.patch.object(sys, "argv", ["jagrec", *map(str, arguments)]),

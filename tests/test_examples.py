@@ -81,3 +81,14 @@ def test_pretrained_rows_stay_until_they_are_thawed(example):
 
 def test_the_scripted_q_network_takes_the_best_action(example, tmp_path):
     assert numbers("action in", example("q_network.py", tmp_path / "q.pt"))[0] >= 95
+
+
+@pytest.mark.extended
+def test_a_model_of_ones_own_learns_and_two_ranks_equal_one_process(example, tmp_path, monkeypatch):
+    assert len((EXAMPLES / "own_model.py").read_text().splitlines()) < 60
+    monkeypatch.chdir(tmp_path)
+    out = example("own_model.py")
+    assert numbers("accuracy", out)[0] > 0.7
+    assert numbers("at most", out)[0] < 0.01
+    one, two = (numbers("log loss", example("own_model.py", nproc, 0)) for nproc in (1, 2))
+    assert one == pytest.approx(two, abs=1e-4)

@@ -34,10 +34,12 @@ if TYPE_CHECKING:
     )
     from jagrec.idmaps.sorted import MCHManagedCollisionModule
     from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+    from jagrec.launch.train import train
     from jagrec.machine.tuning import tune_process
     from jagrec.metrics import Metrics
     from jagrec.models.deepfm import SimpleDeepFMNN
     from jagrec.models.dlrm import DLRM, DLRM_DCN, DLRM_Projection, DLRMTrain
+    from jagrec.models.features import FeatureSpec
     from jagrec.models.sequential import BERT4Rec, SASRec
     from jagrec.models.two_tower import TwoTower
     from jagrec.modules.crossnet import (
@@ -78,6 +80,10 @@ if TYPE_CHECKING:
     from jagrec.support.errors import PerformanceWarning, RankError
     from jagrec.tables.configs import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
     from jagrec.tables.offload.config import CacheAlgorithm, CacheParams, EmbeddingLocation
+    from jagrec.tasks.task import Task
+    from jagrec.training.config import TrainConfig
+    from jagrec.training.run import Run
+    from jagrec.training.trainer import Trainer
 
 _NAMES_BY_MODULE = {
     "data.batch": ["Batch"],
@@ -143,6 +149,12 @@ _NAMES_BY_MODULE = {
     "planning.topology": ["ParameterConstraints", "Topology"],
     "tables.configs": ["DataType", "EmbeddingBagConfig", "EmbeddingConfig", "PoolingType"],
     "tables.offload.config": ["CacheAlgorithm", "CacheParams", "EmbeddingLocation"],
+    "launch.train": ["train"],
+    "models.features": ["FeatureSpec"],
+    "tasks.task": ["Task"],
+    "training.config": ["TrainConfig"],
+    "training.run": ["Run"],
+    "training.trainer": ["Trainer"],
 }
 
 __all__ = [
@@ -171,6 +183,7 @@ __all__ = [
     "EmbeddingShardingPlanner",
     "FactorizationMachine",
     "FeatureProcessedEmbeddingBagCollection",
+    "FeatureSpec",
     "FileDataset",
     "FusedEmbeddingBagCollection",
     "FusedEmbeddingCollection",
@@ -208,14 +221,18 @@ __all__ = [
     "RandomRecDataset",
     "RankError",
     "RowWiseAdagrad",
+    "Run",
     "SASRec",
     "ShardingPlan",
     "ShardingType",
     "SimpleDeepFMNN",
     "SwishLayerNorm",
+    "Task",
     "Topology",
+    "TrainConfig",
     "TrainPipelineBase",
     "TrainPipelineSparseDist",
+    "Trainer",
     "TwoTower",
     "VectorCrossNet",
     "WarmupOptimizer",
@@ -234,6 +251,7 @@ __all__ = [
     "probabilistic_threshold_filter",
     "quantize_inference_model",
     "save_checkpoint",
+    "train",
     "tune_process",
     "unshard",
 ]

@@ -91,7 +91,9 @@ def test_every_format_scores_raw_rows_in_a_process_with_no_jagrec(runs, tmp_path
     assert (tmp_path / "1/model.onnx.data").exists()
     graph = onnx.load(tmp_path / "0/model.onnx").graph
     assert not {node.op_type for node in graph.node} & {"Loop", "Scan", "If"}
-    assert {t.data_type for t in graph.initializer if t.name == "table"} == {onnx.TensorProto.UINT8}
+    assert {t.data_type for t in graph.initializer if t.name.endswith(".table")} == {
+        onnx.TensorProto.UINT8
+    }
 
 
 def test_a_quantized_model_is_smaller_mapped_from_its_file_and_reports_its_loss(runs, tmp_path):

@@ -11,7 +11,7 @@ import torch._inductor.config
 import jagrec as library
 from jagrec.comm.communicator import Communicator
 from jagrec.modules import precision
-from jagrec.training.scaling import FIRST_SCALE, LossScaler
+from jagrec.training.loss_scaling import FIRST_SCALE, LossScaler
 from tests import dlrm, ranks
 from tests.commands import jagrec, refusal
 
@@ -68,7 +68,7 @@ def test_an_overflow_on_one_rank_skips_the_step_everywhere_and_others_are_unscal
     model, whole = dlrm.build(dlrm.PLACES), dlrm.build()
     before, sparse = copy.deepcopy(whole), model.module.model.sparse_arch
     dense = dict(library.in_backward_optimizer_filter(model.named_parameters()))
-    scaler = LossScaler(torch.optim.SGD(dense.values(), 0.1), sparse, Communicator())
+    scaler = LossScaler(torch.optim.SGD(dense.values(), 0.1), model, Communicator())
 
     def step(factor):
         scaler.zero_grad()
@@ -97,7 +97,7 @@ def test_on_criteo_each_precision_ends_near_fp32(tmp_path, real_data):
 
 
 def test_fp16_with_half_tables_resumes_exactly_and_its_model_loads(tmp_path, clicks, monkeypatch):
-    monkeypatch.setattr("jagrec.training.scaling.FIRST_SCALE", 2.0**30)
+    monkeypatch.setattr("jagrec.training.loss_scaling.FIRST_SCALE", 2.0**30)
     settings = [clicks, "--precision", "fp16", "--table-dtype", "bf16", "--patience", 0]
     unbroken = trained(*settings, "--epochs", 2, "--out", tmp_path / "a")
     trained(*settings, "--epochs", 1, "--out", tmp_path / "b")

@@ -61,7 +61,7 @@ def test_rates_rise_in_a_line_and_fall_in_a_parabola(tmp_path, clicks, monkeypat
 
     def noting(trainer):
         step(trainer)
-        optimizers = trainer._optimizer, trainer.tables.fused_optimizer()
+        optimizers = trainer._step.optimizer, trainer._step.model.fused_optimizer
         rates.append([optimizer.param_groups[0]["lr"] for optimizer in optimizers])
 
     monkeypatch.setattr(Trainer, "train_step", noting)

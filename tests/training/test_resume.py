@@ -123,7 +123,7 @@ def test_the_tables_go_on_alone_after_a_stall_and_that_resumes_too(tmp_path, cli
     def signal_after(trainer, train_step=Trainer.train_step):
         train_step(trainer)
         if (frozen_at := trainer.progress.tables_alone_after) is not None:
-            dense.append(torch.cat([weight.flatten() for weight in trainer._dense.values()]))
+            dense.append(torch.cat([weight.flatten() for weight in trainer._step.averaged.live]))
             if trainer.progress.step == frozen_at + 2:
                 signal.raise_signal(signal.SIGTERM)
 

@@ -1,23 +1,32 @@
 from typing import Any
 
 from jagrec.cli.common import GENERATED_MODEL, Data, Json, Model, show
-from jagrec.cli.flags import READING, SKIPPING, with_flags
+from jagrec.cli.flags import READING, SKIPPING, ModelFactory, with_flags
 from jagrec.data.config import DataConfig
 from jagrec.launch import launcher
 
 
-@with_flags(SKIPPING | READING)
-def evaluate(model: Model, data: Data, flags: dict[str, Any], as_json: Json = False) -> None:
+@with_flags(READING | SKIPPING)
+def evaluate(
+    *,
+    model: Model,
+    data: Data,
+    factory: ModelFactory = None,
+    flags: dict[str, Any],
+    as_json: Json = False,
+) -> None:
     """Measure a model on labelled files."""
     launcher.tune()
     from jagrec.data.reading.sources import find_sources
     from jagrec.serving import scoring
-    from jagrec.serving.tabular_model import TabularModel
-    from jagrec.training.display import describe_quality
+    from jagrec.serving.model_folder import load_model
+    from jagrec.tasks.ranking.objective import TITLES
+    from jagrec.training.display import describe_metrics
 
-    options, loaded = DataConfig().updated(flags), TabularModel.load(model)
+    options, loaded = DataConfig().updated(flags), load_model(model, factory)
     result = scoring.evaluate(loaded, find_sources(data), options, options.skip_bad_rows)
-    rows = {"Rows": f"{result['rows']:,}", **describe_quality(result)}
+    measured = {name: result[name] for name in loaded.objective.metric_names}
+    rows = {"Rows": f"{result['rows']:,}", **describe_metrics(measured, TITLES)}
     if result["trained_on_generated_data"]:
         rows["Note"] = GENERATED_MODEL
     show(result, rows, as_json)

@@ -1,42 +1,31 @@
-import enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from jagrec.cli.common import Json, Model, show, size_text
-from jagrec.cli.flags import split_names
+from jagrec.cli.flags import ModelFactory, split_names
 
 _MOST_LISTED_FILES = 4
-
-
-class Dtype(enum.StrEnum):
-    fp32 = "fp32"
-    fp16 = "fp16"
-    bf16 = "bf16"
-    int8 = "int8"
-    int4 = "int4"
-    int2 = "int2"
-
-
-class Format(enum.StrEnum):
-    safetensors = "safetensors"
-    pt2 = "pt2"
-    torchscript = "torchscript"
-    onnx = "onnx"
-    parquet = "parquet"
 
 
 def export(
     model: Model,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")],
     dtype: Annotated[
-        Dtype | None, typer.Option(help="Of the tables. By default, as they are.")
+        str | None,
+        typer.Option(
+            metavar="fp32|fp16|bf16|int8|int4|int2", help="Of the tables. By default, as they are."
+        ),
     ] = None,
     format: Annotated[
-        Format,
-        typer.Option(help="The first is a MODEL. The last has only vectors, with their ids."),
-    ] = Format.safetensors,
+        str,
+        typer.Option(
+            metavar="safetensors|pt2|torchscript|onnx|parquet",
+            help="The first is a MODEL. The last has only vectors, with their ids.",
+        ),
+    ] = "safetensors",
+    factory: ModelFactory = None,
     table: Annotated[
         list[str] | None, typer.Option(metavar="COL,...", help="For parquet. By default, all.")
     ] = None,
@@ -47,9 +36,11 @@ def export(
     from jagrec.serving.export import export
 
     tables = split_names(table or [])
-    result = export(model, out, dtype and dtype.value, format.value, tables, overwrite)
+    result = export(model, out, dtype, format, tables, overwrite, factory)
     names = sorted(result["files"], key=result["files"].get, reverse=True)
-    listed = ", ".join(names[:_MOST_LISTED_FILES]) + ", ..." * (len(names) > _MOST_LISTED_FILES)
+    listed = ", ".join(
+        [*names[:_MOST_LISTED_FILES], "..."] if names[_MOST_LISTED_FILES:] else names
+    )
     rows = {"Folder": f"{out}: {listed}", "Size": size_text(sum(result["files"].values()))}
     if "table_bytes" in result:
         after, before = size_text(result["table_bytes"]), size_text(result["source_table_bytes"])

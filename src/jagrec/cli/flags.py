@@ -16,6 +16,10 @@ from jagrec.training.config import TrainConfig
 
 USUAL = "Usual options"
 Command = Callable[..., None]
+ModelFactory = Annotated[
+    str | None,
+    typer.Option("--model", metavar="MODULE:FACTORY", help="For a model of your own, its factory."),
+]
 
 
 def _flags_of(config: type[Settings]) -> dict[str, Described]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from jagrec.cli.common import GENERATED_MODEL, Data, Json, Model, Overwrite, show
-from jagrec.cli.flags import READING, split_names, with_flags
+from jagrec.cli.flags import READING, ModelFactory, split_names, with_flags
 from jagrec.data.config import ReadOptions
 from jagrec.launch import launcher
 from jagrec.support.files import OutputFile, is_stream
@@ -27,6 +27,7 @@ def predict(
     escape: Annotated[
         bool, typer.Option(help="In CSV, put an apostrophe before text that a spreadsheet runs.")
     ] = True,
+    factory: ModelFactory = None,
     overwrite: Overwrite = False,
     flags: dict[str, Any],
     as_json: Json = False,
@@ -35,9 +36,9 @@ def predict(
     launcher.tune()
     from jagrec.data.reading.sources import find_sources
     from jagrec.serving import outputs, scoring
-    from jagrec.serving.tabular_model import TabularModel
+    from jagrec.serving.model_folder import load_model
 
-    options, loaded = ReadOptions().updated(flags), TabularModel.load(model)
+    options, loaded = ReadOptions().updated(flags), load_model(model, factory)
     if loaded.trained_on_generated_data:
         typer.echo(GENERATED_MODEL, err=True)
     sources, kept = find_sources(data), split_names(keep or [])

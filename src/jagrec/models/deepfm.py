@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from jagrec.jagged import KeyedJaggedTensor, KeyedTensor
 from jagrec.models import dlrm
+from jagrec.models.features import FeatureSpec
 from jagrec.modules.collection import PooledCollection
 from jagrec.modules.deepfm import DeepFM, FactorizationMachine
 from jagrec.modules.mlp import ReluStack
@@ -100,7 +101,7 @@ class _StackedInteraction(_Interaction):
 
 
 class DeepFMLogits(dlrm.DLRM):
-    """SimpleDeepFMNN as the trainer takes it: in a DLRM's parts, of any depth, with no sigmoid."""
+    """SimpleDeepFMNN with MLPs of any depth, which returns logits."""
 
     def __init__(
         self, tables: PooledCollection, dense_sizes: Sequence[int], deep_sizes: Sequence[int]
@@ -114,5 +115,11 @@ class DeepFMLogits(dlrm.DLRM):
 
 
 def _as_model(layers: nn.Module) -> Any:
-    """So that the weights have SimpleDeepFMNN's keys."""
+    """Wrap the layers so that their weights have SimpleDeepFMNN's keys."""
     return nn.Sequential(OrderedDict(model=layers))
+
+
+def build_deepfm(features: FeatureSpec) -> DeepFMLogits:
+    config = features.config
+    dense_sizes = [features.num_dense, *config.bottom_layers, config.embedding_dim]
+    return DeepFMLogits(features.embedding_bags(), dense_sizes, config.top_layers)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from jagrec.data.batch import Batch
 from jagrec.jagged import KeyedJaggedTensor
+from jagrec.models.features import FeatureSpec
 from jagrec.modules.collection import Device, PooledCollection, resolve_device
 from jagrec.modules.crossnet import LowRankCrossNet
 from jagrec.modules.interaction import dot_interaction, stacked
@@ -212,3 +213,25 @@ class DLRMTrain(nn.Module):
         else:
             raise TypeError("the batch has weights, which only BCEWithLogitsLoss can be given.")
         return loss, (loss.detach(), logits.detach(), batch.labels.detach())
+
+
+def build_dlrm(features: FeatureSpec) -> DLRM:
+    return DLRM(features.embedding_bags(), *_layer_sizes(features))
+
+
+def build_dcn(features: FeatureSpec) -> DLRM:
+    layers, rank = features.config.cross_layers or 0, features.config.cross_rank or 0
+    return DLRM_DCN(features.embedding_bags(), *_layer_sizes(features), layers, rank)
+
+
+def build_projection(features: FeatureSpec) -> DLRM:
+    config = features.config
+    width = (config.projection_vectors or 0) * config.embedding_dim
+    branch = [*(config.projection_layers or []), width]
+    return DLRM_Projection(features.embedding_bags(), *_layer_sizes(features), branch, branch)
+
+
+def _layer_sizes(features: FeatureSpec) -> tuple[int, list[int], list[int]]:
+    config = features.config
+    bottom, top = [*config.bottom_layers, config.embedding_dim], [*config.top_layers, 1]
+    return features.num_dense, bottom, top

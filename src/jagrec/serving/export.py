@@ -1,6 +1,5 @@
 """`jagrec export`: quantize a saved model, write it, and check what was written."""
 
-import functools
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,16 +10,22 @@ from urllib.parse import quote
 import torch
 
 from jagrec.data.reading.block import key_of
-from jagrec.serving import formats, portable
+from jagrec.distributed.planner import collections_of
+from jagrec.models.features import Factory
+from jagrec.serving import formats
+from jagrec.serving.model_folder import load_model, save_model
+from jagrec.serving.portable import PortableModel, without_id_maps
 from jagrec.serving.quantize import quantize_inference_model
 from jagrec.serving.recipe import write_recipe
-from jagrec.serving.tabular_model import TabularModel
 from jagrec.serving.vectors import write_vectors
 from jagrec.support import files
 from jagrec.support.errors import InputError, quoted, suggest
 from jagrec.support.version import __version__
 from jagrec.tables.configs import DataType
+from jagrec.tasks.ranking.model import RankingModel
 
+DTYPES = ("fp32", "fp16", "bf16", "int8", "int4", "int2")
+FORMATS = ("safetensors", *formats.FORMATS, "parquet")
 _DESCRIPTION = "export.json"
 # Samples and the longest bag. No check has the sizes of the example that is exported.
 _EXAMPLE, _CHECKS = (5, 3), [(1, 1), (2, 0), (300, 1), (33, 7)]
@@ -28,16 +33,25 @@ _TOLERANCE = 1e-4
 
 
 def export(
-    source: Path, out: Path, dtype: str | None, form: str, tables: Sequence[str], overwrite: bool
+    source: Path,
+    out: Path,
+    dtype: str | None,
+    form: str,
+    tables: Sequence[str],
+    overwrite: bool,
+    factory: Factory | str | None = None,
 ) -> dict[str, Any]:
-    """`out` appears only once all of it is written and has passed the check."""
+    """Write the folder `out`, which appears only once all of it has passed the check."""
+    for name, value, known in ("dtype", dtype or "fp32", DTYPES), ("format", form, FORMATS):
+        if value not in known:
+            raise InputError(f"there is no {name} {value!r}. {suggest(str(value), known)}")
     if tables and form != "parquet":
         raise InputError(f"--table is for --format parquet. {form} has the whole model.")
     if dtype and form == "parquet":
         raise InputError("--format parquet with --dtype is not supported: vectors are float32.")
     _check_folder(source, out, form, overwrite)
-    original = TabularModel.load(source)
-    dtype = dtype or original.architecture.table_dtype
+    original = load_model(source, factory)
+    dtype = dtype or original.table_dtype
     formats.check_supported(form, dtype)
     result: dict[str, Any] = {"out": str(out), "format": form, "dtype": dtype}
     with files.publishing(out, _earlier) as scratch:
@@ -46,8 +60,8 @@ def export(
             _describe(scratch, form, {"vectors": _write_tables(original, tables, scratch)})
             result["dtype"] = "fp32"
         else:
-            model = _quantized(source, dtype)
-            result |= _checked(_written(model, form, scratch), model, original)
+            model = _quantized(load_model(source, factory), dtype)
+            result |= _checked(_written(model, form, scratch, factory), model, original)
             result |= {
                 "table_bytes": _table_bytes(model),
                 "source_table_bytes": _table_bytes(original),
@@ -79,49 +93,55 @@ def _earlier(folder: Path) -> list[Path]:
     return [file for document in documents for file in files.stored_files(document)]
 
 
-def _quantized(source: Path, dtype: str) -> TabularModel:
-    """Loaded again, which costs no memory, since the tables are mapped from the file."""
-    model = TabularModel.load(source)
-    quantize_inference_model(model.network, quantization_dtype=DataType[dtype.upper()])
-    return replace(model, architecture=replace(model.architecture, table_dtype=dtype))
+def _quantized(model: RankingModel, dtype: str) -> RankingModel:
+    """Quantize in place. A second copy of the source costs no memory, since both are mapped."""
+    if dtype != model.table_dtype:
+        if not collections_of(model.network):
+            raise InputError(f"the model has no embedding collection to store as {dtype}.")
+        quantize_inference_model(model.network, quantization_dtype=DataType[dtype.upper()])
+    return replace(model, table_dtype=dtype)
 
 
-def _written(model: TabularModel, form: str, folder: Path) -> formats.Loaded:
-    """Returns it as read back from the disk."""
+def _written(
+    model: RankingModel, form: str, folder: Path, factory: Factory | str | None
+) -> formats.Loaded:
+    """Write the model, and return it as read back from the disk."""
     if form == "safetensors":
-        model.save(folder)
-        return functools.partial(portable.expected_of, TabularModel.load(folder))
+        save_model(folder, model.network, *model.to_stored())
+        return without_id_maps(load_model(folder, factory)).score_tensors
     folder.mkdir()
     file, write, load = formats.FORMATS[form]
-    metadata = {"file": file, "table_dtype": model.architecture.table_dtype}
-    metadata |= {"trained_on_generated_data": model.trained_on_generated_data}  # type: ignore[dict-item]
+    metadata = {
+        "file": file,
+        "table_dtype": model.table_dtype,
+        "trained_on_generated_data": model.trained_on_generated_data,
+    }
     _describe(folder, form, metadata | write_recipe(model, folder))
     with formats.quietly():
-        write(portable.PortableModel(model), _example(model), folder / file)
+        write(PortableModel(model), _example(model), folder / file)
         return load(folder / file)
 
 
-def _example(model: TabularModel) -> formats.Example:
-    """Exporters take a size of 0 or 1 for a fixed one."""
-    dense, _, lengths = portable.random_inputs(model, *_EXAMPLE)
-    return dense, torch.zeros(int((lengths + 2).sum()), dtype=torch.int64), lengths + 2
+def _example(model: RankingModel) -> formats.Example:
+    """Exporters take a size of 0 or 1 for a fixed one, so no bag is empty."""
+    dense, _, lengths = model.random_inputs(*_EXAMPLE)
+    lengths = lengths.clamp(min=1)
+    return dense, torch.zeros(int(lengths.sum()), dtype=torch.int64), lengths
 
 
 @torch.no_grad()
 def _checked(
-    loaded: formats.Loaded, model: TabularModel, original: TabularModel
+    loaded: formats.Loaded, model: RankingModel, original: RankingModel
 ) -> dict[str, float]:
-    batches = [portable.random_inputs(model, *sizes) for sizes in _CHECKS]
-    found = torch.cat([loaded(*batch) for batch in batches])
-    wanted, before = (
-        torch.cat([portable.expected_of(m, *batch) for batch in batches]) for m in (model, original)
-    )
+    batches = [model.random_inputs(*sizes) for sizes in _CHECKS]
+    scorers = loaded, without_id_maps(model).score_tensors, without_id_maps(original).score_tensors
+    found, wanted, before = (torch.cat([score(*b) for b in batches]) for score in scorers)
     error = (found - wanted).abs()
     unit = 1 if model.features.schema.task == "binary" else model.features.label_scale
     if not (error <= _TOLERANCE * (unit + wanted.abs())).all():
         raise InputError(
             f"the exported model is off by {error.max():.2g}, so nothing was written. Unless the "
-            "weights are not finite, this is a bug."
+            "weights are not finite, or the model is random in eval mode, this is a bug."
         )
     return {
         "checked_rows": len(found),
@@ -130,8 +150,8 @@ def _checked(
     }
 
 
-def _write_tables(model: TabularModel, wanted: Sequence[str], folder: Path) -> dict[str, str]:
-    """The file of each column."""
+def _write_tables(model: RankingModel, wanted: Sequence[str], folder: Path) -> dict[str, str]:
+    """Write the vectors, and return the name of each column's file."""
     columns = model.features.id_columns
     places = {key_of(name): table for table, name in enumerate(columns)}
     if not columns:
@@ -151,5 +171,6 @@ def _describe(folder: Path, form: str, metadata: dict[str, Any]) -> None:
     (folder / _DESCRIPTION).write_text(text + "\n", encoding="utf-8")
 
 
-def _table_bytes(model: TabularModel) -> int:
-    return sum(w.nbytes for w in model.network.sparse_arch.embedding_bag_collection.table_weights())
+def _table_bytes(model: RankingModel) -> int:
+    collections = collections_of(model.network).values()
+    return sum(weight.nbytes for part in collections for weight in part.table_weights())

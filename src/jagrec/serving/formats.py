@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from jagrec.models.config import MODELS
 from jagrec.serving.portable import INPUTS, OUTPUT, PortableModel
 from jagrec.support.errors import InputError
 
@@ -43,7 +44,15 @@ def check_supported(name: str, dtype: str) -> None:
 
 def _exported(model: PortableModel, example: Example) -> torch.export.ExportedProgram:
     batch, ids = torch.export.Dim("batch", min=0), torch.export.Dim("ids", min=0)
-    program = torch.export.export(model, example, dynamic_shapes=({0: batch}, {0: ids}, {1: batch}))
+    shapes = {0: batch}, {0: ids}, {1: batch}
+    try:
+        program = torch.export.export(model, example, dynamic_shapes=shapes)
+    except Exception as error:  # The user's forward pass may raise anything on symbolic tensors.
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"torch.export cannot trace the model's forward pass: {cause} It must not branch on "
+            "a tensor's values or size. Use x.size(0) in place of len(x)."
+        ) from error
     for module in program.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
             node.meta.pop("stack_trace", None)  # It names this installation's files.
@@ -56,9 +65,11 @@ def _write_pt2(model: PortableModel, example: Example, path: Path) -> None:
     path.write_bytes(archive.getbuffer())
 
 
-def _write_torchscript(model: PortableModel, _: Example, path: Path) -> None:
-    """By way of memory too, and without the debug records, which name this installation's files."""
-    archive = io.BytesIO(torch.jit.script(model).save_to_buffer())
+def _write_torchscript(model: PortableModel, example: Example, path: Path) -> None:
+    """Trace it, and leave out the debug records, which name this installation's files."""
+    if model.model.config.model not in MODELS:
+        _exported(model, example)  # It refuses branches, of which a trace silently keeps one.
+    archive = io.BytesIO(torch.jit.trace(model, example, check_trace=False).save_to_buffer())
     with zipfile.ZipFile(archive) as source, zipfile.ZipFile(path, "w") as target:
         for record in source.infolist():
             if record.filename.endswith(".debug_pkl"):
@@ -102,7 +113,7 @@ def _load_onnx(path: Path) -> Loaded:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """The exporters warn of their own affairs. Their result is checked instead."""
+    """Silence the exporters' warnings about their internals. Their result is checked instead."""
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings():

@@ -1,102 +1,172 @@
-"""A model in PyTorch's plain operators alone, which scripts and exports for any batch."""
+"""A model whose tables are looked up with PyTorch's plain operators, so that it can be exported.
+
+The forward pass stays the model's own. Only its collections are replaced.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from jagrec.jagged import KeyedJaggedTensor
+from jagrec.distributed.planner import collections_of
+from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from jagrec.kernels import packed
-from jagrec.serving.tabular_model import TabularModel
-from jagrec.tables.configs import BITS, pools_by_mean
+from jagrec.modules.collection import Collection, PooledCollection, SequenceCollection
+from jagrec.tables.configs import BITS, TableConfig, pools_by_mean
+from jagrec.tasks.ranking.model import RankingModel
 
 INPUTS, OUTPUT = ("dense", "ids", "lengths"), "prediction"
+Table = tuple[TableConfig, Tensor]
 
 
 class PortableModel(nn.Module):
-    """All tables are one, so a batch takes one gather and one scatter, and no loop."""
-
-    table: Tensor
-    factors: Tensor
-    sizes: Tensor
-    starts: Tensor
-    is_mean: Tensor
-    places: Tensor
-
-    def __init__(self, model: TabularModel) -> None:
+    def __init__(self, model: RankingModel) -> None:
         super().__init__()
-        network, features = model.network, model.features
-        collection = network.sparse_arch.embedding_bag_collection
-        configs, tables = collection.configs, [w.detach() for w in collection.table_weights()]
-        self.bits, self.dim = BITS.get(configs[0].data_type, 0), configs[0].embedding_dim
-        self.count = len(configs)
-        parts = [packed.split(t) if self.bits else (t, t.new_zeros(1, 2)) for t in tables]
-        sizes = torch.tensor([len(table) for table in tables])
-        buffers = {
-            "table": torch.cat([codes for codes, _ in parts]),
-            "factors": torch.cat([factors for _, factors in parts]),
-            "sizes": sizes,
-            "starts": sizes.cumsum(0) - sizes,
-            "is_mean": torch.tensor([[int(pools_by_mean(config))] for config in configs]),
-            "places": 0.5 ** torch.arange(0, 8, self.bits or 8),
-        }
-        for name, tensor in buffers.items():
-            self.register_buffer(name, tensor)
-        self.dense_arch, self.inter_arch = network.dense_arch, network.inter_arch
-        self.over_arch = network.over_arch
-        self.is_binary = features.schema.task == "binary"
-        self.label_scale, self.label_mean = features.label_scale, features.label_mean
+        self.model = _with_collections(model, _portable)
+        self.network = self.model.network  # So that its weights are this module's.
         self.eval()
 
     def forward(self, dense: Tensor, ids: Tensor, lengths: Tensor) -> Tensor:
-        """[batch, dense inputs], [ids] and [features, batch] -> [batch]."""
-        vectors = self._pooled(ids, lengths).transpose(0, 1)
-        outputs = self.over_arch(self.inter_arch(self.dense_arch(dense), vectors)).squeeze(1)
-        return outputs.sigmoid() if self.is_binary else outputs * self.label_scale + self.label_mean
-
-    def _pooled(self, ids: Tensor, lengths: Tensor) -> Tensor:
-        """A graph cannot raise. So a bad batch is made to read past the end, which does."""
-        flat, total = lengths.flatten(), ids.size(0)
+        """[batch, dense inputs], [ids] and [features, batch] -> [batch]. The ids are table rows."""
+        flat = lengths.flatten()
+        # A graph cannot raise. So a bad batch is made to read past the end, which does.
         faults = (flat < 0).long().sum() + (flat.sum() != torch.ones_like(ids).sum()).long()
-        nothing = self.starts[:1].index_select(0, faults.unsqueeze(0))
-        bags, features = _run_of_each(flat, total), _run_of_each(lengths.sum(1), total)
-        is_inside = (ids >= 0) & (ids < self.sizes.index_select(0, features))
-        rows = torch.where(is_inside, ids + self.starts.index_select(0, features), self.sizes.sum())
+        zero = flat.new_zeros([1]).index_select(0, faults.unsqueeze(0))
+        sparse = KeyedJaggedTensor(self.model.batcher.keys, ids, lengths=flat + zero)
+        return self.model.score(dense, sparse)
+
+
+def without_id_maps(model: RankingModel) -> RankingModel:
+    """Return the model as one that takes table rows, as an exported graph does."""
+    return _with_collections(model, _Unmapped)
+
+
+class _Unmapped(nn.Module):
+    def __init__(self, collection: Collection) -> None:
+        super().__init__()
+        self.collection = collection
+
+    def forward(self, features: KeyedJaggedTensor) -> object:
+        return self.collection.look_up_rows(features)
+
+
+class _Rows(nn.Module):
+    """Tables of one dimension, end to end, as they are stored."""
+
+    table: Tensor
+    factors: Tensor
+    places: Tensor
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        super().__init__()
+        self.bits, self.dim = BITS.get(tables[0][0].data_type, 0), tables[0][0].embedding_dim
+        parts = [packed.split(t) if self.bits else (t, t.new_zeros(1, 2)) for _, t in tables]
+        self.register_buffer("table", torch.cat([codes for codes, _ in parts]))
+        self.register_buffer("factors", torch.cat([factors for _, factors in parts]))
+        self.register_buffer("places", 0.5 ** torch.arange(0, 8, self.bits or 8))
+        self.past_the_end = len(self.table)
+
+    def forward(self, ids: Tensor, first: Tensor | int, size: Tensor | int) -> Tensor:
+        """Return the float32 vectors of ids, in tables of `size` rows that start at `first`."""
+        rows = torch.where((ids >= 0) & (ids < size), ids + first, self.past_the_end)
         values = self.table.index_select(0, rows).float()
-        if self.bits == 4 or self.bits == 2:
+        if self.bits in (2, 4):
             shifted = (values.unsqueeze(2) * self.places).floor().flatten(1)[:, : self.dim]
             values = shifted - (shifted / 2**self.bits).floor() * 2**self.bits
-        if self.bits > 0:
+        if self.bits:
             factors = self.factors.index_select(0, rows).float()
             values = values * factors[:, :1] + factors[:, 1:]
+        return values
+
+
+class _Bags(nn.Module):
+    """Pools tables that share no key, with one gather and one scatter, and no loop."""
+
+    def __init__(self, tables: Sequence[Table], is_weighted: bool) -> None:
+        super().__init__()
+        self.rows, self.is_weighted, first = _Rows(tables), is_weighted, 0
+        self.by_key = {}  # The table's first row, its size, whether it takes a mean, and 1.
+        for config, weight in tables:
+            for key in config.feature_names:
+                self.by_key[key] = [first, len(weight), int(pools_by_mean(config)), 1]
+            first += len(weight)
+
+    def forward(self, features: KeyedJaggedTensor) -> Tensor:
+        keys, ids, flat, dim = features.keys(), features.values(), features.lengths(), self.rows.dim
+        lengths, total = flat.view(len(keys), -1), ids.size(0)
+        by_key = torch.tensor([self.by_key.get(key, [0, 1, 0, 0]) for key in keys])
+        first, size, _, is_mine = by_key.index_select(
+            0, _run_of_each(lengths.sum(1), total)
+        ).unbind(1)
+        values = self.rows(ids * is_mine, first, size)
+        if self.is_weighted:
+            values = values * features.weights().unsqueeze(1)
         # Not index_add, for which ONNX Runtime's threads race on a repeated index.
-        sums = values.new_zeros(flat.size(0), self.dim)
-        sums = sums.scatter_add(0, bags.unsqueeze(1).expand(total, self.dim), values)
-        divisors = (lengths * self.is_mean + nothing).clamp(min=1).float().unsqueeze(2)
-        return sums.view(self.count, lengths.size(1), self.dim) / divisors
+        bags = _run_of_each(flat, total).unsqueeze(1).expand(total, dim)
+        sums = values.new_zeros(flat.size(0), dim).scatter_add(0, bags, values)
+        divisors = (lengths * by_key[:, 2:3]).clamp(min=1).float().unsqueeze(2)
+        pooled = sums.view(len(keys), lengths.size(1), dim) / divisors
+        wanted = torch.tensor([keys.index(key) for key in self.by_key])
+        return pooled.index_select(0, wanted).transpose(0, 1).flatten(1)
+
+
+class _PortableBags(nn.Module):
+    def __init__(self, collection: PooledCollection, tables: Sequence[Table]) -> None:
+        super().__init__()
+        groups: list[list[Table]] = []
+        for table in tables:
+            if not groups or not all(_go_together(table[0], other) for other, _ in groups[-1]):
+                groups.append([])
+            groups[-1].append(table)
+        self.groups = nn.ModuleList(_Bags(group, collection.is_weighted()) for group in groups)
+        self.names, self.dims = list(collection.output_keys), list(collection.output_dims)
+
+    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        pooled = torch.cat([group(features) for group in self.groups], 1)
+        return KeyedTensor(self.names, self.dims, pooled)
+
+
+class _PortableSequences(nn.Module):
+    def __init__(self, collection: SequenceCollection, tables: Sequence[Table]) -> None:
+        super().__init__()
+        self.tables = nn.ModuleList(_Rows([table]) for table in tables)
+        self.reads = [(t, key) for t, (c, _) in enumerate(tables) for key in c.feature_names]
+        self.names, self.needs_ids = list(collection.output_keys), collection.need_indices()
+
+    def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
+        found = {}
+        for name, (t, key) in zip(self.names, self.reads, strict=True):
+            ids, lengths = features[key].values(), features[key].lengths()
+            vectors = self.tables[t](ids, 0, self.tables[t].past_the_end)
+            found[name] = JaggedTensor(vectors, ids if self.needs_ids else None, lengths)
+        return found
+
+
+def _portable(collection: Collection) -> nn.Module:
+    weights = [weight.detach() for weight in collection.table_weights()]
+    tables = list(zip(collection.configs, weights, strict=True))
+    if isinstance(collection, PooledCollection):
+        return _PortableBags(collection, tables)
+    assert isinstance(collection, SequenceCollection)
+    return _PortableSequences(collection, tables)
+
+
+def _with_collections(
+    model: RankingModel, convert: Callable[[Collection], nn.Module]
+) -> RankingModel:
+    converted = {id(part): convert(part) for part in collections_of(model.network).values()}
+    return replace(model, network=copy.deepcopy(model.network, converted))
+
+
+def _go_together(one: TableConfig, other: TableConfig) -> bool:
+    share_a_key = set(one.feature_names) & set(other.feature_names)
+    return one.embedding_dim == other.embedding_dim and not share_a_key
 
 
 def _run_of_each(lengths: Tensor, total: int) -> Tensor:
-    """For runs of these lengths end to end, the run that each position is in."""
+    """For runs of these lengths end to end, return the run that each position is in."""
     ends = lengths.cumsum(0)
     marks = lengths.new_zeros(total + 1).scatter_add(0, ends, torch.ones_like(ends))
     return marks.cumsum(0)[:total]
-
-
-def random_inputs(model: TabularModel, samples: int, longest: int) -> tuple[Tensor, Tensor, Tensor]:
-    """With bags of 0 to `longest` rows."""
-    random = torch.Generator().manual_seed(samples)
-    sizes = torch.tensor(model.batcher.table_rows)
-    lengths = torch.randint(longest + 1, (len(sizes), samples), generator=random)
-    limits = sizes.repeat_interleave(lengths.sum(1))
-    ids = torch.randint(2**62, limits.shape, generator=random) % limits
-    return torch.randn(samples, model.features.dense.width, generator=random), ids, lengths
-
-
-@torch.no_grad()
-def expected_of(model: TabularModel, dense: Tensor, ids: Tensor, lengths: Tensor) -> Tensor:
-    """What the model's own modules make of those inputs. The ids are rows, so no map sees them."""
-    network = model.network
-    features = KeyedJaggedTensor(model.batcher.keys, ids, lengths=lengths.flatten())
-    pooled = network.sparse_arch.embedding_bag_collection._look_up(features).values()  # type: ignore[operator]
-    vectors = pooled.unflatten(1, (len(lengths), -1))
-    outputs = network.over_arch(network.inter_arch(network.dense_arch(dense), vectors))
-    return model.task.predictions(outputs.flatten())

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, model_validator
 from pydantic_core import ArgsKwargs
 
-from jagrec.data.config import DataConfig, check_consistent
-from jagrec.models.config import ModelConfig
+from jagrec.data.config import check_consistent
 from jagrec.support.errors import InputError
 from jagrec.support.settings import (
     Count,
@@ -26,7 +25,8 @@ from jagrec.support.settings import (
     setting,
     settings_class,
 )
-from jagrec.training.presets import DECAY_SHARE, PRESETS, WARMUP_SHARE
+from jagrec.tasks.config import TaskConfig
+from jagrec.training.presets import DECAY_SHARE, MOST_TABLE_ROWS, PRESETS, WARMUP_SHARE
 
 PRECISIONS = ("fp32", "bf32", "bf16", "fp16")
 # A sorted map's revision takes several steps' time, and until it comes a new id learns nothing.
@@ -61,11 +61,6 @@ class ScheduleOptions(Settings):
     )
     target_auc: Fraction | None = setting(
         None, "Stop at this AUC. If it is not reached, the command exits with status 3.", "X"
-    )
-    refit: bool | None = setting(
-        None,
-        "At the end, let the kept model learn the validation rows too.",
-        means="on, unless there are validation files, a preset or a target",
     )
 
 
@@ -138,15 +133,10 @@ class RunOptions(Settings):
     )
     checkpoint_every: Count = setting(1000, "Save a checkpoint at least this often.", "STEPS")
     tensorboard: bool = setting(False, "Log each validation to RUN/tensorboard.")
-    generated_rows: Annotated[Count, Field(ge=100)] = setting(
-        200_000, "With no DATA: the rows of the generated log.", "N"
-    )
 
 
 @settings_class
-class TrainConfig(
-    RunOptions, HardwareOptions, OptimizerOptions, ScheduleOptions, ModelConfig, DataConfig
-):
+class TrainConfig(RunOptions, HardwareOptions, OptimizerOptions, ScheduleOptions, TaskConfig):
     """The settings of a run, under the names of the YAML keys and the command's flags.
 
     It is immutable, and checked when it is made: `TrainConfig(epochs=3, lr=0.001)`. None stands for
@@ -203,6 +193,12 @@ class TrainConfig(
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         schedule = self._schedule(self.epochs * math.ceil(train_rows / batch_size))
         return replace(self, **unset, **schedule).with_model_defaults()
+
+    def with_table_limit(self) -> Self:
+        """Return a copy with its preset's limit on the rows of a vocabulary, unless it has one."""
+        if self.table_rows or self.id_map not in (None, "vocabulary"):
+            return self
+        return replace(self, table_rows=MOST_TABLE_ROWS.get(self.preset or ""))
 
     def to_yaml(self) -> str:
         text = yaml.safe_dump(

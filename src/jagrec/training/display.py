@@ -1,165 +1,173 @@
-"""What a person sees of a run: progress on standard error, and the closing summary."""
+"""A run's progress: on standard error, or in one output of a notebook's cell."""
 
 import contextlib
 import datetime
+import html
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import rich.progress
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
 
-from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, NUMERIC, TIME
-from jagrec.support.errors import printable
 from jagrec.support.progress import SECONDS_BETWEEN_LINES
-from jagrec.training.trainer import Trainer
+from jagrec.tables.configs import TableConfig
+from jagrec.tasks.task import Task
+from jagrec.training.progress import Progress, Record
+from jagrec.training.schedule import Schedule
 
-TITLES = {
-    **{"auc": "AUC", "log_loss": "Log loss", "ne": "NE", "calibration": "Calibration"},
-    **{"rmse": "RMSE", "mae": "MAE", "mse": "MSE", "r2": "R2"},
-}
-_HELD_OUT = {"time": "the latest {:,}", "tail": "the last {:,}", "random": "{:,} random ones"}
+_SECONDS_BETWEEN_REDRAWS = 0.5
 
 
-class Display:
-    def __init__(self, is_silent: bool) -> None:
-        self._console = Console(
-            stderr=True, markup=False, highlight=False, soft_wrap=True, quiet=is_silent
-        )
-        columns = (TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[pace]}"))
-        self._bar = Progress(
-            *columns, console=self._console, transient=True, disable=not self._console.is_terminal
-        )
-        self._task = self._bar.add_task("Loading the kernels", total=None, pace="")
-        self._first: tuple[int, float] | None = None
-        self._last_line = time.monotonic()
+class _Log:
+    """Plain lines, for a file or a pipe."""
+
+    has_bar = False
+
+    def __init__(self, console: Console) -> None:
+        self._console, self._last_output = console, time.monotonic()
 
     def say(self, text: str) -> None:
         self._console.print(text)
-        self._last_line = time.monotonic()
+        self._last_output = time.monotonic()
 
-    def introduce(self, trainer: Trainer) -> None:
-        data, ranks, schema = trainer.dataset, trainer.ranks.size, trainer.model.features.schema
-        for notice in data.prepared.metadata["notices"]:
-            self.say(f"warning: {notice}")
-        for kind in NUMERIC, CATEGORICAL, MULTI_VALUED, TIME:
-            if names := [printable(name) for name in schema.names(kind)]:
-                self.say(f"{kind.capitalize()} ({len(names)}): {printable(', '.join(names), 160)}")
-        held_out = _HELD_OUT.get(data.prepared.metadata.get("split") or "", "{:,}")
-        if data.whence:
-            self.say(data.whence)
-        self.say(
-            f"Training on {data.prepared.rows('train'):,} {'generated ' * data.is_generated}rows, "
-            f"validating on {held_out.format(data.prepared.rows('valid'))}. The tables have "
-            f"{sum(trainer.model.batcher.table_rows):,} rows; batches have "
-            f"{trainer.batch_size:,}{f', over {ranks} ranks' * (ranks > 1)}."
-        )
-        config = trainer.config
-        if config.decay_steps and (end := (config.decay_start or 0) + config.decay_steps) < (
-            trainer.last_step
-        ):
-            self.say(
-                f"warning: the rates are nearly 0 from step {end:,} of {trainer.last_step:,}. "
-                "Raise --decay-start, or pass --decay-steps 0."
-            )
-        if (config.warmup_steps or 0) > trainer.last_step:
-            self.say(f"warning: the run ends after {trainer.last_step:,} steps, still warming up.")
-        labels = data.prepared.parts["valid"]["labels"]
-        if schema.task == "binary" and labels.min() == labels.max():
-            self.say("warning: all validation rows have one label, so AUC and NE are undefined.")
+    def advance(self, share: float, epoch: str, pace: str) -> None:
+        if time.monotonic() - self._last_output > SECONDS_BETWEEN_LINES:
+            self.say(f"{epoch}  {pace}")
+
+    def showing_bar(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+
+class _Terminal(_Log):
+    has_bar = True
+
+    def __init__(self, console: Console) -> None:
+        super().__init__(console)
+        columns = "{task.description}", rich.progress.BarColumn(), "{task.fields[pace]}"
+        self._bar = rich.progress.Progress(*columns, console=console, transient=True)
+        self._task = self._bar.add_task("Loading the kernels", total=1, pace="")
+
+    def advance(self, share: float, epoch: str, pace: str) -> None:
+        self._bar.update(self._task, completed=share, description=epoch, pace=pace)
+
+    def showing_bar(self) -> contextlib.AbstractContextManager[Any]:
+        return self._bar
+
+
+class _Notebook(_Log):
+    """One output that is redrawn, which needs no widgets."""
+
+    has_bar = True
+
+    def __init__(self, console: Console) -> None:
+        from IPython.display import DisplayHandle
+
+        super().__init__(console)
+        self._handle, self._text, self._bar = DisplayHandle(), "", ""
+        self._show = self._handle.display
+
+    def say(self, text: str) -> None:
+        self._text += f"{text}\n"
+        self._draw()
+
+    def advance(self, share: float, epoch: str, pace: str) -> None:
+        if time.monotonic() - self._last_output > _SECONDS_BETWEEN_REDRAWS:
+            self._bar = f'{epoch} <progress value="{share:.3f}"></progress> {pace}'
+            self._draw()
 
     @contextlib.contextmanager
-    def training(self, trainer: Trainer) -> Iterator[None]:
-        self._bar.update(self._task, total=trainer.last_step, completed=trainer.progress.step)
-        if self._console.is_terminal:
-            with self._bar:
-                yield
-        else:
+    def showing_bar(self) -> Iterator[None]:
+        try:
             yield
+        finally:
+            self._bar = ""
+            self._draw()
 
-    def advance(self, trainer: Trainer) -> None:
-        step = trainer.progress.step
+    def _draw(self) -> None:
+        page = f"<pre>{html.escape(self._text)}{self._bar}</pre>"
+        self._show({"text/html": page, "text/plain": self._text}, raw=True)
+        self._show, self._last_output = self._handle.update, time.monotonic()
+
+
+class Display:
+    def __init__(self, task: Task, schedule: Schedule, is_silent: bool) -> None:
+        self._task, self._schedule = task, schedule
+        console = Console(
+            stderr=True, markup=False, highlight=False, soft_wrap=True, quiet=is_silent
+        )
+        kind = _Notebook if console.is_jupyter else _Terminal if console.is_terminal else _Log
+        self._output = _Log(console) if is_silent else kind(console)
+        self._first: tuple[int, float] | None = None  # A step, and when it ended.
+
+    def say(self, text: str) -> None:
+        self._output.say(text)
+
+    def introduce(self, tables: Sequence[TableConfig], ranks: int) -> None:
+        task, config, last_step = self._task, self._schedule.config, self._schedule.last_step
+        for line in task.introduction():
+            self.say(line)
+        spread = f", over {ranks} ranks" if ranks > 1 else ""
+        self.say(
+            f"Training on {task.num_samples('train'):,} rows, validating on "
+            f"{task.num_samples('valid'):,}. The tables have "
+            f"{sum(table.num_embeddings for table in tables):,} rows; batches have "
+            f"{config.batch_size:,}{spread}."
+        )
+        end_of_decay = (config.decay_start or 0) + (config.decay_steps or 0)
+        if config.decay_steps and end_of_decay < last_step:
+            self.say(
+                f"warning: the rates are nearly 0 from step {end_of_decay:,} of {last_step:,}. "
+                "Raise --decay-start, or pass --decay-steps 0."
+            )
+        if (config.warmup_steps or 0) > last_step:
+            self.say(f"warning: the run ends after {last_step:,} steps, still warming up.")
+
+    def resumed(self, run: Path, progress: Progress) -> None:
+        if not progress.step:
+            self.say(f"warning: {run} has no checkpoint, so training starts afresh.")
+        elif reason := self._schedule.stop_reason(progress):
+            is_at_target = progress.at_target(self._schedule.config.target_auc)
+            remedy = "--target-auc" if is_at_target else "--epochs with --patience 0"
+            self.say(f"Nothing is left to train: {reason}. To go on, raise {remedy}.")
+        else:
+            self.say(f"Resuming after step {progress.step:,}.")
+
+    def training(self) -> contextlib.AbstractContextManager[Any]:
+        return self._output.showing_bar()
+
+    def advance(self, step: int) -> None:
         self._first = self._first or (step, time.monotonic())
-        if self._console.is_terminal:
-            description, pace = _epoch(trainer), self._pace(trainer)
-            self._bar.update(self._task, completed=step, description=description, pace=pace)
-        elif time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
-            self.say(f"{_epoch(trainer)}  {self._pace(trainer)}")
+        self._output.advance(step / self._schedule.last_step, self._epoch(step), self._pace(step))
 
-    def validated(self, trainer: Trainer, record: Mapping[str, Any], improved: bool) -> None:
-        quality = trainer.model.task.quality_name
-        losses = f"train loss {record['train_loss']:.4f}  valid loss {record['valid_loss']:.4f}"
-        measured = f"{TITLES[quality]} {figure(record[quality])}"
-        line = f"{_epoch(trainer)}  {losses}  {measured}  {'best' if improved else '    '}"
-        self.say(line if self._console.is_terminal else f"{line}  {self._pace(trainer)}")
+    def validated(self, record: Record, is_best: bool) -> None:
+        parts = [self._epoch(record["step"]), f"train loss {record['train_loss']:.4f}"]
+        parts.append(f"valid loss {record['valid_loss']:.4f}")
+        if name := self._task.quality_metric:
+            parts.append(f"{self._task.titles.get(name, name)} {figure(record[name])}")
+        parts.append("best" if is_best else "    ")
+        if not self._output.has_bar:
+            parts.append(self._pace(record["step"]))
+        self.say("  ".join(parts))
 
-    def _pace(self, trainer: Trainer) -> str:
-        if self._first is None or self._first[0] == trainer.progress.step:
+    def _epoch(self, step: int) -> str:
+        return f"epoch {self._schedule.epochs_after(step):5.2f}/{self._schedule.config.epochs}"
+
+    def _pace(self, step: int) -> str:
+        if self._first is None or self._first[0] == step:
             return ""
-        step = trainer.progress.step
+        schedule = self._schedule
         steps_per_second = (step - self._first[0]) / max(time.monotonic() - self._first[1], 1e-3)
-        left = datetime.timedelta(seconds=round((trainer.last_step - step) / steps_per_second))
-        rate = steps_per_second * trainer.dataset.prepared.rows("train") / trainer.steps_per_epoch
+        left = datetime.timedelta(seconds=round((schedule.last_step - step) / steps_per_second))
+        rate = steps_per_second * schedule.samples_per_epoch / schedule.steps_per_epoch
         return f"{rate:,.0f} samples/s, at most {left} left"
 
 
-def summarise(metrics: Mapping[str, Any]) -> dict[str, str]:
-    """The rows of the closing table, which the report repeats."""
-    is_generated = metrics["data"] == "generated"
-    counts = f"{metrics['train_rows']:,} training, {metrics['valid_rows']:,} validation"
-    skipped = f", {metrics['skipped_rows']:,} bad ones skipped" * (metrics["skipped_rows"] > 0)
-    rows = {
-        "Data": "generated click log, not real data"
-        if is_generated
-        else "\n".join(metrics["data"]),
-        "Rows": counts + skipped,
-        **describe_quality(metrics),
-        "Kept model": f"step {metrics['best_step']:,}, epoch {metrics['best_epoch']:.2f}",
-        "Stopped": f"at epoch {metrics['epochs']:.2f}: {metrics['stop_reason']}",
-        "Samples a second": figure(metrics["samples_per_second"], ",.0f"),
-        "Kernels": metrics["kernel_backend"],
-        "Ranks": str(metrics["ranks"]),
-    }
-    if metrics["refit_rows"]:
-        rows["Kept model"] += "; then it learnt the validation rows"
-    if metrics["giveaways"]:
-        rows["Gives the label away"] = ", ".join(map(printable, metrics["giveaways"]))
-    if metrics["precision"] != "fp32":
-        rows["Precision"] = metrics["precision"] + ", emulated" * metrics["precision_is_emulated"]
-    if scaling := metrics.get("loss_scaling"):
-        rows["Precision"] += f"; {scaling['skipped_steps']:,} steps overflowed and were skipped"
-    if target := metrics.get("target"):
-        outcome = "reached" if target["reached"] else "NOT reached"
-        rows["Target"] = (
-            f"AUC {target['auc']} {outcome} after {target['samples']:,} samples and "
-            f"{target['seconds']:,.1f} s, {target['training_seconds']:,.1f} of them in steps"
-        )
-    if caches := metrics.get("caches"):
-        rate = caches["hits"] / max(caches["hits"] + caches["misses"], 1)
-        rows["Row caches"] = f"{rate:.1%} hits, {caches['prefetched']:,} rows prefetched"
-    if maps := metrics.get("id_maps", {}).values():
-        queries, collisions, evictions = (
-            sum(table[name] for table in maps) for name in ("queries", "collisions", "evictions")
-        )
-        rows["Id maps"] = (
-            f"{collisions / max(queries, 1):.2%} of ids collided, {evictions:,} evictions, "
-            f"the fullest is at {max(table['occupancy'] for table in maps):.1%}"
-        )
-    if metrics["best_reachable_auc"] is not None:
-        rows["AUC"] += (
-            f" (best reachable on this generated data: {figure(metrics['best_reachable_auc'])})"
-        )
-    return rows
-
-
-def describe_quality(metrics: Mapping[str, Any]) -> dict[str, str]:
-    return {title: figure(metrics[name]) for name, title in TITLES.items() if name in metrics}
+def describe_metrics(metrics: Mapping[str, Any], titles: Mapping[str, str]) -> dict[str, str]:
+    return {titles.get(name, name): figure(value) for name, value in metrics.items()}
 
 
 def figure(value: float | None, form: str = ".4f") -> str:
     return "undefined" if value is None or math.isnan(value) else format(value, form)
-
-
-def _epoch(trainer: Trainer) -> str:
-    return f"epoch {trainer.progress.step / trainer.steps_per_epoch:5.2f}/{trainer.config.epochs}"

@@ -15,7 +15,7 @@ from jagrec.planning.grids import Hosts, ShardingType
 from jagrec.planning.plan import ShardingPlan, grids_under
 from jagrec.planning.planner import make_plan
 from jagrec.planning.topology import ParameterConstraints, Topology
-from jagrec.serving.tabular_model import TabularModel
+from jagrec.serving.model_folder import stored_tables
 from jagrec.support.errors import InputError, suggest
 from jagrec.support.settings import bytes_in
 from jagrec.training.config import TrainConfig
@@ -24,26 +24,26 @@ _NAMES = ["auto", *(kind.value for kind in ShardingType)]
 
 
 def plan_for(
-    config: TrainConfig, network: nn.Module, ranks: Communicator, device: torch.device
+    config: TrainConfig, model: nn.Module, comm: Communicator, device: torch.device
 ) -> ShardingPlan:
-    """Collective."""
-    ((path, tables),) = collections_of(network).items()
-    with ranks.together("reading the plan"):
-        written = _written_plan(config.sharding, [path])
+    """Return the plan that `config.sharding` names, or the planner's. Collective."""
+    tables = {path: collection.configs for path, collection in collections_of(model).items()}
+    with comm.fail_together("reading the plan"):
+        written = _written_plan(config.sharding, tables)
         if written is not None:
+            hosts = Hosts(comm.size, written.local_world_size or comm.per_host)
             try:
-                hosts = Hosts(ranks.size, written.local_world_size or ranks.per_host)
-                grids_under(written, {path: tables.configs}, hosts)
+                grids_under(written, tables, hosts)
             except InputError as error:
-                raise InputError(
-                    f"{config.sharding}: {error} Mend it, or pass --sharding auto."
-                ) from None
+                remedy = "Mend it, or pass --sharding auto."
+                raise InputError(f"{config.sharding}: {error} {remedy}") from None
+    names = [table.name for configs in tables.values() for table in configs]
     planner = EmbeddingShardingPlanner(
-        batch_size=-(-(config.batch_size or 1) // ranks.size),
-        constraints={t.name: ParameterConstraints(_kinds(config.sharding)) for t in tables.configs},
+        batch_size=-(-(config.batch_size or 1) // comm.size),
+        constraints={name: ParameterConstraints(_kinds(config.sharding)) for name in names},
     )
     budget = bytes_in(config.memory_budget) if config.memory_budget else None
-    return written or planner._plan_together(network, ranks, device, budget, config.offload_dir)
+    return written or planner.plan_for_job(model, comm, device, budget, config.offload_dir)
 
 
 def plan_tables(
@@ -59,18 +59,17 @@ def plan_tables(
         return demands, make_plan(demands, topology, batch_size)
     if written.local_world_size not in (None, topology.local_world_size):
         raise InputError(f"{sharding} is for --local-world-size {written.local_world_size}.")
-    grids_under(written, configs, topology._hosts())
+    grids_under(written, configs, topology.hosts)
     return demands, written
 
 
 def _tables_in(source: Path | None) -> list[Any]:
-    if source is not None and not source.is_dir():
-        return declared.read_tables(source)
-    shapes = [(f"cat_{i}", rows, 128) for i, rows in enumerate(declared.DLRM_ROWS)]
     if source is not None:
-        (tables,) = collections_of(TabularModel.load(source).network).values()
-        shapes = [(t.name, t.num_embeddings, t.embedding_dim) for t in tables.configs]
-    return [{"name": n, "num_embeddings": rows, "embedding_dim": dim} for n, rows, dim in shapes]
+        return stored_tables(source) if source.is_dir() else declared.read_tables(source)
+    return [
+        {"name": f"cat_{i}", "num_embeddings": rows, "embedding_dim": 128}
+        for i, rows in enumerate(declared.DLRM_ROWS)
+    ]
 
 
 def _kinds(sharding: str) -> list[str] | None:

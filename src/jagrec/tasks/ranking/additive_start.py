@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from jagrec.data.columns.schema import NUMERIC
 from jagrec.data.preparing.prepared import Prepared
 from jagrec.models.dlrm import DLRM
-from jagrec.serving.tasks import task_for
+from jagrec.tasks.ranking.objective import objective_for
 
 _LINEAR_UNITS = 8
 _SCALE = 0.3
@@ -26,16 +26,17 @@ _PENALTY = 25.0  # On the squared slopes, against the summed loss. It matters on
 
 @torch.no_grad()
 def start_additive(network: DLRM, data: Prepared) -> None:
-    """The dense vector starts nearly constant, so its product with an id's vector is an effect.
+    """Set the MLPs' weights so that the network computes an additive model.
 
-    A few units of the top MLP carry the sum of those, half for each sign. The others join in as
-    they learn.
+    The dense vector starts nearly constant, so its product with an id's vector is that id's effect.
+    A few units of the top MLP carry the sum of the effects, half of them for each sign. The other
+    units join in as they learn.
     """
     bottom, top = _linear_layers(network.dense_arch), _linear_layers(network.over_arch)
     first, *middle, last = top
     bottom[-1].weight.mul_(_SCALE)
     bottom[-1].bias.fill_(_SCALE)
-    last.bias.fill_(task_for(data.features).mean_output)
+    last.bias.fill_(objective_for(data.features).mean_output)
     half = min(_LINEAR_UNITS, *(layer.out_features for layer in (first, *middle))) // 2
     if not half:
         return
@@ -59,12 +60,12 @@ def start_additive(network: DLRM, data: Prepared) -> None:
 
 
 def _fitted_line(data: Prepared) -> tuple[Tensor, float]:
-    """The slopes on the dense inputs, and the intercept, from evenly spaced training rows.
+    """Fit slopes on the dense inputs, and an intercept, to evenly spaced training rows.
 
     Only numeric columns get one. Fitted without the ids, a time or a popularity stands in for them.
     """
     arrays, features = data.parts["train"], data.features
-    task, dense = task_for(features), features.dense
+    objective, dense = objective_for(features), features.dense
     most = min(_MOST_FITTED_ROWS, _MOST_FITTED_VALUES // dense.width)
     rows = np.arange(0, data.rows("train"), math.ceil(data.rows("train") / most))
     inputs = torch.from_numpy(dense.of(arrays["numbers"][rows], arrays["ids"][rows])).double()
@@ -78,13 +79,13 @@ def _fitted_line(data: Prepared) -> tuple[Tensor, float]:
 
     def loss() -> Tensor:
         line.grad = None
-        losses = task.losses(inputs @ line[:-1] + line[-1] + task.mean_output, labels)
+        losses = objective.losses(inputs @ line[:-1] + line[-1] + objective.mean_output, labels)
         mean = ((losses * weights).sum() + _PENALTY * line.square().sum()) / len(rows)
         mean.backward()
         return mean
 
     optimizer.step(loss)
-    return line[:-1].float(), line[-1].item() + task.mean_output
+    return line[:-1].float(), line[-1].item() + objective.mean_output
 
 
 def _linear_layers(module: nn.Module) -> list[nn.Linear]:

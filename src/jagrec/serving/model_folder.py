@@ -1,0 +1,121 @@
+"""Write and read a MODEL folder: model.json, and tensors.safetensors with the weights."""
+
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from jagrec.distributed.model_parallel import ranks_of
+from jagrec.distributed.planner import collections_of
+from jagrec.engine.sharded.moving import geometry_of, stream_rows
+from jagrec.models.factories import import_factory
+from jagrec.models.features import Factory
+from jagrec.modules.collection import SequenceCollection
+from jagrec.serving.quantize import quantize_inference_model
+from jagrec.support import tensor_files
+from jagrec.support.errors import InputError
+from jagrec.support.files import RUN_MARKER, BundleFormat, stored_format
+from jagrec.tables.configs import DataType
+from jagrec.tasks.built_in import model_from_stored
+from jagrec.tasks.ranking.model import RankingModel
+
+_FORMAT = BundleFormat("model", version=2)
+_WEIGHTS = "weights/"
+
+
+def save_model(
+    folder: Path, network: nn.Module, metadata: Mapping[str, Any], others: Mapping[str, Tensor]
+) -> None:
+    """Write the network's state with other tensors. Collective if the network is sharded.
+
+    Rank 0 writes one file, from blocks of rows that it holds one at a time.
+    """
+    comm, state = ranks_of(network), network.state_dict()
+    for key, value in state.items():
+        if not isinstance(value, Tensor):
+            raise InputError(f"a MODEL holds only tensors, and '{key}' is none. Make it a buffer.")
+    weights = {_WEIGHTS + key: tensor for key, tensor in state.items()}
+    tensors = tensor_files.widest_first({**others, **weights})
+    pairs = zip(tensors.values(), geometry_of(comm, list(tensors.values())), strict=True)
+    blocks = (block for pair in pairs for block in stream_rows(comm, *pair))
+
+    def write(path: Path) -> None:
+        with tensor_files.writing(path, tensors) as file:
+            for block in blocks:
+                tensor_files.write(file, block)
+
+    with comm.fail_together("writing the model"):
+        try:
+            if comm.rank == 0:
+                _FORMAT.save(folder, {**metadata, "tables": _tables_of(network)}, write)
+        finally:
+            deque(blocks, maxlen=0)  # The others are sending, even if the disk is full.
+
+
+def load_model(folder: Path, factory: Factory | str | None = None) -> RankingModel:
+    """Read a MODEL, or that of a RUN. Its tables are mapped from the file.
+
+    Args:
+        factory: For a model of the user's own: its factory, or "package.module:factory".
+    """
+    folder = _model_in(folder)
+    metadata, tensors = _FORMAT.load(folder, load_file)
+    factory = import_factory(factory) if isinstance(factory, str) else factory
+    try:
+        with torch.random.fork_rng(devices=[]):  # Loading does not shift the caller's numbers.
+            model = model_from_stored(metadata, tensors, factory)
+            _load_weights(model.network, model.table_dtype, tensors)
+        model.check_loaded(tensors)
+    except InputError as error:
+        raise InputError(f"{folder}: {error}") from None
+    return model
+
+
+def stored_tables(folder: Path) -> list[dict[str, Any]]:
+    """Return a MODEL's tables as `jagrec plan` reads them, with no need of the model's code."""
+    metadata = _FORMAT.load_metadata(_model_in(folder))
+    return metadata["tables"] if "tables" in metadata else _tables_of(load_model(folder).network)
+
+
+def _tables_of(network: nn.Module) -> list[dict[str, Any]]:
+    collections = collections_of(network)
+    return [
+        {
+            "name": table.name,
+            "num_embeddings": table.num_embeddings,
+            "embedding_dim": table.embedding_dim,
+            "sequence": isinstance(collection, SequenceCollection),
+            "path": path if len(collections) > 1 else "",
+        }
+        for path, collection in collections.items()
+        for table in collection.configs
+    ]
+
+
+def _load_weights(network: nn.Module, table_dtype: str, tensors: Mapping[str, Tensor]) -> None:
+    if collections_of(network):  # A quantized collection serves float tables too.
+        quantize_inference_model(network, quantization_dtype=DataType[table_dtype.upper()])
+    weights = {k.removeprefix(_WEIGHTS): t for k, t in tensors.items() if k.startswith(_WEIGHTS)}
+    try:
+        network.load_state_dict(weights, assign=True)
+    except RuntimeError as error:
+        raise InputError(f"the factory builds another model than was trained. {error}") from None
+
+
+def _model_in(folder: Path) -> Path:
+    if (folder / "model").is_dir() and not _FORMAT.document(folder).exists():
+        folder = folder / "model"
+    for run in [folder, folder.parent] if folder.name == "model" else [folder]:
+        if (run / RUN_MARKER).exists() and not (run / "model").exists():
+            earlier = run / "replaced" / "model"
+            hint = f" The model that it replaces is {earlier}." if earlier.exists() else ""
+            raise InputError(
+                f"the run {run} has not finished, so it has no model. Use --resume.{hint}"
+            )
+    if (form := stored_format(folder)) not in (None, "model"):
+        raise InputError(f"{folder} is a {form} export, for other programs. Give a MODEL.")
+    return folder

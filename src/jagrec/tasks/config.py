@@ -1,0 +1,29 @@
+"""The part of a run's settings that its task reads. It does not import torch."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from jagrec.data.config import DataConfig
+from jagrec.models.config import ModelConfig
+from jagrec.support.settings import Count, Settings, setting, settings_class
+
+
+@settings_class
+class RefitOptions(Settings):
+    """Validation rows."""
+
+    refit: bool | None = setting(
+        None,
+        "At the end, let the kept model learn the validation rows too.",
+        means="on, unless there are validation files, a preset or a target",
+    )
+
+
+@settings_class
+class TaskConfig(RefitOptions, ModelConfig, DataConfig):
+    """Data."""
+
+    generated_rows: Annotated[Count, Field(ge=100)] = setting(
+        200_000, "With no DATA: the rows of the generated click log.", "N"
+    )

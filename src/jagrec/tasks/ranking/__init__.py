@@ -1,0 +1,1 @@
+"""Ranking: predict a label for each row, from its numbers and ids."""

@@ -1,0 +1,172 @@
+"""A trained ranking model: a network with the feature processing that it was trained on."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from jagrec.data import order
+from jagrec.data.batch import Batch
+from jagrec.data.batching import Batcher
+from jagrec.data.features import Arrays, Features
+from jagrec.distributed.planner import collections_of
+from jagrec.jagged import KeyedJaggedTensor
+from jagrec.metrics import Metrics
+from jagrec.models.config import MODELS, ModelConfig
+from jagrec.models.factories import import_factory
+from jagrec.models.features import Factory
+from jagrec.modules.collection import Collection
+from jagrec.support.errors import InputError, quoted
+from jagrec.tasks.ranking.network import build_network, outputs_of
+from jagrec.tasks.ranking.objective import Objective, objective_for
+
+_SCORING_BATCH = 4096
+_EXAMPLE = ("dense", "ids", "lengths", "predictions")
+_EXAMPLE_TOLERANCE = 0.02  # Another device may multiply in TF32.
+
+
+@dataclass(frozen=True)
+class RankingModel:
+    config: ModelConfig
+    features: Features
+    network: nn.Module
+    id_map: str | None  # If the network gives raw ids their rows itself.
+    table_dtype: str  # As the tables are now. `config` has that of training.
+    trained_on_generated_data: bool
+
+    @property
+    def task(self) -> Self:  # TEMPORARY
+        return self
+
+    @functools.cached_property
+    def batcher(self) -> Batcher:
+        return Batcher(self.features, self.config.multi_hot)
+
+    @functools.cached_property
+    def objective(self) -> Objective:
+        return objective_for(self.features)
+
+    def score(self, dense: Tensor, sparse: KeyedJaggedTensor) -> Tensor:
+        """Return the [batch] predictions: probabilities, or values of the label."""
+        return self.objective.predictions(outputs_of(self.network, dense, sparse))
+
+    def predict(self, arrays: Arrays) -> np.ndarray:
+        """Return a prediction for each encoded row."""
+        if 0 < len(arrays["ids"]) <= _SCORING_BATCH:
+            return self._score_batch(self.batcher.batch(arrays)).numpy()
+        return torch.cat([torch.empty(0), *(scores for _, scores in self._scores(arrays))]).numpy()
+
+    def new_metrics(self) -> Metrics:
+        return Metrics(self.objective.metric_names, local=True)
+
+    def measure(self, arrays: Arrays, metrics: Metrics) -> None:
+        """Add the predictions for these labelled rows to `metrics`."""
+        for rows, scores in self._scores(arrays):
+            metrics.update(scores, *answers_in(arrays, rows))
+
+    def table_of(self, key: str) -> tuple[Collection, int]:
+        """Return the collection and the position of the first table that serves a sparse key."""
+        for collection in collections_of(self.network).values():
+            for position, table in enumerate(collection.configs):
+                if key in table.feature_names:
+                    return collection, position
+        raise InputError(f"the model has no table for {quoted(key)}.")
+
+    def random_inputs(self, samples: int, longest: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return seeded dense features, table rows and [keys, samples] lengths up to `longest`."""
+        random = torch.Generator().manual_seed(samples)
+        sizes = torch.tensor(self.batcher.table_rows)
+        lengths = torch.randint(longest + 1, (len(sizes), samples), generator=random)
+        if self.config.model not in MODELS and self.config.multi_hot is None:
+            lengths[: self.batcher.singles] = 1  # The user's model may rely on that.
+        limits = sizes.repeat_interleave(lengths.sum(1))
+        ids = torch.randint(2**62, limits.shape, generator=random) % limits
+        return torch.randn(samples, self.features.dense.width, generator=random), ids, lengths
+
+    @torch.no_grad()
+    def score_tensors(self, dense: Tensor, ids: Tensor, lengths: Tensor) -> Tensor:
+        """Return the predictions for inputs in the form of `random_inputs`."""
+        device = next(self.network.parameters()).device
+        sparse = KeyedJaggedTensor(self.batcher.keys, ids, lengths=lengths)
+        return self.score(dense.to(device), sparse.to(device)).cpu()
+
+    def to_stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Return the JSON and the tensors beside the weights. Collective if it is sharded."""
+        features, arrays = self.features.to_stored()
+        own = {"id_map": self.id_map, "table_dtype": self.table_dtype}
+        metadata = {
+            "architecture": asdict(self.config) | own,
+            "training_dtype": self.config.table_dtype,
+            "features": features,
+            "trained_on_generated_data": self.trained_on_generated_data,
+        }
+        tensors = {f"features/{name}": torch.tensor(array) for name, array in arrays.items()}
+        if self.config.model not in MODELS:
+            inputs = self.random_inputs(16, 3)
+            example = zip(_EXAMPLE, (*inputs, self.score_tensors(*inputs)), strict=True)
+            tensors |= {f"example/{name}": tensor for name, tensor in example}
+        return metadata, tensors
+
+    @classmethod
+    def from_stored(
+        cls, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], factory: Factory | None
+    ) -> Self:
+        """Rebuild the model from what `to_stored` gave. Its weights are still to be loaded."""
+        settings = dict(metadata["architecture"])
+        id_map, table_dtype = settings.pop("id_map", None), settings.pop("table_dtype", "fp32")
+        config = ModelConfig(**settings, table_dtype=metadata.get("training_dtype", "fp32"))
+        arrays = {name: t.numpy() for name, t in _part(tensors, "features").items()}
+        features = Features.from_stored(metadata["features"], arrays)
+        batcher = Batcher(features, config.multi_hot)
+        network = build_network(_factory_for(config.model, factory), batcher, config, id_map)
+        is_generated = metadata["trained_on_generated_data"]
+        return cls(config, features, network.eval(), id_map, table_dtype, is_generated)
+
+    def check_loaded(self, tensors: Mapping[str, Tensor]) -> None:
+        """Check a user's model on its stored example: its weights also fit an edited `forward`."""
+        if not (example := _part(tensors, "example")):
+            return
+        dense, ids, lengths, wanted = (example[name] for name in _EXAMPLE)
+        error = (self.score_tensors(dense, ids, lengths) - wanted).abs().max()
+        if not error <= _EXAMPLE_TOLERANCE * wanted.std() + 1e-5 * wanted.abs().max():
+            raise InputError(
+                f"the factory's model gives other predictions than when it was saved, by up to "
+                f"{error:.2g}. Use the code that it was trained with, and nothing random in eval "
+                "mode."
+            )
+
+    def _scores(self, arrays: Arrays) -> Iterator[tuple[np.ndarray, Tensor]]:
+        for rows in order.batches_of(len(arrays["ids"]), _SCORING_BATCH, None):
+            yield rows, self._score_batch(self.batcher.batch(arrays, rows))
+
+    def _score_batch(self, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            return self.score(batch.dense_features, batch.sparse_features)
+
+
+def answers_in(arrays: Arrays, rows: np.ndarray) -> list[Tensor]:
+    """Return the labels of these rows, and their weights if there are any."""
+    names = [name for name in ("labels", "weights") if name in arrays]
+    return [torch.from_numpy(arrays[name][rows]) for name in names]
+
+
+def _factory_for(name: str, given: Factory | None) -> Factory:
+    if name in MODELS and given is not None:
+        raise InputError(f"it is the built-in model {name}, and needs no factory. Leave that out.")
+    if name in MODELS:
+        return import_factory(name)
+    if given is None:
+        raise InputError(
+            f"it was built by {quoted(name)}, and jagrec imports no code that only a folder names. "
+            "Name the factory too: --model package.module:factory, or in Python model=."
+        )
+    return given
+
+
+def _part(tensors: Mapping[str, Tensor], part: str) -> dict[str, Tensor]:
+    prefix = f"{part}/"
+    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}

@@ -1,0 +1,132 @@
+"""The interface between the Trainer and what it trains."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor, nn
+
+from jagrec.tasks.config import TaskConfig
+
+Part = Literal["train", "valid"]
+Predictions = Iterable[tuple[np.ndarray, Tensor]]
+Results = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    points: Sequence[tuple[float, float]]
+    is_reference: bool = False  # Drawn dotted, beside what was measured.
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x_label: str
+    y_label: str
+    lines: Sequence[Line]
+
+
+@dataclass(frozen=True)
+class Section:
+    """A part of report.html. All of it is shown as text, and none as HTML."""
+
+    title: str
+    text: str = ""
+    notices: Sequence[str] = ()
+    header: Sequence[str] = ()
+    rows: Sequence[Sequence[object]] = ()
+    charts: Sequence[Chart] = ()
+
+
+class Task(ABC):
+    """What a `Trainer` trains: the samples, the model, its loss and its metrics.
+
+    A subclass defines `build_model`, `num_samples`, `batch` and `loss`, and overrides what else it
+    needs. It knows nothing of ranks: the trainer asks each rank for its share of a batch, which
+    may be empty, and gathers the predictions.
+    """
+
+    loss_metric: str = "loss"
+    """The metric whose lowest value chooses the kept model."""
+    quality_metric: str | None = None
+    """A metric to show beside it."""
+    titles: Mapping[str, str] = {}
+    """The names under which metrics are shown, where those differ from their keys."""
+    loss_unit: float = 1.0
+    """The factor that brings `loss` to the scale of `loss_metric`."""
+
+    @abstractmethod
+    def build_model(self, config: TaskConfig) -> nn.Module:
+        """Return the untrained model. Its collections may be on the meta device.
+
+        Args:
+            config: The run's `TrainConfig`, with its defaults filled in.
+        """
+
+    @abstractmethod
+    def num_samples(self, part: Part) -> int:
+        """Return the number of samples in "train" or "valid"."""
+
+    @abstractmethod
+    def batch(self, part: Part, indices: np.ndarray) -> Any:
+        """Return these samples as a batch: tensors and jagged tensors, in any container.
+
+        It runs ahead on another thread, so draw random numbers in `loss`, and not here.
+        """
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        """Return the loss of each sample, as [batch]."""
+
+    def weights(self, batch: Any) -> Tensor | None:
+        """Return how much each sample counts in training, with a mean of about 1; or None."""
+        return None
+
+    def refit_batch(self, indices: np.ndarray) -> Any:
+        """Return validation samples for the kept model to learn, once it has been measured."""
+        return self.batch("valid", indices)
+
+    def predict(self, model: nn.Module, batch: Any) -> Tensor:
+        """Return what `metrics` needs of each sample, as [batch, ...]. By default, its loss."""
+        return self.loss(model, batch)
+
+    def metrics(self, predictions: Predictions) -> Results:
+        """Return the metrics by name, `loss_metric` among them. By default, the mean loss.
+
+        Args:
+            predictions: Pairs of validation indices and what `predict` gave for them, on the CPU.
+        """
+        total = sum(losses.double().sum().item() for _, losses in predictions)
+        return {"loss": total / self.num_samples("valid")}
+
+    def baselines(self) -> dict[str, Results]:
+        """Return the `metrics` of simple methods, by their names."""
+        return {}
+
+    def fingerprint(self) -> str:
+        """Return text that changes if the data does. A run resumes only on the same."""
+        return f"{self.num_samples('train')} and {self.num_samples('valid')} samples"
+
+    def introduction(self) -> list[str]:
+        """Return lines to show before training starts."""
+        return []
+
+    def metadata(self) -> Results:
+        """Return further entries for metrics.json."""
+        return {}
+
+    def summary(self) -> dict[str, str]:
+        """Return further rows for the closing table."""
+        return {}
+
+    def report_sections(self) -> list[Section]:
+        """Return parts of report.html. The last call of `metrics` was for the kept model."""
+        return []
+
+    def to_stored(self, model: nn.Module) -> tuple[Results, dict[str, Tensor]]:
+        """Return the JSON and the tensors that the MODEL folder holds beside the weights."""
+        return {"task": None}, {}

@@ -16,15 +16,16 @@ from typing import NamedTuple
 from jagrec.bench import contenders
 from jagrec.bench.harness import Record, alternate, new_result, ratio, say, spread
 from jagrec.bench.report import Report
-from jagrec.comm.communicator import Communicator
 from jagrec.data import generated, order
 from jagrec.data.config import DataConfig
 from jagrec.data.preparing.prepare import prepare
+from jagrec.data.preparing.prepared import Prepared
 from jagrec.data.reading.layouts import NPY_COLUMNS
 from jagrec.machine import system
 from jagrec.support.errors import InputError
+from jagrec.tasks.ranking.dataset import Dataset
+from jagrec.tasks.ranking.task import RankingTask
 from jagrec.training.config import TrainConfig
-from jagrec.training.dataset import Dataset
 from jagrec.training.trainer import Trainer
 
 DEFAULT_ROWS = {"convert": [10**6], "growth": [10**6, 3 * 10**6, 10**7], "wait": [10**6]}
@@ -104,7 +105,7 @@ def _convert(path: Path, scratch: Path) -> _Conversion:
     _prepare(scratch / "warm-up", scratch / "warm")
     shutil.rmtree(scratch / "warm")
     before, started = system.resident_bytes(peak=False), time.perf_counter()
-    prepared = _prepare(path, scratch / "out").prepared
+    prepared = _prepare(path, scratch / "out")
     seconds = time.perf_counter() - started
     rows, table_rows = sum(map(prepared.rows, prepared.parts)), prepared.features.vocabularies
     return _Conversion([seconds], _growth(before), rows, sum(map(len, table_rows)))
@@ -128,20 +129,19 @@ def _growth(before: int | None) -> int | None:
     return None if peak is None or before is None else peak - before
 
 
-def _prepare(path: Path, folder: Path) -> Dataset:
-    return Dataset(prepare(DataConfig(data=[str(path)]), folder, lambda *_: None, True)[0])
+def _prepare(path: Path, folder: Path) -> Prepared:
+    return prepare(DataConfig(data=[str(path)]), folder, lambda *_: None, True)[0]
 
 
 def _waits(name: str, path: Path, scratch: Path, rounds: int) -> list[Record]:
     """The default model's step, how long it waits for the loader, and the loader's work alone."""
-    dataset, cases = _prepare(path, scratch / "out"), []
-    arrays = dataset.prepared.parts["train"]
+    task, cases = RankingTask(Dataset(_prepare(path, scratch / "out"), [name])), []
     for size in _BATCH_SIZES:
-        trainer = Trainer(
-            dataset.settled(TrainConfig(batch_size=size)), dataset, Communicator.alone()
-        )
+        trainer = Trainer(task, TrainConfig(batch_size=size, **task.settings()))
         trainer.train_step()
-        epochs = (order.batches_of(len(arrays["labels"]), size, 1, i) for i in itertools.count())
+        epochs = (
+            order.batches_of(task.num_samples("train"), size, 1, i) for i in itertools.count()
+        )
         rows = itertools.chain.from_iterable(epochs)
         steps, waits, loads = [], [], []
         for _ in range(rounds):
@@ -152,7 +152,7 @@ def _waits(name: str, path: Path, scratch: Path, rounds: int) -> list[Record]:
             waits.append(100 * trainer.progress.data_wait_seconds)
             chosen, started = list(itertools.islice(rows, _STEPS_A_ROUND)), time.perf_counter()
             for batch in chosen:
-                trainer.model.batcher.batch(arrays, batch)
+                task.batch("train", batch)
             loads.append(100 * (time.perf_counter() - started))
         cases.append(
             {

@@ -24,11 +24,10 @@ from jagrec.data import generated
 from jagrec.data.config import ReadOptions
 from jagrec.data.reading.sources import find_sources
 from jagrec.machine import allocator
-from jagrec.serving.portable import expected_of, random_inputs
-from jagrec.serving.predictor import Predictor
-from jagrec.serving.tabular_model import TabularModel
+from jagrec.serving.model_folder import load_model
+from jagrec.serving.portable import without_id_maps
 from jagrec.support.errors import InputError
-from jagrec.training import run as training
+from jagrec.tasks.ranking.model import RankingModel
 
 Call = Callable[[int], object]  # Takes the number of a batch.
 _DTYPES = ("fp32", "fp16", "int8", "int4", "int2")
@@ -45,7 +44,9 @@ def run(suite: str | None, model: Path | None, data: Path | None, rounds: int) -
     cases = []
     with tempfile.TemporaryDirectory(prefix="jagrec-") as folder:
         if suite == "model" and not (model and data):
-            model, data = _train_a_model(Path(folder))
+            model, data = Path(folder, "run"), Path(folder, "log.txt")
+            jagrec.train(out=model, epochs=1)  # The default model, on a generated log.
+            generated.write(data, 5000, 0, overwrite=True)
         for name, samples, calls in _whole(model, data) if model and data else _lookups():
             say(name)
             cases.append({"name": name, "contenders": _measure(calls, samples, rounds)})
@@ -93,33 +94,29 @@ def _quantized_by_torchrec(workload: Workload, source: nn.Module, dtype: torch.d
 
 
 def _whole(folder: Path, data: Path) -> Iterator[tuple[str, int, dict[str, Call]]]:
-    source, models = TabularModel.load(folder), {}
-    stored = source.architecture.table_dtype
+    source, models = load_model(folder), {}
+    stored = source.table_dtype
     for name in [stored] if stored.startswith("int") else _DTYPES:
         models[name] = replace(source, network=_quantized(copy.deepcopy(source.network), name))
     rows = itertools.cycle(_raw_rows(source, data))
     for samples in _BATCH_SIZES:
         lists = [list(itertools.islice(rows, samples)) for _ in range(_BATCHES)]
-        calls = {name: _on(Predictor(model).predict, lists) for name, model in models.items()}
+        calls = {
+            name: _on(jagrec.Predictor(model).predict, lists) for name, model in models.items()
+        }
         yield f"raw rows, batch {samples}", samples, calls
     for samples in _BATCH_SIZES:
-        inputs = random_inputs(source, samples, 2)
-        calls = {
-            name: _on(lambda batch, model=model: expected_of(model, *batch), [inputs])  # type: ignore[misc]
-            for name, model in models.items()
-        }
+        inputs = source.random_inputs(samples, 2)
+        calls = {name: _on(_scorer(model), [inputs]) for name, model in models.items()}
         yield f"network alone, batch {samples}", samples, calls
 
 
-def _train_a_model(folder: Path) -> tuple[Path, Path]:
-    """The default one, on a generated log in Criteo's layout."""
-    with (folder / "log.txt").open("wb") as file:
-        file.writelines(log.to_text() for log, _ in generated.generate(5000, 0))
-    training.train(folder / "run", None, {"epochs": 1}, resume=False, overwrite=False)
-    return folder / "run", folder / "log.txt"
+def _scorer(model: RankingModel) -> Callable[[Any], object]:
+    score = without_id_maps(model).score_tensors
+    return lambda inputs: score(*inputs)
 
 
-def _raw_rows(model: TabularModel, data: Path) -> list[dict[str, str]]:
+def _raw_rows(model: RankingModel, data: Path) -> list[dict[str, str]]:
     """Those of the file's first block, as a service would get them."""
     schema = model.features.schema
     block = next(find_sources([data])[0].blocks(ReadOptions(), schema.expected), None)

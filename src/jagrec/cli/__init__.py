@@ -20,8 +20,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command(cls=GroupedHelp)(train.train)
-app.command()(evaluate.evaluate)
-app.command()(predict.predict)
+app.command(cls=GroupedHelp)(evaluate.evaluate)
+app.command(cls=GroupedHelp)(predict.predict)
 app.command()(export.export)
 app.command()(plan.plan)
 app.command()(doctor.doctor)

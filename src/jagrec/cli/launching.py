@@ -1,5 +1,6 @@
 """The flags of commands that run as a job."""
 
+import functools
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,17 +12,18 @@ from jagrec.launch import launcher
 from jagrec.machine.numa import parse_list
 from jagrec.support.errors import InputError, quoted
 
+_option = functools.partial(typer.Option, rich_help_panel="Hardware and ranks")
 Nproc = Annotated[
-    int | None, typer.Option(min=1, help="Ranks on each host. By default, one for each NUMA node.")
+    int | None, _option(min=1, help="Ranks on each host. By default, one for each NUMA node.")
 ]
 NumaNodes = Annotated[
-    str | None, typer.Option(metavar="N,...", help="Use only these NUMA nodes' cores and memory.")
+    str | None, _option(metavar="N,...", help="Use only these NUMA nodes' cores and memory.")
 ]
 Hostfile = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Run on these hosts, over ssh. One a line.")
+    Path | None, _option(metavar="FILE", help="Run on these hosts, over ssh. One a line.")
 ]
 DryRun = Annotated[
-    bool, typer.Option("--dry-run", help="Print the ranks' places, or the ssh commands, and stop.")
+    bool, _option("--dry-run", help="Print the ranks' places, or the ssh commands, and stop.")
 ]
 
 

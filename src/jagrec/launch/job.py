@@ -4,8 +4,7 @@ import contextlib
 import datetime
 import os
 import socket
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import distributed as dist
@@ -16,7 +15,6 @@ from jagrec.comm.process_groups import LONGEST_TIMEOUT
 from jagrec.launch import hosts, launcher
 from jagrec.launch.workers import STORE_VARIABLE
 from jagrec.support.errors import InputError, RankError
-from jagrec.training.config import TrainConfig
 
 _LEAST_START_SECONDS = 120  # Ranks take unequal times to import torch.
 
@@ -29,18 +27,6 @@ def is_in_a_job() -> bool:
 def local_size() -> int:
     """The number of ranks on this host, as the launcher gave it."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launcher.is_a_rank() else 1
-
-
-@contextlib.contextmanager
-def joined(config: TrainConfig, flags: Mapping[str, Any]) -> Iterator[Communicator]:
-    """`connected`, for a training run whose flags have to agree with the launcher."""
-    if launcher.is_a_rank() and "nproc" in flags and config.nproc != local_size():
-        raise InputError(
-            f"--nproc is {config.nproc}, but torchrun has started {local_size()} processes on "
-            "this host. Leave it out."
-        )
-    with connected(config.device, config.timeout) as comm:
-        yield comm
 
 
 @contextlib.contextmanager

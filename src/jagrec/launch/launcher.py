@@ -88,6 +88,8 @@ def start(
 
 def run_workers(workers: Sequence[Worker]) -> list[int | None]:
     """Run the workers to their end. See `elastic.run_workers`."""
+    if os.name != "posix":
+        raise InputError("jagrec starts ranks only on Linux and macOS. Here, use torchrun.")
     with binding.keeping_affinity():  # Under OMP_PROC_BIND, torch's import pins us to one core.
         from jagrec.launch import elastic
     return elastic.run_workers(workers)

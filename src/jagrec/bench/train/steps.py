@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,15 +16,17 @@ from jagrec.bench.workloads import BATCHES, Workload
 from jagrec.comm.communicator import Communicator
 from jagrec.data import order
 from jagrec.data.batching import MLPERF_BAGS, Batcher
+from jagrec.data.preparing.prepared import is_prepared
 from jagrec.kernels import dense
+from jagrec.models.factories import import_factory
 from jagrec.modules.precision import set_precision
 from jagrec.planning.declared import DLRM_ROWS
 from jagrec.support.errors import InputError
-from jagrec.training import recipe
+from jagrec.tasks.ranking.dataset import Dataset, load_dataset
+from jagrec.tasks.ranking.task import RankingTask
+from jagrec.training import compiling, optimizers
 from jagrec.training.config import TrainConfig
-from jagrec.training.dataset import Dataset, load_dataset
-from jagrec.training.scaling import LossScaler
-from jagrec.training.trainer import Trainer
+from jagrec.training.loss_scaling import LossScaler
 
 Step = Callable[[int], int]
 _DENSE_FEATURES = 13
@@ -35,7 +38,7 @@ class Case:
 
     config: TrainConfig
     comm: Communicator
-    tables: list[jagrec.EmbeddingBagConfig]
+    features: jagrec.FeatureSpec
     batches: list[jagrec.Batch]  # This rank's shares.
     dataset: Dataset | None
 
@@ -43,30 +46,40 @@ class Case:
     def samples(self) -> int:
         return self.config.batch_size or 0
 
-    @property
-    def dense_width(self) -> int:
-        return self.batches[0].dense_features.size(1)
+    def network(self) -> Any:
+        """Return the preset's DLRM, with its tables still on the meta device."""
+        network = import_factory(self.config.model)(self.features)
+        optimizers.apply_table_optimizer(network, self.config)
+        return network
 
 
-def make_case(config: TrainConfig, comm: Communicator) -> Case:
-    """With no data: MLPerf's tables, cut to `table_rows`, and uniform ids."""
-    size, place = config.batch_size or 1, (comm.rank, comm.size)
-    if config.data:
-        dataset = load_dataset(config, lambda *_: None)
-        config, data = dataset.settled(config), dataset.prepared
-        if data.rows("train") < size:
-            raise InputError(f"the data has {data.rows('train'):,} rows. Lower --batch-size.")
-        if data.features.keeps_ids or config.task == "regression":
-            raise InputError("this benchmark takes binary labels, and a vocabulary or hashed ids.")
-        epochs = (order.batches_of(data.rows("train"), size, 0, e) for e in itertools.count())
-        whole = (rows for rows in itertools.chain.from_iterable(epochs) if len(rows) == size)
-        batcher = Batcher(data.features, config.multi_hot)
-        batches = [
-            batcher.batch(data.parts["train"], order.share_of(rows, *place))
-            for rows in itertools.islice(whole, BATCHES)
-        ]
-        tables = recipe.architecture_of(config, False).tables(data.features, start_small=False)
-        return Case(config, comm, tables, batches, dataset)
+def case_on_files(config: TrainConfig, comm: Communicator) -> Case:
+    # Prepared data keeps the limit on table rows that it was prepared with.
+    limited = config if is_prepared(Path(config.data[0])) else config.with_table_limit()
+    dataset = load_dataset(limited, lambda *_: None)
+    data, size, count = dataset.prepared, config.batch_size or 1, dataset.prepared.rows("train")
+    config = replace(config, **asdict(data.settings)).resolved(count)
+    if count < size:
+        raise InputError(f"the data has {count:,} rows. Lower --batch-size.")
+    if data.features.keeps_ids or config.task == "regression":
+        raise InputError("this benchmark takes binary labels, and a vocabulary or hashed ids.")
+    epochs = (order.batches_of(count, size, 0, epoch) for epoch in itertools.count())
+    whole = (rows for rows in itertools.chain.from_iterable(epochs) if len(rows) == size)
+    batcher = Batcher(data.features, config.multi_hot)
+    batches = [
+        batcher.batch(data.parts["train"], order.share_of(rows, comm.rank, comm.size))
+        for rows in itertools.islice(whole, BATCHES)
+    ]
+    rows = dict(zip(batcher.keys, batcher.table_rows, strict=True))
+    features = jagrec.FeatureSpec(
+        batcher.dense.width, rows, batcher.keys[batcher.singles :], config
+    )
+    return Case(config, comm, features, batches, dataset)
+
+
+def random_case(config: TrainConfig, comm: Communicator) -> Case:
+    """MLPerf's tables, cut to `table_rows`, and uniform ids."""
+    config = config.resolved(size := config.batch_size or 1)
     mine = size * (comm.rank + 1) // comm.size - size * comm.rank // comm.size
     rows = [min(count, config.table_rows or count) for count in DLRM_ROWS]
     workload = Workload(
@@ -74,16 +87,11 @@ def make_case(config: TrainConfig, comm: Communicator) -> Case:
     )
     torch.manual_seed(comm.rank)
     batches = [
-        jagrec.Batch(
-            torch.randn(mine, _DENSE_FEATURES),
-            jagrec.KeyedJaggedTensor(workload.keys, ids, lengths=lengths),
-            torch.randint(2, (mine,)).float(),
-        )
-        for ids, lengths in workload.batches(comm.rank)
+        jagrec.Batch(torch.randn(mine, _DENSE_FEATURES), sparse, torch.randint(2, (mine,)).float())
+        for sparse in workload.features(comm.rank)
     ]
-    stored = jagrec.DataType[config.table_dtype.upper()]
-    tables = [jagrec.EmbeddingBagConfig(n, dim, name, stored) for name, n, dim in workload.tables]
-    return Case(config.resolved(size), comm, tables, batches, None)
+    sizes = dict(zip(workload.keys, rows, strict=True))
+    return Case(config, comm, jagrec.FeatureSpec(_DENSE_FEATURES, sizes, (), config), batches, None)
 
 
 def build(case: Case, kinds: Sequence[str]) -> dict[str, Step]:
@@ -103,20 +111,19 @@ def build(case: Case, kinds: Sequence[str]) -> dict[str, Step]:
 
 def library_step(case: Case) -> Step:
     """The plain loop of a program that uses jagrec's modules."""
-    config, device = case.config, torch.device("cpu")
-    network = _network(case, device)
+    config, device, network = case.config, torch.device("cpu"), case.network()
     model = jagrec.DistributedModelParallel(jagrec.DLRMTrain(network), device=device)
     parameters = dict(jagrec.in_backward_optimizer_filter(model.named_parameters()))
-    optimizer: Any = recipe.dense_optimizer(config, parameters.values())
+    optimizer: Any = optimizers.dense_optimizer(config, list(parameters.values()))
     precision = set_precision(network, config.precision, device)
     if config.precision == "fp16":
-        optimizer = LossScaler(optimizer, network.sparse_arch, case.comm)
+        optimizer = LossScaler(optimizer, network, case.comm)
     if config.compile:
-        recipe.compile_network(network, config, case.comm.size)
+        compiling.compile_model(network, config, case.comm.size)
 
     def step(number: int) -> int:
         optimizer.zero_grad()
-        with precision.in_force(), recipe.explaining_compiler(config):
+        with precision.in_force(), compiling.explaining_compiler(config):
             loss, _ = model(case.batches[number])
             (loss * optimizer.scale if config.precision == "fp16" else loss).backward()
         optimizer.step()
@@ -126,14 +133,16 @@ def library_step(case: Case) -> Step:
 
 
 def trainer_step(case: Case) -> Step:
-    """That of `jagrec train`, which also loads its batches, and averages its MLPs."""
+    """The step of `jagrec train`, which also loads its batches, and averages its MLPs."""
     assert case.dataset is not None
-    trainer = Trainer(replace(case.config, epochs=2**31), case.dataset, case.comm)
+    trainer = jagrec.Trainer(
+        RankingTask(case.dataset), replace(case.config, epochs=2**31), case.comm
+    )
 
     def step(_: int) -> int:
-        before = trainer.samples_seen()
+        before = trainer.progress.timed_samples
         trainer.train_step()
-        return trainer.samples_seen() - before
+        return trainer.progress.timed_samples - before
 
     return step
 
@@ -141,7 +150,7 @@ def trainer_step(case: Case) -> Step:
 def products_step(case: Case, multiply: Callable[[Tensor, Tensor], Tensor]) -> Step:
     """Each layer's output, and its input's and weight's gradients, with no pass between them."""
     rows, pairs = len(case.batches[0].labels), []
-    parameters = jagrec.in_backward_optimizer_filter(_network(case, "meta").named_parameters())
+    parameters = jagrec.in_backward_optimizer_filter(case.network().named_parameters())
     for layer, shape in enumerate(p.shape for _, p in parameters if p.dim() == 2):
         weight, input, gradient = map(torch.randn, (shape, (rows, shape[1]), (rows, shape[0])))
         is_copied = multiply is dense.product and dense.prefers_onednn()
@@ -161,7 +170,7 @@ def products_step(case: Case, multiply: Callable[[Tensor, Tensor], Tensor]) -> S
 
 
 def torchrec_step(case: Case) -> Step:
-    """Its DLRM on its fused tables, with the same fused dense optimizer."""
+    """TorchRec's DLRM on its fused tables, with the same fused dense optimizer."""
     import torchrec
     from torchrec.datasets.utils import Batch
     from torchrec.models import dlrm
@@ -176,15 +185,19 @@ def torchrec_step(case: Case) -> Step:
             feature_names=[t.name],
             pooling=torchrec.PoolingType[t.pooling.name],
         )
-        for t in case.tables
+        for t in case.features.tables()
     ]
-    kind, options = recipe.table_optimizer(config)
+    kind, options = optimizers.table_optimizer(config)
     if case.comm.size == 1:
         collection = FusedEmbeddingBagCollection(tables, kind, options, device=device)
     else:
         collection = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
         apply_optimizer_in_backward(kind, collection.parameters(), options)
-    sizes = case.dense_width, [*config.bottom_layers, config.embedding_dim], [*config.top_layers, 1]
+    sizes = (
+        case.features.num_dense,
+        [*config.bottom_layers, config.embedding_dim],
+        [*config.top_layers, 1],
+    )
     if config.cross_layers:
         network = dlrm.DLRM_DCN(collection, *sizes, config.cross_layers, config.cross_rank, device)
     else:
@@ -193,7 +206,7 @@ def torchrec_step(case: Case) -> Step:
     if case.comm.size > 1:
         model = torchrec.distributed.DistributedModelParallel(model, device=device)
     named = in_backward_optimizer_filter(model.named_parameters())
-    optimizer = recipe.dense_optimizer(config, [p for n, p in named if "sparse_arch" not in n])
+    optimizer = optimizers.dense_optimizer(config, [p for n, p in named if "sparse_arch" not in n])
     # Batches are reused, so whatever TorchRec caches in them is computed outside of the timing.
     build = torchrec.KeyedJaggedTensor.from_lengths_sync
     batches = [
@@ -209,9 +222,3 @@ def torchrec_step(case: Case) -> Step:
         return case.samples
 
     return step
-
-
-def _network(case: Case, device: torch.device | str) -> jagrec.DLRM:
-    optimizer = recipe.table_optimizer(case.config)
-    tables = jagrec.FusedEmbeddingBagCollection(case.tables, *optimizer, device="meta")
-    return recipe.architecture_of(case.config, False).network(tables, case.dense_width, device)

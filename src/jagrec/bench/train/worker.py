@@ -24,8 +24,8 @@ def _serve(driver: Connection) -> None:
 
     warnings.simplefilter("ignore")  # The table says what is emulated.
     with job.connected("cpu", _TIMEOUT_SECONDS) as comm:
-        case, numbers = steps.make_case(config, comm), itertools.cycle(range(BATCHES))
-        built = steps.build(case, kinds)
+        case = steps.case_on_files(config, comm) if config.data else steps.random_case(config, comm)
+        built, numbers = steps.build(case, kinds), itertools.cycle(range(BATCHES))
 
         def seconds_a_step(kind: str, count: int) -> float:
             built[kind](next(numbers))  # The others' turns have emptied the caches.
@@ -48,7 +48,7 @@ def _serve(driver: Connection) -> None:
             "kinds": list(built),
             "is_emulated": not has_units(case.config.precision, torch.device("cpu")),
             "tuning": active_tuning(),
-            "table_rows": sum(table.num_embeddings for table in case.tables),
+            "table_rows": sum(case.features.num_embeddings.values()),
         }
         while True:
             driver.send(answer)

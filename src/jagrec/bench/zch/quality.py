@@ -15,10 +15,10 @@ from jagrec.bench.zch.model import Learner, Shape
 from jagrec.bench.zch.plots import QualityReport
 from jagrec.bench.zch.streams import Stream, hash_collisions
 from jagrec.metrics import Metrics
-from jagrec.serving.tabular_model import multi_probe_options
 from jagrec.support import files
 from jagrec.support.errors import InputError
 from jagrec.support.settings import flag
+from jagrec.tasks.ranking.network import multi_probe_options
 from jagrec.training.config import TrainConfig
 
 _RATES = {

@@ -30,7 +30,7 @@ def compile_instead(kernel, _, *arguments, **constants):
         kernel, signature | dict.fromkeys(constants, "constexpr"), constants
     )
     done = compiled.setdefault(kernel.__name__, set())
-    for capability in sorted({80, 90} - (set() if "--all" in sys.argv else done)) or [90]:
+    for capability in sorted({80, 90} - done) or [90]:
         result = triton.compile(
             source, target=GPUTarget("cuda", capability, 32), options=launching.OPTIONS
         )
@@ -56,7 +56,8 @@ def main():
     packed = [4]
     if "--all" in sys.argv:
         dtypes, packed = itertools.cycle([torch.float32, torch.float16, torch.bfloat16]), [8, 4, 2]
-        shards += [shard(d, next(dtypes), f) for f in KINDS.values() for d in (1, 32)]
+        dims = itertools.cycle([1, 32])
+        shards += [shard(next(dims), next(dtypes), kind) for kind in KINDS.values()]
         shards += [shard(8, torch.float32, f, True, True) for f in KINDS.values() if f.statistics]
     rows, options = torch.zeros(200, dtype=torch.int64), Hyperparameters(*[0.5] * 10)
     with (

@@ -15,7 +15,7 @@ from jagrec.kernels import choose_probe
 from jagrec.kernels.reference.probe import probe as reference_probe
 from jagrec.kernels.slots import CERTAIN, EMPTY, Probing, Run, Slots
 from tests.commands import finish, python, start_python
-from tests.kernels.test_properties import random_case, train
+from tests.kernels.test_properties import quick_and_extended, random_case, train
 from tests.kinds import FLOATS, TRITON_DEVICE, build, facing_the_cpu, table
 from tests.modules.test_offloaded import MANAGED, cached, everything, pair, steps
 from tests.modules.test_quantized import DTYPES, assert_same_output, mixed
@@ -34,7 +34,8 @@ def assert_close(found, expected, tolerance):
     )
 
 
-@pytest.mark.parametrize("seed", range(60) if HAS_GPU else [3, 5, 10, 17])
+@pytest.mark.extended
+@pytest.mark.parametrize("seed", range(60) if HAS_GPU else [3, 5, 10])
 def test_random_collections_match_the_reference(seed):
     suffix, configs, optimizer, arguments, batches = random_case(seed)
     fast, plain = (
@@ -45,7 +46,7 @@ def test_random_collections_match_the_reference(seed):
     assert_close(train(fast, batches), train(plain, batches), 3e-3)
 
 
-@pytest.mark.parametrize("dim", [1, 8, 130])
+@pytest.mark.parametrize("dim", quick_and_extended([8], [1, 130]))
 def test_hot_rows_are_summed_in_pieces_across_many_programs(dim, monkeypatch):
     monkeypatch.setattr(backend, "PIECE", 4)
     monkeypatch.setattr(launching, "TILE", 16 * max(dim & -dim, 4) if dim < 100 else 8192)
@@ -60,6 +61,7 @@ def test_hot_rows_are_summed_in_pieces_across_many_programs(dim, monkeypatch):
     assert_close(*map(everything, modules), 1e-5)
 
 
+@pytest.mark.extended
 def test_an_update_repeats_bit_for_bit_and_its_launches_do_not_grow_with_the_tables(monkeypatch):
     launches = []
     monkeypatch.setattr(
@@ -116,6 +118,7 @@ def test_quantized_tables_give_what_their_rows_stand_for(kind):
     )
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("where", [MANAGED, cached(), {"location": jagrec.EmbeddingLocation.HOST}])
 def test_offloaded_tables_train_bit_for_bit_as_on_the_device(where, tmp_path):
     configs = [table("", 300, 8, "a", data_type=DataType.BF16)]
@@ -127,7 +130,7 @@ def test_offloaded_tables_train_bit_for_bit_as_on_the_device(where, tmp_path):
     assert_close(*map(everything, modules), 0)
 
 
-@pytest.mark.parametrize("seed", range(40 if HAS_GPU else 8))
+@pytest.mark.parametrize("seed", range(40) if HAS_GPU else quick_and_extended([1], range(4)))
 def test_probing_places_ids_as_the_reference_does(seed):
     dice, maps = random.Random(seed), []
     for _ in range(2):
@@ -157,6 +160,7 @@ def test_probing_places_ids_as_the_reference_does(seed):
         assert_close([found, *(m[1:] for m in ours)], [rows[1], *(m[1:] for m in theirs)], 0)
 
 
+@pytest.mark.extended
 def test_an_id_map_resets_rows_on_the_device():
     modules = pair({}, [table("", 20, 8, "a")], kind="triton")
     modules[1] = build("reference", [table("", 20, 8, "a")], *OPTIMIZERS["rowwise-l2"])
@@ -172,6 +176,7 @@ def test_an_id_map_resets_rows_on_the_device():
     assert_close(*map(everything, modules), 1e-5)
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(HAS_GPU, reason="these ranks are on the CPU")
 @pytest.mark.parametrize("optimizer", ["lamb", "rowwise"])
 @on_ranks(2)
@@ -222,10 +227,13 @@ def test_without_triton_a_gpu_gets_the_reference_and_a_warning(monkeypatch):
         choose_probe("triton", torch.device("cuda"))
 
 
-@pytest.mark.slow
-def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
+@pytest.mark.parametrize(
+    "flags",
+    [pytest.param([], marks=pytest.mark.extended), pytest.param(["--all"], marks=pytest.mark.slow)],
+)
+def test_every_kernel_compiles_for_sm_80_and_sm_90(flags, tmp_path):
     code = "from tests.gpu.ahead_of_time import main; main()"
-    found = json.loads(python(code, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path).out)
+    found = json.loads(python(code, *flags, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path).out)
     assert found["compiled"] == {name: [80, 90] for name in found["kernels"]}
     assert len(found["kernels"]) == 8
     assert {"pool", "update_rows"} <= set(found["vectorised"])

@@ -71,6 +71,7 @@ def test_collections_take_arguments_that_agree_and_name_one_that_does_not(kind):
     torch.testing.assert_close(module.state_dict(), before, atol=0, rtol=0)
 
 
+@pytest.mark.extended
 @on_ranks(2)
 def test_all_ranks_refuse_a_contradiction_on_one():
     model = shard([table("", 7, 3, "t", ["a", "b"])], "row_wise")
@@ -79,6 +80,7 @@ def test_all_ranks_refuse_a_contradiction_on_one():
     torch.testing.assert_close(model(make(**RIGHT)).values(), model(make()).values())
 
 
+@pytest.mark.extended
 def test_graphs_refuse_a_contradiction():
     torch.compiler.reset()
     module = collection("plain")

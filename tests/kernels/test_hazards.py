@@ -69,6 +69,7 @@ def test_the_thread_count_is_pytorchs():
         assert count_workers(10**9) == count
 
 
+@pytest.mark.extended
 @pytest.mark.skipif("sys.platform != 'linux'")
 def test_kernels_start_no_threads_of_their_own():
     code = """
@@ -127,7 +128,9 @@ class Embedded(torch.utils.data.Dataset):
         return self.module(self.batches[index]).values()
 
 
-@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+@pytest.mark.parametrize(
+    "start_method", ["fork", pytest.param("spawn", marks=pytest.mark.extended)]
+)
 def test_dataloader_workers_look_up_after_the_parent_has_used_its_threads(start_method):
     torch.set_num_threads(2)
     dataset = Embedded(build("numba", CONFIGS), [large_batch() for _ in range(4)])
@@ -140,6 +143,7 @@ def test_dataloader_workers_look_up_after_the_parent_has_used_its_threads(start_
     assert not torch.equal(dataset[0], expected[0])
 
 
+@pytest.mark.extended
 def test_a_forked_child_neither_hangs_nor_writes_to_its_parent():
     code = """
         import os, signal, torch

@@ -34,10 +34,10 @@ def test_a_table_that_cannot_be_allocated_raises():
         jagrec.FusedEmbeddingBagCollection([table("", 2**50, 16, "t")], torch.optim.SGD, {})
 
 
+@pytest.mark.extended
 @pytest.mark.skipif("sys.platform != 'linux'")
-@pytest.mark.parametrize("deferred", [False, True])
-def test_the_memory_of_a_step_does_not_grow_with_the_table(deferred):
-    code = f"""
+def test_the_memory_of_a_step_does_not_grow_with_the_table():
+    code = """
         import resource, jagrec
         from tests.kinds import build, table
         from tests.oracle import descend, random_batch
@@ -45,11 +45,12 @@ def test_the_memory_of_a_step_does_not_grow_with_the_table(deferred):
         for rows in 100, 400_000, 4_000_000:
             configs = [table("", rows, 19, "t")]
             module = build("numba", configs, jagrec.RowWiseAdagrad)
-            jagrec.defer_updates(module, {deferred})
             before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            for _ in range(5):
+            for step in range(10):
+                jagrec.defer_updates(module, step >= 5)
                 descend(module(random_batch(configs, 500)).values())
                 module.fused_optimizer().step()
+                module.fused_optimizer().zero_grad()
             print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     """
     _, small, large = map(int, python(code).out.split())

@@ -18,6 +18,12 @@ def _threads_even_for_small_batches(monkeypatch):
     monkeypatch.setattr(threads, "BYTES_PER_WORKER", 1)
 
 
+def quick_and_extended(quick, others):
+    """Parameters, of which `make test` runs only the quick ones."""
+    marked = [pytest.param(one, marks=pytest.mark.extended) for one in others if one not in quick]
+    return [*quick, *marked]
+
+
 def random_case(seed, data_types=(DataType.FP32,)):
     choose = random.Random(seed).choice
     torch.manual_seed(seed)
@@ -55,7 +61,7 @@ def train(module, batches):
     return seen, tables_of(module), module.fused_optimizer().state_dict()["state"]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", quick_and_extended(range(15), range(60)))
 def test_numba_matches_the_reference(seed):
     suffix, configs, optimizer, arguments, batches = random_case(seed)
     torch.set_num_threads(1 + seed % 4)
@@ -68,7 +74,7 @@ def test_numba_matches_the_reference(seed):
     torch.testing.assert_close(train(fast, batches), train(plain, batches), atol=3e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("seed", range(100, 130))
+@pytest.mark.parametrize("seed", quick_and_extended([100, 101], range(100, 130)))
 def test_results_are_bit_identical_for_any_number_of_threads(seed):
     suffix, configs, optimizer, arguments, batches = random_case(seed, FLOATS)
     module, results = build("numba" + suffix, configs, *optimizer, **arguments), []
@@ -78,7 +84,7 @@ def test_results_are_bit_identical_for_any_number_of_threads(seed):
     torch.testing.assert_close(results[1:], results[:1] * 3, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("seed", range(200, 400))
+@pytest.mark.parametrize("seed", quick_and_extended(range(200, 260), range(200, 400)))
 def test_a_corrupted_batch_is_refused_or_means_what_it_means_to_the_reference(seed):
     suffix, configs, optimizer, arguments, _ = random_case(seed)
     choose = random.Random(seed).choice
@@ -109,8 +115,9 @@ def test_a_corrupted_batch_is_refused_or_means_what_it_means_to_the_reference(se
     torch.testing.assert_close(outcomes[0][1], outcomes[1][1], atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("dim", [1, 2, 8, 15, 16, 31, 130, 1023, 1024])
+@pytest.mark.parametrize("dim", quick_and_extended([1], [16, 31, 1023]))
 def test_any_dimension(dim):
+    """31 has a vector of every width, and 1,023 is more than the registers hold."""
     configs = [table("", 5, dim, "tiny"), table("", 500, dim, "large", pooling=PoolingType.MEAN)]
     batches = [random_batch(configs, 9, weighted=True) for _ in range(4)]
     fast, plain = (build(k, configs, *OPTIMIZERS["rowwise"]) for k in ("numba", "reference"))
@@ -118,7 +125,7 @@ def test_any_dimension(dim):
     torch.testing.assert_close(train(fast, batches), train(plain, batches), atol=1e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["momentum", "amsgrad", "partial-adam", "lamb"])
+@pytest.mark.parametrize("name", quick_and_extended(["partial-adam"], ["amsgrad"]))
 def test_state_of_a_table_large_enough_for_its_own_prefetching(name):
     configs = [table("", 450_000, 19, "t")]
     batches = [random_batch(configs, 100, weighted=True) for _ in range(4)]

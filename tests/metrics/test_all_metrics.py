@@ -112,6 +112,7 @@ def test_throughput_counts_from_the_first_update(monkeypatch):
     assert found == {"throughput": 50}
 
 
+@pytest.mark.extended
 @ranks.on_ranks(2, 3)
 def test_any_number_of_ranks_gives_the_result_of_one():
     names, columns = [*OF_SAMPLES, *OF_GROUPS], samples()

@@ -33,6 +33,7 @@ def assert_same(module, twin):
     torch.testing.assert_close(module.state_dict(), twin.state_dict())
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("onednn", [False, True])
 def test_a_whole_dlrm_is_one_graph_for_any_bags_and_trains_the_same(onednn, monkeypatch):
     monkeypatch.setattr(dense, "_mkl_is_held_back", lambda: onednn)
@@ -52,6 +53,7 @@ def test_a_whole_dlrm_is_one_graph_for_any_bags_and_trains_the_same(onednn, monk
     assert not torch.compiler.config.dynamic_sources
 
 
+@pytest.mark.extended
 def test_equal_look_ups_in_one_graph_each_count():
     (module, twin), features = twins(), random_batch(CONFIGS, 5)
 
@@ -63,6 +65,7 @@ def test_equal_look_ups_in_one_graph_each_count():
     assert_same(module, twin)
 
 
+@pytest.mark.extended
 def test_a_graph_trains_the_copy_that_it_is_given_and_only_when_asked_to():
     (module, twin), features = twins(), random_batch(CONFIGS, 5)
     before, scale = copy.deepcopy(module), torch.ones((), requires_grad=True)
@@ -98,6 +101,7 @@ def test_a_bad_batch_raises_the_same_error():
         compiled(twins()[0])(features)
 
 
+@pytest.mark.extended
 @ranks.on_ranks(2)
 def test_sharded_the_dense_part_compiles():
     model, whole, counter = (

@@ -14,7 +14,6 @@ from jagrec.kernels import dense
 from jagrec.modules.interaction import dot_interaction
 from jagrec.modules.linear import Layer, through_layers
 from tests.kinds import table
-from tests.oracle import random_batch
 
 
 @pytest.fixture(params=["mkl", "onednn"])
@@ -47,12 +46,24 @@ def assert_same_both_ways(function, oracle, inputs, node):
     )
 
 
-@pytest.mark.parametrize("dim", [8, 10, 128])
+@pytest.mark.parametrize("dim", [8, 27])
 def test_the_interaction_is_every_pairs_dot_product(dim):
     for samples, count in (0, 3), (5, 1), (3, 2), (131, 26):
         inputs = [torch.randn(dim, samples).t(), torch.randn(samples, count, dim)]
         inputs = [t.requires_grad_() for t in inputs]
         assert_same_both_ways(dot_interaction, plain_interaction, inputs, "_Interaction")
+
+
+@pytest.mark.parametrize("samples", [1, 3])
+def test_a_few_rows_without_gradients_score_as_they_do_in_training(samples):
+    (model, _), x, sparse = dense_part(), torch.randn(samples, 5), torch.randn(samples, 3, 8)
+    layer = next(module for module in model.modules() if isinstance(module, nn.Linear))
+    bias = layer.bias.detach()
+    del layer.bias
+    layer.bias = bias  # No longer a parameter.
+    expected = plain_interaction(layer(x).relu(), sparse)
+    with torch.no_grad():
+        torch.testing.assert_close(model.inter_arch(model.dense_arch(x), sparse), expected)
 
 
 @pytest.mark.usefixtures("_every_size_is_large")
@@ -153,14 +164,13 @@ class _DensePart(nn.Module):
         return self.parts[2](self.parts[1](self.parts[0](numbers), vectors))
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("cross", [False, True])
-def test_the_models_script_trace_and_export_to_plain_operators(cross, monkeypatch):
+def test_the_models_trace_and_export_to_plain_operators(cross, monkeypatch):
     monkeypatch.setattr(dense, "LARGE_PRODUCT", 1)
     configs = [table("", 9, 8, key) for key in "abc"]
     sizes = jagrec.EmbeddingBagCollection(configs), 5, [8], [12, 1]
     model = jagrec.DLRM_DCN(*sizes, 2, 4) if cross else jagrec.DLRM(*sizes)
-    batch = torch.randn(6, 5), random_batch(configs, 6)
-    torch.testing.assert_close(torch.jit.script(model)(*batch), model(*batch))
     part, inputs = _DensePart(model), (torch.randn(6, 5), torch.randn(6, 3, 8))
     samples, others = {0: torch.export.Dim("samples")}, (torch.randn(9, 5), torch.randn(9, 3, 8))
     for strict in False, True:

@@ -7,6 +7,7 @@ import torch
 
 import jagrec
 from tests import zoo
+from tests.kernels.test_properties import quick_and_extended
 
 KIT = zoo.Kit()
 OWN = {
@@ -16,6 +17,7 @@ OWN = {
 }
 # TorchRec's older feature processors exist only in jagrec.compat.
 NAMES = [name for name in [*zoo.RECIPES, *OWN] if ".feature_processor." not in name]
+SOME_QUICK = quick_and_extended(["models.dlrm.DLRM"], NAMES)
 
 
 def build(name):
@@ -35,7 +37,7 @@ def assert_alike(name, module, graph, sizes=(zoo.SAMPLES, 3)):
         torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", SOME_QUICK)
 def test_scripted_and_saved(name):
     module, file = build(name), io.BytesIO()
     torch.jit.save(torch.jit.script(module), file)
@@ -52,13 +54,13 @@ def test_traced_by_fx(name):
         torch.testing.assert_close(*outputs)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", SOME_QUICK)
 def test_exported(name):
     module = build(name)
     assert_alike(name, module, torch.export.export(module, inputs(name)).module(), [zoo.SAMPLES])
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", SOME_QUICK)
 def test_compiled_as_one_graph(name):
     torch.compiler.reset()
     module = build(name)

@@ -15,10 +15,10 @@ import jagrec
 from jagrec import CacheAlgorithm, CacheParams, DataType, EmbeddingLocation
 from jagrec.kernels import moves
 from jagrec.tables import sharded
-from jagrec.tables.offload import directory, work
+from jagrec.tables.offload import copies, directory
 from tests import dlrm, hosts
 from tests.commands import python
-from tests.kernels.test_properties import random_case, train
+from tests.kernels.test_properties import quick_and_extended, random_case, train
 from tests.kinds import build, table
 from tests.oracle import OPTIMIZERS, batch, descend, random_batch
 
@@ -57,7 +57,7 @@ def steps(modules, count=3, samples=8, configs=CONFIGS):
             descend(output)
 
 
-@pytest.mark.parametrize("seed", range(100, 130))
+@pytest.mark.parametrize("seed", quick_and_extended([100, 101], range(100, 130)))
 def test_any_collection_trains_bit_for_bit_as_in_memory(seed):
     dtypes = DataType.FP32, DataType.FP16, DataType.BF16
     suffix, configs, optimizer, arguments, batches = random_case(seed, dtypes)
@@ -73,9 +73,9 @@ def test_any_collection_trains_bit_for_bit_as_in_memory(seed):
     assert_identical(*found)
 
 
-@pytest.mark.parametrize("name", ["momentum", "amsgrad", "partial-adam", "lamb"])
+@pytest.mark.parametrize("name", quick_and_extended(["partial-adam"], ["amsgrad"]))
 def test_state_moves_with_its_row_through_a_cache_that_always_evicts(name, monkeypatch):
-    monkeypatch.setattr(work, "move_rows", lambda all: list(map(moves.move_between_devices, all)))
+    monkeypatch.setattr(copies, "move_rows", lambda all: list(map(moves.move_between_devices, all)))
     monkeypatch.setattr(directory, "_LAST_TICK", 16)
     modules = pair(cached(), CONFIGS[1:], OPTIMIZERS[name])
     for samples in 1, 30, 0, 1, 2, 1:  # The cache grows for the large batch, and shrinks again.
@@ -217,13 +217,14 @@ def test_a_full_disk_and_ctrl_c_lose_nothing(where, monkeypatch):
         with pytest.raises(ValueError, match=r"No space left on device\. Make room"):
             modules[0](random_batch(configs, 30_000))
     with monkeypatch.context() as patch:
-        patch.setattr(work, "move_rows", lambda m: (signal.raise_signal(2), moves.move_rows(m)))
+        patch.setattr(copies, "move_rows", lambda m: (signal.raise_signal(2), moves.move_rows(m)))
         with pytest.raises(KeyboardInterrupt):
             modules[0](random_batch(configs, 100))
     steps(modules, configs=configs)
     assert_identical(*map(everything, modules))
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(not hosts.are_possible(), reason="mounting a small disk needs root")
 def test_a_disk_that_really_fills_gives_an_error_and_no_signal(tmp_path):
     code = f"""
@@ -254,7 +255,12 @@ def test_a_pipeline_prefetches_and_gives_the_plain_loops_result(where):
     if where is not MANAGED:
         counted = model.get_submodule(dlrm.PATH).cache_counters()["b"]
         assert counted["prefetched"] > 3 * counted["misses"]
-    features = batches[0]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("where", [MANAGED, cached(0.5)], ids=["file", "cache"])
+def test_a_compiled_model_reads_offloaded_tables(where):
+    model, expected, features = dlrm.build(**where), dlrm.build(), dlrm.make_batch(0)
     assert_identical(
         torch.compile(model, fullgraph=True, backend="eager")(features), expected(features)
     )

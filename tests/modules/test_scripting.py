@@ -49,6 +49,7 @@ class Served(torch.nn.Module):
         return self.model(dense, KeyedJaggedTensor(["a", "b"], ids, lengths=lengths))
 
 
+@pytest.mark.extended
 def test_a_scripted_dlrm_runs_in_a_process_without_jagrec(tmp_path):
     model, inputs = Served(), (torch.randn(2, 2), torch.arange(5), torch.tensor([2, 0, 1, 2]))
     torch.jit.script(model).save(tmp_path / "model.pt")

@@ -8,7 +8,8 @@ import torch
 
 import jagrec
 from jagrec import EmbeddingShardingPlanner, ParameterConstraints, ShardingPlan, Topology
-from jagrec.planning.grids import Hosts
+from jagrec.planning import strategies
+from jagrec.planning.grids import Grid, Hosts
 from tests import ranks
 from tests.commands import jagrec as command
 from tests.commands import refusal
@@ -76,6 +77,19 @@ def test_a_named_strategy_cuts_as_torchrec_users_expect():
         grid=ParameterConstraints(["grid_shard"]),
     )
     assert [len(place.ranks) for place in places.values()] == [8, 4, 4, 8]
+
+
+def test_a_strategy_is_defined_by_its_entry_alone(monkeypatch):
+    assert set(strategies.STRATEGIES) == set(jagrec.ShardingType)
+    backwards = strategies.Strategy(
+        arrange=lambda ranks, *_: [[rank] for rank in reversed(ranks)],
+        shapes=lambda limits: [strategies.Shape(row_shards=2)],
+        pick=lambda shape, load: np.array([1, 3]),
+    )
+    monkeypatch.setitem(strategies.STRATEGIES, jagrec.ShardingType.GRID_SHARD, backwards)
+    config = table("", 10, 4, "t")
+    places = plan([config], Topology(4, "cpu"), t=ParameterConstraints(["grid_shard"]))
+    assert places["t"].grid(config, Hosts(4, 4)) == Grid((0, 5, 10), (0, 4), ((3,), (1,)))
 
 
 def test_small_tables_stay_whole_and_one_larger_than_a_rank_is_cut():
@@ -162,6 +176,7 @@ def test_constraints_and_a_collections_own_location_are_obeyed():
     assert EmbeddingShardingPlanner(small).plan(declared).plan[""]["c"].location == "managed"
 
 
+@pytest.mark.extended
 def test_a_thousand_tables_on_128_ranks_are_balanced(tmp_path):
     dice = random.Random(0)
     tables = [
@@ -202,6 +217,7 @@ def test_a_wrong_file_of_tables_is_refused(tmp_path, text, message):
     assert re.search(message, refusal("plan", tmp_path / "tables.yaml"))
 
 
+@pytest.mark.extended
 def test_a_model_can_be_planned_and_not_written_over(finished_run):
     assert "cat_25" in command("plan", finished_run).out
     assert "part of a run" in refusal(
@@ -214,6 +230,7 @@ def _plan_collectively():
     return EmbeddingShardingPlanner(batch_size=1 + 999 * ranks.rank()).collective_plan(module)
 
 
+@pytest.mark.extended
 def test_all_ranks_get_one_plan_for_the_job_that_they_are_in():
     plans = ranks.run(4, _plan_collectively)
     assert plans[1:] == plans[:-1]

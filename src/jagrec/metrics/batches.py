@@ -11,13 +11,13 @@ from jagrec.metrics.tally import OF_CLASSES, OF_PROBABILITIES, Tally
 def checked_batch(
     tally: Tally, predictions: Tensor, labels: Tensor, weights: Tensor | None, groups: Tensor | None
 ) -> tuple[Array, Array, Array, Array | None]:
-    """All in one shape: [samples], or [samples, candidates]."""
+    """Check the inputs, and return them as arrays: all [samples] or all [samples, candidates]."""
     p, y = _array("predictions", predictions), _array("labels", labels)
     if p.shape != y.shape:
         if p.size != y.size:
             raise ValueError(f"there are {p.size} predictions, but {y.size} labels.")
         raise ValueError(f"predictions have shape {list(p.shape)}, and labels {list(y.shape)}.")
-    w = np.broadcast_to(1.0, y.shape) if weights is None else _beside(y, "weights", weights)
+    w = np.broadcast_to(1.0, y.shape) if weights is None else _like_labels(y, "weights", weights)
     if weights is not None:
         _refuse(w, ~((w >= 0) & np.isfinite(w)), "weight {} is no number from 0 up.")
     if tally.names.intersection(OF_PROBABILITIES):
@@ -36,7 +36,7 @@ def checked_batch(
             )
         if groups.is_floating_point():
             raise TypeError(f"groups is {groups.dtype}, which rounds large ids. Use integers.")
-        return p, y, w, _beside(y, "groups", groups)
+        return p, y, w, _like_labels(y, "groups", groups)
     if tally.of_groups and p.ndim < 2:
         raise ValueError(
             f"{min(tally.of_groups)} needs groups=, or a row of predictions for each group."
@@ -56,8 +56,8 @@ def _array(name: str, tensor: Tensor) -> Array:
     return (tensor.flatten() if width == 1 else tensor.reshape(len(tensor), width)).numpy()
 
 
-def _beside(labels: Array, name: str, tensor: Tensor) -> Array:
-    """One for each label, or for each row of them."""
+def _like_labels(labels: Array, name: str, tensor: Tensor) -> Array:
+    """Broadcast a value for each label, or for each row of labels, to their shape."""
     values = _array(name, tensor)
     if values.shape not in (labels.shape, labels.shape[:1]):
         raise ValueError(f"there are {values.size} {name}, but {labels.size} labels.")

@@ -15,7 +15,7 @@ class Samples(NamedTuple):
     weights: Array
 
 
-def leaders(scores: Array, labels: Array, k: int) -> Array:
+def top_k_mask(scores: Array, labels: Array, k: int) -> Array:
     """Of [groups, candidates], a mask of all that have a bearing on the first k places."""
     if k >= scores.shape[1]:
         return np.ones(scores.shape, bool)

@@ -25,7 +25,7 @@ class ScoreCounts:
         bits = (scores.astype(np.float32) + np.float32(0)).view(np.int32)  # Adding 0 turns -0 to 0.
         self._wait(_flip_negatives(bits), np.stack([1 - labels, labels]) * weights)
 
-    def absorb(self, other: "ScoreCounts") -> None:
+    def merge_from(self, other: "ScoreCounts") -> None:
         if other._dropped_bits > self._dropped_bits:
             self._keys = self._keys >> (other._dropped_bits - self._dropped_bits)
             self._dropped_bits = other._dropped_bits

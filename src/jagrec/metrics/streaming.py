@@ -18,12 +18,15 @@ Tallies = dict[str, Tally]
 
 
 class Metrics:
-    """The metrics `names`, over any number of batches. What is undefined is NaN.
+    """Metrics over any number of batches. What is undefined is NaN.
 
-    With `tasks`, inputs are dicts by task, and results are named "task/auc". With `window`, the
-    last so many updates have results of their own, such as "window_auc". A prediction from
-    `threshold` up counts as positive. In a job of several ranks `compute` is collective, and
-    covers the batches of all ranks of `process_group`, unless `local` is set.
+    Args:
+        names: The metrics, such as "auc", "rmse" or "ndcg@10".
+        tasks: With these, inputs may be dicts by task, and results are named "task/auc".
+        window: The last so many updates get results of their own, such as "window_auc".
+        threshold: A prediction from this up counts as positive.
+        local: Whether to count only this rank's batches. Otherwise `compute` is collective.
+        process_group: The ranks whose batches count. By default all.
     """
 
     def __init__(
@@ -74,7 +77,7 @@ class Metrics:
             if self._updated is not None:
                 tally.sums.update(timed_samples=len(arrays[0]), seconds=now - self._updated)
         for task, tally in batch.items():
-            self._whole[task].absorb(tally)
+            self._whole[task].merge_from(tally)
         self._recent.append(batch)
         self._updated = now
 
@@ -86,7 +89,7 @@ class Metrics:
         results: dict[str, float] = {}
         for span, tallies in self._of_all_ranks(spans).items():
             for task, tally in tallies.items():
-                values, prefix = tally.values(), f"{task}/" * bool(task) + span
+                values, prefix = tally.values(), f"{task}/{span}" if task else span
                 results |= {prefix + name: values[name] for name in self._names}
         return results
 
@@ -114,17 +117,17 @@ class Metrics:
         total = {task: Tally(self._names) for task in self._tasks}
         for part in parts:
             for task, tally in part.items():
-                total[task].absorb(tally)
+                total[task].merge_from(tally)
         return total
 
     def _of_all_ranks(self, spans: dict[str, Tallies]) -> dict[str, Tallies]:
-        ranks = Communicator.alone() if self._is_local else Communicator(self._group)
-        if ranks.size == 1:
+        comm = Communicator.single_process() if self._is_local else Communicator(self._group)
+        if comm.size == 1:
             return spans
-        ranks.meet("computing metrics")
+        comm.sync("computing metrics")
         settings = self._names, self._tasks, self._window, self._threshold
-        ranks.agree({"the metrics": settings})
-        found = ranks.gather(spans)
+        comm.check_equal({"the metrics": settings})
+        found = comm.all_gather_object(spans)
         totals = {span: self._sum(rank[span] for rank in found) for span in spans}
         for span, tallies in totals.items():
             for task, tally in tallies.items():  # The ranks worked at the same time.

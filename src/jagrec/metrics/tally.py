@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jagrec.metrics.groups import Array, Rankings, Samples, leaders
+from jagrec.metrics.groups import Array, Rankings, Samples, top_k_mask
 from jagrec.metrics.score_counts import ScoreCounts
 
 OF_PROBABILITIES = ("log_loss", "ne")
@@ -19,6 +19,8 @@ _LEAST_PROBABILITY = np.finfo(np.float64).eps
 
 
 class Tally:
+    """The sums and counts from which the metrics `names` follow."""
+
     def __init__(self, names: Iterable[str]) -> None:
         self.names = set(names)
         self.of_groups = {name for name in self.names if name == "grouped_auc" or "@" in name}
@@ -40,18 +42,18 @@ class Tally:
             self._grouped.append(Samples(*(x.flatten() for x in (groups, p, y, w))))
             return
         depths = [int(name.partition("@")[2] or p.shape[1]) for name in self.of_groups]
-        kept = leaders(p, y, max(depths)).nonzero()
+        kept = top_k_mask(p, y, max(depths)).nonzero()
         rankings = Rankings(Samples(kept[0], p[kept], y[kept], w[kept]))
         self.sums.update(self._group_sums(rankings, w.mean(1, np.float64)))
 
-    def absorb(self, other: "Tally") -> None:
+    def merge_from(self, other: "Tally") -> None:
         mine, theirs = self.sums["weight"], other.sums["weight"]
         if mine and theirs:  # Deviations from each part's own mean keep a large label's variance.
             gap = self._mean("label") - other._mean("label")
             self.sums["deviation"] += gap**2 * mine * theirs / (mine + theirs)
         for name, value in other.sums.items():
             self.sums[name] += value
-        self.scores.absorb(other.scores)
+        self.scores.merge_from(other.scores)
         self._grouped += other._grouped
 
     def values(self) -> dict[str, float]:

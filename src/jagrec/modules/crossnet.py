@@ -33,7 +33,7 @@ class _Crosses(HasProducts):
 
 
 class CrossNet(_Crosses):
-    """Each layer takes x to input * (W x + bias) + x."""
+    """DCN-v2's cross network. Each layer takes x to input * (W x + bias) + x."""
 
     if TYPE_CHECKING:  # TorchScript cannot read these.
         kernels: nn.ParameterList
@@ -50,7 +50,7 @@ class CrossNet(_Crosses):
 
 
 class LowRankCrossNet(_Crosses):
-    """Each layer takes x to input * (W V x + bias) + x."""
+    """DCN-v2's low-rank cross network. Each layer takes x to input * (W V x + bias) + x."""
 
     if TYPE_CHECKING:
         W_kernels: nn.ParameterList
@@ -73,7 +73,7 @@ class LowRankCrossNet(_Crosses):
 
 
 class VectorCrossNet(_Crosses):
-    """Each layer takes x to input * (w · x) + bias + x."""
+    """DCN's cross network. Each layer takes x to input * (w · x) + bias + x."""
 
     if TYPE_CHECKING:
         kernels: nn.ParameterList
@@ -90,8 +90,9 @@ class VectorCrossNet(_Crosses):
 
 
 class LowRankMixtureCrossNet(_Crosses):
-    """Each layer adds to x a mean of experts, input * (U f(C f(V x)) + bias), for f = `activation`.
+    """DCN-v2's mixture of low-rank experts.
 
+    Each layer adds to x a mean of experts, input * (U f(C f(V x)) + bias), for f = `activation`.
     The experts' shares are a softmax over linear gates on x, which all layers have in common.
     """
 

@@ -9,14 +9,18 @@ from jagrec.jagged.graphs import is_recorded
 from jagrec.kernels import dense as kernels
 from jagrec.modules.kernel_use import kernels_can_take
 
-_FEWEST_SAMPLES = 256  # To score fewer, loading a kernel is not worth it.
+# To score fewer, loading a kernel is not worth it; but for single rows, which a server scores in
+# great numbers.
+_FEWEST_SAMPLES = 256
 
 
 def dot_interaction(dense: Tensor, sparse: Tensor) -> Tensor:
     """[batch, dim] and [batch, F, dim] -> [batch, dim + F (F + 1) / 2]."""
     if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript skips only this form.
         if kernels_can_take(dense, sparse) and _is_worth_it(dense, sparse):
-            return _Interaction.apply(dense, sparse)
+            if torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling():
+                return _Interaction.apply(dense, sparse)
+            return kernels.interact(dense, sparse)
     vectors, count = stacked(dense, sparse), sparse.size(1) + 1
     products = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1)
     above_diagonal = _above_diagonal(count, vectors).expand(vectors.size(0), -1)
@@ -24,6 +28,7 @@ def dot_interaction(dense: Tensor, sparse: Tensor) -> Tensor:
 
 
 def stacked(dense: Tensor, sparse: Tensor) -> Tensor:
+    """[batch, dim] and [batch, F, dim] -> [batch, 1 + F, dim]."""
     if not is_recorded() and dense.size(0) != sparse.size(0):  # A recording's cat checks it.
         raise ValueError(
             f"the dense features have {dense.size(0)} samples, and the sparse features "
@@ -42,7 +47,7 @@ def _is_worth_it(dense: Tensor, sparse: Tensor) -> bool:
     if sparse.dim() != 3 or dense.shape != (sparse.size(0), sparse.size(2)) or not sparse.size(2):
         return False
     trains = torch.is_grad_enabled() and (dense.requires_grad or sparse.requires_grad)
-    return trains or torch.compiler.is_compiling() or dense.size(0) >= _FEWEST_SAMPLES
+    return trains or torch.compiler.is_compiling() or not 1 < dense.size(0) < _FEWEST_SAMPLES
 
 
 _forward_operator = torch.library.custom_op("jagrec::interact", kernels.interact, mutates_args=())

@@ -11,7 +11,7 @@ from jagrec.support import torch_compat
 
 
 def kernels_can_take(*tensors: Tensor | None) -> bool:
-    """Exports, tracers, autocast and function transforms all need PyTorch's own operators."""
+    """Whether these are plain float32 on a CPU, with no tracer, autocast or transform at work."""
     if is_exporting() or torch.is_autocast_enabled("cpu"):
         return False
     if torch_compat.is_transformed():
@@ -32,7 +32,7 @@ def kernels_can_take(*tensors: Tensor | None) -> bool:
 
 
 def check_real_batch(features: KeyedJaggedTensor) -> None:
-    """Kernels would read a fake tensor at address 0, and make_fx would record none of them."""
+    """Refuse fake tensors, which kernels would read at address 0, and make_fx, blind to them."""
     tensors = list(features.raw_tensors())
     is_recorded = False
     if torch_compat.has_dispatch_mode():

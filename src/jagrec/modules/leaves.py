@@ -6,13 +6,13 @@ from torch import fx, nn
 
 
 class Leaf(nn.Module):
-    """Its forward pass branches on its input, which a tracer cannot follow."""
+    """A module whose forward pass branches on its input, which a tracer cannot follow."""
 
     __jit_unused_properties__: ClassVar[list[str]] = ["_whole"]
 
     @property
     def _whole(self) -> nn.Module:
-        """A graph calls modules by name, and its root has none."""
+        """A name for itself, since a graph calls modules by name, and its root has none."""
         return self
 
     def _is_traced(self, input: Any) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from jagrec.jagged.graphs import is_in_a_graph
 from jagrec.kernels import dense
 from jagrec.modules.kernel_use import kernels_can_take
 from jagrec.support import torch_compat
@@ -19,6 +20,9 @@ class Layer(NamedTuple):
 
 
 def through_layers(input: Tensor, layers: Sequence[Layer]) -> Tensor:
+    """Apply the layers: as one node if they are large, and else with PyTorch's operators."""
+    if _is_small_inference(input, layers):
+        return _plainly(input, layers)
     parameters = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
     if not (kernels_can_take(input, *parameters) and _is_worth_it(input, layers)):
         return _plainly(input, layers)
@@ -32,14 +36,22 @@ def through_layers(input: Tensor, layers: Sequence[Layer]) -> Tensor:
 
 
 def _plainly(input: Tensor, layers: Sequence[Layer]) -> Tensor:
-    for layer in layers:
-        input = functional.linear(input, layer.weight, layer.bias)
-        input = torch.relu(input) if layer.relu else input
+    for weight, bias, relu in layers:
+        input = functional.linear(input, weight, bias)
+        input = torch.relu(input) if relu else input
     return input
 
 
+def _is_small_inference(input: Tensor, layers: Sequence[Layer]) -> bool:
+    """A quick test, since for a few rows the full ones would take as long as the products."""
+    if torch.is_grad_enabled() or is_in_a_graph() or type(input) is not Tensor or input.dim() != 2:
+        return False
+    largest = max([layer.weight.numel() for layer in layers], default=0)
+    return input.size(0) * largest < dense.LARGE_PRODUCT
+
+
 def _is_worth_it(input: Tensor, layers: Sequence[Layer]) -> bool:
-    """Shapes that do not fit are left to PyTorch too, which says so."""
+    """Whether the kernels would be faster. Wrong shapes are left for PyTorch to report."""
     if input.dim() < 2 or not layers:
         return False
     width, largest = input.size(-1), 0

@@ -13,6 +13,7 @@ from jagrec.modules.collection import Device
 from jagrec.modules.kernel_use import is_bare
 from jagrec.modules.linear import Layer
 from jagrec.modules.precision import HasProducts
+from jagrec.support import torch_compat
 from jagrec.support.errors import suggest
 
 Activation = nn.Module | Callable[[Tensor], Tensor]
@@ -20,7 +21,7 @@ _NAMED_ACTIVATIONS = {"relu": torch.relu, "sigmoid": torch.sigmoid}
 
 
 class Perceptron(nn.Module):
-    """activation(input @ weight.T + bias)."""
+    """A linear layer and its activation: [..., in_size] -> [..., out_size]."""
 
     def __init__(
         self,
@@ -53,8 +54,10 @@ class SwishLayerNorm(nn.Module):
 class MLP(HasProducts):
     """Perceptrons in a row: [..., in_size] -> [..., layer_sizes[-1]].
 
-    `activation` is a function, a module, a module class to build one for each layer from, or
-    "relu", "sigmoid" or "swish_layernorm".
+    Args:
+        activation: A function, a module, a module class to build one for each layer from, or
+            "relu", "sigmoid" or "swish_layernorm".
+        activation_on_last: Whether the last layer has it too.
     """
 
     def __init__(
@@ -77,7 +80,7 @@ class MLP(HasProducts):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            layers = _bare_layers(self._mlp)
+            layers = _bare_layers(torch_compat.children_of(self)["_mlp"])
             if layers is not None:
                 return self._through(input, layers)
         return self._mlp(input)
@@ -96,28 +99,38 @@ class ReluStack(nn.Sequential, HasProducts):
             parts: list[Any] = list(self)
             kinds = [nn.Linear, nn.ReLU] * len(parts)
             if len(parts) % 2 == 0 and all(is_bare(p, kinds[i]) for i, p in enumerate(parts)):
-                return self._through(input, [Layer(p.weight, p.bias, True) for p in parts[::2]])
+                return self._through(input, [_layer_of(p, True) for p in parts[::2]])
         for part in self:
             input = part(input)
         return input
 
 
 def _bare_layers(stack: nn.Sequential) -> list[Layer] | None:
-    """None if calling the modules would do more than products and ReLUs."""
+    """The layers, or None if calling the modules would do more than products and ReLUs.
+
+    It reads the modules' own dicts, since for one row their attributes cost as much as the math.
+    """
     if not is_bare(stack, nn.Sequential):
         return None
     layers = []
     for perceptron in stack:
-        if not is_bare(perceptron, Perceptron) or not is_bare(perceptron._linear, nn.Linear):
+        linear = torch_compat.children_of(perceptron).get("_linear")
+        if not is_bare(perceptron, Perceptron) or not is_bare(linear, nn.Linear):
             return None
-        linear: Any = perceptron._linear
         activation = perceptron._activation_fn
         relu = activation is torch.relu or activation is functional.relu
         relu = relu or is_bare(activation, nn.ReLU)
         if not relu and not is_bare(activation, nn.Identity):
             return None
-        layers.append(Layer(linear.weight, linear.bias, relu))
+        layers.append(_layer_of(linear, relu))
     return layers
+
+
+def _layer_of(linear: Any, relu: bool) -> Layer:
+    own = torch_compat.parameters_of(linear)
+    if "weight" in own and "bias" in own:
+        return Layer(own["weight"], own["bias"], relu)
+    return Layer(linear.weight, linear.bias, relu)  # As in the replicas of DataParallel.
 
 
 def _activation(activation: Any, size: int, device: Device) -> Activation:

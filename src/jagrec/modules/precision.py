@@ -24,6 +24,8 @@ _UNITS = {"bf32": "AMX", "bf16": "bfloat16", "fp16": "float16"}
 
 @dataclass(frozen=True)
 class Precision:
+    """One of "fp32", "bf32", "bf16" and "fp16", and whether the hardware has units for it."""
+
     name: str = "fp32"
     is_native: bool = True
 
@@ -35,7 +37,7 @@ class Precision:
         return narrow if self.is_native else narrow.float()
 
     def apply(self, input: Tensor, layers: Sequence[Layer]) -> Tensor:
-        """The result may have 16 bits."""
+        """Apply the layers in this precision. The result may have 16 bits."""
         if self.name == "fp32" or (self.name == "bf32" and self.is_native):
             return through_layers(input, layers)
         input = self._cast(input)
@@ -50,7 +52,7 @@ class Precision:
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
-        """Around a forward and backward pass. oneDNN takes bf32 from a process-wide switch."""
+        """Wrap a forward and backward pass, since oneDNN takes bf32 from a global switch."""
         if self != Precision("bf32"):
             yield
             return
@@ -63,6 +65,8 @@ class Precision:
 
 
 class HasProducts(nn.Module):
+    """A module whose matrix products follow `set_precision`."""
+
     _precision = Precision()
 
     def _through(self, input: Tensor, layers: Sequence[Layer]) -> Tensor:
@@ -71,7 +75,7 @@ class HasProducts(nn.Module):
 
 
 def set_precision(model: nn.Module, name: str, device: torch.device) -> Precision:
-    """It is no part of the model's state."""
+    """Set the precision of a model's products. It is no part of the model's state."""
     if name == "bf32" and device.type != "cpu":
         raise InputError(f"--precision bf32 is oneDNN's, for CPUs. On {device.type}, use bf16.")
     precision = Precision(name, has_units(name, device))

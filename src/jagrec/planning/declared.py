@@ -45,22 +45,22 @@ def read_tables(path: Path) -> list[Any]:
 def demands_of(
     tables: list[Any], source: str, defaults: Mapping[str, Any]
 ) -> list[TableRequirements]:
-    """`defaults` has the fields that a table may leave out."""
-    demands = []
+    """Check the tables read from `source`. `defaults` has the fields that one may leave out."""
+    requirements = []
     for number, fields in enumerate(tables, 1):
         try:
             if not isinstance(fields, dict):
                 raise InputError(f"it is {fields!r}, and needs {', '.join(_SIZES)}.")
-            demands.append(_demand({**defaults, **fields}))
+            requirements.append(_requirements({**defaults, **fields}))
         except (ValueError, TypeError) as error:
             raise InputError(f"{source}, table {number}: {error}") from None
-    for (_, name), count in Counter((d.path, d.table.name) for d in demands).items():
+    for (_, name), count in Counter((d.path, d.table.name) for d in requirements).items():
         if count > 1:
             raise InputError(f"{source} has {count} tables named '{name}'.")
-    return demands
+    return requirements
 
 
-def _demand(fields: Mapping[str, Any]) -> TableRequirements:
+def _requirements(fields: Mapping[str, Any]) -> TableRequirements:
     check_fields(fields, _FIELDS)
     for name in _SIZES:
         if name not in fields:

@@ -1,27 +1,16 @@
 """Where a table lives: a grid of shards. The strategies are only ways to make one."""
 
-import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jagrec.planning.strategies import ShardingType as ShardingType
+
 RETURNS = ("auto", "sums", "rows")
 
 
-class ShardingType(enum.Enum):
-    """How a table is cut. The `table_` kinds keep it within one host."""
-
-    DATA_PARALLEL = "data_parallel"
-    TABLE_WISE = "table_wise"
-    COLUMN_WISE = "column_wise"
-    ROW_WISE = "row_wise"
-    TABLE_ROW_WISE = "table_row_wise"
-    TABLE_COLUMN_WISE = "table_column_wise"
-    GRID_SHARD = "grid_shard"
-
-
 class Hosts(NamedTuple):
-    """Host h has the ranks from h * per_host on."""
+    """The size of a job. Host h has the ranks from h * per_host on."""
 
     ranks: int
     per_host: int

@@ -11,25 +11,26 @@ from jagrec.planning.topology import Topology
 _MOST_SWAPS = 1000
 
 
-def squeeze(
-    demands: Sequence[TableRequirements],
+def balance_memory(
+    requirements: Sequence[TableRequirements],
     closest: Sequence[Placement],
     topology: Topology,
     batch_size: int,
 ) -> list[Placement]:
     """A plan whose fullest rank is as empty as it can be made, whatever that costs in time."""
     size, placements = topology.world_size, list(closest)
-    allowed = [list(demand.constraints.ranks or range(size)) for demand in demands]
-    kinds = [demand.constraints.sharding_types or ["row_wise"] for demand in demands]
-    fluid = sorted(
-        (t for t in range(len(demands)) if "row_wise" in kinds[t]), key=lambda t: len(allowed[t])
+    allowed = [list(required.constraints.ranks or range(size)) for required in requirements]
+    kinds = [required.constraints.sharding_types or ["row_wise"] for required in requirements]
+    cuttable = sorted(
+        (t for t in range(len(requirements)) if "row_wise" in kinds[t]),
+        key=lambda t: len(allowed[t]),
     )
-    for t in fluid:
+    for t in cuttable:
         placements[t] = Placement("row_wise", allowed[t])
-    loads = loads_under(demands, placements, topology, batch_size)
+    loads = loads_under(requirements, placements, topology, batch_size)
     in_shards = loads.memory() - loads.shared_buffers
     sizes = in_shards.sum(1)
-    memory = np.delete(in_shards, fluid, axis=0).sum(0)
+    memory = np.delete(in_shards, cuttable, axis=0).sum(0)
 
     whole = [t for t, placement in enumerate(placements) if placement.sharding_type == "table_wise"]
     if whole:
@@ -37,9 +38,9 @@ def squeeze(
         ranks = _swap(sizes[whole], in_shards[whole].argmax(1), may_hold, memory)
         for t, rank in zip(whole, ranks.tolist(), strict=True):
             placements[t] = Placement("table_wise", [rank])
-    for t in fluid:
-        rows, ranks = demands[t].table.num_embeddings, np.array(allowed[t])
-        shares = _pour(memory[ranks], sizes[t])
+    for t in cuttable:
+        rows, ranks = requirements[t].table.num_embeddings, np.array(allowed[t])
+        shares = _water_fill(memory[ranks], sizes[t])
         counts = np.diff((shares.cumsum() / shares.sum() * rows).round().astype(int), prepend=0)
         memory[ranks] += counts * (sizes[t] / rows)
         cuts = [0, *counts[counts > 0].cumsum().tolist()]
@@ -69,7 +70,7 @@ def _swap(
     return ranks[:count]
 
 
-def _pour(levels: np.ndarray, amount: float) -> np.ndarray:
+def _water_fill(levels: np.ndarray, amount: float) -> np.ndarray:
     """How much goes to each, if the lowest are raised to one level."""
     reachable = (np.sort(levels).cumsum() + amount) / np.arange(1, len(levels) + 1)
     return np.maximum(reachable.min() - levels, 0)

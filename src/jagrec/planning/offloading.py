@@ -4,40 +4,40 @@ import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from jagrec.planning.costs import TableRequirements, Tables
+from jagrec.planning.costs import TableRequirements
 from jagrec.planning.topology import KERNELS
 from jagrec.tables.offload.config import DEFAULT_LOAD_FACTOR
 
 _SMALLER_CACHES = (DEFAULT_LOAD_FACTOR, 0.1, 0.05, 0.02, 0.01, 0.001, 0)
 _LARGER_CACHES = (0.8, 0.6, 0.4)
-_INDEX_BYTES_A_ROW = 12  # At most. A table with rows of no more gains nothing.
+_INDEX_BYTES_PER_ROW = 12  # At most. A table with rows of no more gains nothing.
 
 
-def as_constrained(demand: TableRequirements) -> TableRequirements:
-    """Where it lives if memory is no object."""
-    if demand.storage.location == "device" and "device" not in _allowed(demand):
-        return _offloaded(demand, DEFAULT_LOAD_FACTOR)
-    return demand
+def as_constrained(required: TableRequirements) -> TableRequirements:
+    """The table, offloaded only if its constraints say so."""
+    if required.storage.location == "device" and "device" not in _allowed(required):
+        return _offloaded(required, DEFAULT_LOAD_FACTOR)
+    return required
 
 
 def offload_to_fit(
-    demands: Sequence[TableRequirements],
+    requirements: Sequence[TableRequirements],
     device: str,
     fits: Callable[[Sequence[TableRequirements]], bool],
 ) -> list[TableRequirements] | None:
-    """As few tables as will do, those with the most bytes for an id first. None if none do."""
-    sizes = [Tables(*demand.numbers(device)) for demand in demands]
+    """Offload as few tables as will fit, the least used by size first. None if nothing fits."""
+    sizes = [required.sizes(device) for required in requirements]
     movable = [
         t
-        for t, (demand, size) in enumerate(zip(demands, sizes, strict=True))
-        if demand.storage.location == "device" or demand.is_placed_by_planner
-        if _allowed(demand) != ["device"] and size.bytes_a_row() > _INDEX_BYTES_A_ROW
+        for t, (required, size) in enumerate(zip(requirements, sizes, strict=True))
+        if required.storage.location == "device" or required.is_placed_by_planner
+        if _allowed(required) != ["device"] and size.bytes_per_row() > _INDEX_BYTES_PER_ROW
     ]
-    movable.sort(key=lambda t: sizes[t].ids_a_sample / (sizes[t].rows * sizes[t].bytes_a_row()))
+    movable.sort(key=lambda t: sizes[t].ids_per_sample / (sizes[t].rows * sizes[t].bytes_per_row()))
 
     def with_first(count: int, share: float) -> list[TableRequirements]:
         chosen = set(movable[:count])
-        return [_offloaded(d, share) if t in chosen else d for t, d in enumerate(demands)]
+        return [_offloaded(r, share) if t in chosen else r for t, r in enumerate(requirements)]
 
     # The largest tables alone may fit where all do not, since a cache holds at least a batch.
     counts = sorted({min(2**power, len(movable)) for power in range(len(movable).bit_length() + 1)})
@@ -52,15 +52,19 @@ def offload_to_fit(
     return None
 
 
-def _allowed(demand: TableRequirements) -> list[str]:
+def _allowed(required: TableRequirements) -> list[str]:
     return sorted(
-        {KERNELS[k] for k in demand.constraints.compute_kernels or KERNELS if k in KERNELS}
+        {KERNELS[k] for k in required.constraints.compute_kernels or KERNELS if k in KERNELS}
     )
 
 
-def _offloaded(demand: TableRequirements, share: float) -> TableRequirements:
-    """A size that the user gave its cache stays."""
-    allowed, cache, storage = _allowed(demand), demand.constraints.cache_params, demand.storage
+def _offloaded(required: TableRequirements, share: float) -> TableRequirements:
+    """The table with this share of its rows cached, unless the user gave its cache a size."""
+    allowed, cache, storage = (
+        _allowed(required),
+        required.constraints.cache_params,
+        required.storage,
+    )
     if "managed_caching" not in allowed or (not share and not cache and "managed" in allowed):
         storage = storage._replace(location="managed")
     else:
@@ -69,4 +73,4 @@ def _offloaded(demand: TableRequirements, share: float) -> TableRequirements:
             load_factor=(cache and cache.load_factor) or share or _SMALLER_CACHES[-2],
             algorithm=cache.algorithm.name.lower() if cache and cache.algorithm else "lru",
         )
-    return replace(demand, storage=storage, is_placed_by_planner=True)
+    return replace(required, storage=storage, is_placed_by_planner=True)

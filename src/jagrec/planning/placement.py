@@ -5,18 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from jagrec.planning.grids import RETURNS, Grid, Hosts, ShardingType, even_grid
+from jagrec.planning.grids import RETURNS, Grid, Hosts, even_grid
+from jagrec.planning.strategies import STRATEGIES, ShardingType, sharding_type_named
 from jagrec.support.errors import InputError, check_fields, suggest
 from jagrec.tables.configs import TableConfig
 from jagrec.tables.offload.config import ALGORITHMS, LOCATIONS, StorageConfig, check_load_factor
 
-_TYPES = [kind.value for kind in ShardingType]
-BY_COLUMNS = ("column_wise", "table_column_wise")
-IN_ONE_HOST = ("table_row_wise", "table_column_wise")
-
 
 @dataclass(frozen=True)
 class Placement:
+    """A table's strategy, ranks, cuts and location."""
+
     sharding_type: str
     ranks: list[int] | None = None
     """The rank of each shard, row by row. By default all ranks, or the first host's."""
@@ -34,6 +33,7 @@ class Placement:
 
     @staticmethod
     def of(written: "Placement | Mapping[str, Any] | str | ShardingType") -> "Placement":
+        """Check what was written: a strategy, or a dict of the fields."""
         if isinstance(written, Placement):
             written = vars(written)
         if not isinstance(written, Mapping):
@@ -55,9 +55,10 @@ class Placement:
             given["column_blocks"] = whole_number("column_blocks", given["column_blocks"])
         if given.get("returns", "auto") not in RETURNS:
             raise InputError(f"returns is {given['returns']!r}. Choose from: {', '.join(RETURNS)}.")
-        return Placement(**given | _checked_residence(given))
+        return Placement(**given | _checked_storage(given))
 
     def storage(self, declared: StorageConfig) -> StorageConfig:
+        """Where the table lives, given where its collection said."""
         given = self.location, self.cache_load_factor, self.cache_algorithm, None
         chosen = (ours or theirs for ours, theirs in zip(given, declared, strict=True))
         return StorageConfig._make(chosen)
@@ -79,7 +80,7 @@ class Placement:
         return self._describe_grid() + (f", {self.location}{share}" if self.location else "")
 
     def _describe_grid(self) -> str:
-        if self.sharding_type == "data_parallel" or self.ranks is None:
+        if STRATEGIES[ShardingType(self.sharding_type)].is_replicated or self.ranks is None:
             return self.sharding_type
         ranks = sorted(set(self.ranks))
         runs = [[r for _, r in run] for _, run in itertools.groupby(enumerate(ranks), _gap)]
@@ -102,47 +103,33 @@ class Placement:
         return grid
 
     def _rank_matrix(self, hosts: Hosts) -> list[list[int]]:
-        kind, ranks = self.sharding_type, self.ranks
-        if ranks is None:
-            count = 1 if kind == "table_wise" else hosts.per_host if kind in IN_ONE_HOST else None
-            ranks = list(range(count or hosts.ranks))
+        kind, strategy = self.sharding_type, STRATEGIES[ShardingType(self.sharding_type)]
+        in_scope = {"rank": 1, "host": hosts.per_host, "job": hosts.ranks}[strategy.scope]
+        ranks = list(range(in_scope)) if self.ranks is None else self.ranks
         if max(ranks) >= hosts.ranks:
             raise InputError(f"it names rank {max(ranks)}, and the last is {hosts.ranks - 1}.")
-        by_host = [list(run) for _, run in itertools.groupby(ranks, lambda r: r // hosts.per_host)]
-        if kind == "data_parallel":
-            if sorted(ranks) != list(range(hosts.ranks)) or self.returns == "sums":
-                raise InputError("data_parallel takes all ranks, and returns nothing.")
-            return []
-        if kind == "table_wise" and len(ranks) > 1:
-            raise InputError(f"table_wise takes one rank, and it has {ranks}.")
-        if kind in IN_ONE_HOST and len(by_host) > 1:
+        has_all = sorted(ranks) == list(range(hosts.ranks))
+        if strategy.is_replicated and (not has_all or self.returns == "sums"):
+            raise InputError(f"{kind} takes all ranks, and returns nothing.")
+        if strategy.scope == "rank" and len(ranks) > 1:
+            raise InputError(f"{kind} takes one rank, and it has {ranks}.")
+        if strategy.scope == "host" and len({rank // hosts.per_host for rank in ranks}) > 1:
             raise InputError(
                 f"{kind} takes the ranks of one host, and it has {ranks}, with {hosts.per_host} "
                 "ranks a host."
             )
-        blocks = len(ranks) if kind in BY_COLUMNS else 1
-        if kind == "grid_shard":
-            if self.column_blocks is None and self.column_cuts is None and self.row_cuts is None:
-                if len({len(run) for run in by_host}) > 1:
-                    raise InputError(f"ranks {ranks} are not equally many on each of their hosts.")
-                return [list(row) for row in zip(*by_host, strict=True)]
-            strips, blocks = (len(cuts or [0]) - 1 for cuts in (self.row_cuts, self.column_cuts))
-            blocks = self.column_blocks or blocks or len(ranks) // max(strips, 1) or 1
-        if len(ranks) % blocks or self.column_blocks not in (None, blocks):
-            wanted = self.column_blocks or blocks
-            raise InputError(f"ranks {ranks} do not make a {kind} of {wanted} column blocks.")
-        return [ranks[first : first + blocks] for first in range(0, len(ranks), blocks)]
-
-
-def sharding_type_named(kind: object) -> str:
-    name = kind.value if isinstance(kind, ShardingType) else kind
-    if not isinstance(name, str) or name not in _TYPES:
-        raise InputError(f"there is no sharding type {name!r}. {suggest(str(name), _TYPES)}")
-    return name
+        blocks = self.column_blocks
+        if blocks is None and (self.row_cuts or self.column_cuts):
+            rows, columns = (len(cuts or [0]) - 1 for cuts in (self.row_cuts, self.column_cuts))
+            blocks = columns or len(ranks) // max(rows, 1) or 1
+        matrix = strategy.arrange(ranks, hosts.per_host, blocks)
+        if matrix and self.column_blocks not in (None, len(matrix[0])):
+            raise InputError(f"ranks {ranks} do not make a {kind} of {blocks} column blocks.")
+        return matrix
 
 
 def as_list(values: Any) -> Any:
-    """Of any array or sequence. Anything else stays as it is."""
+    """An array or a sequence as a list. Anything else stays as it is."""
     if hasattr(values, "tolist"):
         return values.tolist()
     return list(values) if isinstance(values, tuple | range) else values
@@ -163,7 +150,7 @@ def whole_number(name: str, value: Any) -> int:
     return int(value)
 
 
-def _checked_residence(given: Mapping[str, Any]) -> dict[str, Any]:
+def _checked_storage(given: Mapping[str, Any]) -> dict[str, Any]:
     names = {}
     for field, known in ("location", LOCATIONS), ("cache_algorithm", ALGORITHMS):
         if (value := given.get(field)) is not None:

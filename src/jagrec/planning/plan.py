@@ -18,10 +18,13 @@ _FIELDS = ("format_version", "world_size", "local_world_size", "plan")
 
 
 class ShardingPlan:
-    """`plan` maps each collection's path in the model, and then each table's name, to its place.
+    """Where each table of a model lives.
 
-    A place is a strategy's name, or a dict with the fields that docs/planning.md lists. The two
-    sizes say what the plan is meant for; without them it fits any job that has its ranks.
+    Args:
+        plan: Maps each collection's path in the model, and then each table's name, to its place.
+            That is a strategy's name, or a dict with the fields that docs/planning.md lists.
+        world_size: The number of ranks that it is for. Without it, any job that has its ranks.
+        local_world_size: The ranks of one host that it is for.
     """
 
     def __init__(
@@ -53,13 +56,13 @@ class ShardingPlan:
 
     def __repr__(self) -> str:
         return "\n".join(
-            f"{path}{'.' * bool(path)}{name}: {placement.describe()}"
+            f"{f'{path}.{name}' if path else name}: {placement.describe()}"
             for path, tables in self.plan.items()
             for name, placement in tables.items()
         )
 
     def to_json(self) -> str:
-        """With a line for each table."""
+        """The plan as JSON, with a line for each table."""
         collections = [
             f"  {json.dumps(path)}: {{\n"
             + ",\n".join(
@@ -113,7 +116,7 @@ class ShardingPlan:
 def grids_under(
     plan: ShardingPlan, tables: Mapping[str, Sequence[TableConfig]], hosts: Hosts
 ) -> dict[str, list[Grid]]:
-    """`tables` has the configs of each collection, by its path."""
+    """Check a plan against the configs of each collection, by path, and make their grids."""
     if plan.world_size not in (None, hosts.ranks):
         raise InputError(f"the plan is for {plan.world_size} ranks, and the job has {hosts.ranks}.")
     if hosts.ranks % hosts.per_host:

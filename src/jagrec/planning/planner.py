@@ -1,12 +1,13 @@
 """From tables and a topology to a plan, or to the reason why there is none."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from jagrec.kernels.optimizers.adagrad import ROWWISE_ADAGRAD
-from jagrec.planning.costs import TableRequirements, Tables, loads_under
-from jagrec.planning.memory_balancing import squeeze
+from jagrec.planning.costs import TableRequirements, loads_under
+from jagrec.planning.memory_balancing import balance_memory
 from jagrec.planning.offloading import as_constrained, offload_to_fit
 from jagrec.planning.placement import Placement
 from jagrec.planning.plan import ShardingPlan
@@ -19,67 +20,77 @@ _MOST_GROWTH = 64  # Of the number of ranks, in looking for a remedy.
 
 
 def make_plan(
-    demands: Sequence[TableRequirements], topology: Topology, batch_size: int, reserved: float = 0
+    requirements: Sequence[TableRequirements],
+    topology: Topology,
+    batch_size: int,
+    reserved: float = 0,
 ) -> ShardingPlan:
-    """`reserved` bytes of every rank are for the dense layers and id maps."""
+    """Plan the tables. `reserved` bytes of every rank are for the dense layers and id maps."""
     plan: dict[str, dict[str, Placement]] = {}
     if reserved >= topology.capacity:
         raise InputError(
             f"the dense layers do not fit. With gradients, optimizer state and id maps they take "
             f"{describe_bytes(reserved)} on every rank, of {describe_bytes(topology.capacity)}."
         )
-    if demands:
-        demands = list(map(as_constrained, demands))
-        placements, fits = _place(demands, topology, batch_size, reserved)
+    if requirements:
+        requirements = list(map(as_constrained, requirements))
+        placements, fits = _place(requirements, topology, batch_size, reserved)
         if not fits:
-            offloaded = _offload(demands, topology, batch_size, reserved, topology.offload_capacity)
+            offloaded = _offload(
+                requirements, topology, batch_size, reserved, topology.offload_capacity
+            )
             if offloaded is None:
-                raise InputError(_explain(demands, placements, topology, batch_size, reserved))
-            demands, placements = offloaded, _place(offloaded, topology, batch_size, reserved)[0]
-        for demand, placement in zip(demands, placements, strict=True):
-            plan.setdefault(demand.path, {})[demand.table.name] = placement.living(demand.storage)
+                raise InputError(_explain(requirements, placements, topology, batch_size, reserved))
+            requirements, placements = (
+                offloaded,
+                _place(offloaded, topology, batch_size, reserved)[0],
+            )
+        for required, placement in zip(requirements, placements, strict=True):
+            plan.setdefault(required.path, {})[required.table.name] = placement.living(
+                required.storage
+            )
     sizes = topology.hosts
     return ShardingPlan(plan, world_size=sizes.ranks, local_world_size=sizes.per_host)
 
 
 def _place(
-    demands: Sequence[TableRequirements], topology: Topology, batch_size: int, reserved: float
+    requirements: Sequence[TableRequirements], topology: Topology, batch_size: int, reserved: float
 ) -> tuple[list[Placement], bool]:
     """The best plan and True, or the closest and False."""
 
     def excess(placements: Sequence[Placement]) -> float:
-        memory = loads_under(demands, placements, topology, batch_size).memory()
+        memory = loads_under(requirements, placements, topology, batch_size).memory()
         return memory.sum(0).max() + reserved - topology.capacity
 
-    best = Search(demands, topology, batch_size, reserved).best()
+    best = Search(requirements, topology, batch_size, reserved).best()
     if excess(best) <= 0:
         return best, True
-    best = min(best, squeeze(demands, best, topology, batch_size), key=excess)
+    best = min(best, balance_memory(requirements, best, topology, batch_size), key=excess)
     return best, excess(best) <= 0
 
 
 def _offload(
-    demands: Sequence[TableRequirements],
+    requirements: Sequence[TableRequirements],
     topology: Topology,
     batch_size: int,
     reserved: float,
     room: float,
 ) -> list[TableRequirements] | None:
-    """`room` is a rank's, for the tables that the planner offloads."""
+    """Offload tables until the rest fit, using at most `room` bytes a rank. None if none do."""
     device = topology.compute_device
 
     def fits(changed: Sequence[TableRequirements]) -> bool:
-        sizes = (Tables(*demand.numbers(device)) for demand in changed)
+        sizes = (required.sizes(device) for required in changed)
         least = sum(
-            s.rows * s.bytes_a_row() * (s.cached_share if s.is_offloaded else 1) for s in sizes
+            s.rows * s.bytes_per_row() * (s.cached_share if s.is_offloaded else 1) for s in sizes
         )
         if least > (topology.capacity - reserved) * topology.world_size:  # Spares the search.
             return False
         placements, is_within = _place(changed, topology, batch_size, reserved)
         backing = loads_under(changed, placements, topology, batch_size).backing
-        return is_within and backing[[d.is_placed_by_planner for d in changed]].sum(0).max() <= room
+        return is_within and backing[[r.is_placed_by_planner for r in changed]].sum(0).max() <= room
 
-    return offload_to_fit(demands, device, fits) if room else None
+    return offload_to_fit(requirements, device, fits) if room else None
 
 
 def describe_bytes(count: float) -> str:
@@ -89,21 +100,22 @@ def describe_bytes(count: float) -> str:
 
 
 def _explain(
-    demands: Sequence[TableRequirements],
+    requirements: Sequence[TableRequirements],
     closest: Sequence[Placement],
     topology: Topology,
     batch_size: int,
     reserved: float,
 ) -> str:
-    loads, capacity = loads_under(demands, closest, topology, batch_size), topology.capacity
+    loads, capacity = loads_under(requirements, closest, topology, batch_size), topology.capacity
     memory = loads.memory()
     rank = int(memory.sum(0).argmax())
     t, needed = int(memory[:, rank].argmax()), memory[:, rank].sum() + reserved
     weights, state, buffers = (describe_bytes(part[t, rank]) for part in loads[1:4])
     dense = f" Dense layers and id maps take {describe_bytes(reserved)}." if reserved else ""
-    remedies = _remedies(demands, topology, batch_size, reserved)
+    name = requirements[t].table.name
+    remedies = _remedies(requirements, topology, batch_size, reserved)
     return (
-        f"table '{demands[t].table.name}' does not fit. In the closest plan found, rank {rank} "
+        f"table '{name}' does not fit. In the closest plan found, rank {rank} "
         f"needs {describe_bytes(max(needed - capacity, 1))} more than its "
         f"{describe_bytes(capacity)}. There that table, {closest[t].describe()}, has {weights} of "
         f"weights, {state} of optimizer state and {buffers} of buffers.{dense} All tables take "
@@ -114,27 +126,27 @@ def _explain(
 
 
 def _remedies(
-    demands: Sequence[TableRequirements], topology: Topology, batch_size: int, reserved: float
+    requirements: Sequence[TableRequirements], topology: Topology, batch_size: int, reserved: float
 ) -> list[str]:
-    """Only what has been tried, and fits."""
+    """Changes with which the tables would fit. Each has been tried."""
 
     def fits(
         changed: Sequence[TableRequirements], where: Topology = topology, batch: int = batch_size
     ) -> bool:
         return _place(changed, where, batch, reserved)[1]
 
-    def free(demand: TableRequirements) -> TableRequirements:
-        factors = demand.constraints.pooling_factors
-        return replace(demand, constraints=ParameterConstraints(pooling_factors=factors))
+    def free(required: TableRequirements) -> TableRequirements:
+        factors = required.constraints.pooling_factors
+        return replace(required, constraints=ParameterConstraints(pooling_factors=factors))
 
-    def lighter(demand: TableRequirements) -> TableRequirements:
-        has_state = demand.formula is not None and demand.formula.state
-        return replace(demand, formula=ROWWISE_ADAGRAD) if has_state else demand
+    def lighter(required: TableRequirements) -> TableRequirements:
+        has_state = required.formula is not None and required.formula.state
+        return replace(required, formula=ROWWISE_ADAGRAD) if has_state else required
 
-    def halved(demand: TableRequirements) -> TableRequirements:
-        if demand.table.data_type is not DataType.FP32:
-            return demand
-        return replace(demand, table=replace(demand.table, data_type=DataType.FP16))
+    def halved(required: TableRequirements) -> TableRequirements:
+        if required.table.data_type is not DataType.FP32:
+            return required
+        return replace(required, table=replace(required.table, data_type=DataType.FP16))
 
     changes = {
         "no constraints on sharding types and ranks": free,
@@ -144,18 +156,17 @@ def _remedies(
     found = [
         remedy
         for remedy, change in changes.items()
-        if (changed := list(map(change, demands))) != list(demands) and fits(changed)
+        if (changed := list(map(change, requirements))) != list(requirements) and fits(changed)
     ]
-    if _offload(demands, topology, batch_size, reserved, math.inf):
+    if _offload(requirements, topology, batch_size, reserved, math.inf):
         room = "disk (ssd_cap)" if topology.compute_device == "cpu" else "host memory (ddr_cap)"
         found.append(f"more {room} to offload tables to")
-    if batch_size > 1 and fits(demands, batch=batch_size // 2):
+    if batch_size > 1 and fits(requirements, batch=batch_size // 2):
         found.append(f"a batch of {batch_size // 2} a rank")
-    larger = Topology(1, topology.compute_device)
-    vars(larger).update(vars(topology))
+    larger = copy.copy(topology)
     while larger.world_size < min(_MOST_GROWTH * topology.world_size, 4096):
         larger.world_size *= 2
-        if fits(demands, larger):
+        if fits(requirements, larger):
             found.append(f"{larger.world_size} ranks")
             break
     return found

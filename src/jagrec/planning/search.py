@@ -1,7 +1,7 @@
 """Choose a grid for each table and ranks for its shards, so that the slowest rank is fast.
 
-An attempt gives each table its cheapest grid whose shards are small enough, and deals the shards
-out, largest first, to the least loaded ranks. Attempts differ in what is small enough, and in how
+An attempt gives each table its cheapest grid whose shards are small enough, and assigns the shards,
+largest first, to the least loaded ranks. Attempts differ in what is small enough, and in how
 full a rank may get. The best one that fits wins.
 """
 
@@ -12,8 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jagrec.planning.candidates import Candidate, list_candidates
-from jagrec.planning.costs import Cuts, TableRequirements, Tables, estimate
-from jagrec.planning.placement import IN_ONE_HOST, Placement
+from jagrec.planning.costs import GridSizes, TableRequirements, TableSizes, estimate
+from jagrec.planning.grids import RETURNS
+from jagrec.planning.placement import Placement
+from jagrec.planning.strategies import STRATEGIES
 from jagrec.planning.topology import Topology
 
 
@@ -40,35 +42,34 @@ _PRICE_OF_UNEVEN_MEMORY = 0.05  # A plan may be this much slower, to halve its f
 
 
 class Search:
+    """Its arrays have an entry for each candidate of each table."""
+
     def __init__(
         self,
-        demands: Sequence[TableRequirements],
+        requirements: Sequence[TableRequirements],
         topology: Topology,
         batch_size: int,
         reserved: float,
     ) -> None:
         """`reserved` bytes of every rank are not for the tables."""
         self._hosts, self._room = topology.hosts, topology.capacity - reserved
-        by_table = [list_candidates(demand, self._hosts) for demand in demands]
+        by_table = [list_candidates(required, self._hosts) for required in requirements]
         self._candidates = [candidate for found in by_table for candidate in found]
         counts = np.array([len(found) for found in by_table])
-        self._table, self._firsts = (
-            np.repeat(np.arange(len(counts)), counts),
-            counts.cumsum() - counts,
-        )
-        self._barred = np.zeros((len(demands), self._hosts.ranks))
-        for barred, demand in zip(self._barred, demands, strict=True):
-            if demand.constraints.ranks is not None:
-                barred[np.setdiff1d(range(self._hosts.ranks), demand.constraints.ranks)] = math.inf
+        self._table = np.repeat(np.arange(len(counts)), counts)  # Of each candidate.
+        self._firsts = counts.cumsum() - counts
+        self._forbidden = np.zeros((len(requirements), self._hosts.ranks))
+        for forbidden, required in zip(self._forbidden, requirements, strict=True):
+            if (allowed := required.constraints.ranks) is not None:
+                forbidden[np.setdiff1d(range(self._hosts.ranks), allowed)] = math.inf
 
-        numbers = np.array([d.numbers(topology.compute_device) for d in demands], float)
-        tables = Tables(*numbers[self._table].T)
-        shapes = [(*c[1:], c.kind == "data_parallel", 0) for c in self._candidates]
-        cuts = Cuts(*np.array(shapes, float).T)
-        cost = estimate(tables, cuts, topology, batch_size)
-        self._is_replicated = cuts.is_replicated
-        copies = np.where(cuts.is_replicated, self._hosts.ranks, 1)
-        share = np.ceil(tables.rows / cuts.strips) * np.ceil(tables.dim / cuts.blocks)
+        sizes = np.array([r.sizes(topology.compute_device) for r in requirements], float)
+        tables = TableSizes(*sizes[self._table].T)
+        grid = GridSizes(*np.array(list(map(self._sizes_of, self._candidates)), float).T)
+        cost = estimate(tables, grid, topology, batch_size)
+        self._is_replicated = grid.is_replicated
+        copies = np.where(grid.is_replicated, self._hosts.ranks, 1)
+        share = np.ceil(tables.rows / grid.row_shards) * np.ceil(tables.dim / grid.column_shards)
         share /= tables.rows * tables.dim * copies
         memory = cost.weights + cost.state + cost.shards_buffers
         self._shard_ms, self._shard_bytes = share * cost.shards_ms, share * memory
@@ -78,18 +79,25 @@ class Search:
         self._unit_bytes = self._least(memory).sum() / self._hosts.ranks
 
     def best(self) -> list[Placement]:
-        """If no attempt fits, the one that comes closest."""
+        """The best placements; or, if no attempt fits, those that come closest."""
         tried = {}
         for attempt in _ATTEMPTS:
             chosen = self._choose(attempt)
             key = (chosen.tobytes(), attempt.rank_memory, attempt.memory_first)
             if key not in tried:
-                tried[key] = (*self._deal(chosen, attempt), chosen)
+                tried[key] = (*self._assign_ranks(chosen, attempt), chosen)
         _, ranks, chosen = min(tried.values(), key=lambda found: found[0])
         pairs = zip((self._candidates[c] for c in chosen), ranks, strict=True)
         return [_placement(*pair) for pair in pairs]
 
+    def _sizes_of(self, candidate: Candidate) -> GridSizes:
+        row_shards, column_shards, hosts = candidate.shape
+        sums = row_shards if self._hosts.per_host == self._hosts.ranks else hosts
+        is_replicated = STRATEGIES[candidate.kind].is_replicated
+        return GridSizes(row_shards, column_shards, sums, is_replicated, RETURNS.index("auto"))
+
     def _least(self, values: np.ndarray) -> np.ndarray:
+        """For each table, the least over its candidates."""
         return np.minimum.reduceat(values, self._firsts)
 
     def _choose(self, attempt: _Attempt) -> np.ndarray:
@@ -101,7 +109,7 @@ class Search:
         avoided = self._is_replicated * (not attempt.replicates)
         return np.lexsort((self._mean_ms, too_slow, too_large, avoided, self._table))[self._firsts]
 
-    def _deal(
+    def _assign_ranks(
         self, chosen: np.ndarray, attempt: _Attempt
     ) -> tuple[tuple[float, float], list[np.ndarray]]:
         """The bytes by which a rank overflows, and the plan's price; and each table's ranks."""
@@ -112,54 +120,27 @@ class Search:
         times, spaces = shard_ms / self._unit_ms, shard_bytes / self._unit_bytes
         sizes = spaces if attempt.memory_first else times + _MEMORY_BREAKS_TIES * spaces
         largest = sizes if attempt.rank_memory == math.inf else np.maximum(times, spaces)
-        load, dealt = np.zeros(self._hosts.ranks), [np.empty(0)] * len(chosen)
+        load, assigned = np.zeros(self._hosts.ranks), [np.empty(0)] * len(chosen)
         # Tables that have hardly a choice of ranks go first.
-        choices = (self._barred == 0).sum(1)
+        choices = (self._forbidden == 0).sum(1)
         choices[choices > min(_FEW_RANKS, self._hosts.ranks - 1)] = self._hosts.ranks
         for t in np.lexsort((-largest, choices)).tolist():
             overflow = np.maximum(memory + (shard_bytes[t] - room), 0)
-            ranks = self._pick(self._candidates[chosen[t]], load + self._barred[t] + overflow)
+            kind, shape = self._candidates[chosen[t]]
+            by_host = (load + self._forbidden[t] + overflow).reshape(-1, self._hosts.per_host)
+            ranks = STRATEGIES[kind].pick(shape, by_host)
             shards = np.bincount(ranks, minlength=self._hosts.ranks)
             load += shards * sizes[t]
             ms += shards * shard_ms[t]
             memory += shards * shard_bytes[t]
-            dealt[t] = ranks
+            assigned[t] = ranks
         price = ms.max() * (
             1 + _PRICE_OF_UNEVEN_MEMORY * math.log2(memory.max() / self._unit_bytes)
         )
-        price *= 1 + _PRICE_OF_CUTS * sum(map(len, dealt)) / (len(dealt) * self._hosts.ranks)
-        return (max(memory.max() - self._room, 0), price), dealt
-
-    def _pick(self, candidate: Candidate, load: np.ndarray) -> np.ndarray:
-        """The rank of each shard, row by row. A barred rank has an infinite load."""
-        kind, strips, blocks, sums_a_bag = candidate
-        if kind == "table_wise":
-            return load.argmin(0, keepdims=True)
-        if kind == "data_parallel":
-            return np.arange(len(load))
-        per_host = self._hosts.per_host
-        by_host = load.reshape(-1, per_host)
-        if kind == "row_wise" and len(by_host) > 1:  # It was costed as spread over this many hosts.
-            hosts = _least_loaded(by_host.min(1), sums_a_bag)
-            load = load.copy()
-            load[hosts * per_host + by_host.argmin(1)[hosts]] = -1
-        if kind not in (*IN_ONE_HOST, "grid_shard"):
-            return _least_loaded(load, strips * blocks)
-        wanted = strips if kind == "grid_shard" else strips * blocks
-        most_allowed = int(np.isfinite(by_host).sum(1).max())
-        busiest = np.sort(by_host, axis=1)[:, min(wanted, most_allowed) - 1]
-        hosts = _least_loaded(busiest, blocks if kind == "grid_shard" else 1)
-        return np.stack(
-            [h * per_host + _least_loaded(by_host[h], wanted) for h in hosts], 1
-        ).ravel()
-
-
-def _least_loaded(load: np.ndarray, count: int) -> np.ndarray:
-    """In ascending order. If too few are allowed, they take turns."""
-    allowed = load.argsort(kind="stable")[: np.isfinite(load).sum()]
-    return np.sort(allowed[:count] if count <= len(allowed) else np.resize(allowed, count))
+        price *= 1 + _PRICE_OF_CUTS * sum(map(len, assigned)) / (len(assigned) * self._hosts.ranks)
+        return (max(memory.max() - self._room, 0), price), assigned
 
 
 def _placement(candidate: Candidate, ranks: np.ndarray) -> Placement:
-    blocks = candidate.blocks if candidate.kind == "grid_shard" else None
-    return Placement(candidate.kind, ranks.tolist(), column_blocks=blocks)
+    blocks = candidate.shape.column_shards if STRATEGIES[candidate.kind].states_blocks else None
+    return Placement(candidate.kind.value, ranks.tolist(), column_blocks=blocks)

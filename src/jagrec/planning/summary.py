@@ -20,10 +20,13 @@ _PARTS = {"weights": "█", "state": "▓", "buffers": "▒"}
 
 
 def summarise(
-    demands: Sequence[TableRequirements], plan: ShardingPlan, topology: Topology, batch_size: int
+    requirements: Sequence[TableRequirements],
+    plan: ShardingPlan,
+    topology: Topology,
+    batch_size: int,
 ) -> dict[str, Any]:
-    placements = [plan.plan[demand.path][demand.table.name] for demand in demands]
-    loads, hosts = loads_under(demands, placements, topology, batch_size), topology.hosts
+    placements = [plan.plan[required.path][required.table.name] for required in requirements]
+    loads, hosts = loads_under(requirements, placements, topology, batch_size), topology.hosts
     ms, memory = loads.ms.sum(0), loads.memory().sum(0)
     return {
         "world_size": hosts.ranks,
@@ -46,14 +49,14 @@ def summarise(
         ],
         "tables": [
             {
-                "path": demand.path,
-                "name": demand.table.name,
-                "shape": [demand.table.num_embeddings, demand.table.embedding_dim],
+                "path": required.path,
+                "name": required.table.name,
+                "shape": [required.table.num_embeddings, required.table.embedding_dim],
                 **placement.written(),
                 "description": placement.describe(),
                 "bytes_by_rank": (loads.weights[t] + loads.state[t]).round().astype(int).tolist(),
             }
-            for t, (demand, placement) in enumerate(zip(demands, placements, strict=True))
+            for t, (required, placement) in enumerate(zip(requirements, placements, strict=True))
         ],
     }
 

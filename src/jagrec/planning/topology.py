@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
-from jagrec.planning.grids import Hosts, ShardingType
-from jagrec.planning.placement import as_list, sharding_type_named, whole_number, whole_numbers
+from jagrec.planning.grids import Hosts
+from jagrec.planning.placement import as_list, whole_number, whole_numbers
+from jagrec.planning.strategies import ShardingType, sharding_type_named
 from jagrec.support.errors import InputError
 from jagrec.tables.offload.config import CacheParams
 
 # TorchRec's names for the locations. It calls a data_parallel table "dense".
 KERNELS = {
-    **{"fused": "device", "dense": "device"},
-    **{"fused_uvm": "managed", "fused_uvm_caching": "managed_caching"},
+    "fused": "device",
+    "dense": "device",
+    "fused_uvm": "managed",
+    "fused_uvm_caching": "managed_caching",
 }
 _GIB = 2**30
 _GB_A_SECOND = 1e6  # In bytes a millisecond.
@@ -20,10 +23,20 @@ _BANDWIDTHS = {"cpu": (10, 4, 1), "cuda": (900, 300, 12.5)}
 
 
 class Topology:
-    """Sizes are bytes for each rank, and bandwidths bytes a millisecond, as in TorchRec.
+    """The hardware that a plan is for. As in TorchRec, sizes are bytes for each rank.
 
-    Tables live in `hbm_cap` on "cuda", and in `ddr_cap` on "cpu". What does not fit is offloaded
-    to `ddr_cap` or `ssd_cap`, unless that is 0.
+    Args:
+        world_size: The number of ranks.
+        compute_device: "cpu" or "cuda".
+        hbm_cap: GPU memory, which holds the tables on "cuda". By default 32 GiB.
+        ddr_cap: Host memory. It holds the tables on "cpu", and those that are offloaded on
+            "cuda", where 0 forbids offloading. By default 128 GiB.
+        ssd_cap: Disk for offloaded tables on "cpu"; 0 forbids them. By default 2 TiB.
+        local_world_size: The ranks of one host. By default all.
+        hbm_mem_bw: The bandwidth of GPU memory. Like the others, in bytes a millisecond.
+        ddr_mem_bw: That of host memory.
+        intra_host_bw: That between two ranks of a host.
+        inter_host_bw: That between two hosts.
     """
 
     def __init__(

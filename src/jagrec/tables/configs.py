@@ -44,6 +44,8 @@ TORCH_DTYPES = {
 
 @dataclass
 class TableConfig:
+    """What pooled and sequence tables have in common."""
+
     num_embeddings: int
     """The number of rows. Ids run from 0 to one below it."""
     embedding_dim: int
@@ -101,7 +103,7 @@ def list_table_features(configs: Sequence[TableConfig]) -> list[TableFeature]:
 
 
 def output_names(table_features: Sequence[TableFeature]) -> list[str]:
-    """The feature's name, or feature@table if it feeds several tables."""
+    """The feature's name, or feature@table if several tables read it."""
     readers = Counter(feature for feature, _, _ in table_features)
     return [name if readers[name] == 1 else f"{name}@{table}" for name, table, _ in table_features]
 

@@ -28,7 +28,7 @@ def data_type_for(dtype: torch.dtype | DataType) -> DataType:
 
 
 def encode(config: TableConfig, rows: Tensor, first_row: int) -> Tensor:
-    """`first_row` is where they lie in the table, for the error."""
+    """Rows in the table's stored form. `first_row` is where they lie in it, for the error."""
     dtype = TORCH_DTYPES[config.data_type]
     limit = _LARGEST_HALF if config.data_type in BITS else torch.finfo(dtype).max
     is_wrong = ~(rows.abs().float() <= limit)
@@ -44,7 +44,7 @@ def encode(config: TableConfig, rows: Tensor, first_row: int) -> Tensor:
 
 
 def decode(config: TableConfig, stored: Tensor) -> Tensor:
-    """As float32."""
+    """Stored rows as float32."""
     if config.data_type not in BITS:
         return stored.float()
     return packed.unpack(stored, BITS[config.data_type], config.embedding_dim)

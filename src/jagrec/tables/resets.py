@@ -21,7 +21,7 @@ _STARTS = {"sum": "initial_accumulator_value", "step_size": "lr"}
 
 
 def reset_weights(config: TableConfig, weight: Tensor, rows: np.ndarray, seed: int) -> list[Fill]:
-    """Returns what is left for `fill_rows`, so that all tables can share its launch."""
+    """Reset rows. Returns the part that is left for `fill_rows`, which does all tables at once."""
     if config.init_fn is None:
         low, high = config.get_weight_init_min(), config.get_weight_init_max()
         key = make_key(seed, config.name)
@@ -43,6 +43,7 @@ def check_init_fn(config: TableConfig) -> None:
 def state_fills(
     state: Mapping[str, Any], options: Mapping[str, Any], weight: Tensor, rows: np.ndarray
 ) -> list[Fill]:
+    """The fills that reset these rows of an optimizer's state."""
     fills = []
     for name, tensor in state.items():
         if isinstance(tensor, Tensor) and tensor.shape[:1] == weight.shape[:1]:
@@ -54,7 +55,7 @@ def state_fills(
 
 
 def _shards(tensor: Tensor, rows: np.ndarray) -> Iterator[tuple[Tensor, tuple[int, int], Any]]:
-    """Through .data, so that graphs and kept gradients of other rows stay valid."""
+    """Each shard, its origin, and which rows it has. As .data, so that graphs stay valid."""
     if not isinstance(tensor, Sharded):
         yield tensor.data, (0, 0), slice(None)
         return

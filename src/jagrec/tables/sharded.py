@@ -28,7 +28,7 @@ _NORMAL_RUN = 16  # PyTorch draws normal values this many at a time.
 
 
 class Sharded(Tensor):
-    """It has the shape of the whole. Element 0 of pieces[i] is the element at origins[i].
+    """A tensor with the shape of a whole, of which pieces[i] starts at origins[i].
 
     Element-wise operations work on the pieces, and take whole tensors as their other arguments.
     Random fills work too, and torch.distributed.checkpoint saves and loads it as it is.
@@ -36,7 +36,7 @@ class Sharded(Tensor):
 
     pieces: list[Tensor]
     origins: list[Origin]
-    ranks: Any = None  # Those that hold the other pieces, if it comes from a table's weights.
+    ranks: Any = None  # The Communicator of those that hold the rest, if it is a table's.
     is_detached = False  # Whether it comes from a state_dict, and is no part of a model.
 
     __torch_function__ = torch_compat.NO_TORCH_FUNCTION
@@ -110,7 +110,7 @@ class Sharded(Tensor):
         if func.overloadpacket in _RANDOM:
             return args[0]._draw(func, *args[1:], **kwargs)
         if func is _aten.any.default and args[0].ranks is not None:  # For nn.init.trunc_normal_.
-            found = args[0].ranks.meet("any()", [any(piece.any() for piece in args[0].pieces)])
+            found = args[0].ranks.sync("any()", [any(piece.any() for piece in args[0].pieces)])
             return torch.tensor(bool(found.any()), device=args[0].device)
         if (name := torch_compat.foreach_name(func)) and _is_elementwise(name):
             return _for_each(func, args, kwargs)
@@ -224,7 +224,7 @@ def _on_pieces(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         positional, keywords = pytree.tree_map_only(Tensor, cut, (args, kwargs))
         return pytree.tree_leaves(func(*positional, **keywords))[0]
 
-    pieces = [run(_cutter(first, i)) for i in range(len(first.pieces))]
+    pieces = [run(_piece_of(first, i)) for i in range(len(first.pieces))]
     if in_place:
         return first
     sample = run(lambda x: torch.zeros((1,) * x.dim(), dtype=x.dtype, device=x.device))
@@ -254,7 +254,7 @@ def _needs_whole(operation: str) -> TypeError:
     )
 
 
-def _cutter(shards: Sharded, i: int) -> Callable[[Tensor], Tensor]:
+def _piece_of(shards: Sharded, i: int) -> Callable[[Tensor], Tensor]:
     def cut(tensor: Tensor) -> Tensor:
         if isinstance(tensor, Sharded):
             return tensor.pieces[i]

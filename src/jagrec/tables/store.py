@@ -105,6 +105,7 @@ class TableStore:
             self._binding = None
 
     def bind(self) -> Binding:
+        """The back end over the tables, bound anew if a weight has changed."""
         weights, binding = self.weights(), self._binding
         try:
             is_stale = binding is None or self._marks(weights) != self._weight_marks
@@ -249,7 +250,7 @@ class TableStore:
 
 
 def address_of(tensor: Tensor) -> int:
-    """An offloaded tensor has none, and goes by its identity."""
+    """Its address; or for an offloaded tensor, which has none, its identity."""
     return tensor.data_ptr() or id(getattr(tensor, "array", tensor))
 
 

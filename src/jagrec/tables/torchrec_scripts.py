@@ -4,6 +4,6 @@ import sys
 
 
 def is_torchrec_script() -> bool:
-    """Such a script may do what works in TorchRec, even if jagrec would otherwise refuse it."""
+    """Whether jagrec.compat stands in for TorchRec, so that what works there has to work."""
     spec = getattr(sys.modules.get("torchrec"), "__spec__", None)
     return spec is not None and spec.origin == "jagrec.compat"

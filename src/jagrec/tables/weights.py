@@ -33,7 +33,7 @@ def weight_shapes(configs: Sequence[TableConfig]) -> list[Shape]:
 def new_store(
     storage: StorageConfig, height: int, device: torch.device, origin: Origin = (0, 0)
 ) -> RowStore | None:
-    """For a shard that is offloaded."""
+    """The store of a shard, or None if it is not offloaded."""
     return RowStore(height, origin, device, storage) if storage.is_offloaded(device.type) else None
 
 

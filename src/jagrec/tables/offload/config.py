@@ -12,7 +12,7 @@ DEFAULT_LOAD_FACTOR = 0.2
 
 
 class EmbeddingLocation(enum.Enum):
-    """docs/large-tables.md says what each means on a CPU and on a GPU."""
+    """Where a table's rows live. docs/large-tables.md explains each, on a CPU and on a GPU."""
 
     DEVICE = 0
     MANAGED = 1
@@ -45,6 +45,8 @@ ALGORITHMS = [algorithm.name.lower() for algorithm in CacheAlgorithm]
 
 
 class StorageConfig(NamedTuple):
+    """A location, its cache and its folder, as plain data."""
+
     location: str = "device"
     load_factor: float = DEFAULT_LOAD_FACTOR
     algorithm: str = "lru"
@@ -78,7 +80,7 @@ class StorageConfig(NamedTuple):
         return self.load_factor if self.location == "managed_caching" else 0
 
     def cached_rows(self, height: int) -> int:
-        """0 for no cache. HOST has one of a row, which then grows to hold a batch."""
+        """The size of its cache, or 0. That of HOST starts at one row, and grows to a batch."""
         return 0 if self.location == "managed" else max(math.ceil(self.cached_share() * height), 1)
 
 

@@ -29,7 +29,7 @@ class Changes(NamedTuple):
 
 
 class Directory(ctypes.Structure):
-    """With no cache, kernels work on the homes, which then stand for the slots."""
+    """The record that the kernels keep up to date. With no cache, the homes are the slots."""
 
     _fields_ = [(name, ctypes.c_int64) for name in DIRECTORY_FIELDS]
     homes: int
@@ -49,7 +49,7 @@ class Directory(ctypes.Structure):
         self.places_at, self.entries_at = self.places.ctypes.data, self._entries.ctypes.data
 
     def give_homes(self, rows: np.ndarray) -> np.ndarray:
-        """To distinct, untouched rows."""
+        """Give homes to distinct, untouched rows, and return those."""
         homes = self._next_homes(len(rows))
         self.places[rows] = homes + 1
         if not self.capacity:
@@ -60,7 +60,7 @@ class Directory(ctypes.Structure):
         self._entries[slots + 1, IS_DIRTY] = 1
 
     def resize(self, capacity: int) -> np.ndarray:
-        """Returns the write-backs of the slots that go."""
+        """Change the number of slots. Returns the write-backs of those that go."""
         row_of, entries = (
             _zeros((capacity,), torch.int64),
             _zeros((capacity + 1, ENTRY), torch.int32),

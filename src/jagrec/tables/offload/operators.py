@@ -9,9 +9,9 @@ from torch import Tensor
 
 from jagrec.support import torch_compat
 from jagrec.support.torch_compat import pytree
+from jagrec.tables.offload.copies import LOCK
 from jagrec.tables.offload.store import Initial
-from jagrec.tables.offload.tensor import Offloaded, plain, unsupported
-from jagrec.tables.offload.work import LOCK
+from jagrec.tables.offload.window import RowWindow, plain, unsupported
 from jagrec.tables.sharded import row_blocks
 
 _aten = torch.ops.aten
@@ -28,9 +28,9 @@ _UNDECLARED_VIEWS = {
 def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run an operator that has an offloaded tensor among its arguments."""
     first, packet = args[0] if args else None, func.overloadpacket
-    if func.is_view and isinstance(first, Offloaded):
+    if func.is_view and isinstance(first, RowWindow):
         with torch.inference_mode(first.is_inference()):  # A view has its base's kind.
-            return first._view(packet, *args[1:])
+            return first.view_by(packet, *args[1:])
     if packet in _UNDECLARED_VIEWS or torch.Tag.inplace_view in func.tags:
         raise unsupported(packet.__name__)
     if not torch_compat.schema_of(func).is_mutable:
@@ -54,8 +54,8 @@ def _compute(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         like = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
         return func(like, *args[1:], **kwargs)
     if (rows := _listed_rows(packet, args)) is not None:
-        return args[0]._take(rows)
-    args, kwargs = pytree.tree_map_only(Offloaded, plain, (args, kwargs))
+        return args[0].read_rows(rows)
+    args, kwargs = pytree.tree_map_only(RowWindow, plain, (args, kwargs))
     return func(*args, **kwargs)
 
 
@@ -68,7 +68,7 @@ def _listed_rows(packet: Any, args: Sequence[Any]) -> np.ndarray | None:
     else:
         return None
     table, is_list = args[0], index.dim() == 1 and index.dtype in (torch.int32, torch.int64)
-    if not is_list or not isinstance(table, Offloaded) or table.dims[:1] != (0,):
+    if not is_list or not isinstance(table, RowWindow) or table.dims[:1] != (0,):
         return None
     rows = plain(index).cpu().long().numpy()
     if len(outside := rows[(rows >= len(table)) | (rows < -len(table))]):
@@ -79,16 +79,16 @@ def _listed_rows(packet: Any, args: Sequence[Any]) -> np.ndarray | None:
 def _edit_rows(func: Any, rows: np.ndarray, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     """Run an indexed write on a copy of just its rows."""
     target, is_put = args[0], func.overloadpacket is _aten.index_put_
-    rest = pytree.tree_map_only(Offloaded, plain, args[2 if is_put else 3 :])
+    rest = pytree.tree_map_only(RowWindow, plain, args[2 if is_put else 3 :])
     if func.overloadpacket is not _aten.index_add_ and not (is_put and any(rest[1:])):
-        target._put(rows, torch.as_tensor(rest[0]))  # Nothing of the old values remains.
+        target.write_rows(rows, torch.as_tensor(rest[0]))  # Nothing of the old values remains.
         return target
     distinct, places = np.unique(rows, return_inverse=True)
     index = torch.from_numpy(places).to(target.device)
     with LOCK:
-        block = target._take(distinct)
+        block = target.read_rows(distinct)
         func(block, *([[index]] if is_put else [0, index]), *rest, **kwargs)
-        target._put(distinct, block)
+        target.write_rows(distinct, block)
     return target
 
 
@@ -118,19 +118,19 @@ def _edit_elements(
     edit: Callable[..., Any], packet: Any, target: Tensor, args: Sequence[Any], kwargs: Any
 ) -> Tensor:
     """An element-wise edit, block by block. Filling and copying whole tables touch no new row."""
-    if isinstance(target, Offloaded) and _replaced_sparsely(packet, target, args[0] if args else 0):
+    if isinstance(target, RowWindow) and _replaced_sparsely(packet, target, args[0] if args else 0):
         return target
 
     def has_rows(tensor: Tensor) -> bool:
         return tensor.dim() == target.dim() > 0 and len(tensor) == len(target)
 
-    def settled(tensor: Offloaded) -> Tensor:
-        """Other rows of the target would change while they are being read."""
-        overlaps = isinstance(target, Offloaded) and tensor.array is target.array
+    def as_operand(tensor: RowWindow) -> Tensor:
+        """A copy, if it is other rows of the target, which would change while being read."""
+        overlaps = isinstance(target, RowWindow) and tensor.array is target.array
         is_moved = overlaps and tensor.spans[0] != target.spans[0]  # type: ignore[attr-defined]
         return tensor if has_rows(tensor) and not is_moved else plain(tensor)
 
-    operands = pytree.tree_map_only(Offloaded, settled, (args, kwargs))
+    operands = pytree.tree_map_only(RowWindow, as_operand, (args, kwargs))
     for origin, shape in row_blocks(target):
         run = slice(origin[0], origin[0] + shape[0]) if origin else ...
 
@@ -139,31 +139,31 @@ def _edit_elements(
 
         with LOCK:  # Or another thread's update of these rows would be overwritten.
             part = target[run]
-            is_overwritten = isinstance(part, Offloaded) and packet in _OVERWRITING
+            is_overwritten = isinstance(part, RowWindow) and packet in _OVERWRITING
             block = part.new_empty(part.shape) if is_overwritten else plain(part)
             positional, keywords = pytree.tree_map_only(Tensor, cut, operands)
             edit(block, *positional, **keywords)
-            if isinstance(part, Offloaded):
-                part._assign(block)
+            if isinstance(part, RowWindow):
+                part.write_all(block)
     return target
 
 
-def _replaced_sparsely(packet: Any, target: Offloaded, source: Any) -> bool:
+def _replaced_sparsely(packet: Any, target: RowWindow, source: Any) -> bool:
     """Fill or copy a whole table through its initial values. Returns False for other edits."""
-    if packet in (_aten.fill_, _aten.zero_) and target._is_whole():
+    if packet in (_aten.fill_, _aten.zero_) and target.is_whole():
         target.array.restart(Initial(0, float(source), float(source)))
         return True
-    is_copy = packet is _aten.copy_ and isinstance(source, Offloaded)
-    if not is_copy or source._in_table() != target._in_table():
+    is_copy = packet is _aten.copy_ and isinstance(source, RowWindow)
+    if not is_copy or source.place_in_table() != target.place_in_table():
         return False
     if source.array is target.array:
         return True
-    if not target._is_whole() or source.dtype != target.dtype:
+    if not target.is_whole() or source.dtype != target.dtype:
         return False
     with LOCK:
         target.array.restart(source.array.initial)
         for rows, values in source.blocks_of(source.touched_rows()):
-            target._put(rows, values)
+            target.write_rows(rows, values)
     return True
 
 
@@ -177,7 +177,7 @@ def _edit_copies(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
     with LOCK:
         copies = {id(t): t.values_copy() for t in _offloaded_in((args, kwargs))}
-        args, kwargs = pytree.tree_map_only(Offloaded, lambda t: copies[id(t)], (args, kwargs))
+        args, kwargs = pytree.tree_map_only(RowWindow, lambda t: copies[id(t)], (args, kwargs))
         result, targets = func(*args, **kwargs), _offloaded_in(written)
         if any(copies[id(target)].shape != target.shape for target in targets):
             raise unsupported(f"{func.overloadpacket.__name__} with a result of another shape")
@@ -187,5 +187,5 @@ def _edit_copies(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return pytree.tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 
-def _offloaded_in(tree: Any) -> list[Offloaded]:
-    return list({id(t): t for t in pytree.tree_leaves(tree) if isinstance(t, Offloaded)}.values())
+def _offloaded_in(tree: Any) -> list[RowWindow]:
+    return list({id(t): t for t in pytree.tree_leaves(tree) if isinstance(t, RowWindow)}.values())

@@ -26,7 +26,7 @@ _SET_FLAGS, _NO_COPY_ON_WRITE = 0x40086602, 0x00800000
 
 
 def default_folder() -> str:
-    """Not /tmp, which is often memory."""
+    """The folder for offloaded tables. It is not /tmp, which is often memory."""
     given = os.environ.get(FOLDER_VARIABLE) or os.environ.get("TMPDIR")
     return given or ("/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir())
 
@@ -83,14 +83,14 @@ class ScratchFile:
 
     @classmethod
     def limit_mapped_memory(cls) -> None:
-        """The pages stay in the system's cache, but no longer count against this process."""
+        """Unmap pages if there are many. The system still caches them, but not against us."""
         if system.mapped_share() - cls._mapped_by_others > _MAPPED_SHARE:
             for file in list(cls._open):
                 file.mapping.madvise(mmap.MADV_DONTNEED)
             cls._mapped_by_others = system.mapped_share()
 
     def _overwrite_in_place(self) -> None:
-        """btrfs would need new blocks for every write, which cannot be reserved."""
+        """Turn copy-on-write off, with which btrfs needs blocks that cannot be reserved."""
         if sys.platform == "linux":
             import fcntl
 
@@ -107,7 +107,7 @@ class ScratchFile:
 def allocate_regions(
     shapes: Sequence[tuple[tuple[int, ...], torch.dtype]], folder: str | None
 ) -> list[Region]:
-    """In one file, since a process can open only so many."""
+    """Tensors in one scratch file, since a process can open only so many."""
     sizes = [_aligned(math.prod(shape) * dtype.itemsize) for shape, dtype in shapes]
     file, regions, start = ScratchFile(folder, sum(sizes)), [], 0
     for (shape, dtype), size in zip(shapes, sizes, strict=True):

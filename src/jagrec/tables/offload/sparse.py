@@ -13,6 +13,7 @@ from jagrec.tables.sharded import Origin, pieces_of
 
 
 def restart(tensor: Tensor, initial: Initial) -> None:
+    """Give all that this rank holds of a tensor these initial values."""
     for piece, origin in pieces_of(tensor):
         if isinstance(piece, Offloaded):
             piece.array.restart(initial)
@@ -23,7 +24,7 @@ def restart(tensor: Tensor, initial: Initial) -> None:
 
 
 def put_rows(target: Tensor, origin: Origin, rows: np.ndarray, values: Tensor, column: int) -> None:
-    """`values` has these rows of a table, from `column` on. `target` takes what it has of them."""
+    """Copy what `target` holds of `values`, which has these rows of a table from `column` on."""
     is_inside = (rows >= origin[0]) & (rows < origin[0] + len(target))
     if target.dim() > 1:
         low, high = max(column, origin[1]), min(column + values.size(1), origin[1] + target.size(1))
@@ -37,7 +38,7 @@ def put_rows(target: Tensor, origin: Origin, rows: np.ndarray, values: Tensor, c
 
 
 def held_values(tensor: Tensor) -> Iterator[Tensor]:
-    """All that this rank holds of it, but for untouched rows."""
+    """The values that this rank holds of a tensor, without untouched offloaded rows."""
     for piece, _ in pieces_of(tensor):
         if isinstance(piece, Offloaded):
             yield from (values for _, values in piece.blocks_of(piece.touched_rows()))

@@ -1,4 +1,4 @@
-"""A back end over offloaded tables: bring a route's rows to hand, and run the kernels on slots."""
+"""A back end over offloaded tables: give a route's rows slots, and run the kernels on those."""
 
 import contextlib
 from collections.abc import Sequence
@@ -11,14 +11,14 @@ from torch import Tensor
 from jagrec.kernels import BackendName, bind_backend
 from jagrec.kernels.interface import TABLE, Backend, Route, Table
 from jagrec.kernels.optimizers import Hyperparameters
-from jagrec.tables.offload.store import Purpose, bring
+from jagrec.tables.offload.copies import LOCK
+from jagrec.tables.offload.store import Purpose, fetch_rows
 from jagrec.tables.offload.tensor import Offloaded, store_of
-from jagrec.tables.offload.work import LOCK
 from jagrec.tables.sharded import phantom
 
 
 def bind_checker(name: BackendName, tables: Sequence[Table]) -> Backend:
-    """Over the tables' shapes alone. It can route a batch."""
+    """A back end that knows only the tables' shapes, which is enough to route a batch."""
     shapes = [phantom(weight.shape, weight.dtype, weight.device) for weight, *_ in tables]
     return bind_backend(name, [Table(shape, False, None, (), 0, 0) for shape in shapes])
 
@@ -26,11 +26,11 @@ def bind_checker(name: BackendName, tables: Sequence[Table]) -> Backend:
 def over_any(backend: Backend, tables: Sequence[Table]) -> Backend:
     """`backend.over`, for tables that may be offloaded."""
     if any(isinstance(table.weight, Offloaded) for table in tables):
-        return Staging(backend, tables)
+        return StagingBackend(backend, tables)
     return backend.over(tables)
 
 
-class Staging:
+class StagingBackend:
     """Every call finds its rows anew, so any may be evicted between a look-up and its update."""
 
     def __init__(self, backend: Backend, tables: Sequence[Table]) -> None:
@@ -43,7 +43,7 @@ class Staging:
                 raise ValueError("only Triton reads MANAGED tables. Use MANAGED_CACHING instead.")
 
     def __getattr__(self, name: str) -> Any:
-        """What reads no rows."""
+        """Leave whatever reads no rows to the wrapped back end."""
         return getattr(self._backend, name)
 
     def look_up(self, route: Route, output: Tensor | None = None) -> Tensor:
@@ -68,7 +68,7 @@ class Staging:
             self._kernels().update(route, gradients, hyperparameters, steps)
 
     def prefetch(self, route: Route) -> None:
-        """On a GPU the copies join the step's stream, so that they keep their order with it."""
+        """Fetch a route's rows ahead. On a GPU the copies join the step's stream, in order."""
         route = route._replace(rows=route.rows.cpu(), offsets=route.offsets.cpu())
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
             slots = self._in_slots(route, Purpose.PREFETCH).rows
@@ -78,7 +78,7 @@ class Staging:
             store = self._stores.get(table)
             if store is not None and not store.cache_size and store.device.type == "cpu":
                 for tensor in self._tables[table].weight, *self._tables[table].state:
-                    _at_hand(tensor).index_select(0, slots[first:end])  # Faults its pages in.
+                    _slots_of(tensor).index_select(0, slots[first:end])  # Faults its pages in.
 
     def _in_slots(self, route: Route, purpose: Purpose) -> Route:
         if route.rows.is_cuda:
@@ -93,25 +93,25 @@ class Staging:
             if firsts[t] < firsts[t + 1]
             and (purpose is not Purpose.UPDATE or self._tables[t].formula is not None)
         ]
-        slots = bring(stores, ids, runs, purpose)
+        slots = fetch_rows(stores, ids, runs, purpose)
         return route._replace(rows=torch.from_numpy(slots).to(route.rows.device))
 
     def _kernels(self) -> Backend:
         resizes = sum(store.resizes for store in self._stores.values())
         if resizes != self._bound[0]:
-            self._bound = resizes, self._backend.over(list(map(_in_hand, self._tables)))
+            self._bound = resizes, self._backend.over(list(map(_on_slots, self._tables)))
         return self._bound[1]
 
 
-def _in_hand(table: Table) -> Table:
+def _on_slots(table: Table) -> Table:
     if (store := store_of(table.weight)) is None:
         return table
-    state = tuple(map(_at_hand, table.state))
+    state = tuple(map(_slots_of, table.state))
     return table._replace(
-        weight=_at_hand(table.weight), state=state, row_of=store.row_of, own_rows=store.height
+        weight=_slots_of(table.weight), state=state, row_of=store.row_of, own_rows=store.height
     )
 
 
-def _at_hand(tensor: Tensor) -> Tensor:
+def _slots_of(tensor: Tensor) -> Tensor:
     assert isinstance(tensor, Offloaded)
-    return tensor.array.at_hand if tensor.dim() == 2 else tensor.array.at_hand[:, 0]
+    return tensor.array.slots if tensor.dim() == 2 else tensor.array.slots[:, 0]

@@ -18,9 +18,9 @@ from jagrec.kernels.interface import Fill, Move
 from jagrec.kernels.moves import move_rows
 from jagrec.support.errors import InputError
 from jagrec.tables.offload.config import StorageConfig
+from jagrec.tables.offload.copies import LOCK, PendingCopies, copying
 from jagrec.tables.offload.directory import MOST_ROWS, Changes, Directory, Search
 from jagrec.tables.offload.scratch import Region, allocate_regions
-from jagrec.tables.offload.work import LOCK, Work, working
 
 _OVERSIZE = 4  # A cache that has grown shrinks again once it is this many times a batch.
 COUNTERS = ("hits", "misses", "prefetched", "evictions", "write_backs")
@@ -39,6 +39,8 @@ class Purpose(enum.Enum):
 
 
 class RowStore:
+    """The directory of an offloaded shard, and the arrays that follow it."""
+
     def __init__(
         self, height: int, origin: tuple[int, ...], device: torch.device, storage: StorageConfig
     ) -> None:
@@ -50,10 +52,10 @@ class RowStore:
         self.arrays: weakref.WeakSet[RowArray] = weakref.WeakSet()
         self.counts: Counter[str] = Counter()
         self.resizes, self._owner = 0, os.getpid()
-        self._show_rows()
+        self._publish_row_of()
 
     def __reduce__(self) -> Any:
-        """Without any rows, which its arrays bring."""
+        """Pickle it without rows, which its arrays restore."""
         return _empty_store, (self.height, self.origin, self.device, tuple(self.storage))
 
     def shrink_for(self, ids: int) -> None:
@@ -68,19 +70,23 @@ class RowStore:
                 self._resize(min(needed + needed // 8, self.height))
         self.reserve(directory.missed)
 
-    def follow(self, changes: Changes, purpose: Purpose, work: Work) -> None:
+    def follow(self, changes: Changes, purpose: Purpose, copies: PendingCopies) -> None:
+        """List the copies with which every array follows a change of the directory."""
         write_backs, loads, fills = changes
         for array in self.arrays:
-            work.write_backs.append(Move(array.home, write_backs[1], array.at_hand, write_backs[0]))
-            work.loads.append(Move(array.at_hand, loads[0], array.home, loads[1]))
-            work.fills.append(array.fill(array.at_hand, fills[1], fills[0]))
+            copies.write_backs.append(Move(array.home, write_backs[1], array.slots, write_backs[0]))
+            copies.loads.append(Move(array.slots, loads[0], array.home, loads[1]))
+            copies.fills.append(array.fill(array.slots, fills[1], fills[0]))
         if self.cache_size and not self.row_of.is_cpu:
             new = np.concatenate([loads[0], fills[0]])
-            work.loads.append(Move(self.row_of, new, torch.from_numpy(self.directory.row_of), new))
-        brought = loads.shape[1] + fills.shape[1]
-        self.counts["hits"] -= brought * (purpose is Purpose.LOOK_UP)
-        self.counts["misses"] += brought * (purpose is Purpose.LOOK_UP)
-        self.counts["prefetched"] += brought * (purpose is Purpose.PREFETCH)
+            row_of = torch.from_numpy(self.directory.row_of)
+            copies.loads.append(Move(self.row_of, new, row_of, new))
+        fetched = loads.shape[1] + fills.shape[1]
+        if purpose is Purpose.LOOK_UP:
+            self.counts["hits"] -= fetched
+            self.counts["misses"] += fetched
+        elif purpose is Purpose.PREFETCH:
+            self.counts["prefetched"] += fetched
         self.counts["write_backs"] += write_backs.shape[1]
 
     def counters(self) -> Counter[str]:
@@ -88,7 +94,7 @@ class RowStore:
             return self.counts + Counter(evictions=self.directory.evictions)
 
     def reserve(self, more: int) -> None:
-        """Disk for this many new homes. It comes first, so that a full disk changes nothing."""
+        """Reserve disk for more homes. This comes first, so that a full disk changes nothing."""
         for array in self.arrays:
             if array.region is not None:
                 array.region.reserve(min(self.directory.homes + more, self.height))
@@ -96,10 +102,10 @@ class RowStore:
     def touch(self, rows: np.ndarray) -> None:
         """Give untouched rows homes, with their initial values."""
         rows = np.unique(rows)
-        with working() as work:
+        with copying() as copies:
             self.reserve(len(rows))
             homes = self.directory.give_homes(rows)
-            work.fills += [array.fill(array.home, rows, homes) for array in self.arrays]
+            copies.fills += [array.fill(array.home, rows, homes) for array in self.arrays]
 
     def check_process(self) -> None:
         if os.getpid() != self._owner:
@@ -113,16 +119,16 @@ class RowStore:
         self.reserve(max(directory.filled - capacity, 0))
         caches = [array.new_cache(capacity) for array in arrays]
         slots, homes = directory.resize(capacity)
-        move_rows([Move(array.home, homes, array.at_hand, slots) for array in arrays])
+        move_rows([Move(array.home, homes, array.slots, slots) for array in arrays])
         for array, cache in zip(arrays, caches, strict=True):
-            cache[: directory.filled] = array.at_hand[: directory.filled]
-            array.at_hand = cache
+            cache[: directory.filled] = array.slots[: directory.filled]
+            array.slots = cache
         self.counts["write_backs"] += len(slots)
         self.resizes += 1
-        self._show_rows()
+        self._publish_row_of()
 
-    def _show_rows(self) -> None:
-        """`row_of` is the directory's, where the kernels can read it."""
+    def _publish_row_of(self) -> None:
+        """Put the directory's `row_of` where the kernels can read it."""
         self.row_of = torch.from_numpy(self.directory.row_of)
         if self.cache_size:
             self.row_of = self.row_of.to(self.device)
@@ -131,13 +137,16 @@ class RowStore:
             self.directory.use(self.row_of.numpy())
 
 
-def bring(
+def fetch_rows(
     stores: Sequence[tuple[RowStore, int, int]], ids: np.ndarray, runs: np.ndarray, purpose: Purpose
 ) -> np.ndarray:
-    """`ids`, with slots in place of the rows of these stores. Each has a range of `runs` [n, 2]."""
+    """Give the rows of a batch slots, and return `ids` with those in their place.
+
+    `runs` [n, 2] are the starts and ends of runs of `ids`, and each store has a range of them.
+    """
     before = [0, *(runs[:, 1] - runs[:, 0]).cumsum().tolist()]
     visits = {}
-    with working() as work:
+    with copying() as copies:
         for i, (store, first, end) in enumerate(stores):
             count, address = before[end] - before[first], ctypes.addressof(store.directory)
             visits[store] = Visit(address, first, end, count, before[first] + i)
@@ -151,18 +160,19 @@ def bring(
         if missing:
             search.admit()
         for store, visit in missing.items():
-            store.follow(search.changes(store.directory, visit), purpose, work)
-        for store, visit in visits.items() if purpose is Purpose.LOOK_UP else ():
-            store.counts["hits"] += visit.ids
+            store.follow(search.changes(store.directory, visit), purpose, copies)
+        if purpose is Purpose.LOOK_UP:
+            for store, visit in visits.items():
+                store.counts["hits"] += visit.ids
     return search.slots
 
 
 class RowArray:
-    """A matrix with a store's rows. The kernels work on `at_hand`: its cache, or else its home."""
+    """A matrix with a store's rows. The kernels work on `slots`: its cache, or else its home."""
 
     def __init__(self, store: RowStore, home: Tensor, region: Region | None) -> None:
         self.store, self.home, self.region, self.initial = store, home, region, Initial()
-        self.at_hand = self.new_cache(store.directory.capacity) if store.cache_size else home
+        self.slots = self.new_cache(store.directory.capacity) if store.cache_size else home
         if region is not None:  # Rows that are touched already read as its zeros.
             region.reserve(store.directory.homes)
         store.arrays.add(self)
@@ -180,10 +190,10 @@ class RowArray:
 
     def restart(self, initial: Initial) -> None:
         """Give all rows these values."""
-        with working() as work:
+        with copying() as copies:
             self.initial, rows = initial, self.touched()
-            for tensor, chosen, places in self._whereabouts(rows, writes=True):
-                work.fills.append(self.fill(tensor, rows[chosen], places))
+            for tensor, chosen, places in self._locate(rows, writes=True):
+                copies.fills.append(self.fill(tensor, rows[chosen], places))
 
     def touched(self) -> np.ndarray:
         """The rows that may have other than their initial values, ascending."""
@@ -193,28 +203,28 @@ class RowArray:
             return np.flatnonzero(directory.places[: 0 if is_new else None])
 
     def read(self, rows: np.ndarray) -> Tensor:
-        """In host memory. It touches no row."""
-        with working() as work:
+        """A copy of these rows in host memory. Untouched rows stay untouched."""
+        with copying() as copies:
             values = self.home.new_empty(len(rows), self.home.size(1))
-            for tensor, chosen, places in self._whereabouts(rows, writes=False):
-                work.loads.append(Move(values, chosen, tensor, places))
+            for tensor, chosen, places in self._locate(rows, writes=False):
+                copies.loads.append(Move(values, chosen, tensor, places))
             untouched = np.flatnonzero(self.store.directory.places[rows] == 0)
-            work.fills.append(self.fill(values, rows[untouched], untouched))
+            copies.fills.append(self.fill(values, rows[untouched], untouched))
         return values
 
     def write(self, rows: np.ndarray, values: Tensor) -> None:
-        """An untouched row that gets its initial values stays untouched."""
+        """Overwrite rows. An untouched row that gets its initial values stays untouched."""
         values = values.detach().to("cpu", self.home.dtype).contiguous()
-        with working() as work:
+        with copying() as copies:
             untouched = np.flatnonzero(self.store.directory.places[rows] == 0)
             if len(untouched):
                 given = values if len(untouched) == len(rows) else values[untouched]
                 differs = (given != self.read(rows[untouched])).any(1).numpy()
                 self.store.touch(rows[untouched[differs]])
-            for tensor, chosen, places in self._whereabouts(rows, writes=True):
-                work.loads.append(Move(tensor, places, values, chosen))
+            for tensor, chosen, places in self._locate(rows, writes=True):
+                copies.loads.append(Move(tensor, places, values, chosen))
 
-    def _whereabouts(
+    def _locate(
         self, rows: np.ndarray, writes: bool
     ) -> list[tuple[Tensor, np.ndarray, np.ndarray]]:
         """The home and the cache, each with the positions of the rows in it, and their places."""
@@ -227,15 +237,15 @@ class RowArray:
             self.store.directory.mark_dirty(-1 - places[cached])
         return [
             (self.home, at_home, places[at_home] - 1),
-            (self.at_hand, cached, -1 - places[cached]),
+            (self.slots, cached, -1 - places[cached]),
         ]
 
 
 def new_arrays(wanted: Sequence[tuple[RowStore, int, torch.dtype]]) -> list[RowArray]:
-    """Of these widths and dtypes, with zeros. The stores have one device and one folder."""
+    """Zeroed arrays of these widths and dtypes. The stores have one device and one folder."""
     shapes = [((store.height, width), dtype) for store, width, dtype in wanted]
     stores = [store for store, _, _ in wanted]
-    with torch.inference_mode(False), working():
+    with torch.inference_mode(False), copying():
         if stores[0].device.type == "cpu":
             regions = allocate_regions(shapes, stores[0].storage.folder)
             return [RowArray(s, r.tensor, r) for s, r in zip(stores, regions, strict=True)]

@@ -1,9 +1,10 @@
-"""Changes to offloaded rows happen one at a time, and whole."""
+"""Copy offloaded rows under a lock, so that no error or Ctrl-C leaves a change half done."""
 
 import contextlib
 import signal
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from jagrec.kernels.initial import fill_rows
@@ -14,32 +15,32 @@ from jagrec.tables.offload.scratch import ScratchFile
 LOCK = threading.RLock()  # A pipeline prefetches on another thread.
 
 
-class Work:
-    """The copies that directories have promised. All shards share a launch for each kind."""
+@dataclass
+class PendingCopies:
+    """The copies that directories already count on. All shards share a launch for each kind."""
 
-    def __init__(self) -> None:
-        self.write_backs: list[Move] = []
-        self.loads: list[Move] = []
-        self.fills: list[Fill] = []
+    write_backs: list[Move] = field(default_factory=list)
+    loads: list[Move] = field(default_factory=list)
+    fills: list[Fill] = field(default_factory=list)
 
 
 @contextlib.contextmanager
-def working() -> Iterator[Work]:
-    """The work is done on leaving, even on an error: other shards' directories count on it."""
-    work = Work()
+def copying() -> Iterator[PendingCopies]:
+    """Collect copies, and make them on leaving, even on an error."""
+    copies = PendingCopies()
     with LOCK, _ctrl_c_held_back():
         try:
-            yield work
+            yield copies
         finally:
-            move_rows(work.write_backs)
-            move_rows(work.loads)
-            fill_rows(work.fills)
+            move_rows(copies.write_backs)
+            move_rows(copies.loads)
+            fill_rows(copies.fills)
         ScratchFile.limit_mapped_memory()
 
 
 @contextlib.contextmanager
 def _ctrl_c_held_back() -> Iterator[None]:
-    """In a notebook, training goes on after it."""
+    """Put off Ctrl-C until the block ends, since in a notebook training goes on after it."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield

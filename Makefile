@@ -10,7 +10,7 @@ VERSION_VENVS ?= .venvs
 TESTING := OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE=
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: install demo test test-all test-versions lint docs bench bench-train bench-sharding bench-data bench-zch bench-inference gpu-check
+.PHONY: install demo test test-extended test-all test-versions lint docs bench bench-train bench-sharding bench-data bench-zch bench-inference gpu-check
 
 install: $(VENV)/.installed
 
@@ -35,7 +35,10 @@ demo: $(VENV)/.runtime
 	$(BIN)/jagrec train --out runs/demo --overwrite
 
 test: install
-	$(TESTING) $(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
+	$(TESTING) $(BIN)/python $(PYTEST) -m "not extended and not slow" $(ARGS)
+
+test-extended: install
+	$(TESTING) $(BIN)/python $(PYTEST) -m "extended and not slow" $(ARGS)
 
 test-all: install
 	$(TESTING) $(BIN)/python $(PYTEST) $(ARGS)

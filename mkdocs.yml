@@ -8,6 +8,7 @@ nav:
   - Command line:
       - data.md
       - command-line.md
+      - settings.md
       - tuning.md
       - serving.md
   - Library:
@@ -27,6 +28,7 @@ nav:
       - compatibility.md
       - architecture.md
       - contributing.md
+exclude_docs: settings.py
 theme:
   name: mkdocs
   highlightjs: false # It would be fetched from a CDN.

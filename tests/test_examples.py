@@ -58,6 +58,7 @@ def test_two_towers_find_the_movies_of_a_users_taste(example, tmp_path):
     assert popular < 0.3
 
 
+@pytest.mark.extended
 def test_two_towers_beat_popularity_on_movielens(example, real_data):
     ratings = real_data / "ml-latest-small/ratings.csv"
     towers, popular = numbers("HR@100", example("two_tower.py", ratings))
@@ -65,6 +66,7 @@ def test_two_towers_beat_popularity_on_movielens(example, real_data):
 
 
 @pytest.mark.parametrize("model", ["sasrec", "bert4rec"])
+@pytest.mark.extended
 def test_the_next_item_of_a_cycle_is_learned(example, tmp_path, model):
     histories = [[user, *((user + i) % 200 for i in range(6))] for user in range(512)]
     (tmp_path / "users.txt").write_text("\n".join(" ".join(map(str, h)) for h in histories))

@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -22,6 +23,11 @@ def test_every_public_name_loads_and_is_documented():
         assert getattr(jagrec, name).__name__ == name
         assert f"`{name}" in manual
     assert sorted(jagrec.__all__) == sorted(n for m in jagrec._NAMES_BY_MODULE.values() for n in m)
+
+
+def test_the_settings_page_is_up_to_date():
+    page = runpy.run_path(str(ROOT / "docs/settings.py"))["page"]()
+    assert page == (ROOT / "docs/settings.md").read_text(), "run: python docs/settings.py"
 
 
 def test_help_does_not_import_torch():
@@ -63,6 +69,7 @@ def test_a_notebook_runs(notebook, printed, capsys):
     assert printed in capsys.readouterr().out
 
 
+@pytest.mark.extended
 def test_the_manual_builds_with_every_page_and_every_public_name(tmp_path):
     run(sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path, cwd=ROOT)
     reference = (tmp_path / "api.html").read_text()
@@ -76,6 +83,7 @@ def test_the_sharding_sample_runs_on_two_ranks():
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.extended
 def test_installed_elsewhere_it_trains_in_an_empty_folder(tmp_path, source):
     """Dependencies come from this environment, so that nothing is downloaded."""
     project, site, empty = tmp_path / "project", tmp_path / "site", tmp_path / "empty"

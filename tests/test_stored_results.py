@@ -61,6 +61,7 @@ def test_a_plan_keeps_every_place():
     assert (plan.world_size, places["whole"].ranks, places["grid"].ranks) == (2, [1], [0, 1, 1, 0])
 
 
+@pytest.mark.extended
 def test_exported_graphs_give_the_stored_predictions_without_jagrec(tmp_path):
     pytest.importorskip("onnxruntime")
     # PyTorch does not promise to read a pt2 of a later version.

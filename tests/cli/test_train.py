@@ -28,6 +28,7 @@ def test_defaults_beat_the_bar_on_real_clicks(tmp_path, real_data):
     assert read_metrics(tmp_path / "run")["kernel_backend"] == "numba"
 
 
+@pytest.mark.extended
 def test_the_built_in_log_is_learned_and_labelled_as_generated(tmp_path, clicks):
     result = jagrec("train", "--out", tmp_path, "--epochs", 1, draws=True)
     metrics = read_metrics(tmp_path)

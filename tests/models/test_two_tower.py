@@ -49,10 +49,10 @@ def test_the_counts_halve_as_training_goes_on():
 
 
 @pytest.mark.slow
-def test_the_loss_is_the_same_compiled_after_inference_and_from_a_pickle_without_counts():
+@pytest.mark.extended
+def test_the_loss_is_the_same_compiled_and_after_inference():
     torch.compiler.reset()
     model, films = build(), torch.tensor(FILMS)
-    del model._counts
     model, other = copy.deepcopy(model), copy.deepcopy(model)
     with torch.inference_mode():
         other.loss(FEATURES, films)

@@ -61,6 +61,7 @@ def exported(source, out, *flags):
     return json.loads(result.out)
 
 
+@pytest.mark.extended
 def test_every_format_scores_raw_rows_in_a_process_with_no_jagrec(runs, tmp_path, monkeypatch):
     onnx = pytest.importorskip("onnx")
     cases = [
@@ -115,6 +116,7 @@ def test_a_quantized_model_is_smaller_mapped_from_its_file_and_reports_its_loss(
     )
 
 
+@pytest.mark.extended
 def test_on_criteo_int8_loses_at_most_a_thousandth_of_auc(tmp_path, real_data):
     lines = (real_data / "criteo-kaggle/train.txt").read_text().splitlines(keepends=True)
     train, test = tmp_path / "train.txt", tmp_path / "test.txt"

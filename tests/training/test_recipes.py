@@ -12,6 +12,8 @@ from jagrec.training.run_folder import RunFolder
 from jagrec.training.trainer import Trainer
 from tests.commands import jagrec, refusal
 
+MLPERF_LAYERS = [512, 256, 128], [1024, 1024, 512, 256, 1]
+
 
 def settings_of(run):
     return yaml.safe_load((run / "config.yaml").read_text())
@@ -21,8 +23,8 @@ def settings_of(run):
     ("preset", "bottom", "top", "crosses"),
     [
         ("kaggle", [512, 256, 64, 16], [512, 256, 1], 0),
-        ("mlperf-v1", [512, 256, 128], [1024, 1024, 512, 256, 1], 0),
-        ("mlperf-dcnv2", [512, 256, 128], [1024, 1024, 512, 256, 1], 3),
+        pytest.param("mlperf-v1", *MLPERF_LAYERS, 0, marks=pytest.mark.extended),
+        pytest.param("mlperf-dcnv2", *MLPERF_LAYERS, 3, marks=pytest.mark.extended),
     ],
 )
 def test_a_preset_trains_the_published_shape(tmp_path, preset, bottom, top, crosses):

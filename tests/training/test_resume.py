@@ -85,6 +85,7 @@ def test_sigkill_at_every_write_to_disk(tmp_path, clicks):
     ("number", "status", "saved"),
     [(signal.SIGINT, 130, 14), (signal.SIGTERM, 143, 14), (signal.SIGKILL, -9, 9)],
 )
+@pytest.mark.extended
 def test_a_signal_saves_if_it_can_and_resuming_needs_no_settings(
     tmp_path, clicks, unbroken, number, status, saved
 ):
@@ -137,6 +138,7 @@ def test_the_tables_go_on_alone_after_a_stall_and_that_resumes_too(tmp_path, cli
     assert all(torch.equal(weights, dense[0]) for weights in dense)
 
 
+@pytest.mark.extended
 def test_a_memory_budget_changes_no_bit_and_may_come_and_go(tmp_path, clicks):
     ignored = ",".join(f"cat_{i}" for i in range(3, 26))
     train = ["train", clicks, *SETTINGS, "--id-map", "hash", "--ignore", ignored]

@@ -15,13 +15,13 @@ class _NextItem(Leaf):
 
     def __init__(self, items: SequenceCollection, max_len: int) -> None:
         super().__init__()
-        if not isinstance(items, SequenceCollection) or len(items._names) != 1:
+        if not isinstance(items, SequenceCollection) or len(items.output_keys) != 1:
             raise ValueError("the model takes an EmbeddingCollection of one table and one feature.")
-        if items._skips:
+        if items.skips_ids:
             raise ValueError('a history cannot have gaps. Use out_of_range="raise".')
         if max_len < 2:
             raise ValueError(f"max_len is {max_len}. Use an integer from 2 up.")
-        self.embedding_collection, self.max_len, self._key = items, max_len, items._names[0]
+        self.embedding_collection, self.max_len, self._key = items, max_len, items.output_keys[0]
 
     def forward(self, features: KeyedJaggedTensor) -> Tensor:
         """Histories, oldest item first -> [batch, dim], with which to score the next item."""

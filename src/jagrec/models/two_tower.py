@@ -1,7 +1,6 @@
 """Retrieval by the dot product of a query's vector and a candidate's (Yi et al., 2019)."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +16,9 @@ _FEWEST_COUNTERS, _MOST_COUNTERS = 1 << 16, 1 << 24
 class _RecentCounts:
     """How often each candidate was in this process's recent training batches.
 
-    It is no buffer, since each rank draws negatives from its own batches. The counts halve with
-    each era, to follow a change of taste. A count catches up on that when it is used, so that no
-    step branches on its number, which torch.compile would compile anew.
+    It is no buffer, since each rank draws negatives from its own batches. The counts halve at
+    regular intervals (eras), to follow changes of taste. A count decays lazily, when it is used,
+    since a branch on the step's number would make torch.compile compile again.
     """
 
     def __init__(self, tables: PooledCollection) -> None:
@@ -58,7 +57,7 @@ class _Tower(nn.Module):
     def __init__(self, tables: PooledCollection, sizes: Sequence[int], device: Device) -> None:
         super().__init__()
         self.embedding_bag_collection = tables
-        self.mlp = MLP(sum(tables._dims), sizes, device=device, activation_on_last=False)
+        self.mlp = MLP(sum(tables.output_dims), sizes, device=device, activation_on_last=False)
 
     def forward(self, features: KeyedJaggedTensor) -> Tensor:
         pooled = self.embedding_bag_collection(features).values()
@@ -88,11 +87,6 @@ class TwoTower(nn.Module):
         self.candidate_tower = _Tower(candidate_collection, layer_sizes, device)
         self.temperature = float(temperature)
         self._counts = _RecentCounts(candidate_collection)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_counts" not in state:  # A pickle of version 0.1.
-            self._counts = _RecentCounts(self.candidate_tower.embedding_bag_collection)
 
     def forward(self, features: KeyedJaggedTensor) -> tuple[Tensor, Tensor]:
         """The queries' vectors and the candidates', each [batch, layer_sizes[-1]]."""

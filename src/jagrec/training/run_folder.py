@@ -15,7 +15,6 @@ from jagrec.support.files.switching import files_in, remove
 EVENTS_SUFFIX = ".jagrec"
 _KEPT_CHECKPOINTS = 2
 _CONFIG = "config.yaml"
-_FILES = (_CONFIG, "metrics.json", "report.html", "id_maps.csv")
 _FOLDERS = ("model", "checkpoints", "tensorboard")
 _STEP = re.compile(r"step-(\d{9,})")
 _CHECKPOINT_FILE = re.compile(r"checkpoint\.json|rank-\d+\.\d+\.safetensors")
@@ -103,7 +102,7 @@ class RunFolder:
                         "Remove it, or choose another --out."
                     )
             return
-        for part in (self.path / name for name in (*_FILES, *_FOLDERS, self._next.name)):
+        for part in (self.path / name for name in (*files.RUN_FILES, *_FOLDERS, self._next.name)):
             if part.exists():
                 raise InputError(f"{part} is not part of a jagrec run. Choose another --out.")
         others = set(files.contents(self.path)) - {self._lock, self._marker}
@@ -158,7 +157,7 @@ class RunFolder:
                 self._drop_set_aside()
 
     def steps(self) -> list[int]:
-        """Those that have a checkpoint, ascending."""
+        """Return the steps that have a checkpoint, in ascending order."""
         return sorted(_checkpoints_in(self.checkpoints))
 
     def checkpoint(self, step: int) -> Path:
@@ -177,7 +176,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def reading(self, step: int) -> Iterator[Path]:
-        """Yields a checkpoint's path, and adds a remedy to any complaint about it."""
+        """Yield a checkpoint's path, and add a remedy to any error in reading it."""
         try:
             yield self.checkpoint(step)
         except InputError as error:
@@ -187,7 +186,7 @@ class RunFolder:
             raise InputError(f"{error} {remedy}") from None
 
     def _recover(self) -> None:
-        """Finish or clear what a killed process was in the middle of."""
+        """Complete or delete the writes that a killed process left unfinished."""
         for home in self.path, self._next:
             for folder in home, home / "model", home / "checkpoints", *home.glob("checkpoints/*"):
                 files.finish_switch(folder)
@@ -215,7 +214,7 @@ class RunFolder:
 
 
 def event_files(folder: Path) -> list[Path]:
-    """The TensorBoard logs that a run wrote. Those of 0.1.0 have no suffix, but a known tag."""
+    """Return a run's TensorBoard logs. Those of 0.1.0 have no suffix, but a known tag."""
     own = []
     for path in filter(Path.is_file, folder.glob("events.out.tfevents.*")):
         with path.open("rb") as file:
@@ -225,8 +224,10 @@ def event_files(folder: Path) -> list[Path]:
 
 
 def _run_files(home: Path) -> list[Path]:
-    """What `train` wrote in a folder that is marked as a run. All else is the user's."""
-    paths = [home / name for name in (*_FILES, "model/model.json", "model/tensors.safetensors")]
+    """Return the files that `train` wrote in a run's folder. All others are the user's."""
+    paths = [
+        home / name for name in (*files.RUN_FILES, "model/model.json", "model/tensors.safetensors")
+    ]
     for checkpoint in _checkpoints_in(home / "checkpoints").values():
         paths += _checkpoint_files(checkpoint)
     paths += event_files(home / "tensorboard")

@@ -1,7 +1,6 @@
 """The training loop, for any task and any number of ranks."""
 
 import contextlib
-import itertools
 import math
 import os
 import statistics
@@ -11,17 +10,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from jagrec.comm.communicator import Communicator
-from jagrec.data import order
-from jagrec.distributed.batches import move_batch
 from jagrec.serving.model_folder import save_model
 from jagrec.support import files
 from jagrec.support.errors import InputError
-from jagrec.tasks.task import Predictions, Results, Task
+from jagrec.tasks.task import Results, Task
 from jagrec.training import results, tensorboard
 from jagrec.training.config import TrainConfig
 from jagrec.training.display import Display
@@ -31,12 +27,11 @@ from jagrec.training.report import render_report
 from jagrec.training.resuming import Checkpoints
 from jagrec.training.run import Run, run_in
 from jagrec.training.run_folder import RunFolder
+from jagrec.training.sampling import Sampler
 from jagrec.training.schedule import Schedule
 from jagrec.training.signals import Interrupted, deferring_signals
 from jagrec.training.step import Diverged, TrainStep
 
-_SCORING_BATCH = 4096  # On each rank.
-_BATCH_NORM_SAMPLES = 1 << 15
 _DIFFER_BY_HOST = ("data", "valid", "device", "nproc", "sharding", "offload_dir")
 
 
@@ -73,6 +68,9 @@ class Trainer:
         self._schedule = Schedule(self.config, samples, self.config.batch_size or 1)
         with torch.random.fork_rng(devices=[]):
             self._step = TrainStep(task, self.config, self._comm)
+        self._sampler = Sampler(
+            task, self._comm, self._step.device, self._schedule.batch_size, config.seed
+        )
         self._display = Display(task, self._schedule, is_silent=self._comm.rank > 0)
         self._batches: Iterator[Any] | None = None
         # If each table has one row, freezing the dense layers would leave nothing to learn.
@@ -123,11 +121,7 @@ class Trainer:
         """Learn the next batch. `fit` calls it, and a subclass can add to it."""
         started, progress = time.perf_counter(), self.progress
         is_warm = self._batches is not None  # A process's first step loads or compiles the kernels.
-        self._batches = self._batches or self._shuffled(
-            lambda indices: self.task.batch("train", indices),
-            self._schedule.samples_per_epoch,
-            progress.step,
-        )
+        self._batches = self._batches or self._sampler.training_batches(progress.step)
         share = rate_share(self.config, progress.step)
         self._step.set_rates(share, tables_alone=progress.tables_alone_after is not None)
         sums = self._step.learn(self._batches, progress.step)
@@ -142,9 +136,12 @@ class Trainer:
 
     def evaluate(self) -> Results:
         """Return the task's metrics of `model` on the validation samples."""
-        self._step.averaged.update_buffers(self._run_on_training_samples)
-        with self._step.averaged.evaluating():
-            return self.task.metrics(self._predictions())
+        self._step.averaged.update_buffers(self._sampler.run_on_training_samples)
+        try:
+            with self._step.averaged.evaluating():
+                return self.task.metrics(self._sampler.predictions(self.model))
+        except FloatingPointError as error:
+            raise Diverged(str(error), self.progress.step, self.config) from None
 
     @contextlib.contextmanager
     def _claimed(
@@ -197,9 +194,10 @@ class Trainer:
 
     def _validate(self, folder: RunFolder) -> Record:
         step, metrics = self.progress.step, self.evaluate()
-        for name in (
+        needed = (
             [self.task.loss_metric, "auc"] if self.config.target_auc else [self.task.loss_metric]
-        ):
+        )
+        for name in needed:
             if name not in metrics:
                 raise InputError(f"the run needs the metric '{name}', and has {list(metrics)}.")
         found = {
@@ -260,44 +258,13 @@ class Trainer:
         share = statistics.fmean(rate_share(self.config, step) for step in earlier)
         self._step.set_rates(share, tables_alone=self._has_tables)
         self._step.averaged.copy_to_model()
-        batches = self._shuffled(self.task.refit_batch, count, 0)
+        batches = self._sampler.refit_batches()
         for step in range(math.ceil(count / self._schedule.batch_size)):
             self._step.learn(batches, kept_step + step)
             if signal_number := stop_signal():
                 raise Interrupted(signal_number, self.progress.step)
         self._step.check_finite()
-        self._step.averaged.update_buffers(self._run_on_training_samples)
-
-    def _shuffled(
-        self, batch: Callable[[np.ndarray], Any], count: int, first_step: int
-    ) -> Iterator[Any]:
-        """Yield this rank's share of each batch. The batches do not depend on the ranks."""
-        size = self._schedule.batch_size
-        first_epoch, skipped = divmod(first_step, math.ceil(count / size))
-        for epoch in itertools.count(first_epoch):
-            for indices in order.batches_of(count, size, self.config.seed, epoch, skipped):
-                yield batch(self._my_share(indices))
-            skipped = 0
-
-    def _predictions(self) -> Predictions:
-        count = self.task.num_samples("valid")
-        for indices in order.batches_of(count, _SCORING_BATCH * self._comm.size, None):
-            batch = move_batch(self.task.batch("valid", self._my_share(indices)), self._step.device)
-            mine = self.task.predict(self.model, batch).cpu()
-            predictions = torch.cat(self._comm.all_gather_object(mine))
-            if not predictions.isfinite().all():
-                raise Diverged("a prediction is not finite", self.progress.step, self.config)
-            yield indices, predictions
-
-    def _run_on_training_samples(self, model: nn.Module) -> None:
-        count = self._schedule.samples_per_epoch
-        chosen = next(order.batches_of(count, _BATCH_NORM_SAMPLES, self.config.seed))
-        for indices in np.array_split(chosen, math.ceil(len(chosen) / _SCORING_BATCH)):
-            batch = self.task.batch("train", self._my_share(indices))
-            self.task.loss(model, move_batch(batch, self._step.device))
-
-    def _my_share(self, indices: np.ndarray) -> np.ndarray:
-        return order.share_of(indices, self._comm.rank, self._comm.size)
+        self._step.averaged.update_buffers(self._sampler.run_on_training_samples)
 
     def _on_rank_0(self, write: Callable[[], object]) -> None:
         with self._comm.fail_together("writing the run's files"):

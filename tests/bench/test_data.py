@@ -15,6 +15,7 @@ def test_a_conversion_is_reported_as_json_and_plotted(tmp_path, clicks, monkeypa
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.extended
 def test_the_wait_for_data_is_reported_for_each_batch_size(monkeypatch):
     monkeypatch.setattr(data, "_STEPS_A_ROUND", 2)
     result = jagrec("bench", "data", "--suite", "wait", "--rows", 300, "--rounds", 1)

@@ -57,6 +57,7 @@ COLUMNS = {
     "eviction_rate": Column("eviction rate", ".1%"),
 }
 _IN_THE_TITLE = ("threads", "ranks", "batch_size", "batch_size_per_rank", "train_rows", "ttl")
+_WIDEST_LINEAR_RANGE = 30
 _OURS = ("#2563eb", "#93c5fd", "#1e3a8a", "#14b8a6", "#9ca3af", "#a78bfa", "#4b5563", "#86efac")
 _TORCHRECS = ("#d97706", "#fcd34d", "#92400e", "#f87171")
 
@@ -114,7 +115,10 @@ class Report:
             axes.barh(places, middles, height, xerr=whiskers, color=colour, label=name)
         axes.set_yticks(range(len(cases)), cases, parse_math=False)
         label = COLUMNS.get(self.plotted, Column("")).title
-        axes.set(xscale="log", xlabel=label, ylim=(len(cases) - 0.5, -0.5))
+        axes.set(xlabel=label, ylim=(len(cases) - 0.5, -0.5))
+        lengths = [bar.get_width() for bar in axes.patches]
+        if lengths and max(lengths) > _WIDEST_LINEAR_RANGE * min(lengths):
+            axes.set_xscale("log")
         figure.suptitle(self.title, parse_math=False, wrap=True)
         if any(bars):
             figure.legend(loc="outside lower center", ncols=3, frameon=False)

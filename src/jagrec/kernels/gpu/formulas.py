@@ -92,12 +92,12 @@ def apply_formula(
 
     Bit k of PER_ROW says whether the k-th tensor of state has one value a row.
     """
-    columns = ()
+    columns = ()  # type: Any
     for k in tl.static_range(FACTOR_FIELDS):
         columns += (tl.load(factors + k)[:, None],)
     f = Factors(*columns)
     g = f.sign * g + tl.where(f.l2 != 0, f.l2 * w, 0.0)
-    state = ()
+    state = ()  # type: Any
     for k in tl.static_range(SLOTS):
         start = tl.load(table + STATE0 + k)
         if PER_ROW >> k & 1:

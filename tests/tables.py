@@ -8,8 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from jagrec.data.config import DataConfig
+from jagrec.data.config import DataConfig, ReadOptions
+from jagrec.data.encoding import encode_sources
 from jagrec.data.preparing.prepare import prepare
+from jagrec.data.reading.bad_rows import BadRows
+from jagrec.data.reading.sources import find_sources
 
 CITIES = ["Zürich", "São Paulo", "Oslo", 'The "Big" Apple', "Paris, Texas"]
 
@@ -67,6 +70,13 @@ def prepared(data, out=None, report=lambda *_: None, **settings):
     config = DataConfig().updated({"data": data, **settings})
     with tempfile.TemporaryDirectory() as scratch:
         return prepare(config, out or Path(scratch), report, overwrite=False)[0]
+
+
+def encoded(features, path, **options):
+    """The arrays that `predict` makes of a small file."""
+    reading = find_sources([path]), ReadOptions(**options), BadRows(None), "ignored"
+    ((_, arrays),) = encode_sources(features, features.speller, *reading)
+    return arrays
 
 
 def assert_same_examples(found, expected):

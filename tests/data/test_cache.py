@@ -92,6 +92,6 @@ def test_what_a_kill_just_after_publishing_left_goes_at_the_next_use(cache, step
 
     with mock.patch(step, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         load("a")
-    assert "codes.bin" in stored()
+    assert "ids.bin" in stored()
     load("a")
     assert not stored()

@@ -1,14 +1,16 @@
 import json
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 from jagrec.data.columns.profile import Profile
 from jagrec.data.reading import streams
-from jagrec.data.values.cells import StringColumn
+from jagrec.data.values.python_values import PythonValues
 from jagrec.support.errors import InputError
 from tests.commands import jagrec
-from tests.tables import clicks_table, prepared, saved, values_in
+from tests.tables import assert_same_examples, clicks_table, prepared, saved, values_in
 
 ROWS = 600
 RANDOM = np.random.default_rng(0)
@@ -87,6 +89,23 @@ def test_inspect_shows_the_kinds_that_training_uses(table):
     assert values_in(data, "huge") == list(map(str, COLUMNS["huge"][0][:540]))
 
 
+def test_typed_columns_get_the_kinds_and_arrays_of_their_text(tmp_path):
+    columns = {name: list(values) for name, (values, _) in COLUMNS.items()}
+    columns = {n: v for n, v in columns.items() if n not in ("huge", "item", "tags", "nothing")}
+    columns["history"] = [[n, n + 1] for n in range(ROWS)]
+    columns["same_list"], columns["vector"] = [[1, 2]] * ROWS, [[n / 7, 0.5] for n in SMALL]
+    columns["snowflake"] = [2**60 + n for n in range(ROWS)]
+    columns["seen"] = (np.datetime64("2024-01-01") + SMALL).tolist()
+    parquet.write_table(table := pa.table(columns), tmp_path / "a.parquet")
+    rows = [
+        {name: str(value) if isinstance(value, list) else value for name, value in row.items()}
+        for row in table.to_pylist()
+    ]
+    typed, text = prepared(tmp_path / "a.parquet"), prepared(saved(tmp_path / "a.csv", rows))
+    assert_same_examples(typed, text)
+    assert typed.metadata["notices"] == text.metadata["notices"]
+
+
 def test_flags_and_yaml_override_the_kinds(table, tmp_path):
     config = saved(tmp_path / "c.yaml", "numeric: [C14, row]\nignore: x1\nepochs: 2\ntime: x2")
     flags = ["--categorical", "USER_AGE,x4", "--categorical", "request", "--multi-valued", "item"]
@@ -134,7 +153,7 @@ def test_distinct_values_are_estimated_and_one_frequent_value_is_noticed():
     unique, mixed = Profile(), Profile()
     for first in range(0, 100_000, 10_000):
         values = list(map(str, range(first, first + 10_000)))
-        unique.add(StringColumn.of(values), ".")
-        mixed.add(StringColumn.of(values + ["guest"] * 3000), ".")
+        unique.add(PythonValues(values), ".")
+        mixed.add(PythonValues(values + ["guest"] * 3000), ".")
     assert unique.distinct == pytest.approx(100_000, rel=0.05)
     assert (unique.share_seen_once, mixed.share_seen_once) == (1, pytest.approx(0.77, abs=0.04))

@@ -65,11 +65,11 @@ def test_a_set_is_unpacked_with_its_terms_shown_and_can_be_read(tmp_path, url):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("ml-100k", "cannot be fetched: HTTP Error 404"),
-        ("ml-10m", "the connection ended"),
+        ("ml-100k", "cannot be fetched: 404"),
+        ("ml-10m", "cannot be fetched"),
         ("ml-20m", "Bad CRC-32"),
         ("ml-25m", "is not a whole zip archive"),
-        ("ml-32m", "is no MovieLens set"),
+        ("ml-32m", "is not a MovieLens set"),
         ("ml1m", "Did you mean 'ml-1m'?"),
         ("criteo", "https://ailab.criteo.com"),
     ],

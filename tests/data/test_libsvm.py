@@ -9,8 +9,9 @@ from sklearn.datasets import dump_svmlight_file
 
 from jagrec import Predictor
 from jagrec.data.config import ReadOptions
-from jagrec.data.reading import libsvm, streams
-from jagrec.data.reading.forms import Expected
+from jagrec.data.reading import streams
+from jagrec.data.reading.data_file import Expected
+from jagrec.data.reading.readers import libsvm
 from jagrec.data.reading.sources import find_sources
 from jagrec.support.errors import InputError
 from tests.commands import jagrec
@@ -36,7 +37,7 @@ CLEAN = dumped()
 
 def columns_in(path):
     (block,) = find_sources([path])[0].blocks(ReadOptions(), Expected())
-    return {name: block.cells(name).shown().to_pylist() for name in block.columns}
+    return {name: block.shown(name).to_pylist() for name in block.columns}
 
 
 @pytest.mark.parametrize("blocks", ["one", "many chunks", "cut chunks"])

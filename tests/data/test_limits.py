@@ -7,7 +7,11 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from jagrec.data.reading import records, typed, unpacking
+from jagrec.data.config import ReadOptions
+from jagrec.data.reading import records, tables
+from jagrec.data.reading.data_file import Expected
+from jagrec.data.reading.readers import json_lines, parquet_limits
+from jagrec.data.reading.sources import find_sources
 from jagrec.support.errors import InputError
 from jagrec.support.settings import read_settings
 from tests.tables import prepared, saved, values_in
@@ -42,16 +46,16 @@ def test_deep_or_endless_values_in_memory_are_refused():
     for _ in range(70):
         kind = pa.struct({"a": kind})
     for read in (
-        lambda: records.from_records([{"x": endless}], "rows", np.arange(1), "row").cells("x"),
-        lambda: records.from_records([nested], "rows", np.arange(1), "row"),
-        lambda: typed.from_table(pa.table({"x": pa.nulls(1, kind)}), "rows", 0),
+        lambda: records.columns_of([{"x": endless}], str)["x"].texts(),
+        lambda: records.columns_of([nested], str),
+        lambda: tables.flattened(pa.table({"x": pa.nulls(1, kind)}), "rows"),
     ):
         with pytest.raises(InputError, match="nested"):
             read()
 
 
 def test_sparse_records_keep_their_rows_from_block_to_block(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "_BLOCK_LINES", 64)
+    monkeypatch.setattr(json_lines, "_BLOCK_LINES", 64)
     rows = [{"y": i % 2, f"k{i % 15}": f"v{i % 4}", "tags": [i % 3] * (i % 2)} for i in range(300)]
     rows = [{name: value for name, value in row.items() if value != []} for row in rows]
     text = "".join(json.dumps(row) + "\n" for row in rows)
@@ -79,12 +83,13 @@ LONG = "a" * 20_000
     ids=range(6),
 )
 def test_repeated_texts_are_unpacked_a_little_at_a_time(tmp_path, monkeypatch, column, options):
-    monkeypatch.setattr(unpacking, "BLOCK_BYTES", 1 << 20)
-    blocks = list(typed.read_parquet(as_parquet(tmp_path / "a", column, **options), "a"))
-    sizes = [len(block.cells(list(block.columns)[1]).data) for block in blocks]
+    monkeypatch.setattr(parquet_limits, "BLOCK_BYTES", 1 << 20)
+    (source,) = find_sources([as_parquet(tmp_path / "a", column, **options)])
+    blocks = list(source.blocks(ReadOptions(), Expected()))
+    sizes = [block.shown(list(block.columns)[1]).nbytes for block in blocks]
     assert sum(sizes) >= 600 * len(LONG)
     assert max(sizes) < 2 << 20
-    labels = np.concatenate([block.typed["y"].to_numpy() for block in blocks])
+    labels = np.concatenate([block.values("y").array for block in blocks])
     np.testing.assert_array_equal(labels, np.arange(len(column)) % 2)
 
 

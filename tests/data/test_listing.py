@@ -13,8 +13,8 @@ import pytest
 from pyarrow import dataset, parquet
 
 from jagrec.data.config import ReadOptions
-from jagrec.data.reading import typed
-from jagrec.data.reading.forms import Expected
+from jagrec.data.id_rules import FORMAT_1
+from jagrec.data.reading.data_file import Expected
 from jagrec.data.reading.sources import find_sources
 from jagrec.support.errors import InputError
 from tests.commands import jagrec
@@ -37,7 +37,7 @@ def rows_in(*names, expected=ANYTHING):
     rows = []
     for source in find_sources(names):
         for block in source.blocks(ReadOptions(), expected):
-            columns = {name: block.cells(name).shown() for name in block.columns}
+            columns = {name: block.shown(name) for name in block.columns}
             rows += pa.table(columns).to_pylist()
     return rows
 
@@ -139,7 +139,7 @@ def test_a_partition_has_the_rows_that_it_has_in_the_whole(monkeypatch):
         assert by_number(rows_in(*expanded(pattern))) == whole
     monkeypatch.chdir("lr=0.1/logs/day=1/shop=__HIVE_DEFAULT_PARTITION__")
     assert rows_in("part-0.parquet") == rows_in(".") == [whole[2]]
-    (row,) = rows_in(".", expected=Expected(["shop"], is_format_1=True))
+    (row,) = rows_in(".", expected=Expected(["shop"], rules=FORMAT_1))
     assert row["shop"] == "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -186,7 +186,7 @@ def test_rows_that_a_delta_table_has_removed_are_never_read(deltalake):
     current = as_texts(table.to_pyarrow_dataset().to_table())
     assert [int(row["n"]) for row in current] == [0, 1, *range(4, 12)]
     blocks = [block for s in find_sources(["lake"]) for block in s.blocks(ReadOptions(), ANYTHING)]
-    assert {block.typed["added"].type for block in blocks} == {pa.float64()}
+    assert {block.values("added").type for block in blocks} == {pa.float64()}
     Path("link").symlink_to("lake/my table")
     for name in "lake/my table", "lake", "lake/*", "lake/my table/*", "lake/**/*.parquet", "link":
         assert by_number(rows_in(name)) == current, name
@@ -233,7 +233,7 @@ def deletion_vector(table, rows):
 
 
 def test_deletion_vectors_are_applied_and_the_cache_notices_them(deltalake, monkeypatch):
-    monkeypatch.setattr(typed, "BLOCK_ROWS", 7)
+    monkeypatch.setattr("jagrec.data.reading.readers.parquet.BLOCK_ROWS", 7)
     enabled = {"delta.enableDeletionVectors": "true"}
     table = events(range(30)).set_column(2, "shop", [["a b%"] * 30])
     deltalake.write_deltalake("t ü", table, partition_by=["shop"], configuration=enabled)

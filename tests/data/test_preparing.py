@@ -25,7 +25,7 @@ TABLE = clicks_table()
 def _small_pieces(monkeypatch):
     monkeypatch.setattr(streams, "CHUNK_BYTES", 1500)
     monkeypatch.setattr(splits, "RUN_ROWS", 64)
-    monkeypatch.setattr(staging, "BLOCKS_BETWEEN_NOTES", 2)
+    monkeypatch.setattr(staging, "BLOCKS_BETWEEN_SAVES", 2)
 
 
 def numbered(table):
@@ -172,7 +172,7 @@ def test_validation_rows_with_no_weight_are_refused(tmp_path):
 def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "CHUNK_BYTES", 1 << 16)
     monkeypatch.setattr(splits, "RUN_ROWS", 1024)
-    monkeypatch.setattr("jagrec.data.reading.splitting._MOST_CELLS", 1 << 14)
+    monkeypatch.setattr("jagrec.data.reading.readers.csv_splitter._MOST_CELLS", 1 << 14)
     header, body = to_csv(clicks_table(1000)).split("\n", 1)
     peaks = []
     for repeats in 2, 20, 100:  # The first loads the kernels.

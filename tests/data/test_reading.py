@@ -15,7 +15,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from jagrec.data.reading import streams, typed
+from jagrec.data.reading import streams
 from jagrec.support.errors import InputError
 from tests.commands import python
 from tests.tables import assert_same_examples, clicks_table, prepared, saved, to_csv, values_in
@@ -32,10 +32,11 @@ def clean(tmp_path_factory):
     return prepared(saved(tmp_path_factory.mktemp("clean") / "clean.csv", CLEAN), label="clicked")
 
 
-@pytest.fixture(params=[1 << 21, 1500], ids=["one block", "many blocks"])
-def _blocks(request, monkeypatch):
-    monkeypatch.setattr(streams, "CHUNK_BYTES", request.param)
-    monkeypatch.setattr(typed, "BLOCK_ROWS", request.param // 20)
+@pytest.fixture
+def _blocks(monkeypatch):
+    """The clean file was read as one block, and others are read as four."""
+    monkeypatch.setattr(streams, "CHUNK_BYTES", 4001)
+    monkeypatch.setattr("jagrec.data.reading.readers.parquet.BLOCK_ROWS", 60)
 
 
 def spelled(**spell):
@@ -77,6 +78,7 @@ SPELLINGS = {
     "CR": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.rstrip(),
     "UTF-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16, big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
     "Latin-1": CLEAN.encode("latin-1"),
     "no-break spaces": CLEAN.replace("o P", "o\N{NO-BREAK SPACE}P"),
     "accents apart": unicodedata.normalize("NFD", CLEAN),
@@ -208,7 +210,7 @@ def test_options_settle_what_a_file_leaves_open(tmp_path, clean):
     def read(content, **settings):
         return prepared(saved(tmp_path / "data", content), **settings)
 
-    with pytest.raises(InputError, match=r"line 1: this is no header.*--header"):
+    with pytest.raises(InputError, match=r"line 1: this is not a header.*--header"):
         read(BODY)
     assert_same_examples(read(BODY, header=HEADER.split(",")), clean)
     assert_same_examples(read(CLEAN.encode("utf-16-le"), encoding="utf-16-le"), clean)
@@ -244,7 +246,7 @@ def test_options_settle_what_a_file_leaves_open(tmp_path, clean):
         ("y,a,b\n" + "0,u,v\n1,w,\n" * 3 + "0,Paris, Texas,\n", "line 8: found 4 fields"),
         ("y,a\n" + "-1,u\n1,v\n" * 9, r"line 2: .*--threshold X.*regression\.$"),
         ("user,event\nann,view\nbob,click\nann,click\n", "pass --label .* event, user"),
-        ("ann,y,3\nbob,n,4\nbob,y,4\n", "line 1: this is no header"),
+        ("ann,y,3\nbob,n,4\nbob,y,4\n", "line 1: this is not a header"),
         ('{"y": 1, "a": 1}\n{}\n{"y": 0, "a": 2}\n', "line 2: column 'y' is empty"),
     ],
     ids=range(8),
@@ -322,6 +324,7 @@ def test_bad_rows_of_other_formats_are_named_too(tmp_path):
         (CLEAN + "x" * 3_000_000, "line 202: the line is over 1,048,576 bytes"),
         (json.dumps(TABLE, default=str), "is one JSON array"),
         (bytes(range(256)) * 9, "is not CSV"),
+        (CLEAN.encode("utf-32"), "pass --encoding utf-32"),
         (CLEAN.encode("utf-16")[:-1], "cannot be decoded"),
         (as_parquet()[:-9], "Parquet data is damaged or cut short"),
         (gzip.compress(as_parquet()), "is Parquet, which has to be a plain file"),
@@ -332,7 +335,7 @@ def test_bad_rows_of_other_formats_are_named_too(tmp_path):
             for name in ("gzip", "xz", "zstd", "zip")
         ),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_files_that_cannot_be_read_are_refused(tmp_path, content, cause):
     with pytest.raises(InputError, match=f"other.*{cause}"):

@@ -13,16 +13,14 @@ import pytest
 from pyarrow import parquet
 
 from jagrec import Predictor
-from jagrec.data.columns.parser import Parser
-from jagrec.data.config import ReadOptions
-from jagrec.data.reading.scanning import BadRows
-from jagrec.data.reading.sources import find_sources
 from jagrec.data.values import tokens
+from jagrec.data.values.arrow_values import ArrowValues
+from jagrec.data.values.base import FOR_IDS
 from jagrec.data.values.cells import StringColumn
-from jagrec.data.values.conversion import FOR_IDS, cells_in, cells_of
+from jagrec.data.values.python_values import PythonValues
 from jagrec.support.errors import InputError
 from tests.commands import jagrec
-from tests.tables import prepared, saved, values_in
+from tests.tables import encoded, prepared, saved, values_in
 
 UUIDS = [uuid.UUID(int=0), *(uuid.uuid5(uuid.NAMESPACE_OID, name) for name in "ab")]
 UUID_BYTES = pa.array([one.bytes for one in UUIDS], pa.binary(16))
@@ -72,11 +70,7 @@ def trained_on(folder, ids, **settings):
 
 
 def rows_for(data, folder, ids):
-    features = data.features
-    (source,) = find_sources([written(folder, "scored", ids)])
-    (block,) = source.blocks(ReadOptions(), features.schema.expected)
-    parser = Parser(features.schema, BadRows(None), speller=features.speller)
-    return features.encode(parser.parse(block))["ids"][: len(ids), 0].tolist()
+    return encoded(data.features, written(folder, "scored", ids))["ids"][: len(ids), 0].tolist()
 
 
 def own_rows(data, count=3):
@@ -188,11 +182,11 @@ def test_an_ids_text_depends_on_no_library():
         (UUID_BYTES[1:], list(map(str, UUIDS[1:]))),
     ]
     for values, expected in cases:
-        convert = cells_in if isinstance(values, pa.Array) else cells_of
-        assert convert(values, FOR_IDS).to_arrow().to_pylist() == expected
+        convert = ArrowValues if isinstance(values, pa.Array) else PythonValues
+        assert convert(values).texts(FOR_IDS).to_list() == expected
     composed = ["\u00e9", "\ud55c", "\u1ea1\u0307"]
     apart = StringColumn.of([unicodedata.normalize("NFD", text) for text in composed])
-    assert tokens.ids_in(tokens.tidy(apart, None))[0].to_arrow().to_pylist() == composed
+    assert tokens.canonical_ids(tokens.clean(apart))[0].to_arrow().to_pylist() == composed
 
 
 def test_every_way_to_score_agrees(tmp_path):
@@ -215,7 +209,7 @@ def test_every_way_to_score_agrees(tmp_path):
         np.testing.assert_allclose(predictor.predict(given), expected, atol=1e-6)
     alone = np.concatenate([predictor.predict([row]) for row in plain])
     np.testing.assert_allclose(alone, expected, atol=1e-6)
-    np.testing.assert_allclose(predictor._few.predict(plain[1:9:2]), expected[1:9:2], atol=1e-6)
+    np.testing.assert_allclose(predictor.predict(plain[1:9:2]), expected[1:9:2], atol=1e-6)
     texts = saved(tmp_path / "b.csv", [row | {"y": i % 2} for i, row in enumerate(plain)])
     measured = [jagrec("evaluate", tmp_path / "run", one, "--json").out for one in (path, texts)]
     assert measured[0] == measured[1]

@@ -8,13 +8,13 @@ import mmh3
 import numpy as np
 import pytest
 
-from jagrec.data.reading import splitting
+from jagrec.data.reading.readers import csv_splitter
 from jagrec.data.values import numbers, times, tokens
-from jagrec.data.values.cells import ITEM_MARK, StringColumn
+from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.dictionary import Dictionary
 from jagrec.data.values.hashing import hashes_of
 from jagrec.data.values.spelling import Spelling
-from jagrec.data.vocabulary import Vocabulary
+from jagrec.data.vocabulary import Vocabulary, VocabularyIndex
 
 
 def texts(cells):
@@ -37,9 +37,17 @@ def test_numbers_are_pythons():
         except ValueError:
             return math.nan
 
-    found = numbers.numbers_in(StringColumn.of(cells), ".")
+    found = numbers.parse_numbers(StringColumn.of(cells), ".")
     np.testing.assert_allclose(found.values, list(map(by_python, cells)), rtol=1e-14, atol=1e-290)
     assert (found.kinds == numbers.MISSING).tolist() == [not cell for cell in cells]
+
+
+def test_a_float32_is_the_number_that_it_prints_as():
+    random = np.random.default_rng(0)
+    values = np.float32(random.normal(size=5000) * 10.0 ** random.integers(-9, 6, 5000))
+    values = np.r_[values, values.round(2)]
+    found = numbers.typed_numbers(values.astype(np.float64), were_float32=True).values
+    assert found.tolist() == [float(str(value)) for value in values]
 
 
 @pytest.mark.parametrize(
@@ -58,8 +66,8 @@ def test_numbers_are_pythons():
 )
 def test_marks_in_numbers(text, by_mark):
     for mark, expected in by_mark.items():
-        (value,), (kind,) = numbers.numbers_in(StringColumn.of([text]), mark)
-        assert {numbers.TEXT: "text", numbers.DOUBTFUL: "doubt"}.get(kind, value) == expected, mark
+        (value,), (kind,) = numbers.parse_numbers(StringColumn.of([text]), mark)
+        assert {numbers.TEXT: "text", numbers.AMBIGUOUS: "doubt"}.get(kind, value) == expected, mark
 
 
 @pytest.mark.parametrize(
@@ -84,7 +92,7 @@ def test_dates_are_pythons(form, order):
     cells = StringColumn.of(
         [datetime.datetime.fromtimestamp(s, zone).strftime(form) for s in seconds]
     )
-    assert getattr(times.times_in(cells), order).tolist() == seconds
+    assert getattr(times.parse_dates(cells), order).tolist() == seconds
 
 
 def test_what_is_no_date_and_dates_in_numbers():
@@ -97,7 +105,7 @@ def test_what_is_no_date_and_dates_in_numbers():
         "soon",
         "a b 12",
     ]
-    assert np.isnan(times.times_in(StringColumn.of(wrong))).all()
+    assert np.isnan(times.parse_dates(StringColumn.of(wrong))).all()
     found = times.from_numbers(
         np.array([20240131, *(1706659200 * 1000**i for i in range(4)), 45322])
     )
@@ -115,10 +123,12 @@ def test_a_value_has_one_spelling():
         **{text: [text] for text in ("012", "1.10", "1e5", "a.0", ".0", "12.", "none", "Nan")},
     }
     for expected, written in spellings.items():
-        ids, rounded = tokens.ids_in(tokens.tidy(StringColumn.of(written), "."))
+        ids, rounded = tokens.canonical_ids(tokens.clean(StringColumn.of(written), "."))
         assert (set(texts(ids)), len(rounded)) == ({expected}, 0)
-    assert texts(tokens.tidy(StringColumn.of(["12,0", "12.000"]), ",").cells) == ["12", "12.000"]
-    assert tokens.ids_in(tokens.tidy(StringColumn.of(["7", "1.00001E+18"]), "."))[1].tolist() == [1]
+    assert texts(tokens.clean(StringColumn.of(["12,0", "12.000"]), ",").cells) == ["12", "12.000"]
+    assert tokens.canonical_ids(tokens.clean(StringColumn.of(["7", "1.00001E+18"]), "."))[
+        1
+    ].tolist() == [1]
 
 
 def test_spellings_are_those_that_patterns_find():
@@ -145,17 +155,16 @@ def test_lists_in_every_spelling():
         "a| b||NA|3.0": ["a", "b", "3"],
         "['x, y', \"it's\", 3]": ["x, y", "it's", "3"],
         "[ 1  2\n 3]": ["1", "2", "3"],
-        f"{ITEM_MARK}a|b{ITEM_MARK}c": ["a|b", "c"],
         "[]": [],
         "": [],
         "one": ["one"],
     }
-    items, rows = tokens.items_in(tokens.tidy(StringColumn.of(list(lists)), "."), "|")
-    assert [texts(items.cells[rows == i]) for i in range(len(lists))] == list(lists.values())
-    cells = StringColumn.of(
-        random_texts(np.random.default_rng(0), [*"a[],'\" |é", ITEM_MARK], 3000, 6)
-    )
-    assert all(texts(tokens.items_in(tokens.tidy(cells, "."), "|")[0].cells))
+    items, rows = tokens.split_lists(tokens.clean(StringColumn.of(list(lists))), "|")
+    found = [list(filter(None, texts(tokens.clean(items[rows == i]).cells))) for i in range(6)]
+    assert found == list(lists.values())
+    cells = random_texts(np.random.default_rng(0), [*"a[],'\" |é"], 3000, 6)
+    items, rows = tokens.split_lists(tokens.clean(StringColumn.of(cells)), "|")
+    assert all(item in cells[row] for item, row in zip(texts(items), rows, strict=True))
 
 
 def test_a_dictionary_numbers_values_as_a_dict_does():
@@ -188,14 +197,17 @@ def test_hashes_are_murmur3_of_an_integer_or_of_the_fnv_of_other_text():
 def test_four_values_and_two_rows_for_unknown_ones():
     vocabulary = Vocabulary.ranked(StringColumn.of(list("abcd")), unknown_rows=2)
     assert len(vocabulary) == 6
-    assert sorted(vocabulary.rows(StringColumn.of(list("abcd")))) == [2, 3, 4, 5]
-    assert set(vocabulary.rows(StringColumn.of(list(map(str, range(40)))))) == {0, 1}
+    assert sorted(VocabularyIndex([vocabulary]).rows(StringColumn.of(list("abcd")))) == [2, 3, 4, 5]
+    assert set(VocabularyIndex([vocabulary]).rows(StringColumn.of(list(map(str, range(40)))))) == {
+        0,
+        1,
+    }
 
 
 @pytest.mark.parametrize("count", [64, 1000, 1024, 4181])
 def test_frequent_values_spread_over_any_number_of_row_shards(count):
     ranked = StringColumn.of(list(map(str, range(count))))
-    rows = Vocabulary.ranked(ranked, unknown_rows=1).rows(ranked)
+    rows = VocabularyIndex([Vocabulary.ranked(ranked, unknown_rows=1)]).rows(ranked)
     assert sorted(rows) == list(range(1, count + 1))
     for shards in 2, 3, 4, 8:
         hottest = np.bincount(rows[: 4 * shards] * shards // (count + 1), minlength=shards)
@@ -212,12 +224,14 @@ def test_cells_and_lines_are_those_that_python_wrote(delimiter, quoting):
         csv.writer(text, delimiter=delimiter, quoting=quoting, lineterminator="\n").writerow(row)
     data = text.getvalue().encode()
     for cut in [len(data), *(data.index(b"\n", at) + 1 for at in range(0, len(data), 400))]:
-        parts = [splitting.split(data[:cut], 1, splitting.Dialect(delimiter), 3, is_last=False)]
+        parts = [
+            csv_splitter.split(data[:cut], 1, csv_splitter.Syntax(delimiter), 3, is_last=False)
+        ]
         parts.append(
-            splitting.split(
+            csv_splitter.split(
                 parts[0].rest + data[cut:],
                 parts[0].next_line,
-                splitting.Dialect(delimiter),
+                csv_splitter.Syntax(delimiter),
                 3,
                 True,
             )
@@ -230,7 +244,7 @@ def test_cells_and_lines_are_those_that_python_wrote(delimiter, quoting):
 @pytest.mark.parametrize("delimiter", [",", " ", "::"])
 def test_any_text_is_cut_to_its_end(delimiter):
     for line in random_texts(np.random.default_rng(0), [*'a", :\n\t'], 500, 12):
-        rows = splitting.split(
-            f"{line}\n".encode(), 1, splitting.Dialect(delimiter), 2, is_last=True
+        rows = csv_splitter.split(
+            f"{line}\n".encode(), 1, csv_splitter.Syntax(delimiter), 2, is_last=True
         )
         assert (rows.rest, rows.next_line) == (b"", line.count("\n") + 2)

@@ -87,7 +87,7 @@ def test_a_missing_column_is_named_with_the_nearest(tmp_path, run):
         Predictor.load(run).predict(rows)
     with pytest.raises(ValueError, match=r"row 1: column 'user' is '1\|2', a list"):
         Predictor.load(run).predict([ROWS[0], {**ROWS[0], "user": [1, 2]}])
-    with pytest.raises(ValueError, match="a cell is a generator"):
+    with pytest.raises(ValueError, match="row 0: column 'tags' is a generator"):
         Predictor.load(run).predict([{**ROWS[0], "tags": (tag for tag in "ab")}])
     with pytest.raises(TypeError, match=r"For one row, pass \[row\]"):
         Predictor.load(run).predict(ROWS[0])

@@ -75,14 +75,7 @@ def prepare(
         prepared, how = prepare(_settings(data, config, flags), out, report, overwrite)
     for notice in prepared.metadata["notices"]:
         warnings.warn(notice, stacklevel=1)
-    features = prepared.features
-    result: dict[str, Any] = {
-        "out": str(out),
-        "status": how,
-        **{f"{part}_rows": prepared.rows(part) for part in prepared.parts},
-        "skipped_rows": prepared.metadata["skipped_rows"],
-        "table_rows": dict(zip(features.id_columns, map(len, features.vocabularies), strict=True)),
-    }
+    result: dict[str, Any] = {"out": str(out), "status": how, **prepared.summary()}
     table = {
         "Folder": f"{out} ({how})",
         "Rows": "{train_rows:,} training, {valid_rows:,} validation".format(**result),
@@ -148,25 +141,19 @@ def cache(
     from jagrec.data.preparing.cache_folder import CacheFolder
 
     folder = CacheFolder.from_environment()
-    before = sum(entry.size for entry in folder.entries())
+    result = folder.summary()
     if clear:
+        before = result["bytes"]
         folder.clear()
-    folder.make_private()
-    entries = folder.entries()[::-1]
-    size = sum(entry.size for entry in entries)
-    result = {
-        "folder": str(folder.root),
-        "bytes": size,
-        "limit_bytes": folder.limit,
-        **({"cleared_bytes": before - size} if clear else {}),
-        "entries": [{"sources": entry.sources, "bytes": entry.size} for entry in entries],
-    }
-    rows = {"Folder": str(folder.root), "Size": f"{size_text(size)} of {size_text(folder.limit)}"}
+        result = folder.summary()
+        result["cleared_bytes"] = before - result["bytes"]
+    entries, size = result["entries"], size_text(result["bytes"])
+    rows = {"Folder": result["folder"], "Size": f"{size} of {size_text(folder.limit)}"}
     if clear:
-        rows["Cleared"] = size_text(before - size)
+        rows["Cleared"] = size_text(result["cleared_bytes"])
     for number, entry in enumerate(entries, 1):
-        sources = printable(", ".join(entry.sources or ["unfinished"]), 120)
-        rows[f"Entry {number}"] = f"{size_text(entry.size)}: {sources}"
+        sources = printable(", ".join(entry["sources"] or ["unfinished"]), 120)
+        rows[f"Entry {number}"] = f"{size_text(entry['bytes'])}: {sources}"
     show(result, rows, as_json)
     if clear and entries:
         raise InputError(
@@ -176,7 +163,7 @@ def cache(
 
 
 def _settings(data: list[Path] | None, file: Path | None, flags: dict[str, Any]) -> DataConfig:
-    """A file may have settings for training too."""
+    """Return the data settings. The file may have settings for training too."""
     config = TrainConfig() if file is None else TrainConfig().updated(read_settings(file), file)
     config = config.updated(flags | ({"data": data} if data else {}))
     if not config.data:

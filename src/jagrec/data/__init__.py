@@ -1,1 +1,1 @@
-"""From files to batches."""
+"""From files and data frames to batches: readers -> typed columns -> features -> batches."""

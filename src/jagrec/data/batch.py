@@ -14,6 +14,8 @@ from jagrec.support import torch_compat
 
 @dataclass
 class Batch:
+    """The dense features, sparse features and labels of some samples."""
+
     dense_features: Tensor
     """[batch, dense features], float."""
     sparse_features: KeyedJaggedTensor
@@ -37,7 +39,7 @@ class Batch:
 
 
 def _join(samples: list[Batch]) -> Batch:
-    """Each is a batch, or one sample whose tensors may lack the batch's dimension."""
+    """Collate batches, or single samples whose tensors may lack the batch's dimension."""
     sizes = [sample.sparse_features.stride() for sample in samples]
     joined: dict[str, Any] = {}
     for name in (field.name for field in fields(samples[0])):

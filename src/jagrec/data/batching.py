@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from jagrec.data.arrays import Arrays, take_rows
 from jagrec.data.batch import Batch
 from jagrec.data.columns.schema import CATEGORICAL
-from jagrec.data.features import Arrays, Features
+from jagrec.data.features import Features
 from jagrec.data.reading.block import key_of
 from jagrec.data.values.hashing import mixed
 from jagrec.jagged import KeyedJaggedTensor
@@ -18,9 +19,10 @@ MLPERF_BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100,
 
 
 class Batcher:
-    """Sparse features are the categorical columns, then the multi-valued ones.
+    """Makes batches of encoded rows.
 
-    With none, there is a constant one, since a DLRM needs a table.
+    Sparse features are the categorical columns, then the multi-valued ones. With none,
+    there is a constant one, since a DLRM needs a table.
     """
 
     def __init__(self, features: Features, multi_hot: str | Sequence[int] | None = None) -> None:
@@ -34,30 +36,32 @@ class Batcher:
         self.bag_sizes = _bag_sizes(multi_hot, self.singles)
 
     def batch(self, arrays: Arrays, rows: np.ndarray | None = None) -> Batch:
-        rows = np.arange(len(arrays["ids"])) if rows is None else rows
-        singles = arrays["ids"].take(rows, axis=0)
-        lengths = np.ones((len(self.keys), len(rows)), np.int32)
-        ids = [singles.T.ravel() if self.singles + self.lists else np.zeros(len(rows), np.int32)]
+        """Make a batch of these rows, or of all. One of all may share memory with `arrays`."""
+        if rows is not None:
+            arrays = take_rows(arrays, rows)
+        singles, count = arrays["ids"], len(arrays["ids"])
+        lengths = np.empty((len(self.keys), count), np.int32)
+        lengths.fill(1)
+        ids = [singles.T.ravel() if self.singles + self.lists else np.zeros(count, np.int32)]
         if self.bag_sizes is not None:
             lengths[: self.singles] = np.array(self.bag_sizes)[:, None]
             ids = list(map(_expanded, singles.T, self.bag_sizes, self.table_rows))
         for i in range(self.lists):
-            starts, ends = arrays[f"bounds-{i}"][rows], arrays[f"bounds-{i}"][rows + 1]
-            sizes = lengths[self.singles + i] = ends - starts
-            places = np.repeat(ends - np.cumsum(sizes), sizes)
-            ids.append(arrays[f"items-{i}"][places + np.arange(len(places))])
+            bounds = arrays[f"bounds-{i}"]
+            lengths[self.singles + i] = bounds[1:] - bounds[:-1]
+            ids.append(arrays[f"items-{i}"])
         values = torch.from_numpy(ids[0] if len(ids) == 1 else np.concatenate(ids))
-        labels, weights = (arrays.get(name) for name in ("labels", "weights"))
+        labels, weights = arrays.get("labels"), arrays.get("weights")
         return Batch(
-            torch.from_numpy(self.dense.of(arrays["numbers"].take(rows, axis=0), singles)),
-            KeyedJaggedTensor(self.keys, values, lengths=torch.from_numpy(lengths.ravel())),
-            torch.zeros(len(rows)) if labels is None else torch.from_numpy(labels[rows]),
-            None if weights is None else torch.from_numpy(weights[rows]),
+            torch.from_numpy(self.dense.of(arrays["numbers"], singles)),
+            KeyedJaggedTensor(self.keys, values, None, torch.from_numpy(lengths.ravel())),
+            torch.from_numpy(np.zeros(count, np.float32) if labels is None else labels),
+            None if weights is None else torch.from_numpy(weights),
         )
 
 
 def _expanded(ids: np.ndarray, size: int, table_rows: int) -> np.ndarray:
-    """As in MLPerf: each id, and then uniform ones that are the same wherever it occurs."""
+    """Make MLPerf's bags: each id, and then uniform ones that are the same wherever it occurs."""
     counters = ids.astype(np.uint64)[:, None] << np.uint64(32) | np.arange(size, dtype=np.uint64)
     # The high half, scaled to the table, needs no division.
     bags = (mixed(counters) >> np.uint64(32)) * np.uint64(table_rows) >> np.uint64(32)
@@ -78,7 +82,7 @@ def _bag_sizes(multi_hot: str | Sequence[int] | None, columns: int) -> list[int]
 
 
 def _keys_for(columns: Sequence[str]) -> list[str]:
-    """Names that tables can have. Initial values follow them, so letter case must not."""
+    """Return names that tables can have. Initial values follow them, so letter case must not."""
     keys: list[str] = []
     holder = nn.ModuleDict()
     for name in columns:

@@ -36,14 +36,24 @@ class FittedFeatures:
 class FileDataset(IterableDataset[Batch]):
     """The batches that `jagrec train` would make of Criteo, MovieLens or any other files.
 
-    `settings` are those of `jagrec data prepare`, such as label="rating", threshold=4. Each rank
-    gets `batch_size` rows at a time, and all get equally many batches: they share the last one.
-    Rank and world size are torch.distributed's unless given. DataLoader workers share the batches
-    out. The training part is shuffled, anew after each `set_epoch`.
+    Each rank gets `batch_size` rows at a time, and all get equally many batches: they share the
+    last one. DataLoader workers share the batches out.
 
     Tables only suit the ids of the dataset that they were trained on. So read other files, such as
     those of a test, with `features=train.features`. Nothing is then fitted or held out: all rows
     come, by default in order. If the files have no label, the labels are NaN.
+
+    Args:
+        data: Files, folders or patterns, or a folder of prepared data.
+        features: The `features` of another FileDataset.
+        part: "train", or "valid" for the held-out rows.
+        shuffle: By default the training part is shuffled, anew after each `set_epoch`.
+        multi_hot: Expands each id to a bag of these sizes, or of "mlperf"'s.
+        rank: By default torch.distributed's, as `world_size` is.
+        settings: Those of `jagrec data prepare`, such as label="rating", threshold=4.
+
+    Raises:
+        ValueError: If a setting is wrong, or a file cannot be read.
     """
 
     def __init__(
@@ -94,7 +104,8 @@ class FileDataset(IterableDataset[Batch]):
 
     def __len__(self) -> int:
         size = self._arguments.batch_size * self._world_size
-        return (len(self._arrays["labels"]) + (size - 1) * (not self._drops_last)) // size
+        batches, rest = divmod(len(self._arrays["labels"]), size)
+        return batches + 1 if rest and not self._drops_last else batches
 
     def __iter__(self) -> Iterator[Batch]:
         size = self._arguments.batch_size * self._world_size

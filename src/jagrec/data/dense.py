@@ -1,5 +1,6 @@
 """A model's dense inputs. They are made for each batch, which keeps prepared data small."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,17 +15,17 @@ class DenseInputs:
     popular: np.ndarray  # [2, n] int64: a categorical column, and where its popularity starts
     popularity: np.ndarray  # float32, for each row of those columns' tables
 
-    @property
+    @functools.cached_property
     def width(self) -> int:
         return max(self.scaling.shape[1] + len(self.flagged) + self.popular.shape[1], 1)
 
     def of(self, numbers: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        """Standardised numbers, flags for missing ones, and the ids' popularity.
+        """Return standardised numbers, flags for missing ones, and the ids' popularity.
 
         Numbers are held to the range of the training rows, since nothing was learned beyond it.
         With no input at all there is one constant, since a DLRM needs one.
         """
-        dense = np.ones((len(ids), self.width), np.float32)
+        dense = np.empty((len(ids), self.width), np.float32)
         if ids.dtype != np.int32:  # Raw ids have no popularity.
             ids = np.empty((len(ids), 0), np.int32)
         _fill(numbers, ids, self.scaling, self.flagged, self.popular, self.popularity, dense)
@@ -43,6 +44,7 @@ def _fill(
 ) -> None:
     count = numbers.shape[1]
     for i in range(len(dense)):
+        dense[i, 0] = 1
         for j in range(count):
             held = min(max(numbers[i, j], scaling[0, j]), scaling[1, j])
             dense[i, j] = 0 if np.isnan(numbers[i, j]) else (held - scaling[2, j]) / scaling[3, j]

@@ -1,12 +1,11 @@
 """Fetch a MovieLens set. The others have terms that must be accepted on their makers' pages."""
 
-import http.client
 import shutil
 import tempfile
-import urllib.request
 import zipfile
 import zlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -58,18 +57,28 @@ def download(name: str, folder: Path, base_url: str, report: Callable[[int], Non
                 raise InputError(f"{url} is not a whole zip archive: {error}.") from None
 
 
+@dataclass
+class _Progress:
+    """The part of tqdm's interface that pooch calls."""
+
+    report: Callable[[], None]
+    total: int = 0
+
+    def update(self, count: int = 0) -> None:
+        self.report()
+
+    reset = close = update
+
+
 def _fetch(url: str, file: IO[bytes], report: Callable[[int], None]) -> None:
+    import pooch  # Not for --help.
+
+    progress = _Progress(lambda: report(file.tell()))
     try:
-        with urllib.request.urlopen(url, timeout=_SILENT_SECONDS) as response:
-            while data := response.read(1 << 20):
-                file.write(data)
-                report(file.tell())
-            if response.length:
-                raise EOFError(f"the connection ended {response.length:,} bytes early")
-    except (OSError, EOFError, ValueError, http.client.HTTPException) as error:
-        cause = error if hasattr(error, "code") else getattr(error, "reason", error)
+        pooch.HTTPDownloader(progress, 1 << 20, timeout=_SILENT_SECONDS)(url, file, None)
+    except OSError as error:
         raise InputError(
-            f"{url} cannot be fetched: {cause}. Try again, or unpack it yourself."
+            f"{url} cannot be fetched: {error}. Try again, or unpack it yourself."
         ) from None
 
 
@@ -78,9 +87,11 @@ def _unpack(archive: zipfile.ZipFile, folder: Path, url: str) -> list[str]:
     members = {PurePosixPath(m.filename.replace("\\", "/")).name: m for m in archive.infolist()}
     members = {n: m for n, m in members.items() if not m.is_dir() and n and not n.startswith(".")}
     if not any(name in members for name in RATINGS_FILES):
-        raise InputError(f"{url} is no MovieLens set: it has none of {', '.join(RATINGS_FILES)}.")
+        raise InputError(
+            f"{url} is not a MovieLens set: it has none of {', '.join(RATINGS_FILES)}."
+        )
     if sum(member.file_size for member in members.values()) > _MOST_UNPACKED_BYTES:
-        raise InputError(f"{url} is no MovieLens set: it would unpack to over 16 GiB.")
+        raise InputError(f"{url} is not a MovieLens set: it would unpack to over 16 GiB.")
     for name, member in members.items():
         with archive.open(member) as source, (folder / name).open("wb") as target:
             shutil.copyfileobj(source, target)

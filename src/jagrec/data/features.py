@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from jagrec.data.arrays import Arrays as Arrays
+from jagrec.data.arrays import bounds_of
 from jagrec.data.columns import format_1
-from jagrec.data.columns.parser import Parsed
+from jagrec.data.columns.parser import Parsed, by_row
 from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, NUMERIC, Schema
 from jagrec.data.columns.speller import Speller
 from jagrec.data.dense import DenseInputs
@@ -16,13 +18,13 @@ from jagrec.data.reading.joins import Lookup
 from jagrec.data.values import tokens
 from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.dictionary import Dictionary
-from jagrec.data.vocabulary import Vocabulary
-
-Arrays = dict[str, np.ndarray]
+from jagrec.data.vocabulary import Vocabulary, VocabularyIndex
 
 
 @dataclass(frozen=True)
 class Features:
+    """The schema, vocabularies and scaling that were fitted on the training rows."""
+
     schema: Schema
     dense: DenseInputs
     vocabularies: Sequence[Vocabulary]  # Of the categorical columns, then the multi-valued ones.
@@ -35,37 +37,42 @@ class Features:
     def id_columns(self) -> list[str]:
         return self.schema.names(CATEGORICAL, MULTI_VALUED)
 
-    @property
+    @functools.cached_property
     def keeps_ids(self) -> bool:
         return any(vocabulary.keeps_ids for vocabulary in self.vocabularies)
 
     @functools.cached_property
     def speller(self) -> Speller:
-        """For a `Parser` of other files than those of training."""
+        """For other rows than those of training."""
         return Speller(self.schema, _known_ids(self.vocabularies))
 
+    @functools.cached_property
+    def _index(self) -> VocabularyIndex:
+        return VocabularyIndex(self.vocabularies)
+
     def encode(self, parsed: Parsed) -> Arrays:
-        """The arrays that a `Batcher` takes."""
-        ids = np.empty(
-            (len(parsed.numbers), len(parsed.ids)), np.int64 if self.keeps_ids else np.int32
-        )
-        for i, cells in enumerate(parsed.ids):
-            ids[:, i] = self.vocabularies[i].rows(cells)
-        arrays = {"numbers": parsed.numbers, "ids": ids}
+        """Return the arrays that a `Batcher` takes."""
+        arrays, runs, column = dict(parsed.arrays), [], 0
+        for ids in parsed.ids:
+            rows = self._index.rows(ids.texts, slice(column, column + ids.columns))
+            runs.append(ids.for_cells(rows))
+            column += ids.columns
+        dtype = np.int64 if self.keeps_ids else np.int32
+        arrays["ids"] = by_row(runs, column, len(arrays["numbers"]), dtype)
         for i, (lengths, items) in enumerate(parsed.bags):
-            arrays[f"bounds-{i}"] = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-            arrays[f"items-{i}"] = self.vocabularies[len(parsed.ids) + i].rows(items)
-        answers = {"labels": parsed.labels, "weights": parsed.weights}
-        return arrays | {name: values for name, values in answers.items() if values is not None}
+            rows = self._index.rows(items.texts, slice(column + i, column + i + 1))
+            arrays[f"bounds-{i}"], arrays[f"items-{i}"] = bounds_of(lengths), items.for_cells(rows)
+        return arrays
 
     def unfamiliar(self, arrays: Arrays) -> list[str]:
-        """The columns in which these encoded rows have no number, or no value with its own row."""
+        """Return the columns in which encoded rows have no number, or no id with its own row."""
         has_number = np.isfinite(arrays["numbers"]).sum(axis=0)
         names = [name for i, name in enumerate(self.schema.names(NUMERIC)) if not has_number[i]]
         bags = (arrays[f"items-{i}"] for i in range(len(self.schema.of_kind(MULTI_VALUED))))
         largest = [*arrays["ids"].max(axis=0, initial=0), *(bag.max(initial=0) for bag in bags)]
         for name, vocabulary, row in zip(self.id_columns, self.vocabularies, largest, strict=True):
-            names += [name] * bool(row < vocabulary.unknown_rows < len(vocabulary))
+            if row < vocabulary.unknown_rows < len(vocabulary):
+                names.append(name)
         return names
 
     def to_stored(self) -> tuple[dict[str, Any], Arrays]:
@@ -80,7 +87,7 @@ class Features:
         for i, lookup in enumerate(self.lookups):
             columns = [lookup.ids.values(), *lookup.columns.values()]
             texts |= {f"lookup-{i}-{j}": cells for j, cells in enumerate(columns)}
-        arrays = dict(vars(self.dense))
+        arrays = {spec.name: getattr(self.dense, spec.name) for spec in fields(DenseInputs)}
         for name, cells in texts.items():
             arrays[f"{name}.text"], arrays[f"{name}.bounds"] = cells.packed()
         return metadata, arrays
@@ -90,19 +97,19 @@ class Features:
         def texts(name: str) -> StringColumn:
             return StringColumn.between(arrays[f"{name}.text"], arrays[f"{name}.bounds"])
 
-        lookups = []
+        is_format_1, lookups = "id_rules" not in metadata["schema"], []
         for i, (key, *names) in enumerate(metadata["lookups"]):
             columns = {name: texts(f"lookup-{i}-{j}") for j, name in enumerate(names, 1)}
             keys = texts(f"lookup-{i}-0")
-            if "id_rules" not in metadata["schema"]:
-                keys = StringColumn.of(tokens.normalized(keys.to_arrow().to_pylist()))
+            if is_format_1:
+                keys = StringColumn.of(tokens.normalized(keys.to_list()))
             lookups.append(Lookup(key, Dictionary(keys), columns))
         vocabularies = [
             Vocabulary(texts(f"vocabulary-{i}"), n, "keeps_ids" in metadata)
             for i, n in enumerate(metadata["unknown_rows"])
         ]
         schema = Schema.from_json(metadata["schema"])
-        if "id_rules" not in metadata["schema"] and (known := _known_ids(vocabularies)):
+        if is_format_1 and (known := _known_ids(vocabularies)):
             schema = format_1.completed(schema, known)
         return Features(
             schema,
@@ -114,6 +121,6 @@ class Features:
 
 
 def _known_ids(vocabularies: Sequence[Vocabulary]) -> list[StringColumn]:
-    """For each column, or none if the ids are hashed or mapped."""
+    """Return the ids of each column, or nothing if the ids are hashed or mapped."""
     known = [vocabulary.values for vocabulary in vocabularies]
     return known if any(map(len, known)) else []

@@ -1,40 +1,54 @@
 """Prepare data frames for training."""
 
 import contextlib
+import itertools
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-from pyarrow import parquet
-
 from jagrec.data.columns.survey import Report
-from jagrec.data.config import DataConfig
+from jagrec.data.config import DataConfig, check_consistent
 from jagrec.data.preparing.prepare import prepare
-
-
-def is_frame(value: Any) -> bool:
-    """Whether this is pandas, Polars, Arrow or DuckDB data."""
-    return any(hasattr(type(value), name) for name in ("__arrow_c_stream__", "collect_schema"))
-
-
-def table_of(frame: Any) -> pa.Table:
-    return pa.table(frame.collect() if hasattr(type(frame), "collect") else frame)
+from jagrec.data.preparing.staging import Inputs
+from jagrec.data.reading.readers.frames import Frame
+from jagrec.data.reading.readers.frames import is_frame as is_frame
+from jagrec.data.reading.sources import Source, find_sources
+from jagrec.support.errors import InputError
 
 
 @contextlib.contextmanager
 def prepared_frames(
     data: Sequence[Any], valid: Sequence[Any], config: DataConfig, report: Report
 ) -> Iterator[Path]:
-    """Prepare frames and files in a private folder, which is deleted afterwards."""
-    with tempfile.TemporaryDirectory(prefix="jagrec-") as scratch:
-        names: dict[str, Any] = {"data": list(data), "valid": list(valid)}
-        for part, items in names.items():
-            for i, item in enumerate(items):
-                if is_frame(item):
-                    items[i] = Path(scratch, f"{part}-{i}.parquet")
-                    parquet.write_table(table_of(item), items[i])
-        prepare(replace(config, **names), Path(scratch, "prepared"), report, overwrite=False)
-        yield Path(scratch, "prepared")
+    """Prepare data frames and files in a private folder, which is deleted afterwards.
+
+    `data` and `valid` take the place of those of `config`, and the stored settings have neither.
+    """
+    check_consistent(replace(config, valid=["frames"] if valid else []))
+    if any(is_frame(one) and one is other for one in data for other in valid):
+        raise InputError("one data frame cannot serve for both training and validation.")
+    with tempfile.TemporaryDirectory(prefix="jagrec-", ignore_cleanup_errors=True) as scratch:
+        folder = Path(scratch, "prepared")
+        with tempfile.TemporaryDirectory(dir=scratch) as streams:
+            parts = _inputs(data, "training", streams), _inputs(valid, "validation", streams)
+            prepare(config, folder, report, overwrite=False, inputs=parts)
+            del parts  # They map the streams' files, whose space would stay taken.
+        yield folder
+
+
+def _inputs(items: Sequence[Any], role: str, scratch: str) -> Inputs:
+    names, sources = [], []
+    for are_frames, run in itertools.groupby(enumerate(items), lambda pair: is_frame(pair[1])):
+        if not are_frames:
+            paths = DataConfig().updated({"data": [os.fspath(path) for _, path in run]}).data
+            names += paths
+            sources += find_sources(paths)
+            continue
+        for index, item in run:
+            names.append(f"the {role} frame" if len(items) == 1 else f"{role} frame {index}")
+            frame = Frame(item, names[-1], Path(scratch, f"{role}-{index}"))
+            sources.append(Source(names[-1], [], frame.read))
+    return Inputs(", ".join(names), sources)

@@ -12,7 +12,7 @@ RUN_ROWS = 1 << 10
 def batches_of(
     rows: int, batch_size: int, seed: int | None, epoch: int = 0, skipped: int = 0
 ) -> Iterator[np.ndarray]:
-    """The row numbers of each batch after the first `skipped`. With no seed, they are in order."""
+    """Yield the rows of each batch after the first `skipped`. With no seed, they are in order."""
     if seed is None:
         for first in range(skipped * batch_size, rows, batch_size):
             yield np.arange(first, min(first + batch_size, rows))
@@ -27,8 +27,8 @@ def batches_of(
         yield waiting
 
 
-def share_of(batch: np.ndarray, rank: int, ranks: int) -> np.ndarray:
-    return batch[len(batch) * rank // ranks : len(batch) * (rank + 1) // ranks]
+def share_of(batch: np.ndarray, rank: int, world_size: int) -> np.ndarray:
+    return batch[len(batch) * rank // world_size : len(batch) * (rank + 1) // world_size]
 
 
 def _windows(rows: int, seed: int, epoch: int, skipped_rows: int) -> Iterator[np.ndarray]:

@@ -1,6 +1,5 @@
-"""From a column's values to the rows of its table."""
+"""From a column's ids to the rows of its embedding table."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from jagrec.data.values.cells import StringColumn
-from jagrec.data.values.dictionary import Dictionaries, Dictionary
+from jagrec.data.values.dictionary import Dictionaries
 from jagrec.data.values.hashing import hashes_of, raw_ids_of
+
+_FIRST = slice(1)
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Vocabulary:
 
     @staticmethod
     def ranked(values: StringColumn, unknown_rows: int) -> "Vocabulary":
-        """For values that come most frequent first.
+        """Make one of values that come most frequent first.
 
         Steps of the golden ratio spread any number of first ones evenly over the table, and so over
         its row shards, however many there will be.
@@ -41,43 +42,29 @@ class Vocabulary:
     def __len__(self) -> int:
         return self.unknown_rows + len(self.values)
 
-    def rows(self, ids: StringColumn) -> np.ndarray:
-        """int32; or with `keeps_ids`, the raw ids as int64."""
-        if self.keeps_ids:
-            return raw_ids_of(ids)
-        if not len(self.values):
-            return self.shared_rows(ids)
-        rows = self._dictionary.find(ids) + np.int32(self.unknown_rows)
-        if self.unknown_rows > 1:
-            is_unknown = rows < self.unknown_rows
-            rows[is_unknown] = self.shared_rows(ids[is_unknown])
-        return rows
 
-    def shared_rows(self, ids: StringColumn) -> np.ndarray:
-        return (hashes_of(ids) % np.uint64(self.unknown_rows)).astype(np.int32)
-
-    @functools.cached_property
-    def _dictionary(self) -> Dictionary:
-        return Dictionary(self.values)
-
-
-class Vocabularies:
-    """`Vocabulary.rows` for all columns at once, whose cells come end to end."""
+class VocabularyIndex:
+    """Finds the table rows of ids, for several columns in one call. Threads may share one."""
 
     def __init__(self, vocabularies: Sequence[Vocabulary]) -> None:
-        self._all, self._keeps_ids = vocabularies, any(one.keeps_ids for one in vocabularies)
-        self._unknown = np.array([[one.unknown_rows] for one in vocabularies], np.int32)
-        self._hashes = bool((self._unknown > 1).any())
+        self._keeps_ids = any(one.keeps_ids for one in vocabularies)
+        self._shared = np.array([one.unknown_rows for one in vocabularies], np.uint64)
+        self._hashes = any(one.unknown_rows > 1 for one in vocabularies)
+        self._known: Dictionaries | None = None
+        if any(len(one.values) for one in vocabularies):
+            first_rows = [one.unknown_rows for one in vocabularies]
+            self._known = Dictionaries([one.values for one in vocabularies], first_rows)
 
-    def rows(self, ids: StringColumn) -> np.ndarray:
+    def rows(self, ids: StringColumn, columns: slice = _FIRST) -> np.ndarray:
+        """Return int32 rows for an equal run of ids in each column; with `keeps_ids`, int64 ids."""
         if self._keeps_ids:
             return raw_ids_of(ids)
-        rows = self._dictionaries.find(ids).reshape(len(self._unknown), -1) + self._unknown
-        if self._hashes:
-            shared = hashes_of(ids).reshape(rows.shape) % self._unknown.astype(np.uint64)
-            rows = np.where(rows < self._unknown, shared.astype(np.int32), rows)
-        return rows.ravel()
-
-    @functools.cached_property
-    def _dictionaries(self) -> Dictionaries:
-        return Dictionaries([one._dictionary for one in self._all])
+        if self._known and not self._hashes:
+            return self._known.find(ids, columns)
+        shared = self._shared[columns].repeat(len(ids) // len(self._shared[columns]))
+        if self._known is None:
+            return (hashes_of(ids) % shared).astype(np.int32)
+        rows = self._known.find(ids, columns)
+        is_unknown = rows < shared
+        rows[is_unknown] = hashes_of(ids[is_unknown]) % shared[is_unknown]
+        return rows

@@ -6,9 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from jagrec.data.columns.speller import Speller
-from jagrec.idmaps.multi_probe import HashZchManagedCollisionModule
-from jagrec.kernels.slots import EMPTY
-from jagrec.serving.tabular_model import TabularModel
+from jagrec.support.errors import InputError
+from jagrec.tasks.ranking.model import RankingModel
 
 
 class KnownIds(NamedTuple):
@@ -17,32 +16,29 @@ class KnownIds(NamedTuple):
     shared_rows: range  # Any other id has one of these, by its hash.
 
 
-def speller_for(model: TabularModel) -> Speller:
-    """One that knows the model's ids."""
+def speller_for(model: RankingModel) -> Speller:
+    """Return a speller that knows the model's ids."""
     features = model.features
     if not features.keeps_ids:
         return features.speller
 
     def mapped_ids() -> np.ndarray:
-        tables = range(len(features.vocabularies))
-        return np.concatenate([known_ids(model, table).ids.to_numpy() for table in tables])
+        columns = range(len(features.vocabularies))
+        return np.concatenate([known_ids(model, column).ids.to_numpy() for column in columns])
 
     return Speller(features.schema, mapped_ids=mapped_ids)
 
 
-def known_ids(model: TabularModel, table: int) -> KnownIds:
-    vocabulary = model.features.vocabularies[table]
+def known_ids(model: RankingModel, column: int) -> KnownIds:
+    vocabulary = model.features.vocabularies[column]
     if not vocabulary.keeps_ids:
         rows = np.arange(vocabulary.unknown_rows, len(vocabulary))
         return KnownIds(vocabulary.values.to_arrow(), rows, range(vocabulary.unknown_rows))
-    collection: Any = model.network.sparse_arch.embedding_bag_collection
-    id_map, size = collection.id_maps._maps()[model.batcher.keys[table]], len(vocabulary)
-    assert id_map.buckets() == 1
-    owners, *state = (id_map._local(name).numpy() for name in id_map._STATE)
-    if isinstance(id_map, HashZchManagedCollisionModule):
-        rows = np.flatnonzero(state[0] != EMPTY)
-        first_shared = size - (id_map.get_reserved_slots_per_bucket() or size)
-        return KnownIds(pa.array(owners[rows]), rows, range(first_shared, size))
-    rows, is_owned = state[0], state[1] > 0
-    shared = int(rows[-1])
-    return KnownIds(pa.array(owners[is_owned]), rows[is_owned], range(shared, shared + 1))
+    collection: Any
+    try:
+        collection, table = model.table_of(model.batcher.keys[column])
+    except InputError:  # A user's model need not use every column.
+        return KnownIds(pa.array([], pa.int64()), np.zeros(0, np.int64), range(len(vocabulary)))
+    id_map = collection.id_maps.by_table()[collection.configs[table].name]
+    ids, rows = (tensor.cpu().numpy() for tensor in id_map.resident_ids())
+    return KnownIds(pa.array(ids), rows, id_map.shared_rows())

@@ -57,13 +57,13 @@ def write_file(tables: Iterator[pa.Table], output: OutputFile, escape: bool = Tr
 
 
 def write_records(records: list[dict[str, Any]], path: Path) -> None:
-    """As CSV, with the keys of the first, under a name that is jagrec's own."""
+    """Write records as CSV, with the keys of the first, under a name that is jagrec's own."""
     with publishing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
         write_csv([pa.Table.from_pylist(records)], file)
 
 
 def write_json(tables: Iterable[pa.Table], file: Any) -> None:
-    """One list for each column. Columns wait in temporary files, so memory stays bounded."""
+    """Write a list for each column. Columns wait in temporary files, so memory stays bounded."""
     with contextlib.ExitStack() as stack:
         spools: dict[str, Any] = {}
         for table in tables:
@@ -71,10 +71,11 @@ def write_json(tables: Iterable[pa.Table], file: Any) -> None:
                 if name not in spools:
                     spools[name] = stack.enter_context(tempfile.TemporaryFile("w+"))
                 values = [None if value != value else value for value in column.to_pylist()]
-                spools[name].write(", " * bool(spools[name].tell()) + json.dumps(values)[1:-1])
+                separator = ", " if spools[name].tell() else ""
+                spools[name].write(separator + json.dumps(values)[1:-1])
         file.write("{")
         for i, (name, spool) in enumerate(spools.items()):
-            file.write(f"{',' * bool(i)}\n  {json.dumps(name)}: [")
+            file.write(f"{',' if i else ''}\n  {json.dumps(name)}: [")
             spool.seek(0)
             shutil.copyfileobj(spool, file)
             file.write("]")
@@ -82,7 +83,7 @@ def write_json(tables: Iterable[pa.Table], file: Any) -> None:
 
 
 def write_csv(tables: Iterable[pa.Table], file: Any, escape: bool = True) -> Written:
-    """With `escape`, a text that a spreadsheet would run, such as =1+1, gets an apostrophe."""
+    """Write CSV. With `escape`, text that a spreadsheet would run gets an apostrophe in front."""
     rows, escaped = 0, 0
 
     def cells(column: Any) -> list[str]:

@@ -10,16 +10,16 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from jagrec.data.columns import format_1
-from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, NUMERIC, TIME
+from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, TIME
 from jagrec.data.features import Features
 from jagrec.data.values.tokens import MISSING, words_in
 from jagrec.serving.known_ids import known_ids
 from jagrec.serving.portable import INPUTS, OUTPUT
-from jagrec.serving.tabular_model import TabularModel
+from jagrec.tasks.ranking.model import RankingModel
 
 
-def write_recipe(model: TabularModel, folder: Path) -> dict[str, Any]:
-    """Writes the Parquet files, and returns the JSON that names them."""
+def write_recipe(model: RankingModel, folder: Path) -> dict[str, Any]:
+    """Write the Parquet files, and return the JSON that names them."""
     features, count = model.features, len(model.batcher.keys)
     chance = f"the chance of {features.schema.positive or 'a 1'}"
     meaning = chance if features.schema.task == "binary" else "the label's value"
@@ -57,13 +57,8 @@ def _tensor(name: str, dtype: str, shape: list[Any], meaning: str) -> dict[str, 
 
 
 def _dense_inputs(features: Features) -> list[dict[str, Any]]:
-    schema, dense = features.schema, features.dense
-    form = "number" if schema.numbers_are_logged else "signed_log"
-    numbers = [{"column": name, "take": form} for name in schema.names(NUMERIC)]
-    for column in schema.of_kind(TIME):
-        waves = [f"{span}_{wave}" for span in ("day", "week") for wave in ("sin", "cos")]
-        forms = ["number"] if column.time_unit == "count" else ["seconds", *waves]
-        numbers += [{"column": column.name, "take": form} for form in forms]
+    dense = features.dense
+    numbers = [{"column": name, "take": form} for name, form in features.schema.number_inputs]
     scalings = (
         dict(zip(("min", "max", "mean", "std"), s, strict=True)) for s in dense.scaling.T.tolist()
     )
@@ -74,7 +69,7 @@ def _dense_inputs(features: Features) -> list[dict[str, Any]]:
     ]
 
 
-def _sparse_input(model: TabularModel, table: int, folder: Path) -> dict[str, Any]:
+def _sparse_input(model: RankingModel, table: int, folder: Path) -> dict[str, Any]:
     features, batcher, known = model.features, model.batcher, known_ids(model, table)
     shared, columns = known.shared_rows, {"id": known.ids, "row": known.rows}
     described = {

@@ -7,23 +7,23 @@ import torch
 from pyarrow import parquet
 
 from jagrec.serving.known_ids import known_ids
-from jagrec.serving.tabular_model import TabularModel
 from jagrec.support.errors import InputError
 from jagrec.tables.quantized import decode
+from jagrec.tasks.ranking.model import RankingModel
 
 _GROUP_VALUES = 1 << 22
 
 
-def write_vectors(model: TabularModel, table: int, path: Path) -> None:
-    """Rows that unknown ids share are left out."""
+def write_vectors(model: RankingModel, table: int, path: Path) -> None:
+    """Write the vectors of one id column. Rows that unknown ids share are left out."""
     known, vocabulary = known_ids(model, table), model.features.vocabularies[table]
     if not len(known.rows) and vocabulary.unknown_rows > 1 and not vocabulary.keeps_ids:
         raise InputError(
             f"--format parquet is not supported for '{model.features.id_columns[table]}': its "
             "rows are hashed, so their ids are not known. Train with a vocabulary, or with mpzch."
         )
-    collection = model.network.sparse_arch.embedding_bag_collection
-    config, weight = collection.configs[table], collection.table_weights()[table].detach()
+    collection, place = model.table_of(model.batcher.keys[table])
+    config, weight = collection.configs[place], collection.table_weights()[place].detach()
     dim, step = config.embedding_dim, max(_GROUP_VALUES // config.embedding_dim, 1)
     kind = pa.list_(pa.float32(), dim)
     schema = pa.schema({"id": known.ids.type, "row": pa.int64(), "vector": kind})

@@ -9,22 +9,23 @@ from typing import Any
 import yaml
 
 from jagrec.support.errors import InputError
+from jagrec.support.text import decode
 
 _DEEPEST_NESTING, _MOST_REPEATED_VALUES = 64, 100_000
 
 
-class _PastALimit(yaml.MarkedYAMLError):
+class _LimitError(yaml.MarkedYAMLError):
     pass
 
 
 class _Loader(yaml.SafeLoader):
-    def __init__(self, stream: bytes) -> None:
+    def __init__(self, stream: str) -> None:
         super().__init__(stream)
         self._depth = self._repeated = 0
         self._sizes: dict[yaml.Node, tuple[int, int]] = {}  # Values and levels, aliases expanded.
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """Aliases of aliases let a few lines stand for billions of values."""
+        """Check the limits. Aliases of aliases let a few lines stand for billions of values."""
         event = self.peek_event()
         self._depth += 1
         self._check_limits(self._depth, event.start_mark)
@@ -46,10 +47,10 @@ class _Loader(yaml.SafeLoader):
     def _check_limits(self, depth: int, mark: Any) -> None:
         if depth > _DEEPEST_NESTING:
             problem = f"values are nested over {_DEEPEST_NESTING} levels deep"
-            raise _PastALimit(problem=problem, problem_mark=mark)
+            raise _LimitError(problem=problem, problem_mark=mark)
         if self._repeated > _MOST_REPEATED_VALUES:
             problem = f"aliases repeat over {_MOST_REPEATED_VALUES:,} values"
-            raise _PastALimit(problem=problem, problem_mark=mark)
+            raise _LimitError(problem=problem, problem_mark=mark)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
@@ -74,18 +75,18 @@ _read_once = functools.cache(Path.read_bytes)  # A pipe gives its text only to t
 
 def read_yaml(path: Path) -> Any:
     try:
-        data = path.read_bytes() if path.is_file() else _read_once(path)
+        text = decode(path.read_bytes() if path.is_file() else _read_once(path)).text
         # JSON may be indented by tabs, and YAML may not.
-        return yaml.load(data.replace(b"\t", b" ") if path.suffix == ".json" else data, _Loader)
+        return yaml.load(text.replace("\t", " ") if path.suffix == ".json" else text, _Loader)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        if isinstance(error, _PastALimit):
+        if isinstance(error, _LimitError):
             raise InputError(f"{path}, line {line}: {error.problem}, which is the limit.") from None
-        hint = " Indent with spaces." * ("'\\t'" in str(error.problem))
+        hint = " Indent with spaces." if "'\\t'" in str(error.problem) else ""
         raise InputError(f"{path}, line {line}: this is not YAML: {error.problem}.{hint}") from None
     except yaml.reader.ReaderError:
-        raise InputError(f"{path} is not YAML: it is not text in UTF-8. Save it as that.") from None
+        raise InputError(f"{path} is not YAML: it is not text. Save it as UTF-8.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path} is not YAML: {' '.join(str(error).split())}.") from None

@@ -1,1 +1,1 @@
-"""What each column is: declared, or inferred from all of its cells."""
+"""What kind each column is, and how a block's values become numbers, labels and ids."""

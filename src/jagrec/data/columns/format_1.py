@@ -16,15 +16,15 @@ from pyarrow import compute
 
 from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, Column, Schema
 from jagrec.data.values import tokens
+from jagrec.data.values.base import Style
 from jagrec.data.values.cells import StringColumn
-from jagrec.data.values.conversion import Style
 from jagrec.data.values.hashing import raw_ids_of
 from jagrec.data.values.spelling import Spelling
 from jagrec.support.errors import quoted
 
 
 def completed(schema: Schema, known: Sequence[StringColumn]) -> Schema:
-    """The schema with what its vocabularies show of accents and spellings."""
+    """Return the schema with what its vocabularies show of accents and spellings."""
     spellings = {}
     for column, ids in zip(schema.of_kind(CATEGORICAL, MULTI_VALUED), known, strict=True):
         # A typed number has to keep the row that it had.

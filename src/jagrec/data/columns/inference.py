@@ -5,13 +5,13 @@ import re
 from jagrec.data.columns.profile import FEW_WORDS, Profile
 from jagrec.data.columns.schema import CATEGORICAL, IGNORED, MULTI_VALUED, NUMERIC, TIME, Column
 from jagrec.data.reading.block import key_of
-from jagrec.data.reading.forms import UNNAMED
 from jagrec.data.values.spelling import Spelling
 from jagrec.support.errors import quoted
 
 _FEWEST_FOR_UNIQUE = 20
 _FEW_LISTS = 0.05
 _SPREADSHEET_DAYS = 20_000, 80_000  # 1954 to 2119.
+_UNNAMED = re.compile(r"(unnamed column |unnamed: |__index_level_)\d+_*")
 
 
 def _words(pattern: str) -> re.Pattern[str]:
@@ -39,11 +39,11 @@ _TIME_NAME = _words(r"\w*time|day")
 
 
 def infer(name: str, profile: Profile, rows: int) -> tuple[list[Column], str | None]:
-    """The column, and a notice if the user may want otherwise. Numbers among words give two."""
+    """Return the column, or two for numbers among words, and a notice if it may be a surprise."""
     kind, reason = _kind_of(name, profile, rows)
     words = [word for word in profile.words if key_of(word) != key_of(name)]  # Not a header.
     has_na_and_null = profile.counts["typed_words"] and profile.filled < rows
-    if kind == NUMERIC and profile.reads_words and (words or has_na_and_null):
+    if kind == NUMERIC and profile.keeps_words and (words or has_na_and_null):
         numeric = Column(name, NUMERIC, f"{reason}, and some words", has_words=True)
         categorical = Column(name, CATEGORICAL, "the words among its numbers", has_words=True)
         count = profile.filled - profile.counts["numbers"]
@@ -74,11 +74,12 @@ def _notice(column: Column, profile: Profile) -> str | None:
     if column.kind == IGNORED:
         if profile.share_seen_once == 1 and profile.share("numbers") > 0.5:
             hint = " If it is a quantity, pass --numeric."
-            hint += " If it is a time, pass --time." * _are_timestamps(profile)
+            if _are_timestamps(profile):
+                hint += " If it is a time, pass --time."
         return f"is left out: {column.reason}.{hint}"
     if column.time_unit == "spreadsheet":
         return "is read as a spreadsheet's day numbers. If it is not that, pass --numeric."
-    if column.kind == TIME and profile.counts["nevers"]:
+    if column.kind == TIME and profile.counts["placeholders"]:
         return "has 0 or -1 among its times. Those are read as missing."
     if column.kind == MULTI_VALUED and profile.share("lists") < _FEW_LISTS:
         count = f"{profile.counts['lists']:,} of {profile.counts['present']:,} cells"
@@ -100,7 +101,7 @@ def _hint(profile: Profile) -> str:
     if profile.share("like_times") > 0.5:
         return " For times, write them like 2024-01-31 17:30:00+01:00."
     if profile.share("like_lists") > 0.2:
-        return " If it has lists, pass --list-separator with what parts their items."
+        return " If it has lists, pass --list-separator with what separates their items."
     return ""
 
 
@@ -150,7 +151,7 @@ def _kind_of_numbers(name: str, profile: Profile, is_unique: bool) -> tuple[str,
         return NUMERIC, "numbers with fractions"
     if _QUANTITY_NAME.search(words):
         return NUMERIC, "whole numbers, named like a quantity"
-    if _THING_NAME.search(words) or UNNAMED.fullmatch(key_of(name)) or is_unique:
+    if _THING_NAME.search(words) or _UNNAMED.fullmatch(key_of(name)) or is_unique:
         return None
     if profile.has_few_words and profile.distinct > 20 and profile.most < 1e9:
         if profile.share("negatives") > 0.01:
@@ -162,7 +163,7 @@ def _kind_of_numbers(name: str, profile: Profile, is_unique: bool) -> tuple[str,
 
 def _are_timestamps(profile: Profile) -> bool:
     counts = profile.counts
-    return counts["timestamps"] > 0.9 * (counts["numbers"] - counts["nevers"])
+    return counts["timestamps"] > 0.9 * (counts["numbers"] - counts["placeholders"])
 
 
 def _are_spreadsheet_days(name: str, profile: Profile) -> bool:

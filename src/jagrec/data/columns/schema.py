@@ -1,10 +1,13 @@
-"""What is read from which column. A model and prepared data store it."""
+"""The kind of each column, and how it is read. A model and prepared data store this."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jagrec.data.reading.forms import Expected
+from jagrec.data.id_rules import FORMAT_1, LATEST, IdRules, rules_of
+from jagrec.data.reading.data_file import Expected
+from jagrec.data.values import times
 from jagrec.data.values.spelling import Spelling
 from jagrec.data.values.tokens import NormalForm
 
@@ -31,6 +34,11 @@ class Column:
     has_words: bool = False
     spelling: Spelling = field(default_factory=Spelling)  # Of ids.
 
+    @property
+    def is_date(self) -> bool:
+        """Whether it has times that fall in a day and a week, and not a count such as day 3."""
+        return self.kind == TIME and self.time_unit != "count"
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -45,7 +53,7 @@ class Schema:
     positive: str | None = None  # The label that counts as 1, if the user had to name it.
     # With `positive`, the label's other value and then that. Without, two values that need it.
     label_values: list[str] = field(default_factory=list)
-    id_rules: int = 2  # 1 if the ids are those of format 1.
+    id_rules: int = LATEST.version
     accents: NormalForm | None = "NFC"  # None if format 1 leaves it open.
 
     @staticmethod
@@ -54,10 +62,11 @@ class Schema:
             Column(**{**column, "spelling": Spelling(**column.get("spelling", {}))})
             for column in metadata["columns"]
         ]
-        return Schema(**{"id_rules": 1, "accents": None, **metadata, "columns": columns})
+        unstated = {"id_rules": FORMAT_1.version, "accents": None}
+        return Schema(**{**unstated, **metadata, "columns": columns})
 
     def with_spellings(self, spellings: Mapping[str, Spelling]) -> "Schema":
-        """`spellings` are by the names of id columns."""
+        """Return the schema with these spellings, which are by the names of id columns."""
         columns = [
             replace(column, spelling=spellings[column.name])
             if column.name in spellings and column.kind in (CATEGORICAL, MULTI_VALUED)
@@ -66,14 +75,37 @@ class Schema:
         ]
         return replace(self, columns=columns)
 
+    @functools.cached_property
+    def by_kind(self) -> dict[str, list[Column]]:
+        kinds = *SETTING_OF, LABEL, WEIGHT
+        return {kind: [column for column in self.columns if column.kind == kind] for kind in kinds}
+
     def of_kind(self, *kinds: str) -> list[Column]:
-        return [column for kind in kinds for column in self.columns if column.kind == kind]
+        return [column for kind in kinds for column in self.by_kind[kind]]
 
     def names(self, *kinds: str) -> list[str]:
         return [column.name for column in self.of_kind(*kinds)]
 
     def separator_of(self, column: Column) -> str:
         return column.list_separator or self.list_separator
+
+    @property
+    def rules(self) -> IdRules:
+        return rules_of(self.id_rules)
+
+    @functools.cached_property
+    def numeric_names(self) -> tuple[str, ...]:
+        return tuple(self.names(NUMERIC))
+
+    @functools.cached_property
+    def number_inputs(self) -> list[tuple[str, str]]:
+        """For each column of the array `numbers`: the column that it is from, and what it takes."""
+        form = "number" if self.numbers_are_logged else "signed_log"
+        inputs = [(name, form) for name in self.numeric_names]
+        for column in self.of_kind(TIME):
+            forms = times.INPUTS if column.is_date else ("number",)
+            inputs += [(column.name, form) for form in forms]
+        return inputs
 
     @property
     def features(self) -> list[str]:
@@ -86,6 +118,6 @@ class Schema:
         return Expected(
             [*self.features, *answers],
             orders if self.header else (),
-            settled=[column.name for column in self.columns],
-            is_format_1=self.id_rules == 1,
+            [column.name for column in self.columns],
+            self.rules,
         )

@@ -1,20 +1,22 @@
-"""One pass over the training files, which settles what each column is."""
+"""One pass over the training files, which infers the schema."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from jagrec.data.columns import format_1, inference
 from jagrec.data.columns.labels import LabelCounts
 from jagrec.data.columns.profile import Profile
 from jagrec.data.columns.schema import IGNORED, LABEL, SETTING_OF, TIME, WEIGHT, Column, Schema
 from jagrec.data.config import DataConfig
+from jagrec.data.id_rules import FORMAT_1, rules_of
+from jagrec.data.reading.bad_rows import BadRows
 from jagrec.data.reading.block import Block, check_names, key_of, no_column
-from jagrec.data.reading.forms import USUAL_LABELS, Expected
-from jagrec.data.reading.layouts import Layout
-from jagrec.data.reading.scanning import BadRows, ahead, checked, without_blank_rows
-from jagrec.data.reading.sources import Source, natural_order
-from jagrec.data.values.conversion import cells_of
+from jagrec.data.reading.data_file import Expected
+from jagrec.data.reading.layouts import USUAL_LABELS, Layout
+from jagrec.data.reading.listing import natural_order
+from jagrec.data.reading.prefetch import prefetched
+from jagrec.data.reading.sources import Source
+from jagrec.data.values.python_values import PythonValues, SparseValues, UnreadableValueError
 from jagrec.support.errors import InputError, quoted
 from jagrec.support.settings import flag
 
@@ -24,17 +26,21 @@ Report = Callable[[str, int], None]  # Is told of a stage, and the rows that it 
 
 @dataclass
 class Survey:
+    """Profiles the columns whose kind is not given, and then makes the schema."""
+
     config: DataConfig
+    origin: str  # What messages call all the sources.
     bad_rows: BadRows
     rows: int = 0
     format: str = ""  # Of the first file.
     decimal_mark: str | None = None
     layout: Layout = field(default_factory=Layout)
-    list_separators: dict[str, str] = field(default_factory=dict)  # By key.
+    list_separators: dict[str, str | None] = field(default_factory=dict)  # By key.
     names: dict[str, str] = field(default_factory=dict)  # By key, as the first file spells them.
     profiles: dict[str, Profile] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self._rules = rules_of(self.config.id_rules)
         self._labels = LabelCounts(self.config.positive)
         self._held: dict[tuple[str, str | None], list[object]] = {}  # By key and decimal mark.
 
@@ -42,32 +48,35 @@ class Survey:
         """With `most_rows`, every column is profiled. Without, those that need it are, in full."""
         self._read(sources, report, most_rows)
         for (key, mark), values in self._held.items():
-            self.profiles[key].add(cells_of(values), mark)
+            self.profiles[key].add(PythonValues(values), mark)
         self._held.clear()
 
     def _read(self, sources: Sequence[Source], report: Report, most_rows: int | None) -> None:
         for source in sources:
             for block in self.blocks(source):
-                self._note_columns(block)
-                self.bad_rows.note(block, block.faults)
-                settled = {key for key, (kind, _) in self._given().items() if kind != TIME}
-                keys = [key for key in self.names if most_rows or key not in settled]
-                self._count_labels(block)
+                self._add_columns(block)
+                self.bad_rows.add(block, block.faults)
+                given = {key for key, (kind, _) in self._given().items() if kind != TIME}
+                keys = [key for key in self.names if most_rows or key not in given]
+                try:
+                    self._count_labels(block)
+                    for key in keys:
+                        self._profile(block, key)
+                except UnreadableValueError as error:
+                    raise block.located(error) from None
                 if not keys and not block.may_omit_columns and not self._labels.needs_all_rows:
                     break
-                for key in keys:
-                    self._profile(block, key)
                 self.rows += len(block)
                 report("Inspecting", self.rows)
                 if most_rows and self.rows >= most_rows:
                     return
 
     def schema(self) -> tuple[Schema, list[str]]:
-        """And notices for the user. The schema has no label if none was named or found."""
+        """Return the schema, which has no label if none was named or found, and notices."""
         config, given = self.config, self._given()
         for name in self._named():
             if self._key(name) not in self.names:
-                raise no_column(", ".join(config.data), name, self.names.values())
+                raise no_column(self.origin, name, self.names.values())
         columns, notices = [], []
         label = self._label()
         for key in sorted(self.names, key=natural_order):
@@ -92,9 +101,9 @@ class Survey:
         spelling = self._separator, logged, config.header, config.date_order, mark
         values = self._labels.values(self.names[label]) if label else []
         schema = Schema(columns, task, config.threshold, *spelling, config.positive, values)
-        if config.id_rules == 1:
-            accents: Any = config.accents or format_1.installed_form()
-            schema = replace(schema, id_rules=1, accents=accents)
+        if self._rules is FORMAT_1:
+            accents = config.accents or format_1.installed_form()
+            schema = replace(schema, id_rules=FORMAT_1.version, accents=accents)
         return schema, notices
 
     @property
@@ -102,37 +111,34 @@ class Survey:
         return self.config.list_separator or "|"
 
     def blocks(self, source: Source) -> Iterator[Block]:
-        blocks = source.blocks(
-            self.config, Expected(self._named(), is_format_1=self.config.id_rules == 1)
-        )
+        expected = Expected(self._named(), rules=self._rules, only_examples=True)
         needed = [name for name in self._named() if name != self._label_list]
-        blocks = checked(blocks, source.origin, needed, source.may_be_empty)
-        return ahead(map(without_blank_rows, blocks))
+        return prefetched(source.blocks(self.config, expected, needed))
 
     def _profile(self, block: Block, key: str) -> None:
         """The values of a key that few records have are gathered, since each call has a cost."""
         if key not in self.profiles:
             self.profiles[key] = self._new_profile()
-        if (name := block.name_for(key)) is None:
+        if block.name_for(key) is None:
             return
-        typed, mark = block.typed_column(name), block.mark_of(key)
-        if typed is None or typed.rows is None:
-            self.profiles[key].add(block.cells(key), mark)
-            return
-        held = self._held.setdefault((key, mark), [])
-        held += typed.values
-        if len(held) >= _MOST_HELD_VALUES or len(typed.values) > len(block) / 10:
-            self.profiles[key].add(cells_of(self._held.pop((key, mark))), mark)
+        values, mark = block.values(key), block.decimal_mark
+        if isinstance(values, SparseValues):
+            held = self._held.setdefault((key, mark), [])
+            held += values.present.objects
+            if len(held) < _MOST_HELD_VALUES and len(values.present) <= len(block) / 10:
+                return
+            values = PythonValues(self._held.pop((key, mark)))
+        self.profiles[key].add(values, mark)
 
     def _new_profile(self) -> Profile:
-        return Profile(self._separator, self.config.date_order, self.config.id_rules != 1)
+        return Profile(self._separator, self.config.date_order, self._rules.keeps_words)
 
     @property
     def _label_list(self) -> str | None:
         """The label's name, if it may be meant as several."""
         return self.config.label if "," in (self.config.label or "") else None
 
-    def _note_columns(self, block: Block) -> None:
+    def _add_columns(self, block: Block) -> None:
         if self._label_list and len(block) and block.name_for(self._label_list) is None:
             raise InputError(
                 f"--label is {quoted(self._label_list)}, and {block.origin} has no such column. A "
@@ -141,15 +147,16 @@ class Survey:
         if not self.names:
             self.layout, self.format = block.layout, block.format
             self.decimal_mark = block.decimal_mark
-        self.list_separators = {**block.list_separators, **self.list_separators}
         if block.declared:  # Later blocks of libsvm have more columns.
             self.layout = replace(self.layout, kinds={**block.declared.kinds, **self.layout.kinds})
         for name in block.columns:
-            self.names.setdefault(self._key(name), name)
+            self.names.setdefault(key := self._key(name), name)
+            if key not in self.list_separators:
+                self.list_separators[key] = block.list_separator(name)
         check_names(list(self.names.values()), block.origin)
 
     def _label(self) -> str | None:
-        """Its key. It is the column that is named so, or else the one with a usual name."""
+        """Return the key of the column that is named as the label, or else has a usual name."""
         given = self._given()
         named = [key for key, (kind, _) in given.items() if kind == LABEL]
         keys = named or [key for key in USUAL_LABELS if key in self.names and key not in given]
@@ -158,14 +165,14 @@ class Survey:
     def _count_labels(self, block: Block) -> None:
         is_binary = self.config.threshold is None and self.config.task != "regression"
         if is_binary and (label := self._label()) and block.name_for(label):
-            self._labels.add(block.cells(label), block.mark_of(label))
+            self._labels.add(block.values(label), block.decimal_mark)
 
     def _key(self, name: str) -> str:
         alias = self.layout.aliases.get(key_of(name))
         return alias if alias in self.names else key_of(name)
 
     def _declared(self) -> Iterator[tuple[str, str, str]]:
-        """Each name in the settings, with its kind and its flag."""
+        """Yield each name in the settings, with its kind and its flag."""
         for kind in LABEL, WEIGHT:
             if (name := getattr(self.config, kind)) is not None:
                 yield name, kind, flag(kind)
@@ -176,7 +183,7 @@ class Survey:
         return [name for name, _, _ in self._declared()]
 
     def _given(self) -> dict[str, tuple[str, str]]:
-        """The kinds that the user or a known layout has set, with the reasons."""
+        """Return the kinds that the user or a known layout has set, with the reasons."""
         declared: dict[str, tuple[str, str]] = {}
         for name, kind, reason in self._declared():
             if (other := declared.setdefault(self._key(name), (kind, reason))[1]) != reason:

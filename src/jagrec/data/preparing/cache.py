@@ -9,6 +9,7 @@ from pathlib import Path
 
 from jagrec.data.columns.survey import Report
 from jagrec.data.config import DataConfig
+from jagrec.data.id_rules import rules_of
 from jagrec.data.preparing.cache_folder import CacheFolder, digest
 from jagrec.data.preparing.prepare import prepare, stamps_of
 from jagrec.data.preparing.prepared import FORMAT, Prepared, contradiction, is_prepared, serves
@@ -19,7 +20,7 @@ from jagrec.support.settings import flag
 
 
 def load_prepared(config: DataConfig, report: Report) -> tuple[Prepared, str]:
-    """And a sentence that says where it is from."""
+    """Return the prepared data for `config`, and a sentence that says where it is from."""
     if len(config.data) == 1 and is_prepared(Path(config.data[0])):
         return _open_as_given(Path(config.data[0]), config), ""
     find_sources([*config.data, *config.valid], warn=False)  # A typo leaves nothing in the cache.
@@ -27,7 +28,8 @@ def load_prepared(config: DataConfig, report: Report) -> tuple[Prepared, str]:
     if any(is_stream(Path(name)) for name in config.data + config.valid) or not cache.open():
         return prepare_for_one_use(config, report), ""
     family = cache.root / digest([config.data, config.valid])
-    served = [folder for folder in _finished(family) if _serves(config, folder)]
+    finished = [document.parent for document in sorted(family.glob("*/data.json"))]
+    served = [folder for folder in finished if _serves(config, folder)]
     folder = served[0] if served else family / digest(asdict(config))
     try:
         prepared, how = prepare(config, folder, report, overwrite=True)
@@ -36,10 +38,8 @@ def load_prepared(config: DataConfig, report: Report) -> tuple[Prepared, str]:
     with contextlib.suppress(FileNotFoundError):  # Another process may have cleared the cache.
         os.utime(FORMAT.document(folder))
     cache.evict(in_use=folder)
-    return (
-        prepared,
-        f"{'Reusing the data' if how == 'reused' else 'The data is'} prepared in {folder}.",
-    )
+    start = "Reusing the data" if how == "reused" else "The data is"
+    return prepared, f"{start} prepared in {folder}."
 
 
 def prepare_for_one_use(config: DataConfig, report: Report) -> Prepared:
@@ -50,7 +50,7 @@ def prepare_for_one_use(config: DataConfig, report: Report) -> Prepared:
 def _open_as_given(folder: Path, config: DataConfig) -> Prepared:
     prepared = Prepared.open(folder)
     settings = prepared.settings
-    if config.id_rules == 1 and settings.id_rules != 1:
+    if rules_of(config.id_rules).version < rules_of(settings.id_rules).version:
         raise InputError(
             f"{folder} is newer than the run, which jagrec 0.1 began. Give the files that it was "
             f"prepared from as DATA instead: {', '.join(settings.data)}."
@@ -63,17 +63,13 @@ def _open_as_given(folder: Path, config: DataConfig) -> Prepared:
     with contextlib.suppress(InputError, OSError):  # It does not need its sources.
         sources = find_sources([*settings.data, *settings.valid], warn=False)
         is_a_pipe = any(is_stream(source.paths[0]) for source in sources)
-        if not is_a_pipe and stamps_of(sources) != prepared.metadata["sources"]:
+        if sources and not is_a_pipe and stamps_of(sources) != prepared.metadata["sources"]:
             warnings.warn(
                 f"{', '.join(settings.data)} has changed since {folder} was prepared from it. To "
                 "use the new rows, run 'jagrec data prepare' again.",
                 stacklevel=1,
             )
     return prepared
-
-
-def _finished(family: Path) -> list[Path]:
-    return [document.parent for document in sorted(family.glob("*/data.json"))]
 
 
 def _serves(config: DataConfig, folder: Path) -> bool:

@@ -9,6 +9,7 @@ import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -72,12 +73,22 @@ class CacheFolder:
                         path.chmod(mode & 0o700)
 
     def entries(self) -> list[Entry]:
-        """The least recently used comes first."""
+        """Return the entries, the least recently used first."""
         found = []
         for marker in self.root.glob(f"{_DIGEST}/{_DIGEST}/{files.DATA_MARKER}"):
             with contextlib.suppress(OSError):  # Another process may be deleting it.
                 found.append(_entry(marker.parent))
         return sorted(found, key=lambda entry: entry.last_use)
+
+    def summary(self) -> dict[str, Any]:
+        self.make_private()
+        entries = self.entries()[::-1]
+        return {
+            "folder": str(self.root),
+            "bytes": sum(entry.size for entry in entries),
+            "limit_bytes": self.limit,
+            "entries": [{"sources": entry.sources, "bytes": entry.size} for entry in entries],
+        }
 
     def evict(self, in_use: Path) -> None:
         """Delete what is of no more use, and then the oldest entries until the rest fits."""
@@ -101,7 +112,7 @@ class CacheFolder:
 
 
 def digest(value: object) -> str:
-    """The name of a family or an entry."""
+    """Return the name of a family or an entry."""
     return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
 
 

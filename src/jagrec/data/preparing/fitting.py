@@ -1,22 +1,22 @@
 """Fit the features on the training rows alone, and write both parts with them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jagrec.data.arrays import Arrays, take_rows
 from jagrec.data.columns.schema import CATEGORICAL, LABEL, MULTI_VALUED, WEIGHT
 from jagrec.data.columns.survey import Report
 from jagrec.data.dense import DenseInputs
-from jagrec.data.features import Arrays, Features
-from jagrec.data.preparing.arrays import ArrayFiles
+from jagrec.data.features import Features
+from jagrec.data.preparing.array_files import ArrayFiles
 from jagrec.data.preparing.newcomers import REFIT, Newcomers, packed
 from jagrec.data.preparing.splits import Split
 from jagrec.data.preparing.staging import Staged
 from jagrec.data.reading.joins import Lookup
-from jagrec.data.reading.scanning import ahead
-from jagrec.data.vocabulary import Vocabulary
+from jagrec.data.reading.prefetch import prefetched
+from jagrec.data.vocabulary import Vocabulary, VocabularyIndex
 from jagrec.support.errors import InputError, quoted
 from jagrec.support.jit import array_kernel
 
@@ -55,7 +55,7 @@ def fit(staged: Staged, split: Split, lookups: Sequence[Lookup], report: Report)
     least, most, *answers = moments["labels"].scaling()[:, 0].tolist()
     _check_labels(staged, least, most, int(moments["labels"].count[0]))
     if not can_validate:
-        origin = ", ".join(staged.config.valid or staged.config.data)
+        origin = staged.valid.origin or staged.train.origin
         name = quoted(staged.schema.names(WEIGHT)[0])
         raise InputError(f"{origin}: {name} is 0 in all validation rows. Hold out other rows.")
     answers.append(moments["weights"].scaling()[2].item() if "weights" in moments else 1.0)
@@ -73,12 +73,11 @@ def fit(staged: Staged, split: Split, lookups: Sequence[Lookup], report: Report)
         vocabulary = _vocabulary(
             staged, i, counts[mine] * (counts[mine] >= min_count), arrivals[mine]
         )
-        # The look-up that prediction makes. A copy does it, so that its table is not kept.
-        rows[mine] = replace(vocabulary).rows(dictionary.values())
+        rows[mine] = VocabularyIndex([vocabulary]).rows(dictionary.values())  # As in prediction.
         vocabularies.append(vocabulary)
         totals = (counts[mine] + held_counts[mine]) * (held_counts[mine] > 0)
         is_new = (rows[mine] < vocabulary.unknown_rows) & (totals >= min_count)
-        new = _most_frequent(totals * is_new, arrivals[mine], _room(staged, len(vocabulary)))
+        new = _most_frequent(totals * is_new, arrivals[mine], _free_rows(staged, len(vocabulary)))
         refit_rows[mine] = rows[mine]
         refit_rows[bases[i] + new] = len(vocabulary) + np.arange(len(new))
         is_single, new_popularity = i < len(staged.schema.of_kind(CATEGORICAL)), None
@@ -97,8 +96,8 @@ def fit(staged: Staged, split: Split, lookups: Sequence[Lookup], report: Report)
 def write(
     staged: Staged, split: Split, fitted: Fitted, files: ArrayFiles, report: Report
 ) -> dict[str, Any]:
-    """Returns, for each part, the share of each column's values that are unknown."""
-    bases, bags = _bases(staged), len(staged.schema.of_kind(MULTI_VALUED))
+    """Write both parts, and return for each the share of each column's ids that are unknown."""
+    bases = _bases(staged)
     shared = np.array([one.unknown_rows for one in fitted.features.vocabularies], np.int32)
     unknown, totals = np.zeros((2, len(PARTS), len(shared)))
 
@@ -107,26 +106,19 @@ def write(
             codes = _columns(part[name])
             mine = slice(first, first + codes.shape[1])
             if fitted.newcomers and PARTS[p] == "valid":
-                part[REFIT + name] = fitted.refit_rows[codes + bases[mine]].reshape(
-                    part[name].shape
-                )
+                refit_rows = fitted.refit_rows[codes + bases[mine]]
+                part[REFIT + name] = refit_rows.reshape(part[name].shape)
             if staged.hasher is None:
                 _look_up(codes, bases[mine], fitted.rows, shared[mine], unknown[p, mine])
             totals[p, mine] += len(codes)
-        return {name.replace("codes", "ids"): values for name, values in part.items()}
+        return part
 
-    for done, parts in ahead(
+    for done, parts in prefetched(
         (done, [encoded(_part(run, is_valid == p), p) for p in range(len(PARTS))])
         for done, run, is_valid in _runs(staged, split)
     ):
         for prefix, part in zip(PARTS, parts, strict=True):
-            for i in range(bags):
-                ends = np.cumsum(part.pop(f"lengths-{i}"), dtype=np.int64)
-                is_first = f"{prefix}-items-{i}" not in files.index
-                bounds = np.r_[0, ends] if is_first else ends + files.rows(f"{prefix}-items-{i}")
-                part[f"bounds-{i}"] = bounds
-            for name, values in part.items():
-                files.append(f"{prefix}-{name}", values)
+            files.append_rows(part, f"{prefix}-")
         report("Writing", done)
     for column, newcomers in fitted.newcomers.items():
         newcomers.write(files, column)
@@ -136,12 +128,12 @@ def write(
 def _vocabulary(
     staged: Staged, column: int, counts: np.ndarray, arrivals: np.ndarray
 ) -> Vocabulary:
-    """Of the values that have a count, as many as fit."""
+    """Make a vocabulary of as many of the values that have a count as fit."""
     if staged.hasher is not None:
         return staged.hasher
     unknown_rows = staged.config.unknown_rows
     assert unknown_rows is not None
-    known = _most_frequent(counts, arrivals, _room(staged, unknown_rows))
+    known = _most_frequent(counts, arrivals, _free_rows(staged, unknown_rows))
     return Vocabulary.ranked(staged.dictionaries[column].values()[known], unknown_rows)
 
 
@@ -150,15 +142,15 @@ def _most_frequent(counts: np.ndarray, arrivals: np.ndarray, most: int | None) -
     return codes[np.lexsort([arrivals[codes], -counts[codes]])][:most]
 
 
-def _room(staged: Staged, taken: int) -> int | None:
-    """The rows that a table has left, if there is a limit."""
+def _free_rows(staged: Staged, taken: int) -> int | None:
+    """Return the rows that a table has left, if there is a limit."""
     return staged.config.table_rows and staged.config.table_rows - taken
 
 
 def _popularity(
     vocabulary: Vocabulary, rows: np.ndarray, counts: np.ndarray, new_counts: np.ndarray
 ) -> np.ndarray:
-    """The standardised log of each row's count, and then of each newcomer's.
+    """Return the standardised log of each row's count, and then of each newcomer's.
 
     It says something of a value whose vector has learned little, and how far to trust that vector.
     Where rare values are common, an unknown one is likely rare too, and counts as seen once. Where
@@ -174,7 +166,7 @@ def _popularity(
 
 
 def _check_labels(staged: Staged, label: float, largest: float, rows: int) -> None:
-    schema, origin = staged.schema, ", ".join(staged.config.data)
+    schema, origin = staged.schema, staged.train.origin
     if not rows:
         raise InputError(f"{origin}: {quoted(schema.names(WEIGHT)[0])} is 0 in all training rows.")
     if label == largest:
@@ -193,10 +185,10 @@ def _bases(staged: Staged) -> np.ndarray:
 
 
 def _coded(staged: Staged) -> list[tuple[str, int]]:
-    """The arrays that hold codes, each with its first column."""
-    singles = staged.files.index["codes"]["shape"][1]
+    """Return the arrays that hold codes, each with its first column."""
+    singles = staged.files.index["ids"]["shape"][1]
     bags = range(len(staged.dictionaries) - singles)
-    return [("codes", 0), *((f"items-{i}", singles + i) for i in bags)]
+    return [("ids", 0), *((f"items-{i}", singles + i) for i in bags)]
 
 
 def _columns(codes: np.ndarray) -> np.ndarray:
@@ -205,34 +197,26 @@ def _columns(codes: np.ndarray) -> np.ndarray:
 
 
 def _runs(staged: Staged, split: Split) -> Iterator[tuple[int, Arrays, np.ndarray]]:
-    """The rows done so far, the next ones, and which of those are for validation."""
+    """Yield the count of rows so far, the latest of them, and which of those are for validation."""
     files, first = staged.files, 0
-    items_read = [0] * len(staged.schema.of_kind(MULTI_VALUED))
-    names = [name for name in ("labels", "weights", "numbers", "codes") if name in files.index]
+    names = [name for name in ("labels", "weights", "numbers", "ids") if name in files.index]
     for is_valid in split.masks(files):
         end = first + len(is_valid)
-        run: Arrays = {name: files.read(name, first, end) for name in names}
-        for i, start in enumerate(items_read):
-            run[f"lengths-{i}"] = files.read(f"lengths-{i}", first, end)
-            items_read[i] += int(run[f"lengths-{i}"].sum())
-            run[f"items-{i}"] = files.read(f"items-{i}", start, items_read[i])
+        run = {name: files.read(name, first, end) for name in names}
+        for i in range(len(staged.schema.of_kind(MULTI_VALUED))):
+            bounds = files.read(f"bounds-{i}", first, end + 1)
+            run[f"items-{i}"] = files.read(f"items-{i}", bounds[0], bounds[-1])
+            run[f"bounds-{i}"] = bounds - bounds[0]
         yield end, run, is_valid
         first = end
 
 
 def _part(run: Arrays, is_chosen: np.ndarray) -> Arrays:
-    if is_chosen.all():
-        return dict(run)
-    return {
-        name: values[np.repeat(is_chosen, run[name.replace("items", "lengths")])]
-        if name.startswith("items")
-        else values[is_chosen]
-        for name, values in run.items()
-    }
+    return dict(run) if is_chosen.all() else take_rows(run, np.flatnonzero(is_chosen))
 
 
 class _Moments:
-    """Of each column, without its missing values."""
+    """The count, range, mean and spread of each column, without its missing values."""
 
     def __init__(self, width: int) -> None:
         self._sums = np.zeros((7, width))
@@ -242,7 +226,7 @@ class _Moments:
         _add_moments(values, self._sums)
 
     def scaling(self) -> np.ndarray:
-        """As DenseInputs has it."""
+        """Return them as `DenseInputs.scaling`."""
         count, _, origin, least, most, total, squares = self._sums
         shift = total / np.maximum(count, 1)
         scale = np.sqrt(np.maximum(squares / np.maximum(count, 1) - shift**2, 0))

@@ -1,11 +1,10 @@
 """Find columns that give the label away, such as one that is filled in after the click."""
 
-import math
-
 import numpy as np
 
-from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, NUMERIC, TIME, Schema
-from jagrec.data.preparing.arrays import ArrayFiles
+from jagrec.data.arrays import take_rows
+from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, Schema
+from jagrec.data.preparing.array_files import ArrayFiles, sampled_runs
 from jagrec.support.errors import quoted
 
 _SUSPECT_SHARE = 0.9  # Of the label's variance, explained by one column.
@@ -14,29 +13,19 @@ _FEWEST_ROWS = 50
 
 
 def giveaways(schema: Schema, files: ArrayFiles) -> list[str]:
-    """The columns that alone predict the label almost exactly, in a sample of the training rows."""
-    rows = files.rows("train-labels")
-    stride = math.ceil(rows / _RUNS)
-    runs = [(first, first + min(stride, _RUN_ROWS)) for first in range(0, rows, stride)]
-    labels, numbers, ids = (
-        np.concatenate([files.read(f"train-{name}", *run) for run in runs])
-        for name in ("labels", "numbers", "ids")
-    )
+    """Return the columns that alone all but predict the label, in a sample of the training rows."""
+    stored = [name for name in files.index if name.startswith("train-")]
+    train = {name.removeprefix("train-"): files.mapped(name) for name in stored}
+    sample = take_rows(train, np.unique(sampled_runs(len(train["labels"]), _RUNS, _RUN_ROWS)))
+    labels = sample["labels"]
     if len(labels) < _FEWEST_ROWS or not labels.var(dtype=np.float64):
         return []
     labels = (labels - labels.mean(dtype=np.float64)) / labels.std(dtype=np.float64)
-    times = [
-        c.name for c in schema.of_kind(TIME) for _ in range(1 if c.time_unit == "count" else 5)
-    ]
-    names = [*schema.names(NUMERIC), *times, *schema.names(CATEGORICAL, MULTI_VALUED)]
-    shares = [
-        *(_explained_by_neighbours(column, labels, is_id=False) for column in numbers.T),
-        *(_explained_by_neighbours(column, labels, is_id=True) for column in ids.T),
-        *(
-            _explained_by_an_item(files, i, runs, labels)
-            for i in range(len(schema.of_kind(MULTI_VALUED)))
-        ),
-    ]
+    names = [name for name, _ in schema.number_inputs] + schema.names(CATEGORICAL, MULTI_VALUED)
+    shares = [_explained_by_neighbours(one, labels, is_id=False) for one in sample["numbers"].T]
+    shares += [_explained_by_neighbours(one, labels, is_id=True) for one in sample["ids"].T]
+    for i in range(len(schema.of_kind(MULTI_VALUED))):
+        shares.append(_explained_by_an_item(sample[f"items-{i}"], sample[f"bounds-{i}"], labels))
     pairs = zip(names, shares, strict=True)
     return [*dict.fromkeys(name for name, share in pairs if share > _SUSPECT_SHARE)]
 
@@ -60,13 +49,9 @@ def _explained_by_neighbours(values: np.ndarray, labels: np.ndarray, is_id: bool
     return 1 - float(errors.mean())
 
 
-def _explained_by_an_item(
-    files: ArrayFiles, column: int, runs: list[tuple[int, int]], labels: np.ndarray
-) -> float:
-    """The largest squared correlation of the label with an item's being in the list."""
-    bounds = [files.read(f"train-bounds-{column}", first, end + 1) for first, end in runs]
-    items = np.concatenate([files.read(f"train-items-{column}", b[0], b[-1]) for b in bounds])
-    rows = np.repeat(np.arange(len(labels)), np.concatenate([np.diff(b) for b in bounds]))
+def _explained_by_an_item(items: np.ndarray, bounds: np.ndarray, labels: np.ndarray) -> float:
+    """Return the largest squared correlation of the label with an item's being in the list."""
+    rows = np.repeat(np.arange(len(labels)), np.diff(bounds))
     codes = np.unique(items, return_inverse=True)[1]
     codes, rows = np.divmod(np.unique(codes * len(labels) + rows), len(labels))
     counts, sums = np.bincount(codes), np.bincount(codes, labels[rows])

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jagrec.data.features import Arrays, Features
-from jagrec.data.preparing.arrays import ArrayFiles
+from jagrec.data.preparing.array_files import ArrayFiles
 from jagrec.data.values.cells import StringColumn
 
 # Of the arrays in the validation part that only refitting reads.
@@ -19,7 +19,7 @@ REFIT = "refit-"
 
 @dataclass(frozen=True)
 class Newcomers:
-    """Of one column, in the order of their rows."""
+    """The new values of one column, in the order of their rows."""
 
     values: StringColumn
     popularity: np.ndarray | None  # If the column has that input.
@@ -42,7 +42,7 @@ class Newcomers:
 
 
 def features_for_refit(features: Features, valid: Arrays) -> Features:
-    """`features` with the newcomers. Every value that it knew keeps its row."""
+    """Return `features` with the newcomers. Every value that it knew keeps its row."""
     vocabularies, dense = list(features.vocabularies), features.dense
     columns, starts = dense.popular.tolist()
     popularity = dict(zip(columns, np.split(dense.popularity, starts[1:]), strict=False))
@@ -60,12 +60,12 @@ def features_for_refit(features: Features, valid: Arrays) -> Features:
 
 
 def rows_for_refit(valid: Arrays) -> Arrays:
-    """The held-out rows, as `features_for_refit` encodes them."""
+    """Return the held-out rows, as `features_for_refit` encodes them."""
     return {name: valid.get(REFIT + name, values) for name, values in valid.items()}
 
 
 def packed(popularity: Mapping[int, np.ndarray]) -> Arrays:
-    """The columns' popularity, as the fields of DenseInputs."""
+    """Return the columns' popularity, as the fields of DenseInputs."""
     starts = np.cumsum([0, *map(len, popularity.values())])[:-1]
     return {
         "popular": np.array([list(popularity), starts], np.int64),

@@ -17,11 +17,11 @@ from jagrec.data.columns.schema import LABEL
 from jagrec.data.columns.survey import Report
 from jagrec.data.config import DataConfig, check_consistent
 from jagrec.data.preparing import fitting
-from jagrec.data.preparing.arrays import ArrayFiles
+from jagrec.data.preparing.array_files import ArrayFiles
 from jagrec.data.preparing.giveaways import giveaways, notice_of_giveaway
 from jagrec.data.preparing.prepared import FORMAT, Prepared, serves
 from jagrec.data.preparing.splits import choose_split, split_setting
-from jagrec.data.preparing.staging import Staged
+from jagrec.data.preparing.staging import Inputs, Staged, resume_or_begin
 from jagrec.data.reading import joins
 from jagrec.data.reading.sources import Source, find_sources, rereadable
 from jagrec.support import files
@@ -34,19 +34,30 @@ _STAGED_FILE = re.compile(r"ready|state\.(json|next)|[a-z]+(-\d+)?\.bin")
 
 
 def prepare(
-    config: DataConfig, folder: Path, report: Report, overwrite: bool
+    config: DataConfig,
+    folder: Path,
+    report: Report,
+    overwrite: bool,
+    inputs: tuple[Inputs, Inputs] | None = None,
 ) -> tuple[Prepared, str]:
-    """And how it came about: "prepared", "resumed" or "reused"."""
+    """Prepare data in `folder`. Returns it, and "prepared", "resumed" or "reused".
+
+    `inputs`, for training and validation, take the place of the files that `config` names.
+    """
     check_consistent(config)
-    found = [find_sources(names) for names in (config.data, config.valid)]
-    _check_sources(found[0], found[1], folder)
-    with rereadable(found[0]) as sources, rereadable(found[1]) as valid, _claimed(folder, report):
-        stamps = stamps_of([*sources, *valid])
+    named = (Inputs(", ".join(names), find_sources(names)) for names in (config.data, config.valid))
+    train, valid = inputs or named
+    _check_sources(train.sources, valid.sources, folder)
+    with contextlib.ExitStack() as stack:
+        train = Inputs(train.origin, stack.enter_context(rereadable(train.sources)))
+        valid = Inputs(valid.origin, stack.enter_context(rereadable(valid.sources)))
+        stack.enter_context(_claimed(folder, report))
+        stamps = stamps_of([*train.sources, *valid.sources])
         if (earlier := _reusable(folder, config, stamps, overwrite)) is not None:
             _clear_scratch(folder)
             return earlier, "reused"
         with files.writing_errors(folder):
-            was_resumed = _build(config, folder, sources, valid, stamps, report)
+            was_resumed = _build(config, folder, train, valid, stamps, report)
         return Prepared.open(folder, verify=False), "resumed" if was_resumed else "prepared"
 
 
@@ -55,9 +66,9 @@ def stamps_of(sources: Sequence[Source]) -> list[Any]:
 
 
 def _check_sources(sources: Sequence[Source], valid: Sequence[Source], folder: Path) -> None:
-    trained = {source.paths[0].resolve() for source in sources}
+    trained = {path.resolve() for source in sources for path in source.paths}
     for source in valid:
-        if source.paths[0].resolve() in trained:
+        if any(path.resolve() in trained for path in source.paths):
             raise InputError(f"{source.origin} cannot serve for both training and validation.")
     is_taken = folder.is_file() or files.contents(folder)  # First: another process may mark it.
     is_ours = (folder / files.DATA_MARKER).exists() or files.stored_files(FORMAT.document(folder))
@@ -67,7 +78,7 @@ def _check_sources(sources: Sequence[Source], valid: Sequence[Source], folder: P
 
 @contextlib.contextmanager
 def _claimed(folder: Path, report: Report) -> Iterator[None]:
-    """A second process waits, and then finds the work done."""
+    """Lock the folder. A second process waits, and then finds the work done."""
     with files.writing_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / files.DATA_MARKER).touch()
@@ -111,28 +122,24 @@ def _reusable(folder: Path, config: DataConfig, stamps: Any, overwrite: bool) ->
 
 
 def _build(
-    asked: DataConfig,
-    folder: Path,
-    sources: Sequence[Source],
-    valid: Sequence[Source],
-    stamps: Any,
-    report: Report,
+    asked: DataConfig, folder: Path, train: Inputs, valid: Inputs, stamps: Any, report: Report
 ) -> bool:
-    """What the folder holds stays whole until its replacement is."""
-    config, scratch = _with_defaults(asked), folder / _SCRATCH
+    """Return whether it resumed. What the folder holds stays whole until its replacement is."""
+    config, scratch = _with_defaults(asked, bool(valid.sources)), folder / _SCRATCH
     if not _holds_only_staged_files(scratch):
         raise InputError(f"{scratch} is in the way, and jagrec did not write it. Move it away.")
     identity = json.loads(json.dumps([__version__, asdict(asked), stamps]))
-    resumed = Staged.resumed(scratch, config, identity)
-    staged = resumed or Staged.begun(scratch, config, identity, sources, report)
-    staged.finish([*sources, *valid], report)
-    if stamps_of([*sources, *valid]) != stamps:
-        raise InputError(f"{', '.join(config.data)} changed while it was read. Try again.")
-    notices = [*staged.notices, *[staged.bad_rows.notice()] * (staged.bad_rows.count > 0)]
+    staged, was_resumed = resume_or_begin(scratch, config, train, valid, identity, report)
+    staged.finish(report)
+    sources, notices = [*train.sources, *valid.sources], list(staged.notices)
+    if stamps_of(sources) != stamps:
+        raise InputError(f"{train.origin} changed while it was read. Try again.")
+    if staged.bad_rows.count:
+        notices.append(staged.bad_rows.notice())
     if staged.bad_rows.count > staged.rows:
         raise InputError(f"most rows are bad, so skipping them will not do. {notices[-1]}")
-    split, split_notices = choose_split(staged, len(sources))
-    fitted = fitting.fit(staged, split, _lookups(staged, [*sources, *valid]), report)
+    split, split_notices = choose_split(staged)
+    fitted = fitting.fit(staged, split, _lookups(staged, sources), report)
 
     ready = ArrayFiles(scratch / "ready", {})
     shutil.rmtree(ready.folder, ignore_errors=True)
@@ -145,7 +152,7 @@ def _build(
     metadata = {
         "asked": asdict(asked),
         "settings": asdict(settled),
-        "split": None if valid else split.method,
+        "split": None if valid.sources else split.method,
         "sources": stamps,
         "features": stored,
         "notices": [*notices, *split_notices, *map(notice_of_giveaway, suspects)],
@@ -160,7 +167,7 @@ def _build(
     earlier = files.stored_files(FORMAT.document(folder)) or same_names
     files.publish(ready.folder, folder, lambda _: earlier)
     _clear_scratch(folder)
-    return resumed is not None
+    return was_resumed
 
 
 def _holds_only_staged_files(scratch: Path) -> bool:
@@ -168,7 +175,7 @@ def _holds_only_staged_files(scratch: Path) -> bool:
 
 
 def _clear_scratch(folder: Path) -> None:
-    """Also what a process left that was killed between publishing and this."""
+    """Delete the staged files, also those of a process that was killed just after publishing."""
     scratch = folder / _SCRATCH
     with files.writing_errors(folder):
         if (scratch / "state.json").exists() and _holds_only_staged_files(scratch):
@@ -176,9 +183,9 @@ def _clear_scratch(folder: Path) -> None:
         files.sweep(folder)
 
 
-def _with_defaults(config: DataConfig) -> DataConfig:
+def _with_defaults(config: DataConfig, has_valid: bool) -> DataConfig:
     config = replace(config, task=config.task or "binary", id_map=config.id_map or "vocabulary")
-    if not config.valid:
+    if not has_valid:
         config = replace(config, valid_fraction=config.valid_fraction or _VALID_FRACTION)
     if config.id_map != "vocabulary":
         return replace(config, table_rows=config.table_rows or _HASHED_ROWS)
@@ -186,7 +193,7 @@ def _with_defaults(config: DataConfig) -> DataConfig:
 
 
 def _lookups(staged: Staged, sources: Sequence[Source]) -> list[joins.Lookup]:
-    """Those that the model keeps, so that prediction needs only the ids."""
+    """Return the joins that the model keeps, so that prediction needs only the ids."""
     paths = dict.fromkeys(path for source in sources for path in source.side_files)
     lookups = []
     for lookup in joins.read_lookups(paths):

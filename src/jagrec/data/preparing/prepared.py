@@ -11,7 +11,7 @@ from safetensors import numpy as safetensors
 
 from jagrec.data.config import SETTINGS_OF_FORMAT_1, DataConfig
 from jagrec.data.features import Arrays, Features
-from jagrec.data.preparing.arrays import ArrayFiles
+from jagrec.data.preparing.array_files import ArrayFiles
 from jagrec.data.preparing.fitting import PARTS
 from jagrec.data.reading.block import key_of
 from jagrec.data.reading.layouts import untyped
@@ -23,6 +23,8 @@ FORMAT = BundleFormat("data", version=2)
 
 @dataclass(frozen=True)
 class Prepared:
+    """An opened folder of prepared data."""
+
     metadata: Mapping[str, Any]
     features: Features
     parts: Mapping[str, Arrays]  # Mapped, so they outlive their folder.
@@ -49,6 +51,14 @@ class Prepared:
     def rows(self, part: str) -> int:
         return len(self.parts[part]["labels"])
 
+    def summary(self) -> dict[str, Any]:
+        tables = zip(self.features.id_columns, self.features.vocabularies, strict=True)
+        return {
+            **{f"{part}_rows": self.rows(part) for part in PARTS},
+            "skipped_rows": self.metadata["skipped_rows"],
+            "table_rows": {name: len(vocabulary) for name, vocabulary in tables},
+        }
+
     @property
     def fingerprint(self) -> str:
         """Equal for equal examples, whatever files they came from."""
@@ -68,7 +78,7 @@ def is_prepared(path: Path) -> bool:
 
 
 def contradiction(config: DataConfig, metadata: Mapping[str, Any]) -> str | None:
-    """A setting that is given, and is not what the data was prepared with."""
+    """Return a setting that is given, and is not what the data was prepared with."""
     unset = asdict(DataConfig())
     for name, value in asdict(replace(config, data=[], seed=0)).items():
         if value != unset[name] and not _is_same(name, value, metadata["settings"][name]):
@@ -77,7 +87,7 @@ def contradiction(config: DataConfig, metadata: Mapping[str, Any]) -> str | None
 
 
 def serves(config: DataConfig, metadata: Mapping[str, Any]) -> bool:
-    """Whether preparing with `config` would give this data again.
+    """Return whether preparing with `config` would give this data again.
 
     A run stores its settings as they were settled, and has to find its data by those too.
     """

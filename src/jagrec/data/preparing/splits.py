@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jagrec.data.columns.schema import CATEGORICAL, LABEL, TIME
-from jagrec.data.preparing.arrays import ArrayFiles
+from jagrec.data.preparing.array_files import ArrayFiles, sampled_runs
 from jagrec.data.preparing.staging import Staged, named_time
 from jagrec.support.errors import InputError, quoted
 
@@ -15,7 +15,7 @@ _SAMPLED_RUNS, _SAMPLED_ROWS = 256, 32
 # A time that many rows lack is not that of the event. It may be that of a later purchase.
 _MOST_MISSING_TIMES = 0.05
 _IN_ORDER = 0.95  # Of the steps from one sampled row to the next.
-_GROUPED, _SORTED = 0.5, 0.9  # Of `_togetherness`.
+_GROUPED, _SORTED = 0.5, 0.9  # Of `_clustering`.
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class Split:
     valid_rows: int
     seed: int = 0
     time_column: int = 0  # Among the schema's times.
-    draws_ties: bool = False  # Of the rows at the cut in time, or else the last are held out.
+    shuffles_ties: bool = False  # Or else the last of the rows at the cut in time are held out.
 
     def masks(self, files: ArrayFiles | None = None) -> Iterator[np.ndarray]:
-        """For each run of rows, which are for validation. A split by time needs `files`."""
+        """Yield, for each run of rows, which are for validation. A split by time needs `files`."""
         kept = self.rows - self.valid_rows
         cut = kept_ties = ties = tied = 0
         if self.method == "time" and files:
@@ -44,14 +44,14 @@ class Split:
                 keys = self._keys(files, first, end)
                 is_valid, is_tied = keys > cut, keys == cut
                 before, tied = tied, tied + int(is_tied.sum())
-                if self.draws_ties:  # The cache counts on a split by time to have no seed.
+                if self.shuffles_ties:  # The cache counts on a split by time to have no seed.
                     is_valid[is_tied] = _drawn(ties - kept_ties, ties, before, tied, seed=0)
                 else:
                     is_valid[is_tied] = np.arange(before, tied) >= kept_ties
                 yield is_valid
 
     def _select(self, files: ArrayFiles, rank: int) -> tuple[int, int, int]:
-        """The key with `rank` rows before it, and how many of those and of all rows have it.
+        """Return the key with `rank` rows before it, and how many of those and of all have it.
 
         It is found 16 bits at a time, so that the times are never all in memory.
         """
@@ -67,7 +67,7 @@ class Split:
         return prefix, rank, int(counts[digit])
 
     def _keys(self, files: ArrayFiles, first: int, end: int) -> np.ndarray:
-        """Integers in the order of the times. A row with no time counts as the oldest."""
+        """Return integers in the order of the times. A row with no time counts as the oldest."""
         times = files.read("times", first, end)[:, self.time_column] + 0.0
         times[np.isnan(times)] = -np.inf
         bits = times.view(np.uint64)
@@ -75,24 +75,24 @@ class Split:
 
 
 def _drawn(count: int, rows: int, first: int, end: int, seed: int) -> np.ndarray:
-    """The part from `first` to `end` of a random choice of `count` among `rows`."""
+    """Return the part from `first` to `end` of a random choice of `count` among `rows`."""
     share = end * count // rows - first * count // rows
     return np.random.default_rng([seed, first]).permutation(end - first) < share
 
 
-def choose_split(staged: Staged, training_sources: int) -> tuple[Split, list[str]]:
-    """The split that the settings ask for, or else the one that suits the rows; and notices."""
+def choose_split(staged: Staged) -> tuple[Split, list[str]]:
+    """Return the split that the settings ask for, or else one that suits the rows; and notices."""
     config, rows = staged.config, staged.rows
     if config.valid_fraction is None:
-        training_rows = staged.rows_in(training_sources)
+        training_rows = staged.training_rows
         if training_rows in (0, rows):
-            empty = config.valid if training_rows else config.data
-            raise InputError(f"{', '.join(empty)}: no row is left that is not bad or blank.")
+            empty = staged.valid if training_rows else staged.train
+            raise InputError(f"{empty.origin}: no row is left that is not bad or blank.")
         return Split("tail", rows, rows - training_rows), []
     valid_rows = max(round(rows * config.valid_fraction), 1)
     if rows - valid_rows < 2:
         raise InputError(
-            f"{', '.join(config.data)}: of {rows:,} rows, --valid-fraction {config.valid_fraction} "
+            f"{staged.train.origin}: of {rows:,} rows, --valid-fraction {config.valid_fraction} "
             f"leaves {max(rows - valid_rows, 0)} to train on. Give more rows."
         )
     times, named = staged.schema.names(TIME), named_time(staged.schema, config)
@@ -107,7 +107,7 @@ def choose_split(staged: Staged, training_sources: int) -> tuple[Split, list[str
         )
         is_a_guess = len(times) > 1 and times[found] != named
         return _by_time(staged, valid_rows, found), [notice] if is_a_guess else []
-    if (is_grouped := _togetherness(staged) > _GROUPED).any():
+    if (is_grouped := _clustering(staged) > _GROUPED).any():
         name = staged.schema.names(LABEL, CATEGORICAL)[is_grouped.argmax()]
         notice = (
             f"the rows come grouped by {quoted(name)}, so the last ones are unlike the others, and "
@@ -118,7 +118,7 @@ def choose_split(staged: Staged, training_sources: int) -> tuple[Split, list[str
 
 
 def split_setting(staged: Staged, split: Split) -> str | None:
-    """The value of the setting `split` that gives this split again.
+    """Return the value of the setting `split` that gives this split again.
 
     That is None for a split by time which `--split time` would refuse or make by another column.
     """
@@ -126,30 +126,26 @@ def split_setting(staged: Staged, split: Split) -> str | None:
         return None
     if split.method != "time" or staged.config.split:
         return split.method
-    names = staged.schema.names(TIME)
-    is_clear = len(names) == 1 or names[split.time_column] == named_time(
-        staged.schema, staged.config
-    )
-    runs = (staged.files.read("times", i, i + RUN_ROWS) for i in range(0, staged.rows, RUN_ROWS))
-    has_gaps = any(np.isnan(times[:, split.time_column]).any() for times in runs)
-    return "time" if is_clear and not has_gaps else None
+    names, named = staged.schema.names(TIME), named_time(staged.schema, staged.config)
+    is_clear = len(names) == 1 or names[split.time_column] == named
+    return "time" if is_clear and not staged.missing_times[split.time_column] else None
 
 
 def _by_time(staged: Staged, valid_rows: int, column: int) -> Split:
     """If each day has its clicks first, the last rows of a day would all have one label."""
-    draws_ties = staged.config.id_rules != 1 and bool(_togetherness(staged)[0] > _SORTED)
-    return Split("time", staged.rows, valid_rows, time_column=column, draws_ties=draws_ties)
+    shuffles_ties = staged.schema.rules.shuffles_ties and bool(_clustering(staged)[0] > _SORTED)
+    return Split("time", staged.rows, valid_rows, time_column=column, shuffles_ties=shuffles_ties)
 
 
 def _event_time(staged: Staged) -> int | None:
-    """The time column that says when a row happened, if there is one.
+    """Return the time column that says when a row happened, if there is one.
 
     That is the first of --time; else one that the rows are sorted by; else the finest one.
     """
     names = staged.schema.names(TIME)
     if not names:
         return None
-    runs = _sampled_runs(staged, "times")
+    runs = _sample(staged, "times")
     distinct = np.array([len(np.unique(times[~np.isnan(times)])) for times in runs.T])
     steps = np.diff(runs[:, 0], axis=0)
     rises, falls = (steps > 0).sum(axis=0), (steps < 0).sum(axis=0)
@@ -160,10 +156,10 @@ def _event_time(staged: Staged) -> int | None:
     return max(usable, key=lambda i: (names[i] == named, is_sorted[i], distinct[i]), default=None)
 
 
-def _togetherness(staged: Staged) -> np.ndarray:
+def _clustering(staged: Staged) -> np.ndarray:
     """For the label and each categorical column: 0 if shuffled, 1 if equal values are together."""
-    labels = _sampled_runs(staged, "labels").view(np.int32)  # As floats, large ids would merge.
-    runs = np.dstack([labels, _sampled_runs(staged, "codes")])
+    labels = _sample(staged, "labels").view(np.int32)  # As floats, large ids would merge.
+    runs = np.dstack([labels, _sample(staged, "ids")])
     if runs.shape[1] < _SAMPLED_ROWS:
         return np.zeros(runs.shape[2])
     beside = (runs[:, 1:] == runs[:, :-1]).mean(axis=(0, 1))
@@ -172,8 +168,6 @@ def _togetherness(staged: Staged) -> np.ndarray:
     return (beside - by_chance) / np.where(by_chance < 0.99, 1 - by_chance, np.inf)
 
 
-def _sampled_runs(staged: Staged, name: str) -> np.ndarray:
-    """[runs, rows, ...]: short runs of a staged array's rows, evenly spread over it."""
-    last = max(staged.rows - _SAMPLED_ROWS, 0)
-    firsts = np.unique(np.linspace(0, last, _SAMPLED_RUNS, dtype=int)).tolist()
-    return np.stack([staged.files.read(name, first, first + _SAMPLED_ROWS) for first in firsts])
+def _sample(staged: Staged, name: str) -> np.ndarray:
+    """Return [runs, rows, ...] of a staged array."""
+    return staged.files.mapped(name)[sampled_runs(staged.rows, _SAMPLED_RUNS, _SAMPLED_ROWS)]

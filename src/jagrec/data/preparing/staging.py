@@ -1,6 +1,6 @@
-"""The one pass that parses the text. Each value gets a code, since its row needs all the counts.
+"""The one pass that parses the data. Each id gets a code, since its row needs all the counts.
 
-The files only grow, and a note says how far they are whole. So it resumes after any interruption.
+The files only grow, and a saved state says how far they are whole. So it resumes after a kill.
 """
 
 import contextlib
@@ -9,34 +9,48 @@ import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jagrec.data.columns.parser import Parsed, Parser
+from jagrec.data.arrays import bounds_of
+from jagrec.data.columns.ids import IdReader, Ids
+from jagrec.data.columns.parser import Parsed, Parser, by_row
+from jagrec.data.columns.quantities import TimeReader
 from jagrec.data.columns.schema import CATEGORICAL, LABEL, MULTI_VALUED, TIME, WEIGHT, Schema
-from jagrec.data.columns.speller import Speller, with_twins_noted
+from jagrec.data.columns.speller import Speller, with_known_ids
 from jagrec.data.columns.survey import Report, Survey
 from jagrec.data.config import LEARNED_MAPS, DataConfig
-from jagrec.data.preparing.arrays import ArrayFiles
+from jagrec.data.preparing.array_files import ArrayFiles
+from jagrec.data.reading.bad_rows import BadRows
 from jagrec.data.reading.block import key_of
-from jagrec.data.reading.scanning import BadRows, ahead, checked, without_blank_rows
+from jagrec.data.reading.prefetch import prefetched
 from jagrec.data.reading.sources import Source
 from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.dictionary import Dictionary
-from jagrec.data.vocabulary import Vocabulary
+from jagrec.data.vocabulary import Vocabulary, VocabularyIndex
 from jagrec.support.errors import InputError, suggest
 
-BLOCKS_BETWEEN_NOTES = 16
+BLOCKS_BETWEEN_SAVES = 16
+
+
+class Inputs(NamedTuple):
+    """The sources for training, or those for validation."""
+
+    origin: str  # What messages call them.
+    sources: Sequence[Source]
 
 
 class Staged:
     """The parsed rows of the training files, followed by those of the validation files."""
 
-    def __init__(self, folder: Path, config: DataConfig, state: dict[str, Any]) -> None:
-        self.config, self._state = config, state
+    def __init__(
+        self, folder: Path, config: DataConfig, train: Inputs, valid: Inputs, state: dict[str, Any]
+    ) -> None:
+        self.config, self.train, self.valid, self._state = config, train, valid, state
         self.schema = Schema.from_json(state["schema"])
         self.notices: list[str] = state["notices"]
+        self.missing_times: list[int] = state["missing_times"]  # For each time column.
         self.files = ArrayFiles(folder, state["arrays"])
         self.bad_rows = BadRows(**state["bad_rows"])
         count = len(self.schema.of_kind(CATEGORICAL, MULTI_VALUED))
@@ -44,104 +58,37 @@ class Staged:
         # With no vocabulary nothing is counted, so the codes are already rows, or raw ids.
         self.hasher, keeps_ids = None, config.id_map in LEARNED_MAPS
         if config.id_map != "vocabulary":
-            self.hasher = Vocabulary(StringColumn.empty(0), config.table_rows or 0, keeps_ids)
+            self.hasher = Vocabulary(StringColumn.of([]), config.table_rows or 0, keeps_ids)
         self._code_type = np.int64 if keeps_ids else np.int32
-
-    @staticmethod
-    def resumed(folder: Path, config: DataConfig, identity: Any) -> "Staged | None":
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            state = json.loads((folder / "state.json").read_bytes())
-            if state["identity"] == identity:
-                files = ArrayFiles(folder, state["arrays"])
-                files.cut_back()
-                files.verify()
-                return Staged(folder, config, state)
-        return None
-
-    @staticmethod
-    def begun(
-        folder: Path, config: DataConfig, identity: Any, sources: Sequence[Source], report: Report
-    ) -> "Staged":
-        survey = Survey(config, BadRows(config.skip_bad_rows))
-        survey.run(sources, report)
-        schema, notices = survey.schema()
-        _check_usable(schema, config, notices)
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
-        state = {"identity": identity, "schema": asdict(schema), "notices": notices, "arrays": {}}
-        state |= {"bad_rows": asdict(BadRows(config.skip_bad_rows)), "date_orders": {}}
-        state |= {"training_sources": len(sources)}
-        staged = Staged(folder, config, state | {"rows_before": [0], "block": 0})
-        staged._note()
-        return staged
 
     @property
     def rows(self) -> int:
         return self.files.rows("labels") if self.files.index else 0
 
-    def rows_in(self, first_sources: int) -> int:
-        return self._state["rows_before"][first_sources]
+    @property
+    def training_rows(self) -> int:
+        return self._state["rows_before"][len(self.train.sources)]
 
-    def finish(self, sources: Sequence[Source], report: Report) -> None:
-        state = self._state
-        for source in sources[len(state["rows_before"]) - 1 :]:
-            for parsed, schema, parser_state in ahead(self._parsed(source, state["block"])):
+    def finish(self, report: Report) -> None:
+        """Parse the rows that are not staged yet."""
+        state, sources = self._state, [*self.train.sources, *self.valid.sources]
+        for number in range(len(state["rows_before"]) - 1, len(sources)):
+            blocks = self._parsed(sources[number], number < len(self.train.sources), state["block"])
+            for parsed, schema, parser_state in prefetched(blocks):
                 self._append(parsed)
                 self.schema = schema
                 state.update(parser_state, block=state["block"] + 1)
-                if state["block"] % BLOCKS_BETWEEN_NOTES == 0:
-                    self._note()
+                if state["block"] % BLOCKS_BETWEEN_SAVES == 0:
+                    self.save()
                 report("Reading", self.rows)
             state["rows_before"].append(self.rows)
             state["block"] = 0
-            if len(state["rows_before"]) - 1 == state["training_sources"]:
-                self.schema, notices = with_twins_noted(self.schema, self._known_ids())
+            if number + 1 == len(self.train.sources):
+                self.schema, notices = with_known_ids(self.schema, self._known_ids())
                 self.notices += notices
-            self._note()
+            self.save()
 
-    def _known_ids(self) -> list[StringColumn]:
-        return [] if self.hasher else [dictionary.values() for dictionary in self.dictionaries]
-
-    def _parsed(self, source: Source, skip: int) -> Iterator[tuple[Parsed, Schema, dict[str, Any]]]:
-        """Each block, with a copy of what the parser knows after it."""
-        schema, orders = self.schema, dict(self._state["date_orders"])
-        order_by = _order_by(schema, self.config)
-        parser = Parser(
-            schema, self.bad_rows, (LABEL, WEIGHT), self.config.date_order, order_by, orders
-        )
-        # Training files show how ids are spelled, and validation files are read to match.
-        if len(self._state["rows_before"]) <= self._state["training_sources"]:
-            columns = schema.of_kind(CATEGORICAL, MULTI_VALUED)
-            parser.spellings = {column.name: column.spelling for column in columns}
-            parser.notes_shapes = self.hasher is not None
-        else:
-            parser.speller = Speller(schema, self._known_ids())
-        blocks = source.blocks(self.config, schema.expected, skip)
-        if not skip:
-            blocks = checked(
-                blocks, source.origin, list(schema.expected.names), source.may_be_empty
-            )
-        for block in blocks:
-            parsed = parser.parse(without_blank_rows(block))
-            state = {"bad_rows": asdict(self.bad_rows), "date_orders": dict(orders)}
-            yield parsed, schema.with_spellings(parser.spellings or {}), state
-
-    def _append(self, parsed: Parsed) -> None:
-        codes = np.empty((len(parsed.ids), len(parsed.numbers)), self._code_type)
-        for i, ids in enumerate(parsed.ids):
-            codes[i] = self._codes(i, ids)
-        self.files.append("codes", codes.T)
-        for name in "labels", "weights", "numbers", "times":
-            if (values := getattr(parsed, name)) is not None:
-                self.files.append(name, values)
-        for i, (lengths, items) in enumerate(parsed.bags):
-            self.files.append(f"lengths-{i}", lengths)
-            self.files.append(f"items-{i}", self._codes(len(codes) + i, items))
-
-    def _codes(self, column: int, ids: StringColumn) -> np.ndarray:
-        return self.dictionaries[column].add(ids) if self.hasher is None else self.hasher.rows(ids)
-
-    def _note(self) -> None:
+    def save(self) -> None:
         for i, dictionary in enumerate(self.dictionaries):
             stored = self.files.rows(f"sizes-{i}") if f"sizes-{i}" in self.files.index else 0
             if len(new := dictionary.values()[stored:]):
@@ -153,32 +100,90 @@ class Staged:
         scratch.write_text(json.dumps(self._state))
         scratch.replace(scratch.with_suffix(".json"))
 
+    def _known_ids(self) -> list[StringColumn]:
+        return [] if self.hasher else [dictionary.values() for dictionary in self.dictionaries]
+
+    def _parsed(
+        self, source: Source, is_training: bool, skip: int
+    ) -> Iterator[tuple[Parsed, Schema, dict[str, Any]]]:
+        """Yield each block, with a copy of what the parser knows after it."""
+        schema, orders = self.schema, dict(self._state["date_orders"])
+        ids = IdReader(Speller(schema, self._known_ids()), stacks_columns=False)
+        if is_training:  # Its files show how ids are spelled, and the others are read to match.
+            ids.spellings = {c.name: c.spelling for c in schema.of_kind(CATEGORICAL, MULTI_VALUED)}
+            ids.records_shapes = self.hasher is not None
+        times = TimeReader(self.config.date_order, _split_column(schema, self.config), orders)
+        parser = Parser(schema, ids, self.bad_rows, times)
+        expected = schema.expected._replace(only_examples=True)
+        for block in source.blocks(self.config, expected, list(expected.names), skip=skip):
+            parsed = parser.parse(block, (LABEL, WEIGHT))
+            state = {"bad_rows": asdict(self.bad_rows), "date_orders": dict(orders)}
+            yield parsed, schema.with_spellings(ids.spellings or {}), state
+
+    def _append(self, parsed: Parsed) -> None:
+        arrays, rows = dict(parsed.arrays), len(parsed.arrays["numbers"])
+        codes = [self._codes(i, ids) for i, ids in enumerate(parsed.ids)]
+        arrays["ids"] = by_row(codes, len(codes), rows, self._code_type)
+        arrays["times"] = by_row(parsed.times, len(parsed.times), rows, np.float64)
+        for i, (lengths, items) in enumerate(parsed.bags):
+            arrays[f"bounds-{i}"] = bounds_of(lengths)
+            arrays[f"items-{i}"] = self._codes(len(codes) + i, items)
+        self.files.append_rows(arrays)
+        for i, seconds in enumerate(parsed.times):
+            self.missing_times[i] += int(np.isnan(seconds).sum())
+
+    def _codes(self, column: int, ids: Ids) -> np.ndarray:
+        code = VocabularyIndex([self.hasher]).rows if self.hasher else self.dictionaries[column].add
+        return ids.for_cells(code(ids.texts))
+
     def _stored_dictionary(self, column: int) -> Dictionary:
         if f"sizes-{column}" not in self.files.index:
             return Dictionary()
-        bounds = np.concatenate(
-            [[0], np.cumsum(self.files.read(f"sizes-{column}"), dtype=np.int64)]
-        )
+        bounds = bounds_of(self.files.read(f"sizes-{column}"))
         return Dictionary(StringColumn.between(self.files.read(f"text-{column}"), bounds))
 
 
-def _check_usable(schema: Schema, config: DataConfig, notices: Sequence[str]) -> None:
-    origin = ", ".join(config.data)
+def resume_or_begin(
+    folder: Path, config: DataConfig, train: Inputs, valid: Inputs, identity: Any, report: Report
+) -> tuple[Staged, bool]:
+    """Return what `folder` holds, if it is whole and for this `identity`; and whether it was."""
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        state = json.loads((folder / "state.json").read_bytes())
+        if state["identity"] == identity:
+            files = ArrayFiles(folder, state["arrays"])
+            files.cut_back()
+            files.verify()
+            return Staged(folder, config, train, valid, state), True
+    survey = Survey(config, train.origin, BadRows(config.skip_bad_rows))
+    survey.run(train.sources, report)
+    schema, notices = survey.schema()
+    _check_usable(schema, config, train.origin, notices)
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    state = {"identity": identity, "schema": asdict(schema), "notices": notices, "arrays": {}}
+    state |= {"bad_rows": asdict(BadRows(config.skip_bad_rows)), "date_orders": {}}
+    state |= {"missing_times": [0] * len(schema.of_kind(TIME)), "rows_before": [0], "block": 0}
+    staged = Staged(folder, config, train, valid, state)
+    staged.save()
+    return staged, False
+
+
+def _check_usable(schema: Schema, config: DataConfig, origin: str, notices: Sequence[str]) -> None:
     if not schema.of_kind(LABEL):
         names = suggest("", [column.name for column in schema.columns])
         raise InputError(f"{origin}: pass --label with the column to predict. {names}")
     if not schema.features:
         raise InputError(" ".join([f"{origin}: no column is left to learn from.", *notices[:5]]))
-    _order_by(schema, config)
+    _split_column(schema, config)
 
 
 def named_time(schema: Schema, config: DataConfig) -> str | None:
-    """The first column of --time, as the schema spells it."""
+    """Return the first column of --time, as the schema spells it."""
     keys = [key_of(name) for name in config.time[:1]]
     return next((name for name in schema.names(TIME) if key_of(name) in keys), None)
 
 
-def _order_by(schema: Schema, config: DataConfig) -> str | None:
+def _split_column(schema: Schema, config: DataConfig) -> str | None:
     if config.split != "time":
         return None
     names = schema.names(TIME)

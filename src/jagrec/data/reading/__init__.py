@@ -1,1 +1,1 @@
-"""Files of any format, as blocks of text cells."""
+"""Find data files, and read them as blocks of columns. `readers` has one module for each format."""

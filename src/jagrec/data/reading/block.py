@@ -1,89 +1,158 @@
-"""Some rows of a file, with their columns found by name."""
+"""A block: some rows of a file or frame, with their columns found by name."""
 
 import functools
+import itertools
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from jagrec.data.reading import layouts
+from jagrec.data.values.arrow_values import ArrowValues
+from jagrec.data.values.base import TextValues, Values
 from jagrec.data.values.cells import StringColumn
-from jagrec.data.values.conversion import TypedColumn
+from jagrec.data.values.python_values import PythonValues, UnreadableValueError
+from jagrec.data.values.tokens import matches
 from jagrec.support.errors import InputError, quoted, suggest
 
+BLOCK_ROWS = 1 << 14  # Of typed formats.
 MOST_COLUMNS = 2_000
 DEEPEST_NESTING = 64
 TOO_DEEP = f"values are nested over {DEEPEST_NESTING} levels deep, which is the limit"
+_FEW_ROWS = 256  # Up to here, calls cost more than values do.
+_TRIED_LISTS = 1000
+
 Fault = tuple[int, str]  # A line, and what is wrong with it.
+Names = tuple[str, ...]
 
 
 @functools.lru_cache(4 * MOST_COLUMNS)
 def key_of(name: str) -> str:
-    """Names with one key are one column."""
+    """Return what identifies a column: its name, whatever the letter case and spaces."""
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
-@dataclass(frozen=True)
+class Header:
+    """What follows from the names of a block's columns. Blocks share it, by `header_of`."""
+
+    def __init__(self, names: Names) -> None:
+        self._by_key = {key_of(name): name for name in names if isinstance(name, str)}
+        self.is_valid = len(self._by_key) == len(names) <= MOST_COLUMNS
+        self.layout = layouts.recognise(self._by_key)
+        self.find_all = functools.lru_cache(16)(lambda wanted: tuple(map(self.find, wanted)))
+
+    def find(self, name: str) -> str | None:
+        key = key_of(name)
+        found = self._by_key.get(key) or self._by_key.get(self.layout.aliases.get(key, ""))
+        return found or self._by_key.get(layouts.untyped(key))
+
+
+header_of = functools.lru_cache(64)(Header)
+
+
+class Records(Mapping[str, Values]):
+    """The columns of dicts that have the same keys. None is made until it is asked for."""
+
+    def __init__(self, rows: Sequence[Mapping[str, Any]], names: Names, values: list[Any]) -> None:
+        """`values` are those of the first row, then those of the next."""
+        self.rows, self._names, self._values = rows, names, values
+
+    def __getitem__(self, name: str) -> Values:
+        return PythonValues(self._values[self._names.index(name) :: len(self._names)])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+@dataclass
 class Block:
     origin: str
     format: str  # In words.
-    columns: Mapping[
-        str, Callable[[], StringColumn]
-    ]  # Only those that are asked for get converted.
+    columns: Mapping[str, Values]
     lines: np.ndarray  # [rows]
     unit: str = "line"
     faults: Sequence[Fault] = ()  # Of lines that are not among the rows.
-    decimal_mark: str | None = None  # Of numbers that are written as text. See numbers_in.
+    decimal_mark: str | None = None  # Of numbers that are written as text. See parse_numbers.
     may_omit_columns: bool = False  # As JSON does where all of a block's cells are empty.
-    typed: Mapping[str, pa.Array] = field(default_factory=dict)  # If the format has types.
-    has_typed_numbers: Callable[[str], bool] = lambda _: False  # Of a column.
-    typed_column: Callable[[str], TypedColumn | None] = lambda _: None  # By this file's name.
     declared: layouts.Layout | None = None  # If the file itself says what its columns are.
-    list_separators: Mapping[str, str] = field(default_factory=dict)  # Likewise. By key.
+
+    def __post_init__(self) -> None:
+        self._header = header_of(tuple(self.columns))
 
     def __len__(self) -> int:
         return len(self.lines)
 
-    @functools.cached_property
+    @property
     def layout(self) -> layouts.Layout:
-        return self.declared or layouts.recognise(self._names)
+        return self.declared or self._header.layout
 
     def name_for(self, name: str) -> str | None:
-        """This file's spelling of a column's name."""
-        key = key_of(name)
-        found = self._names.get(key) or self._names.get(self.layout.aliases.get(key, ""))
-        return found or self._names.get(layouts.untyped(key))
+        """Return this block's spelling of a column's name."""
+        return self._header.find(name)
 
-    def cells(self, name: str) -> StringColumn:
-        found = self.name_for(name)
-        if found is None and not self.may_omit_columns:
+    def values(self, name: str) -> Values:
+        if (found := self._header.find(name)) is not None:
+            return self.columns[found]
+        if not self.may_omit_columns:
             raise no_column(self.origin, name, self.columns)
-        return StringColumn.empty(len(self)) if found is None else self.columns[found]()
+        return TextValues(StringColumn.repeat("", len(self)), is_typed=True)
 
     def shown(self, name: str) -> pa.Array:
-        """A column as text for people."""
-        return self.cells(name).shown()
+        """Return a column as strings for people."""
+        return self.values(name).shown()
 
-    def mark_of(self, name: str, remembered: str | None = None) -> str | None:
-        """A column's decimal mark. `remembered` is that of a model's training files."""
-        mark = self.decimal_mark
-        if mark == "?":
-            mark = remembered or mark
-        elif mark is None and remembered == ",":
-            mark = "?"  # This kind of file usually has points, so neither can be assumed.
-        return None if mark and self.has_typed_numbers(self.name_for(name) or "") else mark
+    def stacked(self, names: Names) -> list[tuple[Names, Values]]:
+        """Return these columns in runs, each with its columns' values end to end.
 
-    def with_column(self, name: str, cells: StringColumn) -> "Block":
-        return replace(self, columns={**self.columns, name: lambda: cells})
+        For a few rows, a run is all columns of one type, so that one call of a kernel serves them.
+        """
+        if len(self.lines) > _FEW_ROWS or len(names) < 2:
+            return [((name,), self.values(name)) for name in names]
+        if type(self.columns) is Records and None not in (keys := self._header.find_all(names)):
+            rows = self.columns.rows
+            return [(names, PythonValues([row[key] for key in keys for row in rows]))]
+        columns: list[tuple[str, Any]] = [(name, self.values(name)) for name in names]
+        runs = []
+        for _, run in itertools.groupby(columns, lambda pair: getattr(pair[1], "type", object())):
+            run_names, parts = zip(*run, strict=True)
+            if len(parts) > 1:
+                parts = (ArrowValues(pa.concat_arrays([part.array for part in parts])),)
+            runs.append((run_names, parts[0]))
+        return runs
+
+    def list_separator(self, name: str) -> str | None:
+        """Return what separates the items of a RecBole token_seq: spaces, or bars if more have."""
+        if not key_of(self.name_for(name) or "").endswith(":token_seq"):
+            return None
+        texts = self.values(name).texts()[:_TRIED_LISTS].to_arrow()
+        return "|" if matches(texts, r"\S\|\S").sum() > matches(texts, " ").sum() else " "
+
+    def with_columns(self, columns: Mapping[str, Values]) -> "Block":
+        """Return the block with those of `columns` that it lacks."""
+        new = {name: values for name, values in columns.items() if self.name_for(name) is None}
+        return replace(self, columns={**self.columns, **new}) if new else self
+
+    def take(self, rows: np.ndarray) -> "Block":
+        columns = {name: values.take(rows) for name, values in self.columns.items()}
+        return replace(self, columns=columns, lines=self.lines[rows])
 
     def describe(self, fault: Fault) -> str:
         return f"{self.origin}, {self.unit} {fault[0]}: {fault[1]}"
 
-    @functools.cached_property
-    def _names(self) -> dict[str, str]:
-        return {key_of(name): name for name in self.columns}
+    def located(self, error: UnreadableValueError) -> InputError:
+        """Return the error with the row and column of its value, unless that is within a list."""
+        for name, values in self.columns.items():
+            for row, value in enumerate(getattr(values, "objects", ())):
+                if value is error.value:
+                    cause = f"column {quoted(name)} is {error.what}."
+                    return InputError(self.describe((self.lines[row], cause)))
+        return InputError(f"{self.origin}: {error}")
 
 
 def check_names(names: Sequence[str], place: str) -> None:

@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from jagrec.data.config import ReadOptions
-from jagrec.data.reading import delimited, streams
 from jagrec.data.reading.block import Block
-from jagrec.data.reading.forms import Expected
+from jagrec.data.reading.data_file import DataFile, Expected
 from jagrec.data.reading.layouts import RATINGS_FILES
+from jagrec.data.reading.readers import csv
+from jagrec.data.values.base import FOR_IDS, TextValues
 from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.dictionary import Dictionary
-from jagrec.data.values.tokens import ids_in, tidy
+from jagrec.data.values.tokens import canonical_ids, clean
 from jagrec.support.errors import InputError
 
 _GENRES_OF_100K = (
@@ -44,13 +45,15 @@ _RATINGS = {
 
 @dataclass(frozen=True)
 class Lookup:
+    """The columns of a side file, by the ids of the column `key`."""
+
     key: str
     ids: Dictionary
     columns: Mapping[str, StringColumn]  # A cell for each id, and an empty one for unknown ids.
 
 
 def ratings_in(folder: Path) -> Path | None:
-    """The one file to read of a MovieLens folder."""
+    """Return the one file to read of a MovieLens folder."""
     found = [folder / name for name in RATINGS_FILES]
     return next((path for path in found if path.is_file() and side_files_of(path)), None)
 
@@ -65,24 +68,23 @@ def read_lookups(paths: Iterable[Path]) -> list[Lookup]:
 
 
 def joined(block: Block, lookups: Sequence[Lookup]) -> Block:
-    """Columns that the block has already stay as they are."""
+    """Return the block with those of the lookups' columns that it lacks."""
     for lookup in lookups:
-        absent = [name for name in lookup.columns if block.name_for(name) is None]
-        if absent and block.name_for(lookup.key):
+        if block.name_for(lookup.key) and not all(map(block.name_for, lookup.columns)):
             rows = lookup.ids.find(_ids(block, lookup.key))
-            for name in absent:
-                block = block.with_column(name, lookup.columns[name][rows])
+            columns = {name: TextValues(cells[rows]) for name, cells in lookup.columns.items()}
+            block = block.with_columns(columns)
     return block
 
 
 def _read_lookup(path: Path) -> Lookup | None:
-    chunks = streams.read_chunks(path, str(path), None, expects_latin=True)  # As in 100K and 1M.
-    first, expected = next(chunks, streams.Chunk(1, b"\n")), Expected(["movieId", "genres"])
-    blocks = list(delimited.read(first, chunks, str(path), _SIDE_FILES[path.name], expected))
+    options, expected = _SIDE_FILES[path.name], Expected(["movieId", "genres"])
+    # MovieLens 100K and 1M are in Latin-1.
+    blocks = list(csv.read(DataFile(str(path), [path], options, expected, expects_latin=True)))
     if path.name == "u.item":
-        blocks = [block.with_column("genres", _genres_from_flags(block)) for block in blocks]
+        blocks = [block.with_columns({"genres": _genres_from_flags(block)}) for block in blocks]
     key = "userId" if "user" in path.name else "movieId"
-    if not len(blocks[0]) or not all(map(blocks[0].name_for, [key, *_FIELDS[key]])):
+    if not any(blocks) or not all(map(blocks[0].name_for, [key, *_FIELDS[key]])):
         warnings.warn(f"{path} is not in MovieLens's layout, so it is not joined.", stacklevel=1)
         return None
     for block in blocks:
@@ -93,15 +95,17 @@ def _read_lookup(path: Path) -> Lookup | None:
     firsts = np.unique(codes, return_index=True)[1]
     columns = {}
     for name in _FIELDS[key]:
-        texts = [text for block in blocks for text in block.cells(name).to_arrow().to_pylist()]
+        texts = [text for block in blocks for text in block.shown(name).to_pylist()]
         columns[name] = StringColumn.of([*(texts[row] for row in firsts), ""])
     return Lookup(key, ids, columns)
 
 
 def _ids(block: Block, name: str) -> StringColumn:
-    return ids_in(tidy(block.cells(name), block.mark_of(name)))[0]
+    return canonical_ids(clean(block.values(name).texts(FOR_IDS), block.decimal_mark))[0]
 
 
-def _genres_from_flags(block: Block) -> StringColumn:
-    flags = np.array([block.cells(name).to_arrow().to_pylist() for name in _GENRES_OF_100K]) == "1"
-    return StringColumn.of(["|".join(np.array(_GENRES_OF_100K)[row]) for row in flags.T])
+def _genres_from_flags(block: Block) -> TextValues:
+    flags = np.array([block.shown(name).to_pylist() for name in _GENRES_OF_100K]) == "1"
+    return TextValues(
+        StringColumn.of(["|".join(np.array(_GENRES_OF_100K)[row]) for row in flags.T])
+    )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+USUAL_LABELS = ("label", "click", "clicked", "target", "y")
 _NUMBERS = [f"int_{i}" for i in range(13)]
 _CATEGORIES = [f"cat_{i}" for i in range(26)]
 _KAGGLE_NAMES = [*(f"i{i}" for i in range(1, 14)), *(f"c{i}" for i in range(1, 27))]
@@ -69,7 +70,7 @@ _MOVIELENS = Layout(
 
 
 def untyped(key: str) -> str:
-    """A column's key without RecBole's type, if it has one: "age" for "age:float"."""
+    """Return a column's key without RecBole's type, if it has one: "age" for "age:float"."""
     name, _, kind = key.rpartition(":")
     return name if name and kind in _RECBOLE_KINDS else key
 
@@ -93,7 +94,7 @@ def _recbole(typed: Sequence[str], keys: Collection[str]) -> Layout:
 
 
 def names_for(rows: Sequence[Sequence[str]], delimiter: str) -> list[str] | None:
-    """The columns of a file with no header, if most of its first rows are in a known layout."""
+    """Return the columns of a file with no header, if its first rows mostly have a known layout."""
     lines = ["|".join(row).lower() for row in rows]
 
     def mostly(pattern: re.Pattern[str], start: str = "", end: str = "") -> bool:

@@ -11,13 +11,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jagrec.data.reading import delta, joins, markers, partitions, streams
+from jagrec.data.reading import joins, markers, partitions
+from jagrec.data.reading.readers import SUFFIXES, delta, parquet
 from jagrec.support.errors import InputError
 from jagrec.support.files import DATA_MARKER, RUN_MARKER
 
 _DATA_NAME = re.compile(
-    r"(?!readme|licen[cs]e)([^.]*|.*\.(csv|tsv|txt|dat|data|jsonl?|ndjson|parquet|pq|npy"
-    r"|c\d{3}|inter|(lib)?(svm|ffm)|svmlight|libfm))(\.(gz|bz2|xz|zst|lz4|zip))?"
+    rf"(?!readme|licen[cs]e)([^.]*|.*\.({'|'.join(SUFFIXES)}|c\d{{3}}))(\.(gz|bz2|xz|zst|lz4|zip))?"
 )
 _ICEBERG_METADATA = re.compile(r"(v\d+|\d+-[\da-f-]{36})(\.gz)?\.metadata\.json(\.gz)?")
 
@@ -36,8 +36,8 @@ class Listing(NamedTuple):
 
 
 def list_files(names: Sequence[str | Path], warn: bool) -> list[Listing]:
-    """Names that a shell has made of a pattern give the files that the pattern would."""
-    lister, listings, passed_over = _Lister(warn), [], []
+    """List the files of each name. A pattern gives the same if a shell has expanded it."""
+    lister, listings, skipped = _Lister(warn), [], []
     parents = [os.path.dirname(os.path.abspath(name)) for name in names]
     common = os.path.commonpath(parents) if names else ""
     for name in names:
@@ -47,20 +47,20 @@ def list_files(names: Sequence[str | Path], warn: bool) -> list[Listing]:
             else:
                 listings.append(lister.matching(str(name)))
         except _NoRowsError as error:
-            passed_over.append(error)
-    if passed_over and not listings:
-        raise passed_over[0]
+            skipped.append(error)
+    if skipped and not listings:
+        raise skipped[0]
     return _without_overlap(listings)
 
 
 def natural_order(name: object) -> list[Any]:
-    """day_2 comes before day_10."""
+    """Return a sort key by which day_2 comes before day_10."""
     parts = re.split(r"([0-9]{1,30})", str(name))
     return [(int(part), part) if i % 2 else part for i, part in enumerate(parts)]
 
 
 class _NoRowsError(InputError):
-    """A name is something that writers leave beside their data. Among others, it is passed over."""
+    """A name is something that writers leave beside their data. Among others, it is skipped."""
 
 
 class _Lister:
@@ -74,7 +74,7 @@ class _Lister:
         self._current = functools.cache(_current_files)
 
     def named(self, path: Path, common: str) -> Listing:
-        """`common` is the folder that holds all the names. The user chose what is above it."""
+        """List a file or folder. `common` holds all names, so what is above it is not judged."""
         for part in Path(os.path.abspath(path)).relative_to(common).parts:
             if markers.is_marker(part):
                 raise _NoRowsError(
@@ -90,7 +90,7 @@ class _Lister:
         fixed = next((i for i, part in enumerate(parts) if glob.has_magic(part)), None)
         if fixed is None:
             raise InputError(f"{pattern}: there is no such file.")
-        # A part such as _*.csv asks for what * passes over.
+        # A part such as _*.csv asks for what * skips.
         explicit = [part for part in parts[fixed:] if markers.is_hidden(part)]
         files: list[Listed] = []
         hidden, cause = [], "no file matches."
@@ -109,7 +109,7 @@ class _Lister:
                     files += self._in_folder(path)
             except _NoRowsError as error:
                 cause = str(error)
-        self._tell_of(pattern, hidden)
+        self._warn_of(pattern, hidden)
         if not files:
             raise InputError(f"{pattern}: {cause}")
         return Listing(Path(*parts[:fixed]), files)
@@ -119,7 +119,7 @@ class _Lister:
         if self._is_uncommitted(places[0]):
             raise _NoRowsError(f"{path} was replaced, or the job that wrote it has not finished.")
         for place in places:
-            if (root := self._table_around(place.parent)) and streams.is_parquet(path):
+            if (root := self._table_around(place.parent)) and parquet.is_parquet(path):
                 if place not in self._current(root):
                     raise _NoRowsError(
                         f"{path} is not in the current version of the Delta table {root}. Name "
@@ -141,7 +141,7 @@ class _Lister:
             return [Listed(ratings)]
         others: list[str] = []
         if files := list(self._walk(folder, others, ())):
-            self._tell_of(folder, others)
+            self._warn_of(folder, others)
             return files
         if root := self._table_around(folder.resolve()):
             raise _NoRowsError(f"{folder} has no rows in the current Delta table {root}.")
@@ -149,9 +149,9 @@ class _Lister:
         raise kind(f"{folder} holds no data files, such as *.csv, *.jsonl or *.parquet.")
 
     def _walk(self, folder: Path, others: list[str], above: Sequence[Path]) -> Iterator[Listed]:
-        """`above` has the folders that led here, resolved.
+        """Yield a folder's data files. `above` has the folders that led here, resolved.
 
-        It adds to `others` the names that are passed over, and that a user may take for data.
+        It adds to `others` the names that are skipped, and that a user may take for data.
         """
         place = folder.resolve()
         if folder.is_symlink() and any(
@@ -183,7 +183,7 @@ class _Lister:
     def _table_around(self, folder: Path) -> Path | None:
         return next(filter(self._format, [folder, *folder.parents]), None)
 
-    def _tell_of(self, origin: str | Path, names: Sequence[str]) -> None:
+    def _warn_of(self, origin: str | Path, names: Sequence[str]) -> None:
         if names and self._warn:
             names = list(dict.fromkeys(names))
             shown = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
@@ -207,7 +207,7 @@ def _without_overlap(listings: Sequence[Listing]) -> list[Listing]:
 
 
 def _entries(folder: Path) -> list[Path]:
-    """In the order that their whole paths have."""
+    """Return a folder's entries, in the order that their whole paths have."""
     try:
         paths = list(folder.iterdir())
     except OSError as error:
@@ -216,7 +216,7 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _table_format(folder: Path) -> str | None:
-    """The kind of table whose root `folder` is."""
+    """Return the kind of table whose root `folder` is."""
     if os.path.isdir(folder / delta.LOG):
         return "Delta"
     if os.path.isdir(folder / ".hoodie"):
@@ -226,7 +226,7 @@ def _table_format(folder: Path) -> str | None:
 
 
 def _current_files(root: Path) -> dict[Path, delta.DeltaFile]:
-    """By partition, and within one as they were written, so that the last rows are the newest."""
+    """Return a table's files by partition, then as written, so the newest rows are last."""
     if (kind := _table_format(root)) != "Delta":
         raise InputError(
             f"{root} is an Apache {kind} table, whose files also hold rows that it has removed, "

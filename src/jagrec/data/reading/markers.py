@@ -20,22 +20,22 @@ _TRANSACTION = re.compile(r"-tid-(\d+)-")
 
 
 def is_marker(name: str) -> bool:
-    """Whether a file or folder of this name is a writer's own: a marker, or unfinished output."""
+    """Return whether this names a writer's marker, or its unfinished output."""
     return _MARKER.fullmatch(name) is not None
 
 
 def is_hidden(name: str) -> bool:
-    """Whether folders and wildcards pass this name over. _day=3 is a partition, as in Spark."""
+    """Return whether folders and wildcards skip this name. _day=3 is a partition, as in Spark."""
     return name.startswith(".") or (name.startswith("_") and "=" not in name) or is_marker(name)
 
 
 def is_part(name: str) -> bool:
-    """Whether this is named like one task's share of a job's output, which may be empty."""
+    """Return whether this is named like one task's share of a job's output, which may be empty."""
     return _PART.fullmatch(name) is not None
 
 
 def uncommitted_in(folder: Path) -> set[str]:
-    """The names of the parts that Databricks has replaced, or whose job has not finished.
+    """Return the names of the parts that Databricks has replaced, or whose job has not finished.
 
     Those stay in the folder until a VACUUM. Only _started_ID and _committed_ID tell them apart.
     """
@@ -54,7 +54,7 @@ def uncommitted_in(folder: Path) -> set[str]:
 
 
 def streamed_into(folder: Path) -> set[str] | None:
-    """The names of the parts that a Spark stream has committed, if `folder` is its sink.
+    """Return the names of the parts that a Spark stream has committed, if `folder` is its sink.
 
     Its tasks write in place, so one that failed and was run again leaves its rows twice.
     """

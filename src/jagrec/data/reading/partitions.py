@@ -10,10 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
 from jagrec.data.reading.block import Block, key_of
-from jagrec.data.reading.forms import Expected
+from jagrec.data.reading.data_file import Expected
+from jagrec.data.values.base import TextValues
 from jagrec.data.values.cells import StringColumn
 
 NULL_MARKER = "__HIVE_DEFAULT_PARTITION__"
@@ -30,18 +29,20 @@ class Partition:
     on_request: Mapping[str, str] = field(default_factory=dict)
 
     def added_to(self, block: Block, expected: Expected) -> Block:
-        """Columns that the block has already stay as they are."""
+        """Return the block with those of these columns that it lacks."""
         asked = set(map(key_of, expected.names)) if self.on_request else set()
-        requested = {name: text for name, text in self.on_request.items() if key_of(name) in asked}
-        enclosing = {} if expected.is_format_1 else self.enclosing
-        for name, text in {**requested, **enclosing, **self.columns}.items():
-            if block.name_for(name) is None:
-                block = block.with_column(name, _cell(text, expected)[np.zeros(len(block), int)])
+        texts = {name: text for name, text in self.on_request.items() if key_of(name) in asked}
+        follows_hive = expected.rules.follows_hive
+        texts |= {**self.enclosing, **self.columns} if follows_hive else self.columns
+        for name, text in texts.items():
+            is_null = follows_hive and text in (NULL_MARKER, "NULL")  # DuckDB writes the second.
+            cells = StringColumn.repeat("" if is_null else text, len(block))
+            block = block.with_columns({name: TextValues(cells, is_typed=follows_hive)})
         return block
 
 
 def partitions_of(files: Sequence[tuple[Path, Path]]) -> list[Partition]:
-    """For files that are read together, each after the folder in which the search for it began.
+    """Return the partitions of files that are read together, each after its search's first folder.
 
     Every folder below that one counts. So does the partition that it is itself, in the keys that
     all the files have: if only some lie in a folder such as lr=0.1/, that is no partition.
@@ -61,21 +62,14 @@ def partitions_of(files: Sequence[tuple[Path, Path]]) -> list[Partition]:
 
 
 def values_in(folders: Iterable[str]) -> dict[str, str]:
-    """Of two folders with one key, the later wins."""
+    """Return the key=value pairs of folder names. Of two with one key, the later wins."""
     pairs = (name.split("=", 1) for name in folders if "=" in name[1:])
     return {urllib.parse.unquote(key): urllib.parse.unquote(text) for key, text in pairs}
 
 
 def _enclosing(folder: Path) -> dict[str, str]:
-    """The values of the partition that `folder` is: its own, and on up to the first plain name."""
+    """Return the values of `folder` and of those above it, up to the first plain name."""
     for path in Path(os.path.abspath(folder)), folder.resolve():  # It may be a link to one.
         if names := list(itertools.takewhile(_PARTITION.fullmatch, reversed(path.parts))):
             return values_in(reversed(names))
     return {}
-
-
-def _cell(text: str, expected: Expected) -> StringColumn:
-    if expected.is_format_1:
-        return StringColumn.of([text])
-    is_null = text in (NULL_MARKER, "NULL")  # DuckDB writes the second.
-    return StringColumn.of(["" if is_null else text], is_typed=True)  # So NA is Namibia.

@@ -1,99 +1,105 @@
-"""The files that rows are read from, and from a file to its blocks."""
+"""Sources of rows: each is a file or a data frame, and yields blocks."""
 
 import contextlib
-import glob
 import hashlib
 import itertools
-import re
 import shutil
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from jagrec.data.config import ReadOptions
-from jagrec.data.reading import (
-    delimited,
-    joins,
-    layouts,
-    libsvm,
-    markers,
-    partitions,
-    records,
-    streams,
-    typed,
-)
-from jagrec.data.reading.block import Block, key_of
-from jagrec.data.reading.delta import DeltaFile
-from jagrec.data.reading.forms import Expected
-from jagrec.data.reading.listing import Listing, list_files
-from jagrec.data.reading.listing import natural_order as natural_order
-from jagrec.data.reading.partitions import Partition
-from jagrec.data.values.tokens import matches
+from jagrec.data.reading import joins, markers, readers
+from jagrec.data.reading.block import Block, no_column
+from jagrec.data.reading.data_file import DataFile, Expected
+from jagrec.data.reading.listing import Listed, list_files
+from jagrec.data.reading.partitions import Partition, partitions_of
+from jagrec.data.reading.readers import npy
 from jagrec.support.errors import InputError
 from jagrec.support.files import is_stream
 
-_NPY_NAME = re.compile(r"(.*)_(labels|dense|sparse)(_contig_freq|\.npy_contig_freq)?\.npy")
-_END_BYTES, _TRIED_CELLS = 1 << 16, 1000
+_END_BYTES, _MOST_HELD_BLOCKS = 1 << 16, 2
 
 
 @dataclass(frozen=True)
 class Source:
     origin: str  # What messages call it.
-    paths: Sequence[Path]  # One, or the three .npy files of a day.
+    paths: Sequence[Path]  # One; the three .npy files of a day; or none, for a data frame.
+    read: Callable[[DataFile], Iterator[Block | None]] = readers.read
     partition: Partition = field(default_factory=Partition)
     side_files: Sequence[Path] = ()
     may_be_empty: bool = False  # As some of the parts that Spark writes are.
-    in_table: DeltaFile | None = None
+    table_version: str | None = None  # Of the Delta table that it is in.
 
     def stamps(self) -> list[Any]:
-        """They differ once a file was changed, even if its date was then put back."""
-        version = [self.in_table.version] if self.in_table else []
+        """Return values that differ once a file was changed, even if its date was put back."""
+        version = [self.table_version] if self.table_version else []
         return [[*_stamp(path), *version] for path in (*self.paths, *self.side_files)]
 
-    def blocks(self, options: ReadOptions, expected: Expected, skip: int = 0) -> Iterator[Block]:
-        """From block number `skip` on."""
-        lookups = joins.read_lookups(self.side_files)
-        for block in itertools.islice(self._blocks(options, expected, skip), skip, None):
-            assert block is not None
-            block = replace(block, decimal_mark=options.decimal or block.decimal_mark)
-            block = self.partition.added_to(block, expected)
-            yield _with_recbole_lists(joins.joined(block, lookups), expected)
+    def blocks(
+        self,
+        options: ReadOptions,
+        expected: Expected,
+        needed: Sequence[str] = (),
+        lookups: Sequence[joins.Lookup] = (),
+        skip: int = 0,
+    ) -> Iterator[Block]:
+        """Yield the blocks from number `skip` on, with the columns of partitions and joins.
 
-    def _blocks(
-        self, options: ReadOptions, expected: Expected, skip: int
-    ) -> Iterator[Block | None]:
-        path = self.paths[0]
-        if len(self.paths) > 1:
-            yield from typed.read_npy(self.paths)
-        elif self.in_table:
-            yield from self.in_table.blocks(path, self.origin, expected)
-        elif streams.is_parquet(path):
-            yield from typed.read_parquet(path, self.origin)
-        else:
-            chunks = streams.read_chunks(path, self.origin, options.encoding)
-            first = next(chunks, streams.Chunk(1, b"\n"))
-            if self.may_be_empty and not first.text.strip() and not next(chunks, None):
-                return
-            if re.match(rb'\s*\[\s*\{\s*"', first.text):
-                raise InputError(
-                    f"{self.origin} is one JSON array. Write an object a line, as jq -c '.[]' does."
-                )
-            is_delimited = options.delimiter or options.header or expected.without_header
-            if re.match(rb'(\s*(//|```).*\n)?\s*\{\s*["}]', first.text):
-                yield from records.read_json(itertools.chain([first], chunks), self.origin, skip)
-            elif not is_delimited and libsvm.is_libsvm(first.text):
-                yield from libsvm.read(itertools.chain([first], chunks), self.origin, expected)
-            else:
-                yield from delimited.read(first, chunks, self.origin, options, expected)
+        Raises:
+            InputError: If there are no rows, or a column of `needed` is absent.
+        """
+        lookups = [*joins.read_lookups(self.side_files), *lookups]
+
+        def completed(block: Block | None) -> Block:
+            assert block is not None
+            block.decimal_mark = block.decimal_mark or options.decimal
+            return joins.joined(self.partition.added_to(block, expected), lookups)
+
+        file = DataFile(self.origin, self.paths, options, expected, skip)
+        blocks = map(completed, itertools.islice(self.read(file), skip, None))
+        return blocks if skip else self._checked(blocks, needed)
+
+    def _checked(self, blocks: Iterator[Block], absent: Sequence[str]) -> Iterator[Block]:
+        """In JSON, only the end of the file shows that a column is absent.
+
+        A few blocks are held back until then, so that a small file fails before it gives output.
+        """
+        seen, has_rows, held = {}, False, []
+        for block in blocks:
+            absent = [name for name in absent if block.name_for(name) is None]
+            seen.update(dict.fromkeys(block.columns if absent else ()))
+            if absent and not block.may_omit_columns:
+                raise no_column(self.origin, absent[0], seen)
+            has_rows = has_rows or len(block) > 0 or len(block.faults) > 0
+            held.append(block)
+            if not absent or len(held) > _MOST_HELD_BLOCKS:
+                yield from held
+                held.clear()
+        if not has_rows and not self.may_be_empty:
+            what = f"{self.origin}, line 1: the file" if self.paths else self.origin
+            raise InputError(f"{what} is empty, or has no rows.")
+        if absent and has_rows:
+            raise no_column(self.origin, absent[0], seen)
 
 
 def find_sources(names: Iterable[str | Path], warn: bool = True) -> list[Source]:
-    """Files, folders and patterns. The files of one come in the order of their names."""
-    sources = _sources_in(list_files(list(names), warn))
+    """Return the sources in files, folders and patterns. Those of one are in order of name."""
+    listings = list_files(list(names), warn)
+    files = [(listing.base, file.path) for listing in listings for file in listing.files]
+    partitions, sources = iter(partitions_of(files)), []
+    # Only a name's largest file has to have rows, and of a job's parts the largest of all.
+    sizes = {path: path.stat().st_size for _, path in files}
+    largest_of_all = max(sizes, key=sizes.__getitem__, default=None)
+    for listing in listings:
+        largest = max((file.path for file in listing.files), key=sizes.__getitem__)
+        for file in listing.files:
+            needs_rows = largest_of_all if markers.is_part(file.path.name) else largest
+            sources.append(_source(file, next(partitions), may_be_empty=file.path != needs_rows))
     days = {source.origin: source for source in sources if len(source.paths) > 1}
     sources = [s for s in sources if len(s.paths) == 1 or days[s.origin] is s]
     for path, count in Counter(source.paths[0].resolve() for source in sources).items():
@@ -104,60 +110,26 @@ def find_sources(names: Iterable[str | Path], warn: bool = True) -> list[Source]
 
 @contextlib.contextmanager
 def rereadable(sources: Sequence[Source]) -> Iterator[list[Source]]:
-    """With each pipe copied to a scratch file."""
+    """Yield the sources, with each pipe copied to a private scratch file."""
     with contextlib.ExitStack() as stack:
         found = []
         for source in sources:
-            if is_stream(source.paths[0]):
-                copy = Path(
-                    stack.enter_context(tempfile.TemporaryDirectory(prefix="jagrec-")), "pipe"
-                )
-                copy.touch(0o600)  # It holds raw ids.
-                with source.paths[0].open("rb") as pipe, copy.open("wb") as file:
+            if any(map(is_stream, source.paths)):
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="jagrec-"))
+                with source.paths[0].open("rb") as pipe, Path(folder, "pipe").open("wb") as file:
                     shutil.copyfileobj(pipe, file)
-                source = replace(source, paths=[copy])
+                source = replace(source, paths=[Path(folder, "pipe")])
             found.append(source)
         yield found
 
 
-def _sources_in(listings: Sequence[Listing]) -> list[Source]:
-    """Only a name's largest file has to have rows, and of a job's parts the largest of all."""
-    files = [(listing.base, file.path) for listing in listings for file in listing.files]
-    found, sources = iter(partitions.partitions_of(files)), []
-    sizes = {path: path.stat().st_size for _, path in files}
-    largest_of_all = max(sizes, key=sizes.__getitem__, default=None)
-    for listing in listings:
-        largest = max((file.path for file in listing.files), key=sizes.__getitem__)
-        for path, in_table in listing.files:
-            may_be_empty = path != (largest_of_all if markers.is_part(path.name) else largest)
-            source = replace(_source(path), partition=next(found), in_table=in_table)
-            sources.append(replace(source, may_be_empty=may_be_empty))
-    return sources
-
-
-def _with_recbole_lists(block: Block, expected: Expected) -> Block:
-    """Spaces part the items of a token_seq, unless it has more bars, or a model knows better."""
-    separators = {}
-    for key in block.layout.kinds:
-        if key.endswith(":token_seq") and key not in map(key_of, expected.settled or ()):
-            texts = block.cells(key)[:_TRIED_CELLS].to_arrow()
-            has_bars = matches(texts, r"\S\|\S").sum() > matches(texts, " ").sum()
-            separators[key] = "|" if has_bars else " "
-    return replace(block, list_separators=separators) if separators else block
-
-
-def _source(path: Path) -> Source:
-    if (day := _NPY_NAME.fullmatch(path.name)) is None:
-        return Source(str(path), [path], side_files=joins.side_files_of(path))
-    paths = [path.with_name(f"{day[1]}_{part}.npy") for part in layouts.NPY_COLUMNS]
-    if not paths[2].exists():  # As TorchRec names ids that it has made contiguous.
-        paths[2] = next(
-            path.parent.glob(f"{glob.escape(day[1])}_sparse*_contig_freq.npy"), paths[2]
-        )
-    for needed in paths:
-        if not needed.is_file():
-            raise InputError(f"{path} needs {needed.name} beside it.")
-    return Source(str(paths[1]), paths)
+def _source(file: Listed, partition: Partition, may_be_empty: bool) -> Source:
+    path, in_table = file
+    if day := npy.files_of_the_day(path):
+        return Source(str(day[1]), day, partition=partition, may_be_empty=may_be_empty)
+    read, version = (in_table.read, in_table.version) if in_table else (readers.read, None)
+    side_files = joins.side_files_of(path)
+    return Source(str(path), [path], read, partition, side_files, may_be_empty, version)
 
 
 def _stamp(path: Path) -> list[Any]:

@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from jagrec.support.errors import InputError
-from jagrec.support.files import is_stream
+from jagrec.support.text import decode
 
 LONGEST_LINE = 1 << 20
 CHUNK_BYTES = 1 << 21
@@ -58,40 +58,23 @@ _NOT_TEXT = {
     b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
     b"ARROW1": "an Arrow file. Save it as Parquet",
 }
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# Windows-1252 is Latin-1 with letters in place of some control codes.
-_WESTERN = [bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(256)]
-
-
-def _as_western(error: Any) -> tuple[str, int]:
-    return _WESTERN[error.object[error.start]], error.start + 1
-
-
-codecs.register_error("jagrec-western", _as_western)
 
 
 def read_chunks(
     path: Path, origin: str, encoding: str | None, expects_latin: bool = False
 ) -> Iterator[Chunk]:
-    """It does not seek, so pipes work."""
+    """Yield the file's lines. It does not seek, so pipes work."""
     line, has_warned = 1, expects_latin
     try:
         with _opened(path) as stream:
             for text in _whole_lines(_in_utf8(stream, origin, encoding)):
                 _check_lengths(text, origin, line)
-                if not text.isascii():
-                    text = text.removeprefix(codecs.BOM_UTF8) if line == 1 else text
-                    try:
-                        text.decode()
-                    except UnicodeDecodeError as error:
-                        if not has_warned:
-                            _warn_of_latin(origin, line + text.count(b"\n", 0, error.start))
-                        text, has_warned = text.decode(errors="jagrec-western").encode(), True
+                text = text.removeprefix(codecs.BOM_UTF8) if line == 1 else text
+                # After a line end, no bytes can pass for a byte-order mark.
+                if not text.isascii() and (decoded := decode(b"\n" + text)).encoding != "utf_8":
+                    if not has_warned:
+                        _warn_of_latin(origin, line)
+                    text, has_warned = decoded.text[1:].encode(), True
                 yield Chunk(line, text)
                 line += int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
     except UnicodeError as error:
@@ -106,14 +89,6 @@ def read_chunks(
             f"{origin}, at or after line {line}: the compressed data is damaged or cut short "
             f"({error})."
         ) from None
-
-
-def is_parquet(path: Path) -> bool:
-    """A pipe is not looked into, since that would use up its first bytes."""
-    if is_stream(path):
-        return False
-    with path.open("rb") as file:
-        return file.read(5) in (b"PAR1\x15", b"PAR1")
 
 
 @contextlib.contextmanager
@@ -132,18 +107,21 @@ def _in_utf8(stream: Any, origin: str, encoding: str | None) -> Iterator[bytes]:
             raise InputError(f"{origin} is {description}.")
     if data[257:262] == b"ustar":
         raise InputError(f"{origin} is a tar archive. Unpack it.")
-    encoding = encoding or next((e for mark, e in _MARKS.items() if data.startswith(mark)), None)
-    if encoding is None and sum(byte < 9 for byte in data[:4096]) > 1 + len(data[:4096]) / 64:
-        raise InputError(
-            f"{origin} is not CSV, JSON Lines or Parquet. If it is UTF-16 with no byte-order "
-            "mark, pass --encoding utf-16-le."
-        )
+    is_named = encoding is not None
+    if not is_named and decode(data[:2]).encoding == "utf_16":  # Its lines cannot be cut as bytes.
+        encoding = "utf_16"
     decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
+    piece = decoder.decode(data).encode() if decoder else data
+    if not is_named and sum(byte < 9 for byte in piece[:4096]) > 1 + len(piece[:4096]) / 64:
+        raise InputError(
+            f"{origin} is not CSV, JSON Lines or Parquet. If it is UTF-32, or UTF-16 with no "
+            "byte-order mark, pass --encoding utf-32 or utf-16-le."
+        )
     while data:
-        yield decoder.decode(data).encode() if decoder else data
+        yield piece
         data = stream.read(CHUNK_BYTES)
-    if decoder:
-        yield decoder.decode(b"", final=True).encode()
+        piece = decoder.decode(data, final=not data).encode() if decoder else data
+    yield piece
 
 
 def _whole_lines(pieces: Iterator[bytes]) -> Iterator[bytes]:
@@ -178,7 +156,7 @@ def _check_lengths(text: bytes, origin: str, first_line: int) -> None:
 
 def _warn_of_latin(origin: str, line: int) -> None:
     warnings.warn(
-        f"{origin}, line {line}: this is not UTF-8, so such bytes are read as Latin-1 "
+        f"{origin}, at or after line {line}: this is not UTF-8, so it is read as Latin-1 "
         "(Windows-1252). If that is wrong, pass --encoding.",
         stacklevel=1,
     )

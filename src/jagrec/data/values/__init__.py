@@ -1,1 +1,1 @@
-"""What a cell's text means: a number, a time, an id or a list."""
+"""The values of a column, as text, Arrow data or Python objects, and what they mean."""

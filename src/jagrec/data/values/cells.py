@@ -1,69 +1,63 @@
-"""A column of text, as spans of one buffer. Every format is read into this."""
+"""A column of strings that kernels can read."""
 
+import itertools
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import compute
 
 from jagrec.support.jit import array_kernel
 
-ITEM_MARK = "\x1f"  # Comes before each item of a list from Parquet, JSON or Python.
-# Text of these has one spelling. Each word for a missing value or a truth has another letter.
+# Text of these bytes needs no cleaning. Every word for a missing value or a boolean has another.
 PLAIN_BYTES = frozenset(f"{string.ascii_letters}{string.digits}-_".encode()) - set(b"NnTtFs")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class StringColumn:
+    """Strings as spans of one buffer, so that splitting, trimming and selecting copy no text."""
+
     data: np.ndarray  # uint8, UTF-8
     starts: np.ndarray  # [n] int64
     ends: np.ndarray  # [n] int64
     is_plain: bool = False  # Whether they are known to have only PLAIN_BYTES.
-    is_typed: bool = False  # Whether their format has nulls, so that "NA" is a text like any other.
 
     @staticmethod
-    def of(texts: pa.Array | Sequence[str | None], is_typed: bool = False) -> "StringColumn":
-        """A null becomes an empty cell."""
-        if isinstance(texts, pa.Array):
-            array = texts.cast(pa.large_string())
-        else:
-            array = pa.array(texts, pa.large_string())
-        array = array.fill_null("") if array.null_count else array
-        _, offsets, data = array.buffers()
-        bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
-        return StringColumn(
-            np.frombuffer(data or b"", np.uint8), bounds[:-1], bounds[1:], False, is_typed
-        )
+    def of(texts: Sequence[str]) -> "StringColumn":
+        joined = "".join(texts)
+        sizes = map(len, texts if joined.isascii() else map(str.encode, texts))
+        bounds = np.fromiter(itertools.accumulate(sizes, initial=0), np.int64, len(texts) + 1)
+        return StringColumn.between(np.frombuffer(bytearray(joined, "utf-8"), np.uint8), bounds)
+
+    @staticmethod
+    def from_arrow(texts: pa.Array) -> "StringColumn":
+        """A null becomes an empty string."""
+        texts = texts.cast(pa.large_string())
+        texts = texts.fill_null("") if texts.null_count else texts
+        _, offsets, data = texts.buffers()
+        bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
+        return StringColumn.between(np.frombuffer(data or b"", np.uint8), bounds)
 
     @staticmethod
     def between(data: np.ndarray, bounds: np.ndarray) -> "StringColumn":
         return StringColumn(data, bounds[:-1], bounds[1:])
 
     @staticmethod
-    def empty(count: int) -> "StringColumn":
-        return StringColumn.between(np.zeros(0, np.uint8), np.zeros(count + 1, np.int64))
+    def repeat(text: str, count: int) -> "StringColumn":
+        return StringColumn.of([text])[np.zeros(count, int)]
 
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, rows: Any) -> "StringColumn":
-        return StringColumn(
-            self.data, self.starts[rows], self.ends[rows], self.is_plain, self.is_typed
-        )
+    def __getitem__(self, rows: slice | np.ndarray) -> "StringColumn":
+        return StringColumn(self.data, self.starts[rows], self.ends[rows], self.is_plain)
 
     def are_empty(self) -> np.ndarray:
         return self.starts == self.ends
 
-    def shown(self) -> pa.Array:
-        """For people: a list from Parquet, JSON or Python becomes a|b."""
-        texts = compute.ascii_ltrim(self.to_arrow(), ITEM_MARK)
-        return compute.replace_substring(texts, ITEM_MARK, "|").cast(pa.string())
-
     def packed(self) -> tuple[np.ndarray, np.ndarray]:
-        """The cells' bytes end to end, and the n + 1 bounds between them."""
+        """Return the strings' bytes end to end, and the n + 1 bounds between them."""
         bounds = np.zeros(len(self) + 1, np.int64)
         np.cumsum(self.ends - self.starts, out=bounds[1:])
         data = np.empty(bounds[-1], np.uint8)
@@ -73,6 +67,9 @@ class StringColumn:
     def to_arrow(self) -> pa.Array:
         data, bounds = self.packed()
         return pa.LargeStringArray.from_buffers(len(self), pa.py_buffer(bounds), pa.py_buffer(data))
+
+    def to_list(self) -> list[str]:
+        return self.to_arrow().to_pylist()
 
     def replaced(self, rows: np.ndarray, others: "StringColumn") -> "StringColumn":
         data, bounds = self.packed()

@@ -1,4 +1,4 @@
-"""Number distinct values in their order of arrival. Values are compared whole, so none collide."""
+"""A hash table from strings to codes. It compares whole strings, so none collide."""
 
 from collections.abc import Sequence
 
@@ -16,10 +16,10 @@ _U = np.uint64
 
 
 class Dictionary:
-    """An open-addressing table, which Arrow lacks: its own cannot be kept from call to call.
+    """Numbers distinct strings in order of arrival. Arrow's tables last only for one call.
 
-    A slot is a key, and a word with the value's length and its code + 1. The key of a value of up
-    to 8 bytes is those bytes, so a look-up of one reads nothing else. `find` is thread-safe.
+    A slot holds a key, and a word with the string's length and its code + 1. The key of a string
+    of up to 8 bytes is those bytes, so looking it up reads nothing else. `find` is thread-safe.
     """
 
     def __init__(self, distinct_values: StringColumn | None = None) -> None:
@@ -27,9 +27,9 @@ class Dictionary:
         self._text = np.zeros(0, np.uint8)
         self._bounds = np.zeros(1, np.int64)
         self._count = 0
-        for first in range(0, len(distinct_values or ()), _PIECE):
-            assert distinct_values is not None
-            self.add(distinct_values[first : first + _PIECE])
+        if distinct_values is not None:
+            for first in range(0, len(distinct_values), _PIECE):
+                self.add(distinct_values[first : first + _PIECE])
 
     def __len__(self) -> int:
         return self._count
@@ -38,19 +38,17 @@ class Dictionary:
         return StringColumn.between(self._text, self._bounds[: self._count + 1])
 
     def add(self, cells: StringColumn) -> np.ndarray:
-        """Each cell's code, as int32."""
+        """Return each string's code, as int32."""
         self._reserve(len(cells), int((cells.ends - cells.starts).sum()))
-        codes, self._count = self._look_up(cells, True)
+        codes, self._count = _codes(cells, *self._table(), self._count)
         return codes
 
     def find(self, cells: StringColumn) -> np.ndarray:
-        """Each cell's code, or -1."""
-        return self._look_up(cells, False)[0]
+        """Return each string's code, or -1."""
+        return _codes(cells, *self._table())[0]
 
-    def _look_up(self, cells: StringColumn, adds: bool) -> tuple[np.ndarray, int]:
-        keys, codes = np.empty(len(cells), np.uint64), np.empty(len(cells), np.int32)
-        spans, table = (cells.data, cells.starts, cells.ends), (self._text, self._bounds)
-        return codes, _look_up(*spans, self._slots, *table, self._count, adds, keys, codes)
+    def _table(self) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
+        return (self._slots, self._text, self._bounds), np.array([[0, 0, 0, len(self._slots), 0]])
 
     def _reserve(self, values: int, size: int) -> None:
         most = self._count + values
@@ -65,25 +63,36 @@ class Dictionary:
 
 
 class Dictionaries:
-    """Several that no longer grow, end to end, so that one call searches all. They share memory."""
+    """The dictionaries of several columns, end to end, so that one call searches all of them."""
 
-    def __init__(self, dictionaries: Sequence[Dictionary]) -> None:
-        self._arrays, firsts = [], []
-        for name in "_slots", "_text", "_bounds":
-            parts = [getattr(one, name) for one in dictionaries]
-            self._arrays.append(np.concatenate(parts))
-            firsts.append(np.cumsum([0, *map(len, parts)]))
-            for one, part in zip(
-                dictionaries, np.split(self._arrays[-1], firsts[-1][1:-1]), strict=True
-            ):
-                setattr(one, name, part)
-        self._arrays.append(np.array(firsts))
+    def __init__(self, columns: Sequence[StringColumn], first_codes: Sequence[int]) -> None:
+        parts = list(zip(*(Dictionary(values)._table()[0] for values in columns), strict=True))
+        sizes = np.array([list(map(len, part)) for part in parts]).T
+        firsts = sizes.cumsum(axis=0) - sizes
+        self._layout = np.column_stack([firsts, sizes[:, 0], first_codes]).copy("C")
+        self._arrays = tuple(map(np.concatenate, parts))
 
-    def find(self, cells: StringColumn) -> np.ndarray:
-        """Equal runs of the cells are for each dictionary in turn."""
-        codes = np.empty(len(cells.starts), np.int32)
-        _find_in_each(cells.data, cells.starts, cells.ends, *self._arrays, codes)
-        return codes
+    def find(self, cells: StringColumn, columns: slice) -> np.ndarray:
+        """Look up an equal run of cells in each column. The unknown get its first code - 1."""
+        return _codes(cells, self._arrays, self._layout[columns])[0]
+
+
+def _codes(
+    cells: StringColumn, arrays: tuple[np.ndarray, ...], layout: np.ndarray, count: int = -1
+) -> tuple[np.ndarray, int]:
+    """Given the `count` of strings so far, it adds new ones, and returns the count after that."""
+    keys, codes = np.empty(len(cells.starts), np.uint64), np.empty(len(cells.starts), np.int32)
+    return codes, _look_up(
+        cells.data, cells.starts, cells.ends, *arrays, layout, count, keys, codes
+    )
+
+
+def _grown(array: np.ndarray, least: int) -> np.ndarray:
+    if len(array) >= least:
+        return array
+    larger = np.zeros(max(least, 2 * len(array)), array.dtype)
+    larger[: len(array)] = array
+    return larger
 
 
 @inlined
@@ -96,87 +105,47 @@ def _key_of(data: np.ndarray, start: int, end: int) -> np.uint64:
     return key
 
 
-@inlined
-def _slot_of(
-    data: np.ndarray,
-    start: int,
-    length: int,
-    key: np.uint64,
-    slots: np.ndarray,
-    text: np.ndarray,
-    bounds: np.ndarray,
-) -> np.uint64:
-    """The one that has this value, or else the empty one that would."""
-    mask = _U(len(slots) - 1)
-    slot = finish(key) & mask
-    while slots[slot, 1]:
-        code = np.int64(slots[slot, 1] & _U(0xFFFFFFFF)) - 1
-        is_equal = slots[slot, 0] == key and slots[slot, 1] >> _U(32) == _U(length)
-        for k in range(length if is_equal and length > 8 else 0):
-            is_equal &= text[_U(bounds[code] + k)] == data[_U(start + k)]
-        if is_equal:
-            break
-        slot = (slot + _U(1)) & mask
-    return slot
-
-
-@array_kernel("uint8[] int64[] int64[] uint64[,] uint8[] int64[] int64[,] int32[]!")
-def _find_in_each(
-    data: np.ndarray,
-    starts: np.ndarray,
-    ends: np.ndarray,
-    all_slots: np.ndarray,
-    text: np.ndarray,
-    bounds: np.ndarray,
-    firsts: np.ndarray,
-    codes: np.ndarray,
-) -> None:
-    for i in range(len(starts)):
-        d = i * (firsts.shape[1] - 1) // len(starts)
-        slots, key = all_slots[firsts[0, d] : firsts[0, d + 1]], _key_of(data, starts[i], ends[i])
-        its_text, its_bounds = text[firsts[1, d] :], bounds[firsts[2, d] :]
-        slot = _slot_of(data, starts[i], ends[i] - starts[i], key, slots, its_text, its_bounds)
-        codes[i] = np.int64(slots[slot, 1] & _U(0xFFFFFFFF)) - 1
-
-
-def _grown(array: np.ndarray, least: int) -> np.ndarray:
-    if len(array) >= least:
-        return array
-    larger = np.zeros(max(least, 2 * len(array)), array.dtype)
-    larger[: len(array)] = array
-    return larger
-
-
 @array_kernel(
-    "uint8[] int64[] int64[] uint64[,]! uint8[]! int64[]! int64 boolean uint64[]! int32[]!"
+    "uint8[] int64[] int64[] uint64[,]! uint8[]! int64[]! int64[,] int64 uint64[]! int32[]!"
 )
 def _look_up(
     data: np.ndarray,
     starts: np.ndarray,
     ends: np.ndarray,
-    slots: np.ndarray,
-    text: np.ndarray,
-    bounds: np.ndarray,
+    all_slots: np.ndarray,
+    all_text: np.ndarray,
+    all_bounds: np.ndarray,
+    layout: np.ndarray,  # For each column: its first slot, byte and bound; slots; first code.
     count: int,
-    adds: bool,
     keys: np.ndarray,
     codes: np.ndarray,
 ) -> int:
-    mask = _U(len(slots) - 1)
     for i in range(len(starts)):
         keys[i] = _key_of(data, starts[i], ends[i])
-    for i in range(len(starts)):  # With no branch, so that many cache misses overlap.
-        codes[i] = slots[finish(keys[i]) & mask, 1]
-    for i in range(len(starts)):
-        start, length = starts[i], ends[i] - starts[i]
-        slot = _slot_of(data, start, length, keys[i], slots, text, bounds)
-        if adds and not slots[slot, 1]:
-            for k in range(length):
-                text[bounds[count] + k] = data[start + k]
-            bounds[count + 1] = bounds[count] + length
-            count += 1
-            slots[slot, 0], slots[slot, 1] = keys[i], _U(length) << _U(32) | _U(count)
-        codes[i] = np.int64(slots[slot, 1] & _U(0xFFFFFFFF)) - 1
+    run = len(starts) // len(layout)
+    for column in range(len(layout)):
+        slots, text = all_slots[layout[column, 0] :], all_text[layout[column, 1] :]
+        bounds, mask = all_bounds[layout[column, 2] :], _U(layout[column, 3] - 1)
+        first, first_code = column * run, layout[column, 4]
+        for i in range(first, first + run):  # With no branch, so that many cache misses overlap.
+            codes[i] = slots[finish(keys[i]) & mask, 1]
+        for i in range(first, first + run):
+            start, length, slot = starts[i], ends[i] - starts[i], finish(keys[i]) & mask
+            while slots[slot, 1]:
+                code = np.int64(slots[slot, 1] & _U(0xFFFFFFFF)) - 1
+                is_equal = slots[slot, 0] == keys[i] and slots[slot, 1] >> _U(32) == _U(length)
+                for k in range(length if is_equal and length > 8 else 0):
+                    is_equal &= text[_U(bounds[code] + k)] == data[_U(start + k)]
+                if is_equal:
+                    break
+                slot = (slot + _U(1)) & mask
+            if count >= 0 and not slots[slot, 1]:
+                for k in range(length):
+                    text[bounds[count] + k] = data[start + k]
+                bounds[count + 1] = bounds[count] + length
+                count += 1
+                slots[slot, 0], slots[slot, 1] = keys[i], _U(length) << _U(32) | _U(count)
+            codes[i] = np.int64(slots[slot, 1] & _U(0xFFFFFFFF)) - 1 + first_code
     return count
 
 

@@ -12,17 +12,21 @@ _ZERO, _MINUS = b"0-"
 
 
 def raw_ids_of(cells: StringColumn) -> np.ndarray:
-    """int64. The id of an integer that fits is itself, and that of any other text its FNV-1a."""
-    return _words(cells, False).view(np.int64)
+    """Return int64 ids. An integer that fits is its own id, and other text has its FNV-1a."""
+    ids = np.empty(len(cells), np.uint64)
+    _fill_ids(cells.data, cells.starts, cells.ends, ids)
+    return ids.view(np.int64)
 
 
-def hashes_of(cells: StringColumn) -> np.ndarray:
-    """MurmurHash3 of each cell's id, as uint64."""
-    return _words(cells, True)
+def hashes_of(ids: StringColumn | np.ndarray) -> np.ndarray:
+    """Return the MurmurHash3 of each string's id, or of int64 ids, as uint64."""
+    words = (raw_ids_of(ids) if isinstance(ids, StringColumn) else ids.copy()).view(np.uint64)
+    _hash(words)
+    return words
 
 
 def mixed(numbers: np.ndarray) -> np.ndarray:
-    """Each uint64 turned into another that looks random."""
+    """Turn each uint64 into another that looks random."""
     return finish.py_func(numbers)
 
 
@@ -48,16 +52,13 @@ def _id_of(data: np.ndarray, start: int, end: int) -> np.uint64:
     return fnv(data, start, end)
 
 
-def _words(cells: StringColumn, hashes: bool) -> np.ndarray:
-    words = np.empty(len(cells), np.uint64)
-    _fill_words(cells.data, cells.starts, cells.ends, hashes, words)
-    return words
-
-
-@array_kernel("uint8[] int64[] int64[] boolean uint64[]!")
-def _fill_words(
-    data: np.ndarray, starts: np.ndarray, ends: np.ndarray, hashes: bool, words: np.ndarray
-) -> None:
+@array_kernel("uint8[] int64[] int64[] uint64[]!")
+def _fill_ids(data: np.ndarray, starts: np.ndarray, ends: np.ndarray, ids: np.ndarray) -> None:
     for i in range(len(starts)):
-        word = _id_of(data, starts[i], ends[i])
-        words[i] = murmur(word) if hashes else word
+        ids[i] = _id_of(data, starts[i], ends[i])
+
+
+@array_kernel("uint64[]!")
+def _hash(words: np.ndarray) -> None:
+    for i in range(len(words)):
+        words[i] = murmur(words[i])

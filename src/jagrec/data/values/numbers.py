@@ -1,4 +1,4 @@
-"""Numbers, with a decimal point or comma, and with or without thousands separators."""
+"""Numbers: typed, or as text with a decimal point or comma and perhaps thousands separators."""
 
 from typing import NamedTuple
 
@@ -8,9 +8,9 @@ from pyarrow import compute
 
 from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.tokens import matches
-from jagrec.support.jit import array_kernel
+from jagrec.support.jit import array_kernel, inlined
 
-MISSING, WHOLE, FRACTION, TEXT, DOUBTFUL = range(5)
+MISSING, WHOLE, FRACTION, TEXT, AMBIGUOUS = range(5)  # TEXT is anything that is not a number.
 _GROUPED = 5  # Only digits and separators, but no plain number.
 
 _POINT, _COMMA, _ZERO, _NINE, _MINUS, _PLUS, _E = b".,09-+e"
@@ -20,55 +20,91 @@ _SPELLINGS = {
     for mark, other in (".,", ",.")
 }
 _POWERS = 10.0 ** np.arange(309)
+_LARGEST = 1e38  # Within float32.
 
 
 class Numbers(NamedTuple):
     values: np.ndarray  # float64; NaN unless the kind is WHOLE or FRACTION
     kinds: np.ndarray  # uint8
 
+    def has(self, kind: int) -> bool:
+        return kind in self.kinds.tobytes()  # For a few values, NumPy takes ten times as long.
 
-def numbers_in(cells: StringColumn, decimal_mark: str | None) -> Numbers:
-    """For tidy cells. Under "?", 1.234 and 1,234 are DOUBTFUL, and 1.5 and 1,5 are not.
 
-    With no mark, 1.234 has a point. So that two cells never disagree, 1,5 is then DOUBTFUL.
+def typed_numbers(values: np.ndarray, were_float32: bool = False) -> Numbers:
+    """Classify float64 values, which it changes to those that their text would give."""
+    kinds = np.empty(len(values), np.uint8)
+    _classify(values, were_float32, _POWERS, kinds)
+    return Numbers(values, kinds)
+
+
+def parse_numbers(cells: StringColumn, decimal_mark: str | None) -> Numbers:
+    """Parse cleaned text. Under the mark "?", 1.234 and 1,234 are AMBIGUOUS; 1.5 and 1,5 are not.
+
+    With no mark, 1.234 has a point. So that two cells never disagree, 1,5 is then AMBIGUOUS.
     """
     values, kinds, has_grouped = _scanned(cells, decimal_mark)
     if has_grouped:
         rows = np.flatnonzero(kinds == _GROUPED)
         texts = cells[rows].to_arrow()
         found = _spelled(texts, ".")
-        is_doubtful = np.zeros(len(rows), bool)
+        is_ambiguous = np.zeros(len(rows), bool)
         if decimal_mark != ".":
             with_comma = _spelled(texts, ",")
             if decimal_mark == "?":
-                is_doubtful = np.abs(found - with_comma) > 0
+                is_ambiguous = np.abs(found - with_comma) > 0
             elif decimal_mark is None:
-                is_doubtful = (found != with_comma) & ~np.isnan(with_comma)
+                is_ambiguous = (found != with_comma) & ~np.isnan(with_comma)
             found = np.where(np.isnan(with_comma), found, with_comma)
-        values[rows] = np.where(is_doubtful, np.nan, found)
-        conditions = [is_doubtful, np.isnan(found), found % 1 == 0]
-        kinds[rows] = np.select(conditions, [DOUBTFUL, TEXT, WHOLE], FRACTION)
+        values[rows] = np.where(is_ambiguous, np.nan, found)
+        conditions = [is_ambiguous, np.isnan(found), found % 1 == 0]
+        kinds[rows] = np.select(conditions, [AMBIGUOUS, TEXT, WHOLE], FRACTION)
     return Numbers(values, kinds)
 
 
 def decimal_marks_in(texts: pa.Array) -> set[str]:
-    """Those that some cell proves, by being a number with one and not with the other."""
+    """Return the marks that some cell proves, by being a number with only one of them."""
     point, comma = (matches(texts, _SPELLINGS[mark]) for mark in ".,")
     return {mark for mark, only in {".": point > comma, ",": comma > point}.items() if only.any()}
 
 
 def _spelled(texts: pa.Array, mark: str) -> np.ndarray:
     plain = compute.replace_substring_regex(texts, rf"[^\d{mark}+-]", "")
-    return np.where(
-        matches(texts, _SPELLINGS[mark]), _scanned(StringColumn.of(plain), mark)[0], np.nan
-    )
+    values = _scanned(StringColumn.from_arrow(plain), mark)[0]
+    return np.where(matches(texts, _SPELLINGS[mark]), values, np.nan)
 
 
 def _scanned(cells: StringColumn, decimal_mark: str | None) -> tuple[np.ndarray, np.ndarray, bool]:
     values, kinds = np.empty(len(cells)), np.empty(len(cells), np.uint8)
-    mark, is_wary = _COMMA if decimal_mark == "," else _POINT, decimal_mark == "?"
+    mark, doubts_thousands = _COMMA if decimal_mark == "," else _POINT, decimal_mark == "?"
     spans = cells.data, cells.starts, cells.ends
-    return values, kinds, _scan(*spans, mark, is_wary, _POWERS, values, kinds)
+    return values, kinds, _scan(*spans, mark, doubts_thousands, _POWERS, values, kinds)
+
+
+@inlined
+def _with_fewest_decimals(value: float, powers: np.ndarray) -> float:
+    """The float32 0.7 is just under 0.7, but a CSV would say 0.7, and so may a threshold."""
+    for decimals in range(1, len(powers)):
+        rounded = np.rint(value * powers[decimals]) / powers[decimals]
+        if np.float32(rounded) == np.float32(value):
+            return rounded
+    return value
+
+
+@array_kernel("float64[]! boolean float64[] uint8[]!")
+def _classify(
+    values: np.ndarray, were_float32: bool, powers: np.ndarray, kinds: np.ndarray
+) -> None:
+    for i in range(len(values)):
+        value = values[i] + 0.0  # Without the sign of -0.
+        if not abs(value) < _LARGEST:
+            value, kinds[i] = np.nan, MISSING if np.isnan(value) else TEXT
+        elif value == np.floor(value):
+            kinds[i] = WHOLE
+        else:
+            value = _with_fewest_decimals(value, powers) if were_float32 else value
+            kinds[i] = FRACTION
+        values[i] = value
 
 
 @array_kernel("uint8[] int64[] int64[] int64 boolean float64[] float64[]! uint8[]!")
@@ -77,7 +113,7 @@ def _scan(
     starts: np.ndarray,
     ends: np.ndarray,
     mark: int,
-    is_wary: bool,
+    doubts_thousands: bool,
     powers: np.ndarray,
     values: np.ndarray,
     kinds: np.ndarray,
@@ -116,7 +152,7 @@ def _scan(
             if at < end or at == first:
                 continue
             exponent += -power if is_negative else power
-        if at < end or (is_wary and decimals == 3):
+        if at < end or (doubts_thousands and decimals == 3):
             while at < end and (data[at] <= _NINE or data[at] >= 0x80):
                 at += 1
             if at == end:
@@ -124,6 +160,6 @@ def _scan(
             continue
         scale = powers[min(abs(exponent), len(powers) - 1)]
         value = mantissa / scale if exponent < 0 else mantissa * scale
-        if value < 1e38:
+        if value < _LARGEST:
             values[i], kinds[i] = sign * value, WHOLE if value == np.floor(value) else FRACTION
     return has_grouped

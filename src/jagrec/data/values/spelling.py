@@ -52,7 +52,7 @@ class Spelling:
     has_twins: bool = False  # Two ids that differ only in spelling, as far as that is known.
 
     def kept_words(self, is_typed: bool) -> int:
-        """The words for a missing value that are values here. Each means what it did in training.
+        """Return the bits of the words such as NA that are values, as they were in training.
 
         One that training did not see is a value if it is typed, and missing if not.
         """
@@ -128,7 +128,7 @@ class Spelling:
     def respelled(
         self, text: str, shape: int, is_unspelled: bool, known: Alternatives | None
     ) -> str | None:
-        """An id of an odd shape as training would have had it, or None if that cannot be told.
+        """Return an id of an odd shape as training spelled it, or None if that cannot be told.
 
         `known` is None where the ids of training are not kept.
         """
@@ -155,24 +155,24 @@ class Spelling:
         return None if others else spelled
 
     def alternatives(self, known: StringColumn) -> Alternatives:
-        """Of those among the known ids that have an irregular shape."""
+        """Group the known ids that have an irregular shape by their plainest spelling."""
         found: dict[str, list[str]] = {}
         if self.irregular_shapes.any():
             shapes = shapes_of(known)[0]
             rows = np.flatnonzero(self.irregular_shapes[shapes])
-            texts = known[rows].to_arrow().to_pylist()
+            texts = known[rows].to_list()
             for text, shape in zip(texts, shapes[rows].tolist(), strict=True):
                 found.setdefault(_plainest(text, shape), []).append(text)
         return found
 
     def twins_in(self, known: StringColumn) -> list[str]:
-        """Some whole numbers or UUIDs among the known ids that differ only in spelling."""
+        """Return some whole numbers or UUIDs among the known ids that differ only in spelling."""
         groups = self.alternatives(known).items()
         return next((texts for plain, texts in groups if len(texts) > 1 and "." not in plain), [])
 
 
 def shapes_of(ids: StringColumn, odd_shapes: np.ndarray = _NONE_ODD) -> tuple[np.ndarray, bool]:
-    """Each id's shape, and whether any is odd. Equal runs of ids go by each row of `odd_shapes`."""
+    """Return each id's shape, and whether any is odd by its column's row of `odd_shapes`."""
     shapes = np.empty(len(ids.starts), np.uint8)
     return shapes, _fill_shapes(ids.data, ids.starts, ids.ends, _CLASSES, odd_shapes, shapes)
 

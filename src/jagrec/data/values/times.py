@@ -10,6 +10,17 @@ from jagrec.data.values.cells import StringColumn
 
 DAY = 86_400
 _LEAST_EPOCH = 1e8  # In 1973. Smaller numbers are dates such as 20240131, or counts.
+_SPREADSHEET_1970 = 25_569
+# From which size a number has which unit, in parts of a second. A negative unit marks a date
+# written in digits, and is what pads it to 14 of them.
+_SIZES, _UNITS = np.array(
+    [
+        *((-np.inf, np.nan), (19e6, -1e6), (22e6, np.nan), (_LEAST_EPOCH, 1), (1e11, 1e3)),
+        *((19e10, -1e2), (22e10, 1e3), (19e12, -1), (22e12, 1e3), (1e14, 1e6), (1e17, 1e9)),
+    ]
+).T.copy()
+INPUTS = "seconds", "day_sin", "day_cos", "week_sin", "week_cos"  # What `model_inputs` returns.
+_PERIODS = np.array([[DAY], [7 * DAY]], np.float64)
 
 _MONTHS = pa.array(
     ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
@@ -33,20 +44,20 @@ class Times(NamedTuple):
     mdy: np.ndarray
 
     def proof_of(self, order: str) -> np.ndarray:
-        """Which cells are dates in this order alone."""
+        """Return which cells are dates only in this order."""
         mine, other = (self.dmy, self.mdy) if order == "dmy" else (self.mdy, self.dmy)
         return np.isnan(other) & ~np.isnan(mine)
 
-    def are_doubtful(self) -> np.ndarray:
+    def are_ambiguous(self) -> np.ndarray:
         return np.abs(self.dmy - self.mdy) > 0
 
 
-def times_in(cells: StringColumn, asked_order: str | None = None) -> Times:
-    """01.02.2024 has the day first, as is the custom, unless the user has asked for "mdy"."""
+def parse_dates(cells: StringColumn, asked_order: str | None = None) -> Times:
+    """Parse cleaned text. 01.02.2024 has the day first, unless the user has asked for "mdy"."""
     texts = cells.to_arrow()
     for zone in None, "UTC":
         try:  # ISO 8601, ten times as fast as the pattern.
-            stamps = texts.cast(pa.timestamp("us", zone)).cast(pa.int64()).to_numpy() / 1e6
+            stamps = texts.cast(pa.timestamp("us", zone)).to_numpy().view(np.int64) / 1e6
             return Times(stamps, stamps)
         except pa.ArrowInvalid:
             continue
@@ -64,29 +75,35 @@ def times_in(cells: StringColumn, asked_order: str | None = None) -> Times:
     return Times(*(days + clock for days in _days(parts, asked_order)))
 
 
-def from_numbers(numbers: np.ndarray) -> np.ndarray:
-    """20240131, 202401311730 or 20240131173000, or else seconds to nanoseconds since 1970.
-
-    They are told apart by their size.
-    """
-    sizes = [numbers >= least for least in (1e17, 1e14, 1e11, _LEAST_EPOCH)]
-    times = np.select(sizes, [numbers / 1e9, numbers / 1e6, numbers / 1e3, numbers], np.nan)
-    for scale in 1e6, 1e2, 1:
-        if len(rows := np.flatnonzero((numbers >= 19e12 / scale) & (numbers < 22e12 / scale))):
-            digits = numbers[rows] * scale
-            month, day, hour, minute, second = (digits // 100**k % 100 for k in (4, 3, 2, 1, 0))
-            is_clock = (numbers[rows] % 1 == 0) & (hour < 24) & (minute < 60) & (second < 61)
-            clock = np.where(is_clock, (hour * 60 + minute) * 60 + second, np.nan)
-            times[rows] = _midnight(digits // 100**5, month, day) + clock
+def from_numbers(numbers: np.ndarray, are_spreadsheet_days: bool = False) -> np.ndarray:
+    """Read 20240131, 202401311730, 20240131173000, or seconds to nanoseconds since 1970."""
+    units = _UNITS[_SIZES.searchsorted(numbers, "right") - 1]
+    times = numbers / units
+    if len(rows := (units < 0).nonzero()[0]):
+        digits = numbers[rows] * -units[rows]
+        month, day, hour, minute, second = (digits // 100**k % 100 for k in (4, 3, 2, 1, 0))
+        is_clock = (numbers[rows] % 1 == 0) & (hour < 24) & (minute < 60) & (second < 61)
+        clock = np.where(is_clock, (hour * 60 + minute) * 60 + second, np.nan)
+        times[rows] = _midnight(digits // 100**5, month, day) + clock
+    if are_spreadsheet_days:
+        return np.where(numbers < 1e6, (numbers - _SPREADSHEET_1970) * DAY, times)
     return times
+
+
+def model_inputs(seconds: np.ndarray) -> np.ndarray:
+    """Return [INPUTS, n]: the time itself, and where in the day and the week it falls."""
+    angles = np.rint(seconds) % _PERIODS * (2 * np.pi / _PERIODS)
+    inputs = np.empty((len(INPUTS), len(seconds)))
+    inputs[0], inputs[1::2], inputs[2::2] = seconds, np.sin(angles), np.cos(angles)
+    return inputs
 
 
 def may_be_times(numbers: np.ndarray) -> np.ndarray:
     return (numbers >= _LEAST_EPOCH) | ((numbers >= 19e6) & (numbers < 22e6))
 
 
-def mean_never(numbers: np.ndarray) -> np.ndarray:
-    """Among timestamps, these stand for a missing one."""
+def are_placeholders(numbers: np.ndarray) -> np.ndarray:
+    """Return which numbers stand for a missing timestamp."""
     return (numbers == 0) | (numbers == -1)
 
 

@@ -1,4 +1,4 @@
-"""One spelling for each value: no padding, no "NA", and 12 for 12.0."""
+"""Clean text, so that a value has one spelling: no padding, no "NA", and 12 for 12.0."""
 
 import decimal
 import functools
@@ -11,54 +11,51 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from jagrec.data.values.cells import ITEM_MARK, PLAIN_BYTES, StringColumn
+from jagrec.data.id_rules import LATEST, IdRules
+from jagrec.data.values.cells import PLAIN_BYTES, StringColumn
 from jagrec.support.jit import array_kernel, inlined
 
-LONGEST_LIST = 10_000
-# Bits that say what `tidy` saw in a cell.
-IS_NATIVE_LIST, IS_BRACKETED, HAS_SEPARATOR = 1, 2, 4
+# Bits that say what `clean` saw in a cell.
+_IS_ITEM, IS_BRACKETED, HAS_SEPARATOR = 1, 2, 4
 _NOT_ASCII, _MAY_HAVE_EXPONENT, _IS_TRUTH, _NEEDS_A_LOOK = 8, 16, 32, 64
 _FIRST_WORD = 256  # Above a cell's flags, there is a bit for each word of MISSING.
 
 MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "null", "NULL", "None", "\\N")
 ALL_WORDS = (_FIRST_WORD << len(MISSING)) - _FIRST_WORD
+KEEP_ALL = np.array([ALL_WORDS])
 _MISSING_WORDS = tuple(int.from_bytes(word.encode()) for word in MISSING)
 _TRUTHS = ("true", "True", "TRUE", "false", "False", "FALSE")
 _TRUTH_WORDS = tuple(int.from_bytes(word.encode()) for word in _TRUTHS)
 _SPACE, _TAB, _POINT, _COMMA, _ZERO, _NINE, _MINUS, _PLUS = b" \t.,09-+"
 _OPEN, _CLOSE, _OPEN_BRACE, _CLOSE_BRACE, _COLON = b"[]{}:"
-_QUOTE, _APOSTROPHE, _MARK = b"\"'" + ITEM_MARK.encode()
-_E = ord("e")
+_QUOTE, _APOSTROPHE, _E = b"\"'e"
 # With neither a point nor a plus, 1e5 may be hexadecimal.
 _EXPONENT = re.compile(r"-?[0-9](\.[0-9]+[eE]\+?|[eE]\+)[0-9]{1,2}")
 LARGEST_UNROUNDED = 10**11  # From here on, spreadsheets write numbers with an exponent.
 LARGEST_EXACT_FLOAT = 2**53
 
 NormalForm = Literal["NFC", "NFD"]
+Normalizer = Callable[[list[str]], list[str]]
+_NO_WORDS, NO_ROWS = np.zeros(1, np.int64), np.zeros(0, np.int64)
 
 
-class Tidy(NamedTuple):
+class Cleaned(NamedTuple):
     cells: StringColumn  # Missing ones are empty.
     flags: np.ndarray  # [n] uint8
     seen: int  # The flags of all cells, and the words of MISSING that any of them was.
 
-    def emptied(self, are_chosen: np.ndarray) -> "Tidy":
+    def filtered(self, rows: slice | np.ndarray) -> "Cleaned":
+        return Cleaned(self.cells[rows], self.flags[rows], self.seen)
+
+    def emptied(self, are_chosen: np.ndarray) -> "Cleaned":
         data, starts, ends = self.cells.data, self.cells.starts, self.cells.ends
         cells = StringColumn(data, starts, np.where(are_chosen, starts, ends))
-        return Tidy(cells, self.flags * ~are_chosen, self.seen)
+        return Cleaned(cells, self.flags * ~are_chosen, self.seen)
 
 
 def normalized(texts: list[str], form: NormalForm = "NFC") -> list[str]:
-    """By Python, whose forms Unicode keeps stable. What Arrow calls NFC depends on its version."""
+    """Normalize accents in Python, since what Arrow calls NFC depends on its version."""
     return [unicodedata.normalize(form, text) for text in texts]
-
-
-class IdRules(NamedTuple):
-    normalize: Callable[[list[str]], list[str]] = normalized
-    is_format_1: bool = False  # Its exponents needed a plus, and a float of any size was exact.
-
-
-_RULES = IdRules()
 
 
 def bits_of(words: Iterable[str]) -> int:
@@ -69,28 +66,36 @@ def words_in(bits: int) -> list[str]:
     return [word for i, word in enumerate(MISSING) if bits & _FIRST_WORD << i]
 
 
-def tidy(
-    cells: StringColumn, decimal_mark: str | None, separator: str = "|", kept: int | np.ndarray = 0
-) -> Tidy:
-    """`kept` has the bits of the words that are not missing, for all cells or each equal run."""
+def clean(
+    cells: StringColumn,
+    decimal_mark: str | None = None,
+    separator: str = "|",
+    kept: np.ndarray = _NO_WORDS,
+) -> Cleaned:
+    """Trim the cells, empty the missing ones, and strip the zero fractions of whole numbers.
+
+    `kept` has, for each equal run of cells, the bits of the words in MISSING that are values there.
+    """
+    count = len(cells.starts)
     if cells.is_plain and ord(separator) not in PLAIN_BYTES:
-        return Tidy(cells, np.zeros(len(cells), np.uint8), 0)
-    starts, ends = np.empty((2, len(cells)), np.int64)
-    flags = np.empty(len(cells), np.uint8)
+        return Cleaned(cells, np.zeros(count, np.uint8), 0)
+    starts, ends = np.empty(count, np.int64), np.empty(count, np.int64)
+    flags = np.empty(count, np.uint8)
     spans, mark = (cells.data, cells.starts, cells.ends), ord(decimal_mark or ".")
-    words = np.array([kept], np.int64) if isinstance(kept, int) else kept
-    seen = _tidy(*spans, _byte_flags(separator), mark, words, starts, ends, flags)
-    return Tidy(StringColumn(cells.data, starts, ends), flags, seen)
+    seen = _clean(*spans, _byte_flags(separator), mark, kept, starts, ends, flags)
+    return Cleaned(StringColumn(cells.data, starts, ends), flags, seen)
 
 
-def ids_in(column: Tidy, rules: IdRules = _RULES) -> tuple[StringColumn, np.ndarray]:
-    """The cells as ids, and the rows of those that an exponent has cost their last digits."""
+def canonical_ids(
+    column: Cleaned, normalize: Normalizer = normalized, rules: IdRules = LATEST
+) -> tuple[StringColumn, np.ndarray]:
+    """Return the cells as ids, and the rows of those whose last digits an exponent has lost."""
     cells, rounded = column.cells, []
     if column.seen & _NOT_ASCII:
         rows = np.flatnonzero(column.flags & _NOT_ASCII)
         spaced = compute.replace_substring(cells[rows].to_arrow(), "\N{NO-BREAK SPACE}", " ")
         distinct = spaced.dictionary_encode()
-        normal = StringColumn.of(rules.normalize(distinct.dictionary.to_pylist()))
+        normal = StringColumn.of(normalize(distinct.dictionary.to_pylist()))
         cells = cells.replaced(rows, normal[distinct.indices.to_numpy()])
     if column.seen & _IS_TRUTH:
         rows = np.flatnonzero(column.flags & _IS_TRUTH)
@@ -98,33 +103,33 @@ def ids_in(column: Tidy, rules: IdRules = _RULES) -> tuple[StringColumn, np.ndar
         cells = cells.replaced(rows, StringColumn.of(["0", "1"])[is_true.astype(int)])
     if column.seen & _MAY_HAVE_EXPONENT:
         rows = np.flatnonzero(column.flags & _MAY_HAVE_EXPONENT)
-        texts = cells[rows].to_arrow().to_pylist()
+        texts = cells[rows].to_list()
         for i, text in enumerate(texts):
-            if not _EXPONENT.fullmatch(text) or (rules.is_format_1 and "+" not in text):
+            if not _EXPONENT.fullmatch(text) or not (rules.reads_all_exponents or "+" in text):
                 continue
             if (number := decimal.Decimal(text)) == int(number):
                 texts[i], size = str(int(number)), abs(int(number))
-                is_inexact = size > LARGEST_EXACT_FLOAT and not rules.is_format_1
+                is_inexact = size > LARGEST_EXACT_FLOAT and rules.reads_all_exponents
                 if is_inexact or (size >= LARGEST_UNROUNDED and number.as_tuple().exponent):
                     rounded.append(rows[i])
         cells = cells.replaced(rows, StringColumn.of(texts))
-    return cells, np.array(rounded, np.int64)
+    return cells, np.array(rounded) if rounded else NO_ROWS
 
 
-def items_in(column: Tidy, separator: str, kept: int = 0) -> tuple[Tidy, np.ndarray]:
-    """The items of lists that are not missing, and the row of each.
+def split_lists(
+    column: Cleaned, separator: str, are_items: np.ndarray | None = None
+) -> tuple[StringColumn, np.ndarray]:
+    """Return the items of lists that are written as text, and the row of each.
 
     A list is a|b, or [a, b] as pandas and JSON write it, [a b] as NumPy does, or {a,b} as
-    PostgreSQL does.
+    PostgreSQL does. Cells that `are_items` already stay whole.
     """
     cells = column.cells
+    flags = column.flags if are_items is None else np.where(are_items, _IS_ITEM, column.flags)
     most = int((cells.ends - cells.starts).sum()) // 2 + len(cells)
     starts, ends, rows = np.empty((3, most), np.int64)
-    spans = cells.data, cells.starts, cells.ends
-    count = _split(*spans, column.flags, ord(separator), starts, ends, rows)
-    items = tidy(StringColumn(cells.data, starts[:count], ends[:count]), None, kept=kept)
-    present = ~items.cells.are_empty()
-    return Tidy(items.cells[present], items.flags[present], items.seen), rows[:count][present]
+    count = _split(cells.data, cells.starts, cells.ends, flags, ord(separator), starts, ends, rows)
+    return StringColumn(cells.data, starts[:count], ends[:count]), rows[:count]
 
 
 def matches(texts: pa.Array, pattern: str) -> np.ndarray:
@@ -135,7 +140,7 @@ def matches(texts: pa.Array, pattern: str) -> np.ndarray:
 def _byte_flags(separator: str) -> np.ndarray:
     flags = np.zeros(256, np.uint8)
     flags[0x80:] = _NOT_ASCII | _NEEDS_A_LOOK
-    flags[list(f" \t.,[{{{ITEM_MARK}NnTtFs".encode())] = _NEEDS_A_LOOK
+    flags[list(b" \t.,[{NnTtFs")] = _NEEDS_A_LOOK
     flags[_PLUS] = _MAY_HAVE_EXPONENT
     flags[ord(separator)] |= HAS_SEPARATOR
     return flags
@@ -193,7 +198,7 @@ def _is_bracketed(data: np.ndarray, start: int, end: int) -> bool:
 
 
 @array_kernel("uint8[] int64[] int64[] uint8[] int64 int64[] int64[]! int64[]! uint8[]!")
-def _tidy(
+def _clean(
     data: np.ndarray,
     starts: np.ndarray,
     ends: np.ndarray,
@@ -229,8 +234,6 @@ def _tidy(
                     end, found = start, 0
             elif word in _TRUTH_WORDS:
                 found |= _IS_TRUTH
-            elif data[start] == _MARK:
-                found |= IS_NATIVE_LIST
             elif _is_bracketed(data, start, end):
                 found |= IS_BRACKETED
             else:
@@ -255,8 +258,8 @@ def _split(
     count = 0
     for i in range(len(starts)):
         at, end = starts[i], ends[i]
-        is_bracketed = flags[i] & (IS_BRACKETED | IS_NATIVE_LIST) == IS_BRACKETED
-        between = _MARK if flags[i] & IS_NATIVE_LIST else separator
+        is_bracketed = flags[i] & IS_BRACKETED != 0
+        between = -1 if flags[i] == _IS_ITEM else separator
         if is_bracketed:
             at, end, between = at + 1, end - 1, _SPACE
             for k in range(at, end):

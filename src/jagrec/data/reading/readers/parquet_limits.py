@@ -3,6 +3,7 @@
 Arrow unpacks whole rows, so the sizes have to come from the file's metadata and dictionaries.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,8 +11,10 @@ from pathlib import Path
 import pyarrow as pa
 from pyarrow import compute, parquet
 
+from jagrec.data.reading.tables import levels_of
 from jagrec.support.errors import InputError, quoted
 
+STREAMING = {"buffer_size": 1 << 16, "pre_buffer": False}
 BLOCK_BYTES = 1 << 26  # Also the limit for a row.
 _VALUE_BYTES = 16  # What a value takes as a cell, beside its text.
 # More than this, packed so tightly, might all be in one row.
@@ -45,9 +48,10 @@ class _ColumnChunk:
 def bounded_tables(
     file: parquet.ParquetFile, path: Path, origin: str, most_rows: int
 ) -> Iterator[pa.Table]:
-    """The file's rows, at most `most_rows` and about BLOCK_BYTES at a time."""
+    """Yield the file's rows, at most `most_rows` and about BLOCK_BYTES at a time."""
     # The size of a dictionary array does not tell that of its values.
-    may_join = not any(map(pa.types.is_dictionary, _types_in(file.schema_arrow)))
+    kinds = itertools.chain.from_iterable(levels_of(file.schema_arrow))
+    may_join = not any(map(pa.types.is_dictionary, kinds))
     for group in range(file.num_row_groups):
         if not file.metadata.row_group(group).num_rows:
             continue
@@ -64,20 +68,8 @@ def bounded_tables(
             yield pa.Table.from_batches(held)
 
 
-def levels_of(schema: pa.Schema) -> Iterator[list[pa.DataType]]:
-    """The types of the columns, then the types within those, and so on."""
-    kinds = schema.types
-    while kinds:
-        yield kinds
-        kinds = [kind.field(i).type for kind in kinds for i in range(kind.num_fields)]
-
-
-def _types_in(schema: pa.Schema) -> Iterator[pa.DataType]:
-    return (kind for level in levels_of(schema) for kind in level)
-
-
 def _safe_rows(file: parquet.ParquetFile, path: Path, origin: str, group: int) -> int:
-    """How many rows of a group can be unpacked at once."""
+    """Return how many rows of a group can be unpacked at once."""
     about = file.metadata.row_group(group)
     columns = list(map(about.column, range(about.num_columns)))
     chunks = [
@@ -127,8 +119,8 @@ def _checked_rows(chunks: list[_ColumnChunk], origin: str) -> int:
 
 
 def _longest_entry(file: parquet.ParquetFile, path: Path, group: int, leaf: int, rows: int) -> int:
-    """Of a column's dictionary, which comes whole with its first value."""
-    options = {"metadata": file.metadata, "buffer_size": 1 << 16, "pre_buffer": False}
+    """Return the longest text in a column's dictionary, which comes with its first value."""
+    options = {"metadata": file.metadata, **STREAMING}
     with parquet.ParquetFile(path, read_dictionary=[leaf], **options) as encoded:
         name = file.schema.column(leaf).path
         for batch in encoded.iter_batches(rows, [group], [name], use_threads=False):

@@ -4,10 +4,8 @@ An index whose value is always 1 is an id, in the list `features` or in that of 
 index is a numeric column, such as `feature_61`, which is 0 in the lines that lack it.
 """
 
-import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,15 +13,15 @@ import pyarrow as pa
 from pyarrow import compute
 
 from jagrec.data.reading.block import MOST_COLUMNS, Block, Fault, key_of
-from jagrec.data.reading.forms import Expected
+from jagrec.data.reading.data_file import DataFile
 from jagrec.data.reading.layouts import Layout
 from jagrec.data.reading.streams import Chunk
-from jagrec.data.values.cells import StringColumn
-from jagrec.data.values.conversion import cells_in
-from jagrec.data.values.numbers import numbers_in
+from jagrec.data.values.arrow_values import ArrowValues
+from jagrec.data.values.numbers import TEXT
 from jagrec.data.values.tokens import matches
 from jagrec.support.errors import InputError, quoted
 
+SUFFIXES = "svm", "libsvm", "svmlight", "libfm", "ffm", "libffm"
 _NUMBER = r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?"
 _ENTRY = rf"(\d+:)?\d+:({_NUMBER}|nan|NaN)"
 _LINE = rf"^({_NUMBER}|qid:\S+|{_ENTRY})(\s+qid:\S+)?(\s+{_ENTRY})*$"
@@ -37,25 +35,21 @@ _FEW_COLUMNS, _FEW_CELLS, _MOST_CELLS_PER_ENTRY = 256, 1 << 24, 32
 _BLOCK_CELLS = 1 << 22
 
 
-class _Entries(NamedTuple):
-    """The entries of some lines that are not 0, in the order in which they were written."""
-
-    rows: np.ndarray
-    codes: np.ndarray  # Into `keys`.
-    keys: pa.Array  # Each distinct index, or field:index.
-    values: StringColumn
-    is_one: np.ndarray
-
-
 class _Lines(NamedTuple):
+    """Parsed lines, with their entries that are not 0, in the order in which they were written."""
+
     numbers: np.ndarray  # In the file.
-    heads: dict[str, StringColumn]  # The label and the qid, if any line has them.
-    entries: _Entries
+    heads: dict[str, pa.Array]  # The label and the qid, if any line has them.
+    keys: pa.Array  # Each distinct index, or field:index.
+    rows: np.ndarray  # Of each entry.
+    codes: np.ndarray  # Of each entry, into `keys`.
+    values: np.ndarray
 
 
-def is_libsvm(text: bytes) -> bool:
-    """Whether a file that starts with `text` is in this format."""
-    found = re.finditer(rb"(?m)^[ \t]*([^#\s][^#\n]*)", text)
+def recognises(file: DataFile) -> bool:
+    if file.options.delimiter or file.options.header or file.expected.without_header:
+        return False
+    found = re.finditer(rb"(?m)^[ \t]*([^#\s][^#\n]*)", file.head.text)
     lines = [line[1].decode().strip() for _, line in zip(range(_HEAD_LINES), found, strict=False)]
     if not any(":" in line for line in lines):
         return False
@@ -69,29 +63,30 @@ def is_libsvm(text: bytes) -> bool:
     return bool(may_be_first) and 2 * labelled >= len(lines)
 
 
-def read(chunks: Iterable[Chunk], origin: str, expected: Expected) -> Iterator[Block]:
-    """Once a schema is settled, its columns are given, whatever this file's values are."""
-    known = expected.names if expected.settled is None else expected.settled
+def read(file: DataFile) -> Iterator[Block]:
+    """Once there is a schema, blocks have its columns, whatever this file's values are."""
+    is_open = file.expected.schema_columns is None
+    known = file.expected.schema_columns or file.expected.names
     names = dict.fromkeys(filter(_COLUMN.fullmatch, map(key_of, known)))
     rows = entries = 0
-    for chunk in chunks:
+    for chunk in file.chunks():
         texts, numbers, faults = _well_formed(chunk)
         lines = _parsed(texts, numbers)
-        if expected.settled is None:
-            names |= dict.fromkeys(_columns_in(lines.entries))
-            rows, entries = rows + len(numbers), entries + len(lines.entries.rows)
-            _check_cost(len(names), rows, entries, origin)
+        if is_open:
+            names |= dict.fromkeys(_columns_in(lines))
+            rows, entries = rows + len(numbers), entries + len(lines.rows)
+            _check_cost(len(names), rows, entries, file.origin)
         step = max(_BLOCK_CELLS // max(len(names), 1), 1)
         for start in range(0, max(len(numbers), 1), step):
             if len(numbers) > step:
                 lines = _parsed(texts[start : start + step], numbers[start : start + step])
-            block = _block(lines, list(names), origin, faults if start == 0 else [])
-            # A survey has to read on, since any line may bring another column.
-            yield replace(block, may_omit_columns=expected.settled is None)
+            block = _block(lines, list(names), file.origin, faults if start == 0 else [])
+            block.may_omit_columns = is_open  # Any later line may bring another column.
+            yield block
 
 
 def _well_formed(chunk: Chunk) -> tuple[pa.Array, np.ndarray, list[Fault]]:
-    """The lines that are rows, without their comments; their numbers; and the others' faults."""
+    """Return the lines that are rows, without comments; their numbers; and the others' faults."""
     texts = pa.array(chunk.text.decode().split("\n"), pa.string())
     texts = compute.ascii_trim_whitespace(compute.replace_substring_regex(texts, "#.*", ""))
     is_row = matches(texts, _LINE)
@@ -120,32 +115,31 @@ def _parsed(texts: pa.Array, numbers: np.ndarray) -> _Lines:
     heads = {}
     for name, is_head, prefix in ("label", is_label, ""), ("qid", is_qid, "qid:"):
         if is_head.any():
-            cells = StringColumn.of(
-                compute.utf8_slice_codeunits(words.filter(is_head), len(prefix))
-            )
-            heads[name] = _spread(cells, rows[is_head], len(texts), "")
+            places = np.full(len(texts), -1)
+            places[rows[is_head]] = np.flatnonzero(is_head)
+            found = words.take(pa.array(places, mask=places < 0))
+            heads[name] = compute.utf8_slice_codeunits(found, len(prefix))
     is_entry = ~(is_label | is_qid)
     halves = compute.split_pattern(words.filter(is_entry), ":", max_splits=1, reverse=True)
-    values = StringColumn.of(compute.list_element(halves, 1))
-    amounts = numbers_in(values, ".").values
-    kept = np.flatnonzero(amounts != 0)
+    values, kinds = ArrowValues(compute.list_element(halves, 1)).numbers(".")
+    values[kinds == TEXT] = np.inf  # They are too large.
+    kept = np.flatnonzero(values != 0)
     keys = compute.list_element(halves, 0).take(kept).dictionary_encode()
-    codes, is_one = keys.indices.to_numpy(), amounts[kept] == 1
-    entries = _Entries(rows[is_entry][kept], codes, keys.dictionary, values[kept], is_one)
-    return _Lines(numbers, heads, entries)
+    codes = keys.indices.to_numpy()
+    return _Lines(numbers, heads, keys.dictionary, rows[is_entry][kept], codes, values[kept])
 
 
 def _list_names(keys: pa.Array) -> pa.Array:
-    """For each key, the list that it belongs in."""
+    """Return, for each key, the list that it belongs in."""
     fields = compute.replace_substring_regex(keys, r"^(\d+):.*", r"field_\1")
     return compute.if_else(compute.match_substring(keys, ":"), fields, "features")
 
 
-def _columns_in(entries: _Entries) -> list[str]:
-    is_numeric = np.zeros(len(entries.keys), bool)
-    is_numeric[entries.codes[~entries.is_one]] = True
-    lists = _list_names(entries.keys.filter(~is_numeric)).unique().to_pylist()
-    numeric = entries.keys.filter(is_numeric).to_pylist()
+def _columns_in(lines: _Lines) -> list[str]:
+    is_numeric = np.zeros(len(lines.keys), bool)
+    is_numeric[lines.codes[lines.values != 1]] = True
+    lists = _list_names(lines.keys.filter(~is_numeric)).unique().to_pylist()
+    numeric = lines.keys.filter(is_numeric).to_pylist()
     return [*lists, *(f"feature_{key.replace(':', '_')}" for key in numeric)]
 
 
@@ -161,56 +155,34 @@ def _check_cost(columns: int, rows: int, entries: int, origin: str) -> None:
 
 
 def _block(lines: _Lines, names: Sequence[str], origin: str, faults: list[Fault]) -> Block:
-    entries, count = lines.entries, len(lines.numbers)
     numeric = [name for name in names if name.startswith("feature_")]
     lists = [name for name in names if name == "features" or name.startswith("field_")]
     numeric_keys = [name.removeprefix("feature_").replace("_", ":") for name in numeric]
     places = compute.coalesce(
-        compute.index_in(entries.keys, pa.array(numeric_keys, pa.string())),
+        compute.index_in(lines.keys, pa.array(numeric_keys, pa.string())),
         compute.add(
-            compute.index_in(_list_names(entries.keys), pa.array(lists, pa.string())), len(numeric)
+            compute.index_in(_list_names(lines.keys), pa.array(lists, pa.string())), len(numeric)
         ),
         len(numeric) + len(lists),  # Of a field that the model has never seen.
-    ).to_numpy()[entries.codes]
+    ).to_numpy()[lines.codes]
     order = np.argsort(places, kind="stable")
     groups = np.split(order, np.searchsorted(places[order], range(1, len(numeric + lists) + 1)))
 
-    getters: dict[str, Callable[[], StringColumn]] = {
-        name: functools.partial(lines.heads.__getitem__, name) for name in lines.heads
-    }
-    repeated: dict[int, str] = {}
+    arrays, count, repeated = dict(lines.heads), len(lines.numbers), {}
     for name, group in zip(numeric, groups, strict=False):
-        rows = entries.rows[group]
+        rows, values = lines.rows[group], np.zeros(count)
+        values[rows] = lines.values[group]
+        arrays[name] = pa.array(values)
         repeated |= dict.fromkeys(rows[1:][rows[1:] == rows[:-1]].tolist(), name)
-        getters[name] = functools.partial(_spread, entries.values[group], rows, count, "0")
+    indices = compute.replace_substring_regex(lines.keys, r"^\d+:", "")
     for name, group in zip(lists, groups[len(numeric) :], strict=False):
-        getters[name] = functools.partial(_lists, entries, group, count)
+        bounds = np.searchsorted(lines.rows[group], np.arange(count + 1))
+        arrays[name] = pa.LargeListArray.from_arrays(bounds, indices.take(lines.codes[group]))
 
-    numbers = lines.numbers
-    if repeated:
-        cause = "a libsvm line has each index once, and this one has two values for {}."
-        faults = [*faults, *((int(numbers[row]), cause.format(n)) for row, n in repeated.items())]
-        kept = np.setdiff1d(np.arange(count), list(repeated))
-        getters = {name: functools.partial(_part, get, kept) for name, get in getters.items()}
-        numbers = numbers[kept]
+    cause = "a libsvm line has each index once, and this one has two values for {}."
+    faults = faults + [(int(lines.numbers[row]), cause.format(n)) for row, n in repeated.items()]
     kinds = dict.fromkeys(numeric, "numeric") | dict.fromkeys(lists, "multi-valued")
     layout = Layout("libsvm", "label", kinds | {"qid": "ignored"}, has_signed_labels=True)
-    block = Block(origin, "libsvm", getters, numbers, "line", faults, declared=layout)
-    return replace(block, has_typed_numbers=lambda _: True)
-
-
-def _spread(cells: StringColumn, rows: np.ndarray, count: int, otherwise: str) -> StringColumn:
-    """A column of `count` cells, with `cells` in `rows`."""
-    column = StringColumn.of([otherwise])[np.zeros(count, int)]
-    return column.replaced(rows, StringColumn.between(*cells.packed()))
-
-
-def _lists(entries: _Entries, group: np.ndarray, count: int) -> StringColumn:
-    keys = entries.keys.take(entries.codes[group])
-    indices = compute.replace_substring_regex(keys, r"^\d+:", "")
-    bounds = np.searchsorted(entries.rows[group], np.arange(count + 1))
-    return cells_in(pa.LargeListArray.from_arrays(bounds, indices))
-
-
-def _part(get: Callable[[], StringColumn], rows: np.ndarray) -> StringColumn:
-    return get()[rows]
+    columns = {name: ArrowValues(array) for name, array in arrays.items()}
+    block = Block(origin, "libsvm", columns, lines.numbers, "line", faults, ".", declared=layout)
+    return block.take(np.setdiff1d(np.arange(count), list(repeated))) if repeated else block

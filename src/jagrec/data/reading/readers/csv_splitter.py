@@ -1,6 +1,7 @@
-"""Cut delimited text into cells.
+"""Split delimited text into cells.
 
-Arrow's reader cannot name the line of a row, take "::", or find a quote behind a space.
+Arrow's reader cannot name the line of a row, take "::", find a quote behind a space, or tell a
+stray quote from one that opens a cell. Any file may need one of those.
 """
 
 from typing import NamedTuple
@@ -41,22 +42,22 @@ class Rows(NamedTuple):
         return [self.data[start:end].tobytes().decode().strip() for start, end in spans]
 
 
-class Dialect(NamedTuple):
+class Syntax(NamedTuple):
     delimiter: str
     has_quotes: bool = True
 
 
-def split(text: bytes, line: int, dialect: Dialect, columns: int, is_last: bool) -> Rows:
-    """Blank lines are no rows, except in a file of one column."""
+def split(text: bytes, line: int, syntax: Syntax, columns: int, is_last: bool) -> Rows:
+    """Split whole lines. Blank ones are not rows, except in a file of one column."""
     capacity = min(len(text), _MOST_CELLS // columns) | 1  # Odd, to spread over the cache's sets.
     starts, ends = np.empty((2, columns, capacity), np.int64)
-    metadata, is_odd = np.empty((3, capacity), np.int64), np.zeros(columns + 1, np.uint8)
+    about_rows, is_odd = np.empty((3, capacity), np.int64), np.zeros(columns + 1, np.uint8)
     # Doubled quotes are undone in place.
     data = np.frombuffer(bytearray(text), np.uint8)
-    delimiter = dialect.delimiter
-    marks = ord(delimiter[0]), len(delimiter), dialect.has_quotes and len(delimiter) == 1
-    rows, used, line = _split(data, *marks, is_last, line, starts, ends, metadata, is_odd)
-    lines, widths, flags = metadata[:, :rows]
+    delimiter = syntax.delimiter
+    marks = ord(delimiter[0]), len(delimiter), syntax.has_quotes and len(delimiter) == 1
+    rows, used, line = _split(data, *marks, is_last, line, starts, ends, about_rows, is_odd)
+    lines, widths, flags = about_rows[:, :rows]
     return Rows(data, starts, ends, is_odd, lines, widths, flags, text[used:], line)
 
 
@@ -88,7 +89,7 @@ def _split(
     line: int,
     starts: np.ndarray,
     ends: np.ndarray,
-    metadata: np.ndarray,
+    about_rows: np.ndarray,
     is_odd: np.ndarray,
 ) -> tuple[int, int, int]:
     columns, capacity = starts.shape
@@ -139,7 +140,7 @@ def _split(
             if data[at] == _NEWLINE:
                 break
             at += delimiter_width
-        metadata[0, rows], metadata[1, rows], metadata[2, rows] = line, width, flags
+        about_rows[0, rows], about_rows[1, rows], about_rows[2, rows] = line, width, flags
         rows += not is_blank
         at, line = at + 1, line + newlines + 1
     return rows, at, line

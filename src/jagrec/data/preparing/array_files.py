@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from jagrec.data.arrays import Arrays
 from jagrec.support.errors import InputError
 from jagrec.support.files import file_checksum
 
 
 class ArrayFiles:
-    """`index` is JSON: the dtype, shape and CRC-32 of each array."""
+    """The arrays in `folder`. `index` is JSON: the dtype, shape and CRC-32 of each."""
 
     def __init__(self, folder: Path, index: dict[str, Any]) -> None:
         self.folder, self.index = folder, index
@@ -30,11 +31,18 @@ class ArrayFiles:
         entry["shape"][0] += len(values)
         entry["crc32"] = zlib.crc32(data, entry["crc32"])
 
+    def append_rows(self, arrays: Arrays, prefix: str = "") -> None:
+        """Append encoded rows, whose bounds count from their own first item."""
+        for name, values in sorted(arrays.items()):  # Bounds come before the items that they count.
+            if name.startswith("bounds") and prefix + name in self.index:
+                values = values[1:] + self.rows(prefix + name.replace("bounds", "items"))
+            self.append(prefix + name, values)
+
     def rows(self, name: str) -> int:
         return self.index[name]["shape"][0]
 
     def read(self, name: str, first: int = 0, end: int | None = None) -> np.ndarray:
-        """A copy. Unlike mapped pages, it does not stay resident."""
+        """Return a copy of some rows. Unlike mapped pages, it does not stay resident."""
         dtype, (rows, *shape) = np.dtype(self.index[name]["dtype"]), self.index[name]["shape"]
         count, width = min(rows, rows if end is None else end) - first, math.prod(shape)
         offset = first * width * dtype.itemsize
@@ -65,3 +73,9 @@ class ArrayFiles:
 
     def _size(self, name: str) -> int:
         return math.prod(self.index[name]["shape"]) * np.dtype(self.index[name]["dtype"]).itemsize
+
+
+def sampled_runs(rows: int, runs: int, length: int) -> np.ndarray:
+    """Return row numbers, [runs, length] or fewer, of runs that are spread evenly over `rows`."""
+    firsts = np.unique(np.linspace(0, max(rows - length, 0), runs, dtype=int))
+    return firsts[:, None] + np.arange(min(length, rows))

@@ -14,10 +14,14 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from jagrec.data.reading import typed
+from jagrec.data.id_rules import IdRules
 from jagrec.data.reading.block import Block
-from jagrec.data.reading.forms import Expected
+from jagrec.data.reading.data_file import DataFile
 from jagrec.data.reading.partitions import NULL_MARKER
+from jagrec.data.reading.readers import parquet
+from jagrec.data.reading.tables import flattened
+from jagrec.data.values.arrow_values import ArrowValues
+from jagrec.data.values.base import Values
 from jagrec.support.errors import InputError
 
 LOG = "_delta_log"
@@ -39,26 +43,25 @@ class DeltaFile:
     partition: Mapping[str, pa.Scalar]
     deleted: np.ndarray  # The rows that a deletion vector has removed, counted from 1.
 
-    def blocks(self, path: Path, origin: str, expected: Expected) -> Iterator[Block]:
-        """The rows that are left, with the table's columns. Those added since are empty."""
-        for block in typed.read_parquet(path, origin):
-            columns = {name: self._column(block, name, expected) for name in self.stored_names}
-            table, lines = pa.table(columns), block.lines
-            if len(self.deleted):
-                is_kept = ~np.isin(lines, self.deleted)
-                table, lines = table.filter(is_kept), lines[is_kept]
-            yield replace(typed.from_table(table, origin, 1, "Delta Lake"), lines=lines)
+    def read(self, file: DataFile) -> Iterator[Block]:
+        """Yield the rows that are left, with the table's columns. Those added since are empty."""
+        for block in parquet.read(file):
+            columns = {name: self._column(block, name, file.expected.rules) for name in self.types}
+            block = replace(block, format="Delta Lake", columns=columns)
+            is_deleted = np.isin(block.lines, self.deleted)
+            yield block.take(np.flatnonzero(~is_deleted)) if is_deleted.any() else block
 
-    def _column(self, block: Block, name: str, expected: Expected) -> pa.Array:
+    def _column(self, block: Block, name: str, rules: IdRules) -> Values:
         if (value := self.partition.get(name)) is not None:
-            is_marked = expected.is_format_1 and not value.is_valid
-            return pa.repeat(NULL_MARKER if is_marked else value, len(block))
-        stored = block.name_for(self.stored_names[name])
-        return pa.nulls(len(block), self.types[name]) if stored is None else block.typed[stored]
+            is_marked = not value.is_valid and not rules.follows_hive
+            return ArrowValues(pa.repeat(NULL_MARKER if is_marked else value, len(block)))
+        if block.name_for(self.stored_names[name]) is None:
+            return ArrowValues(pa.nulls(len(block), self.types[name]))
+        return block.values(self.stored_names[name])
 
 
 def current_files(root: Path) -> list[DeltaFile]:
-    """The files of the table in `root`, which is a resolved path, that have rows left."""
+    """Return the files of the table in `root`, which is a resolved path, that have rows left."""
     try:
         import deltalake
     except ImportError:
@@ -75,9 +78,9 @@ def current_files(root: Path) -> list[DeltaFile]:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{root}: the Delta table's log cannot be read ({cause}).") from None
     is_mapped = _mapping_mode(table) == "name"
-    names = dict(_flattened(json.loads(table.schema().to_json())["fields"], is_mapped, root))
-    empty = typed.from_table(pa.schema(table.schema().to_arrow()).empty_table(), str(root), 1)
-    types = {name: array.type for name, array in empty.typed.items()}
+    names = dict(_stored_names(json.loads(table.schema().to_json())["fields"], is_mapped, root))
+    schema = flattened(pa.schema(table.schema().to_arrow()).empty_table(), str(root)).schema
+    types = dict(zip(schema.names, schema.types, strict=True))
     version, files = f"{table.metadata().id} {table.version()}", []
     partitions = actions.select({"partition"} & set(actions.column_names)).flatten()
     keys = table.metadata().partition_columns
@@ -127,15 +130,15 @@ def _local_path(uri: str, root: Path) -> Path:
     return root / urllib.parse.unquote(parts.path if parts.scheme else uri)
 
 
-def _flattened(fields: Sequence[Any], is_mapped: bool, root: Path) -> Iterator[tuple[str, str]]:
-    """Each column's name in the table and in its files. A struct gives a.b and a.c."""
+def _stored_names(fields: Sequence[Any], is_mapped: bool, root: Path) -> Iterator[tuple[str, str]]:
+    """Yield each column's name in the table and in its files. A struct gives a.b and a.c."""
     for field in fields:
         name, kind = field["name"], field["type"]
         stored = field["metadata"]["delta.columnMapping.physicalName"] if is_mapped else name
         if kind == "variant":
             raise _unsupported(root, f"the variant column '{name}'")
         if isinstance(kind, dict) and kind["type"] == "struct":
-            for inner, stored_inner in _flattened(kind["fields"], is_mapped, root):
+            for inner, stored_inner in _stored_names(kind["fields"], is_mapped, root):
                 yield f"{name}.{inner}", f"{stored}.{stored_inner}"
         else:
             yield name, stored

@@ -1,0 +1,41 @@
+"""From an Arrow table to a block."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from jagrec.data.reading.block import DEEPEST_NESTING, TOO_DEEP, Block, check_names
+from jagrec.data.values.arrow_values import ArrowValues
+from jagrec.support.errors import InputError
+
+
+def from_table(table: pa.Table, origin: str, first_row: int, format: str) -> Block:
+    table = flattened(table, origin)
+    parts = zip(table.column_names, table.columns, strict=True)
+    columns = {name: ArrowValues(part.combine_chunks()) for name, part in parts}
+    return Block(origin, format, columns, np.arange(first_row, first_row + len(table)), "row")
+
+
+def flattened(table: pa.Table, origin: str) -> pa.Table:
+    """Return the table with a column a.b for each field of a struct, and a name for each column."""
+    check_nesting(table.schema, origin)
+    while any(map(pa.types.is_struct, table.schema.types)):
+        table = table.flatten()
+    names = [name or f"unnamed column {i}" for i, name in enumerate(table.column_names, 1)]
+    check_names(names, origin)
+    return table.rename_columns(names)
+
+
+def check_nesting(schema: pa.Schema, origin: str) -> None:
+    if any(itertools.islice(levels_of(schema), DEEPEST_NESTING, None)):
+        raise InputError(f"{origin}: {TOO_DEEP}.")
+
+
+def levels_of(schema: pa.Schema) -> Iterator[list[pa.DataType]]:
+    """Yield the types of the columns, then the types within those, and so on."""
+    kinds = schema.types
+    while kinds:
+        yield kinds
+        kinds = [kind.field(i).type for kind in kinds for i in range(kind.num_fields)]

@@ -15,6 +15,8 @@ PLACES = ["row_wise", "column_wise", "data_parallel", "table_wise"]
 def build(places=None, seed=0, tables=jagrec.RowWiseAdagrad, device="cpu", **where):
     """Sharded, or without `places` fused in this process alone."""
     torch.manual_seed(seed)
+    if torch.distributed.is_initialized() and ranks.size() > 2:
+        where = {"backend": "reference", **where}  # As in plans.declare.
     collection = jagrec.FusedEmbeddingBagCollection(
         TABLES, tables, {"lr": 0.05}, device=device, **where
     )

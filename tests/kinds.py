@@ -2,6 +2,7 @@
 
 import importlib.util
 
+import pytest
 import torch
 
 import jagrec
@@ -13,6 +14,12 @@ POOLED = ["plain", "numba", "reference", *TRITON]
 SEQUENCE = [f"{kind}-sequence" for kind in POOLED]
 FLOATS = [jagrec.DataType.FP32, jagrec.DataType.FP16, jagrec.DataType.BF16]
 FUSED = ["numba", "reference"]
+
+
+def parametrize(kinds):
+    """Over `kind`. Triton's interpreter is slow, so those cases are extended ones."""
+    marks = {kind: [pytest.mark.extended] if "triton" in kind else [] for kind in kinds}
+    return pytest.mark.parametrize("kind", [pytest.param(k, marks=marks[k]) for k in kinds])
 
 
 def table(kind, rows, dim, name, features=None, **options):

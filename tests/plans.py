@@ -21,7 +21,7 @@ def mixed_tables(kind):
     return [
         table(kind, 37, 10, "a", ["x", "y"]),
         table(kind, 500, 3, "b", ["y", "z"], **mean),
-        table(kind, 2, 12, "c"),
+        table(kind, 2, 10, "c"),
         table(kind, 11, 1, "d", **mean),
     ]
 
@@ -54,7 +54,9 @@ def plan_of(configs, strategy, returns="auto"):
     return jagrec.ShardingPlan({"": dict(places)})
 
 
-def declare(configs, optimizer="sgd", backend="numba", seed=0, device="meta", **arguments):
+def declare(configs, optimizer="sgd", backend=None, seed=0, device="meta", **arguments):
+    """More than two ranks cut rows into many widths, each of which Numba would compile."""
+    backend = backend or ("numba" if ranks.size() == 2 else "reference")
     torch.manual_seed(seed)
     pooled = hasattr(configs[0], "pooling")
     kind = jagrec.FusedEmbeddingBagCollection if pooled else jagrec.FusedEmbeddingCollection

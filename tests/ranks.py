@@ -13,6 +13,8 @@ import torch
 from torch import distributed as dist
 
 PER_HOST = {2: 2, 3: 3, 4: 2}  # Four ranks are two hosts.
+# The ranks of all jobs are forked from one process, which imports these once.
+_SLOW_IMPORTS = ["torch._dynamo", "jagrec.checkpoint.full", "jagrec.kernels.cpu", "pytest"]
 _jobs = {}
 
 
@@ -66,7 +68,8 @@ def _call_body(module, name, arguments):
 
 class _Job:
     def __init__(self, size):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_SLOW_IMPORTS)
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
         for rank in range(size):

@@ -1,4 +1,4 @@
-"""Each shard of the table in docs/pytorch-tools.md, against the same tool on plain PyTorch."""
+"""Each cell of the table in docs/pytorch-tools.md, against the same tool on plain PyTorch."""
 
 import functools
 import re
@@ -237,11 +237,11 @@ def collated(model, twin, **_):
     assert_close(net.tables(features).values(), torch.cat([twin.pooled(*s) for s in samples]))
 
 
-def shards():
+def cells():
     """(row, kind, remedy), where the remedy is None if the tool works."""
     page = (Path(__file__).parents[1] / "docs/pytorch-tools.md").read_text()
     lines = [line.strip("|").split("|") for line in page.splitlines() if line.startswith("| ")]
-    (_, *columns), *rows = ([shard.strip() for shard in line] for line in lines)
+    (_, *columns), *rows = ([cell.strip() for cell in line] for line in lines)
     assert columns == list(KINDS)
     assert sorted(row[0].replace("`", "") for row in rows) == sorted(TOOLS)
     for name, *texts in rows:
@@ -250,20 +250,21 @@ def shards():
             for kind in kinds:
                 text = row[kind.split()[0].capitalize()] if row[column] == "Same" else row[column]
                 remedy = None if text == "Works" else re.fullmatch("Raises: .*?`(.+)`.*", text)[1]
-                yield name.replace("`", ""), kind, remedy
+                marks = [pytest.mark.extended] if "onnx" in name else []
+                yield pytest.param(name.replace("`", ""), kind, remedy, marks=marks)
 
 
-@pytest.mark.parametrize(("row", "kind", "remedy"), list(shards()))
+@pytest.mark.parametrize(("row", "kind", "remedy"), list(cells()))
 def test_each_tool_does_what_the_table_says(row, kind, remedy, tmp_path):
     if "onnx" in row:
         pytest.importorskip("onnxruntime")
     if kind == "sharded" or row.startswith(("DistributedDataParallel", "fully_shard")):
-        ranks.run(2, check_shard, row, kind, remedy, tmp_path)
+        ranks.run(2, check_cell, row, kind, remedy, tmp_path)
     else:
-        check_shard(row, kind, remedy, tmp_path)
+        check_cell(row, kind, remedy, tmp_path)
 
 
-def check_shard(row, kind, remedy, folder):
+def check_cell(row, kind, remedy, folder):
     model = build(kind)
     apply = functools.partial(TOOLS[row], model=model, twin=Twin(model), kind=kind, folder=folder)
     if remedy is None:

@@ -4,6 +4,7 @@ import ast
 import ctypes
 import datetime
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -171,8 +172,8 @@ def test_a_backward_pass_can_be_asked_about_itself(keeps):
 
 def test_clipping_shows_its_parameters(monkeypatch):
     for function in nn.utils.clip_grads_with_norm_, nn.utils.clip_grad_value_:
-        (shard,) = function.__closure__
-        monkeypatch.setattr(shard, "cell_contents", shard.cell_contents)  # To restore it.
+        (cell,) = function.__closure__
+        monkeypatch.setattr(cell, "cell_contents", cell.cell_contents)  # To restore it.
     seen, parameter = [], nn.Parameter(torch.ones(1))
     compat.before_clipping(seen.extend)
     for clip, limit in (nn.utils.clip_grad_norm_, 2), (nn.utils.clip_grad_value_, 1):
@@ -291,6 +292,22 @@ def test_process_groups_and_parallel_wrappers(tmp_path):
         assert [compat.is_under_fsdp(module) for module in (sharded[0], model)] == [True, False]
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("cause", ["timeout", "closed"])
+def test_a_silent_peer_is_told_from_one_that_has_left(cause, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store, limit = dist.HashStore(), datetime.timedelta(seconds=60)
+    with ThreadPoolExecutor(2) as threads:
+        groups = list(threads.map(lambda r: dist.ProcessGroupGloo(store, r, 2, limit), range(2)))
+    options = dist.AllreduceOptions()
+    options.timeout = limit if cause == "closed" else datetime.timedelta(seconds=0.1)
+    if cause == "closed":
+        groups.pop()
+    with pytest.raises(RuntimeError) as caught:
+        groups[0].allreduce([torch.ones(1)], options).wait()
+    assert compat.connection_failure(caught.value) == cause
+    assert compat.connection_failure(RuntimeError("invalid shape")) is None
 
 
 def test_native_code():

@@ -14,6 +14,7 @@ from tests.id_models import call
 from tests.oracle import descend, random_batch
 
 torchrec = pytest.importorskip("torchrec")
+pytestmark = pytest.mark.extended
 peer_sorted = pytest.importorskip("torchrec.modules.mc_modules")
 peer_probe = pytest.importorskip("torchrec.modules.hash_mc_modules")
 peer_fused = pytest.importorskip("torchrec.modules.fused_embedding_modules")
@@ -109,9 +110,9 @@ def test_a_quantized_model_gives_its_output_and_loads_its_state(dtype):
         torch.testing.assert_close(model(features).values(), theirs(for_peer(features)).values())
 
 
-@pytest.mark.parametrize("has_kernel_facts", [True, False])
+@pytest.mark.parametrize("has_kernel_buffers", [True, False])
 @pytest.mark.parametrize("dim", [8, 12])
-def test_a_quantized_state_is_read_in_its_own_layout_or_refused(dim, has_kernel_facts):
+def test_a_quantized_state_is_read_in_its_own_layout_or_refused(dim, has_kernel_buffers):
     from torchrec.inference.modules import quantize_embeddings, quantize_inference_model
 
     def model(library, dim=dim):
@@ -119,7 +120,7 @@ def test_a_quantized_state_is_read_in_its_own_layout_or_refused(dim, has_kernel_
         return torch.nn.Sequential(library.EmbeddingBagCollection([table]))
 
     theirs = model(torchrec)
-    if has_kernel_facts:
+    if has_kernel_buffers:
         theirs = quantize_inference_model(theirs)
     else:
         theirs = quantize_embeddings(theirs, torch.qint8, inplace=True)
@@ -128,7 +129,7 @@ def test_a_quantized_state_is_read_in_its_own_layout_or_refused(dim, has_kernel_
     again.load_state_dict(ours.state_dict())
     features = random_batch(ours[0].embedding_bag_configs(), 6)
     torch.testing.assert_close(again(features).values(), theirs(for_peer(features)).values())
-    others = [(dim, torch.quint4x2), (16, torch.int8), *[(4, torch.int8)] * has_kernel_facts]
+    others = [(dim, torch.quint4x2), (16, torch.int8), *[(4, torch.int8)] * has_kernel_buffers]
     for other_dim, dtype in others:
         other = jagrec.quantize_inference_model(model(jagrec, other_dim), quantization_dtype=dtype)
         with pytest.raises(ValueError, match="saved"):

@@ -178,6 +178,7 @@ KILL_AT_EVERY_WRITE = """
 """
 
 
+@pytest.mark.extended
 def test_a_kill_while_replacing_a_checkpoint_leaves_the_old_or_the_new_one(tmp_path):
     found = json.loads(python(KILL_AT_EVERY_WRITE, tmp_path).out)
     assert found == sorted(found)
@@ -211,6 +212,7 @@ def _peak_while(action):
     return action(), (kibibytes("VmHWM") - before) * 1024
 
 
+@pytest.mark.extended
 @on_ranks(2)
 def test_no_rank_ever_holds_a_whole_large_table(tmp_path):
     def build_large(strategy, rows=1_000_000):
@@ -240,6 +242,25 @@ def test_a_frozen_table_keeps_its_state_through_inference_mode_and_compile(tmp_p
     for module in model, other:
         dlrm.step(module.requires_grad_(True), optimizer_of(module), [make_batch(1)])
     assert_alike(other, model)
+
+
+@on_ranks(2)
+def test_dense_layers_under_fully_shard_are_saved_and_loaded_with_the_tables(tmp_path):
+    from torch.distributed.fsdp import fully_shard
+
+    def with_fsdp(model):
+        fully_shard(
+            model.module.model.over_arch, mesh=torch.distributed.init_device_mesh("cpu", (2,))
+        )
+        return model
+
+    jagrec.save_checkpoint(tmp_path / "saved", with_fsdp(build(PLACES)))
+    whole, other = build(seed=1), with_fsdp(build(PLACES, seed=1))
+    for model in whole, other:
+        jagrec.load_checkpoint(tmp_path / "saved", model)
+    assert_alike(whole, build(), tolerance=0)
+    with torch.no_grad():
+        torch.testing.assert_close(other(make_batch(0)), whole(make_batch(0)))
 
 
 @on_ranks(2)

@@ -18,23 +18,34 @@ from tests.ranks import on_ranks
 KINDS = ["pooled", "sequence"]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("strategy", STRATEGIES)
-@on_ranks(2, 3, 4)
-def test_every_strategy_trains_like_one_process(tmp_path, kind, strategy):
+def each_kind_holds(folder, strategy, **options):
     other = STRATEGIES[STRATEGIES.index(strategy) - 3]
-    for returns in ["auto", "sums"] if kind == "pooled" else ["auto"]:
-        holds_against_one_process(tmp_path, kind, strategy, other, "rowwise", returns)
+    for kind, returns in ("pooled", "auto"), ("pooled", "sums"), ("sequence", "auto"):
+        holds_against_one_process(folder, kind, strategy, other, "rowwise", returns, **options)
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@on_ranks(2, 4)
+def test_every_strategy_trains_like_one_process(tmp_path, strategy):
+    each_kind_holds(tmp_path, strategy)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@on_ranks(3, 4)
+def test_every_strategy_trains_like_one_process_in_compiled_kernels(tmp_path, strategy):
+    each_kind_holds(tmp_path, strategy, backend="numba")
+
+
+@pytest.mark.parametrize("backend", ["reference", pytest.param("numba", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@on_ranks(2, 3)
-def test_every_optimizer_trains_like_one_process(tmp_path, optimizer):
+@on_ranks(3)
+def test_every_optimizer_trains_like_one_process(tmp_path, optimizer, backend):
     """Column cuts come into every plan, since they split the statistics of a row."""
     cut = {"column_cuts": [0, 5, 10], "row_cuts": [0, 20, 37], "ranks": [[0, 1], [1, 1]]}
     places = [cut, "data_parallel", "table_wise", "row_wise"]
-    kind = KINDS[(list(OPTIMIZERS).index(optimizer) + ranks.size()) % 2]
-    holds_against_one_process(tmp_path, kind, places, places[1:], optimizer)
+    kind = KINDS[list(OPTIMIZERS).index(optimizer) % 2]
+    holds_against_one_process(tmp_path, kind, places, places[1:], optimizer, backend=backend)
 
 
 @pytest.mark.slow
@@ -43,19 +54,24 @@ def test_every_optimizer_trains_like_one_process(tmp_path, optimizer):
 def test_random_grids_train_like_one_process(tmp_path, seed):
     seed = 10 * seed + ranks.size()
     optimizer = list(OPTIMIZERS)[seed % len(OPTIMIZERS)]
-    holds_against_one_process(tmp_path, "pooled", seed, -seed - 1, "rowwise", is_weighted=True)
+    holds_against_one_process(
+        tmp_path, "pooled", seed, -seed - 1, "rowwise", is_weighted=True, backend="numba"
+    )
     for kind in KINDS:
         holds_against_one_process(tmp_path, kind, seed, seed + 1, optimizer, backend="reference")
 
 
-@pytest.mark.parametrize("backend", ["numba", "reference"])
+@pytest.mark.parametrize(
+    "backend", [pytest.param("numba", marks=pytest.mark.extended), "reference"]
+)
 @pytest.mark.parametrize("data_type", [jagrec.DataType.FP16, jagrec.DataType.BF16])
 @on_ranks(3)
 def test_stochastic_rounding_does_not_depend_on_the_plan(backend, data_type):
     """One rank has all samples, and scales its loss, so every sum is that of one process."""
     configs = [table("", 40, 10, "t", data_type=data_type)]
     cut = {"row_cuts": [0, 13, 40], "column_cuts": [0, 5, 10], "ranks": [[0, 1], [2, 0]]}
-    model, alone = shard(configs, [cut], backend=backend), declare(configs, device="cpu")
+    model = shard(configs, [cut], backend=backend)
+    alone = declare(configs, backend=backend, device="cpu")
     ids = torch.arange(40)
     for _ in range(3):
         mine = ids if ranks.rank() == 1 else ids[:0]

@@ -50,7 +50,7 @@ def test_empty_batches_int32_ids_extra_keys_and_strided_tensors(kind):
     for sizes, longest in [((4, 0), 3), ((0, 0), 3), ((3, 4), 0), ((4, 3), 5)]:
         batches = [random_batch(more, n, longest, dtype=torch.int32) for n in sizes]
         for one in batches:
-            one._values = one.values().repeat_interleave(2)[::2]
+            one.values().set_(one.values().repeat_interleave(2)[::2])
         step_both(model, oracle, batches)
     oracle.assert_matches(Whole(model))
 
@@ -71,6 +71,7 @@ def test_each_feature_may_have_its_own_batch_size(returns):
     oracle.assert_matches(Whole(model))
 
 
+@pytest.mark.extended
 @on_ranks(2)
 def test_tables_of_mixed_dtypes_and_of_float64():
     configs = [table("", 20, 10, t.name, data_type=t) for t in FLOATS]
@@ -179,8 +180,20 @@ def test_sharding_keeps_the_weights_and_state_of_the_first_rank_that_has_any():
 
 
 @on_ranks(2)
+def test_a_table_that_was_trained_and_then_frozen_keeps_its_state_through_sharding():
+    configs = mixed_tables("pooled")[:1]
+    fused, oracle = declare(configs, "rowwise", device="cpu"), oracle_of(configs, "rowwise")
+    features = random_batch(configs, 5)
+    descend(fused(features).values()), descend(oracle(features)), oracle.step()
+    plan = plan_of(configs, "row_wise")
+    model = jagrec.DistributedModelParallel(fused.requires_grad_(False), plan=plan)
+    step_both(model.requires_grad_(True), oracle, random_batches(configs, 1))
+    oracle.assert_matches(Whole(model))
+
+
+@on_ranks(2)
 def test_initial_values_follow_rank_0_whatever_the_others_seeds():
-    configs = [table("", 9, 4, "t"), table("", 9, 4, "own", init_fn=nn.init.xavier_normal_)]
+    configs = [table("", 9, 10, "t"), table("", 9, 10, "own", init_fn=nn.init.xavier_normal_)]
     model = shard(configs, ["column_wise", "row_wise"], seed=5 * ranks.rank())
     alone = declare(configs, device="cpu")
     assert_same(jagrec.full_state_dict(model), alone.state_dict())
@@ -254,8 +267,10 @@ def test_one_ranks_bad_batch_raises_on_all_and_changes_nothing(kind):
     model, oracle = shard(configs, "row_wise"), oracle_of(configs)
     for step, (make, error, message) in enumerate(BAD_BATCHES.values()):
         features = make() if ranks.rank() == step % 3 else batch({"f": [[3]]})
-        with pytest.raises(error, match=message):
+        with pytest.raises(error, match=message) as caught:
             model(features)
+        relayed_from = None if ranks.rank() == step % 3 else step % 3
+        assert getattr(caught.value, "relayed_from", None) == relayed_from
         step_both(model, oracle, random_batches(configs, step))
     oracle.assert_matches(Whole(model))
 
@@ -291,6 +306,7 @@ def test_ranks_that_disagree_all_raise():
         jagrec.full_state_dict(model) if is_odd else model(batch({"t": [[1]]}))
 
 
+@pytest.mark.extended
 @on_ranks(2)
 def test_a_table_of_over_two_billion_rows_keeps_its_ids():
     """Its shard is never written, so it takes no memory."""

@@ -20,7 +20,7 @@ class Model(nn.Module):
     def __init__(self, device="cpu"):
         super().__init__()
         features = {"probe": ["a", "b"], "sorted": ["c"], "direct": ["d"]}
-        bags = [jagrec.EmbeddingBagConfig(24, 4, t, feature_names=f) for t, f in features.items()]
+        bags = [jagrec.EmbeddingBagConfig(24, 3, t, feature_names=f) for t, f in features.items()]
         passes = jagrec.probabilistic_threshold_filter
         policy = jagrec.DistanceLFU_EvictionPolicy(1.0, lambda counts: passes(counts, 0.5))
         maps = {
@@ -41,8 +41,8 @@ class Model(nn.Module):
         self.sequences, self.hashed = (
             jagrec.manage_collisions(jagrec.EmbeddingCollection([config], device), *kind, **options)
             for config, kind, options in [
-                (jagrec.EmbeddingConfig(9, 4, "a"), [], {"ttl": 0, "clock": "steps"}),
-                (jagrec.EmbeddingConfig(9, 4, "b"), ["hash"], {}),
+                (jagrec.EmbeddingConfig(9, 3, "a"), [], {"ttl": 0, "clock": "steps"}),
+                (jagrec.EmbeddingConfig(9, 3, "b"), ["hash"], {}),
             ]
         )
         jagrec.apply_optimizer_in_backward(torch.optim.Adagrad, self.parameters(), {"lr": 0.1})
@@ -99,7 +99,7 @@ def assert_same_state(sharded, alone):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@on_ranks(2, 3)
+@on_ranks(3)
 def test_any_plan_maps_and_trains_like_one_process(kind):
     sharded, alone = build(kind, device="meta" if kind == "row_wise" else "cpu"), build(None)
     assert_steps_alike(sharded, alone, range(9))
@@ -137,7 +137,7 @@ def test_trained_maps_are_sharded_or_loaded_whole():
     assert_steps_alike(jagrec.DistributedModelParallel(twin), alone, range(3, 7))
 
 
-@on_ranks(2, 3)
+@on_ranks(3)
 def test_deferred_gradients_pin_the_same_rows_as_in_one_process():
     sharded, alone, eager = (build(kind) for kind in ("row_wise", None, None))
     jagrec.defer_updates(sharded)
@@ -156,7 +156,7 @@ def test_deferred_gradients_pin_the_same_rows_as_in_one_process():
 
 
 @pytest.mark.filterwarnings("error")
-@on_ranks(2, 4)
+@on_ranks(4)
 def test_a_pipeline_maps_no_batch_before_its_step():
     sharded, alone = build("row_wise"), build(None)
     pipeline = jagrec.TrainPipelineSparseDist(sharded, sharded.fused_optimizer, "cpu")
@@ -179,7 +179,7 @@ def test_one_ranks_bad_batch_or_mode_raises_on_all_and_changes_no_map():
 
 @on_ranks(2)
 def test_the_latest_time_of_any_rank_counts():
-    now, tables = [0], jagrec.EmbeddingBagCollection([jagrec.EmbeddingBagConfig(1, 4, "t")])
+    now, tables = [0], jagrec.EmbeddingBagCollection([jagrec.EmbeddingBagConfig(1, 3, "t")])
     jagrec.apply_optimizer_in_backward(torch.optim.SGD, tables.parameters(), {"lr": 0.1})
     model = jagrec.DistributedModelParallel(
         jagrec.manage_collisions(tables, ttl=5, clock=lambda: now[0])

@@ -20,7 +20,10 @@ def living(places, *locations):
     return [place | locations[i % len(locations)] for i, place in enumerate(places)]
 
 
-@pytest.mark.parametrize(("kind", "optimizer"), [("pooled", "rowwise"), ("sequence", "lamb")])
+@pytest.mark.parametrize(
+    ("kind", "optimizer"),
+    [("pooled", "rowwise"), pytest.param("sequence", "lamb", marks=pytest.mark.extended)],
+)
 @on_ranks(2)
 def test_any_plan_trains_and_resumes_bit_for_bit_as_in_memory(tmp_path, kind, optimizer):
     configs = mixed_tables(kind)
@@ -57,6 +60,19 @@ def test_a_huge_table_stays_sparse_through_sharding_and_another_plan(tmp_path):
     other = shard(configs, [{"sharding_type": "row_wise", **MANAGED}], "rowwise", seed=1)
     jagrec.load_checkpoint(tmp_path / "saved", other)
     torch.testing.assert_close(other(features).values(), expected)
+
+
+@on_ranks(2)
+def test_offloaded_shards_and_copies_that_each_rank_filled_alone_are_gathered_and_made_equal():
+    configs = [table("", 4, 10, "cut"), table("", 4, 10, "copied")]
+    places = [{"sharding_type": kind, **MANAGED} for kind in ("row_wise", "data_parallel")]
+    model = shard(configs, places)
+    cut, copied = (weight.detach() for weight in model.parameters())
+    cut.pieces[0].fill_(1 + ranks.rank())
+    copied.fill_(3 + ranks.rank())[2] = 7
+    model.init_data_parallel()
+    found = [weight[:, 0].tolist() for weight in jagrec.full_state_dict(model).values()]
+    assert found == [[1, 1, 2, 2], [3, 3, 7, 3]]
 
 
 @on_ranks(2)

@@ -16,7 +16,10 @@ from tests.ranks import on_ranks
 CUT = {"column_cuts": [0, 5, 10], "row_cuts": [0, 20, 37], "ranks": [[0, 1], [1, 1]]}
 
 
-@pytest.mark.parametrize("optimizer", ["rowwise", "partial-adam", "lamb"])
+@pytest.mark.parametrize(
+    "optimizer",
+    ["rowwise", *(pytest.param(o, marks=pytest.mark.extended) for o in ("partial-adam", "lamb"))],
+)
 @pytest.mark.parametrize("way", ["pooled", "sequence", "deferred", "accumulated", "offloaded"])
 @on_ranks(2)
 def test_tables_cut_by_columns_get_one_update_from_several_calls(optimizer, way):

@@ -55,7 +55,7 @@ def test_a_source_chooses_the_smaller_return_mode():
     ("precision", "tolerance", "bytes_a_value"),
     [(CommType.FP16, 4e-3, 2), (CommType.BF16, 3e-2, 2), (CommType.INT8, 4e-2, 36 / 32)],
 )
-@on_ranks(2, 4)
+@on_ranks(3, 4)
 def test_quantized_exchanges_are_smaller_and_close(precision, tolerance, bytes_a_value):
     qcomms = jagrec.QCommsConfig(precision, precision)
     configs = mixed_tables("pooled")

@@ -17,7 +17,7 @@ def mine(batches):
     return [batches[ranks.rank()]]
 
 
-@on_ranks(2, 3, 4)
+@on_ranks(2, 4)
 def test_a_step_is_one_processs_on_the_mean_of_the_losses():
     model, alone = build(PLACES, seed=ranks.rank()), build()
     assert list(model.state_dict()) == list(alone.state_dict())

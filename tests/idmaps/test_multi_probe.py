@@ -63,6 +63,10 @@ def test_random_streams_agree_with_a_dictionary(backend, policy):
             assert evicted(id_map) == taken
             if not id_map.training:
                 torch.testing.assert_close(dict(id_map.state_dict()), before)
+        assert dict(zip(*(t.tolist() for t in id_map.resident_ids()), strict=True)) == model.rows
+        if falls_back:
+            for raw in set(pool) - set(model.rows):
+                assert model.read(raw) in id_map.shared_rows(raw % buckets)
         counters = id_map.counters()
         assert {name: counters[name] for name in totals} == {n: model.counts[n] for n in totals}
         assert counters["queries"] == queries == sum(model.counts.values())

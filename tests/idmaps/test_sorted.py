@@ -51,6 +51,9 @@ def test_random_streams_agree_with_a_dictionary_and_resume_at_any_call(policy, s
             assert (call(id_map, f=ids)["f"], evicted(id_map)) == (rows, reset)
             saved, id_map = id_map.state_dict(), make()
             id_map.load_state_dict(saved)
+        residents = {i: b * size + r for b, m in enumerate(models) for i, r in m.rows.items()}
+        assert dict(zip(*(t.tolist() for t in id_map.resident_ids()), strict=True)) == residents
+        assert list(id_map.shared_rows(buckets - 1)) == [buckets * size - 1]
         *counts, _ = id_map.counters().values()
         assert counts[0] == queries == sum(counts[1:]) and min(counts) >= 0  # noqa: PT018
         assert counts[2:4] == [held := sum(len(m.rows) for m in models), resets - held]

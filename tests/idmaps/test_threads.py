@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import jagrec
-from jagrec.engine import autograd
+from jagrec.engine.engine import Engine
 from tests.id_models import call
 from tests.kinds import build, table
 from tests.oracle import batch
@@ -44,7 +44,7 @@ def test_each_id_gets_one_row_of_its_own_and_is_counted(id_map, entry):
 
     def learn(part):
         if entry == "map":
-            call(maps._maps()["a"], a=part)
+            call(maps.by_table()["a"], a=part)
         else:
             (model if entry == "collection" else maps)(batch({"a": [part]}))
         counts = maps.counters()["a"]
@@ -73,13 +73,13 @@ def test_no_gradient_reaches_a_row_that_has_changed_owner(location):
 
 
 def test_a_row_keeps_its_owner_until_its_update_is_over(monkeypatch):
-    model, update = managed(1, ttl=0, clock="steps"), autograd.apply_gradients
+    model, update = managed(1, ttl=0, clock="steps"), Engine.update
 
     def interrupted(*arguments):
         in_threads(torch.no_grad()(model), [batch({"a": [[2]]})])
         update(*arguments)
 
-    monkeypatch.setattr(autograd, "apply_gradients", interrupted)
+    monkeypatch.setattr(Engine, "update", interrupted)
     model(batch({"a": [[1]]})).values().sum().backward()
     counts = model.id_maps.counters()["a"]
     assert (counts["evictions"], counts["collisions"]) == (0, 1)
@@ -98,11 +98,11 @@ def test_calls_in_eval_mode_run_side_by_side():
 
 @pytest.mark.parametrize("other_writes", [False, True])
 def test_a_forked_worker_can_use_a_map_that_another_thread_was_in(other_writes):
-    id_map = managed(64).id_maps._maps()["a"]
+    id_map = managed(64).id_maps.by_table()["a"]
     is_inside, has_forked = threading.Event(), threading.Event()
 
     def stay_inside():
-        with id_map._lock.held(other_writes):
+        with id_map.lock.held(other_writes):
             is_inside.set()
             time.sleep(0.2) if other_writes else has_forked.wait(30)
 

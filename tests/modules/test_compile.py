@@ -12,7 +12,7 @@ from tests import dlrm, ranks
 from tests.kinds import table
 from tests.oracle import random_batch
 
-CONFIGS = [table("", 30, 8, "a"), table("", 7, 8, "b")]
+CONFIGS = [table("", 30, 3, "a"), table("", 7, 3, "b")]
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from jagrec import DataType, KeyedJaggedTensor, PoolingType
-from tests.kinds import POOLED, SEQUENCE, build, table
+from tests.kinds import POOLED, SEQUENCE, build, parametrize, table
 from tests.oracle import (
     Oracle,
     batch,
@@ -15,8 +15,8 @@ from tests.oracle import (
     tables_of,
 )
 
-every_kind = pytest.mark.parametrize("kind", POOLED + SEQUENCE)
-pooled_kinds = pytest.mark.parametrize("kind", POOLED)
+every_kind = parametrize(POOLED + SEQUENCE)
+pooled_kinds = parametrize(POOLED)
 
 
 def shared_tables(kind):
@@ -35,11 +35,11 @@ def train_both(module, configs, batches, weighted=False):
 
 
 @every_kind
-@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int16])
-def test_keys_in_any_order_and_extra_keys_train_like_the_oracle(kind, dtype):
+def test_keys_in_any_order_and_extra_keys_train_like_the_oracle(kind):
     configs = shared_tables(kind)
     sources = [configs, [*configs, table(kind, 999, 1, "extra")]]
-    batches = [random_batch(sources[i % 2], 5, dtype=dtype) for i in range(6)]
+    dtypes = [torch.int64, torch.int32, torch.int16]
+    batches = [random_batch(sources[i % 2], 5, dtype=dtypes[i % 3]) for i in range(6)]
     train_both(build(kind, configs), configs, batches)
 
 
@@ -174,7 +174,7 @@ def test_the_output_may_be_edited_in_place(kind):
     torch.testing.assert_close(tables_of(module)["a"][1], before["a"][1] - 0.5)
 
 
-@pytest.mark.parametrize("kind", SEQUENCE)
+@parametrize(SEQUENCE)
 def test_sequences_keep_their_lengths_and_can_carry_their_ids(kind):
     module = build(kind, [table(kind, 9, 3, "t", ["a", "b"])], need_indices=True)
     output = module(batch({"b": [[1, 2], []], "a": [[3], [4]]}))
@@ -306,7 +306,10 @@ def test_one_seed_gives_every_kind_the_same_state_dict(kinds):
         torch.testing.assert_close(state, states[0], atol=0, rtol=0, check_device=False)
 
 
-@every_kind
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(k, marks=pytest.mark.slow) if "triton" in k else k for k in POOLED + SEQUENCE],
+)
 @pytest.mark.parametrize("rows", [3, 100_000])
 def test_tiny_gradients_of_a_frequent_row_add_up(kind, rows):
     """Each alone is far below the last place of the weight."""
@@ -337,7 +340,7 @@ def test_a_table_that_is_frozen_during_a_forward_call_gets_no_gradient_from_it(k
     assert tables_of(module)["b"][:, 0].tolist() == pytest.approx([0, 0, 0, -0.2])
 
 
-@pytest.mark.parametrize("kind", SEQUENCE)
+@parametrize(SEQUENCE)
 def test_a_sequence_that_the_loss_ignores_leaves_its_table_alone(kind):
     module = build(kind, [table(kind, 4, 3, name) for name in "ab"], torch.optim.AdamW)
     before = copy_of_tables(module)

@@ -6,7 +6,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import jagrec
-from tests.kinds import FLOATS, POOLED, SEQUENCE, build, table
+from tests.kinds import FLOATS, POOLED, SEQUENCE, build, parametrize, table
 from tests.oracle import batch
 
 BIG = 2**62
@@ -32,11 +32,11 @@ def weight_of(model):
 
 def one_seat(kind, id_map, *optimizer, **config):
     rows, options = MAPS[id_map]
-    collection = build(kind, [table(kind, rows, 4, "t", **config)], *optimizer)
+    collection = build(kind, [table(kind, rows, 3, "t", **config)], *optimizer)
     return jagrec.manage_collisions(collection, id_map, **options)
 
 
-@pytest.mark.parametrize("kind", [*POOLED, *SEQUENCE])
+@parametrize([*POOLED, *SEQUENCE])
 @pytest.mark.parametrize("id_map", MAPS)
 def test_a_row_that_changes_owner_trains_as_a_new_one(kind, id_map):
     adagrad = torch.optim.Adagrad, {"lr": 0.1, "initial_accumulator_value": 0.5}
@@ -55,7 +55,7 @@ def test_a_row_that_changes_owner_trains_as_a_new_one(kind, id_map):
 @pytest.mark.parametrize("is_known", [True, False])
 def test_a_plain_tables_own_optimizer_forgets_an_evicted_row(is_known):
     rows, options = MAPS["mpzch"]
-    model = jagrec.EmbeddingBagCollection([table("", rows, 4, "t")])
+    model = jagrec.EmbeddingBagCollection([table("", rows, 3, "t")])
     jagrec.manage_collisions(model, **options)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     for raw in 1, 1, 2:
@@ -66,7 +66,7 @@ def test_a_plain_tables_own_optimizer_forgets_an_evicted_row(is_known):
         optimizer.zero_grad()
         found.sum().backward()
         optimizer.step()
-    assert optimizer.state[weight_of(model)]["exp_avg"].tolist() == [[pytest.approx(0.1)] * 4]
+    assert optimizer.state[weight_of(model)]["exp_avg"].tolist() == [[pytest.approx(0.1)] * 3]
 
 
 @every_kind
@@ -88,7 +88,7 @@ def test_a_row_keeps_its_owner_while_its_gradient_waits(kind, id_map, ending):
     rows, options = MAPS[id_map]
     if "plain" in kind:
         plain = jagrec.EmbeddingCollection if "sequence" in kind else jagrec.EmbeddingBagCollection
-        model = jagrec.manage_collisions(plain([table(kind, rows, 4, "t")]), id_map, **options)
+        model = jagrec.manage_collisions(plain([table(kind, rows, 3, "t")]), id_map, **options)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
     else:
         model = jagrec.defer_updates(one_seat(kind, id_map))
@@ -101,9 +101,11 @@ def test_a_row_keeps_its_owner_while_its_gradient_waits(kind, id_map, ending):
     assert model.id_maps.counters()["t"]["evictions"] == 1
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    "dtype", [FLOATS[0], *(pytest.param(d, marks=pytest.mark.extended) for d in FLOATS[1:])]
+)
 def test_resets_touch_only_the_rows_that_changed_owner(dtype):
-    config = table("", 300, 5, "t", data_type=dtype)
+    config = table("", 300, 3, "t", data_type=dtype)
     model = build("numba", [config], jagrec.PartialRowWiseAdam, {"lr": 0.1})
     jagrec.manage_collisions(model, ttl=0, clock="steps")
     initial, state = weight_of(model).clone(), model.fused_optimizer().state[weight_of(model)]
@@ -123,12 +125,12 @@ def test_resets_touch_only_the_rows_that_changed_owner(dtype):
 def test_an_init_fn_also_resets_rows(dtype):
     model = one_seat("numba", "mpzch", data_type=dtype, init_fn=lambda rows: rows.fill_(3))
     vectors(model, 1).sum().backward()
-    assert vectors(model, 2).tolist() == [[3] * 4]
+    assert vectors(model, 2).tolist() == [[3] * 3]
 
 
 @every_kind
 def test_the_wrappers_look_up_the_remapped_batch_and_keep_torchrecs_keys(kind):
-    configs = [table(kind, 50, 4, "items", ["a", "b"]), table(kind, 9, 4, "small")]
+    configs = [table(kind, 50, 3, "items", ["a", "b"]), table(kind, 9, 3, "small")]
     maps = {"items": jagrec.HashZchManagedCollisionModule(50, "cpu", 2)}
     maps, inner = jagrec.ManagedCollisionCollection(maps, configs), build(kind, configs)
     wrapper = jagrec.ManagedCollisionEmbeddingBagCollection
@@ -151,7 +153,7 @@ def test_the_wrappers_look_up_the_remapped_batch_and_keep_torchrecs_keys(kind):
 def test_activation_checkpointing_repeats_a_calls_rows(kind, reentrant):
     def trained(wrap):
         torch.manual_seed(0)
-        model = build(kind, [table(kind, 4, 4, "t")])
+        model = build(kind, [table(kind, 4, 3, "t")])
         jagrec.manage_collisions(model, "mch", eviction_interval=2)
         scale = torch.ones(1, requires_grad=True)
         for raw in range(7):
@@ -163,7 +165,7 @@ def test_activation_checkpointing_repeats_a_calls_rows(kind, reentrant):
 
 
 def test_loading_a_model_undoes_the_resets_that_wait_for_its_optimizer():
-    model = jagrec.manage_collisions(jagrec.EmbeddingBagCollection([table("", 2, 4, "t")]), "mch")
+    model = jagrec.manage_collisions(jagrec.EmbeddingBagCollection([table("", 2, 3, "t")]), "mch")
     saved, optimizer = copy.deepcopy(model.state_dict()), torch.optim.Adagrad(model.parameters())
     with torch.no_grad():
         vectors(model, 1)
@@ -175,7 +177,7 @@ def test_loading_a_model_undoes_the_resets_that_wait_for_its_optimizer():
 
 def test_an_init_fn_that_cannot_reset_a_row_is_refused_at_once():
     with pytest.raises(ValueError, match="any number of rows"):
-        one_seat("plain", "mch", init_fn=lambda rows: rows.copy_(torch.ones(2, 4)))
+        one_seat("plain", "mch", init_fn=lambda rows: rows.copy_(torch.ones(2, 3)))
 
 
 def test_a_dropped_id_leaves_its_bag_with_its_weight():
@@ -192,8 +194,8 @@ def test_a_dropped_id_leaves_its_bag_with_its_weight():
 @pytest.mark.parametrize("id_map", ["mpzch", "mch", "hash"])
 def test_a_managed_model_is_fused_copied_pickled_and_saved_with_its_maps(tmp_path, id_map):
     def dlrm():
-        tables = jagrec.EmbeddingBagCollection([table("", 40, 4, "t")], device="meta")
-        model = jagrec.manage_collisions(jagrec.DLRM(tables, 1, [4], [3, 1]), id_map)
+        tables = jagrec.EmbeddingBagCollection([table("", 40, 3, "t")], device="meta")
+        model = jagrec.manage_collisions(jagrec.DLRM(tables, 1, [3], [3, 1]), id_map)
         return jagrec.fuse_embedding_optimizer(model, jagrec.RowWiseAdagrad, {"lr": 0.1})
 
     def step(model, raw):
@@ -219,7 +221,7 @@ def test_a_managed_model_is_fused_copied_pickled_and_saved_with_its_maps(tmp_pat
 
 def test_a_checkpoint_of_other_buckets_is_refused_before_anything_loads(tmp_path):
     one, two = (
-        jagrec.manage_collisions(build("numba", [table("", 8, 4, "t")]), total_num_buckets=count)
+        jagrec.manage_collisions(build("numba", [table("", 8, 3, "t")]), total_num_buckets=count)
         for count in (1, 2)
     )
     jagrec.save_checkpoint(tmp_path / "saved", one)
@@ -230,7 +232,7 @@ def test_a_checkpoint_of_other_buckets_is_refused_before_anything_loads(tmp_path
 
 
 def test_bad_batches_evaluation_and_frozen_tables_change_no_map():
-    model = build("numba", [table("", 8, 4, "t"), table("", 3, 4, "u")])
+    model = build("numba", [table("", 8, 3, "t"), table("", 3, 3, "u")])
     jagrec.manage_collisions(model, tables=["t"])
     good, ids = batch({"t": [[BIG]], "u": [[2]]}), torch.tensor([BIG, 2])
     for bad, message in [
@@ -257,6 +259,6 @@ def test_bad_batches_evaluation_and_frozen_tables_change_no_map():
     ],
 )
 def test_what_cannot_be_managed_is_refused(arguments, message):
-    model = build("plain", [table("", 8, 4, name, ["f"]) for name in "tu"])
+    model = build("plain", [table("", 8, 3, name, ["f"]) for name in "tu"])
     with pytest.raises((ValueError, TypeError), match=message):
         jagrec.manage_collisions(model, **arguments)

@@ -58,6 +58,7 @@ FORMS = {
     ).module(),
     "onnx": as_onnx,
 }
+ONNX = pytest.param("onnx", marks=pytest.mark.extended)
 
 
 def assert_fails(graph, *inputs):
@@ -67,7 +68,7 @@ def assert_fails(graph, *inputs):
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ["script", "trace", "export", ONNX])
 def test_a_graph_from_one_sample_serves_any_good_batch_and_no_bad_one(form):
     model = Served().eval()
     graph = FORMS[form](model, tensors(1), [{0: Dim.DYNAMIC}] * 2)
@@ -100,7 +101,7 @@ class Expanded(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")  # PyTorch's own, for the weights.
-@pytest.mark.parametrize("form", ["trace", "onnx"])
+@pytest.mark.parametrize("form", ["trace", ONNX])
 def test_graphs_without_assertions_fail_on_bad_weights_offsets_and_inverse_indices(form):
     model = Expanded().eval()
     good = torch.arange(4), torch.rand(4), torch.tensor([0, 1, 4]), torch.tensor([[1, 0, 1]])

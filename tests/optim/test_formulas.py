@@ -20,14 +20,22 @@ from tests.oracle import (
 OWN = [name for name, (kind, _) in OPTIMIZERS.items() if kind.__module__.startswith("jagrec")]
 
 
-@pytest.mark.parametrize("kind", [*FUSED, "numba-sequence", *TRITON])
-@pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.parametrize("deferred", [False, True])
-def test_every_optimizer_follows_its_formula_on_the_touched_rows(kind, name, deferred):
+def cases():
+    """19 columns are several vectors and a rest. Each width is compiled for each optimizer."""
+    for name in OPTIMIZERS:
+        for kind, deferred in ("numba", False), ("numba-sequence", True), ("reference", False):
+            yield pytest.param(kind, name, deferred, 3)
+        for kind, deferred in [("numba", True), *((kind, False) for kind in TRITON)]:
+            yield pytest.param(kind, name, deferred, 19, marks=pytest.mark.extended)
+    yield from (pytest.param(kind, "adam", True, 3) for kind in ["reference", *TRITON])
+
+
+@pytest.mark.parametrize(("kind", "name", "deferred", "dim"), list(cases()))
+def test_every_optimizer_follows_its_formula_on_the_touched_rows(kind, name, deferred, dim):
     mean = {} if "sequence" in kind else {"pooling": PoolingType.MEAN}
     configs = [
         table(kind, 4, 3, "tiny", ["a", "b"]),
-        table(kind, 40, 19, "direct", **mean),
+        table(kind, 40, dim, "direct", **mean),
         table(kind, 3000, 3, "hashed", ["direct", "c"]),
     ]
     module = jagrec.defer_updates(build(kind, configs, *OPTIMIZERS[name]), deferred)

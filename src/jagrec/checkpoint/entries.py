@@ -10,7 +10,7 @@ from jagrec.support.errors import InputError
 
 
 def plain_name(key: str) -> str:
-    """Without what torch.compile puts into it."""
+    """Return a state_dict key without what torch.compile puts into it."""
     return ".".join(part for part in key.split(".") if part != torch_compat.COMPILED_CHILD)
 
 
@@ -22,7 +22,7 @@ def check_shape(folder: Path, key: str, entry: Any, target: Tensor) -> None:
 
 
 def to_json(name: str, value: Any) -> Any:
-    """What is no tensor goes into the document, since a checkpoint holds no pickle."""
+    """Return a value that is no tensor as JSON, since a checkpoint holds no pickle."""
     if isinstance(value, tuple):
         return {"__tuple__": [to_json(name, item) for item in value]}
     if isinstance(value, list):

@@ -1,68 +1,75 @@
-"""Save and load named tensors and facts: collectively, atomically, and with every byte checked."""
+"""Save and load named tensors and metadata: collectively, atomically, and with checksums."""
 
 import contextlib
+import itertools
 import math
 import os
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from jagrec.checkpoint import storage
 from jagrec.comm.communicator import Communicator
 from jagrec.support import files, tensor_files
 from jagrec.support.errors import InputError
-from jagrec.tables.offload.sparse import restart
-from jagrec.tables.offload.store import Initial
 
 FORMAT = files.BundleFormat("checkpoint", version=1)
 _DATA_FILES = "rank-*.safetensors"
 
 
 def save(
-    folder: Path, ranks: Communicator, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]
+    folder: Path, comm: Communicator, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]
 ) -> None:
-    """A checkpoint that is already there stays whole until the new one has taken its place."""
-    from torch.distributed import checkpoint as dcp  # Slow to import.
-
-    from jagrec.checkpoint.storage import Writer
-
+    """Write the folder. A checkpoint that is there stays whole until the new one replaces it."""
     with contextlib.ExitStack() as publication:
         place = None
-        with ranks.together("save_checkpoint()"), files.writing_errors(folder):
-            if ranks.rank == 0:
+        with comm.fail_together("save_checkpoint()"), files.writing_errors(folder):
+            if comm.rank == 0:
                 generation = _next_generation(folder)
                 scratch = publication.enter_context(files.publishing(folder, _earlier))
                 scratch.mkdir()
                 place = os.path.relpath(scratch, os.path.realpath(folder)), generation
-        relative, generation = ranks.gather(place)[0]
+        relative, generation = comm.all_gather_object(place)[0]
         shared = Path(os.path.normpath(os.path.join(os.path.realpath(folder), relative)))
-        with ranks.together("save_checkpoint()"):
+        with comm.fail_together("save_checkpoint()"):
             if not shared.is_dir():
                 raise InputError(
-                    f"rank {ranks.rank} does not see what rank 0 writes to {folder}. All ranks "
+                    f"rank {comm.rank} does not see what rank 0 writes to {folder}. All ranks "
                     "have to give the same path, on a file system that all hosts share."
                 )
-        writer = Writer(shared / f"rank-{ranks.rank}.{generation}.safetensors")
-        planner = dcp.DefaultSavePlanner(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
-        with files.writing_errors(folder), ranks.watching("save_checkpoint()"), _plain_errors():
-            dcp.save(
-                tensor_files.widest_first(tensors),
-                storage_writer=writer,
-                planner=planner,
-                process_group=ranks.control_group,
-                no_dist=ranks.size == 1,
-            )
-        with ranks.together("save_checkpoint()"), files.writing_errors(folder):
-            if ranks.rank == 0:
+        wholes, mine = _share_out(comm, tensor_files.widest_first(tensors))
+        with comm.fail_together("save_checkpoint()"), files.writing_errors(folder):
+            path = shared / f"rank-{comm.rank}.{generation}.safetensors"
+            entries = storage.write_shards(path, mine)
+        everyones = itertools.chain.from_iterable(comm.all_gather_object(entries))
+        with comm.fail_together("save_checkpoint()"), files.writing_errors(folder):
+            if comm.rank == 0:
                 sizes = {path.name: path.stat().st_size for path in sorted(shared.iterdir())}
-                FORMAT.write_facts(shared, {**metadata, "files": sizes, "tensors": writer.tensors})
+                index = storage.index_shards(wholes, everyones)
+                FORMAT.write_facts(shared, {**metadata, "files": sizes, "tensors": index})
                 publication.close()
 
 
+def _share_out(
+    comm: Communicator, tensors: Mapping[str, Tensor]
+) -> tuple[dict[str, storage.Entry], dict[storage.ShardKey, Tensor]]:
+    """Return every tensor's dtype and shape, and the shards that no lower rank has a copy of."""
+    wholes = {
+        name: {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape)}
+        for name, tensor in tensors.items()
+    }
+    held = {(name, at): p for name, t in tensors.items() for p, at in storage.local_shards(t)}
+    everyone = comm.all_gather_object((wholes, list(held)))
+    taken = {key for _, keys in everyone[: comm.rank] for key in keys}
+    for theirs, _ in everyone:
+        wholes = theirs | wholes
+    return wholes, {key: piece for key, piece in held.items() if key not in taken}
+
+
 def read_metadata(folder: Path) -> dict[str, Any]:
-    """The document of a checkpoint whose files all exist, and whose shards cover each tensor."""
+    """Return a checkpoint's document, after checking that its files and shards are complete."""
     document = FORMAT.load_metadata(folder)
     for name, size in document["files"].items():
         if not (folder / name).is_file():
@@ -79,20 +86,8 @@ def load(
     folder: Path, document: Mapping[str, Any], targets: Mapping[str, Tensor], dry_run: bool
 ) -> None:
     """Fill this rank's part of the targets; or, in a dry run, only check what that would read."""
-    from torch.distributed import checkpoint as dcp
-
-    from jagrec.checkpoint.storage import Reader
-
     for name, target in targets.items():
-        if not dry_run and (initial := document["tensors"][name].get("initial")):
-            restart(target, Initial(**initial))
-    with _plain_errors():
-        dcp.load(
-            dict(targets),
-            storage_reader=Reader(folder, document["tensors"], dry_run),
-            planner=dcp.DefaultLoadPlanner(flatten_state_dict=False),
-            no_dist=True,
-        )
+        storage.read_tensor(folder, name, document["tensors"][name], target, dry_run)
 
 
 def _next_generation(folder: Path) -> int:
@@ -108,15 +103,3 @@ def _next_generation(folder: Path) -> int:
 
 def _earlier(folder: Path) -> list[Path]:
     return files.stored_files(FORMAT.document(folder))
-
-
-@contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
-    from torch.distributed.checkpoint import CheckpointException
-
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            yield
-    except CheckpointException as wrapper:  # It is no Exception, and all ranks have the same.
-        raise wrapper.failures[min(wrapper.failures)][0] from None

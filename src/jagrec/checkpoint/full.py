@@ -13,7 +13,6 @@ from jagrec.checkpoint.entries import check_shape, from_json, plain_name, to_jso
 from jagrec.checkpoint.optimizer_states import Optimizer, OptimizerStates
 from jagrec.distributed.model_parallel import ranks_of
 from jagrec.idmaps.base import IdMap
-from jagrec.idmaps.sorted import HISTORY, MCHManagedCollisionModule
 from jagrec.support.errors import InputError
 
 
@@ -31,15 +30,23 @@ def save_checkpoint(
 def load_checkpoint(
     path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None
 ) -> None:
-    """Collective if `model` is sharded. All is checked first, so if it raises nothing changed."""
+    """Load a checkpoint into `model`, its fused optimizers and `optimizer`, under any plan.
+
+    It is collective if `model` is sharded.
+
+    Raises:
+        ValueError: If the checkpoint is damaged, or of another model or optimizer. All is checked
+            first, so nothing has changed then.
+    """
     load(Path(path), model, optimizer)
 
 
 def save(
     folder: Path, model: nn.Module, optimizer: Optimizer | None, metadata: Mapping[str, Any]
 ) -> None:
-    ranks = ranks_of(model)
-    with ranks.together("save_checkpoint()"):
+    """Save a checkpoint, with `metadata` in its document."""
+    comm = ranks_of(model)
+    with comm.fail_together("save_checkpoint()"):
         states = OptimizerStates(model, optimizer)
         entries = {_key(name): value for name, value in model.state_dict().items()}
         entries |= states.entries()
@@ -47,15 +54,15 @@ def save(
         _refuse_meta(tensors)
         values = {key: to_json(key, value) for key, value in entries.items() if key not in tensors}
         metadata = {**metadata, "values": values, "optimizers": states.describe()}
-    checkpoint_folders.save(folder, ranks, tensors, metadata)
+    checkpoint_folders.save(folder, comm, tensors, metadata)
 
 
 def load(
     folder: Path, model: nn.Module, optimizer: Optimizer | None, dry_run: bool = False
 ) -> dict[str, Any]:
-    """Returns the checkpoint's document."""
-    ranks = ranks_of(model)
-    with ranks.together("load_checkpoint()"), torch.inference_mode(False), torch.no_grad():
+    """Load a checkpoint, or in a dry run only check it. Return its document."""
+    comm = ranks_of(model)
+    with comm.fail_together("load_checkpoint()"), torch.inference_mode(False), torch.no_grad():
         document = checkpoint_folders.read_metadata(folder)
         weights, states = model.state_dict(), OptimizerStates(model, optimizer)
         _prepare_id_maps(folder, model, weights, document)
@@ -64,7 +71,7 @@ def load(
     if dry_run:
         return document
 
-    with ranks.together("load_checkpoint()"), torch.no_grad():
+    with comm.fail_together("load_checkpoint()"), torch.no_grad():
         checkpoint_folders.load(folder, document, targets, dry_run=False)
         for name in [name for name in weights if _key(name) not in targets]:
             weights[name] = from_json(document["values"][_key(name)])
@@ -80,18 +87,18 @@ def _key(name: str) -> str:
 def _prepare_id_maps(
     folder: Path, model: nn.Module, weights: dict[str, Any], document: Mapping[str, Any]
 ) -> None:
-    """Check their layouts before anything is loaded, and make room for what varies in size."""
+    """Check the maps' layouts before anything is loaded, and resize their entries in `weights`."""
     saved = document["tensors"]
     for path, id_map in model.named_modules():
-        prefix = f"{path}{'.' * bool(path)}"
+        prefix = f"{path}." if path else ""
         if isinstance(id_map, IdMap) and (key := _key(f"{prefix}_layout")) in saved:
             layout = torch.zeros(saved[key]["shape"], dtype=torch.int64, device="cpu")
             checkpoint_folders.load(folder, document, {key: layout}, dry_run=True)
             checkpoint_folders.load(folder, document, {key: layout}, dry_run=False)
-            id_map._check_layout(layout, prefix)
-        if isinstance(id_map, MCHManagedCollisionModule) and _key(prefix + HISTORY) in saved:
-            length = saved[_key(prefix + HISTORY)]["shape"][1]
-            weights[prefix + HISTORY] = id_map._room_for_history(length)
+            id_map.check_layout(layout, prefix)
+            start = key.removesuffix("_layout")
+            shapes = {name.removeprefix(start): entry["shape"] for name, entry in saved.items()}
+            weights |= {prefix + name: t for name, t in id_map.resized_entries(shapes).items()}
 
 
 def _weight_targets(

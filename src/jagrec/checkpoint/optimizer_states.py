@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from jagrec.checkpoint.entries import check_shape, from_json, plain_name, to_json
 from jagrec.modules.fused import Fused
-from jagrec.optim.fused import FusedOptimizer
+from jagrec.optim.fused import FusedOptimizer, state_for_training
 from jagrec.optim.in_backward import optimizer_of
 from jagrec.optim.keyed import KeyedOptimizer, KeyedOptimizerWrapper
 from jagrec.support.errors import InputError
 from jagrec.tables.optimizers import SWITCHES
+from jagrec.tables.store import fused_tables
 
 Optimizer = torch.optim.Optimizer
 _MEMBERS = ("params", "param_names")  # What in a param group is no option.
@@ -33,7 +34,7 @@ class _Trained(NamedTuple):
 
 
 class OptimizerStates:
-    """Those of the model's fused tables, its other in-backward optimizers, and `optimizer`."""
+    """The state of a model's fused and other in-backward optimizers, and of `optimizer`."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
         if optimizer is not None and not isinstance(optimizer, Optimizer):
@@ -81,7 +82,7 @@ class OptimizerStates:
             if key.startswith("optimizer/"):
                 name, _, slot = key.removeprefix("optimizer/").rpartition("/")
                 saved[name][slot] = entry
-        self._make_room_in_frozen_tables(saved)
+        self._allocate_for_frozen_tables(saved)
         for name, current in self._states().items():
             slots, state = saved.get(name, {}), self._loaded.setdefault(name, {})
             # A table that has always been frozen has no state but its count of steps.
@@ -102,7 +103,7 @@ class OptimizerStates:
         return {key: value for key, value in found if isinstance(value, Tensor)}
 
     def restore(self, document: Mapping[str, Any]) -> None:
-        """Once the targets have been filled."""
+        """Give the optimizers their options and state, once the targets have been filled."""
         saved, current = document["optimizers"], self._states()
         for name, (parameter, optimizer, group, _) in self._trained.items():
             for option, value in from_json(saved.get(name, {}).get("options", {})).items():
@@ -112,7 +113,7 @@ class OptimizerStates:
                     group[option] = value
             if isinstance(optimizer, FusedOptimizer):
                 for slot in set(current[name]) - set(self._loaded[name]):
-                    initial = group.get("initial_accumulator_value", 0) if slot == "sum" else 0
+                    initial = 0 if slot == "step" else group.get("initial_accumulator_value", 0)
                     current[name][slot].fill_(initial)
             elif self._loaded[name]:
                 optimizer.state[parameter] = self._loaded[name]
@@ -127,10 +128,8 @@ class OptimizerStates:
             self._optimizer.post_load_state_dict()
 
     def _states(self) -> dict[str, dict[str, Any]]:
-        states = {
-            optimizer: optimizer.state
-            for optimizer in {t.optimizer for t in self._trained.values()}
-        }
+        optimizers = {trained.optimizer for trained in self._trained.values()}
+        states = {optimizer: optimizer.state for optimizer in optimizers}
         return {n: states[t.optimizer].get(t.parameter, {}) for n, t in self._trained.items()}
 
     def _check_optimizers(self, folder: Path, saved: Mapping[str, Any]) -> None:
@@ -153,14 +152,12 @@ class OptimizerStates:
                     f"different ones in {folder}. Give them the optimizers they were saved with."
                 )
 
-    def _make_room_in_frozen_tables(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
+    def _allocate_for_frozen_tables(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
         """A table that was trained before it was frozen needs its state when it is thawed."""
         for name, (parameter, optimizer, _, _) in self._trained.items():
-            is_frozen = isinstance(optimizer, FusedOptimizer) and not parameter.requires_grad
-            if is_frozen and len(saved.get(name, ())) > 1:
-                parameter.requires_grad_(True)
-                _ = optimizer.state
-                parameter.requires_grad_(False)
+            is_frozen = not parameter.requires_grad
+            if is_frozen and isinstance(optimizer, FusedOptimizer) and len(saved.get(name, ())) > 1:
+                state_for_training(*fused_tables()[id(parameter)])
 
 
 def _key(name: str, slot: str) -> str:
@@ -169,15 +166,15 @@ def _key(name: str, slot: str) -> str:
 
 def _leaves(optimizer: Optimizer | None) -> list[Optimizer]:
     if isinstance(optimizer, KeyedOptimizer):
-        return [leaf for _, leaf in optimizer._leaves()]
+        return [leaf for _, leaf in optimizer.leaves()]
     return [] if optimizer is None else [optimizer]
 
 
 def _members(leaf: Optimizer) -> Iterator[_Trained]:
-    inner = leaf._optimizer if isinstance(leaf, KeyedOptimizerWrapper) else leaf
+    inner = leaf.optimizer if isinstance(leaf, KeyedOptimizerWrapper) else leaf
     kinds = [type(inner).__name__] * len(leaf.param_groups)
     if isinstance(leaf, FusedOptimizer):
-        kinds = [choice.family for choice in leaf._store.optimizers]
+        kinds = [choice.family for choice in leaf.store.optimizers]
     for group, kind in zip(leaf.param_groups, kinds, strict=True):
         yield from (_Trained(parameter, leaf, group, kind) for parameter in group["params"])
     if not leaf.param_groups:  # A warm-up's count of steps.

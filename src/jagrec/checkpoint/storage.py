@@ -1,195 +1,134 @@
-"""A checkpoint's folder, as a writer and a reader for torch.distributed.checkpoint.
+"""The files of a checkpoint: a safetensors file for each rank, and where each shard is in them.
 
-Its own storage notices no damage, keeps its metadata in a pickle, and copies whole shards. This one
-has a safetensors file for each rank and a JSON document, with a checksum for each block of rows.
-Of an offloaded shard it has the touched rows, and how to make the others.
+torch.distributed.checkpoint's storage notices no damage, keeps its metadata in a pickle, and copies
+whole shards. This one has a JSON entry for each shard, with a checksum for each block of rows. Of
+an offloaded shard it stores the touched rows, and how to make the others.
 """
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed import checkpoint as dcp
-from torch.distributed.checkpoint.metadata import TensorProperties
-from torch.distributed.checkpoint.storage import WriteResult
-from torch.futures import Future
 
 from jagrec.support import tensor_files
 from jagrec.support.errors import InputError
-from jagrec.tables.offload.sparse import put_rows
+from jagrec.tables.offload.sparse import put_rows, restart
+from jagrec.tables.offload.store import Initial
 from jagrec.tables.offload.tensor import Offloaded
-from jagrec.tables.sharded import copy_overlap, phantom, row_blocks, window
+from jagrec.tables.sharded import Origin, copy_overlap, phantom, pieces_of, row_blocks, window
+
+ShardKey = tuple[str, Origin]  # A tensor's name, and where in that tensor the shard starts.
+Entry = dict[str, Any]  # A tensor's or a shard's part of the JSON document.
 
 
-class _NoSetUp:
-    def reset(self, checkpoint_id: Any = None) -> None:
-        pass
-
-    def prepare_local_plan(self, plan: Any) -> Any:
-        return plan
-
-    def prepare_global_plan(self, plans: Any) -> Any:
-        return plans
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return False
+def local_shards(tensor: Any) -> list[tuple[Tensor, Origin]]:
+    """Return what this rank holds of an ordinary tensor, a sharded table or a DTensor."""
+    if hasattr(tensor, "to_local"):
+        (chunk,) = tensor.__create_chunk_list__()
+        return [(tensor.to_local().detach(), tuple(chunk.offsets))]
+    return pieces_of(tensor)
 
 
-class Writer(_NoSetUp, dcp.StorageWriter):
-    """Writes this rank's file. On rank 0, `tensors` then says where everything is."""
-
-    def __init__(self, file: Path) -> None:
-        self._file = file
-        self.tensors: dict[str, Any] = {}
-
-    def set_up_storage_writer(self, *_: Any, **__: Any) -> None:
-        pass
-
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
-        shards: dict[str, Any] = {}
-        for item in plan.items:
-            origin = list(item.index.offset or ())
-            shards[f"{item.index.fqn}@{origin}" if any(origin) else item.index.fqn] = item
-        pieces: dict[str, Any] = {key: planner.resolve_data(item) for key, item in shards.items()}
-        touched = {k: p.touched_rows() for k, p in pieces.items() if isinstance(p, Offloaded)}
-        numbers = {f"{key}#rows": torch.from_numpy(rows) for key, rows in touched.items()}
-        stored = pieces | {
-            key: phantom((len(rows), *pieces[key].shape[1:]), pieces[key].dtype, pieces[key].device)
+def write_shards(path: Path, shards: Mapping[ShardKey, Tensor]) -> list[tuple[str, Entry]]:
+    """Write one rank's file. Return the name and the entry of each shard."""
+    keys = {(name, at): f"{name}@{list(at)}" if any(at) else name for name, at in shards}
+    touched = {key: p.touched_rows() for key, p in shards.items() if isinstance(p, Offloaded)}
+    stored = {f"{keys[key]}#rows": torch.from_numpy(rows) for key, rows in touched.items()}
+    for key, piece in shards.items():
+        shape = (len(touched[key]), *piece.shape[1:]) if key in touched else None
+        stored[keys[key]] = phantom(shape, piece.dtype, piece.device) if shape else piece
+    entries = []
+    with tensor_files.writing(path, stored) as file:
+        row_lists = {
+            key: {"start": file.tell(), "crc32": tensor_files.write(file, torch.from_numpy(rows))}
             for key, rows in touched.items()
         }
-        results = []
-        with tensor_files.writing(self._file, numbers | stored) as file:
-            lists = {
-                key: {"start": file.tell(), "crc32": tensor_files.write(file, rows)}
-                for key, rows in zip(touched, numbers.values(), strict=True)
-            }
-            for key, item in shards.items():
-                piece, start = pieces[key].detach(), file.tell()
-                blocks = (piece[window(*block)] for block in row_blocks(piece))
-                if key in touched:
-                    blocks = (values for _, values in piece.blocks_of(touched[key]))
-                shard = {
-                    "origin": list(item.index.offset),
-                    "shape": list(piece.shape),
-                    "file": self._file.name,
-                    "start": start,
-                    "rows_and_crc32": [
-                        [[*b.shape, 1][0], tensor_files.write(file, b)] for b in blocks
-                    ],
-                }
-                if key in touched:
-                    shard |= {"row_numbers": lists[key], "initial": piece.array.initial._asdict()}
-                results.append(WriteResult(item.index, piece.nbytes, shard))
-        return _done(results)
-
-    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
-        for name, whole in metadata.state_dict_metadata.items():
-            assert isinstance(whole, dcp.TensorStorageMetadata)
-            dtype = str(whole.properties.dtype).removeprefix("torch.")
-            self.tensors[name] = {"dtype": dtype, "shape": list(whole.size), "cells": []}
-        for result in (result for of_a_rank in results for result in of_a_rank):
-            self.tensors[result.index.fqn]["cells"].append(result.storage_data)
-        for name, entry in self.tensors.items():
-            initials = [shard.pop("initial", None) for shard in entry["cells"]]
-            if any(initial != initials[0] for initial in initials):
-                raise ValueError(f"the ranks have filled offloaded '{name}' in different ways.")
-            entry |= {"initial": initials[0]} if any(initials) else {}
+        for key, piece in shards.items():
+            name, origin = key
+            entry: Entry = {"origin": list(origin), "shape": list(piece.shape)}
+            entry |= {"file": path.name, "start": file.tell()}
+            blocks = (piece[window(*block)] for block in row_blocks(piece))
+            if isinstance(piece, Offloaded):
+                blocks = (values for _, values in piece.blocks_of(touched[key]))
+                entry |= {"row_numbers": row_lists[key], "initial": piece.array.initial._asdict()}
+            written = [[[*block.shape, 1][0], tensor_files.write(file, block)] for block in blocks]
+            entries.append((name, entry | {"rows_and_crc32": written}))
+    return entries
 
 
-class Reader(_NoSetUp, dcp.StorageReader):
-    """Reads only the blocks that this rank needs. With `dry_run` it checks them, and sets none."""
+def index_shards(wholes: dict[str, Entry], shards: Iterable[tuple[str, Entry]]) -> dict[str, Entry]:
+    """Put all ranks' shards into the entries of their tensors, and return those."""
+    for name, shard in shards:
+        wholes[name].setdefault("cells", []).append(shard)
+    for name, whole in wholes.items():
+        initials = [shard.pop("initial", None) for shard in whole["cells"]]
+        if any(initial != initials[0] for initial in initials):
+            raise ValueError(f"the ranks have filled offloaded '{name}' in different ways.")
+        if initials[0]:
+            whole["initial"] = initials[0]
+    return wholes
 
-    def __init__(self, folder: Path, tensors: Mapping[str, Any], dry_run: bool) -> None:
-        self._folder, self._tensors, self._dry_run = folder, tensors, dry_run
-        self._buffer = np.empty(0, np.uint8)
 
-    def set_up_storage_reader(self, *_: Any, **__: Any) -> None:
-        pass
-
-    def read_metadata(self) -> dcp.Metadata:
-        return dcp.Metadata(
-            {
-                name: dcp.TensorStorageMetadata(
-                    TensorProperties(dtype_of(whole)),
-                    torch.Size(whole["shape"]),
-                    [
-                        dcp.ChunkStorageMetadata(torch.Size(c["origin"]), torch.Size(c["shape"]))
-                        for c in whole["cells"]
-                    ],
-                )
-                for name, whole in self._tensors.items()
-            }
-        )
-
-    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
-        for item in plan.items:
-            name, target = item.storage_index.fqn, planner.resolve_tensor(item).detach()
-            shard = self._tensors[name]["cells"][item.storage_index.index]
-            wanted = tuple(item.storage_offsets)
-            rows = range(wanted[0], wanted[0] + item.lengths[0]) if wanted else range(1)
-            numbers = self._row_numbers(name, shard) if "row_numbers" in shard else None
+def read_tensor(folder: Path, name: str, whole: Entry, target: Tensor, dry_run: bool) -> None:
+    """Read the blocks that this rank needs into `target`. A dry run only checks them."""
+    if not dry_run and "initial" in whole:
+        restart(target, Initial(**whole["initial"]))
+    dtype = getattr(torch, whole["dtype"])
+    for piece, origin in local_shards(target):
+        for shard in whole["cells"]:
+            at = tuple(shard["origin"])
+            spans = zip(origin, piece.shape, at, shard["shape"], strict=True)
+            if not all(max(a, b) < min(a + m, b + n) for a, m, b, n in spans):
+                continue
+            # The wanted rows, by their place among those that the shard stores.
+            rows = range(origin[0] - at[0], origin[0] - at[0] + len(piece)) if at else range(1)
+            numbers = _row_numbers(folder, name, shard) if "row_numbers" in shard else None
             if numbers is not None:
                 rows = range(*numbers.searchsorted([rows.start, rows.stop]))
-            for at, block in self._blocks(name, shard, rows):
-                if self._dry_run:
+            for first, block in _blocks(folder, name, shard, dtype, rows, checks=dry_run):
+                if dry_run:
                     continue
                 if numbers is None:
-                    copy_overlap(target, wanted, block, at)
+                    copy_overlap(piece, origin, block, (at[0] + first, *at[1:]) if at else ())
                 else:
-                    put_rows(target, wanted, numbers[at[0] :][: len(block)], block, 0)
-        return _done(None)
-
-    def _row_numbers(self, name: str, shard: Any) -> np.ndarray:
-        path, listed = self._folder / shard["file"], shard["row_numbers"]
-        count = sum(rows for rows, _ in shard["rows_and_crc32"])
-        numbers = np.fromfile(path, np.int64, count, offset=listed["start"])
-        if len(numbers) != count or zlib.crc32(numbers.data) != listed["crc32"]:
-            raise _damaged(path, name)
-        return numbers
-
-    def _blocks(
-        self, name: str, shard: Any, rows: range
-    ) -> Iterator[tuple[tuple[int, ...], Tensor]]:
-        path, dtype, rest = (
-            self._folder / shard["file"],
-            dtype_of(self._tensors[name]),
-            shard["shape"][1:],
-        )
-        first, row_bytes = 0, math.prod(rest) * dtype.itemsize
-        with path.open("rb") as file:
-            for count, checksum in shard["rows_and_crc32"]:
-                if first < rows.stop and first + count > rows.start:
-                    data = self._room(count * row_bytes)
-                    file.seek(shard["start"] + first * row_bytes)
-                    is_whole = file.readinto(data.data) == len(data)
-                    if not is_whole or (self._dry_run and zlib.crc32(data.data) != checksum):
-                        raise _damaged(path, name)
-                    shape = [count, *rest][: len(shard["shape"])]
-                    block = torch.from_numpy(data).view(dtype).view(shape)
-                    yield (first, *[0] * len(rest))[: len(shape)], block
-                first += count
-
-    def _room(self, size: int) -> np.ndarray:
-        if size > len(self._buffer):
-            self._buffer = np.empty(size, np.uint8)
-        return self._buffer[:size]
+                    block_rows = at[0] + numbers[first : first + len(block)]
+                    put_rows(piece, origin, block_rows, block, sum(at[1:]))
 
 
-def dtype_of(entry: Mapping[str, Any]) -> torch.dtype:
-    return getattr(torch, entry["dtype"])
+def _row_numbers(folder: Path, name: str, shard: Entry) -> np.ndarray:
+    path, listed = folder / shard["file"], shard["row_numbers"]
+    count = sum(rows for rows, _ in shard["rows_and_crc32"])
+    numbers = np.fromfile(path, np.int64, count, offset=listed["start"])
+    if len(numbers) != count or zlib.crc32(numbers.data) != listed["crc32"]:
+        raise _damaged(path, name)
+    return numbers
+
+
+def _blocks(
+    folder: Path, name: str, shard: Entry, dtype: torch.dtype, rows: range, checks: bool
+) -> Iterator[tuple[int, Tensor]]:
+    """Yield the first row and the values of each block that has any of `rows`, in one buffer."""
+    path, rest, first = folder / shard["file"], shard["shape"][1:], 0
+    row_bytes = math.prod(rest) * dtype.itemsize
+    most_rows = max((count for count, _ in shard["rows_and_crc32"]), default=0)
+    buffer = np.empty(most_rows * row_bytes, np.uint8)
+    with path.open("rb") as file:
+        for count, checksum in shard["rows_and_crc32"]:
+            if first < rows.stop and first + count > rows.start:
+                data = buffer[: count * row_bytes]
+                file.seek(shard["start"] + first * row_bytes)
+                is_whole = file.readinto(data.data) == len(data)
+                if not is_whole or (checks and zlib.crc32(data.data) != checksum):
+                    raise _damaged(path, name)
+                shape = [count, *rest][: len(shard["shape"])]
+                yield first, torch.from_numpy(data).view(dtype).view(shape)
+            first += count
 
 
 def _damaged(path: Path, name: str) -> InputError:
     return InputError(f"{path} is damaged: the checksum of '{name}' is wrong.")
-
-
-def _done(result: Any) -> Future[Any]:
-    future: Future[Any] = Future()
-    future.set_result(result)
-    return future

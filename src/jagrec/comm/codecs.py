@@ -24,7 +24,7 @@ class CommType(enum.Enum):
 
 @dataclass(frozen=True)
 class QCommsConfig:
-    """The precision of vectors on their way to a source, and of gradients on their way back.
+    """The precision in which looked-up vectors travel between ranks, and their gradients back.
 
     A loss scale multiplies values before they are rounded and divides them after, which keeps
     small ones within float16's range.
@@ -45,17 +45,19 @@ class QCommsConfig:
 
 @dataclass(frozen=True)
 class Codec:
+    """Rounds the values of one direction for the wire."""
+
     precision: CommType = CommType.FP32
     loss_scale: float | None = None
 
     @property
     def granule(self) -> int:
-        """Parcels are padded to a multiple of this, so that no two tables share a scale."""
+        """Chunks are padded to a multiple of this, so that no two tables share a scale."""
         return _INT8_RUN if self.precision is CommType.INT8 else 1
 
     def exchange(
         self,
-        ranks: Communicator,
+        comm: Communicator,
         stage: str,
         outgoing: Tensor,
         sent: np.ndarray,
@@ -63,11 +65,11 @@ class Codec:
         received: np.ndarray,
     ) -> None:
         if self.precision is CommType.FP32:
-            ranks.exchange(stage, outgoing, sent, incoming, received)
+            comm.all_to_all(stage, outgoing, sent, incoming, received)
             return
         packed = self._encode(outgoing)
         arrived = packed.new_empty(len(incoming) // self.granule, *packed.shape[1:])
-        ranks.exchange(stage, packed, sent // self.granule, arrived, received // self.granule)
+        comm.all_to_all(stage, packed, sent // self.granule, arrived, received // self.granule)
         self._decode(arrived, incoming)
 
     def round(self, values: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The ranks of a job. Every collective goes through here, so that all of them fail together."""
+"""The collectives of a job. All go through here, so that the ranks fail together."""
 
 import builtins
 import contextlib
@@ -15,30 +15,32 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from jagrec.comm.process_groups import open_lanes
+from jagrec.comm.process_groups import ModelRegistry, ProcessGroups, open_groups
 from jagrec.support.errors import InputError, PerformanceWarning, RankError
 
-# Every meeting starts with a message of this one size, since gloo does not notice when ranks
+# Every sync starts with a message of this one size, since gloo does not notice when ranks
 # disagree on a size. Its first words are the activity and an error flag.
 _HEADER_WORDS, _ACTIVITY, _FAILED, _FIRST_NUMBER = 512, 0, 1, 2
 
 
 class Communicator:
-    """Creating it is collective. Without torch.distributed it is a job of one rank."""
+    """Collectives among the ranks of a process group, by default the whole job.
 
-    rank: int
-    size: int
-    per_host: int
-    sent: dict[str, np.ndarray]  # Bytes, by stage and by rank.
-    notes: dict[str, Any]  # Shared by all models on these ranks.
-    _options: tuple[Any, float | None, bool]
+    Creating it is collective. Without torch.distributed it is a job of one rank.
+    """
+
+    rank, size, per_host = 0, 1, 1
+    _is_subgroup = False
+    _timeout: float | None = None
+    _shares_memory = True
+    _groups: ProcessGroups
 
     def __init__(
         self, group: Any = None, timeout: float | None = None, shares_memory: bool = True
     ) -> None:
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout is {timeout!r}. Give a number of seconds above 0.")
-        vars(self).update(vars(Communicator.alone()), sent=defaultdict(self._no_bytes))
+        self.bytes_sent: dict[str, Any] = defaultdict(int)  # By stage, an array over the ranks.
         if not dist.is_available() or not dist.is_initialized():
             if int(os.environ.get("WORLD_SIZE", 1)) > 1:
                 raise ValueError(
@@ -46,12 +48,11 @@ class Communicator:
                     "Call torch.distributed.init_process_group() first."
                 )
         elif dist.get_world_size(group) > 1:
-            self._lanes = open_lanes(group or dist.group.WORLD, timeout)
-            lane = self._lane = self._lanes[0]
-            self.rank, self.size, self.per_host = lane.rank, lane.size, lane.per_host
-            self._options = group, timeout, shares_memory
-            self._shares_memory, self.notes = shares_memory, lane.notes
-            if shares_memory and lane.per_host > 1 and lane.neighbours is None:
+            groups, self._background_groups = open_groups(group or dist.group.WORLD, timeout)
+            self.rank, self.size, self.per_host = groups.rank, groups.size, groups.per_host
+            self._groups, self._timeout, self._shares_memory = groups, timeout, shares_memory
+            self._is_subgroup = group not in (None, dist.group.WORLD)
+            if shares_memory and groups.per_host > 1 and groups.shared_memory is None:
                 warnings.warn(
                     "the ranks of a host cannot share memory here, so they exchange over TCP.",
                     PerformanceWarning,
@@ -59,12 +60,11 @@ class Communicator:
                 )
 
     @staticmethod
-    def alone() -> "Communicator":
-        """This process by itself, whatever job it is part of."""
-        ranks = object.__new__(Communicator)
-        ranks.rank, ranks.size, ranks.per_host, ranks.notes = 0, 1, 1, {}
-        ranks._options, ranks.sent = (None, None, True), defaultdict(ranks._no_bytes)
-        return ranks
+    def single_process() -> "Communicator":
+        """Return a communicator of this process alone, whatever job it is part of."""
+        comm = object.__new__(Communicator)
+        comm.bytes_sent = defaultdict(int)
+        return comm
 
     def __copy__(self) -> "Communicator":
         twin = object.__new__(Communicator)
@@ -73,40 +73,44 @@ class Communicator:
 
     def __deepcopy__(self, _: Any) -> "Communicator":
         twin = copy.copy(self)
-        twin.sent = defaultdict(twin._no_bytes)
+        twin.bytes_sent = defaultdict(int)
         return twin
 
     def __reduce__(self) -> Any:
-        if self._options[0] is not None and self._options[0] is not dist.group.WORLD:
+        if self._is_subgroup:
             raise TypeError("a model on a process group of its own cannot be pickled.")
-        return _reconnect, (self.rank, self.size, *self._options[1:])
+        return _reconnect, (self.rank, self.size, self._timeout, self._shares_memory)
 
-    def in_background(self) -> "Communicator":
-        """The same ranks on other process groups, for a thread that works beside the caller."""
+    def for_background_thread(self) -> "Communicator":
+        """Return the same ranks on other process groups, for a thread beside the caller."""
         other = copy.copy(self)
         if self.size > 1:
-            other._lane = self._lanes[1]
+            other._groups = self._background_groups
         return other
 
-    def count(self, kind: str) -> int:
-        """1 at the first call for this kind in this process, and so on."""
-        self.notes[kind] = self.notes.get(kind, 0) + 1
-        return self.notes[kind]
+    @property
+    def models(self) -> ModelRegistry:
+        """What the sharded models on these ranks share."""
+        return self._groups.models if self.size > 1 else ModelRegistry()
 
     def needs_no_network(self) -> bool:
-        """Whether CPU tensors reach every rank through shared memory."""
-        return self.per_host == self.size and self._shares_memory and bool(self._lane.neighbours)
+        """Return whether CPU tensors reach every rank through shared memory."""
+        is_one_host = self.per_host == self.size
+        return is_one_host and self._shares_memory and self._groups.shared_memory is not None
 
-    @property
-    def control_group(self) -> Any:
-        return self._lane.control if self.size > 1 else None
-
-    def meet(
+    def sync(
         self, activity: str, numbers: Any = (), error: BaseException | None = None
     ) -> np.ndarray:
-        """Check that all ranks are at `activity`, and swap int32 numbers: [ranks, n] each way.
+        """A barrier that checks that all ranks are at `activity`, and exchanges int32 numbers.
 
-        A single row goes to everyone. If any rank brings an error, all raise it.
+        Args:
+            activity: What this rank is doing, for the check and for error messages.
+            numbers: [ranks, n], a row for each rank; or [n], the same for all.
+            error: If any rank passes one, all raise it. On the others it has its class, and the
+                attribute `relayed_from`, which is the rank that failed.
+
+        Returns:
+            [ranks, n]: the row that each rank sent to this one.
         """
         numbers = np.asarray(numbers, np.int64)
         numbers = np.broadcast_to(numbers, (self.size, numbers.shape[-1]))
@@ -118,35 +122,30 @@ class Communicator:
         header = np.zeros((self.size, _HEADER_WORDS), np.int32)
         header[:, _ACTIVITY], header[:, _FAILED] = digest(activity), error is not None
         header[:, _FIRST_NUMBER : _FIRST_NUMBER + head.shape[1]] = head
-        header = self._swap(header, activity)
+        header = self._exchange_rows(header, activity)
         if (header[:, _ACTIVITY] != digest(activity)).any():
-            raise RankError(_describe_out_of_step(self.gather(activity))) from error
+            raise RankError(_describe_out_of_step(self.all_gather_object(activity))) from error
         if header[:, _FAILED].any():
-            self._raise_together(error)
+            self._raise_on_all_ranks(error)
         parts = [header[:, _FIRST_NUMBER : _FIRST_NUMBER + head.shape[1]]]
         if rest.size:
-            parts.append(self._swap(rest.astype(np.int32, order="C"), activity))
+            parts.append(self._exchange_rows(rest.astype(np.int32, order="C"), activity))
         return np.hstack(parts, dtype=np.int64)
 
-    def floats(self, activity: str, values: Sequence[float]) -> np.ndarray:
-        """Every rank's values, as float64 [ranks, n]."""
-        words = np.array(values, np.float64).view(np.int32)
-        return self.meet(activity, words).astype(np.int32, order="C").view(np.float64)
-
     @contextlib.contextmanager
-    def together(self, activity: str) -> Iterator[None]:
-        """For a block with no collective in it: if it raises on one rank, it raises on all."""
+    def fail_together(self, activity: str) -> Iterator[None]:
+        """Raise on all ranks if the block raises on any. It must have no collective in it."""
         try:
             yield
         except Exception as error:
-            self.meet(activity, error=error)
-        self.meet(activity)
+            self.sync(activity, error=error)
+        self.sync(activity)
 
-    def agree(self, metadata: Mapping[str, Any]) -> None:
-        """Unless the facts print alike on all ranks, all raise, and name the first that differs."""
-        if len(set(self.meet("comparing the ranks' models", [digest(metadata)]).flat)) == 1:
+    def check_equal(self, values: Mapping[str, Any]) -> None:
+        """Raise on all ranks, with the first name that differs, unless the values print alike."""
+        if len(set(self.sync("comparing the ranks' models", [digest(values)]).flat)) == 1:
             return
-        first, *others = self.gather({name: repr(fact) for name, fact in metadata.items()})
+        first, *others = self.all_gather_object({name: repr(v) for name, v in values.items()})
         for rank, other in enumerate(others, 1):
             for name in {**first, **other}:
                 if first.get(name) != other.get(name):
@@ -156,63 +155,58 @@ class Communicator:
                     )
         raise InputError("the ranks disagree on the order of the model's parameters.")
 
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, by pickle."""
-        return [value] if self.size == 1 else self._lane.gather(value)
+    def all_gather_floats(self, activity: str, values: Sequence[float]) -> np.ndarray:
+        """Return every rank's values, as float64 [ranks, n]."""
+        words = np.array(values, np.float64).view(np.int32)
+        return self.sync(activity, words).astype(np.int32, order="C").view(np.float64)
 
-    def exchange(
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """Return every rank's value, which travels as a pickle."""
+        return [value] if self.size == 1 else self._groups.all_gather_object(value)
+
+    def all_to_all(
         self, stage: str, outgoing: Tensor, sent: np.ndarray, incoming: Tensor, received: np.ndarray
     ) -> None:
-        """All to all: rank r gets sent[r] rows of `outgoing`, and gives received[r]."""
+        """Send sent[r] rows of `outgoing` to each rank r, and receive received[r] from it."""
         row_bytes = outgoing.element_size() * outgoing.shape[1:].numel()
-        self.sent[stage] += sent * row_bytes * (np.arange(self.size) != self.rank)
-        with self.watching(f"the exchange of {stage}"):
-            ends = outgoing, sent, incoming, received
-            if self._lane.data is not None:
-                self._lane.all_to_all(self._lane.data, *ends, self._shares_memory)
+        self.bytes_sent[stage] += sent * row_bytes * (np.arange(self.size) != self.rank)
+        groups, shares = self._groups, self._shares_memory
+        with groups.reporting_failures(f"the exchange of {stage}"):
+            if groups.data is not None:
+                groups.all_to_all(groups.data, outgoing, sent, incoming, received, shares)
                 return
             on_host = incoming if incoming.is_cpu else torch.empty_like(incoming, device="cpu")
-            ends = outgoing.cpu(), sent, on_host, received
-            self._lane.all_to_all(self._lane.control, *ends, self._shares_memory)
+            groups.all_to_all(groups.control, outgoing.cpu(), sent, on_host, received, shares)
             incoming.copy_(on_host)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
-        """Give a contiguous tensor the values that it has on `source`."""
+        """Give a contiguous tensor the values that it has on rank `source`."""
         if self.size > 1 and tensor.numel():
-            group = self._lane.control if tensor.is_cpu else self._lane.data
-            with self.watching("a broadcast"):
+            group = self._groups.control if tensor.is_cpu else self._groups.data
+            with self._groups.reporting_failures("a broadcast"):
                 dist.broadcast(tensor.view(-1).view(torch.uint8), group=group, group_src=source)
 
-    def start_sum(self, tensor: Tensor) -> Any:
-        """Start to add `tensor` up over the ranks, in place. `finish` waits for the result."""
-        return dist.all_reduce(tensor, group=self._lane.data, async_op=True)
+    def all_reduce_async(self, tensor: Tensor) -> dist.Work:
+        """Start to sum `tensor` over the ranks, in place. Pass the result to `wait`."""
+        return dist.all_reduce(tensor, group=self._groups.data, async_op=True)
 
-    def finish(self, work: Any) -> None:
-        with self.watching("the sum of dense gradients"):
+    def wait(self, work: dist.Work) -> None:
+        with self._groups.reporting_failures("the sum of dense gradients"):
             work.wait()
 
-    def watching(self, activity: str) -> contextlib.AbstractContextManager[None]:
-        """For collectives on these ranks' groups."""
-        return self._lane.watching(activity) if self.size > 1 else contextlib.nullcontext()
+    def exclusive(self) -> contextlib.AbstractContextManager[Any]:
+        """Return a lock that keeps other threads' collectives out of a series of this one's."""
+        return self._groups.series_lock if self.size > 1 else contextlib.nullcontext()
 
-    def taking_turns(self) -> contextlib.AbstractContextManager[Any]:
-        """For a series of collectives, so that no other thread's series comes in between."""
-        return self._lane.turn if self.size > 1 else contextlib.nullcontext()
-
-    def _no_bytes(self) -> np.ndarray:
-        return np.zeros(self.size, np.int64)
-
-    def _swap(self, numbers: np.ndarray, activity: str) -> np.ndarray:
-        outgoing = torch.from_numpy(numbers)
-        incoming = torch.empty_like(outgoing)
-        with self.watching(activity):
-            one = np.ones(self.size, np.int64)
-            ends = outgoing, one, incoming, one
-            self._lane.all_to_all(self._lane.control, *ends, self.needs_no_network())
+    def _exchange_rows(self, numbers: np.ndarray, activity: str) -> np.ndarray:
+        groups, outgoing = self._groups, torch.from_numpy(numbers)
+        incoming, one = torch.empty_like(outgoing), np.ones(self.size, np.int64)
+        with groups.reporting_failures(activity):
+            groups.all_to_all(groups.control, outgoing, one, incoming, one, self.needs_no_network())
         return incoming.numpy()
 
-    def _raise_together(self, error: BaseException | None) -> None:
-        found = self.gather(None if error is None else _portable(error))
+    def _raise_on_all_ranks(self, error: BaseException | None) -> None:
+        found = self.all_gather_object(None if error is None else _portable(error))
         if error is not None:
             raise error
         rank, (kind, message) = next((r, fault) for r, fault in enumerate(found) if fault)
@@ -220,27 +214,27 @@ class Communicator:
         relayed.relayed_from = rank
         raise relayed
 
-    sync, fail_together, check_equal, single_process = meet, together, agree, alone
-    all_gather_floats, all_gather_object = floats, gather
+    meet, together, agree, alone = sync, fail_together, check_equal, single_process  # OLD NAME
+    floats, gather = all_gather_floats, all_gather_object  # OLD NAME
 
 
 def digest(value: object) -> int:
-    """A number that fits a header, and is equal on ranks whose values print alike."""
+    """Return a checksum of how `value` prints, small enough for a header."""
     return zlib.crc32(repr(value).encode()) >> 1
 
 
 def _reconnect(rank: int, size: int, timeout: float | None, shares_memory: bool) -> Communicator:
-    ranks = Communicator(None, timeout, shares_memory) if size > 1 else Communicator.alone()
-    if (ranks.rank, ranks.size) != (rank, size):
+    comm = Communicator(None, timeout, shares_memory) if size > 1 else Communicator.single_process()
+    if (comm.rank, comm.size) != (rank, size):
         raise ValueError(
-            f"the model was pickled on rank {rank} of {size}, and this is rank {ranks.rank} of "
-            f"{ranks.size}. To move a model, use save_checkpoint and load_checkpoint."
+            f"the model was pickled on rank {rank} of {size}, and this is rank {comm.rank} of "
+            f"{comm.size}. To move a model, use save_checkpoint and load_checkpoint."
         )
-    return ranks
+    return comm
 
 
 def _portable(error: BaseException) -> tuple[type, str]:
-    """The nearest class that any rank can raise with a message, and that message."""
+    """Return the nearest class of `error` that any rank can raise, and the message for it."""
     message = str(error.args[0]) if isinstance(error, KeyError) and error.args else str(error)
     known = (InputError, RankError, *vars(builtins).values())
     kind = next(k for k in type(error).__mro__ if k in known and not issubclass(k, UnicodeError))

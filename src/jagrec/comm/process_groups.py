@@ -1,4 +1,4 @@
-"""The connections between a job's ranks, and what it means when one of them fails."""
+"""The process groups under a Communicator, and the errors for ranks that die or freeze."""
 
 import contextlib
 import datetime
@@ -11,6 +11,7 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,31 +19,39 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from jagrec.comm.shared_memory import Neighbours, Silence
+from jagrec.comm.shared_memory import PeerFailure, SharedMemoryTransport, SizeMismatch
 from jagrec.support import torch_compat
 from jagrec.support.errors import RankError
 
 LONGEST_TIMEOUT = 1e7  # Seconds, or four months. Far longer ones overflow gloo's clock.
-_ROLL_CALL_SECONDS = 2.0
+_CHECK_IN_SECONDS = 2.0
 
 
-class Lane:
+@dataclass
+class ModelRegistry:
+    """What the sharded models on one group share. It is equal on all ranks."""
+
+    count: int = 0
+    overlapping: str | None = None  # The one that may start its all-reduces within backward().
+
+
+class ProcessGroups:
     """Process groups that only one thread uses, so that their collectives have one order.
 
     Headers go by `control`, which is gloo even beside NCCL, and so does not wait for the GPU.
-    A pipeline's lane has no `data` group: NCCL can deadlock when two threads launch collectives.
+    A pipeline's thread gets no `data` group: NCCL can deadlock when two threads launch collectives.
     """
 
     def __init__(self, group: Any, timeout: float, has_data: bool) -> None:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self.timeout = timeout
-        self.notes: dict[str, Any] = {}
-        self._in_use, self.turn = threading.RLock(), threading.RLock()
+        self.models = ModelRegistry()
+        self._in_use, self.series_lock = threading.RLock(), threading.RLock()
         limit = datetime.timedelta(seconds=timeout)
         new_group: Any = dist.new_group
-        with self.watching("start-up"):
+        with self.reporting_failures("start-up"):
             if group is not dist.group.WORLD:
-                _count_groups_alike(group)
+                _equalise_group_counts(group)
                 members = dist.get_process_group_ranks(group)
                 new_group = functools.partial(torch_compat.new_local_group, members)
             self.control: Any = new_group(backend="gloo", timeout=limit)
@@ -50,13 +59,15 @@ class Lane:
             self.data: Any = new_group(backend=backend, timeout=limit) if has_data else None
         self.per_host = self._count_per_host()
         first = self.rank - self.rank % self.per_host
-        self._here = range(first, first + self.per_host)
-        others = [rank for rank in self._here if rank != self.rank]
-        self.neighbours = Neighbours.connect(self.rank, others, self.gather, timeout)
+        self._on_this_host = range(first, first + self.per_host)
+        others = [rank for rank in self._on_this_host if rank != self.rank]
+        self.shared_memory = SharedMemoryTransport.connect(
+            self.rank, others, self.all_gather_object, timeout
+        )
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self.size
-        with self.watching("an exchange of objects"):
+        with self.reporting_failures("an exchange of objects"):
             dist.all_gather_object(values, value, self.control)
         return values
 
@@ -69,51 +80,50 @@ class Lane:
         received: np.ndarray,
         shares_memory: bool,
     ) -> None:
-        neighbours = self.neighbours
-        if not (shares_memory and outgoing.is_cpu and neighbours and neighbours.ranks):
+        """Exchange through shared memory within the host if possible, and else through `group`."""
+        shared_memory = self.shared_memory
+        if not (shares_memory and outgoing.is_cpu and shared_memory and shared_memory.ranks):
             dist.all_to_all_single(incoming, outgoing, received.tolist(), sent.tolist(), group)
             return
-        messages, rooms = _bytes_by_rank(outgoing, sent), _bytes_by_rank(incoming, received)
-        neighbours.send(messages)
-        rooms[self.rank][:] = messages[self.rank]
-        far = [rank for rank in range(self.size) if rank not in self._here]
+        messages, buffers = _bytes_by_rank(outgoing, sent), _bytes_by_rank(incoming, received)
+        shared_memory.send(messages)
+        buffers[self.rank][:] = messages[self.rank]
+        far = {rank: data for rank, data in messages.items() if rank not in self._on_this_host}
         if far:
-            sizes = [[len(x[r]) * (r not in self._here) for r in x] for x in (rooms, messages)]
-            leaving = torch.from_numpy(np.concatenate([messages[rank] for rank in far]))
+            sizes = [[len(x[r]) if r in far else 0 for r in x] for x in (buffers, messages)]
+            leaving = torch.from_numpy(np.concatenate(list(far.values())))
             arriving = leaving.new_empty(sum(sizes[0]))
             dist.all_to_all_single(arriving, leaving, sizes[0], sizes[1], group)
             for rank, part in enumerate(arriving.split(sizes[0])):
-                if rank not in self._here:
-                    rooms[rank][:] = part.numpy()
-        neighbours.receive(rooms)
+                if rank in far:
+                    buffers[rank][:] = part.numpy()
+        shared_memory.receive(buffers)
 
     @contextlib.contextmanager
-    def watching(self, activity: str) -> Iterator[None]:
+    def reporting_failures(self, activity: str) -> Iterator[None]:
         """Turn a failed collective into a RankError that says who failed, and how."""
         if not self._in_use.acquire(blocking=False):
             raise RankError(f"{activity} began while another thread was in a collective call.")
         try:
             yield
-        except BufferError:
+        except SizeMismatch:
             raise RankError(
                 f"the ranks are out of step. Rank {self.rank} was in {activity}."
             ) from None
-        except Silence as silence:
-            raise self._failure(silence.ranks, silence.has_left, activity) from None
+        except PeerFailure as failure:
+            raise self._failure(failure.ranks, failure.has_left, activity) from None
         except RankError:
             raise
         except RuntimeError as error:
-            text = str(error).lower()
-            timed_out = "timed out" in text or "timeout" in text
-            if not timed_out and not any(w in text for w in ("connection", "pipe", "socket")):
+            if (cause := torch_compat.connection_failure(error)) is None:
                 raise
-            raise self._failure(None, not timed_out, activity) from error
+            raise self._failure(None, cause == "closed", activity) from error
         finally:
             self._in_use.release()
 
     def _failure(self, suspects: list[int] | None, has_left: bool, activity: str) -> RankError:
         # A silent rank may only be waiting for the one that failed.
-        missing = [1 - self.rank] if self.size == 2 else self._call_the_roll() or suspects
+        missing = [1 - self.rank] if self.size == 2 else self._find_absent_ranks() or suspects
         who = f"rank {' or '.join(map(str, missing))}" if missing and len(missing) < 5 else "a rank"
         fate = f"froze or is too slow: it gave no answer within the timeout of {self.timeout:g} s"
         return RankError(
@@ -121,47 +131,52 @@ class Lane:
             f"{activity}."
         )
 
-    def _call_the_roll(self) -> list[int]:
-        """Those that have noticed a failure report to the store. Its host may be what failed."""
+    def _find_absent_ranks(self) -> list[int]:
+        """Return the ranks that do not check in at the store, as all that notice a failure do.
+
+        It runs on a thread, since the store's host may be what failed.
+        """
         missing: list[int] = []
 
-        def call() -> None:
+        def check_in() -> None:
             with contextlib.suppress(RuntimeError, AttributeError):
                 store = self.control.get_group_store()
                 store.set(f"jagrec-present-{self.rank}", "")
-                time.sleep(_ROLL_CALL_SECONDS)
+                time.sleep(_CHECK_IN_SECONDS)
                 absent = [r for r in range(self.size) if not store.check([f"jagrec-present-{r}"])]
                 missing.extend(absent)
 
-        caller = threading.Thread(target=call, daemon=True)
-        caller.start()
-        caller.join(2 * _ROLL_CALL_SECONDS)
+        thread = threading.Thread(target=check_in, daemon=True)
+        thread.start()
+        thread.join(2 * _CHECK_IN_SECONDS)
         return missing
 
     def _count_per_host(self) -> int:
-        """Hosts of unequal sizes count as several of a size that divides them all."""
+        """Return the ranks of a host. Unequal hosts count as several of a common divisor."""
         launch = 0  # torchrun's agents count as hosts, even where they share a name.
         if per_agent := int(os.environ.get("LOCAL_WORLD_SIZE", 0)):
             launch = int(os.environ.get("GROUP_RANK", dist.get_rank() // per_agent))
-        hosts = self.gather((socket.gethostname(), launch))
+        hosts = self.all_gather_object((socket.gethostname(), launch))
         changes = [r for r in range(1, self.size) if hosts[r] != hosts[r - 1]]
         return math.gcd(*changes, *Counter(hosts).values())
 
 
-_open: weakref.WeakKeyDictionary[Any, dict[float, tuple[Lane, Lane]]] = weakref.WeakKeyDictionary()
+_Pair = tuple[ProcessGroups, ProcessGroups]
+_open: weakref.WeakKeyDictionary[Any, dict[float, _Pair]] = weakref.WeakKeyDictionary()
 
 
-def open_lanes(group: Any, timeout: float | None) -> tuple[Lane, Lane]:
-    """One for the caller and one for a pipeline's thread. Models on one group share them."""
+def open_groups(group: Any, timeout: float | None) -> _Pair:
+    """Return groups for the caller and for a pipeline's thread, which all models share."""
     own = torch_compat.timeout_of(group).total_seconds()
     known, timeout = _open.setdefault(group, {}), min(timeout or own, LONGEST_TIMEOUT)
     if timeout not in known:
-        known[timeout] = Lane(group, timeout, has_data=True), Lane(group, timeout, has_data=False)
+        main = ProcessGroups(group, timeout, has_data=True)
+        known[timeout] = main, ProcessGroups(group, timeout, has_data=False)
     return known[timeout]
 
 
-def _count_groups_alike(group: Any) -> None:
-    """PyTorch names a subgroup after how many groups a rank has, so those must be equal."""
+def _equalise_group_counts(group: Any) -> None:
+    """Give all ranks equally many groups, since PyTorch names a subgroup after that number."""
     counts: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(counts, torch_compat.count_process_groups(), group)
     for _ in range(max(counts) - counts[dist.get_rank(group)]):

@@ -1,7 +1,7 @@
 """Exchanges between the CPU ranks of one host, through memory that they share.
 
 gloo sends these over TCP, at a twentieth of the speed of a copy. Here a rank copies its message
-into a mapping that its neighbour also has, and says so on a Unix socket. A neighbour that dies
+into a mapping that its peer also has, and says so on a Unix socket. A peer that dies
 closes that socket, and one that freezes leaves it silent.
 """
 
@@ -23,14 +23,23 @@ _LEAST_SLOT_BYTES = 1 << 16
 _CONNECT_SECONDS = 30
 
 
-class Silence(Exception):
+class SizeMismatch(Exception):
+    """A peer sent a message of another size than this rank expected."""
+
+
+class PeerFailure(Exception):
+    """These ranks have left the job, or have not answered within the timeout."""
+
     def __init__(self, ranks: list[int], has_left: bool) -> None:
         self.ranks, self.has_left = ranks, has_left
 
 
 class _Link:
-    """Messages take turns in two slots. By the time one is written again, the neighbour has sent
-    the notice of the exchange in between, and so has finished reading it."""
+    """The connection to one peer.
+
+    Messages alternate between two slots. By the time one is written again, the peer has sent the
+    notice of the exchange in between, and so has finished reading it.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
@@ -57,8 +66,8 @@ class _Link:
             for descriptor in descriptors:
                 os.close(descriptor)
 
-    def receive(self, room: np.ndarray) -> bool:
-        """False if the neighbour has gone. A message of the wrong size raises."""
+    def receive(self, buffer: np.ndarray) -> bool:
+        """Copy the peer's message into `buffer`. Return False if the peer has gone."""
         try:
             notice, descriptors, _, _ = socket.recv_fds(self.socket, _WORD.size, 1)
         except ConnectionError:
@@ -66,14 +75,16 @@ class _Link:
         for descriptor in descriptors:
             self._inboxes[self._slot] = _map(descriptor)
             os.close(descriptor)
-        if notice and _WORD.unpack(notice)[0] != len(room):
-            raise BufferError
+        if notice and _WORD.unpack(notice)[0] != len(buffer):
+            raise SizeMismatch
         if notice:
-            room[:] = self._inboxes[self._slot][: len(room)]
+            buffer[:] = self._inboxes[self._slot][: len(buffer)]
         return bool(notice)
 
 
-class Neighbours:
+class SharedMemoryTransport:
+    """This rank's links to the other ranks of its host."""
+
     def __init__(self, links: Mapping[int, socket.socket], timeout: float) -> None:
         self._links = {rank: _Link(connection) for rank, connection in links.items()}
         self._timeout = timeout
@@ -82,8 +93,8 @@ class Neighbours:
     @staticmethod
     def connect(
         me: int, others: list[int], gather: Callable[[Any], list[Any]], timeout: float
-    ) -> "Neighbours | None":
-        """Collective over the whole job. None on all ranks if it fails on any."""
+    ) -> "SharedMemoryTransport | None":
+        """Link `me` to `others`. All ranks of the job call it, and get None if any fails."""
         links: dict[int, socket.socket] = {}
         # Anyone on the host can list abstract addresses, so a caller has to know the secret too.
         address, secret = f"\0jagrec-{secrets.token_hex(8)}", secrets.token_bytes(16)
@@ -96,15 +107,15 @@ class Neighbours:
                 fresh.listen(len(others) + 1)
                 fresh.settimeout(_CONNECT_SECONDS)
                 listener = fresh
-            doors = gather(listener and (address, secret))
+            addresses = gather(listener and (address, secret))
             earlier = [rank for rank in others if rank < me]
             with contextlib.suppress(OSError):
-                for rank in earlier if all(doors) else ():
+                for rank in earlier if all(addresses) else ():
                     connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-                    connection.connect(doors[rank][0])
-                    connection.send(doors[rank][1] + _WORD.pack(me))
+                    connection.connect(addresses[rank][0])
+                    connection.send(addresses[rank][1] + _WORD.pack(me))
                     links[rank] = connection
-            if not all(gather(all(doors) and len(links) == len(earlier))):
+            if not all(gather(all(addresses) and len(links) == len(earlier))):
                 return None
             assert listener is not None
             while len(links) < len(others):
@@ -113,14 +124,14 @@ class Neighbours:
                     greeting = connection.recv(len(secret) + _WORD.size, socket.MSG_DONTWAIT)
                     if secrets.compare_digest(greeting[: len(secret)], secret):
                         links[_WORD.unpack(greeting[len(secret) :])[0]] = connection
-        return Neighbours(links, timeout)
+        return SharedMemoryTransport(links, timeout)
 
     def send(self, messages: Mapping[int, np.ndarray]) -> None:
-        """Bytes for every neighbour. `receive` has to follow."""
+        """Send each peer its bytes. `receive` has to follow."""
         for rank, link in self._links.items():
             link.send(messages[rank])
 
-    def receive(self, rooms: Mapping[int, np.ndarray]) -> None:
+    def receive(self, buffers: Mapping[int, np.ndarray]) -> None:
         waiting = {link.socket.fileno(): rank for rank, link in self._links.items()}
         deadline, poller = time.monotonic() + self._timeout, select.poll()
         for descriptor in waiting:
@@ -128,10 +139,10 @@ class Neighbours:
         while waiting:
             ready = poller.poll(min(max(deadline - time.monotonic(), 0) * 1000, 2**31 - 1))
             if not ready:
-                raise Silence(sorted(waiting.values()), has_left=False)
+                raise PeerFailure(sorted(waiting.values()), has_left=False)
             arrived = [waiting.pop(descriptor) for descriptor, _ in ready]
-            if gone := [rank for rank in arrived if not self._links[rank].receive(rooms[rank])]:
-                raise Silence(gone, has_left=True)
+            if gone := [rank for rank in arrived if not self._links[rank].receive(buffers[rank])]:
+                raise PeerFailure(gone, has_left=True)
             for descriptor, _ in ready:
                 poller.unregister(descriptor)
 

@@ -1,1 +1,1 @@
-"""Models on several ranks: sharding, planning for a module, pipelines and checkpoints."""
+"""Models on several ranks: sharding, planning for a module, gradient sync and pipelines."""

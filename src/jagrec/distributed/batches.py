@@ -15,7 +15,7 @@ _LEAVES = (Tensor, KeyedJaggedTensor, JaggedTensor, KeyedTensor)
 
 
 def map_batch(change: Callable[[Any], Any], batch: Any, is_top: bool = True) -> Any:
-    """A copy with each tensor and jagged tensor changed. The batch itself is left as it is.
+    """Return a copy with each tensor and jagged tensor changed. The batch itself is left as it is.
 
     It looks into dicts, lists, tuples, dataclasses, and objects that have a `to` method.
     """
@@ -53,17 +53,17 @@ class Read(NamedTuple):
     error: Exception | None = None
 
 
-class Evener:
+class UnevenBatchPadder:
     """Gives a rank that has run out batches of no samples, while any other rank has more."""
 
-    def __init__(self, ranks: Communicator, device: torch.device | None = None) -> None:
-        self._ranks, self._device = ranks, device
+    def __init__(self, comm: Communicator, device: torch.device | None = None) -> None:
+        self._comm, self._device = comm, device
         self._last: tuple[Any, ...] = ()
         self._has_ended = False
-        self.marks_were_equal = True
+        self.checksums_were_equal = True
 
     def read(self, iterator: Iterator[Any]) -> Read:
-        """It never reads past the end, since some iterators then start over."""
+        """Read this rank's next batch, but never past the end, where some iterators start over."""
         try:
             return Read(() if self._has_ended else (next(iterator),))
         except StopIteration:
@@ -72,19 +72,22 @@ class Evener:
         except Exception as error:
             return Read((), error)
 
-    def agree(self, read: Read, mark: int = 0) -> tuple[Any, ...]:
-        """Collective. The batch to run, or nothing once all have ended. All raise if one failed."""
+    def next_batch(self, read: Read, checksum: int = 0) -> tuple[Any, ...]:
+        """Return the batch to run, or nothing once all ranks have ended.
+
+        It is collective, raises on all ranks if one failed to read, and compares `checksum`.
+        """
         self._last = read.found or self._last
-        state = [bool(read.found), bool(self._last), mark]
-        has_batch, had_batch, marks = self._ranks.meet("reading a batch", state, read.error).T
-        self.marks_were_equal = bool((marks == mark).all())
+        state = [bool(read.found), bool(self._last), checksum]
+        has_batch, had_batch, checksums = self._comm.sync("reading a batch", state, read.error).T
+        self.checksums_were_equal = bool((checksums == checksum).all())
         if not has_batch.any():
             return ()
         if not had_batch.all():  # A rank with no data at all has to be shown what a batch is.
             example = None
-            if self._ranks.rank == has_batch.argmax():
+            if self._comm.rank == has_batch.argmax():
                 example = move_batch(map_batch(_emptied, read.found[0]), torch.device("cpu"))
-            shown = self._ranks.gather(example)[has_batch.argmax()]
+            shown = self._comm.all_gather_object(example)[has_batch.argmax()]
             self._last = self._last or (shown,)
         if read.found:
             return read.found
@@ -93,17 +96,17 @@ class Evener:
 
 
 class EvenBatches(Iterator[Any]):
-    def __init__(self, source: Iterator[Any], ranks: Communicator) -> None:
-        self.source, self._evener = source, Evener(ranks)
+    def __init__(self, source: Iterator[Any], comm: Communicator) -> None:
+        self.source, self._padder = source, UnevenBatchPadder(comm)
 
     def __next__(self) -> Any:
-        for batch in self._evener.agree(self._evener.read(self.source)):
+        for batch in self._padder.next_batch(self._padder.read(self.source)):
             return batch
         raise StopIteration
 
 
 def _emptied(part: Any) -> Any:
-    """Samples run along the first dimension of a tensor."""
+    """Return `part` with no samples. Those run along the first dimension of a tensor."""
 
     def cut(tensor: Tensor | None) -> Any:
         return None if tensor is None else tensor.detach()[:0].clone()

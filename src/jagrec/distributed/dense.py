@@ -1,17 +1,20 @@
 """The dense part of a sharded model, of which every rank has a copy."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from jagrec.comm.communicator import Communicator
-from jagrec.optim.in_backward import applied_by_torch, renew_hook, step_postponed
+from jagrec.optim.in_backward import applied_by_torch, renew_hook
 from jagrec.support import torch_compat
+from jagrec.tables.offload.tensor import plain
+from jagrec.tables.sharded import row_blocks, window
 
 
 def dense_modules(model: nn.Module, tables: Collection[int]) -> Iterator[tuple[str, nn.Module]]:
-    """Those with parameters or buffers of their own, other than the weights with these ids."""
+    """Yield the modules with tensors of their own, other than those whose id is in `tables`."""
     for path, module in model.named_modules():
         if any(id(tensor) not in tables for tensor in own_tensors(module).values()):
             yield path, module
@@ -22,6 +25,7 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def check_dense(model: nn.Module, path: str, may_initialise: bool) -> None:
+    """Raise if the module at `path` cannot be copied to all ranks and trained there."""
     name, module = f"'{path}'" if path else "the model", model.get_submodule(path)
     is_container = isinstance(module, nn.ParameterList | nn.ParameterDict)
     owner = model.get_submodule(path.rpartition(".")[0]) if is_container else module
@@ -69,7 +73,7 @@ def materialise(model: nn.Module, tables: Collection[int], device: torch.device)
 
 
 def _reset(module: nn.Module, fresh: set[int], tables: Collection[int], done: set[int]) -> None:
-    """Children first, as in construction. What had values keeps them."""
+    """Initialise the `fresh` tensors, children first as in construction.."""
     done.add(id(module))
     for child in module.children():
         if id(child) not in done:
@@ -84,25 +88,25 @@ def _reset(module: nn.Module, fresh: set[int], tables: Collection[int], done: se
             tensor.detach().copy_(values)
 
 
-def copy_from_rank(ranks: Communicator, source: int, tensors: list[Tensor]) -> None:
+def broadcast_tensors(comm: Communicator, tensors: Sequence[Tensor], source: int = 0) -> None:
+    """Give the tensors, on every rank, the values that they have on rank `source`."""
     for tensor in tensors:
         values = tensor.data.contiguous()  # Through .data, so that saved graphs stay valid.
-        ranks.broadcast(values, source)
+        comm.broadcast(values, source)
         tensor.data.copy_(values)
 
 
-class AfterAveraging:
-    """Steps dense in-backward optimizers, and keeps buffers such as running means equal."""
-
-    def __init__(self, ranks: Communicator, modules: list[nn.Module]) -> None:
-        self._ranks = ranks
-        self._with_buffers = [module for module in modules if list(module.buffers(recurse=False))]
-
-    def __call__(self, reached: list[Tensor], source: int) -> None:
-        for parameter in reached:
-            step_postponed(parameter)
-        buffers = [buffer for m in self._with_buffers for buffer in m.buffers(recurse=False)]
-        copy_from_rank(self._ranks, source, buffers)
+@torch.no_grad()
+def unequal_copies(comm: Communicator, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Return the tensors whose first block of rows differs between ranks by more than rounding."""
+    tensors = [tensor for tensor in tensors if tensor.is_floating_point() and tensor.numel()]
+    blocks = (plain(t.detach()[window(*row_blocks(t)[0])]).double() for t in tensors)
+    mine = [float(total) for block in blocks for total in (block.sum(), block.abs().sum())]
+    found = comm.all_gather_floats("comparing the ranks' copies", mine)
+    sums, sizes = found[:, ::2], found[0, 1::2]
+    with np.errstate(invalid="ignore"):  # Infinite weights, as in a mask.
+        differs = (np.abs(sums - sums[0]) > 1e-6 * sizes).any(0)
+    return [tensor for tensor, is_unequal in zip(tensors, differs, strict=True) if is_unequal]
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -110,7 +114,7 @@ def is_inexact(tensor: Tensor) -> bool:
 
 
 def _unset(tensor: Tensor) -> int:
-    """What marks an integer as not yet initialised."""
+    """Return the value that marks an integer as not yet initialised."""
     return torch.iinfo(tensor.dtype).max
 
 

@@ -1,54 +1,69 @@
 """A model whose tables are cut over the ranks, and whose dense part is copied to each."""
 
+import copy
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jagrec.comm.codecs import Codec, QCommsConfig
+from jagrec.comm.codecs import QCommsConfig
 from jagrec.comm.communicator import Communicator
 from jagrec.distributed import dense
 from jagrec.distributed.batches import EvenBatches
-from jagrec.distributed.planner import (
-    EmbeddingShardingPlanner,
-    collections_of,
-    refuse_sharders,
-)
-from jagrec.distributed.sharding import describe, shard
-from jagrec.engine.sharded.backward import Backward
-from jagrec.engine.sharded.copies import copy_from_first_rank, unequal_copies
-from jagrec.engine.sharded.dispatch import Codecs
-from jagrec.engine.sharded.store import ShardedStore
-from jagrec.modules.collection import Collection, Device
-from jagrec.modules.fused import Fused, optimizers_of, residence_of
-from jagrec.modules.fusing import check_replaceable, replace_collections
+from jagrec.distributed.gradient_sync import GradientSync
+from jagrec.distributed.planner import EmbeddingShardingPlanner, refuse_sharders
+from jagrec.engine.sharded.engine import Sharding
+from jagrec.engine.sharded.moving import copy_table, gather_sharded
+from jagrec.modules.collection import Collection, Device, collections_of
+from jagrec.modules.fused import Fused, storage_of, tables_of
 from jagrec.modules.id_maps import ManagedCollisionCollection, id_maps_in
+from jagrec.modules.quantized import Quantized
+from jagrec.modules.rebuilding import (
+    Form,
+    check_replaceable,
+    copy_tables,
+    empty_like,
+    replace_collections,
+)
 from jagrec.optim.dcp import dcp_options
-from jagrec.optim.fused import gather_sharded
-from jagrec.optim.in_backward import postpone_steps
-from jagrec.optim.keyed import CombinedOptimizer
+from jagrec.optim.in_backward import Applied
+from jagrec.optim.keyed import CombinedOptimizer, join_names
 from jagrec.planning.grids import Hosts
+from jagrec.planning.placement import Placement
 from jagrec.planning.plan import ShardingPlan, grids_under
 from jagrec.support import torch_compat
 from jagrec.support.torch_compat import buffers_of, children_of, parameters_of
+from jagrec.tables.offload.config import StorageConfig
 from jagrec.tables.sharded import Sharded
 
+_DEFAULT_OPTIMIZER = Applied(torch.optim.SGD, {"lr": 0.01})  # As in TorchRec.
 Batch = TypeVar("Batch")
 
 
 class DistributedModelParallel(torch_compat.Module):
-    """Replaces the collections of `module` with sharded, fused ones. Every rank has to call it.
+    """Shards a model's embedding tables over the ranks, and copies its dense layers to each.
 
+    Every rank has to create it. It replaces the collections of `module` with sharded, fused ones.
     Gradients are averaged over the ranks, so a step equals that of one process on the mean of the
     ranks' losses. Names in state_dict and named_parameters are those of `module`.
 
-    `env` is a process group, by default the whole job. Without a `plan`, the planner makes one. A
-    rank that keeps the others waiting for `timeout` seconds, by default the group's, ends the job.
-    CPU ranks of one host exchange through `shared_memory`, or else through gloo. Offloaded tables
-    have their files in `offload_dir`.
+    Args:
+        env: A process group. By default, the whole job.
+        device: Where this rank's shards and dense layers go. By default, where `module` is.
+        plan: Where each table goes. By default the planner chooses.
+        init_data_parallel: If False, dense layers are left alone until `init_data_parallel()`.
+        init_parameters: Whether dense layers on the meta device get their initial values.
+        qcomms: The precision in which vectors and their gradients travel.
+        timeout: The seconds that a rank may keep the others waiting. By default, the group's.
+        shared_memory: Whether CPU ranks of one host exchange through it, and not through gloo.
+        offload_dir: The folder for the files of offloaded tables.
+
+    Raises:
+        ValueError: On all ranks, if they disagree on the model or the plan, or that does not fit.
     """
 
     def __init__(
@@ -76,43 +91,40 @@ class DistributedModelParallel(torch_compat.Module):
         ):
             if value is not None and not isinstance(value, kind):
                 raise TypeError(f"{name} is a {type(value).__name__}, not a {kind.__name__}.")
-        ranks = self._ranks = Communicator(env, timeout, shared_memory)
-        self._backward = Backward(ranks)
+        comm = self._comm = Communicator(env, timeout, shared_memory)
+        self._sync = GradientSync(comm)
         collections, qcomms = collections_of(module), qcomms or QCommsConfig()
         self.device = _choose_device(device, module)
-        with ranks.together("DistributedModelParallel()"):
-            metadata = _check(module, collections, init_parameters)
-        ranks.agree({**metadata, "qcomms": qcomms, "whether there is a plan": plan is not None})
+        with comm.fail_together("DistributedModelParallel()"):
+            _check(module, collections, init_parameters)
+            described = _describe(module, collections)
+        described |= {"qcomms": qcomms, "whether there is a plan": plan is not None}
+        comm.check_equal(described)
 
         folder = None if offload_dir is None else os.path.abspath(offload_dir)
         planner = EmbeddingShardingPlanner()
-        self._plan = plan or planner.plan_for_job(module, ranks, self.device, None, folder)
-        hosts = Hosts(ranks.size, self._plan.local_world_size or ranks.per_host)
-        with ranks.together("reading the plan"):
+        self._plan = plan or planner.plan_for_job(module, comm, self.device, offload_dir=folder)
+        hosts = Hosts(comm.size, self._plan.local_world_size or comm.per_host)
+        with comm.fail_together("reading the plan"):
             grids = grids_under(self._plan, {p: c.configs for p, c in collections.items()}, hosts)
-        ranks.agree({"the plan's hosts": hosts, **_places(collections, grids)})
+        places = {
+            f"the plan for table '{config.name}'{_of(path)}": grid
+            for path, collection in collections.items()
+            for config, grid in zip(collection.configs, grids[path], strict=True)
+        }
+        comm.check_equal({"the plan's hosts": hosts, **places})
         _warn_of_default_optimizers(collections.values())
 
-        paths = {id(collection): path for path, collection in collections.items()}
-        codecs = Codecs(
-            Codec(qcomms.forward_precision, qcomms.forward_loss_scale),
-            Codec(qcomms.backward_precision, qcomms.backward_loss_scale),
-        )
-
-        def convert(collection: Collection) -> Fused:
-            path = paths[id(collection)]
+        sharded = {}
+        for path, collection in collections.items():
             name = f"'{path}'" if path else "the collection"
-            declared, places = residence_of(collection), self._plan.plan[path]
-            declared = declared._replace(folder=folder or declared.folder)
-            homes = [places[config.name].storage(declared) for config in collection.configs]
-            surroundings = hosts, codecs, self._backward, self.device
-            return shard(collection, name, grids[path], homes, *surroundings)
-
-        self.module = replace_collections(module, list(collections.values()), convert)
+            sharding = Sharding(name, grids[path], hosts, qcomms, self._sync)
+            sharded[collection] = self._shard(collection, self._plan.plan[path], sharding, folder)
+        self.module = replace_collections(module, list(sharded), sharded.get)
         for id_maps in id_maps_in(self.module).values():
-            id_maps._shard(ranks, self.device)
+            id_maps.shard(comm, self.device)
         self.training = self.module.training
-        with ranks.together("initialising the dense layers"):
+        with comm.fail_together("initialising the dense layers"):
             dense.materialise(self.module, _table_ids(self.module), self.device)
         self._gather_optimizers()
         if init_data_parallel:
@@ -135,53 +147,57 @@ class DistributedModelParallel(torch_compat.Module):
 
         Call it again after adding, replacing or initialising a layer or a replicated table.
         """
-        if self._ranks.size == 1:
+        if self._comm.size == 1:
             return
-        self._ranks.meet("init_data_parallel()")
-        modules = self._dense_modules()
+        self._comm.sync("init_data_parallel()")
+        modules = [part for _, part in dense.dense_modules(self.module, _table_ids(self.module))]
         tensors = {id(t): t for module in modules for t in dense.own_tensors(module).values()}
-        dense.copy_from_rank(self._ranks, 0, list(tensors.values()))
-        self._copy_replicas()
+        self._copy_from_first_rank(list(tensors.values()))
         inexact = [t for t in tensors.values() if dense.is_inexact(t)]
-        self._backward.average([t for t in inexact if isinstance(t, nn.Parameter)])
-        self._backward.after_averaging = dense.AfterAveraging(self._ranks, modules)
-        postpone_steps(self._backward.parameters)
+        self._sync.average([t for t in inexact if isinstance(t, nn.Parameter)], modules)
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
-        """Collective. Afterwards the ranks' copies are rank 0's, so their seeds may differ."""
+        """Apply `fn` on every rank, and then take rank 0's copies, so that seeds may differ."""
         self.module.apply(fn)
         fn(self)
-        self._ranks.meet("apply()")
-        dense.copy_from_rank(self._ranks, 0, self._backward.parameters)
-        self._copy_replicas()
+        self._comm.sync("apply()")
+        self._copy_from_first_rank(self._sync.parameters)
         return self
 
     def even_batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Yields `batches`, and then batches of no samples until every rank has run out."""
-        return EvenBatches(iter(batches), self._ranks)
+        """Yield `batches`, and then batches of no samples until every rank has run out."""
+        return EvenBatches(iter(batches), self._comm)
 
     def bytes_sent(self) -> dict[str, list[int]]:
-        """How many bytes of ids, vectors and gradients this rank has sent to each rank so far."""
-        return {
-            stage: self._ranks.sent[stage].tolist() for stage in ("ids", "vectors", "gradients")
-        }
+        """Return how many bytes of ids, vectors and gradients this rank has sent to each rank."""
+        sent, none = self._comm.bytes_sent, np.zeros(self._comm.size, np.int64)
+        return {stage: (none + sent[stage]).tolist() for stage in ("ids", "vectors", "gradients")}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        postpone_steps(self._backward.parameters)
+    def follow_quantizing(self) -> None:
+        """Bring `plan` and `fused_optimizer` up to date. quantize_inference_model calls it."""
+        self._plan = copy.deepcopy(self._plan)
+        for path, collection in collections_of(self.module).items():
+            assert isinstance(collection, Fused)
+            places, sharding = self._plan.plan[path], collection.sharding
+            for t, config in enumerate(collection.configs):
+                place = places[config.name].living(StorageConfig())
+                if sharding and place.grid(config, sharding.hosts) != sharding.grids[t]:
+                    place = Placement("row_wise", [rank for (rank,) in sharding.grids[t].ranks])
+                places[config.name] = place
+        self._gather_optimizers()
 
     # The rest keeps "module." out of every name.
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """A table has its whole shape, and holds this rank's shards."""
+        """Return the state, in which a table has its whole shape and holds this rank's shards."""
         state, options = self.module.state_dict(*args, **kwargs), dcp_options()
         is_whole = options is not None and options.full_state_dict
-        return gather_sharded(self._ranks, state) if is_whole else state
+        return gather_sharded(self._comm, state) if is_whole else state
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        """Takes whole tables, or the state_dict of a model under the same plan."""
+        """Load whole tables, or the state_dict of a model under the same plan."""
         if assign:
             raise ValueError("a sharded model cannot take assign=True. It copies the values in.")
         return self.module.load_state_dict(state_dict, strict)
@@ -210,83 +226,106 @@ class DistributedModelParallel(torch_compat.Module):
     def _unnamed_steps(self) -> dict[str, str]:
         return {"": "module"}
 
-    def _copy_replicas(self) -> None:
-        for table in unequal_copies(self._ranks, self._backward.replicas()):
-            copy_from_first_rank(self._ranks, table)
+    def _shard(
+        self,
+        source: Collection,
+        places: Mapping[str, Placement],
+        sharding: Sharding,
+        folder: str | None,
+    ) -> Fused:
+        """Return the collection of this rank's shards. On one rank it is an ordinary fused one."""
+        declared = storage_of(source)
+        declared = declared._replace(folder=folder or declared.folder)
+        storages = [places[config.name].storage(declared) for config in source.configs]
+        form: Form = "quantized" if isinstance(source, Quantized) else "fused"
+        options: Any = {} if isinstance(source, Fused) else {"optimizer": _DEFAULT_OPTIMIZER}
+        is_alone = self._comm.size == 1
+        with self._comm.fail_together(f"allocating {sharding.name}"):
+            fused = empty_like(
+                source, form, self.device, storages, None if is_alone else sharding, **options
+            )
+            fused.engine.store.bind()
+        copy_tables(self._comm, source, fused)
+        if not is_alone:
+            self._sync.engines.append(fused.engine)
+        return fused
+
+    def _copy_from_first_rank(self, dense_tensors: list[Tensor]) -> None:
+        dense.broadcast_tensors(self._comm, dense_tensors)
+        for table in dense.unequal_copies(self._comm, self._sync.replicas()):
+            copy_table(self._comm, table, table)
 
     def _gather_optimizers(self) -> None:
         self._optimizer = CombinedOptimizer(
-            (f"{path}{'.' * bool(path)}{fused._holder}", fused.fused_optimizer())
+            (join_names(path, fused.tables_name), fused.fused_optimizer())
             for path, fused in collections_of(self.module).items()
             if isinstance(fused, Fused)
         )
 
-    def _dense_modules(self) -> list[nn.Module]:
-        tables = _table_ids(self.module)
-        return [module for _, module in dense.dense_modules(self.module, tables)]
-
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """Collective. Every rank gets whole, plain copies, and so needs room for the whole model."""
-    ranks, state = ranks_of(model), model.state_dict()
-    ranks.meet("full_state_dict()")
+    """Return a copy of a model's state_dict, with whole tables.
+
+    Every rank has to call it, and needs memory for the whole model.
+    """
+    comm, state = ranks_of(model), model.state_dict()
+    comm.sync("full_state_dict()")
     for key, value in state.items():
         if isinstance(value, Tensor) and not isinstance(value, Sharded):
             state[key] = value.clone()
-    return gather_sharded(ranks, state)
+    return gather_sharded(comm, state)
 
 
 def ranks_of(model: nn.Module) -> Communicator:
-    """Those that `model`, or a part of it, is sharded over."""
+    """Return the ranks that `model`, or a part of it, is sharded over."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected the model, and got a {type(model).__name__}.")
     for module in model.modules():
         if isinstance(module, DistributedModelParallel):
-            return module._ranks
-        if isinstance(module, Fused) and isinstance(module.engine.store, ShardedStore):
-            return module.engine.store.ranks
-        if isinstance(module, ManagedCollisionCollection) and module._ranks.size > 1:
-            return module._ranks
-    return Communicator.alone()
+            return module._comm
+        if isinstance(module, Fused) and module.sharding is not None:
+            return module.engine.comm
+        if isinstance(module, ManagedCollisionCollection) and module.comm.size > 1:
+            return module.comm
+    return Communicator.single_process()
 
 
-def _check(
-    module: nn.Module, collections: Mapping[str, Collection], may_initialise: bool
-) -> dict[str, Any]:
-    """Returns what the ranks have to agree on."""
+def _check(module: nn.Module, collections: Mapping[str, Collection], may_initialise: bool) -> None:
     if ranks_of(module).size > 1:
         raise ValueError("the model is sharded already. To change its plan, unshard() it.")
     check_replaceable(module, list(collections.values()))
-    metadata: dict[str, Any] = {"the paths of the collections": list(collections)}
-    for path, collection in collections.items():
-        where = f" of '{path}'" if path else ""
-        metadata |= {f"{name}{where}": fact for name, fact in describe(collection).items()}
-    for path, id_maps in id_maps_in(module).items():
-        metadata |= {
-            f"the id map of '{t}' in '{path}'": m._settings() for t, m in id_maps._maps().items()
-        }
-    for path, part in dense.dense_modules(module, _table_ids(module)):
+    for path, _ in dense.dense_modules(module, _table_ids(module)):
         dense.check_dense(module, path, may_initialise)
+
+
+def _describe(module: nn.Module, collections: Mapping[str, Collection]) -> dict[str, Any]:
+    """Return what the ranks have to agree on, under the names that an error gives it."""
+    found: dict[str, Any] = {"the paths of the collections": list(collections)}
+    for path, collection in collections.items():
+        found[f"the order of the tables{_of(path)}"] = [c.name for c in collection.configs]
+        found[f"is_weighted{_of(path)}"] = collection.is_weighted()
+        for config, weight, optimizer in tables_of(collection):
+            table = f"table '{config.name}'{_of(path)}"
+            found[table] = vars(config) | {"init_fn": config.init_fn is not None}
+            found[table] |= {"dtype": weight.dtype, "requires_grad": weight.requires_grad}
+            options = optimizer and {k: v for k, v in optimizer.options.items() if k != "params"}
+            found[f"the optimizer of {table}"] = optimizer and (optimizer.family, options)
+    for path, id_maps in id_maps_in(module).items():
+        for name, id_map in id_maps.by_table().items():
+            found[f"the id map of '{name}' in '{path}'"] = id_map.settings()
+    for path, part in dense.dense_modules(module, _table_ids(module)):
         for key, tensor in dense.own_tensors(part).items():
-            name = f"'{path}{'.' * bool(path)}{key}'"
-            metadata[name] = (
-                list(tensor.shape),
-                tensor.dtype,
-                f"requires_grad={tensor.requires_grad}",
-            )
-    return metadata
+            trains = f"requires_grad={tensor.requires_grad}"
+            found[f"'{join_names(path, key)}'"] = list(tensor.shape), tensor.dtype, trains
+    return found
 
 
-def _places(collections: Mapping[str, Collection], grids: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        f"the plan for table '{config.name}'" + f" of '{path}'" * bool(path): grid
-        for path, collection in collections.items()
-        for config, grid in zip(collection.configs, grids[path], strict=True)
-    }
+def _of(path: str) -> str:
+    return f" of '{path}'" if path else ""
 
 
 def _table_ids(module: nn.Module) -> set[int]:
-    """Of the tensors that are sharded: the weights of tables, and the state of their id maps."""
+    """Return the ids of the tensors that are sharded: tables, and the state of their id maps."""
     weights = (weight for c in collections_of(module).values() for weight in c.table_weights())
     state = (buffer for id_maps in id_maps_in(module).values() for buffer in id_maps.buffers())
     return {id(tensor) for tensor in (*weights, *state)}
@@ -303,10 +342,8 @@ def _choose_device(device: Device, module: nn.Module) -> torch.device:
 def _warn_of_default_optimizers(collections: Iterable[Collection]) -> None:
     names = [
         config.name
-        for c in collections
-        for config, weight, chosen in zip(
-            c.configs, c.table_weights(), optimizers_of(c), strict=True
-        )
+        for collection in collections
+        for config, weight, chosen in tables_of(collection)
         if chosen is None and weight.requires_grad
     ]
     if names:

@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 from jagrec.comm.communicator import digest
-from jagrec.distributed.batches import EvenBatches, Evener, Read, map_batch, move_batch
+from jagrec.distributed.batches import EvenBatches, Read, UnevenBatchPadder, map_batch, move_batch
 from jagrec.distributed.model_parallel import DistributedModelParallel, ranks_of
-from jagrec.distributed.stages import Stage, has_nothing_to_hide
-from jagrec.engine.tickets import tickets_of, with_tickets
+from jagrec.distributed.workers import Worker, gains_nothing_from_a_thread
+from jagrec.engine.prefetch import prefetched_routes_of, with_prefetched_routes
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.modules.collection import Device
 from jagrec.modules.fused import Fused
@@ -30,20 +30,20 @@ Readers = list[tuple[int, int]]  # Which of a batch's features go into which eng
 class _Queue:
     """What has been taken from one iterator and not yet run."""
 
-    def __init__(self, iterator: Iterator[Any], evener: Evener) -> None:
-        self.iterator, self.evener = iterator, evener
+    def __init__(self, iterator: Iterator[Any], padder: UnevenBatchPadder) -> None:
+        self.iterator, self.padder = iterator, padder
         self.loaded: deque[Future[Any]] = deque()
         self.routed: deque[Future[Any]] = deque()
         self._epoch = torch_compat.epoch_marker(iterator)
 
     def is_stale(self) -> bool:
-        """Whether nobody else has the iterator any more, or it has started over."""
+        """Return whether nobody else has the iterator any more, or it has started over."""
         is_rewound = torch_compat.epoch_marker(self.iterator) is not self._epoch
         return sys.getrefcount(self.iterator) <= 2 or is_rewound
 
 
 class TrainPipelineBase:
-    """Loads batches, and copies them to the device, on a thread of its own.
+    """A training loop that loads the next batches, and copies them to the device, during a step.
 
     `model(batch)`, or `custom_model_fwd(batch)`, returns (loss, output). In eval mode it runs under
     no_grad, and nothing is trained. A rank whose data ends early runs batches of no samples until
@@ -62,12 +62,13 @@ class TrainPipelineBase:
         self._device = torch.device(device or "cpu")
         if self._device.type == "cuda" and self._device.index is None:
             self._device = torch.device("cuda", torch.cuda.current_device())
-        self._ranks = ranks_of(model).in_background()
-        self._loader = Stage(self._device)
-        self._router = Stage(self._device, is_inline=has_nothing_to_hide(self._ranks, self._device))
+        self._comm = ranks_of(model).for_background_thread()
+        self._loader = Worker(self._device)
+        is_inline = gains_nothing_from_a_thread(self._comm, self._device)
+        self._router = Worker(self._device, is_inline)
         self._queues: dict[int, _Queue] = {}
         self._readers: Readers | None = None
-        self._last_wait_seconds = 0.0  # For the loader, once the last step was done.
+        self.last_wait_seconds = 0.0  # For the loader, once the last step was done.
 
     def progress(self, dataloader_iter: Iterator[Any]) -> Any:
         """Run the next batch, and return its output. Raises StopIteration when there is none.
@@ -96,12 +97,10 @@ class TrainPipelineBase:
         finally:
             started = time.perf_counter()
             wait(queue.loaded)
-            self._last_wait_seconds = time.perf_counter() - started
+            self.last_wait_seconds = time.perf_counter() - started
             wait(queue.routed)
 
-    @property
-    def last_wait_seconds(self) -> float:
-        return self._last_wait_seconds
+    _last_wait_seconds = property(lambda self: self.last_wait_seconds)  # OLD NAME
 
     def reset(self) -> None:
         """Drop the batches that were read ahead."""
@@ -125,7 +124,7 @@ class TrainPipelineBase:
         return result[1]
 
     def _prepare(self, batch: Any, readers: Readers) -> Any:
-        """What the router's thread does to a batch. It is collective."""
+        """Get a batch ready for its step. It runs on the router's thread, and is collective."""
         return batch
 
     def _queue_of(self, iterator: Iterator[Any]) -> _Queue:
@@ -136,12 +135,14 @@ class TrainPipelineBase:
         for key in [key for key, queue in self._queues.items() if queue.is_stale()]:
             del self._queues[key]
         if id(iterator) not in self._queues:
-            self._queues[id(iterator)] = _Queue(iterator, Evener(self._ranks, self._device))
+            self._queues[id(iterator)] = _Queue(
+                iterator, UnevenBatchPadder(self._comm, self._device)
+            )
         return self._queues[id(iterator)]
 
     def _load(self, queue: _Queue) -> None:
         def load() -> Read:
-            read = queue.evener.read(queue.iterator)
+            read = queue.padder.read(queue.iterator)
             try:
                 return read._replace(found=tuple(move_batch(b, self._device) for b in read.found))
             except Exception as error:
@@ -150,17 +151,18 @@ class TrainPipelineBase:
         queue.loaded.append(self._loader.submit(load))
 
     def _route(self, queue: _Queue) -> None:
-        loaded, readers, evener = queue.loaded.popleft(), self._readers or [], queue.evener
+        loaded, readers, padder = queue.loaded.popleft(), self._readers or [], queue.padder
 
         def route() -> list[Any]:
-            found = evener.agree(loaded.result(), digest(readers))
-            return [self._prepare(batch, readers * evener.marks_were_equal) for batch in found]
+            found = padder.next_batch(loaded.result(), digest(readers))
+            agreed = readers if padder.checksums_were_equal else []
+            return [self._prepare(batch, agreed) for batch in found]
 
         queue.routed.append(self._router.submit(route))
 
 
 class TrainPipelineSparseDist(TrainPipelineBase):
-    """Also sends the next batch's ids to their shards, on a thread and process groups of its own.
+    """A TrainPipelineBase that also sends the next batch's ids to their shards during a step.
 
     Offloaded tables fetch that batch's rows there too.
 
@@ -178,9 +180,9 @@ class TrainPipelineSparseDist(TrainPipelineBase):
     ) -> None:
         super().__init__(model, optimizer, device, custom_model_fwd)
         engines = [module.engine for module in model.modules() if isinstance(module, Fused)]
-        self._engines = [engine for engine in engines if engine.gains_from_routing_ahead()]
+        self._engines = [engine for engine in engines if engine.gains_from_prefetching()]
         if any(engine.store.bind().offloads for engine in engines):  # The disk is to be hidden.
-            self._router = Stage(self._device)
+            self._router = Worker(self._device)
         # Ids are mapped in their own step: ahead of it, they could evict rows that are in use.
         self._maps_ids = bool(id_maps_in(model))
         self._edited: set[int] = set()
@@ -188,13 +190,13 @@ class TrainPipelineSparseDist(TrainPipelineBase):
     def _step(self, batch: Any) -> Any:
         output = super()._step(batch)
         if self._engines:
-            found = dict(enumerate(map(tickets_of, _features_in(batch))))
-            self._edited |= {i for i, tickets in found.items() if tickets and tickets.was_edited}
+            found = dict(enumerate(map(prefetched_routes_of, _features_in(batch))))
+            self._edited |= {i for i, routes in found.items() if routes and routes.was_edited}
             readers = [
                 (i, self._engines.index(engine))
-                for i, tickets in found.items()
-                if tickets and i not in self._edited
-                for engine in tickets.readers
+                for i, routes in found.items()
+                if routes and i not in self._edited
+                for engine in routes.readers
                 if engine in self._engines
             ]
             if not readers and self._readers is None and not self._maps_ids:
@@ -210,16 +212,16 @@ class TrainPipelineSparseDist(TrainPipelineBase):
     def _prepare(self, batch: Any, readers: Readers) -> Any:
         if not self._engines:
             return batch
-        batch = map_batch(_ticketed, batch)
+        batch = map_batch(_ready_for_routes, batch)
         found = _features_in(batch)
         for i, e in readers:
             if i < len(found):
-                self._engines[e].route_ahead(found[i], self._ranks)
+                self._engines[e].prefetch_route(found[i], self._comm)
         return batch
 
 
 def _is_training(model: nn.Module) -> bool:
-    """Users call eval() on the model itself as often as on what wraps it."""
+    """Return the model's mode. Users call eval() on it as often as on what wraps it."""
     while isinstance(model, DistributedModelParallel | nn.parallel.DistributedDataParallel):
         model = model.module
     if not model.training:
@@ -233,8 +235,8 @@ def _is_training(model: nn.Module) -> bool:
     return True
 
 
-def _ticketed(part: Any) -> Any:
-    return with_tickets(part) if isinstance(part, KeyedJaggedTensor) else part
+def _ready_for_routes(part: Any) -> Any:
+    return with_prefetched_routes(part) if isinstance(part, KeyedJaggedTensor) else part
 
 
 def _features_in(batch: Any) -> list[KeyedJaggedTensor]:

@@ -1,4 +1,4 @@
-"""The planner's face: read a model's tables, and the hardware that the job runs on."""
+"""Plan the sharding of a model, from its tables and the hardware that the job runs on."""
 
 import math
 import os
@@ -11,10 +11,10 @@ from torch import nn
 
 from jagrec.comm.communicator import Communicator
 from jagrec.engine.remapping import bytes_of_fullest
-from jagrec.kernels.interface import OptimizerKind
+from jagrec.kernels.optimizers.sgd import SGD
 from jagrec.machine.binding import memory_share
-from jagrec.modules.collection import Collection
-from jagrec.modules.fused import optimizers_of, residence_of
+from jagrec.modules.collection import collections_of
+from jagrec.modules.fused import storage_of, tables_of
 from jagrec.modules.id_maps import id_maps_in
 from jagrec.planning.costs import TableRequirements
 from jagrec.planning.offloading import as_constrained
@@ -24,7 +24,6 @@ from jagrec.planning.planner import make_plan
 from jagrec.planning.topology import ParameterConstraints, Topology
 from jagrec.support.errors import InputError, PerformanceWarning, suggest
 from jagrec.tables.offload.scratch import free_bytes
-from jagrec.tables.optimizers import formula_of
 
 _USABLE = 0.85  # Of the memory that is found. The rest is for activations and data.
 _COPIES_OF_DENSE = 5  # Weights, gradients, their copy for averaging, and two moments.
@@ -32,10 +31,12 @@ _MOST_NAMED = 5
 
 
 class EmbeddingShardingPlanner:
-    """Plans so that the slowest rank is as fast as its memory allows.
+    """Finds the sharding plan under which the slowest rank is fastest, within its memory.
 
-    `batch_size` is that of one rank. `constraints` go by table name. Without a topology, it is
-    that of the running job.
+    Args:
+        topology: The ranks and their memory. By default, those of the running job.
+        batch_size: The samples of one rank in a step.
+        constraints: What is allowed for some tables, by name.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class EmbeddingShardingPlanner:
                 raise TypeError(f"'{name}' has {wanted!r}. Use ParameterConstraints from jagrec.")
 
     def plan(self, module: nn.Module, sharders: None = None) -> ShardingPlan:
-        """In this process alone. Equal arguments give equal plans."""
+        """Return a plan, made in this process alone. Equal arguments give equal plans."""
         refuse_sharders(sharders)
         topology = self._topology
         if topology is None:
@@ -68,58 +69,50 @@ class EmbeddingShardingPlanner:
     def collective_plan(
         self, module: nn.Module, sharders: None = None, pg: Any = None
     ) -> ShardingPlan:
-        """Every rank of `pg` calls it, and gets rank 0's plan."""
+        """Return rank 0's plan. Every rank of the process group `pg` has to call it."""
         refuse_sharders(sharders)
-        return self._plan_together(module, Communicator(pg), _likely_device())
+        return self.plan_for_job(module, Communicator(pg), _likely_device())
 
     def plan_for_job(
         self,
         module: nn.Module,
-        ranks: Communicator,
+        comm: Communicator,
         device: torch.device,
         memory_budget: int | None = None,
         offload_dir: str | None = None,
     ) -> ShardingPlan:
-        """`budget` is a host's memory; or on GPUs, each one's."""
+        """Like collective_plan, within `memory_budget` bytes for each host, or for each GPU."""
         plan = None
-        with ranks.together("planning"):
-            if ranks.rank == 0:
+        with comm.fail_together("planning"):
+            if comm.rank == 0:
                 topology = self._topology or _topology_here(
-                    ranks.size, ranks.per_host, device, memory_budget, offload_dir
+                    comm.size, comm.per_host, device, memory_budget, offload_dir
                 )
                 plan = self._plan(module, topology)
-        return ranks.gather(plan)[0]
+        return comm.all_gather_object(plan)[0]
 
-    _plan_together = plan_for_job
+    _plan_together = plan_for_job  # OLD NAME
 
     def _plan(self, module: nn.Module, topology: Topology) -> ShardingPlan:
-        demands, tables = [], set()
+        requirements, tables = [], set()
         for path, collection in collections_of(module).items():
-            optimizers = optimizers_of(collection)
-            found = zip(collection.configs, collection.table_weights(), optimizers, strict=True)
-            for config, weight, optimizer in found:
-                formula = formula_of(*optimizer) if optimizer else OptimizerKind.SGD
+            storage = storage_of(collection)
+            for config, weight, optimizer in tables_of(collection):
+                kind = optimizer.kind() if optimizer else SGD
                 wanted = self._constraints.get(config.name) or ParameterConstraints()
-                trained = formula if weight.requires_grad else None
-                demands.append(
-                    TableRequirements(path, config, trained, wanted, residence_of(collection))
-                )
+                trained = kind if weight.requires_grad else None
+                requirements.append(TableRequirements(path, config, trained, wanted, storage))
                 tables.add(id(weight))
-        names = dict.fromkeys(demand.table.name for demand in demands)
+        names = dict.fromkeys(needs.table.name for needs in requirements)
         for name in self._constraints:
             if name not in names:
                 raise InputError(f"there is no table '{name}' to constrain. {suggest(name, names)}")
         dense = sum(p.nbytes for p in module.parameters() if id(p) not in tables)
-        maps = [m for found in id_maps_in(module).values() for m in found._maps().values()]
+        maps = [m for found in id_maps_in(module).values() for m in found.by_table().values()]
         reserved = _COPIES_OF_DENSE * dense + bytes_of_fullest(maps, topology.world_size)
-        plan = make_plan(demands, topology, self._batch_size, reserved)
-        _warn_of_offloading(demands, plan)
+        plan = make_plan(requirements, topology, self._batch_size, reserved)
+        _warn_of_offloading(requirements, plan)
         return plan
-
-
-def collections_of(module: nn.Module) -> dict[str, Collection]:
-    """By path. One that is reached by several has the first."""
-    return {path: found for path, found in module.named_modules() if isinstance(found, Collection)}
 
 
 def refuse_sharders(sharders: object) -> None:
@@ -150,15 +143,15 @@ def _topology_here(
     return Topology(size, "cpu", None, *sizes, local_world_size=per_host)
 
 
-def _warn_of_offloading(demands: list[TableRequirements], plan: ShardingPlan) -> None:
-    """Of what nobody asked for."""
+def _warn_of_offloading(requirements: list[TableRequirements], plan: ShardingPlan) -> None:
+    """Warn of the tables that the plan offloads though nobody asked for it."""
     moved = [
-        f"'{demand.table.name}' ({place.describe().rpartition(', ')[2]})"
-        for demand in demands
-        if as_constrained(demand).storage.location == "device"
-        and (place := plan.plan[demand.path][demand.table.name]).location
+        f"'{needs.table.name}' ({place.describe().rpartition(', ')[2]})"
+        for needs in requirements
+        if as_constrained(needs).storage.location == "device"
+        and (place := plan.plan[needs.path][needs.table.name]).location
     ]
     if moved:
-        listed = ", ".join(moved[:_MOST_NAMED]) + ", ..." * (len(moved) > _MOST_NAMED)
+        listed = ", ".join(moved[:_MOST_NAMED]) + (", ..." if moved[_MOST_NAMED:] else "")
         message = f"memory is short, so the plan offloads {len(moved)} of the tables: {listed}."
         warnings.warn(message, PerformanceWarning, stacklevel=4)

@@ -8,20 +8,14 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jagrec.engine.kept_gradient import KeptGradient
 from jagrec.engine.layouts import id_counts, row_by_row
+from jagrec.engine.missed_steps import note_gradient, note_step
 from jagrec.engine.runs import repeat
-from jagrec.engine.unstepped import note_gradient, note_step
+from jagrec.engine.sparse_gradient import SparseGradient
 from jagrec.jagged.ops import running_totals
-from jagrec.kernels.interface import (
-    FIRST_BAG,
-    TABLE,
-    Backend,
-    Hyperparameters,
-    OptimizerKind,
-    Route,
-    Table,
-)
+from jagrec.kernels.interface import FIRST_BAG, TABLE, Backend, Route, Table
+from jagrec.kernels.optimizers import Hyperparameters
+from jagrec.kernels.optimizers.sgd import SGD
 from jagrec.support import torch_compat
 from jagrec.tables.sharded import Sharded
 from jagrec.tables.store import Shards, TableStore
@@ -49,8 +43,8 @@ def keep_gradients(
         store.share_overflow()
         for weight in weights:
             if weight.grad is not None and weight.grad.is_sparse:
-                ranks = weight.ranks if isinstance(weight, Sharded) else None
-                weight.grad = KeptGradient.of(weight.grad, ranks)
+                comm = weight.ranks if isinstance(weight, Sharded) else None
+                weight.grad = SparseGradient.of(weight.grad, comm)
 
 
 def apply_kept_gradients(store: TableStore) -> None:
@@ -74,10 +68,10 @@ def _apply_and_clear(store: TableStore) -> None:
         return
     found = {t: _checked_gradient(weights[t], store.configs[t].name) for t in waiting}
     shards = store.bind().shards
-    chosen = [c for c, t in enumerate(shards.table_of) if t in found]
+    chosen = [s for s, t in enumerate(shards.table_of) if t in found]
     parts = [
-        _within(shards.tables[c], *found[shards.table_of[c]], weights[shards.table_of[c]])
-        for c in chosen
+        _within(shards.tables[s], *found[shards.table_of[s]], weights[shards.table_of[s]])
+        for s in chosen
     ]
     nothing = torch.zeros(0, dtype=shards.backend.dtype, device=weights[0].device)
     route = row_by_row(
@@ -95,7 +89,7 @@ def _apply_and_clear(store: TableStore) -> None:
 def _sum_by_row(
     shards: Shards, route: Route, gradients: Tensor
 ) -> list[tuple[Table, Tensor, Tensor]]:
-    """Each shard, with its distinct rows in ascending order, and the summed gradient of each."""
+    """Return each shard, its distinct rows in ascending order, and their summed gradients."""
     if not shards.tables:
         return []
     rows, compact_route = _renumber(
@@ -105,7 +99,7 @@ def _sum_by_row(
         Table(
             gradients.new_zeros(max(len(distinct), 1), shard.weight.size(1)),
             shard.mean,
-            OptimizerKind.SGD if shard.formula else None,
+            SGD if shard.formula else None,
             state=(),
             rule=0,
             key=0,
@@ -121,17 +115,13 @@ def _sum_by_row(
 def _sparse_gradient(
     parts: list[tuple[Table, Tensor, Tensor]], shape: torch.Size, like: Tensor
 ) -> Tensor:
-    rows = [distinct + shard.first_row for shard, distinct, _ in parts] or [
-        like.new_zeros(0).long()
-    ]
-    values = [
-        summed
-        if summed.size(1) == shape[1]
-        else functional.pad(
-            summed, (shard.first_column, shape[1] - shard.first_column - summed.size(1))
-        )
-        for shard, _, summed in parts
-    ] or [like.new_zeros(0, shape[1])]
+    """Join the shards' rows and sums into a sparse tensor of the whole table's shape."""
+    rows, values = [like.new_zeros(0).long()], []
+    for shard, distinct, summed in parts:
+        margins = shard.first_column, shape[1] - shard.first_column - summed.size(1)
+        rows.append(distinct + shard.first_row)
+        values.append(functional.pad(summed, margins) if any(margins) else summed)
+    values = values or [like.new_zeros(0, shape[1])]
     return torch.sparse_coo_tensor(
         torch.cat(rows)[None],
         torch.cat(values) if values[1:] else values[0],
@@ -142,7 +132,7 @@ def _sparse_gradient(
 
 
 def _within(shard: Table, rows: Tensor, values: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """A shard's part of its table's gradient."""
+    """Return a shard's part of its table's gradient."""
     height, width = shard.weight.shape
     values = values[:, shard.first_column : shard.first_column + width]
     if height == len(weight):
@@ -152,7 +142,7 @@ def _within(shard: Table, rows: Tensor, values: Tensor, weight: Tensor) -> tuple
 
 
 def _renumber(backend: Backend, route: Route, table_rows: list[int]) -> tuple[list[Tensor], Route]:
-    """Each table's distinct rows, ascending, and the route into tables of only those rows."""
+    """Return each table's distinct rows, ascending, and the route into tables of only those."""
     device, lookups = route.rows.device, route.lookups.numpy()
     in_memory = lookups[:, FIRST_BAG].argsort()
     table_of_id = repeat(lookups[in_memory, TABLE], id_counts(route)[in_memory], device)
@@ -165,7 +155,7 @@ def _renumber(backend: Backend, route: Route, table_rows: list[int]) -> tuple[li
 
 
 def _checked_gradient(weight: Tensor, table: str) -> tuple[Tensor, Tensor]:
-    """The rows and values of a gradient, which anyone may have edited since it was kept."""
+    """Return the rows and values of a gradient, which anyone may have edited since backward."""
     if _versions.pop(weight, torch_compat.edit_count(weight)) != torch_compat.edit_count(weight):
         raise ValueError(
             f"table '{table}' was changed between backward() and its optimizer's step(). If a "

@@ -1,4 +1,4 @@
-"""Decide where each lookup's vectors go."""
+"""Make and rearrange routes, which say where each lookup reads its ids and writes its vectors."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -30,16 +30,16 @@ _MOST_LAYOUTS = 64
 
 
 class Layouts:
-    """Works out the layout for each order of keys and batch size once."""
+    """A cache of a collection's layouts, by the order of a batch's keys and its size."""
 
     def __init__(self, configs: Sequence[TableConfig]) -> None:
         self.table_features = list_table_features(configs)
         self.dims = [c.embedding_dim for c in configs for _ in c.feature_names]
-        self._tables = [t for t, c in enumerate(configs) for _ in c.feature_names]
+        self.tables = [t for t, c in enumerate(configs) for _ in c.feature_names]
         self._known: dict[tuple[object, ...], Layout] = {}
 
     def of(self, features: KeyedJaggedTensor, side_by_side: bool) -> Layout:
-        """Vectors go `side_by_side` in a [batch, sum of dims] matrix, or lookup after lookup."""
+        """Return the layout: `side_by_side` as [batch, sum of dims], or lookup after lookup."""
         variable = features.variable_stride_per_key()
         sizes = tuple(features.stride_per_key()) if variable else features.stride()
         form = (tuple(features.keys()), sizes, features._bag_count(), side_by_side)
@@ -63,7 +63,7 @@ class Layouts:
         else:
             starts = running_totals([n * dim for n, dim in zip(bags, self.dims, strict=True)])
             shape, steps = (starts[-1],), self.dims
-        lookups = list(map(Lookup, self._tables, positions, first_bags, bags, starts, steps))
+        lookups = list(map(Lookup, self.tables, positions, first_bags, bags, starts, steps))
         most_readers = max(Counter(positions).values())
         return Layout(
             self.table_features,
@@ -77,14 +77,17 @@ class Layouts:
 
 
 def id_counts(route: Route) -> np.ndarray:
-    """The number of ids of each lookup."""
+    """Return the number of ids of each lookup."""
     return np.diff(route.id_bounds(), axis=0)[0]
 
 
 def make_route(
     bags: np.ndarray, rows: Tensor, lengths: Tensor | None = None, weights: Tensor | None = None
 ) -> Route:
-    """Lookup i has the next bags[i] bags, by default of one id each. `place` completes it."""
+    """Return a route whose lookup i has the next bags[i] bags, by default of one id each.
+
+    Its tables and the places of its vectors are left for `place` to set.
+    """
     lookups = np.zeros((len(bags), len(Lookup._fields)), np.int64)
     lookups[:, FIRST_BAG], lookups[:, BAGS] = starts_of(bags), bags
     if lengths is None:
@@ -95,7 +98,7 @@ def make_route(
 
 
 def place(route: Route, tables: ArrayLike | None, starts: ArrayLike, strides: ArrayLike) -> Route:
-    """The same bags, with other places for their vectors, and perhaps in other tables."""
+    """Return the same bags, with other places for their vectors, and perhaps in other tables."""
     lookups = route.lookups.numpy().copy()
     lookups[:, START], lookups[:, STRIDE] = starts, strides
     if tables is not None:
@@ -104,14 +107,25 @@ def place(route: Route, tables: ArrayLike | None, starts: ArrayLike, strides: Ar
 
 
 def row_by_row(tables: list[int], counts: list[int], dims: list[int], rows: Tensor) -> Route:
-    """The route in which each id is a bag of its own. Lookup i has counts[i] of the `rows`."""
+    """Return the route in which each id is a bag, and lookup i has counts[i] of the `rows`."""
     sizes = np.array(counts, np.int64) * np.array(dims, np.int64)
     route = place(make_route(np.array(counts, np.int64), rows), tables, starts_of(sizes), dims)
     return route._replace(shape=(int(sizes.sum()),))
 
 
+def close_gaps(route: Route, chosen: list[int]) -> Route:
+    """Return a row-by-row route in which the chosen lookups' vectors follow each other."""
+    lookups, sizes = route.lookups.numpy(), np.zeros(len(route.lookups), np.int64)
+    sizes[chosen] = lookups[chosen, BAGS] * lookups[chosen, STRIDE]
+    return place(route, None, starts_of(sizes), lookups[:, STRIDE])
+
+
+def detached(route: Route) -> Route:
+    return route if route.weights is None else route._replace(weights=route.weights.detach())
+
+
 def dense_gradients(route: Route, gradient: Tensor) -> tuple[Route, Tensor]:
-    """The gradient of a route's output as one run of memory, and the route that indexes it.
+    """Return a route that indexes the gradient of `route`'s output, and that as flat memory.
 
     The gradients of `cat` and `sum` are strided views, which are read where they are.
     """
@@ -133,7 +147,7 @@ def dense_gradients(route: Route, gradient: Tensor) -> tuple[Route, Tensor]:
 
 
 def select(route: Route, chosen: np.ndarray) -> Route:
-    """The route of only the chosen lookups, whose vectors stay where they were.
+    """Return the route of only the chosen lookups, whose vectors stay where they were.
 
     Its ids come lookup after lookup, even if `route` is a merged one.
     """
@@ -162,13 +176,13 @@ def _has_just_these_bags(route: Route) -> bool:
 
 
 def split_sequences(route: Route, flat: Tensor) -> list[Tensor]:
-    """The vectors of each lookup of a row-by-row route, outside of any graph."""
+    """Return the vectors of each lookup of a row-by-row route, outside of any graph."""
     counts, dims = route.lookups[:, [BAGS, STRIDE]].T.tolist()
     return [block.detach() for block in split_vectors(flat, counts, dims)]
 
 
 def split_vectors(flat: Tensor, counts: list[int], dims: list[int]) -> list[Tensor]:
-    """The [count, dim] block of each lookup, from an output that has them one after another."""
+    """Split an output that has one lookup after another into their [count, dim] blocks."""
     shapes = list(zip(counts, dims, strict=True))
     # Unsafe only in that autograd does not track the pieces as views. They do not overlap and
     # nothing else sees `flat`, so users may edit them in place.
@@ -177,7 +191,7 @@ def split_vectors(flat: Tensor, counts: list[int], dims: list[int]) -> list[Tens
 
 
 def merge(parts: Sequence[tuple[Route, Tensor]]) -> tuple[Route, Tensor]:
-    """One route and one flat gradient for several, so that each row is updated once.
+    """Join several routes and their gradients, so that each row is updated once.
 
     Its lookups are ordered by table, and its ids part after part. `select` puts those in order.
     """

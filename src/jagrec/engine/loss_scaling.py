@@ -1,4 +1,4 @@
-"""Notice a scaled loss, which must not reach an optimizer that steps within backward().
+"""Detect a scaled loss, which must not reach an optimizer that steps within backward().
 
 There are two signs of one: a GradScaler has scaled the loss, or tables were looked up under float16
 autocast, which also gives away a scaler of the user's own.
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jagrec.engine.passes import current_pass
+from jagrec.engine.backward_pass import current_pass
 
 
 def is_float16_autocast() -> bool:

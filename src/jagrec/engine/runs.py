@@ -11,7 +11,7 @@ _LONG_RUN = 256  # From here on, copying runs one by one beats indexing their el
 
 
 def starts_of(counts: np.ndarray) -> np.ndarray:
-    """[2, 0, 3] -> [0, 2, 2]."""
+    """Return the exclusive running sum: [2, 0, 3] gives [0, 2, 2]."""
     return counts.cumsum().reshape(counts.shape) - counts
 
 
@@ -31,13 +31,13 @@ def repeat(
 def progressions(
     starts: np.ndarray, steps: np.ndarray, counts: np.ndarray, device: torch.device
 ) -> Tensor:
-    """For each i, counts[i] numbers that rise from starts[i] by steps[i]."""
+    """Return, for each i, counts[i] numbers that rise from starts[i] by steps[i]."""
     numbers = torch.arange(int(counts.sum()), device=device).mul_(repeat(steps, counts, device))
     return numbers.add_(repeat(starts - steps * starts_of(counts), counts, device))
 
 
 def take_runs(source: Tensor, starts: np.ndarray, counts: np.ndarray) -> Tensor:
-    """source[starts[i]:starts[i] + counts[i]] for each i, joined. It may be a view."""
+    """Join source[starts[i]:starts[i] + counts[i]] for all i. The result may be a view."""
     starts, counts = starts[counts > 0], counts[counts > 0]
     shifts, total = starts - starts_of(counts), int(counts.sum())
     if not total or (shifts == shifts[0]).all():

@@ -10,7 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec.idmaps.base import QUERIES, SEED, STEPS, Answer, IdMap, Request, refuse, whole
+from jagrec.idmaps.base import (
+    QUERIES,
+    SEED,
+    STEPS,
+    Answer,
+    IdMap,
+    Request,
+    Runs,
+    checked_int,
+    refuse,
+)
 from jagrec.kernels import BackendName, check_backend_name, choose_probe
 from jagrec.kernels.counters import make_key
 from jagrec.kernels.slots import CERTAIN, EMPTY, INSERTED, Probing, Run, Slots
@@ -21,7 +31,7 @@ _LATEST = 2**62 - 1  # So that a time and a ttl add up within int64.
 
 
 class HashZchEvictionPolicyName(enum.Enum):
-    """The TTL policies take the first expired slot, and LRU the one that expired first."""
+    """Which row a new id takes: under TTL the first expired one, under LRU the oldest."""
 
     SINGLE_TTL_EVICTION = "SINGLE_TTL_EVICTION"
     PER_FEATURE_TTL_EVICTION = "PER_FEATURE_TTL_EVICTION"
@@ -39,8 +49,6 @@ class HashZchEvictionConfig:
 
 
 class _Probed(IdMap):
-    _backend: BackendName
-
     @classmethod
     def _answer(cls, requests: Sequence[Request], ids: Tensor, rows: Tensor) -> list[Answer]:
         maps, runs = [], []
@@ -49,7 +57,7 @@ class _Probed(IdMap):
             maps.append(request.map._slots(request, ids))
             stamp = request.map._stamp
             runs += [Run(m, start, end, stamp(f, request.now)) for f, start, end in request.runs]
-        probe = choose_probe(requests[0].map._backend, ids.device)  # type: ignore[arg-type]
+        probe = choose_probe(requests[0].map._backend, ids.device)
         return [Answer(*probed) for probed in probe(maps, runs, ids, rows)]
 
     def _slots(self, request: Request, ids: Tensor) -> Slots:
@@ -69,7 +77,7 @@ class Hashing(_Probed):
     def rows_of(self, ids: Tensor) -> Tensor:
         ids = ids.long().contiguous()
         rows = torch.empty_like(ids)
-        self._answer([self._request([("", 0, len(ids))], False, ids[:0])], ids, rows)
+        self._answer([self.request([("", 0, len(ids))], False, ids[:0])], ids, rows)
         return rows
 
     def counters(self) -> dict[str, float]:
@@ -80,10 +88,20 @@ class Hashing(_Probed):
 
 
 class HashZchManagedCollisionModule(_Probed):
-    """Gives each id a row of its own, among `max_probe` that start at its hash.
+    """Multi-probe zero-collision hashing (MPZCH): an id takes a free row near its hash.
 
-    `clock` tells the time for eviction: "hours", "steps" (its training calls), or a function that
-    returns the data's own time as an integer. docs/id-maps.md has the rules.
+    Args:
+        zch_size: The number of rows.
+        total_num_buckets: The equal parts that the rows form. Ranks hold whole buckets.
+        max_probe: How many rows an id tries, from its hash on.
+        is_inference: Whether the map is read-only.
+        eviction_policy_name: Which expired row a new id takes. By default none expires.
+        eviction_config: When rows expire.
+        opt_in_prob: The chance, in percent, that a call admits a new id. -1 admits all.
+        percent_reserved_slots: The share of rows that are kept for ids with none of their own.
+        disable_fallback: Whether such an id leaves its bag, in place of sharing a row.
+        clock: The time for eviction: "hours", "steps" (its training calls), or a function that
+            returns the data's own time as an integer.
     """
 
     _STATE = ("_hash_zch_identities", "_hash_zch_metadata")  # Owners and stamps.
@@ -137,25 +155,25 @@ class HashZchManagedCollisionModule(_Probed):
         if clock not in ("hours", "steps") and not callable(clock):
             raise ValueError(f"clock is {clock!r}. Use 'hours', 'steps', or a function.")
         reserved = int(self._bucket_size * percent_reserved_slots // 100)
-        opts_in = whole("opt_in_prob, a percentage,", opt_in_prob, -1, 100) >= 0
+        opts_in = checked_int("opt_in_prob, a percentage,", opt_in_prob, -1, 100) >= 0
         if not reserved and (percent_reserved_slots or (opts_in and not disable_fallback)):
             raise ValueError(
                 f"{percent_reserved_slots}% of a bucket's {self._bucket_size} rows is no reserved "
                 "row, for ids that are not admitted. Raise percent_reserved_slots."
             )
         self._ttls = _checked_ttls(eviction_policy_name, eviction_config)
-        self._evicts = eviction_policy_name is not None
+        self.evicts = eviction_policy_name is not None
         self._probing = Probing(
             self._buckets,
             self._bucket_size,
             reserved,
-            probes=min(whole("max_probe", max_probe), self._bucket_size - reserved),
+            probes=min(checked_int("max_probe", max_probe), self._bucket_size - reserved),
             falls_back=not disable_fallback,
-            evicts=self._evicts,
+            evicts=self.evicts,
             takes_oldest=eviction_policy_name is HashZchEvictionPolicyName.LRU_EVICTION,
             chance=CERTAIN * opt_in_prob // 100 if opts_in else CERTAIN,
         )
-        self._input_size = whole("input_hash_size", input_hash_size, 0, 2**64)
+        self._input_size = checked_int("input_hash_size", input_hash_size, 0, 2**64)
         self._is_inference, self._clock = bool(is_inference), clock
         self._backend = check_backend_name(backend)
         self._allocate(device)
@@ -177,11 +195,11 @@ class HashZchManagedCollisionModule(_Probed):
         rows = super().shared_rows(bucket)
         return rows[-self._probing.reserved :] if self._probing.reserved else rows
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         shown = ("reserved", "probes", "falls_back", "takes_oldest", "chance")
-        return super()._settings() | {
+        return super().settings() | {
             **{name: getattr(self._probing, name) for name in shown},
-            "ttl": self._ttls if self._evicts else None,
+            "ttl": self._ttls if self.evicts else None,
             "clock": self._clock_name(),
         }
 
@@ -189,8 +207,8 @@ class HashZchManagedCollisionModule(_Probed):
         own = {"reserved rows": self._probing.reserved, "max_probe": self._probing.probes}
         return super()._layout() | own | {"clock": _CLOCKS.index(self._clock_name())}
 
-    def _check_layout(self, saved: Tensor, key: str) -> None:
-        super()._check_layout(saved[:-1], key)
+    def check_layout(self, saved: Tensor, key: str) -> None:
+        super().check_layout(saved[:-1], key)
         before, clock = _CLOCKS[int(saved[-1])], self._clock_name()
         if before and clock and before != clock:
             raise ValueError(
@@ -199,7 +217,7 @@ class HashZchManagedCollisionModule(_Probed):
             )
 
     def _clock_name(self) -> str | None:
-        return None if not self._evicts else "data" if callable(self._clock) else self._clock
+        return None if not self.evicts else "data" if callable(self._clock) else self._clock
 
     def _blank(self, name: str, rows: range) -> Tensor:
         return torch.full((1, 1), EMPTY, device="cpu")
@@ -207,20 +225,20 @@ class HashZchManagedCollisionModule(_Probed):
     def _capacity(self) -> int:
         return self._size - self._buckets * self._probing.reserved
 
-    def _drops(self) -> bool:
+    def drops_ids(self) -> bool:
         return not self._probing.falls_back
 
-    def _check_features(self, names: Sequence[str]) -> None:
-        for name in names if isinstance(self._ttls, dict) else ():
-            if name not in self._ttls:  # type: ignore[operator]
+    def check_features(self, names: Sequence[str]) -> None:
+        for name in names:
+            if isinstance(self._ttls, dict) and name not in self._ttls:
                 raise ValueError(f"feature '{name}' has no ttl. Add it to the eviction_config.")
 
-    def _request(self, runs: list[tuple[str, int, int]], trains: bool, pinned: Tensor) -> Request:
-        request = super()._request(runs, trains, pinned)
-        if not (request.writes and self._evicts) or self._clock == "steps":
+    def request(self, runs: Runs, trains: bool, pinned: Tensor, seed: int | None = None) -> Request:
+        request = super().request(runs, trains, pinned, seed)
+        if not (request.writes and self.evicts) or self._clock == "steps":
             return request
         now = self._clock() if callable(self._clock) else int(time.time() // 3600)
-        return request._replace(now=whole("the clock's time", now, 0, _LATEST))
+        return request._replace(now=checked_int("the clock's time", now, 0, _LATEST))
 
     def _slots(self, request: Request, ids: Tensor) -> Slots:
         # Who is admitted follows from the id and the step, so no plan and no seed changes it.
@@ -236,7 +254,7 @@ class HashZchManagedCollisionModule(_Probed):
 
     def _stamp(self, feature: str, now: int) -> int:
         ttl = self._ttls[feature] if isinstance(self._ttls, dict) else self._ttls
-        return now + ttl if self._evicts else 0
+        return now + ttl if self.evicts else 0
 
     def _check_findable(self, owners: Tensor, stamps: Tensor) -> None:
         owners, stamps = owners.long().cpu(), stamps.cpu()
@@ -250,7 +268,7 @@ class HashZchManagedCollisionModule(_Probed):
                 "with an input_hash_size, by which TorchRec chooses buckets in another way."
             )
 
-    def _convert(self, entries: dict[str, Tensor]) -> None:
+    def _convert_from_torchrec(self, entries: dict[str, Tensor]) -> None:
         owners, stamps = self._STATE
         is_owned = entries[owners] != EMPTY
         clock = _CLOCKS.index("hours" if stamps in entries else None)
@@ -284,8 +302,10 @@ def _checked_ttls(policy: Any, config: Any) -> int | dict[str, int]:
     if len(given) != 1 or given[0] not in allowed:
         raise ValueError(f"{policy.name} takes {' or '.join(allowed)} alone, and got {given}.")
     if config.per_feature_ttl is None:
-        return whole("single_ttl", config.single_ttl, 0, _LATEST)
+        return checked_int("single_ttl", config.single_ttl, 0, _LATEST)
     if len(config.per_feature_ttl) != len(config.features):
         raise ValueError(f"{config.features} need a ttl each, and have {config.per_feature_ttl}.")
     pairs = zip(config.features, config.per_feature_ttl, strict=True)
-    return {feature: whole(f"the ttl of '{feature}'", ttl, 0, _LATEST) for feature, ttl in pairs}
+    return {
+        feature: checked_int(f"the ttl of '{feature}'", ttl, 0, _LATEST) for feature, ttl in pairs
+    }

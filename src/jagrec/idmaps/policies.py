@@ -13,59 +13,59 @@ Filter = Callable[[Tensor], tuple[Tensor, float | Tensor]]
 class Policy:
     threshold_filtering_func: Filter | None
 
-    def _scores(self, counts: Tensor, ages: Tensor) -> Tensor:
-        """Of float64 tensors. The lowest lose their rows."""
+    def scores(self, counts: Tensor, ages: Tensor) -> Tensor:
+        """Return the ids' scores, from float64 tensors. The lowest lose their rows."""
         raise NotImplementedError
 
 
 @dataclass
 class LFU_EvictionPolicy(Policy):
-    """Keeps the ids with the highest counts."""
+    """An MCH policy that keeps the ids with the highest counts."""
 
     threshold_filtering_func: Filter | None = None
 
-    def _scores(self, counts: Tensor, ages: Tensor) -> Tensor:
+    def scores(self, counts: Tensor, ages: Tensor) -> Tensor:
         return counts
 
 
 @dataclass
 class LRU_EvictionPolicy(Policy):
-    """Keeps the ids that were seen last."""
+    """An MCH policy that keeps the ids that were seen last."""
 
     decay_exponent: float = 1.0
     threshold_filtering_func: Filter | None = None
 
-    def _scores(self, counts: Tensor, ages: Tensor) -> Tensor:
+    def scores(self, counts: Tensor, ages: Tensor) -> Tensor:
         return -(ages**self.decay_exponent)
 
 
 @dataclass
 class DistanceLFU_EvictionPolicy(Policy):
-    """Keeps the ids with the highest count / age ** decay_exponent."""
+    """An MCH policy that keeps the ids with the highest count / age ** decay_exponent."""
 
     decay_exponent: float = 1.0
     threshold_filtering_func: Filter | None = None
 
-    def _scores(self, counts: Tensor, ages: Tensor) -> Tensor:
+    def scores(self, counts: Tensor, ages: Tensor) -> Tensor:
         return counts / ages**self.decay_exponent
 
 
 def dynamic_threshold_filter(
     id_counts: Tensor, threshold_skew_multiplier: float = 10.0
 ) -> tuple[Tensor, Tensor]:
-    """Passes counts above this multiple of their mean. Returns the mask and the threshold."""
+    """Admit ids whose count is above this multiple of the mean. Return the mask and threshold."""
     threshold = id_counts.sum() * threshold_skew_multiplier / id_counts.numel()
     return id_counts > threshold, threshold
 
 
 def average_threshold_filter(id_counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Passes counts above their mean."""
+    """Admit ids whose count is above the mean."""
     return dynamic_threshold_filter(id_counts, 1.0)
 
 
 def probabilistic_threshold_filter(
     id_counts: Tensor, per_id_probability: float = 0.01
 ) -> tuple[Tensor, Tensor]:
-    """Each occurrence has this chance of getting its id through."""
+    """Admit each id at random: each of its occurrences has this chance."""
     draws = torch.rand(id_counts.shape, device=id_counts.device)
     return 1 - (1 - per_id_probability) ** id_counts.double() > draws, draws

@@ -11,7 +11,7 @@ VACANT = 2**63 - 1  # A vacancy sorts last. Its count of 0 tells it from the id 
 
 
 class Bucket(NamedTuple):
-    """Views of the state, by ascending id. The last entry is the row that strangers share."""
+    """Views of the state, by ascending id. The last entry is the row that all other ids share."""
 
     ids: Tensor
     rows: Tensor
@@ -19,7 +19,7 @@ class Bucket(NamedTuple):
     last_steps: Tensor
 
     def find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Each id's entry, and whether it is the id's own."""
+        """Return each id's entry, and whether it is the id's own."""
         places = torch.searchsorted(self.ids, ids).clamp_(max=len(self.ids) - 1)
         is_own = (self.ids[places] == ids) & (self.counts[places] > 0)
         return places.where(is_own, len(self.ids) - 1), is_own
@@ -28,7 +28,7 @@ class Bucket(NamedTuple):
 def revise(
     bucket: Bucket, seen: Tensor, step: int, policy: Policy, pinned: Tensor, seed: int
 ) -> tuple[Tensor, int]:
-    """`seen` is [n, 2]: an id, and the step that saw it.
+    """Give the bucket's rows to the best ids. `seen` is [n, 2]: an id, and the step that saw it.
 
     Returns the rows that have new owners, and how many of those had one before.
     """
@@ -45,7 +45,7 @@ def revise(
     ids, counts, steps = ids[~is_resident], counts[~is_resident], steps[~is_resident]
 
     def scores(counts: Tensor, steps: Tensor) -> Tensor:
-        return policy._scores(counts.double(), (step + 1 - steps).double())
+        return policy.scores(counts.double(), (step + 1 - steps).double())
 
     order = counts.argsort(descending=True, stable=True)
     theirs, by_score = scores(counts, steps)[order].sort(descending=True, stable=True)
@@ -65,7 +65,7 @@ def revise(
 
 
 def _lowest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The places and scores of that many, lowest first. On a tie the later place is the lower."""
+    """Return the places and values of the lowest scores, ascending. Ties go to later places."""
     limit = scores.kthvalue(count).values
     below, level = (scores < limit).nonzero()[:, 0], (scores == limit).nonzero()[:, 0]
     places = torch.cat([below.flip(0), level[len(level) - count + len(below) :].flip(0)])
@@ -74,7 +74,7 @@ def _lowest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _swap(bucket: Bucket, leaving: Tensor, arriving: Bucket) -> None:
-    """A merge, since a sort of the whole bucket would take most of the time."""
+    """Replace entries by a merge, since a sort of the whole bucket would take most of the time."""
     stays = torch.ones_like(bucket.ids, dtype=torch.bool).index_fill_(0, leaving, False)
     kept, order = stays.nonzero()[:, 0], arriving.ids.argsort()
     places = torch.searchsorted(bucket.ids.index_select(0, kept), arriving.ids[order])

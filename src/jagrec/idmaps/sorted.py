@@ -14,9 +14,10 @@ from jagrec.idmaps.base import (
     Answer,
     IdMap,
     Request,
+    Runs,
+    checked_int,
     refuse,
     rows_held,
-    whole,
 )
 from jagrec.idmaps.policies import Policy
 from jagrec.idmaps.revision import VACANT, Bucket, revise
@@ -24,20 +25,28 @@ from jagrec.kernels.counters import make_key
 from jagrec.kernels.slots import COLLIDED, HIT, INSERTED, OUTCOMES, TOOK_OVER
 
 # [buckets, any number, 2]: the ids seen since the last revision, with their steps. Then zeros.
-HISTORY = "_mch_history"
+_HISTORY = "_mch_history"
 
 
 class MCHManagedCollisionModule(IdMap):
-    """Every `eviction_interval`-th training call gives the rows to the ids that score best.
+    """Sorted zero-collision hashing (MCH): the ids that score best have rows of their own.
 
-    Each bucket is a map by itself, whose last row is for all ids that have none.
+    Args:
+        zch_size: The number of rows.
+        eviction_policy: How ids are scored.
+        eviction_interval: Every so many training calls, the rows are given out anew.
+        input_hash_func: If given, ids are first replaced by input_hash_func(ids, input_hash_size).
+        buckets: The equal parts that the rows form. Each is a map by itself, whose last row is
+            for all its ids that have none. Ranks hold whole buckets.
     """
 
     _STATE = (
-        *("_mch_sorted_raw_ids", "_mch_remapped_ids_mapping"),
-        *("_mch_counts", "_mch_last_access_iter"),
+        "_mch_sorted_raw_ids",
+        "_mch_remapped_ids_mapping",
+        "_mch_counts",
+        "_mch_last_access_iter",
     )
-    _evicts = True
+    evicts = True
     _mch_history = None  # get_state_dict() wants an attribute for each key of the state_dict.
 
     def __init__(
@@ -68,12 +77,10 @@ class MCHManagedCollisionModule(IdMap):
                 f"eviction_policy is {eviction_policy!r}. Use LFU_EvictionPolicy(), "
                 "LRU_EvictionPolicy() or DistanceLFU_EvictionPolicy() from jagrec."
             )
-        whole("zch_size / buckets", self._bucket_size, 2)
-        self._policy, self._interval = (
-            eviction_policy,
-            whole("eviction_interval", eviction_interval),
-        )
-        self._input_size = whole("input_hash_size", input_hash_size, 0, 2**64)
+        checked_int("zch_size / buckets", self._bucket_size, 2)
+        self._policy = eviction_policy
+        self._interval = checked_int("eviction_interval", eviction_interval)
+        self._input_size = checked_int("input_hash_size", input_hash_size, 0, 2**64)
         self._input_hash = input_hash_func
         self._history: dict[int, list[Tensor]] = {}
         self._backlog = 0
@@ -96,9 +103,8 @@ class MCHManagedCollisionModule(IdMap):
         answers = []
         for request in requests:
             assert isinstance(request.map, cls)
-            found, answer = request.map._map(
-                torch.cat([ids[a:b] for _, a, b in request.runs]), request
-            )
+            wanted = torch.cat([ids[start:end] for _, start, end in request.runs])
+            found, answer = request.map._map(wanted, request)
             parts = found.split([end - start for _, start, end in request.runs])
             for (_, start, end), part in zip(request.runs, parts, strict=True):
                 rows[start:end] = part
@@ -131,13 +137,13 @@ class MCHManagedCollisionModule(IdMap):
         backlog = max((sum(map(len, seen)) for seen in self._history.values()), default=0)
         return rows, Answer(counts, torch.cat(changed).cpu().numpy(), backlog)
 
-    def _note(self, answer: Answer, queries: int) -> None:
-        super()._note(answer, queries)
+    def record(self, answer: Answer, queries: int) -> None:
+        super().record(answer, queries)
         self._backlog = answer.backlog
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         policy = type(self._policy).__name__, getattr(self._policy, "decay_exponent", None)
-        return super()._settings() | {"policy": policy, "eviction_interval": self._interval}
+        return super().settings() | {"policy": policy, "eviction_interval": self._interval}
 
     def _blank(self, name: str, rows: range) -> Tensor:
         if name == self._STATE[1]:
@@ -147,13 +153,18 @@ class MCHManagedCollisionModule(IdMap):
     def _capacity(self) -> int:
         return self._size - self._buckets
 
-    def _preprocessed(self, ids: Tensor) -> Tensor:
+    def hash_inputs(self, ids: Tensor, runs: Runs) -> Tensor:
         if self._input_hash is None:
             return ids
-        hashed = self._input_hash(ids, self._input_size)
-        if hashed.shape != ids.shape or hashed.is_floating_point():
-            raise ValueError("input_hash_func has to return an integer for each id.")
-        return hashed.long()
+        for _, start, end in runs:
+            hashed = self._input_hash(ids[start:end], self._input_size)
+            if hashed.shape != (end - start,) or hashed.is_floating_point():
+                raise ValueError("input_hash_func has to return an integer for each id.")
+            ids = ids.slice_scatter(hashed.long(), 0, start, end)
+        return ids
+
+    def resized_entries(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
+        return {_HISTORY: self._empty_history(shapes[_HISTORY][1])} if _HISTORY in shapes else {}
 
     def _allocate(self, device: torch.device | str | None) -> None:
         super()._allocate(device)
@@ -163,35 +174,33 @@ class MCHManagedCollisionModule(IdMap):
         self._history = {b: list(map(convert, seen)) for b, seen in self._history.items()}
         super()._convert_tensors(convert, recurse)
 
-    def _room_for_history(self, length: int) -> Tensor:
+    def _empty_history(self, length: int) -> Tensor:
         held = torch.zeros(len(self._held), length, 2, dtype=torch.int64, device=self.device)
-        return self._whole([held] * bool(self._held), (self._buckets, length, 2), self.device)
+        return self._whole([held] if self._held else [], (self._buckets, length, 2), self.device)
 
     def _extras(self) -> dict[str, Tensor]:
-        history = self._room_for_history(max(self._backlog, 1))
+        history = self._empty_history(max(self._backlog, 1))
         for b, parts in self._history.items():
             seen, held = torch.cat(parts), rows_held(history, self._held.start, len(self._held))
             # In the order of the ids, so that it does not depend on which rank sent them.
             held[b - self._held.start, : len(seen)] = seen[seen[:, 0].argsort(stable=True)]
-        return super()._extras() | {HISTORY: history}
+        return super()._extras() | {_HISTORY: history}
 
     def _load_extras(self, found: Mapping[str, Tensor]) -> None:
         super()._load_extras(found)
-        held = rows_held(found[HISTORY], self._held.start, len(self._held)) if self._held else ()
+        held = rows_held(found[_HISTORY], self._held.start, len(self._held)) if self._held else ()
         pairs = zip(self._held, held, strict=True)
         self._history = {b: [seen[seen[:, 1] > 0].to(self.device)] for b, seen in pairs}
-        self._backlog = found[HISTORY].size(1)
+        self._backlog = found[_HISTORY].size(1)
 
-    def _convert(self, entries: dict[str, Tensor]) -> None:
+    def _convert_from_torchrec(self, entries: dict[str, Tensor]) -> None:
         is_owned, step = entries[self._STATE[0]] != VACANT, int(entries.pop("_current_iter_tensor"))
         entries.pop("_output_segments_tensor", None)
         for name, usual in zip(self._STATE[2:], (1, step), strict=True):
             entries[name] = entries.get(name, usual) * is_owned
         # TorchRec's is one sorted list, and it does not save the ids since its last revision.
         entries["_layout"] = torch.tensor([1])
-        entries[HISTORY] = torch.zeros(1, 1, 2, dtype=torch.int64)
+        entries[_HISTORY] = torch.zeros(1, 1, 2, dtype=torch.int64)
         entries["_tally"] = torch.from_numpy(np.zeros(SEED + 1, np.int64))
-        entries["_tally"][[INSERTED, QUERIES]], entries["_tally"][STEPS] = (
-            is_owned.sum().cpu(),
-            step,
-        )
+        entries["_tally"][[INSERTED, QUERIES]] = is_owned.sum().cpu()
+        entries["_tally"][STEPS] = step

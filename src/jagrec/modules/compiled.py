@@ -1,6 +1,6 @@
 """A fused pooled look-up as a pair of operators, so that torch.compile needs no graph break.
 
-The tables are no inputs of the graph. An operator finds its collection by a number in a tensor,
+The tables are no inputs of the graph. An operator finds its engine by a number in a tensor,
 so one compiled graph serves any collection of the same shape.
 """
 
@@ -13,13 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jagrec.engine.autograd import file_gradient, per_id_gradients
+from jagrec.engine.engine import Engine, ForwardCall
 from jagrec.jagged import KeyedJaggedTensor
-from jagrec.jagged.faults import raise_fault
-from jagrec.kernels.interface import KEY, TABLE, Route, vector_dtype
+from jagrec.kernels.interface import KEY, TABLE, Route
 from jagrec.support import torch_compat
 
-_collections: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
 _numbers, _calls = itertools.count(), itertools.count()
 _sources_before: list[str] = []
 _BATCH_TENSORS = r".*\._values,.*\._weights"
@@ -30,26 +29,27 @@ with torch.inference_mode(False):
     _ANCHOR_NODE = torch.autograd.graph.get_gradient_edge(_ANCHOR).node
 
 
-def new_handle(collection: Any) -> Tensor:
-    """Its number, once more than it has tables."""
+def new_handle(engine: Engine, tables: int) -> Tensor:
+    """Return the tensor by which the operators find `engine`: its number, 1 + `tables` times."""
     number = next(_numbers)
-    _collections[number] = collection
+    _engines[number] = engine
     with torch.inference_mode(False):
-        return torch.full((1 + len(collection.configs),), number, device="cpu")
+        return torch.full((1 + tables,), number, device="cpu")
 
 
-def pool_in_graph(collection: Any, features: KeyedJaggedTensor) -> Tensor:
-    raise_fault(features._claims_fault())  # The operator gets only the tensors.
+def pool_in_graph(
+    handle: Tensor, features: KeyedJaggedTensor, width: int, dtype: torch.dtype, is_read_only: bool
+) -> Tensor:
+    """Return the [batch, width] pooled vectors, in a way that torch.compile can trace."""
+    features.check_redundant_arguments()  # The operator gets only the tensors.
     _treat_sizes_as_dynamic(True)
-    values, weights = features._values, features._weights
+    values, weights, lengths, offsets = features.raw_tensors()
     values.dim() + (0 if weights is None else weights.dim())  # The compiler meets them here.
     _treat_sizes_as_dynamic(False)
-    is_constant = collection._is_read_only and (weights is None or not weights.requires_grad)
-    return _pool(
-        *(_ANCHOR.detach() if is_constant else _ANCHOR, collection._handle, _number_of_call()),
-        *(_as_text(*features.keys()), values, weights, features._lengths, features._offsets),
-        *(features.stride(), sum(collection._dims), vector_dtype(next(collection.parameters()))),
-    )[0]
+    is_constant = is_read_only and (weights is None or not weights.requires_grad)
+    anchor = _ANCHOR.detach() if is_constant else _ANCHOR
+    batch = _as_text(*features.keys()), values, weights, lengths, offsets, features.stride()
+    return _pool(anchor, handle, _number_of_call(), *batch, width, dtype)[0]
 
 
 @torch_compat.run_when_traced
@@ -66,7 +66,7 @@ def _number_of_call() -> int:
 
 @torch_compat.run_when_traced
 def _treat_sizes_as_dynamic(is_on: bool) -> None:
-    """Or the first batch's number of ids would be compiled in, and the second compile again."""
+    """Keep the first batch's number of ids out of the graph, or the second would compile again."""
     config: Any = torch.compiler.config
     if is_on:
         _sources_before.append(config.dynamic_sources)
@@ -89,13 +89,11 @@ def _pool(
     width: int,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    """The vectors; and the number of updates so far, followed by which tables are trained."""
-    collection = _collections[int(handle[0])]
+    """Return the vectors; and the number of updates so far, followed by which tables train."""
+    engine = _engines[int(handle[0])]
     features = KeyedJaggedTensor(json.loads(keys), values, weights, lengths, offsets, stride)
     with torch.no_grad():
-        pooled, skipped = collection.engine.pool(features)
-    collection._count_skipped(skipped)
-    store = collection.engine.store
+        pooled, store = engine.pool(features), engine.store
     return pooled, torch.cat([handle.new_tensor([store.updates]), store.bind().trainable])
 
 
@@ -113,30 +111,30 @@ def _pool_backward(
     offsets: Tensor | None,
     reaches_weights: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The anchor's gradient, and that of the per-id weights."""
-    if (collection := _collections.get(int(handle[0]))) is None:
+    """Return the anchor's gradient, and that of the per-id weights."""
+    if (engine := _engines.get(int(handle[0]))) is None:
         raise RuntimeError("a compiled fused collection was deleted before its backward pass.")
-    engine, (updates, *trained) = collection.engine, metadata.tolist()
+    updates, *trained = metadata.tolist()
     features = KeyedJaggedTensor(json.loads(keys), values, weights, lengths, offsets)
-    route, to_weights = engine.route_locally(features), gradient.new_zeros(0)
+    route, to_weights = engine.check(features).route, gradient.new_zeros(0)
     if reaches_weights:
-        per_id = per_id_gradients(engine.store, route, gradient, updates)
-        places = _places_in_batch(collection, features, route)
+        per_id = engine.weight_gradients(route, updates, gradient)
+        places = _places_in_batch(engine, features, route)
         to_weights = per_id.new_zeros(len(values)).index_add_(0, places, per_id)
     if any(trained) and _is_asked_to_train():
         # The graph reuses the gradient's memory before the pass ends, and the tables are updated.
         kept = engine.store.bind().shards.backend.empty(tuple(gradient.shape)).copy_(gradient)
         frozen = frozenset(table for table, is_trained in enumerate(trained) if not is_trained)
-        file_gradient(engine.store, route, kept, frozen)
+        engine.queue_gradients(ForwardCall(route, frozen), [kept])
     return handle.new_zeros(1, dtype=torch.float32), to_weights
 
 
-def _places_in_batch(collection: Any, features: KeyedJaggedTensor, route: Route) -> Tensor:
-    """Where each id of the route came from. Keys may be read twice, and ids be skipped."""
+def _places_in_batch(engine: Engine, features: KeyedJaggedTensor, route: Route) -> Tensor:
+    """Return where each id of the route came from. Keys may be read twice, and ids be skipped."""
     bounds, values, places = features.offset_per_key(), features.values(), []
     for table, key in route.lookups[:, [TABLE, KEY]].tolist():
         ids = values[bounds[key] : bounds[key + 1]].long()
-        is_kept = (ids >= 0) & (ids < collection.configs[table].num_embeddings)
+        is_kept = (ids >= 0) & (ids < engine.store.configs[table].num_embeddings)
         places.append(is_kept.nonzero()[:, 0] + bounds[key])
     return torch.cat(places)
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor, ops
 from jagrec.jagged.faults import first_true
 from jagrec.jagged.graphs import guarded, is_in_a_graph
+from jagrec.jagged.validation import checked_row_lengths
 from jagrec.modules.collection import Device, PooledCollection
 from jagrec.modules.leaves import Leaf
 from jagrec.support.torch_compat import require
@@ -106,7 +107,7 @@ class FeatureProcessedEmbeddingBagCollection(nn.Module):
         self._feature_processors = feature_processors
 
     def split(self) -> tuple[nn.Module, PooledCollection]:
-        """The processors, as one module, and the collection."""
+        """Return the processors, as one module, and the collection."""
         return self._feature_processors, self._embedding_bag_collection
 
     def is_weighted(self) -> bool:
@@ -124,7 +125,7 @@ def _ones(length: int, device: Device) -> nn.Parameter:
 
 @torch.fx.wrap
 def by_position(learned: Tensor, bags: JaggedTensor, whose: str) -> Tensor:
-    lengths, most = bags._checked_lengths(bags.values()), learned.size(0)
+    lengths, most = checked_row_lengths(bags), learned.size(0)
     if is_in_a_graph():
         lengths = guarded(lengths, lengths <= most, f"{whose} has more ids than it has weights.")
     elif bool((lengths > most).any()):
@@ -160,4 +161,4 @@ def _weighted(
     values, joined = features.values(), torch.cat(parts)
     if is_in_a_graph():  # It does not know that the parts add up to the whole.
         joined = joined.index_select(0, torch.arange(values.size(0), device=values.device))
-    return features._with_content(JaggedTensor(values, joined, features.lengths()))
+    return features.replace(None, joined, None)

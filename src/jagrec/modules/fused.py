@@ -2,18 +2,21 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from jagrec.engine.engine import Engine
 from jagrec.engine.loss_scaling import watch_loss_scalers
-from jagrec.engine.sharded.moving import initialise_shards
+from jagrec.engine.sharded.engine import ShardedEngine, Sharding
+from jagrec.engine.sharded.moving import initialise_table
 from jagrec.engine.sharded.store import ShardedStore
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from jagrec.jagged.graphs import is_exporting
 from jagrec.kernels import BackendName
+from jagrec.kernels.interface import vector_dtype
 from jagrec.modules.collection import (
     Collection,
     Device,
@@ -23,9 +26,8 @@ from jagrec.modules.collection import (
     resolve_device,
 )
 from jagrec.modules.compiled import new_handle, pool_in_graph
-from jagrec.modules.wrappers import check_running_wrapper
 from jagrec.optim.fused import FusedOptimizer
-from jagrec.optim.in_backward import optimizer_applied_to
+from jagrec.optim.in_backward import Applied, optimizer_applied_to
 from jagrec.support import torch_compat
 from jagrec.tables import weights
 from jagrec.tables.configs import EmbeddingBagConfig, EmbeddingConfig
@@ -44,25 +46,51 @@ _NO_GRAPH = (
 
 
 class Fused(Collection):
+    """A collection with an `engine`, whose store holds the tables' optimizers and their state."""
+
     _has_engine = True
-    _storage = StorageConfig()  # As declared. A plan may say otherwise.
+    storage = StorageConfig()  # As declared. A plan may say otherwise.
+
+    @classmethod
+    def from_tables(
+        cls,
+        like: Collection,
+        tables: Sequence[Tensor],
+        configs: Sequence[Any] | None = None,
+        *,
+        optimizer: Applied | None = None,
+        storage: StorageConfig | None = None,
+        sharding: Sharding | None = None,
+    ) -> Self:
+        """Each table also keeps its optimizer, without the state. Any other gets `optimizer`."""
+        new, backend = super().from_tables(like, tables, configs), "auto"
+        if isinstance(like, Fused):
+            optimizer = optimizer or like._default_optimizer
+            backend = like.engine.store.backend_name
+        assert optimizer is not None
+        new.storage = storage or storage_of(like)
+        new._start_engine(optimizer, backend, sharding)
+        if not cls._is_read_only:
+            _set_optimizers(new.engine.store, _optimizers_of(like))
+            new.engine.store.deferred = isinstance(like, Fused) and like.engine.store.deferred
+        return new
 
     def fused_optimizer(self) -> FusedOptimizer:
-        """The tables' optimizer, for schedulers, checkpoints and deferred updates."""
+        """Return the tables' optimizer, for schedulers, checkpoints and deferred updates."""
         return self._optimizer
 
     def optimizer_type(self) -> OptimizerType:
-        return self._optimizer_type
+        return self._default_optimizer.optimizer_type
 
     def optimizer_kwargs(self) -> dict[str, Any]:
-        return dict(self._optimizer_kwargs)
+        return dict(self._default_optimizer.kwargs)
 
     def kernel_backend(self) -> str:
-        """The back end in use: "numba", "triton" or "reference"."""
+        """Return the back end in use: "numba", "triton" or "reference"."""
         return self.engine.store.bind().shards.backend.name
 
     def cache_counters(self) -> dict[str, dict[str, float]]:
-        """For each table of which this rank caches rows, what its caches have done so far."""
+        """Return the hits, misses and so on of each table of which this rank caches rows."""
         found = {}
         for config, weight in zip(self.configs, self.table_weights(), strict=True):
             stores = [store_of(piece) for piece, _ in pieces_of(weight)]
@@ -74,146 +102,128 @@ class Fused(Collection):
 
     def reset_parameters(self) -> None:
         """Draw new initial values. Sharded, it is collective, and follows rank 0's generator."""
-        store = self.engine.store if hasattr(self, "engine") else None
-        if not isinstance(store, ShardedStore):
+        if self.sharding is None:
             super().reset_parameters()
             return
-        store.ranks.meet("reset_parameters()")
-        self._seed = store.ranks.gather(weights.draw_seed())[0]
-        initialise_shards(store.ranks, self.configs, self.table_weights(), self._seed)
+        comm = self.engine.comm
+        comm.sync("reset_parameters()")
+        self.seed = comm.all_gather_object(weights.draw_seed())[0]
+        for config, weight in zip(self.configs, self.table_weights(), strict=True):
+            initialise_table(comm, config, weight, self.seed)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._connect()  # A copy has tables of its own.
+        self._register_engine()  # A copy has tables of its own.
 
     def __prepare_scriptable__(self) -> Collection:
         if hasattr(self, "id_maps"):
             return super().__prepare_scriptable__()
         raise TypeError(_NO_GRAPH)
 
-    def _check_wrappers(self) -> None:
-        check_running_wrapper()  # The store notices FSDP when it binds.
-
-    def _apply_to_children(self, fn: Any, recurse: bool) -> None:
+    def _convert_children(self, convert: Any, recurse: bool) -> None:
         held = [piece for weight in self.table_weights() for piece, _ in pieces_of(weight)]
         if not held or not (held[0].is_meta or any(map(store_of, held))):
-            return super()._apply_to_children(fn, recurse)
+            return super()._convert_children(convert, recurse)
         samples = [piece.new_empty(0) for piece in held]
-        changed = list(map(fn, samples))
-        if held[0].is_meta and self._storage.is_offloaded(changed[0].device.type):
+        changed, tables = list(map(convert, samples)), self.table_modules()
+        if held[0].is_meta and self.storage.is_offloaded(changed[0].device.type):
             shapes = [(tuple(w.shape), new.dtype) for w, new in zip(held, changed, strict=True)]
-            made = weights.allocate_whole(shapes, changed[0].device, [self._storage] * len(held))
-            for table, old, new in zip(
-                self._tables().values(), self.table_weights(), made, strict=True
-            ):
+            made = weights.allocate_whole(shapes, changed[0].device, [self.storage] * len(held))
+            for table, old, new in zip(tables.values(), self.table_weights(), made, strict=True):
                 table.weight = torch.nn.Parameter(new, old.requires_grad)
         elif held[0].is_meta:
-            return super()._apply_to_children(fn, recurse)
+            return super()._convert_children(convert, recurse)
         elif any(new is not old for new, old in zip(changed, samples, strict=True)):
             raise TypeError(
                 "offloaded tables cannot be moved or converted. Build the collection with the "
                 "device and data_type that you want, and load this one's state_dict into it."
             )
         for child in self.children():
-            if child is not self._tables():
-                torch_compat.convert_tensors(child, fn, recurse=True)
+            if child is not tables:
+                torch_compat.convert_tensors(child, convert, recurse=True)
 
-    def _start(
-        self,
-        optimizer_type: OptimizerType,
-        optimizer_kwargs: Mapping[str, Any],
-        device: Device,
-        storage: StorageConfig,
-        backend: BackendName,
-        plain: Collection | None = None,
+    def _create_tables(
+        self, optimizer: Applied, device: Device, storage: StorageConfig, backend: BackendName
     ) -> None:
-        """Allocate the tables, as copies of those of `plain` or with initial values."""
-        optimizer = choose_optimizer(optimizer_type, optimizer_kwargs)
-        place, self._storage = resolve_device(device), storage
-        if plain is None:
-            self._allocate(weights.weight_shapes(self.configs), place)
-            self.reset_parameters()
-        else:
-            self._copy_tables(plain, place)
-        store = TableStore(self.configs, self._tables(), optimizer, backend)
-        if plain is not None:
-            set_optimizers(store, optimizers_of(plain))
-        self._attach(Engine(store, getattr(self, "_is_weighted", False), self._skips))
-        self._optimizer_type, self._optimizer_kwargs = optimizer_type, dict(optimizer_kwargs)
+        choose_optimizer(*optimizer)  # A bad option raises before the tables take their memory.
+        place, shapes = resolve_device(device), weights.weight_shapes(self.configs)
+        self.storage = storage
+        self._hold(weights.allocate_whole(shapes, place, [storage] * len(shapes)))
+        self._start_engine(optimizer, backend)
+        self.reset_parameters()
         if place.type != "meta":
-            store.bind()
+            self.engine.store.bind()
 
-    def _attach(self, engine: Engine) -> None:
-        self.engine, self._optimizer = engine, FusedOptimizer(engine.store)
-        engine.store.is_read_only = self._is_read_only
-        self._connect()
+    def _start_engine(
+        self, optimizer: Applied, backend: Any, sharding: Sharding | None = None
+    ) -> None:
+        tables = self.configs, self.table_modules(), choose_optimizer(*optimizer), backend
+        skipped = self._skipped if self.skips_ids else None
+        self.sharding = sharding
+        if sharding is None:
+            self.engine = Engine(TableStore(*tables), self._is_weighted, skipped)
+        else:
+            store = ShardedStore(*tables, sharding.grids, sharding.sync.comm)
+            self.engine = ShardedEngine(store, self._is_weighted, skipped, sharding)
+        self.engine.store.is_read_only = self._is_read_only
+        self._default_optimizer, self._optimizer = optimizer, FusedOptimizer(self.engine.store)
+        self._register_engine()
 
-    def _connect(self) -> None:
-        self._handle, store = new_handle(self), self.engine.store
+    def _register_engine(self) -> None:
+        self._handle = new_handle(self.engine, len(self.configs))
         if not self._is_read_only:
             watch_loss_scalers()
         for weight in self.table_weights():
-            if isinstance(weight, Sharded) and isinstance(store, ShardedStore):
-                weight.ranks = store.ranks
+            if isinstance(weight, Sharded):
+                weight.ranks = self.engine.comm
 
-    def _allocate(self, shapes: Sequence[weights.Shape], device: torch.device) -> None:
-        self._hold(weights.allocate_whole(shapes, device, [self._storage] * len(shapes)))
-
-    def _copy_tables(self, plain: Collection, device: torch.device) -> None:
-        sources = plain.table_weights()
-        self._allocate([(tuple(w.shape), w.dtype) for w in sources], device)
-        self._seed = plain._seed
-        for config, source, weight in zip(self.configs, sources, self.table_weights(), strict=True):
-            if source.is_meta:
-                weights.initialise(config, weight, self._seed)
-            else:
-                weight.detach().copy_(source.detach())
-            weight.requires_grad_(source.requires_grad)
-        self.train(plain.training)
-
-    def _run(self, stage: Any, features: KeyedJaggedTensor) -> Any:
-        if torch.compiler.is_compiling():
-            if is_exporting():
-                raise TypeError(_NO_GRAPH)
-            stage = torch.compiler.disable(stage)
-        elif torch.jit.is_tracing():
+    def _run(self, stage: Callable[[KeyedJaggedTensor], Any], features: KeyedJaggedTensor) -> Any:
+        is_compiling = torch.compiler.is_compiling()
+        if is_exporting() if is_compiling else torch.jit.is_tracing():
             raise TypeError(_NO_GRAPH)
-        output, skipped = stage(features)
-        self._count_skipped(skipped)
-        return output
+        return torch.compiler.disable(stage)(features) if is_compiling else stage(features)
 
 
 class PooledOnEngine(PooledCollection, Fused):
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        """A [batch, sum of dims] tensor with a key for each feature, in declared order."""
-        return self._through_maps(self._look_up, features)
+        """Return a [batch, sum of dims] tensor with a key for each feature, in declared order."""
+        return self._eager_forward(features)
 
     def _look_up(self, features: KeyedJaggedTensor) -> KeyedTensor:
         if torch.compiler.is_dynamo_compiling() and self._fits_in_a_graph(features):
-            pooled = pool_in_graph(self, features)
+            width, dtype = sum(self.output_dims), vector_dtype(next(self.parameters()))
+            pooled = pool_in_graph(self._handle, features, width, dtype, self._is_read_only)
         else:
             pooled = self._run(self.engine.pool, features)
         return self._keyed(pooled)
 
     def _fits_in_a_graph(self, features: KeyedJaggedTensor) -> bool:
-        is_alone = type(self.engine) is Engine and not is_exporting()
+        is_alone = self.sharding is None and not is_exporting()
         has_one_stride = not features.variable_stride_per_key()
         return is_alone and has_one_stride and features.inverse_indices_or_none() is None
 
 
 class SequenceOnEngine(SequenceCollection, Fused):
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
-        """For each feature, a jagged tensor of its lengths with [ids, dim] values."""
-        return self._through_maps(self._look_up, features)
+        """Return, for each feature, a jagged tensor of its lengths with [ids, dim] values."""
+        return self._eager_forward(features)
 
     def _look_up(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         return self._by_name(features, self._run(self.engine.gather, features))
 
 
 class FusedEmbeddingBagCollection(PooledOnEngine):
-    """An EmbeddingBagCollection whose tables `optimizer_type` updates when backward() ends.
+    """An EmbeddingBagCollection whose tables are updated when backward() ends.
 
     Only the rows of the batch are touched, and no gradient of a table's size is made.
+
+    Args:
+        optimizer_type: The class of the optimizer. It has to be one that can be fused.
+        optimizer_kwargs: Its options, such as `lr`.
+        location: Where the rows live, if not in the device's memory.
+        backend: The kernels to use. "auto" takes the fastest for the device.
+        cache_params: The cache of MANAGED_CACHING tables.
+        offload_dir: The folder for the files of offloaded tables.
     """
 
     def __init__(
@@ -230,13 +240,14 @@ class FusedEmbeddingBagCollection(PooledOnEngine):
         cache_params: CacheParams | None = None,
         offload_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        super().__init__(tables, is_weighted, out_of_range)
+        super().__init__(tables, out_of_range, is_weighted)
         storage = StorageConfig.of(location, cache_params, offload_dir)
-        self._start(optimizer_type, optimizer_kwargs, device, storage, backend)
+        optimizer = Applied(optimizer_type, dict(optimizer_kwargs))
+        self._create_tables(optimizer, device, storage, backend)
 
 
 class FusedEmbeddingCollection(SequenceOnEngine):
-    """An EmbeddingCollection whose tables `optimizer_type` updates when backward() ends."""
+    """An EmbeddingCollection whose tables are updated as FusedEmbeddingBagCollection's are."""
 
     def __init__(
         self,
@@ -252,13 +263,14 @@ class FusedEmbeddingCollection(SequenceOnEngine):
         cache_params: CacheParams | None = None,
         offload_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        super().__init__(tables, need_indices, out_of_range)
+        super().__init__(tables, out_of_range, need_indices=need_indices)
         storage = StorageConfig.of(location, cache_params, offload_dir)
-        self._start(optimizer_type, optimizer_kwargs, device, storage, backend)
+        optimizer = Applied(optimizer_type, dict(optimizer_kwargs))
+        self._create_tables(optimizer, device, storage, backend)
 
 
-def optimizers_of(collection: Collection) -> list[OptimizerChoice | None]:
-    """Each table's, if it has been given one. Tables that share one have the same object."""
+def _optimizers_of(collection: Collection) -> list[OptimizerChoice | None]:
+    """Return each table's optimizer, if it has one. Tables that share one have the same object."""
     if isinstance(collection, Fused):
         store = collection.engine.store
         return [store.optimizers[i] for i in store.optimizer_of]
@@ -267,15 +279,18 @@ def optimizers_of(collection: Collection) -> list[OptimizerChoice | None]:
     return [chosen.get(id(one)) for one in applied]
 
 
-def residence_of(collection: Collection) -> StorageConfig:
-    return collection._storage if isinstance(collection, Fused) else StorageConfig()
+def tables_of(collection: Collection) -> Iterator[tuple[Any, Tensor, OptimizerChoice | None]]:
+    """Return each table's config, weight and optimizer."""
+    optimizers = _optimizers_of(collection)
+    return zip(collection.configs, collection.table_weights(), optimizers, strict=True)
 
 
-def set_optimizers(store: TableStore, optimizers: Sequence[OptimizerChoice | None]) -> None:
+def storage_of(collection: Collection) -> StorageConfig:
+    return collection.storage if isinstance(collection, Fused) else StorageConfig()
+
+
+def _set_optimizers(store: TableStore, optimizers: Sequence[OptimizerChoice | None]) -> None:
     """Give the tables copies of these. Where there is None, a table keeps what it has."""
-    groups: dict[int, tuple[OptimizerChoice, list[int]]] = {}
-    for table, optimizer in enumerate(optimizers):
-        if optimizer is not None:
-            groups.setdefault(id(optimizer), (optimizer, []))[1].append(table)
-    for (family, options), tables in groups.values():
-        store.set_optimizer(tables, OptimizerChoice(family, {**options, "params": []}))
+    for optimizer in {id(one): one for one in optimizers if one is not None}.values():
+        tables = [table for table, one in enumerate(optimizers) if one is optimizer]
+        store.set_optimizer(tables, optimizer._replace(options={**optimizer.options, "params": []}))

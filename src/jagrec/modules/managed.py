@@ -6,7 +6,6 @@ from typing import Any, Literal, NoReturn, TypeVar
 
 from torch import nn
 
-from jagrec.engine.sharded.store import ShardedStore
 from jagrec.idmaps.base import IdMap
 from jagrec.idmaps.multi_probe import (
     Hashing,
@@ -44,13 +43,13 @@ class _Managed(nn.Module):
             )
         _check_unmanaged(collection)
         tables = {c.name: (c.num_embeddings, c.feature_names) for c in collection.configs}
-        for config in maps._mapped:
+        for config in maps.mapped_configs:
             if tables.get(config.name) != (config.num_embeddings, config.feature_names):
                 raise ValueError(
                     f"the id maps and the collection disagree on table '{config.name}'. Build "
                     "both from the same configs."
                 )
-        ManagedCollisionCollection(maps._maps(), collection.configs)  # Checks shared features.
+        ManagedCollisionCollection(maps.by_table(), collection.configs)  # Checks shared features.
         self._managed_collision_collection, self._embedding_module = maps, collection
         self._returns_remapped = bool(returns_remapped)
 
@@ -66,7 +65,7 @@ class _Managed(nn.Module):
 
     def _run(self, features: KeyedJaggedTensor) -> tuple[Any, KeyedJaggedTensor | None]:
         collection = self._embedding_module
-        output, remapped = self.id_maps._look_up(collection, collection, features)
+        output, remapped = self.id_maps.look_up(collection, collection, features)
         return output, remapped if self._returns_remapped else None
 
 
@@ -87,12 +86,12 @@ class ManagedCollisionEmbeddingBagCollection(_Managed):
         super().__init__(embedding_bag_collection, PooledCollection, maps, return_remapped_features)
 
     def forward(self, features: KeyedJaggedTensor) -> tuple[KeyedTensor, KeyedJaggedTensor | None]:
-        """The pooled vectors, and the remapped batch if it was asked for."""
+        """Return the pooled vectors, and the remapped batch if it was asked for."""
         return self._run(features)
 
 
 class ManagedCollisionEmbeddingCollection(_Managed):
-    """ManagedCollisionEmbeddingBagCollection, for sequences."""
+    """An EmbeddingCollection behind id maps, like ManagedCollisionEmbeddingBagCollection."""
 
     def __init__(
         self,
@@ -117,10 +116,14 @@ def manage_collisions(
     tables: Iterable[str] | None = None,
     **options: Any,
 ) -> Model:
-    """Let the model's collections take raw ids, in all tables or in these. Returns the model.
+    """Let a model's collections take raw 64-bit ids, and return the model.
 
-    `options` are those of HashZchManagedCollisionModule, where `ttl` is short for LRU eviction, or
-    of MCHManagedCollisionModule. Each collection gets the attribute `id_maps`.
+    Each collection gets the attribute `id_maps`, a ManagedCollisionCollection.
+
+    Args:
+        id_map: HashZchManagedCollisionModule, MCHManagedCollisionModule, or a plain hash.
+        tables: The names of the tables to map. By default, all.
+        options: The arguments of that class. For "mpzch", `ttl` is short for LRU eviction.
     """
     if id_map not in _MAKERS:
         raise ValueError(f"there is no id map {id_map!r}. {suggest(str(id_map), _MAKERS)}")
@@ -145,26 +148,28 @@ def manage_collisions(
 
 
 def move_id_maps(model: nn.Module) -> None:
-    """To where their tables are."""
+    """Move the model's id maps to where their tables are."""
     for part in model.modules():
-        if isinstance(part, _Managed) or (
-            isinstance(part, Collection) and hasattr(part, "id_maps")
-        ):
-            device = getattr(part, "_embedding_module", part).device
-            for id_map in part.id_maps._maps().values():  # type: ignore[union-attr, operator]
-                id_map._allocate(device) if id_map.device.type == "meta" else id_map.to(device)
+        collection = part._embedding_module if isinstance(part, _Managed) else part
+        if isinstance(collection, Collection) and (maps := getattr(part, "id_maps", None)):
+            for id_map in maps.by_table().values():
+                if id_map.device.type == "meta":
+                    id_map.reallocate(collection.device)
+                id_map.to(collection.device)
 
 
 def _check_unmanaged(collection: Collection, is_wrapped: bool = False) -> None:
     if is_wrapped or hasattr(collection, "id_maps"):
         raise ValueError(f"the collection of '{collection.configs[0].name}' has id maps already.")
-    if isinstance(collection, Fused) and isinstance(collection.engine.store, ShardedStore):
+    if isinstance(collection, Fused) and collection.sharding is not None:
         raise ValueError("the model is sharded already. Give it its id maps first.")
 
 
 def _make(kind: str, table: TableConfig, device: Any, options: Mapping[str, Any]) -> IdMap:
     module, make = _MAKERS[kind]
-    names = [*list(inspect.signature(module).parameters)[1:], *["ttl"] * (kind == "mpzch")]
+    names = list(inspect.signature(module).parameters)[1:]
+    if kind == "mpzch":
+        names.append("ttl")
     for name in options:
         if name not in names or name == "device":
             raise TypeError(f"'{kind}' has no option '{name}'. {suggest(name, names)}")

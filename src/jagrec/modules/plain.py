@@ -18,15 +18,48 @@ from jagrec.modules.collection import (
     SequenceCollection,
     resolve_device,
 )
-from jagrec.tables.configs import EmbeddingBagConfig, EmbeddingConfig, pools_by_mean
+from jagrec.tables.configs import EmbeddingBagConfig, EmbeddingConfig
 from jagrec.tables.weights import weight_shapes
 
 
-class EmbeddingBagCollection(PooledCollection):
-    """Pools each feature's bags of ids into one vector for each sample.
+class _Plain(Collection):
+    def _create_tables(self, device: Device) -> None:
+        place, shapes = resolve_device(device), weight_shapes(self.configs)
+        self._hold([torch.zeros(shape, dtype=dtype, device=place) for shape, dtype in shapes])
+        self.reset_parameters()
 
-    With `is_weighted`, each row is multiplied by its id's weight. An id that is no row of its
-    table raises; with out_of_range="skip" it is left out of its bag, and `skipped_ids` counts it.
+    def _eager_forward(self, features: KeyedJaggedTensor) -> Any:
+        if self.skips_ids and not self._is_traced(features):
+            if is_recorded():
+                raise TypeError(
+                    'a trace or an export cannot count skipped ids. Use out_of_range="raise", or '
+                    "torch.jit.script."
+                )
+            if torch.compiler.is_compiling():
+                return torch.compiler.disable(self._eager_forward)(features)
+        return super()._eager_forward(features)
+
+    def _checked_bags(
+        self, features: KeyedJaggedTensor, device: torch.device
+    ) -> list[JaggedTensor]:
+        bags, skipped = checked_features(
+            features, self.table_features, self._is_weighted, self.skips_ids, device
+        )
+        for i, count in enumerate(skipped):
+            if count > 0:
+                self._skipped[i] += count
+        return bags
+
+
+class EmbeddingBagCollection(PooledCollection, _Plain):
+    """Embedding tables that pool each feature's bag of ids into one vector for each sample.
+
+    Args:
+        tables: The tables, and the features that read each.
+        is_weighted: Whether each row is multiplied by its id's weight.
+        device: Where the tables are. On "meta" they take no memory until fused or sharded.
+        out_of_range: What happens to an id that is no row of its table. With "skip" it is left out
+            of its bag, and `skipped_ids` counts it.
     """
 
     def __init__(
@@ -37,23 +70,19 @@ class EmbeddingBagCollection(PooledCollection):
         *,
         out_of_range: OutOfRange = "raise",
     ) -> None:
-        super().__init__(tables, is_weighted, out_of_range)
-        self._means = [pools_by_mean(config) for config in self.configs]
-        _create_tables(self, device)
+        super().__init__(tables, out_of_range, is_weighted)
+        self._create_tables(device)
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        """A [batch, sum of dims] tensor with a key for each feature, in declared order."""
+        """Return a [batch, sum of dims] tensor with a key for each feature, in declared order."""
         if not torch.jit.is_scripting():
-            return _call(self, features)
+            return self._eager_forward(features)
         return self._look_up(features)
 
     def _look_up(self, features: KeyedJaggedTensor) -> KeyedTensor:
         tables = [module.weight for module in self.embedding_bags.values()]  # type: ignore[operator]
-        samples = sample_bags(features, self._table_features)
-        bags, skipped = checked_features(
-            features, self._table_features, self._is_weighted, self._skips, tables[0].device
-        )
-        self._count_skipped(skipped)
+        samples = sample_bags(features, self.table_features)
+        bags = self._checked_bags(features, tables[0].device)
         pooled: list[Tensor] = []
         for t, table in enumerate(tables):
             for _ in range(self._features_per_table[t]):
@@ -63,8 +92,12 @@ class EmbeddingBagCollection(PooledCollection):
         return self._keyed(torch.cat(pooled, dim=1))
 
 
-class EmbeddingCollection(SequenceCollection):
-    """Gives one vector for each id. With `need_indices`, each output's weights are its ids."""
+class EmbeddingCollection(SequenceCollection, _Plain):
+    """Embedding tables that give one vector for each id, as sequence models need.
+
+    With `need_indices`, each output's weights are its ids. The other arguments are those of
+    EmbeddingBagCollection.
+    """
 
     def __init__(
         self,
@@ -74,21 +107,18 @@ class EmbeddingCollection(SequenceCollection):
         *,
         out_of_range: OutOfRange = "raise",
     ) -> None:
-        super().__init__(tables, need_indices, out_of_range)
-        _create_tables(self, device)
+        super().__init__(tables, out_of_range, need_indices=need_indices)
+        self._create_tables(device)
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
-        """For each feature, a jagged tensor of its lengths with [ids, dim] values."""
+        """Return, for each feature, a jagged tensor of its lengths with [ids, dim] values."""
         if not torch.jit.is_scripting():
-            return _call(self, features)
+            return self._eager_forward(features)
         return self._look_up(features)
 
     def _look_up(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         tables = [module.weight for module in self.embeddings.values()]  # type: ignore[operator]
-        bags, skipped = checked_features(
-            features, self._table_features, False, self._skips, tables[0].device
-        )
-        self._count_skipped(skipped)
+        bags = self._checked_bags(features, tables[0].device)
         sequences: list[JaggedTensor] = []
         for t, table in enumerate(tables):
             for _ in range(self._features_per_table[t]):
@@ -97,25 +127,6 @@ class EmbeddingCollection(SequenceCollection):
                 vectors = functional.embedding(positions, rows)
                 sequences.append(JaggedTensor(vectors, ids.values(), ids.lengths()))
         return self._by_name(features, sequences)
-
-
-def _call(collection: Any, features: KeyedJaggedTensor) -> Any:
-    look_up = collection._look_up
-    if collection._skips and is_recorded():
-        raise TypeError(
-            'a trace or an export cannot count skipped ids. Use out_of_range="raise", or '
-            "torch.jit.script."
-        )
-    if collection._skips and torch.compiler.is_compiling():
-        look_up = torch.compiler.disable(look_up)
-    return collection._through_maps(look_up, features)
-
-
-def _create_tables(collection: Collection, device: Device) -> None:
-    place = resolve_device(device)
-    shapes = weight_shapes(collection.configs)
-    collection._hold([torch.zeros(shape, dtype=dtype, device=place) for shape, dtype in shapes])
-    collection.reset_parameters()
 
 
 def _pool(table: Tensor, bags: JaggedTensor, mean: bool) -> Tensor:
@@ -130,7 +141,7 @@ def _pool(table: Tensor, bags: JaggedTensor, mean: bool) -> Tensor:
 
 
 def _widened(table: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """For a half table, its used rows in float32, so that sums and gradients are not rounded."""
+    """Return a half table's used rows in float32, so that sums and gradients are not rounded."""
     if table.element_size() >= 4:
         return table, ids
     distinct, positions = torch.unique(ids, return_inverse=True)

@@ -1,22 +1,20 @@
 """Collections for serving: the engine, over tables that are never updated and may be quantized."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
-from torch import Tensor
 
-from jagrec.engine.engine import Engine
 from jagrec.kernels import BackendName
-from jagrec.modules.collection import Device, OutOfRange, resolve_device
+from jagrec.modules.collection import Collection, Device, OutOfRange, resolve_device
 from jagrec.modules.fused import Fused, PooledOnEngine, SequenceOnEngine
-from jagrec.modules.torchrec_rows import in_our_layout, take_kernel_facts
+from jagrec.modules.torchrec_state import in_our_layout, pop_kernel_buffers
+from jagrec.optim.in_backward import Applied
 from jagrec.tables import weights
 from jagrec.tables.configs import EmbeddingBagConfig, EmbeddingConfig
-from jagrec.tables.optimizers import choose_optimizer
-from jagrec.tables.store import TableStore
 
 _OUTPUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_UNUSED = Applied(torch.optim.SGD, {})  # A store has an optimizer, even if it never steps.
 
 
 class Quantized(Fused):
@@ -24,6 +22,15 @@ class Quantized(Fused):
 
     _is_read_only = True
     _version = 2  # A state_dict carries it. TorchRec's has 1, and another layout of rows.
+
+    @classmethod
+    def from_tables(
+        cls, like: Collection, *args: Any, output_dtype: torch.dtype | None = None, **options: Any
+    ) -> Self:
+        new = super().from_tables(like, *args, optimizer=_UNUSED, **options)
+        if output_dtype is not None:
+            new._set_output_dtype(output_dtype)
+        return new
 
     def output_dtype(self) -> torch.dtype:
         return self._output_dtype or torch.float32
@@ -35,28 +42,24 @@ class Quantized(Fused):
     def __prepare_scriptable__(self) -> NoReturn:
         raise TypeError("a quantized collection cannot be scripted. 'jagrec export' makes scripts.")
 
-    def _open(self, device: Device, output_dtype: torch.dtype, backend: BackendName) -> None:
-        if output_dtype not in _OUTPUT_DTYPES:
-            raise ValueError(f"output_dtype is {output_dtype}. Use a float type of 16 to 64 bits.")
-        self._output_dtype = None if output_dtype is torch.float32 else output_dtype
-        self._optimizer_type, self._optimizer_kwargs = torch.optim.SGD, {}
+    def _create_empty(
+        self, device: Device, output_dtype: torch.dtype, backend: BackendName
+    ) -> None:
+        self._set_output_dtype(output_dtype)
         self._hold(weights.allocate(weights.weight_shapes(self.configs), resolve_device(device)))
-        self._attach_whole(backend)
-
-    def _attach_whole(self, backend: BackendName) -> None:
-        unused = choose_optimizer(torch.optim.SGD, {})
-        store = TableStore(self.configs, self._tables(), unused, backend)
-        self._attach(Engine(store, getattr(self, "_is_weighted", False), self._skips))
-
-    def _hold(self, tensors: Sequence[Tensor]) -> None:
-        super()._hold(tensors)
         self.requires_grad_(False)
+        self._start_engine(_UNUSED, backend)
+
+    def _set_output_dtype(self, dtype: torch.dtype) -> None:
+        if dtype not in _OUTPUT_DTYPES:
+            raise ValueError(f"output_dtype is {dtype}. Use a float type of 16 to 64 bits.")
+        self._output_dtype = None if dtype is torch.float32 else dtype
 
     def _load_own_state(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        is_torchrecs = take_kernel_facts(state_dict, prefix, self.configs)
+        is_torchrecs = pop_kernel_buffers(state_dict, prefix, self.configs)
         is_torchrecs |= arguments[0].get("version") == 1
         for config, weight in zip(self.configs, self.table_weights(), strict=True):
-            key = f"{prefix}{self._holder}.{config.name}.weight"
+            key = f"{prefix}{self.tables_name}.{config.name}.weight"
             if (found := state_dict.get(key)) is None:
                 continue
             found = state_dict[key] = in_our_layout(found, config, weight, is_torchrecs)
@@ -84,12 +87,12 @@ class QuantEmbeddingBagCollection(PooledOnEngine, Quantized):
         out_of_range: OutOfRange = "raise",
         backend: BackendName = "auto",
     ) -> None:
-        super().__init__(tables, is_weighted, out_of_range)
-        self._open(device, output_dtype, backend)
+        super().__init__(tables, out_of_range, is_weighted)
+        self._create_empty(device, output_dtype, backend)
 
 
 class QuantEmbeddingCollection(SequenceOnEngine, Quantized):
-    """QuantEmbeddingBagCollection, for sequences."""
+    """An EmbeddingCollection for inference, with tables as QuantEmbeddingBagCollection has."""
 
     def __init__(
         self,
@@ -101,5 +104,5 @@ class QuantEmbeddingCollection(SequenceOnEngine, Quantized):
         out_of_range: OutOfRange = "raise",
         backend: BackendName = "auto",
     ) -> None:
-        super().__init__(tables, need_indices, out_of_range)
-        self._open(device, output_dtype, backend)
+        super().__init__(tables, out_of_range, need_indices=need_indices)
+        self._create_empty(device, output_dtype, backend)

@@ -26,7 +26,7 @@ def watch_wrappers() -> None:
 
 
 def check_running_wrapper() -> None:
-    """For a model that was fused, thawed or given an optimizer after it was wrapped."""
+    """Check a model that was fused, thawed or given an optimizer after it was wrapped."""
     wrapper = torch_compat.running_data_parallel()
     if wrapper is not None:
         _check_data_parallel(wrapper, wrapper.module)

@@ -1,1 +1,1 @@
-"""The torch.optim face of fused and dense optimizers."""
+"""The torch.optim interface of fused optimizers; keyed optimizers, clipping and warm-up."""

@@ -20,6 +20,8 @@ from jagrec.tables.torchrec_scripts import is_torchrec_script
 
 
 class GradientClipping(enum.Enum):
+    """What GradientClippingOptimizer limits: the total norm, each value, or nothing."""
+
     NORM = "norm"
     VALUE = "value"
     NONE = "none"
@@ -85,7 +87,7 @@ class GradientClippingOptimizer(CombinedOptimizer):
 
 @functools.cache
 def watch_clipping() -> None:
-    """torch.nn.utils would pass over the parameters that backward() has already updated."""
+    """Make torch.nn.utils refuse to clip parameters that backward() has already updated."""
     torch_compat.before_clipping(_refuse_updated)
 
 
@@ -117,7 +119,7 @@ def _limit(value: float) -> float:
 
 
 def _gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """Dense views of the gradients, with one entry for each element."""
+    """Return dense views of the gradients, with one entry for each element."""
     values = []
     for parameter in parameters:
         gradient = parameter.grad
@@ -130,7 +132,7 @@ def _gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 
 def _total_norm(parameters: list[Tensor], norm_type: float) -> Tensor:
-    """Collective if a table is sharded. What every rank has a copy of counts once."""
+    """Return the norm over all ranks, in which copies count once. Sharded, it is collective."""
     cut = [parameter for parameter in parameters if isinstance(parameter, Sharded)]
     gradients = _gradient_values(p for p in parameters if not isinstance(p, Sharded))
     if cut:
@@ -139,7 +141,7 @@ def _total_norm(parameters: list[Tensor], norm_type: float) -> Tensor:
         store = fused_tables()[id(cut[0])][0]
         assert isinstance(store, ShardedStore)
         mine = float(torch.nn.utils.get_total_norm(_gradient_values(cut), norm_type))
-        norms = store.ranks.floats("clipping", [mine]).ravel()
+        norms = store.comm.all_gather_floats("clipping", [mine]).ravel()
         gradients.append(torch.tensor(norms, dtype=vector_dtype(cut[0]), device=cut[0].device))
     return torch.nn.utils.get_total_norm(gradients, norm_type)
 

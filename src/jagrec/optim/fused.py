@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from jagrec.comm.communicator import Communicator
 from jagrec.engine.deferred import apply_kept_gradients
-from jagrec.engine.sharded.moving import gather_whole, geometry_of
+from jagrec.engine.sharded.moving import gather_sharded
 from jagrec.engine.sharded.store import ShardedStore
 from jagrec.optim.in_backward import optimizer_applied_to
 from jagrec.optim.keyed import Closure, KeyedOptimizer, ParamGroup, run_closure
@@ -25,37 +24,35 @@ class FusedOptimizer(KeyedOptimizer):
     `step` has nothing left to do, unless updates are deferred.
     """
 
-    _store: TableStore
+    store: TableStore
 
     def __init__(self, store: TableStore) -> None:
-        self._start(_store=store, defaults=dict(store.optimizers[0].options))
+        self._start(store=store, defaults=dict(store.optimizers[0].options))
 
     @property
     def params(self) -> dict[str, Tensor]:  # type: ignore[override]
-        pairs = zip(self._store.configs, self._store.weights(), strict=True)
+        pairs = zip(self.store.configs, self.store.weights(), strict=True)
         return {f"{config.name}.weight": weight for config, weight in pairs}
 
     @property
     def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
-        store = self._store
+        store = self.store
         tables = zip(store.weights(), store.steps.unbind(), store.state(), strict=True)
         return {weight: {"step": step, **_detached(state)} for weight, step, state in tables}
 
     @property
     def param_groups(self) -> list[ParamGroup]:  # type: ignore[override]
-        groups = [optimizer.options for optimizer in self._store.optimizers]
+        groups = [optimizer.options for optimizer in self.store.optimizers]
         for group in groups:
             group["params"] = []
-        for weight, group_index in zip(
-            self._store.weights(), self._store.optimizer_of, strict=True
-        ):
-            groups[group_index]["params"].append(weight)
+        for weight, index in zip(self.store.weights(), self.store.optimizer_of, strict=True):
+            groups[index]["params"].append(weight)
         return groups
 
     def step(self, closure: Closure = None) -> Any:
         loss = run_closure(closure)
         with torch.no_grad():
-            apply_kept_gradients(self._store)
+            apply_kept_gradients(self.store)
         return loss
 
     def _check_saved(
@@ -71,25 +68,26 @@ class FusedOptimizer(KeyedOptimizer):
         super()._check_saved(name, parameter, current, saved)
 
     def _create_state(self, sparse: Collection[str]) -> None:
-        self._store.state()
+        self.store.state()
 
     def _whole(self, state: dict[str, Any]) -> dict[str, Any]:
-        store = self._store
-        return gather_sharded(store.ranks, state) if isinstance(store, ShardedStore) else state
+        store = self.store
+        return gather_sharded(store.comm, state) if isinstance(store, ShardedStore) else state
 
 
 def _detached(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """So that sharded state refuses to be pickled, as sharded weights in a state_dict do."""
+    """Detach sharded state, so that it refuses to be pickled, as a sharded state_dict does."""
     return {name: t.detach() if isinstance(t, Sharded) else t for name, t in state.items()}
 
 
-def gather_sharded(ranks: Communicator, state: dict[str, Any]) -> dict[str, Any]:
-    """Collective. Replaces the sharded tensors in `state` with whole ones, and returns it."""
-    sharded = {key: value for key, value in state.items() if isinstance(value, Sharded)}
-    geometries = geometry_of(ranks, list(sharded.values()))
-    for (key, value), geometry in zip(sharded.items(), geometries, strict=True):
-        state[key] = gather_whole(ranks, value, geometry)
-    return state
+def state_for_training(store: TableStore, table: int) -> dict[str, Tensor]:
+    """Return a table's optimizer state, which this allocates even if the table is frozen."""
+    weight = store.weights()[table]
+    if not weight.requires_grad:
+        weight.requires_grad_(True)
+        store.state()
+        weight.requires_grad_(False)
+    return store.state()[table]
 
 
 def defer_updates(model: Model, enabled: bool = True) -> Model:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from jagrec.engine.backward_pass import current_pass
 from jagrec.engine.loss_scaling import watch_loss_scalers
-from jagrec.engine.passes import current_pass, pass_is_scaled
 from jagrec.support import torch_compat
 from jagrec.tables.optimizers import choose_optimizer
 from jagrec.tables.store import TableStore, fused_tables
@@ -20,6 +20,8 @@ Parameter = TypeVar("Parameter", bound=Tensor)
 
 
 class Applied(NamedTuple):
+    """An optimizer as users name it: its class and its options."""
+
     optimizer_type: type[torch.optim.Optimizer]
     kwargs: dict[str, Any]
 
@@ -73,7 +75,7 @@ def apply_optimizer_in_backward(
 def in_backward_optimizer_filter(
     named_parameters: Iterable[tuple[str, Parameter]], include: bool = False
 ) -> Iterator[tuple[str, Parameter]]:
-    """The parameters that still need an optimizer; with `include`, the others."""
+    """Yield the parameters that still need an optimizer; with `include`, the others."""
     fused = fused_tables()
     for name, parameter in named_parameters:
         if (id(parameter) in fused or optimizer_applied_to(parameter) is not None) == include:
@@ -81,14 +83,14 @@ def in_backward_optimizer_filter(
 
 
 def optimizer_applied_to(parameter: Tensor) -> Applied | None:
-    """By apply_optimizer_in_backward, or else by PyTorch's function of that name."""
+    """Return what apply_optimizer_in_backward, or PyTorch's function of that name, gave it."""
     if parameter in _applied:
         return _applied[parameter].applied
     return applied_by_torch(parameter)
 
 
 def optimizer_of(parameter: Tensor) -> torch.optim.Optimizer | None:
-    """The one that apply_optimizer_in_backward made. It holds a stand-in for the parameter."""
+    """Return the optimizer that steps it in backward, which holds a stand-in for the parameter."""
     return _applied[parameter].optimizer if parameter in _applied else None
 
 
@@ -122,18 +124,18 @@ def applied_by_torch(parameter: Any) -> Applied | None:
 
 
 def postpone_steps(parameters: Iterable[Tensor]) -> None:
-    """Their gradients are averaged over ranks first, and `step_postponed` is called after that."""
+    """Make these parameters wait for `step_postponed`, so that their gradients can be averaged."""
     for parameter in parameters:
         _postponed[parameter] = True
 
 
 def step_postponed(parameter: Tensor) -> None:
     if parameter in _applied:
-        _file_gradient(parameter)
+        _queue_gradient(parameter)
 
 
 def renew_hook(parameter: Tensor) -> None:
-    """For a parameter that has left the meta device, and has lost its hooks on the way."""
+    """Restore the hooks that a parameter lost when it left the meta device."""
     hooks = torch_compat.accumulate_hooks(parameter)
     if parameter in _applied:
         applied = _applied[parameter].applied
@@ -160,25 +162,29 @@ def _install(parameter: Tensor, optimizer: torch.optim.Optimizer, applied: Appli
 @unserializable_hook
 def _when_accumulated(parameter: Tensor) -> None:
     if parameter not in _postponed:
-        _file_gradient(parameter)
+        _queue_gradient(parameter)
 
 
-def _file_gradient(parameter: Tensor) -> None:
+def _queue_gradient(parameter: Tensor) -> None:
     gradient, parameter.grad = parameter.grad, None
     if gradient is not None:
-        current_pass().file(_step, _applied[parameter].optimizer, (parameter, gradient))
+        current_pass().queue(_step).append((parameter, gradient))
 
 
-def _step(optimizer: torch.optim.Optimizer, filed: list[tuple[Tensor, Tensor]]) -> None:
-    (parameter, gradient), *more = filed
-    if pass_is_scaled():
+def _step(queued: list[tuple[Tensor, Tensor]]) -> None:
+    """Step each parameter once, by the sum of its gradients from all inner passes."""
+    if current_pass().is_scaled:
         raise ValueError(
-            f"a parameter of shape {list(parameter.shape)} is updated within backward(), where "
+            f"a parameter of shape {list(queued[0][0].shape)} is updated within backward(), where "
             "its gradient cannot be unscaled, and a GradScaler or float16 autocast is in use. "
             "Give it an ordinary optimizer, or fuse it and call jagrec.defer_updates(model)."
         )
-    (stand_in,) = optimizer.param_groups[0]["params"]
-    stand_in.data = parameter.data
-    stand_in.grad = sum((other for _, other in more), gradient)
-    optimizer.step()
-    stand_in.grad = None
+    sums: dict[Tensor, Tensor] = {}
+    for parameter, gradient in queued:
+        sums[parameter] = sums[parameter] + gradient if parameter in sums else gradient
+    for parameter, gradient in sums.items():
+        optimizer = _applied[parameter].optimizer
+        (stand_in,) = optimizer.param_groups[0]["params"]
+        stand_in.data, stand_in.grad = parameter.data, gradient
+        optimizer.step()
+        stand_in.grad = None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jagrec.optim.dcp import dcp_options, renamed_by_position, state_by_position
+from jagrec.optim.dcp import dcp_options, state_by_name, state_by_position
 
 Closure = Callable[[], Any] | None
 ParamGroup = dict[str, Any]
@@ -60,8 +60,8 @@ class KeyedOptimizer(torch.optim.Optimizer):
     def init_state(self, sparse_grad_parameter_names: Collection[str] | None = None) -> None:
         """Create any state that an optimizer makes at its first step, and change no weight."""
         sparse = sparse_grad_parameter_names or ()
-        for prefix, leaf in self._leaves():
-            leaf._create_state([name for name in leaf.params if _join(prefix, name) in sparse])
+        for prefix, leaf in self.leaves():
+            leaf._create_state([name for name in leaf.params if join_names(prefix, name) in sparse])
 
     def set_optimizer_step(self, step: int) -> None:
         """Set every count of steps that the state holds."""
@@ -79,13 +79,13 @@ class KeyedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         if (options := dcp_options()) is not None:
-            return state_by_position(self, options.full_state_dict)
+            return self._state_for_dcp(options.full_state_dict)
         saved: dict[str, Any] = {"state": {}}
-        for prefix, leaf in self._leaves():
+        for prefix, leaf in self.leaves():
             state = leaf.state
             for name, parameter in leaf.params.items():
                 if state.get(parameter):
-                    saved["state"][_join(prefix, name)] = dict(state[parameter])
+                    saved["state"][join_names(prefix, name)] = dict(state[parameter])
         if self._saves_param_groups:
             saved["param_groups"] = [
                 {**copy.deepcopy(_options(group)), "params": list(names)}
@@ -96,11 +96,11 @@ class KeyedOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy the state in. If any of it does not fit, this raises and changes nothing."""
         if dcp_options() is not None:
-            state_dict = renamed_by_position(self, state_dict)
+            state_dict = state_by_name(state_dict, self.params, self.state, self.param_groups)
         saved = state_dict["state"]
         owners = {
-            _join(prefix, name): (leaf, parameter, state)
-            for prefix, leaf in self._leaves()
+            join_names(prefix, name): (leaf, parameter, state)
+            for prefix, leaf in self.leaves()
             for state in [leaf.state]
             for name, parameter in leaf.params.items()
         }
@@ -127,16 +127,28 @@ class KeyedOptimizer(torch.optim.Optimizer):
     def post_load_state_dict(self) -> None:
         """Called after load_state_dict, for subclasses that derive something from the state."""
 
-    def _leaves(self) -> list[tuple[str, "KeyedOptimizer"]]:
-        """The optimizers that hold the state, each with the prefix of its names."""
+    def leaves(self) -> list[tuple[str, "KeyedOptimizer"]]:
+        """Return the optimizers that hold the state, each with the prefix of its names."""
         return [("", self)]
+
+    def _state_for_dcp(self, is_whole: bool) -> dict[str, Any]:
+        states = {}
+        for prefix, leaf in self.leaves():
+            # PyTorch loads only into state that exists, and makes that only if there is none.
+            if not leaf.state and all(parameter.grad is None for parameter in leaf.params.values()):
+                leaf._create_state(())
+            state = leaf.state
+            for name, parameter in leaf.params.items():
+                own = dict(state.get(parameter, {}))
+                states[join_names(prefix, name)] = leaf._whole(own) if is_whole else own
+        return state_by_position(states, self.params, self.param_groups)
 
     def _named_groups(self) -> dict[tuple[str, ...], ParamGroup]:
         names = {id(parameter): name for name, parameter in self.params.items()}
         return {tuple(sorted(names[id(p)] for p in g["params"])): g for g in self.param_groups}
 
     def _whole(self, state: dict[str, Any]) -> dict[str, Any]:
-        """One parameter's state, with any sharded tensors gathered."""
+        """Return one parameter's state, with any sharded tensors gathered."""
         return state
 
     def _check_saved(
@@ -162,12 +174,12 @@ class KeyedOptimizer(torch.optim.Optimizer):
         for name, parameter in fresh.items():
             zeros = torch.zeros_like(parameter)
             parameter.grad = zeros.to_sparse() if name in sparse else zeros
-        decays = [(group, group.get("weight_decay")) for group in self.param_groups]
-        for group, decay in decays:
-            group.update({} if decay is None else {"weight_decay": 0})
+        decays = [(g, g["weight_decay"]) for g in self.param_groups if "weight_decay" in g]
+        for group, _ in decays:
+            group["weight_decay"] = 0
         self.step()
         for group, decay in decays:
-            group.update({} if decay is None else {"weight_decay": decay})
+            group["weight_decay"] = decay
         for parameter, weights in before.items():
             parameter.detach().copy_(weights)
             if "step" in self.state.get(parameter, ()):
@@ -185,7 +197,10 @@ class KeyedOptimizer(torch.optim.Optimizer):
 
 
 class KeyedOptimizerWrapper(KeyedOptimizer):
-    """Any torch optimizer, with names: `optim_factory` builds it from the list of parameters."""
+    """Makes any torch optimizer a keyed one.
+
+    `optim_factory` builds it from the list of parameters, or with `pass_params_dict` from `params`.
+    """
 
     def __init__(
         self,
@@ -194,12 +209,12 @@ class KeyedOptimizerWrapper(KeyedOptimizer):
         pass_params_dict: bool = False,
     ) -> None:
         params = dict(params)
-        self._optimizer = optim_factory(params if pass_params_dict else list(params.values()))
-        super().__init__(params, self._optimizer.state, self._optimizer.param_groups)
-        self.defaults = self._optimizer.defaults
+        self.optimizer = optim_factory(params if pass_params_dict else list(params.values()))
+        super().__init__(params, self.optimizer.state, self.optimizer.param_groups)
+        self.defaults = self.optimizer.defaults
 
     def step(self, closure: Closure = None) -> Any:
-        return self._optimizer.step(closure)
+        return self.optimizer.step(closure)
 
 
 class CombinedOptimizer(KeyedOptimizer):
@@ -215,7 +230,7 @@ class CombinedOptimizer(KeyedOptimizer):
                     "KeyedOptimizerWrapper."
                 )
             for key, parameter in optimizer.params.items():
-                name = _join(prefix, key)
+                name = join_names(prefix, key)
                 if id(parameter) in owners:
                     raise ValueError(
                         f"'{name}' is in two optimizers. Leave fused tables out of the dense one "
@@ -236,15 +251,17 @@ class CombinedOptimizer(KeyedOptimizer):
 
     @staticmethod
     def prepend_opt_key(name: str, opt_key: str) -> str:
-        return _join(opt_key, name)
+        return join_names(opt_key, name)
 
     @property
     def params(self) -> dict[str, Tensor]:  # type: ignore[override]
-        return {_join(pre, k): p for pre, leaf in self._leaves() for k, p in leaf.params.items()}
+        return {
+            join_names(pre, k): p for pre, leaf in self.leaves() for k, p in leaf.params.items()
+        }
 
     @property
     def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
-        return {p: state for _, leaf in self._leaves() for p, state in leaf.state.items()}
+        return {p: state for _, leaf in self.leaves() for p, state in leaf.state.items()}
 
     @property
     def param_groups(self) -> list[ParamGroup]:  # type: ignore[override]
@@ -268,11 +285,11 @@ class CombinedOptimizer(KeyedOptimizer):
         for _, optimizer in self._optimizers:
             optimizer.post_load_state_dict()
 
-    def _leaves(self) -> list[tuple[str, KeyedOptimizer]]:
+    def leaves(self) -> list[tuple[str, KeyedOptimizer]]:
         return [
-            (_join(outer, inner), leaf)
+            (join_names(outer, inner), leaf)
             for outer, optimizer in self._optimizers
-            for inner, leaf in optimizer._leaves()
+            for inner, leaf in optimizer.leaves()
         ]
 
 
@@ -283,7 +300,7 @@ def run_closure(closure: Closure) -> Any:
         return closure()
 
 
-def _join(prefix: str, name: str) -> str:
+def join_names(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix and name else prefix or name
 
 

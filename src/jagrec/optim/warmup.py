@@ -12,6 +12,8 @@ from jagrec.optim.keyed import Closure, CombinedOptimizer, KeyedOptimizer
 
 
 class WarmupPolicy(enum.Enum):
+    """How the rate changes within a WarmupStage."""
+
     NONE = "none"
     LINEAR = "linear"
     CONSTANT = "constant"
@@ -24,7 +26,7 @@ class WarmupPolicy(enum.Enum):
 
 @dataclass
 class WarmupStage:
-    """Applies up to and including step `max_iters`. Steps count from the start of training."""
+    """A stage of a schedule, up to and including step `max_iters` of the whole training."""
 
     policy: WarmupPolicy = WarmupPolicy.LINEAR
     max_iters: int = 1
@@ -112,8 +114,8 @@ class WarmupOptimizer(CombinedOptimizer):
         factor = 1.0 if stage is None else stage.lr_scale * stage._factor(step)
         self.update_hyper_parameters({self._lr_param: self._lr * factor})
 
-    def _leaves(self) -> list[tuple[str, KeyedOptimizer]]:
-        return [*super()._leaves(), ("", self._counter)]
+    def leaves(self) -> list[tuple[str, KeyedOptimizer]]:
+        return [*super().leaves(), ("", self._counter)]
 
 
 def _between(start: float, end: float, fraction: float) -> float:

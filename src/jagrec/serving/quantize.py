@@ -1,33 +1,27 @@
 """Replace a model's collections with quantized ones, a block of rows at a time."""
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from jagrec.comm.communicator import Communicator
 from jagrec.distributed.model_parallel import DistributedModelParallel
-from jagrec.distributed.planner import collections_of
-from jagrec.engine.sharded.engine import ShardedEngine
 from jagrec.engine.sharded.moving import geometry_of, stream_rows
-from jagrec.engine.sharded.store import ShardedStore, allocate_shards
-from jagrec.modules.collection import Collection
-from jagrec.modules.fusing import check_replaceable, quantized_shell_of, replace_collections
+from jagrec.modules.collection import Collection, collections_of
+from jagrec.modules.fused import Fused
 from jagrec.modules.quantized import Quantized
+from jagrec.modules.rebuilding import Model, check_replaceable, empty_like, replace_collections
 from jagrec.planning.grids import Grid, even_grid
-from jagrec.planning.placement import Placement
 from jagrec.support.errors import InputError, suggest
-from jagrec.tables import weights
 from jagrec.tables.configs import BITS, DataType, TableConfig
 from jagrec.tables.offload.config import StorageConfig
 from jagrec.tables.offload.tensor import plain
 from jagrec.tables.quantized import data_type_for, encode
-from jagrec.tables.sharded import copy_overlap, pieces_of, row_blocks
+from jagrec.tables.sharded import Origin, copy_overlap, pieces_of, row_blocks, window
 
-Model = TypeVar("Model", bound=nn.Module)
 Dtype = torch.dtype | DataType
 
 
@@ -43,6 +37,14 @@ def quantize_inference_model(
 
     A model that is itself a collection is left as it is, and its quantized copy is returned. If a
     table is refused, nothing changes. Sharded, it is collective, and the tables stay sharded.
+
+    Args:
+        per_table_weight_dtype: The types of some tables, by name.
+        quantization_dtype: The type of all others.
+        output_dtype: The type of the vectors that are looked up.
+
+    Raises:
+        ValueError: If a table has a value that its new type cannot hold, or is quantized already.
     """
     if quantization_mapping is not None or fp_weight_dtype is not torch.int8:
         raise ValueError(
@@ -60,44 +62,35 @@ def quantize_inference_model(
             raise ValueError(f"there is no table '{name}'. {suggest(name, names)}")
         chosen[name] = data_type_for(dtype)
 
-    filled = {c: _filled(c, chosen, output_dtype) for c in collections}
-    is_copied = isinstance(model, Collection)
-    for source, (target, grids) in filled.items():
-        _attach(source, target, grids, replaces=not is_copied)
-    model = replace_collections(model, collections, lambda source: filled[source][0])
-    if is_copied and hasattr(model, "id_maps"):
-        model.id_maps = copy.deepcopy(model.id_maps)
+    made = {source: _quantized(source, chosen, output_dtype) for source in collections}
+    for source, target in made.items():
+        engines: list[Any] = target.sharding.sync.engines if target.sharding else []
+        if source is not model:  # The old engine would keep the float tables alive.
+            engines[:] = [target.engine if e is source.engine else e for e in engines]
+    model = replace_collections(model, collections, made.get, copies_id_maps=True)
     for wrapper in model.modules():
         if isinstance(wrapper, DistributedModelParallel):
-            _update_plan(wrapper)
-            wrapper._gather_optimizers()
+            wrapper.follow_quantizing()
     return model
 
 
 @torch.no_grad()
-def _filled(
+def _quantized(
     source: Collection, chosen: Mapping[str, DataType], output_dtype: torch.dtype
-) -> tuple[Quantized, list[Grid]]:
-    """The new collection with its rows; and their grids, if it is sharded."""
+) -> Quantized:
     configs = [replace(config, data_type=chosen[config.name]) for config in source.configs]
-    target, shapes = (
-        quantized_shell_of(source, configs, output_dtype),
-        weights.weight_shapes(configs),
-    )
-    engine, ranks, grids = getattr(source, "engine", None), Communicator.alone(), []
-    if isinstance(engine, ShardedEngine):
-        ranks = engine.store.ranks
-        ranks.meet("quantize_inference_model()")
-        ranks.agree({f"the dtype of table '{c.name}'": c.data_type for c in configs})
-        grids = list(map(_of_whole_rows, configs, engine.store.grids))
-    with ranks.together("allocating quantized tables"):
-        place = source.device
-        held = allocate_shards(shapes, grids, ranks, place) if grids else None
-        target._hold(held or weights.allocate(shapes, place))
-    tables = zip(
-        source.configs, configs, source.table_weights(), target.table_weights(), strict=True
-    )
-    for t, (old, new, rows, stored) in enumerate(tables):
+    before = sharding = source.sharding if isinstance(source, Fused) else None
+    comm = before.sync.comm if before else Communicator.single_process()
+    if before:
+        comm.sync("quantize_inference_model()")
+        comm.check_equal({f"the dtype of table '{c.name}'": c.data_type for c in configs})
+        sharding = replace(before, grids=list(map(_with_whole_rows, configs, before.grids)))
+    with comm.fail_together("allocating quantized tables"):
+        options = {"storage": StorageConfig(), "output_dtype": output_dtype}
+        target = empty_like(source, "quantized", source.device, None, sharding, configs, **options)
+    tables = zip(source.table_weights(), target.table_weights(), strict=True)
+    for t, (rows, stored) in enumerate(tables):
+        old, new = source.configs[t], configs[t]
         if old.data_type in BITS and old.data_type is not new.data_type:
             raise InputError(
                 f"table '{old.name}' is {old.data_type.value} already, and what rounding "
@@ -105,15 +98,19 @@ def _filled(
             )
         if old.data_type in BITS:
             stored.detach().copy_(rows.detach())
-        elif isinstance(engine, ShardedEngine) and grids[t] != engine.store.grids[t]:
-            _encode_through_rank_0(new, rows.detach(), stored.detach(), ranks)
         elif not rows.is_meta:
-            with ranks.together(f"quantizing table '{new.name}'"):
-                _encode_in_place(new, rows, stored)
-    return target.train(source.training), grids
+            is_cut_anew = bool(before and sharding and before.grids[t] != sharding.grids[t])
+            blocks = _whole_rows(comm, rows.detach()) if is_cut_anew else _held_rows(rows)
+            # All ranks see the same whole rows, so they stop at the same block.
+            with comm.fail_together(f"quantizing table '{new.name}'"):
+                for origin, block in blocks:
+                    encoded = encode(new, block, origin[0])
+                    for piece, at in pieces_of(stored):
+                        copy_overlap(piece, at, encoded, origin)
+    return target
 
 
-def _of_whole_rows(config: TableConfig, grid: Grid) -> Grid:
+def _with_whole_rows(config: TableConfig, grid: Grid) -> Grid:
     """A row's codes share a scale, so a table that was cut by columns is now cut by rows."""
     if config.data_type not in BITS or len(grid.column_cuts) == 2:
         return grid
@@ -121,50 +118,12 @@ def _of_whole_rows(config: TableConfig, grid: Grid) -> Grid:
     return even_grid(config.num_embeddings, config.embedding_dim, [[rank] for rank in holders])
 
 
-def _encode_in_place(config: TableConfig, rows: Tensor, stored: Tensor) -> None:
-    """Both are cut alike."""
-    for (piece, at), (target, _) in zip(pieces_of(rows), pieces_of(stored), strict=True):
-        for (first, _), (count, _) in row_blocks(piece):
-            target[first : first + count] = encode(
-                config, plain(piece[first:][:count]), at[0] + first
-            )
+def _held_rows(table: Tensor) -> Iterator[tuple[Origin, Tensor]]:
+    for piece, (row, column) in pieces_of(table):
+        for at, shape in row_blocks(piece):
+            yield (row + at[0], column), plain(piece[window(at, shape)])
 
 
-def _encode_through_rank_0(
-    config: TableConfig, rows: Tensor, stored: Tensor, ranks: Communicator
-) -> None:
-    blocks = stream_rows(ranks, rows, geometry_of(ranks, [rows])[0], yields_everywhere=True)
-    for (origin, (count, _)), block in zip(row_blocks(rows), blocks, strict=True):
-        encoded = torch.empty(count, stored.size(1), dtype=stored.dtype, device=stored.device)
-        with ranks.together(f"quantizing table '{config.name}'"):
-            if ranks.rank == 0:
-                encoded = encode(config, block, origin[0])
-        ranks.broadcast(encoded, 0)
-        for piece, at in pieces_of(stored):
-            copy_overlap(piece, at, encoded, origin)
-
-
-def _attach(source: Collection, target: Quantized, grids: list[Grid], replaces: bool) -> None:
-    old: Any = getattr(source, "engine", None)
-    backend: Any = old.store._backend_name if old else "auto"
-    if not grids:
-        target._attach_whole(backend)
-        return
-    unused = target.engine.store.optimizers[0]
-    store = ShardedStore(target.configs, target._tables(), unused, backend, grids, old.store.ranks)
-    surroundings = old.name, old.hosts, old._codecs, old._backward
-    target._attach(ShardedEngine(store, old._weighted, old._skip, *surroundings))
-    if replaces:
-        old._backward.engines.remove(old)  # Or it would keep the float tables alive.
-
-
-def _update_plan(wrapper: DistributedModelParallel) -> None:
-    plan = wrapper._plan = copy.deepcopy(wrapper.plan)
-    for path, collection in collections_of(wrapper.module).items():
-        engine: Any = collection.engine
-        for t, config in enumerate(collection.configs):
-            hosts, places = getattr(engine, "hosts", None), plan.plan[path]
-            places[config.name] = places[config.name].living(StorageConfig())
-            if hosts and plan.plan[path][config.name].grid(config, hosts) != engine.store.grids[t]:
-                holders = [rank for (rank,) in engine.store.grids[t].ranks]
-                plan.plan[path][config.name] = Placement("row_wise", holders)
+def _whole_rows(comm: Communicator, table: Tensor) -> Iterator[tuple[Origin, Tensor]]:
+    blocks = stream_rows(comm, table, geometry_of(comm, [table])[0], to_all=True)
+    return zip((origin for origin, _ in row_blocks(table)), blocks, strict=True)

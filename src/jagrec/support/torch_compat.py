@@ -7,7 +7,7 @@ checks that no other module uses one.
 import functools
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -287,6 +287,14 @@ def is_under_fsdp(module: nn.Module | None) -> bool:
 
 def timeout_of(group: Any) -> timedelta:
     return group._get_backend(group._device_types[0]).options._timeout
+
+
+def connection_failure(error: RuntimeError) -> Literal["timeout", "closed"] | None:
+    """Why a collective lost its peer, if it did. gloo has one class for all its errors."""
+    text = str(error).lower()
+    if "timed out" in text or "timeout" in text:
+        return "timeout"
+    return "closed" if any(word in text for word in ("connection", "pipe", "socket")) else None
 
 
 def count_process_groups() -> int:

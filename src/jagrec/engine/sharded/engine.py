@@ -1,145 +1,144 @@
-"""The engine, where the shards of a collection are on several ranks."""
+"""The engine of a collection whose shards are on several ranks."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from jagrec.comm.codecs import QCommsConfig
 from jagrec.comm.communicator import Communicator
-from jagrec.engine.autograd import ANCHOR, apply_gradients
-from jagrec.engine.engine import Engine, Routed
-from jagrec.engine.layouts import (
-    id_counts,
-    make_route,
-    place,
-    split_sequences,
-)
+from jagrec.engine.engine import Engine, ForwardCall, PendingGradient, RoutedBatch
+from jagrec.engine.layouts import dense_gradients, detached, id_counts, make_route, place
 from jagrec.engine.runs import repeat
-from jagrec.engine.sharded.autograd import Trained, WeightGradient
-from jagrec.engine.sharded.backward import Backward, Filed
-from jagrec.engine.sharded.dispatch import Codecs, Dispatch
-from jagrec.engine.sharded.requests import Requests
+from jagrec.engine.sharded.batch_exchange import BatchExchange
+from jagrec.engine.sharded.input_dist import InputDist, empty_header
+from jagrec.engine.sharded.shard_layout import ShardLayout
 from jagrec.engine.sharded.store import ShardedStore
-from jagrec.engine.sharded.wiring import Wiring
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.kernels.interface import BAGS, Route
-from jagrec.planning.grids import Hosts
-from jagrec.tables.configs import pools_by_mean
+from jagrec.planning.grids import Grid, Hosts
+from jagrec.tables.store import Binding
+
+
+class ModelSync(Protocol):
+    """What the engines of one sharded model need of its GradientSync."""
+
+    name: str
+    comm: Communicator
+    engines: list["ShardedEngine"]
+
+    def note_call(self, outputs: Sequence[Tensor], has_samples: bool) -> None:
+        """Record a forward call that a backward pass may reach."""
+
+    def join_pass(self) -> object:
+        """Have the ranks exchange the model's gradients when the running backward pass ends."""
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How a collection is spread over the ranks."""
+
+    name: str  # Of the collection, for messages.
+    grids: Sequence[Grid]  # Of each table.
+    hosts: Hosts
+    qcomms: QCommsConfig
+    sync: ModelSync
 
 
 class ShardedEngine(Engine):
     """Every call is collective. A bad batch on one rank raises on all, before any is looked up."""
 
-    store: ShardedStore
-
     def __init__(
-        self,
-        store: ShardedStore,
-        weighted: bool,
-        skip: bool,
-        name: str,
-        hosts: Hosts,
-        codecs: Codecs,
-        backward: Backward,
+        self, store: ShardedStore, weighted: bool, skipped: list[int] | None, sharding: Sharding
     ) -> None:
-        super().__init__(store, weighted, skip)
-        self.name, self.hosts, self._codecs, self._backward = name, hosts, codecs, backward
-        self._wiring = Wiring(store.configs, store.grids, store.ranks.rank, hosts)
-        self._means = np.array([pools_by_mean(c) for c in store.configs])[
-            self._wiring.feature_table
-        ]
-        self._calls = 0
-        backward.engines.append(self)
+        super().__init__(store, weighted, skipped)
+        self.sharding, self.comm = sharding, store.comm
+        self._shards = ShardLayout(store.configs, sharding.grids, self.comm.rank, sharding.hosts)
 
-    def gains_from_routing_ahead(self) -> bool:
+    def gains_from_prefetching(self) -> bool:
         return True
 
-    def route_again(self, filed: list[Filed]) -> list[Filed]:
-        """Where ranks' losses used different outputs: route just the ids that have a gradient."""
-        table_features, ranks = len(self._means), self.store.ranks
-        used = np.zeros(table_features, bool)
-        for one in filed:
-            used[slice(None) if one.table_features is None else one.table_features] = True
-        everyone = ranks.meet("a backward pass", [len(filed), *used])
-        again, reached = [], np.flatnonzero(everyone[:, 1:].any(0)).tolist()
-        for turn in range(everyone[:, 0].max()):
-            route, gradient = self._nothing() if turn >= len(filed) else _used_part(filed[turn])
-            again.append(Filed(turn, self._dispatch(route, ranks), route, gradient, reached))
+    def queue_gradients(self, call: ForwardCall, gradients: Sequence[Tensor | None]) -> None:
+        super().queue_gradients(call, gradients)
+        self.sharding.sync.join_pass()
+
+    def route_again(self, pending: list[PendingGradient]) -> list[PendingGradient]:
+        """Route just the ids that have a gradient, since the ranks' losses used different ones."""
+        used = np.zeros(len(self._shards.feature_table), bool)
+        for one in pending:
+            used[slice(None) if one.features is None else one.features] = True
+        everyone = self.comm.sync("a backward pass", [len(pending), *used])
+        again, features = [], np.flatnonzero(everyone[:, 1:].any(0)).tolist()
+        for i in range(everyone[:, 0].max()):
+            route, gradient = _used_part(pending[i]) if i < len(pending) else self._no_gradient()
+            call = ForwardCall(route, exchange=self._send_ids(route, self.comm))
+            again.append(PendingGradient(call, route, gradient, features))
         return again
 
-    def train_on(self, filed: list[Filed]) -> None:
-        if not filed:
-            return
-        ranks, shards = self.store.ranks, self.store.bind().shards.backend
-        parts = [f.dispatch.return_gradients(ranks, shards, f.layout, f.gradient) for f in filed]
-        table_features = filed[0].table_features
-        tables = (
-            None
-            if table_features is None
-            else np.unique(self._wiring.feature_table[table_features]).tolist()
-        )
-        apply_gradients(self.store, parts, tables)
-
-    def _route(self, features: KeyedJaggedTensor, ranks: Communicator) -> tuple[Routed, Dispatch]:
-        """Check the batch, and send its ids to their shards."""
-        try:
-            routed = self._check(features)
-        except Exception as error:
-            ranks.meet(self._activity(), self._empty_header(), error)
-            raise
-        return routed, self._dispatch(routed.route, ranks)
-
-    def _at_shards(self, routed: tuple[Routed, Dispatch]) -> Route:
-        return routed[1].at_shards
-
-    def _vectors(self, features: KeyedJaggedTensor) -> tuple[Routed, Any]:
-        with self.store.ranks.taking_turns():
-            routed, dispatch = self._routed(features, self.store.ranks)
-            binding, weights = self.store.bind(), routed.route.weights
-            with torch.no_grad():
-                vectors, buffer = dispatch.look_up(self.store.ranks, binding.shards.backend)
-        outputs = split_sequences(routed.route, vectors) if self._is_sequence else [vectors]
-        self._calls += 1
-        if torch.is_grad_enabled() and binding.trains:
-            outputs = Trained.apply(ANCHOR, self, self._calls, dispatch, binding.frozen, outputs)
-        if torch.is_grad_enabled() and weights is not None and weights.requires_grad:
-            outputs = [WeightGradient.apply(outputs[0], weights, self, dispatch, buffer)]
+    def _forward(self, features: KeyedJaggedTensor) -> tuple[RoutedBatch, list[Tensor]]:
+        with self.comm.exclusive():
+            routed, outputs = super()._forward(features)
         if torch.is_grad_enabled():
-            self._backward.idleness.note_call(outputs, len(routed.bags.offsets) > 1)
-        return routed, list(outputs) if self._is_sequence else outputs[0]
+            self.sharding.sync.note_call(outputs, has_samples=len(routed.bags.offsets) > 1)
+        return routed, outputs
 
-    def _dispatch(self, route: Route, ranks: Communicator) -> Dispatch:
-        wiring, weights = self._wiring, route.weights
-        rows_only = self._is_sequence or (weights is not None and weights.requires_grad)
-        if weights is not None:
-            route = route._replace(weights=weights.detach())
-        requests = Requests(wiring, self.store.bind().shards.checker, route, rows_only)
-        header = ranks.meet(self._activity(), requests.header())
-        return Dispatch(wiring, ranks, self._codecs, self._means, route, requests, header)
+    def _route(self, features: KeyedJaggedTensor, comm: Communicator) -> RoutedBatch:
+        try:
+            routed = self.check(features)
+        except Exception as error:
+            comm.sync(self._activity(), empty_header(self._shards), error)
+            raise
+        return routed._replace(exchange=self._send_ids(routed.route, comm))
+
+    def _route_at_shards(self, routed: RoutedBatch) -> Route:
+        return routed.exchange.at_shards
+
+    def _look_up(self, call: ForwardCall, binding: Binding) -> tuple[Tensor, Callable[..., Tensor]]:
+        vectors, buffer = call.exchange.look_up(self.comm, binding.shards.backend)
+
+        def weight_gradients(gradient: Tensor) -> Tensor:
+            """The rows came to this rank's buffer, so this needs no exchange."""
+            backend, indexed = (
+                self.store.bind().shards.backend,
+                dense_gradients(call.route, gradient),
+            )
+            return call.exchange.weight_gradients(backend, buffer, *indexed)
+
+        return vectors, weight_gradients
+
+    def _gradient_at_shards(self, pending: PendingGradient) -> tuple[Route, Tensor]:
+        backend, exchange = self.store.bind().shards.backend, pending.call.exchange
+        return exchange.return_gradients(self.comm, backend, pending.route, pending.gradient)
+
+    def _send_ids(self, route: Route, comm: Communicator) -> BatchExchange:
+        rows_only = self._is_sequence or (route.weights is not None and route.weights.requires_grad)
+        route = detached(route)
+        requests = InputDist(self._shards, self.store.bind().shards.checker, route, rows_only)
+        header = comm.sync(self._activity(), requests.header())
+        return BatchExchange(self._shards, comm, self.sharding.qcomms, route, requests, header)
 
     def _activity(self) -> str:
-        return f"a forward call of {self.name} in {self._backward.name}"
+        return f"a forward call of {self.sharding.name} in {self.sharding.sync.name}"
 
-    def _empty_header(self) -> np.ndarray:
-        return np.zeros(len(self._means) + self._wiring.most_channels, np.int64)
-
-    def _nothing(self) -> tuple[Route, Tensor]:
-        gradient = self.store.bind().shards.backend.empty((0,))
-        bags = np.zeros(len(self._means), np.int64)
-        route = make_route(bags, gradient.long(), None, gradient if self._weighted else None)
-        return place(route, self._wiring.feature_table, 0, 0), gradient
+    def _no_gradient(self) -> tuple[Route, Tensor]:
+        gradient, tables = self.store.bind().shards.backend.empty((0,)), self._shards.feature_table
+        weights = gradient if self._weighted else None
+        route = make_route(np.zeros_like(tables), gradient.long(), None, weights)
+        return place(route, tables, 0, 0), gradient
 
 
-def _used_part(filed: Filed) -> tuple[Route, Tensor]:
-    """The feeds that have no gradient lose their ids, and keep their bags."""
-    route = filed.layout
-    if filed.table_features is None:
-        return route, filed.gradient
+def _used_part(pending: PendingGradient) -> tuple[Route, Tensor]:
+    """Drop the ids of the features that have no gradient, and keep their bags."""
+    route = pending.route
+    if pending.features is None:
+        return route, pending.gradient
     lookups, device = route.lookups.numpy(), route.rows.device
-    used = np.isin(np.arange(len(lookups)), filed.table_features)
+    used = np.isin(np.arange(len(lookups)), pending.features)
     kept = repeat(used, id_counts(route), device)
     lengths = route.offsets.diff() * repeat(used, lookups[:, BAGS], device)
     weights = None if route.weights is None else route.weights[kept]
     emptied = make_route(lookups[:, BAGS], route.rows[kept], lengths, weights)
-    return emptied._replace(lookups=route.lookups, shape=route.shape), filed.gradient
+    return emptied._replace(lookups=route.lookups, shape=route.shape), pending.gradient

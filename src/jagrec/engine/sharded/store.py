@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from jagrec.comm.communicator import Communicator
-from jagrec.engine.sharded.whole_rows import WholeRows, find_peers
+from jagrec.engine.sharded.row_statistics import RowStatistics, find_peers, statistics_of
 from jagrec.kernels import BackendName
-from jagrec.kernels.interface import ROW_STATISTICS, Hyperparameters, Route, Table
+from jagrec.kernels.interface import Route, Table
+from jagrec.kernels.optimizers import Hyperparameters
 from jagrec.planning.grids import Grid
 from jagrec.support import torch_compat
 from jagrec.tables.configs import TableConfig
@@ -33,15 +34,15 @@ class ShardedStore(TableStore):
         optimizer: OptimizerChoice,
         backend: BackendName,
         grids: Sequence[Grid],
-        ranks: Communicator,
+        comm: Communicator,
     ) -> None:
         super().__init__(configs, modules, optimizer, backend)
-        self.grids, self.ranks = grids, ranks
-        self._peers = find_peers(grids, ranks)
-        self._whole_rows: WholeRows | None = None
+        self.grids, self.comm = grids, comm
+        self._peers = find_peers(grids, comm)
+        self._statistics: RowStatistics | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_whole_rows": None}
+        return {**super().__getstate__(), "_statistics": None}
 
     def share_overflow(self) -> None:
         """Put one gradient that is not finite on every rank, so that all loss scalers skip."""
@@ -54,8 +55,8 @@ class ShardedStore(TableStore):
                 if len(rows):
                     found = (t, int(rows[0]))
                     break
-        if self.ranks.meet("keeping gradients", [found[0] >= 0]).any():
-            t, row = max(self.ranks.gather(found))
+        if self.comm.sync("keeping gradients", [found[0] >= 0]).any():
+            t, row = max(self.comm.all_gather_object(found))
             kept = weights[t].grad
             assert kept is not None
             values = torch.full((1, kept.size(1)), torch.nan, dtype=kept.dtype, device=kept.device)
@@ -74,7 +75,7 @@ class ShardedStore(TableStore):
     def _allocate(self, tables: Sequence[int], shapes: Sequence[Shape]) -> list[Tensor]:
         grids, weights = [self.grids[t] for t in tables], self.weights()
         stores = [store_of(piece) for t in tables for piece, _ in pieces_of(weights[t])]
-        return allocate_shards(shapes, grids, self.ranks, weights[0].device, stores)
+        return allocate_shards(shapes, grids, self.comm, weights[0].device, stores)
 
     def _bind_shards(self, tables: list[Table]) -> Shards:
         shards, table_of = [], []
@@ -93,46 +94,53 @@ class ShardedStore(TableStore):
                 )
                 shards.append(shard._replace(whole_dim=table.whole_dim, bits=table.bits))
                 table_of.append(t)
-        checker, self._whole_rows = bind_checker(self._backend_name, tables), None
+        checker, self._statistics = bind_checker(self._backend_name, tables), None
         cut = (t for t, grid in zip(tables, self.grids, strict=True) if len(grid.column_cuts) > 2)
-        if count := max((ROW_STATISTICS.get(table.formula, 0) for table in cut), default=0):
-            self._whole_rows = WholeRows(shards, checker, tables[0].weight, count)
-            shards = self._whole_rows.shards
+        if count := max(map(statistics_of, cut), default=0):
+            self._statistics = RowStatistics(shards, checker, tables[0].weight, count)
+            shards = self._statistics.shards
         return Shards(over_any(checker, shards), shards, table_of, checker)
 
     def _run_update(
-        self, binding: Binding, route: Route, gradients: Tensor, rules: list[Hyperparameters]
+        self,
+        binding: Binding,
+        route: Route,
+        gradients: Tensor,
+        hyperparameters: list[Hyperparameters],
     ) -> None:
         steps = self.steps[binding.shards.table_of] if binding.shards.tables else self.steps[:0]
-        if self._whole_rows is not None:
-            self._whole_rows.measure(self.ranks, self._peers, route, gradients, rules, steps)
+        if self._statistics is not None:
+            self._statistics.measure(
+                self.comm, self._peers, route, gradients, hyperparameters, steps
+            )
         if len(route.lookups):
-            binding.shards.backend.update(route, gradients, rules, steps)
+            binding.shards.backend.update(route, gradients, hyperparameters, steps)
 
 
 def stores_of_shards(
     storages: Sequence[StorageConfig],
     grids: Sequence[Grid],
-    ranks: Communicator,
+    comm: Communicator,
     device: torch.device,
 ) -> list[RowStore | None]:
+    """Return a new RowStore for each of this rank's shards that is offloaded, and else None."""
     return [
         new_store(storage, grid.shape(i, j)[0], device, grid.origin(i, j))
         for storage, grid in zip(storages, grids, strict=True)
-        for i, j, rank in grid.shards(ranks.size)
-        if rank == ranks.rank
+        for i, j, rank in grid.shards(comm.size)
+        if rank == comm.rank
     ]
 
 
 def allocate_shards(
     shapes: Sequence[Shape],
     grids: Sequence[Grid],
-    ranks: Communicator,
+    comm: Communicator,
     device: torch.device,
     stores: Sequence[RowStore | None] = (),
 ) -> list[Tensor]:
-    """Zeroed tensors of [rows, dim] or [rows], with memory for this rank's shards alone."""
-    mine = [[(i, j) for i, j, r in grid.shards(ranks.size) if r == ranks.rank] for grid in grids]
+    """Return zeroed tensors of [rows, dim] or [rows], with memory for this rank's shards alone."""
+    mine = [[(i, j) for i, j, r in grid.shards(comm.size) if r == comm.rank] for grid in grids]
     sizes = [
         (_shape_of_shard(shape, *grid.shape(*shard), len(grid.column_cuts) > 2), dtype)
         for (shape, dtype), grid, shards in zip(shapes, grids, mine, strict=True)

@@ -14,7 +14,7 @@ from jagrec.kernels.interface import BAGS, START, STRIDE, Backend, Route, Table,
 
 
 def over_buffer(backend: Backend, buffer: Tensor, widths: np.ndarray) -> Backend:
-    """Over a table for each width, whose row r is buffer[r:r + width]."""
+    """Return the back end over a table for each width, whose row r is buffer[r:r + width]."""
     flat = buffer.view(-1)
     views = [
         flat.as_strided((len(flat) - width + 1, width), (1, 1))
@@ -26,13 +26,13 @@ def over_buffer(backend: Backend, buffer: Tensor, widths: np.ndarray) -> Backend
 
 
 def transpose(route: Route, uses: Uses, counts: np.ndarray, scales: Tensor | None) -> Route:
-    """The route that adds up the gradients of each distinct row. Lookup i has counts[i] of those.
+    """Return the route that sums each distinct row's gradients. Lookup i has counts[i] rows.
 
     Its rows are positions in the gradient that `route` indexes. `scales` has a factor a bag.
     """
     lookups, lengths, device = route.lookups.numpy(), route.offsets.diff(), route.rows.device
     at = progressions(lookups[:, START], lookups[:, STRIDE], lookups[:, BAGS], device)
-    weights = None if route.weights is None else route.weights.detach()
+    weights = route.weights
     if scales is not None:
         scales = repeat(scales, lengths, device)
         weights = scales if weights is None else weights * scales
@@ -50,7 +50,7 @@ def shifted(route: Route, shifts: np.ndarray) -> Route:
 def add_runs(
     terms: np.ndarray, fan: np.ndarray, widths: np.ndarray, bags: np.ndarray, device: torch.device
 ) -> Route:
-    """Lookup i adds up fan[i] runs of bags[i] vectors. `terms` has where each run starts."""
+    """Return a route whose lookup i adds fan[i] runs of bags[i] vectors, starting at `terms`."""
     within = progressions(np.zeros_like(bags), widths, bags, device)
     lengths = repeat(fan, bags, device)
     shifts = repeat(starts_of(fan), bags, device) - (lengths.cumsum(0) - lengths)

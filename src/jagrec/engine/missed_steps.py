@@ -1,4 +1,4 @@
-"""Notice deferred tables whose optimizer is left out of the training loop.
+"""Detect deferred tables whose optimizer is left out of the training loop.
 
 One step shows that it is in the loop, however long it rests afterwards, as a GAN's may.
 """
@@ -14,7 +14,7 @@ from jagrec.support import torch_compat
 from jagrec.tables.store import TableStore
 
 # More than a loss scaler skips while it looks for its scale.
-MOST_MISSED_STEPS = 32
+_MOST_MISSED_STEPS = 32
 
 
 @dataclass
@@ -37,15 +37,13 @@ def note_gradient(store: TableStore) -> None:
     if store in _stepped:
         return
     _listen()
-    versions, wait = (
-        [torch_compat.edit_count(weight) for weight in store.weights()],
-        _waits.get(store),
-    )
+    versions = [torch_compat.edit_count(weight) for weight in store.weights()]
+    wait = _waits.get(store)
     if wait is None or wait.versions != versions:
         wait = _waits[store] = _Wait(versions)
     wait.missed += wait.others_have_stepped
     wait.others_have_stepped = False
-    if wait.missed > MOST_MISSED_STEPS:
+    if wait.missed > _MOST_MISSED_STEPS:
         del _waits[store]
         raise ValueError(
             f"table '{store.configs[0].name}' is not learning: defer_updates() makes it wait for "

@@ -1,7 +1,7 @@
 """Average the gradients of the dense parameters over the ranks, while the backward pass goes on.
 
 DistributedDataParallel does this only for passes through its own forward, needs every parameter
-used, and would run its collectives outside of `Ranks`.
+used, and would run its collectives outside of the Communicator.
 """
 
 from collections.abc import Sequence
@@ -15,13 +15,14 @@ from jagrec.comm.communicator import Communicator
 _BUCKET_BYTES = 4 << 20
 
 
-class Averaging:
-    """For one backward pass. Buckets start in one order on all ranks, each once it is complete."""
+class DenseAllReduce:
+    """The all-reduces of one backward pass, in buckets that start in one order on all ranks.
 
-    def __init__(
-        self, ranks: Communicator, parameters: Sequence[Tensor], starts_early: bool
-    ) -> None:
-        self._ranks, self._starts_early = ranks, starts_early
+    If it `overlaps` with the pass, each bucket starts as soon as it is complete.
+    """
+
+    def __init__(self, comm: Communicator, parameters: Sequence[Tensor], overlaps: bool) -> None:
+        self._comm, self.overlaps = comm, overlaps
         self._buckets: list[list[Tensor]] = []
         self._started: list[tuple[Tensor, Any]] = []
         self.ready: set[int] = set()
@@ -33,27 +34,27 @@ class Averaging:
             self._buckets[-1].append(parameter)
             size += parameter.nbytes
 
-    def add(self, parameter: Tensor) -> None:
+    def mark_ready(self, parameter: Tensor) -> None:
         self.ready.add(id(parameter))
         for bucket in self._buckets[len(self._started) :]:
-            if not self._starts_early or not all(id(p) in self.ready for p in reversed(bucket)):
+            if not self.overlaps or not all(id(p) in self.ready for p in reversed(bucket)):
                 break
             self._start(bucket)
 
     def start_the_rest(self, again: bool) -> None:
-        """With `again`, gradients have changed since the first buckets took them."""
+        """Start the remaining buckets; with `again` all anew, since gradients have changed."""
         for bucket in self._buckets[len(self._started) :]:
             self._start(bucket)
         if again:
             while self._started:
-                self._ranks.finish(self._started.pop()[1])
+                self._comm.wait(self._started.pop()[1])
             self.start_the_rest(again=False)
 
     def finish(self) -> list[Tensor]:
-        """Set the gradients. Returns the parameters that got one on any rank."""
+        """Set the gradients. Return the parameters that got one on any rank."""
         reached = []
         for bucket, (flat, work) in zip(self._buckets, self._started, strict=False):
-            self._ranks.finish(work)
+            self._comm.wait(work)
             *averages, flags = flat.split([*(member.numel() for member in bucket), len(bucket)])
             is_complete = all(id(member) in self.ready for member in bucket)
             used = [True] * len(bucket) if is_complete else (flags != 0).tolist()
@@ -69,5 +70,5 @@ class Averaging:
     def _start(self, bucket: list[Tensor]) -> None:
         parts = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in bucket]
         flags = bucket[0].new_tensor([id(member) in self.ready for member in bucket])
-        flat = torch.cat([*(part.reshape(-1) for part in parts), flags]).div_(self._ranks.size)
-        self._started.append((flat, self._ranks.start_sum(flat)))
+        flat = torch.cat([*(part.reshape(-1) for part in parts), flags]).div_(self._comm.size)
+        self._started.append((flat, self._comm.all_reduce_async(flat)))

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jagrec.optim.watching import watch_of
+from jagrec.engine.backward_pass import Phase, current_pass
+from jagrec.optim.step_tracking import tracker_of
 from jagrec.support import torch_compat
 
 Runs = Mapping[str, Sequence[tuple[str, int, int]]]  # By table: a feature, its start and its end.
@@ -18,32 +19,31 @@ class Call(NamedTuple):
     rows: Tensor
 
 
-class Pins:
-    """Those of outputs that backward() may still reach, and of gradients that wait for a step."""
+class PendingRows:
+    """The rows of outputs that backward() may still reach, and of gradients that await a step."""
 
     def __init__(self) -> None:
         # Any thread's backward pass removes entries, so it is read through copy(), which is atomic.
         self._uses: dict[object, tuple[Call, Runs]] = {}
 
     def __reduce__(self) -> Any:
-        return Pins, ()  # A copy of a model has no graphs.
+        return PendingRows, ()  # A copy of a model has no graphs.
 
     def follow(self, output: Tensor, call: Call, runs: Runs, plain: Sequence[Tensor]) -> None:
-        """`plain` are the weights that get an ordinary gradient from `output`."""
+        """Keep the call's rows until `output`'s backward pass, which reaches `plain` weights."""
         if output.grad_fn is None:
             return
         token, uses = _Token(), self._uses  # Only the graph keeps the token alive.
         uses[weakref.ref(token, lambda key: uses.pop(key, None))] = call, runs
 
-        def release() -> None:
+        def release(_: list[Any]) -> None:
             uses.pop(weakref.ref(token), None)
 
         def reached(_: Any) -> None:
             for weight in plain:
-                watch_of(weight).note_gradient(weight)
+                tracker_of(weight).note_gradient(weight)
             if not torch_compat.backward_keeps_graph():
-                # In two steps, so that it comes after the update, which is queued later than this.
-                torch_compat.after_backward(lambda: torch_compat.after_backward(release))
+                current_pass().queue(release, Phase.RELEASE)
 
         output.grad_fn.register_prehook(reached)
 
@@ -51,10 +51,11 @@ class Pins:
         return [call for call, _ in self._uses.copy().values()]
 
     def of(self, table: str, weight: Tensor, is_plain: bool, nothing: Tensor) -> Tensor:
+        """Return the table's pending rows, ascending."""
         uses = self._uses.copy().values()
         found = [call.rows[a:b] for call, runs in uses for _, a, b in runs.get(table, ())]
         gradient = weight.grad
-        if gradient is not None and (not is_plain or watch_of(weight).is_unused(weight)):
+        if gradient is not None and (not is_plain or tracker_of(weight).awaits_step(weight)):
             if gradient.is_sparse:
                 found.append(torch_compat.sparse_entries(gradient)[0])
             else:

@@ -1,4 +1,4 @@
-"""Follow the optimizer of a plain table, which the table is never told about, by its steps."""
+"""Find the optimizer of a plain table, which the table is never told about, by its steps."""
 
 import functools
 import weakref
@@ -15,46 +15,49 @@ from jagrec.support.torch_compat import edit_count
 from jagrec.tables.resets import state_fills
 from jagrec.tables.sharded import Sharded
 
-_watches = WeakIdKeyDictionary()
+_trackers = WeakIdKeyDictionary()
 
 
-class Watch:
+class StepTracker:
+    """What an id map has to know of one plain table's optimizer."""
+
     def __init__(self) -> None:
         self.steps = 0
-        self.gradient_mark: tuple[int, int] | None = None
+        self._last_gradient: tuple[int, int] | None = None
         self._optimizer: weakref.ref[Optimizer] | None = None
         # The rows that were reset since the last step, in case another optimizer takes the next.
         self._reset, self._reset_version = np.empty(0, np.int64), 0
 
-    def clear(self, weight: Tensor, rows: np.ndarray) -> None:
+    def reset_state(self, weight: Tensor, rows: np.ndarray) -> None:
+        """Reset the optimizer's state of these rows, now or at its first step."""
         earlier = self._reset if self._reset_version == edit_count(weight) else rows[:0]
         self._reset, self._reset_version = np.concatenate([earlier, rows]), edit_count(weight)
         if len(self._reset) > 2 * len(weight):
             self._reset = np.unique(self._reset)
         if self._optimizer is not None and (optimizer := self._optimizer()) is not None:
-            _clear(optimizer, weight, rows)
+            _reset_state(optimizer, weight, rows)
 
     def note_gradient(self, weight: Tensor) -> None:
-        self.gradient_mark = self.steps, edit_count(weight)
+        self._last_gradient = self.steps, edit_count(weight)
 
-    def is_unused(self, weight: Tensor) -> bool:
-        """Whether no step has followed the last backward pass. A used gradient often lingers."""
-        return self.gradient_mark == (self.steps, edit_count(weight))
+    def awaits_step(self, weight: Tensor) -> bool:
+        """Return whether no step has followed the last backward pass. Used gradients linger."""
+        return self._last_gradient == (self.steps, edit_count(weight))
 
     def _note_step(self, optimizer: Optimizer, weight: Tensor) -> None:
         is_new = self._optimizer is None or self._optimizer() is not optimizer
         # If the weights were loaded since, those resets are undone.
         if is_new and len(self._reset) and self._reset_version == edit_count(weight):
-            _clear(optimizer, weight, np.unique(self._reset))
+            _reset_state(optimizer, weight, np.unique(self._reset))
         self._optimizer, self.steps = weakref.ref(optimizer), self.steps + 1
         self._reset = self._reset[:0]
 
 
-def watch_of(weight: Tensor) -> Watch:
+def tracker_of(weight: Tensor) -> StepTracker:
     _listen()
-    if weight not in _watches:
-        _watches[weight] = Watch()
-    return _watches[weight]
+    if weight not in _trackers:
+        _trackers[weight] = StepTracker()
+    return _trackers[weight]
 
 
 @functools.cache
@@ -64,21 +67,19 @@ def _listen() -> None:
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
     # By address, since an optimizer that steps in the backward pass holds a stand-in.
-    watched = {weight.data_ptr(): (weight, watch) for weight, watch in _watches.items()}
-    for _group, parameter in _parameters_in(optimizer) if watched else ():
-        if parameter.data_ptr() in watched:
-            weight, watch = watched[parameter.data_ptr()]
-            watch._note_step(optimizer, weight)
+    tracked = {weight.data_ptr(): (weight, tracker) for weight, tracker in _trackers.items()}
+    for _group, parameter in _parameters_in(optimizer) if tracked else ():
+        if parameter.data_ptr() in tracked:
+            weight, tracker = tracked[parameter.data_ptr()]
+            tracker._note_step(optimizer, weight)
 
 
-def _clear(optimizer: Optimizer, weight: Tensor, rows: np.ndarray) -> None:
+def _reset_state(optimizer: Optimizer, weight: Tensor, rows: np.ndarray) -> None:
     for group, parameter in _parameters_in(optimizer):
         if parameter.data_ptr() == weight.data_ptr():
             fill_rows(state_fills(optimizer.state.get(parameter, {}), group, weight, rows))
 
 
 def _parameters_in(optimizer: Optimizer) -> list[tuple[dict[str, Any], Tensor]]:
-    pairs = (
-        (group, parameter) for group in optimizer.param_groups for parameter in group["params"]
-    )
+    pairs = ((group, p) for group in optimizer.param_groups for p in group["params"])
     return [(group, p) for group, p in pairs if not isinstance(p, Sharded) and not p.is_sparse]

@@ -13,16 +13,16 @@ _ALIGNMENT = 16
 _TYPES = ("FP32", "FP16", "INT8", "INT4", "INT2", "BF16")  # By FBGEMM's numbers.
 
 
-def take_kernel_facts(state: dict[str, Any], prefix: str, configs: Sequence[TableConfig]) -> bool:
-    """Remove FBGEMM's own buffers, check the tables by them, and say if it has any."""
-    metadata = {key: state.pop(key) for key in list(state) if key.startswith(f"{prefix}tbes.")}
-    kernels = [key.removesuffix("D_offsets") for key in metadata if key.endswith(".D_offsets")]
+def pop_kernel_buffers(state: dict[str, Any], prefix: str, configs: Sequence[TableConfig]) -> bool:
+    """Remove FBGEMM's own buffers, check the tables by them, and return whether it had any."""
+    buffers = {key: state.pop(key) for key in list(state) if key.startswith(f"{prefix}tbes.")}
+    kernels = [key.removesuffix("D_offsets") for key in buffers if key.endswith(".D_offsets")]
     found = [
         f"{dim} {dict(enumerate(_TYPES)).get(number)}"
         for kernel in kernels
         for dim, number in zip(
-            metadata[f"{kernel}D_offsets"].diff().tolist(),
-            metadata[f"{kernel}weights_tys"].tolist(),
+            buffers[f"{kernel}D_offsets"].diff().tolist(),
+            buffers[f"{kernel}weights_tys"].tolist(),
             strict=True,
         )
     ]
@@ -36,7 +36,10 @@ def take_kernel_facts(state: dict[str, Any], prefix: str, configs: Sequence[Tabl
 
 
 def in_our_layout(found: Tensor, config: TableConfig, like: Tensor, is_torchrecs: bool) -> Tensor:
-    """TorchRec has padded rows of bytes, scale and bias first; below 8 bits, in a wrapper."""
+    """Return a saved table in jagrec's layout, if it is in TorchRec's.
+
+    That has padded rows of bytes, with scale and bias first; and below 8 bits, a wrapper tensor.
+    """
     if found.dtype is not torch.uint8 or found.dim() != 2:
         return found
     rows, width = getattr(found, "elem", found), like.size(1) * like.element_size()

@@ -10,23 +10,23 @@ from jagrec.comm.communicator import Communicator
 from jagrec.support import torch_compat
 
 
-class KeptGradient(Tensor):
+class SparseGradient(Tensor):
     """A sparse tensor with `linalg.vector_norm` and `clamp_`, which PyTorch's own lacks.
 
     Of a table that is cut over ranks, that norm is the whole table's, and so is collective.
     """
 
-    _ranks: Communicator | None
+    _comm: Communicator | None
 
     @staticmethod
-    def of(gradient: Tensor, ranks: Communicator | None) -> "KeptGradient":
-        kept = torch_compat.as_subclass(KeptGradient, gradient)
-        kept._ranks = ranks
+    def of(gradient: Tensor, comm: Communicator | None) -> "SparseGradient":
+        kept = torch_compat.as_subclass(SparseGradient, gradient)
+        kept._comm = comm
         return kept
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.linalg.vector_norm and args and isinstance(args[0], KeptGradient):
+        if func is torch.linalg.vector_norm and args and isinstance(args[0], SparseGradient):
             return args[0]._vector_norm(*args[1:], **(kwargs or {}))
         return Tensor.__torch_function__(func, (), args, kwargs)  # Results are plain tensors.
 
@@ -50,7 +50,7 @@ class KeptGradient(Tensor):
         values = self.coalesce().values()
         values = values if values.numel() else values.new_zeros(1)
         norm = torch.linalg.vector_norm(values, ord, dtype=dtype)
-        if self._ranks is None:
+        if self._comm is None:
             return norm
-        norms = self._ranks.floats("the norm of a table's gradient", [float(norm)])
+        norms = self._comm.all_gather_floats("the norm of a table's gradient", [float(norm)])
         return torch.linalg.vector_norm(norm.new_tensor(norms), ord)

@@ -13,13 +13,11 @@ from jagrec.machine import system
 from jagrec.support import torch_compat
 
 
-class Stage:
-    """A thread, and on CUDA a stream, whose work is complete when its future is."""
+class Worker:
+    """Runs work on a thread, and on CUDA a stream. The work is complete when its future is."""
 
     def __init__(self, device: torch.device, is_inline: bool = False) -> None:
-        self._thread = (
-            None if is_inline else ThreadPoolExecutor(1, "jagrec-pipeline", _use_one_core)
-        )
+        self._thread = None if is_inline else ThreadPoolExecutor(1, "jagrec-worker", _use_one_core)
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -46,16 +44,16 @@ class Stage:
         return self._thread.submit(run)
 
 
-def has_nothing_to_hide(ranks: Communicator, device: torch.device) -> bool:
-    """With no link to wait for and no spare core, a routing thread only slows the step down."""
-    if ranks.size == 1 or device.type != "cpu":
+def gains_nothing_from_a_thread(comm: Communicator, device: torch.device) -> bool:
+    """Return whether there is no link to wait for and no spare core, so routing is best inline."""
+    if comm.size == 1 or device.type != "cpu":
         return device.type == "cpu"
-    threads = ranks.size * torch.get_num_threads()
-    return ranks.needs_no_network() and threads >= system.usable_cpus()
+    threads = comm.size * torch.get_num_threads()
+    return comm.needs_no_network() and threads >= system.usable_cpus()
 
 
 def _use_one_core() -> None:
-    """In this thread alone. A second team of OpenMP threads would slow down the step's."""
+    """Limit this thread to one core. A second team of OpenMP threads would slow the step down."""
     torch.get_num_threads()  # PyTorch sets a thread's count at its first use.
     for library in None, torch_compat.CORE_LIBRARY:  # A preloaded OpenMP, and PyTorch's own.
         with contextlib.suppress(AttributeError, OSError, TypeError):

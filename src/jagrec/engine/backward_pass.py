@@ -1,0 +1,88 @@
+"""Work that waits for the end of a backward pass, and so is dropped if the pass fails."""
+
+import enum
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from jagrec.support import torch_compat
+
+Work = Callable[[list[Any]], None]  # It is called once, with all items that were queued for it.
+
+
+class Phase(enum.IntEnum):
+    """The order of the work.
+
+    Reentrant checkpointing runs a pass within a pass. Such an inner pass does its own SYNC, and
+    hands the rest to the outer one, so that each table is updated once.
+    """
+
+    SYNC = 0  # Ranks exchange their gradients.
+    UPDATE = 1  # Optimizers step.
+    RELEASE = 2  # Id maps may give the updated rows to other ids.
+
+
+class BackwardPass:
+    """The work that one pass has queued. Only autograd holds it."""
+
+    def __init__(self) -> None:
+        self.is_scaled = False  # Whether its gradients may carry a loss scale.
+        self._queues: list[dict[Work, list[Any]]] = [{}, {}, {}]  # For each phase.
+        self._will_run = True
+        torch_compat.after_backward(self._run)
+
+    def queue(self, work: Work, phase: Phase = Phase.UPDATE) -> list[Any]:
+        """Schedule `work`, and return its list of items, to append to."""
+        if not self._will_run:
+            self._will_run = True
+            torch_compat.after_backward(self._run)
+        return self._queues[phase].setdefault(work, [])
+
+    def take(self, work: Work) -> list[Any]:
+        """Cancel an update, and return its items."""
+        return self._queues[Phase.UPDATE].pop(work, [])
+
+    def _run(self) -> None:
+        is_inner = is_inner_pass()
+        for queues in self._queues[: Phase.UPDATE] if is_inner else self._queues:
+            while queues:
+                work = next(iter(queues))
+                work(queues.pop(work))
+        self._will_run = False  # Later callbacks of the pass may queue more.
+        if is_inner:
+            run_in_outer_pass(self._hand_over)
+
+    def _hand_over(self) -> None:
+        outer = current_pass()
+        outer.is_scaled |= self.is_scaled
+        for phase, queues in zip(Phase, self._queues, strict=True):
+            for work, items in queues.items():
+                outer.queue(work, phase).extend(items)
+            queues.clear()
+
+
+_passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
+
+
+def current_pass() -> BackwardPass:
+    """Return the backward pass that is running on this thread."""
+    number = torch_compat.backward_pass_id()
+    current = _passes.get(number)
+    if current is None:
+        current = _passes[number] = BackwardPass()
+    return current
+
+
+def is_inner_pass() -> bool:
+    """Return whether the pass that is ending was started by a node of another."""
+    return torch_compat.running_node() is not None
+
+
+def run_in_outer_pass(work: Callable[[], Any]) -> None:
+    """At the end of an inner pass: call `work` when the node that started it has returned."""
+
+    def run(*_: Any) -> None:
+        handle.remove()
+        work()
+
+    handle = torch_compat.running_node().register_hook(run)

@@ -214,9 +214,6 @@ class Communicator:
         relayed.relayed_from = rank
         raise relayed
 
-    meet, together, agree, alone = sync, fail_together, check_equal, single_process  # OLD NAME
-    floats, gather = all_gather_floats, all_gather_object  # OLD NAME
-
 
 def digest(value: object) -> int:
     """Return a checksum of how `value` prints, small enough for a header."""

@@ -24,6 +24,7 @@ LEARNED_MAPS = ("mpzch", "mch")  # The data keeps its raw ids, and the model giv
 # How data was read that was stored before these settings came.
 SETTINGS_OF_FORMAT_1 = {"id_rules": 1, "multiline_cells": True}
 _LARGEST_BAG = 10_000
+SplitMethod = Literal["tail", "random", "time"]
 
 
 def _separator(value: str) -> str:
@@ -100,7 +101,7 @@ class SplitOptions(Settings):
     valid_fraction: Fraction | None = setting(
         None, "The share of rows to hold out for validation.", "X", means="0.1"
     )
-    split: Literal["tail", "random", "time"] | None = setting(
+    split: SplitMethod | None = setting(
         None,
         "Which rows to hold out.",
         "tail|random|time",

@@ -100,8 +100,6 @@ class TrainPipelineBase:
             self.last_wait_seconds = time.perf_counter() - started
             wait(queue.routed)
 
-    _last_wait_seconds = property(lambda self: self.last_wait_seconds)  # OLD NAME
-
     def reset(self) -> None:
         """Drop the batches that were read ahead."""
         self._queues.clear()

@@ -91,8 +91,6 @@ class EmbeddingShardingPlanner:
                 plan = self._plan(module, topology)
         return comm.all_gather_object(plan)[0]
 
-    _plan_together = plan_for_job  # OLD NAME
-
     def _plan(self, module: nn.Module, topology: Topology) -> ShardingPlan:
         requirements, tables = [], set()
         for path, collection in collections_of(module).items():

@@ -74,8 +74,6 @@ class Collection(Leaf, torch_compat.Module, Generic[Config]):
         self._means = [pools_by_mean(config) for config in self.configs]
         self._skipped = [0] * len(self.table_features)
         self._output_dtype: torch.dtype | None = None  # If not that of the sums.
-        self._names, self._dims = self.output_keys, self.output_dims  # OLD NAME
-        self._skips = self.skips_ids  # OLD NAME
 
     @classmethod
     def from_tables(

@@ -101,9 +101,6 @@ class ManagedCollisionCollection(nn.Module):
     def embedding_configs(self) -> list[TableConfig]:
         return checked_configs(self.configs, TableConfig)
 
-    def _maps(self) -> dict[str, IdMap]:  # OLD NAME
-        return self.by_table()  # OLD NAME
-
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_last": None}
 

@@ -25,11 +25,11 @@ _RULES = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=Tr
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def settings_class(cls: Class) -> Class:
     """Make a dataclass whose values are checked whenever an instance is made."""
-    checked: Any = pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=False, config=_RULES)
+    checked: Any = pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=_RULES)
     return checked
 
 
-def setting(default: Any, help: str, metavar: str = "", *, means: str = "", **_: Any) -> Any:
+def setting(default: Any, help: str, metavar: str = "", *, means: str = "") -> Any:
     """Declare a setting. This is the one place where it is documented.
 
     Args:
@@ -82,9 +82,6 @@ class Described:
     @property
     def is_list(self) -> bool:
         return self.metavar.endswith(",...")
-
-    def _replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
 
 
 def describe(config: type[Settings]) -> dict[str, Described]:

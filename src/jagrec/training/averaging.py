@@ -30,7 +30,7 @@ class AveragedModel:
         self.module = copy.deepcopy(model, {id(part): part for part in self._collections})
         shared = {id(t): t for t in (*self.module.parameters(), *self.module.buffers())}
         left_out = {id(part): nn.Module() for part in self._collections}
-        self.dense_part = copy.deepcopy(self.module, shared | left_out)  # type: ignore[operator]
+        self.dense_part = copy.deepcopy(self.module, shared | left_out)
         averages = {n: p for n, p in self.dense_part.named_parameters() if p.requires_grad}
         self._averages: list[Tensor] = list(averages.values())
         self.live: list[Tensor] = [model.get_parameter(name) for name in averages]

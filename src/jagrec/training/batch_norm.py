@@ -20,7 +20,7 @@ class GlobalBatchNorm(nn.SyncBatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         needs_no_batch = not self.training and self.track_running_stats
         if needs_no_batch or (self.comm.size == 1 and input.numel() > input.size(1)):
-            return nn.BatchNorm1d.forward(self, input)  # type: ignore[arg-type]
+            return nn.BatchNorm1d.forward(self, input)
         values = input.transpose(0, 1).flatten(1).double()
         mine = [
             values.sum(1),
@@ -54,7 +54,7 @@ class _SumOverRanks(torch.autograd.Function):
     def forward(context: Any, tensor: Tensor, comm: Communicator) -> Tensor:
         context.comm, total = comm, tensor.contiguous().clone()
         if comm.size > 1:
-            comm.finish(comm.start_sum(total))
+            comm.wait(comm.all_reduce_async(total))
         return total
 
     @staticmethod
@@ -67,7 +67,7 @@ def make_batch_norms_global(model: nn.Module, comm: Communicator) -> None:
     for path, layer in model.named_modules():
         if type(layer) in _KINDS:
             layer.__class__ = GlobalBatchNorm
-            layer.comm = comm  # type: ignore[assignment]
+            layer.comm = comm
         elif isinstance(layer, _KINDS) and comm.size > 1 and layer.training:
             raise InputError(
                 f"'{path}' is a {type(layer).__name__}, which would normalise each rank's samples "

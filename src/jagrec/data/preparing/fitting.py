@@ -202,7 +202,7 @@ def _runs(staged: Staged, split: Split) -> Iterator[tuple[int, Arrays, np.ndarra
     names = [name for name in ("labels", "weights", "numbers", "ids") if name in files.index]
     for is_valid in split.masks(files):
         end = first + len(is_valid)
-        run = {name: files.read(name, first, end) for name in names}
+        run: Arrays = {name: files.read(name, first, end) for name in names}
         for i in range(len(staged.schema.of_kind(MULTI_VALUED))):
             bounds = files.read(f"bounds-{i}", first, end + 1)
             run[f"items-{i}"] = files.read(f"items-{i}", bounds[0], bounds[-1])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jagrec.data.columns.schema import CATEGORICAL, LABEL, TIME
+from jagrec.data.config import SplitMethod
 from jagrec.data.preparing.array_files import ArrayFiles, sampled_runs
 from jagrec.data.preparing.staging import Staged, named_time
 from jagrec.support.errors import InputError, quoted
@@ -20,7 +21,7 @@ _GROUPED, _SORTED = 0.5, 0.9  # Of `_clustering`.
 
 @dataclass(frozen=True)
 class Split:
-    method: str
+    method: SplitMethod
     rows: int
     valid_rows: int
     seed: int = 0
@@ -117,7 +118,7 @@ def choose_split(staged: Staged) -> tuple[Split, list[str]]:
     return Split("tail", rows, valid_rows, config.seed), []
 
 
-def split_setting(staged: Staged, split: Split) -> str | None:
+def split_setting(staged: Staged, split: Split) -> SplitMethod | None:
     """Return the value of the setting `split` that gives this split again.
 
     That is None for a split by time which `--split time` would refuse or make by another column.

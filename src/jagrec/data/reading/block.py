@@ -114,7 +114,8 @@ class Block:
         """
         if len(self.lines) > _FEW_ROWS or len(names) < 2:
             return [((name,), self.values(name)) for name in names]
-        if type(self.columns) is Records and None not in (keys := self._header.find_all(names)):
+        keys: tuple[Any, ...] = self._header.find_all(names)
+        if type(self.columns) is Records and None not in keys:
             rows = self.columns.rows
             return [(names, PythonValues([row[key] for key in keys for row in rows]))]
         columns: list[tuple[str, Any]] = [(name, self.values(name)) for name in names]

@@ -33,6 +33,7 @@ class ArrowValues(Values):
     def texts(self, style: Style = AS_WRITTEN) -> StringColumn:
         if types.is_dictionary(self.type):
             values, indices = self.distinct()
+            assert indices is not None
             return values.texts(style)[indices]
         with contextlib.suppress(pa.ArrowNotImplementedError, pa.ArrowInvalid):
             if (texts := _strings(self.array, style)) is not None:

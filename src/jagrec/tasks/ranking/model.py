@@ -38,10 +38,6 @@ class RankingModel:
     table_dtype: str  # As the tables are now. `config` has that of training.
     trained_on_generated_data: bool
 
-    @property
-    def task(self) -> Self:  # TEMPORARY
-        return self
-
     @functools.cached_property
     def batcher(self) -> Batcher:
         return Batcher(self.features, self.config.multi_hot)

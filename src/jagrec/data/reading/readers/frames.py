@@ -81,7 +81,8 @@ class Frame:
     def _from_pandas(self, frame: Any) -> pa.Table:
         """Objects may mix types, or be ids beyond int64, so they stay as they are."""
         named = [name for name in frame.index.names if name and name not in frame.columns]
-        names, arrays = [], []
+        names: list[str] = []
+        arrays = []
         for name, series in (frame.reset_index(named) if named else frame).items():
             names.append(str(name) or f"unnamed column {len(names) + 1}")
             array = None

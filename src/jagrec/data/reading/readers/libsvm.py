@@ -168,7 +168,8 @@ def _block(lines: _Lines, names: Sequence[str], origin: str, faults: list[Fault]
     order = np.argsort(places, kind="stable")
     groups = np.split(order, np.searchsorted(places[order], range(1, len(numeric + lists) + 1)))
 
-    arrays, count, repeated = dict(lines.heads), len(lines.numbers), {}
+    arrays, count = dict(lines.heads), len(lines.numbers)
+    repeated: dict[int, str] = {}
     for name, group in zip(numeric, groups, strict=False):
         rows, values = lines.rows[group], np.zeros(count)
         values[rows] = lines.values[group]

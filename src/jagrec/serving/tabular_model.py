@@ -1,1 +1,0 @@
-from jagrec.tasks.ranking.model import RankingModel as TabularModel  # noqa: F401

@@ -1,27 +1,33 @@
 site_name: jagrec
 nav:
   - index.md
-  - Start:
+  - Tutorials:
       - getting-started.md
+      - tutorial-own-model.md
+      - tutorial-training-loop.md
       - examples.md
-      - migration.md
-  - Command line:
+  - How to:
       - data.md
-      - command-line.md
-      - settings.md
-      - tuning.md
+      - training.md
+      - own-models.md
       - serving.md
-  - Library:
-      - collections.md
-      - optimizers.md
-      - pytorch-tools.md
-      - models.md
-      - id-maps.md
+      - migration.md
       - sharding.md
       - planning.md
       - checkpoints.md
+      - id-maps.md
       - large-tables.md
+      - tuning.md
       - gpu.md
+  - Reference:
+      - command-line.md
+      - settings.md
+      - file-formats.md
+      - stored-formats.md
+      - collections.md
+      - optimizers.md
+      - models.md
+      - pytorch-tools.md
       - api.md
   - Project:
       - performance.md

@@ -12,6 +12,9 @@ import jagrec
 from tests import ranks
 from tests.commands import ROOT, python
 
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIALS = ["getting-started", "tutorial-own-model", "tutorial-training-loop"]
+
 
 def run(*command, **options):
     return subprocess.run(list(map(str, command)), check=True, capture_output=True, **options)
@@ -42,19 +45,36 @@ def test_help_does_not_import_torch():
     assert python(code).out.strip() == "set()"
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
 def test_a_pages_links_lead_somewhere_and_its_python_runs(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists()
-    _run_samples(page)
+    if page.stem not in TUTORIALS:
+        _run_samples(page)
 
 
 def _run_samples(page):
     names = {}
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(code, names)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", TUTORIALS)
+def test_a_tutorial_runs_and_prints_what_it_says(name, real_data, tmp_path, monkeypatch, capfd):
+    (tmp_path / "ml-latest-small").symlink_to(real_data / "ml-latest-small")
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / f"docs/{name}.md"
+    for script in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
+        command = f'jagrec() {{ "$0" -m jagrec "$@"; }}\n{script}'
+        subprocess.run(["sh", "-ec", command, sys.executable], check=True)
+    _run_samples(page)
+    said, printed = (
+        [float(auc) for auc in re.findall(r"(?i)AUC\b\D{1,24}(0\.\d+)", text)]
+        for text in (page.read_text(), capfd.readouterr().out)
+    )
+    assert said
+    assert printed == pytest.approx(said, abs=0.01)
 
 
 @pytest.mark.parametrize(

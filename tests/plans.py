@@ -5,6 +5,7 @@ import itertools
 import random
 
 import torch
+from torch import distributed as dist
 
 import jagrec
 from jagrec import PoolingType
@@ -56,7 +57,7 @@ def plan_of(configs, strategy, returns="auto"):
 
 def declare(configs, optimizer="sgd", backend=None, seed=0, device="meta", **arguments):
     """More than two ranks cut rows into many widths, each of which Numba would compile."""
-    backend = backend or ("numba" if ranks.size() == 2 else "reference")
+    backend = backend or ("reference" if dist.is_initialized() and ranks.size() > 2 else "numba")
     torch.manual_seed(seed)
     pooled = hasattr(configs[0], "pooling")
     kind = jagrec.FusedEmbeddingBagCollection if pooled else jagrec.FusedEmbeddingCollection

@@ -34,6 +34,9 @@ if TYPE_CHECKING:
     )
     from jagrec.idmaps.sorted import MCHManagedCollisionModule
     from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+    from jagrec.kernels.optimizers.adagrad import RowWiseAdagrad
+    from jagrec.kernels.optimizers.adam import PartialRowWiseAdam
+    from jagrec.kernels.optimizers.lamb import LAMB
     from jagrec.launch.train import train
     from jagrec.machine.tuning import tune_process
     from jagrec.metrics import Metrics
@@ -70,10 +73,9 @@ if TYPE_CHECKING:
     from jagrec.optim.fused import defer_updates
     from jagrec.optim.in_backward import apply_optimizer_in_backward, in_backward_optimizer_filter
     from jagrec.optim.keyed import CombinedOptimizer, KeyedOptimizer, KeyedOptimizerWrapper
-    from jagrec.optim.row_optimizers import LAMB, PartialRowWiseAdam, RowWiseAdagrad
     from jagrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
-    from jagrec.planning.grids import ShardingType
     from jagrec.planning.plan import ShardingPlan
+    from jagrec.planning.strategies import ShardingType
     from jagrec.planning.topology import ParameterConstraints, Topology
     from jagrec.serving.predictor import Predictor
     from jagrec.serving.quantize import quantize_inference_model
@@ -142,9 +144,11 @@ _NAMES_BY_MODULE = {
     "optim.fused": ["defer_updates"],
     "optim.in_backward": ["apply_optimizer_in_backward", "in_backward_optimizer_filter"],
     "optim.keyed": ["CombinedOptimizer", "KeyedOptimizer", "KeyedOptimizerWrapper"],
-    "optim.row_optimizers": ["LAMB", "PartialRowWiseAdam", "RowWiseAdagrad"],
+    "kernels.optimizers.adagrad": ["RowWiseAdagrad"],
+    "kernels.optimizers.adam": ["PartialRowWiseAdam"],
+    "kernels.optimizers.lamb": ["LAMB"],
     "optim.warmup": ["WarmupOptimizer", "WarmupPolicy", "WarmupStage"],
-    "planning.grids": ["ShardingType"],
+    "planning.strategies": ["ShardingType"],
     "planning.plan": ["ShardingPlan"],
     "planning.topology": ["ParameterConstraints", "Topology"],
     "tables.configs": ["DataType", "EmbeddingBagConfig", "EmbeddingConfig", "PoolingType"],

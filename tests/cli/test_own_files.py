@@ -126,7 +126,7 @@ def test_any_column_name_trains_and_stays_text_in_the_report(tmp_path):
     report = (tmp_path / "run/report.html").read_text(encoding="utf-8")
     assert metrics["skipped_rows"] == 1
     assert "&lt;script&gt;x" in report
-    assert "line 42: column &#x27;y&#x27; is &#x27;&lt;u&gt;" in report
+    assert "line 42: column &#39;y&#39; is &#39;&lt;u&gt;" in report
     assert not re.search("<script|<b>|<i>|<u>", report)
     model = snapshot(tmp_path / "run/model")
     jagrec("train", "--config", tmp_path / "run/config.yaml", "--out", tmp_path / "again")

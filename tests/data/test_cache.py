@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -34,7 +35,7 @@ def listing(*flags):
 
 
 def names():
-    return "".join(entry["sources"][0][0] for entry in listing()["entries"])
+    return "".join(Path(entry["sources"][0]).stem for entry in listing()["entries"])
 
 
 def test_nobody_else_can_read_it_even_if_it_was_made_readable(cache):

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pytest
 
 from jagrec.data.config import DataConfig
-from jagrec.data.frames import is_frame, prepared_frames
+from jagrec.data.frames import prepared_frames
 from jagrec.data.preparing.cache import load_prepared
+from jagrec.data.reading.readers.frames import is_frame
 from jagrec.support.errors import InputError
 from tests.tables import assert_same_examples, clicks_table, prepared, saved
 

@@ -52,7 +52,7 @@ def test_both_values_are_listed_of_a_file_that_is_sorted_by_them(tmp_path, monke
     [
         (["--label", "job", "--label", "income"], "seed: 0", "--label"),
         (["--label", "income,job"], "seed: 0", "--label"),
-        ([], "label: [job, income]", "--label"),
+        ([], "label: [job, income]", "one label"),
         ([], "label: job\nlabel: income", "--label"),
         (["--weight", "job", "--weight", "income"], "seed: 0", "--weight"),
         (["--threshold", 1, "--threshold", 2], "seed: 0", "--threshold"),

@@ -164,7 +164,7 @@ def test_probing_places_ids_as_the_reference_does(seed):
 def test_an_id_map_resets_rows_on_the_device():
     modules = pair({}, [table("", 20, 8, "a")], kind="triton")
     modules[1] = build("reference", [table("", 20, 8, "a")], *OPTIMIZERS["rowwise-l2"])
-    modules[1]._seed = modules[0]._seed
+    modules[1].seed = modules[0].seed
     modules[1].load_state_dict(modules[0].state_dict())
     for module, name in zip(modules, ("triton", "reference"), strict=True):
         jagrec.manage_collisions(module, "mpzch", ttl=0, clock="steps", backend=name)

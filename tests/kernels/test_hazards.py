@@ -54,7 +54,7 @@ def test_bounds_checking_does_notice_a_row_that_is_out_of_range():
         from tests.oracle import batch
 
         engine = build("numba", [table("", 5, 3, "t")]).engine
-        route, *_, binding = engine._check(batch({"t": [[4]]}))
+        route, *_, binding, _ = engine.check(batch({"t": [[4]]}))
         route.rows[0] = 5
         binding.shards.backend.look_up(route)
     """

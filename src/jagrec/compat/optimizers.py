@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from jagrec.kernels.optimizers.adagrad import RowWiseAdagrad
+from jagrec.kernels.optimizers.adam import PartialRowWiseAdam
+from jagrec.kernels.optimizers.lamb import LAMB
 from jagrec.modules.fused import OptimizerType
 from jagrec.optim.in_backward import Applied
-from jagrec.optim.row_optimizers import LAMB, PartialRowWiseAdam, RowWiseAdagrad
 
 
 class EmbOptimType(enum.Enum):

@@ -9,8 +9,8 @@ from torch import nn
 
 from jagrec.compat.sharders import ModuleSharder, assign_sharders
 from jagrec.distributed import planner
-from jagrec.planning.grids import ShardingType
 from jagrec.planning.plan import ShardingPlan
+from jagrec.planning.strategies import ShardingType
 from jagrec.planning.topology import KERNELS, ParameterConstraints, Topology
 from jagrec.tables.offload.config import CacheParams
 

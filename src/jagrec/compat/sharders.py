@@ -10,7 +10,7 @@ from jagrec.distributed.planner import collections_of
 from jagrec.modules import fused, managed, plain, quantized
 from jagrec.modules.feature_processors import FeatureProcessedEmbeddingBagCollection
 from jagrec.modules.id_maps import ManagedCollisionCollection
-from jagrec.planning.grids import ShardingType
+from jagrec.planning.strategies import ShardingType
 from jagrec.planning.topology import KERNELS
 
 Module = TypeVar("Module", bound=nn.Module)

@@ -8,13 +8,14 @@ from typing import Literal
 
 import numpy as np
 
+from jagrec.data.arrays import Arrays
 from jagrec.data.columns.ids import IdReader
 from jagrec.data.columns.parser import Parser
 from jagrec.data.columns.quantities import TimeReader
 from jagrec.data.columns.schema import LABEL, WEIGHT, Schema
 from jagrec.data.columns.speller import Speller
 from jagrec.data.config import DataConfig, ReadOptions
-from jagrec.data.features import Arrays, Features
+from jagrec.data.features import Features
 from jagrec.data.preparing.array_files import ArrayFiles
 from jagrec.data.reading.bad_rows import BadRows
 from jagrec.data.reading.block import Block

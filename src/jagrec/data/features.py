@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jagrec.data.arrays import Arrays as Arrays
-from jagrec.data.arrays import bounds_of
+from jagrec.data.arrays import Arrays, bounds_of
 from jagrec.data.columns import format_1
 from jagrec.data.columns.parser import Parsed, by_row
 from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, NUMERIC, Schema

@@ -13,8 +13,7 @@ from jagrec.data.columns.survey import Report
 from jagrec.data.config import DataConfig, check_consistent
 from jagrec.data.preparing.prepare import prepare
 from jagrec.data.preparing.staging import Inputs
-from jagrec.data.reading.readers.frames import Frame
-from jagrec.data.reading.readers.frames import is_frame as is_frame
+from jagrec.data.reading.readers.frames import Frame, is_frame
 from jagrec.data.reading.sources import Source, find_sources
 from jagrec.support.errors import InputError
 

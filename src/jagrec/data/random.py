@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 from jagrec.data.batch import Batch
 from jagrec.data.order import checked_place, place_among_workers
 from jagrec.jagged import KeyedJaggedTensor
-from jagrec.kernels.counters import make_key
+from jagrec.kernels.rng import make_key
 
 
 class RandomRecDataset(IterableDataset[Batch]):

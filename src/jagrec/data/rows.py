@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from jagrec.data.arrays import Arrays
 from jagrec.data.columns.ids import IdReader
 from jagrec.data.columns.parser import Parser
 from jagrec.data.columns.speller import Speller
 from jagrec.data.encoding import FEWEST_FOR_NOTICE, warn_of_unfamiliar
-from jagrec.data.features import Arrays, Features
+from jagrec.data.features import Features
 from jagrec.data.reading.bad_rows import BadRows
 from jagrec.data.reading.block import Block
 from jagrec.data.reading.joins import joined

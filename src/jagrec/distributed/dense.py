@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from jagrec.comm.communicator import Communicator
 from jagrec.optim.in_backward import applied_by_torch, renew_hook
 from jagrec.support import torch_compat
-from jagrec.tables.offload.tensor import plain
+from jagrec.tables.offload.window import plain
 from jagrec.tables.sharded import row_blocks, window
 
 

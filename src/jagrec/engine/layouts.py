@@ -42,7 +42,7 @@ class Layouts:
         """Return the layout: `side_by_side` as [batch, sum of dims], or lookup after lookup."""
         variable = features.variable_stride_per_key()
         sizes = tuple(features.stride_per_key()) if variable else features.stride()
-        form = (tuple(features.keys()), sizes, features._bag_count(), side_by_side)
+        form = (tuple(features.keys()), sizes, features.num_bags(), side_by_side)
         layout = self._known.get(form)
         if layout is None:
             if len(self._known) >= _MOST_LAYOUTS:

@@ -22,7 +22,7 @@ from jagrec.idmaps.base import (
     refuse,
 )
 from jagrec.kernels import BackendName, check_backend_name, choose_probe
-from jagrec.kernels.counters import make_key
+from jagrec.kernels.rng import make_key
 from jagrec.kernels.slots import CERTAIN, EMPTY, INSERTED, Probing, Run, Slots
 
 Clock = Literal["hours", "steps"] | Callable[[], int]

@@ -21,7 +21,7 @@ from jagrec.idmaps.base import (
 )
 from jagrec.idmaps.policies import Policy
 from jagrec.idmaps.revision import VACANT, Bucket, revise
-from jagrec.kernels.counters import make_key
+from jagrec.kernels.rng import make_key
 from jagrec.kernels.slots import COLLIDED, HIT, INSERTED, OUTCOMES, TOOK_OVER
 
 # [buckets, any number, 2]: the ids seen since the last revision, with their steps. Then zeros.

@@ -276,7 +276,12 @@ class KeyedJaggedTensor(metaclass=Traceable):
         stride = self._stride
         if stride is not None:
             return stride
-        return self._bag_count() // max(len(self._keys), 1)
+        return self.num_bags() // max(len(self._keys), 1)
+
+    def num_bags(self) -> int:
+        """The number of bags, over all keys."""
+        lengths = self._lengths
+        return self.lengths().numel() if lengths is None else lengths.numel()
 
     def variable_stride_per_key(self) -> bool:
         return self._stride_per_key_per_rank is not None
@@ -312,10 +317,10 @@ class KeyedJaggedTensor(metaclass=Traceable):
 
     def offset_per_key(self) -> list[int]:
         """Where each key's values start, and where the last ends."""
-        return self._checked_bounds(0, self._bag_count())
+        return self._checked_bounds(0, self.num_bags())
 
     def offset_per_key_or_none(self) -> list[int] | None:
-        self._forget_stale_counts(0, self._bag_count())
+        self._forget_stale_counts(0, self.num_bags())
         return self._offset_per_key
 
     def length_per_key(self) -> list[int]:
@@ -568,10 +573,6 @@ class KeyedJaggedTensor(metaclass=Traceable):
         if fault == "" and not is_in_a_graph():
             self._claims = None
         return fault
-
-    def _bag_count(self) -> int:
-        lengths = self._lengths
-        return self.lengths().numel() if lengths is None else lengths.numel()
 
     def _checked_bounds(self, first_bag: int, end_bag: int) -> list[int]:
         """`offset_per_key()`, for a caller that reads these bags."""

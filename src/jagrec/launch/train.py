@@ -11,8 +11,9 @@ from torch import nn
 
 from jagrec.comm.communicator import Communicator
 from jagrec.data.config import DataConfig
-from jagrec.data.frames import is_frame, prepared_frames
+from jagrec.data.frames import prepared_frames
 from jagrec.data.preparing.prepared import is_prepared
+from jagrec.data.reading.readers.frames import is_frame
 from jagrec.launch import job, launcher
 from jagrec.launch.local import run_on_ranks
 from jagrec.models.config import MODELS

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jagrec.planning.strategies import ShardingType as ShardingType
-
 RETURNS = ("auto", "sums", "rows")
 
 

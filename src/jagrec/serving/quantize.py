@@ -18,7 +18,7 @@ from jagrec.planning.grids import Grid, even_grid
 from jagrec.support.errors import InputError, suggest
 from jagrec.tables.configs import BITS, DataType, TableConfig
 from jagrec.tables.offload.config import StorageConfig
-from jagrec.tables.offload.tensor import plain
+from jagrec.tables.offload.window import plain
 from jagrec.tables.quantized import data_type_for, encode
 from jagrec.tables.sharded import Origin, copy_overlap, pieces_of, row_blocks, window
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from jagrec.distributed.planner import collections_of
+from jagrec.kernels.optimizers.adagrad import RowWiseAdagrad
 from jagrec.modules.fused import Fused
 from jagrec.optim.in_backward import apply_optimizer_in_backward, optimizer_applied_to
-from jagrec.optim.row_optimizers import RowWiseAdagrad
 from jagrec.training.config import TrainConfig
 
 # From zero, Adagrad moves a row by the whole rate at its first use, however little it was wrong.

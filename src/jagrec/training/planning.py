@@ -11,9 +11,10 @@ from jagrec.comm.communicator import Communicator
 from jagrec.distributed.planner import EmbeddingShardingPlanner, collections_of
 from jagrec.planning import declared
 from jagrec.planning.costs import TableRequirements
-from jagrec.planning.grids import Hosts, ShardingType
+from jagrec.planning.grids import Hosts
 from jagrec.planning.plan import ShardingPlan, grids_under
 from jagrec.planning.planner import make_plan
+from jagrec.planning.strategies import ShardingType
 from jagrec.planning.topology import ParameterConstraints, Topology
 from jagrec.serving.model_folder import stored_tables
 from jagrec.support.errors import InputError, suggest

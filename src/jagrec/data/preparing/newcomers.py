@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jagrec.data.features import Arrays, Features
+from jagrec.data.arrays import Arrays
+from jagrec.data.features import Features
 from jagrec.data.preparing.array_files import ArrayFiles
 from jagrec.data.values.cells import StringColumn
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from safetensors import numpy as safetensors
 
+from jagrec.data.arrays import Arrays
 from jagrec.data.config import SETTINGS_OF_FORMAT_1, DataConfig
-from jagrec.data.features import Arrays, Features
+from jagrec.data.features import Features
 from jagrec.data.preparing.array_files import ArrayFiles
 from jagrec.data.preparing.fitting import PARTS
 from jagrec.data.reading.block import key_of

@@ -44,4 +44,5 @@ class DataFile:
     @functools.cached_property
     def _text(self) -> tuple[Chunk, Iterator[Chunk]]:
         chunks = read_chunks(self.paths[0], self.origin, self.options.encoding, self.expects_latin)
-        return next((chunk for chunk in chunks if not chunk.text.isspace()), Chunk(1, b"")), chunks
+        filled = (chunk for chunk in chunks if chunk.text.strip(b" \n"))  # Tabs make a row.
+        return next(filled, Chunk(1, b"")), chunks

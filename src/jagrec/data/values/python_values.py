@@ -187,7 +187,8 @@ def _text_of(value: Any, style: Style) -> str:
     if isinstance(value, list):  # Within another list.
         return " ".join(_text_of(_built_in(item), style) for item in value)
     if isinstance(value, dict) and style.is_exact:  # Likewise.
-        return str({key: _text_of(_built_in(part), style) for key, part in value.items()})
+        parts = (f"{key}: {_text_of(_built_in(part), style)}" for key, part in value.items())
+        return "{" + ", ".join(parts) + "}"
     if isinstance(value, decimal.Decimal) and style.is_exact:
         return _decimal_text(value)
     if isinstance(value, datetime.datetime | datetime.time | np.datetime64) and style.is_exact:

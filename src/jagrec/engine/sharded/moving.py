@@ -14,7 +14,8 @@ from jagrec.tables import weights
 from jagrec.tables.configs import TableConfig
 from jagrec.tables.offload.sparse import put_rows, restart
 from jagrec.tables.offload.store import Initial
-from jagrec.tables.offload.tensor import Offloaded, plain
+from jagrec.tables.offload.tensor import Offloaded
+from jagrec.tables.offload.window import plain
 from jagrec.tables.sharded import (
     Origin,
     Sharded,

@@ -50,13 +50,13 @@ class Driver:
     """
 
     def __init__(self, function: Callable[..., bool], parameters: str) -> None:
-        self._function, self._parameters = function, parameters
+        self._function, self._signature = function, parameters
 
     @functools.cached_property
     def _compiled(self) -> tuple[int, int, Any]:
         """The addresses of the kernel and of its worker, and the worker as a Python callable."""
-        kernel = compile_kernel(self._function, f"int64 int64 int64 {self._parameters}")
-        worker = _compile_worker(self._parameters)
+        kernel = compile_kernel(self._function, f"int64 int64 int64 {self._signature}")
+        worker = _compile_worker(self._signature)
         return kernel, worker, _Worker(worker)
 
     def run(self, tasks: int, workers: int, *arguments: Tensor | int) -> bool:

@@ -11,7 +11,6 @@ from jagrec.support import torch_compat
 from jagrec.tables.offload.operators import dispatch
 from jagrec.tables.offload.store import Initial, RowStore, new_arrays
 from jagrec.tables.offload.window import RowWindow, unsupported
-from jagrec.tables.offload.window import plain as plain
 from jagrec.tables.sharded import Sharded
 
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from jagrec.data import order
+from jagrec.data.arrays import Arrays
 from jagrec.data.batch import Batch
 from jagrec.data.batching import Batcher
-from jagrec.data.features import Arrays, Features
+from jagrec.data.features import Features
 from jagrec.distributed.planner import collections_of
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.metrics import Metrics

@@ -1,3 +1,0 @@
-"""Moved to rng.py."""
-
-from jagrec.kernels.rng import make_key as make_key

@@ -24,7 +24,7 @@ from jagrec.data import generated
 from jagrec.data.config import ReadOptions
 from jagrec.data.reading.sources import find_sources
 from jagrec.machine import allocator
-from jagrec.serving.model_folder import load_model
+from jagrec.serving.model_folder import load_ranking_model
 from jagrec.serving.portable import without_id_maps
 from jagrec.support.errors import InputError
 from jagrec.tasks.ranking.model import RankingModel
@@ -94,7 +94,7 @@ def _quantized_by_torchrec(workload: Workload, source: nn.Module, dtype: torch.d
 
 
 def _whole(folder: Path, data: Path) -> Iterator[tuple[str, int, dict[str, Call]]]:
-    source, models = load_model(folder), {}
+    source, models = load_ranking_model(folder), {}
     stored = source.table_dtype
     for name in [stored] if stored.startswith("int") else _DTYPES:
         models[name] = replace(source, network=_quantized(copy.deepcopy(source.network), name))

@@ -18,15 +18,14 @@ def evaluate(
     """Measure a model on labelled files."""
     launcher.tune()
     from jagrec.data.reading.sources import find_sources
-    from jagrec.serving import scoring
     from jagrec.serving.model_folder import load_model
-    from jagrec.tasks.ranking.objective import TITLES
     from jagrec.training.display import describe_metrics
 
     options, loaded = DataConfig().updated(flags), load_model(model, factory)
-    result = scoring.evaluate(loaded, find_sources(data), options, options.skip_bad_rows)
-    measured = {name: result[name] for name in loaded.objective.metric_names}
-    rows = {"Rows": f"{result['rows']:,}", **describe_metrics(measured, TITLES)}
+    result = loaded.evaluate(find_sources(data), options)
+    result["trained_on_generated_data"] = loaded.trained_on_generated_data
+    measured = {name: value for name, value in result.items() if name in loaded.titles}
+    rows = {"Rows": f"{result['rows']:,}", **describe_metrics(measured, loaded.titles)}
     if result["trained_on_generated_data"]:
         rows["Note"] = GENERATED_MODEL
     show(result, rows, as_json)

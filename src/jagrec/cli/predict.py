@@ -35,14 +35,14 @@ def predict(
     """Write a prediction for each row, in input order. Labels may be absent."""
     launcher.tune()
     from jagrec.data.reading.sources import find_sources
-    from jagrec.serving import outputs, scoring
+    from jagrec.serving import outputs
     from jagrec.serving.model_folder import load_model
 
     options, loaded = ReadOptions().updated(flags), load_model(model, factory)
     if loaded.trained_on_generated_data:
         typer.echo(GENERATED_MODEL, err=True)
     sources, kept = find_sources(data), split_names(keep or [])
-    tables = scoring.predict(loaded, sources, options, kept, outputs.is_parquet(out))
+    tables = loaded.predict_files(sources, options, kept, outputs.is_parquet(out))
     if out is not None and str(out) != "-":
         inputs = [path for source in sources for path in (*source.paths, *source.side_files)]
         output = OutputFile(out, "a file of predictions", overwrite, inputs)

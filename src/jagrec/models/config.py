@@ -14,7 +14,7 @@ from jagrec.support.settings import Count, CountOrZero, Counts, Settings, settin
 @dataclass(frozen=True)
 class BuiltIn:
     factory: str  # "module:function", which takes a FeatureSpec, as a user's factory does.
-    own_settings: dict[str, Any] = field(default_factory=dict)  # With their defaults.
+    own_settings: dict[str, Any] = field(default_factory=dict)  # With defaults. Fields have None.
 
 
 MODELS = {
@@ -83,8 +83,8 @@ class ModelConfig(Settings):
     def check_model(self) -> None:
         """Refuse settings that the chosen model has no use for."""
         for name, other in MODELS.items():
-            own = other.own_settings
-            if name != self.model and any(getattr(self, key) is not None for key in own):
+            own = [key for key in other.own_settings if key in settings_of_other_models(self.model)]
+            if any(getattr(self, key) is not None for key in own):
                 raise InputError(f"{' and '.join(own)} are for {name}, not {self.model}.")
         if self.model != "dlrm" and self.start == "additive":
             raise InputError(f"--model {self.model} has no additive start. Set start to random.")
@@ -98,4 +98,5 @@ class ModelConfig(Settings):
 
 
 def settings_of_other_models(model: str | None) -> list[str]:
-    return [key for name, other in MODELS.items() if name != model for key in other.own_settings]
+    own = MODELS[model].own_settings if model and model in MODELS else {}
+    return [key for other in MODELS.values() for key in other.own_settings if key not in own]

@@ -1,1 +1,1 @@
-"""Saved models, and scoring files with them."""
+"""The MODEL folder, and what is done with it: Predictor, quantizing and export."""

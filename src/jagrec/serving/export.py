@@ -13,7 +13,7 @@ from jagrec.data.reading.block import key_of
 from jagrec.distributed.planner import collections_of
 from jagrec.models.features import Factory
 from jagrec.serving import formats
-from jagrec.serving.model_folder import load_model, save_model
+from jagrec.serving.model_folder import load_ranking_model, save_model
 from jagrec.serving.portable import PortableModel, without_id_maps
 from jagrec.serving.quantize import quantize_inference_model
 from jagrec.serving.recipe import write_recipe
@@ -50,7 +50,7 @@ def export(
     if dtype and form == "parquet":
         raise InputError("--format parquet with --dtype is not supported: vectors are float32.")
     _check_folder(source, out, form, overwrite)
-    original = load_model(source, factory)
+    original = load_ranking_model(source, factory)
     dtype = dtype or original.table_dtype
     formats.check_supported(form, dtype)
     result: dict[str, Any] = {"out": str(out), "format": form, "dtype": dtype}
@@ -60,7 +60,7 @@ def export(
             _describe(scratch, form, {"vectors": _write_tables(original, tables, scratch)})
             result["dtype"] = "fp32"
         else:
-            model = _quantized(load_model(source, factory), dtype)
+            model = _quantized(load_ranking_model(source, factory), dtype)
             result |= _checked(_written(model, form, scratch, factory), model, original)
             result |= {
                 "table_bytes": _table_bytes(model),
@@ -108,7 +108,7 @@ def _written(
     """Write the model, and return it as read back from the disk."""
     if form == "safetensors":
         save_model(folder, model.network, *model.to_stored())
-        return without_id_maps(load_model(folder, factory)).score_tensors
+        return without_id_maps(load_ranking_model(folder, factory)).score_tensors
     folder.mkdir()
     file, write, load = formats.FORMATS[form]
     metadata = {

@@ -20,7 +20,8 @@ from jagrec.support import tensor_files
 from jagrec.support.errors import InputError
 from jagrec.support.files import RUN_MARKER, BundleFormat, stored_format
 from jagrec.tables.configs import DataType
-from jagrec.tasks.built_in import model_from_stored
+from jagrec.tasks.built_in import saved_model_for
+from jagrec.tasks.interfaces import SavedModel
 from jagrec.tasks.ranking.model import RankingModel
 
 _FORMAT = BundleFormat("model", version=2)
@@ -56,7 +57,7 @@ def save_model(
             deque(blocks, maxlen=0)  # The others are sending, even if the disk is full.
 
 
-def load_model(folder: Path, factory: Factory | str | None = None) -> RankingModel:
+def load_model(folder: Path, factory: Factory | str | None = None) -> SavedModel:
     """Read a MODEL, or that of a RUN. Its tables are mapped from the file.
 
     Args:
@@ -67,11 +68,17 @@ def load_model(folder: Path, factory: Factory | str | None = None) -> RankingMod
     factory = import_factory(factory) if isinstance(factory, str) else factory
     try:
         with torch.random.fork_rng(devices=[]):  # Loading does not shift the caller's numbers.
-            model = model_from_stored(metadata, tensors, factory)
+            model = saved_model_for(metadata).from_stored(metadata, tensors, factory)
             _load_weights(model.network, model.table_dtype, tensors)
         model.check_loaded(tensors)
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
+    return model
+
+
+def load_ranking_model(folder: Path, factory: Factory | str | None = None) -> RankingModel:
+    if not isinstance(model := load_model(folder, factory), RankingModel):
+        raise InputError(f"{folder} is not a ranking model, which this command needs.")
     return model
 
 

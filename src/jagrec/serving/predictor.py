@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jagrec.data.rows import RowEncoder
 from jagrec.models.features import Factory
-from jagrec.serving.known_ids import speller_for
 from jagrec.serving.model_folder import load_model
-from jagrec.tasks.ranking.model import RankingModel
+from jagrec.tasks.interfaces import SavedModel
 
 
 class Predictor:
@@ -23,8 +21,8 @@ class Predictor:
         ```
     """
 
-    def __init__(self, model: RankingModel) -> None:
-        self._model, self._encoder = model, RowEncoder(model.features, speller_for(model))
+    def __init__(self, model: SavedModel) -> None:
+        self._model = model
 
     @classmethod
     def load(
@@ -33,8 +31,8 @@ class Predictor:
         """Load a MODEL, or that of a RUN.
 
         Args:
-            model: For a model of your own, its factory or "package.module:factory". No code is
-                imported on the folder's word.
+            model: For a model of your own, its factory or "package.module:factory". A module that
+                only the folder names is never imported.
 
         Raises:
             ValueError: The folder is damaged, or the factory is missing or builds another model.
@@ -49,4 +47,4 @@ class Predictor:
         Raises:
             ValueError: A column is missing, or a value does not fit it. Rows count from 0.
         """
-        return self._model.predict(self._encoder.encode(rows))
+        return self._model.predict_rows(rows)

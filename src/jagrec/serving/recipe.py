@@ -13,7 +13,6 @@ from jagrec.data.columns import format_1
 from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, TIME
 from jagrec.data.features import Features
 from jagrec.data.values.tokens import MISSING, words_in
-from jagrec.serving.known_ids import known_ids
 from jagrec.serving.portable import INPUTS, OUTPUT
 from jagrec.tasks.ranking.model import RankingModel
 
@@ -70,7 +69,7 @@ def _dense_inputs(features: Features) -> list[dict[str, Any]]:
 
 
 def _sparse_input(model: RankingModel, table: int, folder: Path) -> dict[str, Any]:
-    features, batcher, known = model.features, model.batcher, known_ids(model, table)
+    features, batcher, known = model.features, model.batcher, model.known_ids(table)
     shared, columns = known.shared_rows, {"id": known.ids, "row": known.rows}
     described = {
         "column": features.id_columns[table],

@@ -6,9 +6,9 @@ import pyarrow as pa
 import torch
 from pyarrow import parquet
 
-from jagrec.serving.known_ids import known_ids
-from jagrec.support.errors import InputError
+from jagrec.support.errors import InputError, quoted
 from jagrec.tables.quantized import decode
+from jagrec.tasks.ranking.known_ids import table_of
 from jagrec.tasks.ranking.model import RankingModel
 
 _GROUP_VALUES = 1 << 22
@@ -16,13 +16,15 @@ _GROUP_VALUES = 1 << 22
 
 def write_vectors(model: RankingModel, table: int, path: Path) -> None:
     """Write the vectors of one id column. Rows that unknown ids share are left out."""
-    known, vocabulary = known_ids(model, table), model.features.vocabularies[table]
+    known, vocabulary = model.known_ids(table), model.features.vocabularies[table]
     if not len(known.rows) and vocabulary.unknown_rows > 1 and not vocabulary.keeps_ids:
         raise InputError(
             f"--format parquet is not supported for '{model.features.id_columns[table]}': its "
             "rows are hashed, so their ids are not known. Train with a vocabulary, or with mpzch."
         )
-    collection, place = model.table_of(model.batcher.keys[table])
+    if (found := table_of(model.network, key := model.batcher.keys[table])) is None:
+        raise InputError(f"the model has no table for {quoted(key)}.")
+    collection, place = found
     config, weight = collection.configs[place], collection.table_weights()[place].detach()
     dim, step = config.embedding_dim, max(_GROUP_VALUES // config.embedding_dim, 1)
     kind = pa.list_(pa.float32(), dim)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 from pydantic_core import ArgsKwargs
 
 from jagrec.data.config import check_consistent
@@ -28,10 +28,22 @@ from jagrec.support.settings import (
 from jagrec.tasks.config import TaskConfig
 from jagrec.training.presets import DECAY_SHARE, MOST_TABLE_ROWS, PRESETS, WARMUP_SHARE
 
+# What `table_optimizer` offers. training/optimizers.py has the options that differ from a default.
+TABLE_OPTIMIZERS = {
+    "rowwise_adagrad": "jagrec.kernels.optimizers.adagrad:RowWiseAdagrad",
+    "sgd": "torch.optim:SGD",
+    "adagrad": "torch.optim:Adagrad",
+}
 PRECISIONS = ("fp32", "bf32", "bf16", "fp16")
 # A sorted map's revision takes several steps' time, and until it comes a new id learns nothing.
 _REVISIONS_AN_EPOCH, _LONGEST_INTERVAL = 50, 10
 _HEADER = "# The settings of a jagrec run. To repeat it: jagrec train --config THIS_FILE --out RUN"
+
+
+def _table_optimizer(name: str) -> str:
+    if name not in TABLE_OPTIMIZERS:
+        raise ValueError(f"should be {' or '.join(map(repr, TABLE_OPTIMIZERS))}")
+    return name
 
 
 def _strategy_or_file(value: Any) -> Any:
@@ -52,7 +64,8 @@ class ScheduleOptions(Settings):
     )
     patience: CountOrZero | None = setting(
         None,
-        "Stop after this many validations with no new best; 0 for never.",
+        "After this many validations with no new best, train only the tables; after as many more, "
+        "stop. 0 turns both off.",
         "N",
         means="3, or 0 with a target",
     )
@@ -71,15 +84,15 @@ class OptimizerOptions(Settings):
     optimizer: Literal["adam", "sgd", "adagrad"] = setting(
         "adam", "The optimizer of the dense layers.", "adam|sgd|adagrad"
     )
-    table_optimizer: Literal["rowwise_adagrad", "sgd", "adagrad"] = setting(
-        "rowwise_adagrad", "The optimizer of the tables.", "rowwise_adagrad|sgd|adagrad"
+    table_optimizer: Annotated[str, AfterValidator(_table_optimizer)] = setting(
+        "rowwise_adagrad", "The optimizer of the tables.", "|".join(TABLE_OPTIMIZERS)
     )
     lr: Positive = setting(0.002, "The dense layers' learning rate. The tables' follows it.", "X")
     table_lr: Positive | None = setting(
         None,
         "The tables' learning rate.",
         "X",
-        means="lr; for an Adagrad beside adam, lr * rows / 1500, from 20 to 50 times lr",
+        means="with adam and Adagrad tables, lr * clamp(training rows / 1500, 20, 50); else lr",
     )
     warmup_steps: CountOrZero | None = setting(
         None, "Both rates rise linearly for this long.", "STEPS", means="0"
@@ -112,12 +125,15 @@ class HardwareOptions(Settings):
     compile: bool = setting(False, "Compile the model with torch.compile.")
     memory_budget: Size | None = setting(
         None,
-        "Memory for a host's tables, such as 8GB. The rest is offloaded to disk.",
+        "The planner's memory for each host or GPU, such as 8GB. Tables beyond it are offloaded.",
         "SIZE",
         means="85% of the memory",
     )
     offload_dir: Folder | None = setting(
-        None, "The folder for offloaded tables.", "DIR", means="/var/tmp"
+        None,
+        "The folder for offloaded tables.",
+        "DIR",
+        means="JAGREC_OFFLOAD_DIR, TMPDIR or /var/tmp",
     )
     timeout: Positive = setting(
         600.0, "End the job if a rank keeps the others waiting this long.", "SECONDS"
@@ -212,7 +228,7 @@ class TrainConfig(RunOptions, HardwareOptions, OptimizerOptions, ScheduleOptions
         With more, they need a higher rate, to learn interactions in the one or two epochs before
         they overfit.
         """
-        if self.optimizer != "adam" or self.table_optimizer == "sgd":
+        if self.optimizer != "adam" or "adagrad" not in self.table_optimizer:
             return self.lr
         return float(f"{self.lr * min(max(train_rows / 1500, 20), 50):.3g}")
 

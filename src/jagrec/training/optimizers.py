@@ -1,5 +1,6 @@
 """A run's optimizers and their learning rates."""
 
+import pkgutil
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from jagrec.distributed.planner import collections_of
-from jagrec.kernels.optimizers.adagrad import RowWiseAdagrad
 from jagrec.modules.fused import Fused
 from jagrec.optim.in_backward import apply_optimizer_in_backward, optimizer_applied_to
-from jagrec.training.config import TrainConfig
+from jagrec.training.config import TABLE_OPTIMIZERS, TrainConfig
 
 # From zero, Adagrad moves a row by the whole rate at its first use, however little it was wrong.
 _FIRST_ACCUMULATOR = 0.003
@@ -20,12 +20,10 @@ _LEAST_RATE_SHARE = 1e-4
 
 def table_optimizer(config: TrainConfig) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
     assert config.batch_size is not None, "the config must be resolved"
-    if config.table_optimizer == "sgd":
-        return torch.optim.SGD, {"lr": config.table_lr}
-    if config.table_optimizer == "adagrad":
-        return torch.optim.Adagrad, {"lr": config.table_lr, "eps": ADAGRAD_EPS}
     start = _FIRST_ACCUMULATOR / config.batch_size**2  # A gradient is a mean over the batch.
-    return RowWiseAdagrad, {"lr": config.table_lr, "initial_accumulator_value": start}
+    own = {"adagrad": {"eps": ADAGRAD_EPS}, "rowwise_adagrad": {"initial_accumulator_value": start}}
+    kind = pkgutil.resolve_name(TABLE_OPTIMIZERS[config.table_optimizer])
+    return kind, {"lr": config.table_lr, **own.get(config.table_optimizer, {})}
 
 
 def apply_table_optimizer(model: nn.Module, config: TrainConfig) -> None:

@@ -104,7 +104,7 @@ def summarise(task: Task, metrics: Mapping[str, Any]) -> dict[str, str]:
         rows[f"Baseline: {name.replace('_', ' ')}"] = ", ".join(figures)
     rows["Kept model"] = f"step {metrics['best_step']:,}, epoch {metrics['best_epoch']:.2f}"
     if metrics["refit_rows"]:
-        rows["Kept model"] += "; then it learnt the validation rows"
+        rows["Kept model"] += "; then it learned the validation rows"
     rows["Stopped"] = f"at epoch {metrics['epochs']:.2f}: {metrics['stop_reason']}"
     rows["Samples a second"] = figure(metrics["samples_per_second"], ",.0f")
     rows["Kernels"], rows["Ranks"] = metrics["kernel_backend"], str(metrics["ranks"])

@@ -1,11 +1,12 @@
 """A trained ranking model: a network with the feature processing that it was trained on."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
@@ -13,31 +14,42 @@ from jagrec.data import order
 from jagrec.data.arrays import Arrays
 from jagrec.data.batch import Batch
 from jagrec.data.batching import Batcher
+from jagrec.data.columns.speller import Speller
+from jagrec.data.config import DataConfig, ReadOptions
+from jagrec.data.encoding import encode_sources
 from jagrec.data.features import Features
-from jagrec.distributed.planner import collections_of
+from jagrec.data.reading.bad_rows import BadRows
+from jagrec.data.reading.sources import Source
+from jagrec.data.rows import RowEncoder
+from jagrec.data.values.arrow_values import ArrowValues
+from jagrec.data.values.base import Values
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.metrics import Metrics
 from jagrec.models.config import MODELS, ModelConfig
 from jagrec.models.factories import import_factory
 from jagrec.models.features import Factory
-from jagrec.modules.collection import Collection
 from jagrec.support.errors import InputError, quoted
+from jagrec.tasks.interfaces import SavedModel
+from jagrec.tasks.ranking.known_ids import KnownIds, known_ids
 from jagrec.tasks.ranking.network import build_network, outputs_of
-from jagrec.tasks.ranking.objective import Objective, objective_for
+from jagrec.tasks.ranking.objective import TITLES, Objective, objective_for
+from jagrec.tasks.task import Results
 
+_PREDICTION = "prediction"
 _SCORING_BATCH = 4096
 _EXAMPLE = ("dense", "ids", "lengths", "predictions")
 _EXAMPLE_TOLERANCE = 0.02  # Another device may multiply in TF32.
 
 
 @dataclass(frozen=True)
-class RankingModel:
+class RankingModel(SavedModel):
     config: ModelConfig
     features: Features
     network: nn.Module
     id_map: str | None  # If the network gives raw ids their rows itself.
     table_dtype: str  # As the tables are now. `config` has that of training.
     trained_on_generated_data: bool
+    titles = TITLES
 
     @functools.cached_property
     def batcher(self) -> Batcher:
@@ -51,27 +63,36 @@ class RankingModel:
         """Return the [batch] predictions: probabilities, or values of the label."""
         return self.objective.predictions(outputs_of(self.network, dense, sparse))
 
-    def predict(self, arrays: Arrays) -> np.ndarray:
-        """Return a prediction for each encoded row."""
-        if 0 < len(arrays["ids"]) <= _SCORING_BATCH:
-            return self._score_batch(self.batcher.batch(arrays)).numpy()
-        return torch.cat([torch.empty(0), *(scores for _, scores in self._scores(arrays))]).numpy()
+    def known_ids(self, column: int) -> KnownIds:
+        vocabulary = self.features.vocabularies[column]
+        return known_ids(self.network, self.batcher.keys[column], vocabulary)
 
     def new_metrics(self) -> Metrics:
         return Metrics(self.objective.metric_names, local=True)
 
-    def measure(self, arrays: Arrays, metrics: Metrics) -> None:
-        """Add the predictions for these labelled rows to `metrics`."""
-        for rows, scores in self._scores(arrays):
-            metrics.update(scores, *answers_in(arrays, rows))
+    def evaluate(self, sources: Sequence[Source], options: DataConfig) -> Results:
+        bad_rows, metrics, count = BadRows(options.skip_bad_rows), self.new_metrics(), 0
+        features, speller = self.features, self._speller
+        for _, arrays in encode_sources(features, speller, sources, options, bad_rows, "required"):
+            for rows, scores in self._scores(arrays):
+                metrics.update(scores, *answers_in(arrays, rows))
+            count += len(arrays["labels"])
+        return {**metrics.compute(), "rows": count, "skipped_rows": bad_rows.count}
 
-    def table_of(self, key: str) -> tuple[Collection, int]:
-        """Return the collection and the position of the first table that serves a sparse key."""
-        for collection in collections_of(self.network).values():
-            for position, table in enumerate(collection.configs):
-                if key in table.feature_names:
-                    return collection, position
-        raise InputError(f"the model has no table for {quoted(key)}.")
+    def predict_files(
+        self, sources: Sequence[Source], options: ReadOptions, keep: Sequence[str], typed: bool
+    ) -> Iterator[pa.Table]:
+        if _PREDICTION in keep:
+            raise InputError(f"--keep {_PREDICTION} would give two such columns. Rename it.")
+        features, speller = self.features, self._speller
+        blocks = encode_sources(features, speller, sources, options, BadRows(None), "ignored", keep)
+        for block, arrays in blocks:
+            if len(block):
+                kept = {name: _kept(block.values(name), typed) for name in keep}
+                yield pa.table({**kept, _PREDICTION: self._predict(arrays)})
+
+    def predict_rows(self, rows: Any) -> np.ndarray:
+        return self._predict(self._row_encoder.encode(rows))
 
     def random_inputs(self, samples: int, longest: int) -> tuple[Tensor, Tensor, Tensor]:
         """Return seeded dense features, table rows and [keys, samples] lengths up to `longest`."""
@@ -112,7 +133,6 @@ class RankingModel:
     def from_stored(
         cls, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], factory: Factory | None
     ) -> Self:
-        """Rebuild the model from what `to_stored` gave. Its weights are still to be loaded."""
         settings = dict(metadata["architecture"])
         id_map, table_dtype = settings.pop("id_map", None), settings.pop("table_dtype", "fp32")
         config = ModelConfig(**settings, table_dtype=metadata.get("training_dtype", "fp32"))
@@ -136,6 +156,26 @@ class RankingModel:
                 "mode."
             )
 
+    @functools.cached_property
+    def _speller(self) -> Speller:
+        if not self.features.keeps_ids:
+            return self.features.speller
+
+        def mapped_ids() -> np.ndarray:
+            columns = range(len(self.features.vocabularies))
+            return np.concatenate([self.known_ids(column).ids.to_numpy() for column in columns])
+
+        return Speller(self.features.schema, mapped_ids=mapped_ids)
+
+    @functools.cached_property
+    def _row_encoder(self) -> RowEncoder:
+        return RowEncoder(self.features, self._speller)
+
+    def _predict(self, arrays: Arrays) -> np.ndarray:
+        if 0 < len(arrays["ids"]) <= _SCORING_BATCH:
+            return self._score_batch(self.batcher.batch(arrays)).numpy()
+        return torch.cat([torch.empty(0), *(scores for _, scores in self._scores(arrays))]).numpy()
+
     def _scores(self, arrays: Arrays) -> Iterator[tuple[np.ndarray, Tensor]]:
         for rows in order.batches_of(len(arrays["ids"]), _SCORING_BATCH, None):
             yield rows, self._score_batch(self.batcher.batch(arrays, rows))
@@ -149,6 +189,10 @@ def answers_in(arrays: Arrays, rows: np.ndarray) -> list[Tensor]:
     """Return the labels of these rows, and their weights if there are any."""
     names = [name for name in ("labels", "weights") if name in arrays]
     return [torch.from_numpy(arrays[name][rows]) for name in names]
+
+
+def _kept(values: Values, typed: bool) -> pa.Array:
+    return values.original if typed and isinstance(values, ArrowValues) else values.shown()
 
 
 def _factory_for(name: str, given: Factory | None) -> Factory:

@@ -23,19 +23,20 @@ from jagrec.models.factories import import_factory
 from jagrec.models.features import Factory
 from jagrec.support.errors import InputError
 from jagrec.tasks.config import TaskConfig
+from jagrec.tasks.interfaces import BuiltInTask
 from jagrec.tasks.ranking import reporting
 from jagrec.tasks.ranking.additive_start import start_additive
 from jagrec.tasks.ranking.dataset import Dataset, load_dataset
 from jagrec.tasks.ranking.model import RankingModel, answers_in
 from jagrec.tasks.ranking.network import build_network, check_not_probabilities, outputs_of
 from jagrec.tasks.ranking.objective import TITLES, objective_for
-from jagrec.tasks.task import Part, Predictions, Results, Section, Task
+from jagrec.tasks.task import Part, Predictions, Results, Section
 
 _BASELINE_BATCH = 1 << 20
 
 
-class RankingTask(Task):
-    titles = TITLES
+class RankingTask(BuiltInTask):
+    titles, saved_model = TITLES, RankingModel
 
     def __init__(self, dataset: Dataset, factory: Factory | None = None) -> None:
         """With no `factory`, the model is the one that the config names."""
@@ -44,6 +45,10 @@ class RankingTask(Task):
         self.loss_metric, self.quality_metric = objective.loss_metric, objective.quality_metric
         self.loss_unit = objective.loss_unit
         self._has_checked_outputs = False
+
+    @classmethod
+    def applies_to(cls, config: TaskConfig) -> bool:
+        return True
 
     @classmethod
     def from_files(
@@ -56,7 +61,6 @@ class RankingTask(Task):
         return cls(Dataset(Prepared.open(folder, verify=False), list(names)), factory)
 
     def settings(self) -> dict[str, Any]:
-        """Return the settings of the data, as preparing it has resolved them."""
         return asdict(self._dataset.prepared.settings)
 
     def build_model(self, config: TaskConfig) -> nn.Module:

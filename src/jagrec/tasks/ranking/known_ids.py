@@ -1,0 +1,38 @@
+"""Which id has which row of a trained model's table, whether a vocabulary or an id map knows it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from torch import nn
+
+from jagrec.data.vocabulary import Vocabulary
+from jagrec.distributed.planner import collections_of
+from jagrec.modules.collection import Collection
+
+
+class KnownIds(NamedTuple):
+    ids: pa.Array  # Text; or under an id map, the 64-bit ids.
+    rows: np.ndarray
+    shared_rows: range  # Any other id has one of these, by its hash.
+
+
+def table_of(network: nn.Module, key: str) -> tuple[Collection, int] | None:
+    """Return the collection and position of a sparse key's first table. A model may have none."""
+    for collection in collections_of(network).values():
+        for position, table in enumerate(collection.configs):
+            if key in table.feature_names:
+                return collection, position
+    return None
+
+
+def known_ids(network: nn.Module, key: str, vocabulary: Vocabulary) -> KnownIds:
+    if not vocabulary.keeps_ids:
+        rows = np.arange(vocabulary.unknown_rows, len(vocabulary))
+        return KnownIds(vocabulary.values.to_arrow(), rows, range(vocabulary.unknown_rows))
+    if (found := table_of(network, key)) is None:
+        return KnownIds(pa.array([], pa.int64()), np.zeros(0, np.int64), range(len(vocabulary)))
+    collection: Any = found[0]
+    id_map = collection.id_maps.by_table()[collection.configs[found[1]].name]
+    ids, rows = (tensor.cpu().numpy() for tensor in id_map.resident_ids())
+    return KnownIds(pa.array(ids), rows, id_map.shared_rows())

@@ -19,7 +19,7 @@ from jagrec.support import torch_compat
 from jagrec.tables.sharded import Sharded, phantom, pieces_of
 from jagrec.tables.weights import allocate
 
-# A map's tally has the count of each outcome, and then these.
+# A map's `_tally` has a counter for each of OUTCOMES, followed by these three entries.
 QUERIES, STEPS, SEED = range(len(OUTCOMES), len(OUTCOMES) + 3)
 Runs = list[tuple[str, int, int]]  # A feature, and where its ids start and end.
 
@@ -56,15 +56,13 @@ class IdMap(torch_compat.Module):
     evicts = _is_inference = False
     _backend: BackendName = "auto"
 
-    def __init__(self, size: int, buckets: int, name: str | None) -> None:
+    def __init__(self, size: int, buckets: int) -> None:
         super().__init__()
-        self._size, self._buckets = (
-            checked_int("zch_size", size),
-            checked_int("the bucket count", buckets),
-        )
+        self._size = checked_int("zch_size", size)
+        self._buckets = checked_int("the bucket count", buckets)
         if self._size % self._buckets:
             raise ValueError(f"{size} rows do not make {buckets} equal buckets. Choose a divisor.")
-        self._bucket_size, self._name = self._size // self._buckets, name
+        self._bucket_size = self._size // self._buckets
         self._tally = np.zeros(SEED + 1, np.int64)
         self._held = range(self._buckets)
         self.holders: Tensor | None = None  # The rank of each bucket, if it is sharded.

@@ -67,7 +67,7 @@ def _after_fork() -> None:
 
 
 def _in_child() -> None:
-    """The other threads are gone, and will never leave."""
+    """Forget the other threads' read locks, since those threads do not exist in the child."""
     for lock in _forking.held:
         lock._reader_left = threading.Condition(threading.Lock())
         lock._readers &= {threading.get_ident()}

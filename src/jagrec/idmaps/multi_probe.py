@@ -26,7 +26,7 @@ from jagrec.kernels.rng import make_key
 from jagrec.kernels.slots import CERTAIN, EMPTY, INSERTED, Probing, Run, Slots
 
 Clock = Literal["hours", "steps"] | Callable[[], int]
-_CLOCKS = (None, "hours", "steps", "data")  # A state_dict has the position of its own.
+_CLOCKS = (None, "hours", "steps", "data")  # A state_dict stores the clock's position here.
 _LATEST = 2**62 - 1  # So that a time and a ttl add up within int64.
 
 
@@ -49,6 +49,8 @@ class HashZchEvictionConfig:
 
 
 class _Probed(IdMap):
+    """An id map that a back end's probe function serves."""
+
     @classmethod
     def _answer(cls, requests: Sequence[Request], ids: Tensor, rows: Tensor) -> list[Answer]:
         maps, runs = [], []
@@ -71,7 +73,7 @@ class Hashing(_Probed):
     """An id's row is its hash modulo the size. It keeps no ids, so it can count only queries."""
 
     def __init__(self, size: int, *, backend: BackendName = "auto") -> None:
-        super().__init__(size, 1, None)
+        super().__init__(size, 1)
         self._backend = check_backend_name(backend)
 
     def rows_of(self, ids: Tensor) -> Tensor:
@@ -135,7 +137,7 @@ class HashZchManagedCollisionModule(_Probed):
         clock: Clock = "hours",
         backend: BackendName = "auto",
     ) -> None:
-        super().__init__(zch_size, total_num_buckets, name)
+        super().__init__(zch_size, total_num_buckets)
         refuse(
             type(self).__name__,
             output_segments=output_segments is not None,
@@ -291,14 +293,12 @@ def _checked_ttls(policy: Any, config: Any) -> int | dict[str, int]:
             "eviction needs a HashZchEvictionPolicyName and a HashZchEvictionConfig from jagrec, "
             f"and got {policy!r} and {config!r}."
         )
-    given = [
-        name for name in ("single_ttl", "per_feature_ttl") if getattr(config, name) is not None
-    ]
     allowed = {
         names.SINGLE_TTL_EVICTION: ["single_ttl"],
         names.PER_FEATURE_TTL_EVICTION: ["per_feature_ttl"],
         names.LRU_EVICTION: ["single_ttl", "per_feature_ttl"],
     }[policy]
+    given = [ttl for ttl in ("single_ttl", "per_feature_ttl") if getattr(config, ttl) is not None]
     if len(given) != 1 or given[0] not in allowed:
         raise ValueError(f"{policy.name} takes {' or '.join(allowed)} alone, and got {given}.")
     if config.per_feature_ttl is None:
@@ -306,6 +306,4 @@ def _checked_ttls(policy: Any, config: Any) -> int | dict[str, int]:
     if len(config.per_feature_ttl) != len(config.features):
         raise ValueError(f"{config.features} need a ttl each, and have {config.per_feature_ttl}.")
     pairs = zip(config.features, config.per_feature_ttl, strict=True)
-    return {
-        feature: checked_int(f"the ttl of '{feature}'", ttl, 0, _LATEST) for feature, ttl in pairs
-    }
+    return {name: checked_int(f"the ttl of '{name}'", ttl, 0, _LATEST) for name, ttl in pairs}

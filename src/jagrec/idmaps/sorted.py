@@ -64,7 +64,7 @@ class MCHManagedCollisionModule(IdMap):
         output_segments: None = None,
         buckets: int = 1,
     ) -> None:
-        super().__init__(zch_size, buckets, name)
+        super().__init__(zch_size, buckets)
         refuse(
             type(self).__name__,
             mch_size=mch_size is not None,

@@ -27,20 +27,16 @@ def collect(
         claims["index_per_key"] = _tensor(positions_of(keys, index_per_key))
     if jt_dict is not None:
         if sorted(jt_dict.keys()) != sorted(keys):
-            claims["the keys of jt_dict"] = _tensor(
-                positions_of(list(jt_dict.keys()), ops.index_keys(keys))
-            )
+            positions = positions_of(list(jt_dict.keys()), ops.index_keys(keys))
+            claims["the keys of jt_dict"] = _tensor(positions)
         else:
             parts = [jt_dict[key] for key in keys]
             claims["the lengths of jt_dict"] = torch.cat([part.lengths() for part in parts])
             claims["the values of jt_dict"] = torch.cat([part.values() for part in parts])
-            weights: list[Tensor] = []
-            for part in parts:
-                if part.weights_or_none() is not None:
-                    weights.append(part.weights())
+            weights = ops.present([part.weights_or_none() for part in parts])
             if len(weights) > 0:
                 claims["the weights of jt_dict"] = torch.cat(weights)
-    # A recording would keep those of its example.
+    # An export or a trace would keep the claims of its example input.
     return None if len(claims) == 0 or len(keys) == 0 or is_recorded() else claims
 
 

@@ -74,7 +74,7 @@ def lengths_fault(
 def lengths_in_graph(
     keys: list[str], lengths: Tensor, offsets: Tensor | None, total: int
 ) -> Tensor:
-    """The lengths, which make the graph fail unless they cut `total` values into bags."""
+    """Return the lengths, guarded so that the graph fails unless they sum to `total`."""
     whose, wide = f" of features {list_keys(keys)}" if len(keys) > 0 else "", lengths.long()
     fits = torch.cat([(wide >= 0) & (wide <= total), (wide.sum() == total).unsqueeze(0)])
     lengths = guarded(lengths, fits, f"the lengths{whose} do not fit the values.")
@@ -105,7 +105,7 @@ def sizes_in_graph(
 
 
 def strides_fault(keys: list[str], strides: list[int], bags: int) -> str:
-    """Why `bags` lengths cannot be dealt out to the keys; "" if they can."""
+    """Why `bags` lengths do not divide among the keys; "" if they do."""
     if torch.jit.is_tracing():  # Sizes are tensors then, which the trace itself checks.
         return ""
     if len(strides) != len(keys):

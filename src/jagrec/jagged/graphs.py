@@ -46,7 +46,7 @@ def is_recorded() -> bool:
 
 
 def guarded(integers: Tensor, conditions: Tensor, message: str) -> Tensor:
-    """`integers`, which a graph can use only if all conditions are true.
+    """Return `integers`, in a form that makes the graph fail unless all conditions are true.
 
     ONNX and torch.jit.trace drop assertions. So a zero is added, read at the number of failures
     from a tensor of one element, and any runtime refuses to read past the end of that.

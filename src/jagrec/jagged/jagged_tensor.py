@@ -55,7 +55,7 @@ class JaggedTensor(metaclass=Traceable):
 
     @staticmethod
     def empty_like(jt: "JaggedTensor", device: torch.device | None = None) -> "JaggedTensor":
-        """No rows, in the dtypes of `jt`; or, given a device, room there to `copy_` `jt` into."""
+        """An empty tensor with the dtypes of `jt`. With a device, a target for `copy_(jt)`."""
         values = ops.uninitialised(jt._values, device)
         assert values is not None
         return JaggedTensor(
@@ -220,9 +220,3 @@ class JaggedTensor(metaclass=Traceable):
                 "or torch.jit.script."
             )
         return list(content.split(ops.numbers_in(self._checked_lengths(content))))
-
-    def _take_rows(self, rows: Tensor) -> "JaggedTensor":
-        lengths, weights = self._checked_lengths(self._values), self._weights
-        positions = ops.run_positions(lengths, rows)
-        chosen_weights = None if weights is None else weights[positions]
-        return JaggedTensor(self._values[positions], chosen_weights, lengths[rows], None)

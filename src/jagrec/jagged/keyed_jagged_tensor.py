@@ -213,14 +213,12 @@ class KeyedJaggedTensor(metaclass=Traceable):
     def empty_like(
         kjt: "KeyedJaggedTensor", device: torch.device | None = None
     ) -> "KeyedJaggedTensor":
-        """No keys, in the dtypes of `kjt`; or, given a device, room there to `copy_` `kjt` into."""
+        """An empty batch with the dtypes of `kjt`. With a device, a target for `copy_(kjt)`."""
         jt = JaggedTensor.empty_like(kjt._flat(), device)
-        if device is None:
-            no_keys: list[int] = []
-            return kjt._with_keys(no_keys, jt.values(), jt.weights_or_none(), jt.lengths(), None)
-        keys = list(range(len(kjt._keys)))
+        keys = list(range(0 if device is None else len(kjt._keys)))
         room = kjt._with_keys(keys, jt.values(), jt.weights_or_none(), jt.lengths(), None)
-        room._move_inverse_indices(device, False)
+        if device is not None:
+            room._move_inverse_indices(device, False)
         return room
 
     def keys(self) -> list[str]:
@@ -551,7 +549,7 @@ class KeyedJaggedTensor(metaclass=Traceable):
         return "KeyedJaggedTensor({\n" + "".join(lines) + "})"
 
     def _fault(self) -> str:
-        """Why this batch is malformed; "" if it is not. What a graph cannot know fails its run."""
+        """Why this batch is malformed, or "". In a graph, the checks are added to the graph."""
         lengths, offsets = self.lengths(), self.offsets_or_none()
         strides, total = self.stride_per_key(), self._values.size(0)
         fault = faults.strides_fault(self._keys, strides, lengths.numel())
@@ -575,7 +573,7 @@ class KeyedJaggedTensor(metaclass=Traceable):
         return fault
 
     def _checked_bounds(self, first_bag: int, end_bag: int) -> list[int]:
-        """`offset_per_key()`, for a caller that reads these bags."""
+        """Return `offset_per_key()`, counted again if the lengths of these bags were edited."""
         self._forget_stale_counts(first_bag, end_bag)
         bounds = self._offset_per_key
         if bounds is None:
@@ -599,7 +597,7 @@ class KeyedJaggedTensor(metaclass=Traceable):
         return ops.value_bounds(self.lengths(), self.stride_per_key())
 
     def _form(self) -> str:
-        """What batches must have in common for their features to be joined."""
+        """Describe what batches must have in common for their features to be joined."""
         weights = "unweighted" if self._weights is None else "weighted"
         ids = "float" if self._values.is_floating_point() else "integer"
         size = f"batch size {self.stride()}"
@@ -628,12 +626,6 @@ class KeyedJaggedTensor(metaclass=Traceable):
             None if weights is None else weights[start:end],
             lengths.narrow(0, bags[first_key], bags[end_key] - bags[first_key]),
         )
-
-    def _with_content(self, content: JaggedTensor) -> "KeyedJaggedTensor":
-        return self.replace(content.values(), content.weights_or_none(), content.lengths())
-
-    def _with_values(self, values: Tensor) -> "KeyedJaggedTensor":
-        return self.replace(values, None, None)
 
     def _with_tensors(
         self, values: Tensor, weights: Tensor | None, lengths: Tensor | None, offsets: Tensor | None

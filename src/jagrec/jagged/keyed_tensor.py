@@ -76,12 +76,8 @@ class KeyedTensor(metaclass=Traceable):
             keys.extend(keyed._keys)
             blocks.extend(keyed._values.split(keyed._length_per_key, keyed._key_dim))
         index = ops.index_keys(keys)
-        return [
-            torch.cat(
-                [blocks[ops.find_key(index, key)] for key in group], keyed_tensors[0]._key_dim
-            )
-            for group in groups
-        ]
+        grouped = [[blocks[ops.find_key(index, key)] for key in group] for group in groups]
+        return [torch.cat(group, keyed_tensors[0]._key_dim) for group in grouped]
 
     @staticmethod
     def regroup_as_dict(
@@ -132,9 +128,8 @@ class KeyedTensor(metaclass=Traceable):
         return KeyedTensor(self._keys, self._length_per_key, values, self._key_dim, None, None)
 
     def pin_memory(self) -> "KeyedTensor":
-        return KeyedTensor(
-            self._keys, self._length_per_key, self._values.pin_memory(), self._key_dim, None, None
-        )
+        values = self._values.pin_memory()
+        return KeyedTensor(self._keys, self._length_per_key, values, self._key_dim, None, None)
 
     def size_in_bytes(self) -> int:
         return ops.count_bytes([self._values])

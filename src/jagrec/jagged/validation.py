@@ -96,9 +96,8 @@ def checked_features(
 
     skipped = [0] * len(table_features)
     if is_in_a_graph():
-        return [
-            _checked_in_graph(bags[i], entry) for i, entry in enumerate(table_features)
-        ], skipped
+        bags = [_checked_in_graph(bags[i], entry) for i, entry in enumerate(table_features)]
+        return bags, skipped
     extremes = _extremes([ids[k] for k in positions])
     for i, (feature, table, rows) in enumerate(table_features):
         if extremes[2 * i] < 0 or extremes[2 * i + 1] >= rows:
@@ -156,9 +155,8 @@ def _checked_in_graph(bags: JaggedTensor, entry: TableFeature) -> JaggedTensor:
     inside = ids.clamp(0, rows - 1)
     message = f"feature '{feature}' has an id that is no row of table '{table}'."
     inside = guarded(inside, (ids >= 0) & (ids < rows), message)
-    offsets = (
-        ops.offsets_from_lengths(bags.lengths().clamp(min=0)).clamp(min=0).clamp(max=ids.size(0))
-    )
+    offsets = ops.offsets_from_lengths(bags.lengths().clamp(min=0))
+    offsets = offsets.clamp(min=0).clamp(max=ids.size(0))
     return JaggedTensor(inside, bags.weights_or_none(), bags.lengths(), offsets)
 
 

@@ -10,13 +10,7 @@ from torch import Tensor
 
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.validation import TableFeature
-from jagrec.kernels.optimizers import KINDS, Hyperparameters, OptimizerKind
-
-# Old names.
-ROW_STATISTICS: dict[OptimizerKind | None, int] = {
-    k: k.statistics for k in KINDS.values() if k.statistics
-}
-OptimizerKind.SGD = KINDS["sgd"]  # type: ignore[attr-defined]
+from jagrec.kernels.optimizers import Hyperparameters, OptimizerKind
 
 
 class Table(NamedTuple):

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+Shape = tuple[tuple[int, ...], torch.dtype]
+
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 # Below this, malloc serves a request from memory that it already has.
@@ -19,12 +21,14 @@ _WORTH_RECYCLING = 128 << 10
 _MOST_SPARE_BLOCKS = 16  # A sharded step has about a dozen in use at once.
 
 
-def allocate(shapes: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[Tensor]:
-    """Zeroed CPU tensors in one mapping, so that small tables share huge pages.
+def allocate(shapes: Sequence[Shape], device: torch.device | None = None) -> list[Tensor]:
+    """Zeroed tensors. On the CPU they are in one mapping, so that small tables share huge pages.
 
     Each has a storage of its own, and so can be saved or moved without the others.
     """
-    sizes = [_round_up(math.prod(shape) * dtype.itemsize, _CACHE_LINE) for shape, dtype in shapes]
+    if device is not None and device.type != "cpu":
+        return [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in shapes]
+    sizes = [round_up(math.prod(shape) * dtype.itemsize, _CACHE_LINE) for shape, dtype in shapes]
     block = _map_block(sum(sizes))
     tensors, start = [], 0
     for (shape, dtype), size in zip(shapes, sizes, strict=True):
@@ -79,7 +83,7 @@ class Recycler:
 
 def _map_block(size: int) -> np.ndarray:
     alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else _CACHE_LINE
-    length = _round_up(size, alignment) + alignment
+    length = round_up(size, alignment) + alignment
     try:
         if sys.platform == "win32":
             mapping = mmap.mmap(-1, length)
@@ -96,5 +100,5 @@ def _map_block(size: int) -> np.ndarray:
     return whole[start : start + size]
 
 
-def _round_up(size: int, multiple: int) -> int:
+def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple

@@ -1,8 +1,26 @@
-"""A table as compiled kernels read it: a row of int64 addresses and sizes."""
+"""Tables and cache directories as compiled kernels read them: rows of int64 words."""
 
 from typing import NamedTuple
 
 from jagrec.kernels.interface import Table
+
+# The directory of an offloaded shard. Fields that end in _at are addresses.
+_SETTINGS = "places_at", "row_of_at", "entries_at", "height", "capacity", "by_frequency"
+_STATE = "homes", "filled", "evictions", "tick", "hand"
+_LAST_CALL = "missed", "held", "written", "loaded", "initialised"
+DIRECTORY_FIELDS = (*_SETTINGS, *_STATE, *_LAST_CALL)
+# The fields of a cache slot's entry, and their number.
+HOME, STAMP, USES, IS_DIRTY, ENTRY = range(5)
+
+
+class Visit(NamedTuple):
+    """One directory's part of a batch."""
+
+    directory: int  # an address
+    first_run: int
+    end_run: int
+    ids: int  # how many the runs have
+    start: int  # of its part of each list, which has room for one more
 
 
 class TableRecord(NamedTuple):

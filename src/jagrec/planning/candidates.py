@@ -34,9 +34,9 @@ def list_candidates(required: TableRequirements, hosts: Hosts) -> list[Candidate
             f"table '{table.name}' cannot be data_parallel, since it is constrained to the ranks "
             f"{list(ranks)}. Allow it all ranks, or another sharding type."
         )
-    if table.data_type in BITS and not (
-        found := [one for one in found if one.shape.column_shards == 1]
-    ):
+    if table.data_type in BITS:
+        found = [candidate for candidate in found if candidate.shape.column_shards == 1]
+    if not found:
         raise column_cuts_error(table)
     return found
 

@@ -30,7 +30,7 @@ class TableRequirements:
 
     path: str  # of its collection
     table: TableConfig
-    formula: OptimizerKind | None  # None if it is frozen
+    optimizer: OptimizerKind | None  # None if it is frozen
     constraints: ParameterConstraints
     storage: StorageConfig = field(default_factory=StorageConfig)
     is_placed_by_planner: bool = False
@@ -46,7 +46,7 @@ class TableRequirements:
     def sizes(self, device: str) -> "TableSizes":
         table, factors = self.table, self.constraints.pooling_factors
         features = len(table.feature_names)
-        slots = self.formula.state if self.formula else ()
+        slots = self.optimizer.state if self.optimizer else ()
         row_bytes = TORCH_DTYPES[table.data_type].itemsize * stored_width(table)
         return TableSizes(
             rows=table.num_embeddings,
@@ -57,8 +57,8 @@ class TableRequirements:
             features=features,
             ids_per_sample=sum(factors) * features / len(factors),
             is_sequence=isinstance(table, EmbeddingConfig),
-            trains=self.formula is not None,
-            statistics_bytes_per_row=4 * self.formula.statistics if self.formula else 0,
+            trains=self.optimizer is not None,
+            statistics_bytes_per_row=4 * self.optimizer.statistics if self.optimizer else 0,
             is_offloaded=self.storage.is_offloaded(device),
             cached_share=self.storage.cached_share(),
         )
@@ -155,9 +155,8 @@ def estimate(tables: TableSizes, grid: GridSizes, topology: Topology, batch_size
     # An offloaded table holds its cache, which is at least a batch, and an index.
     cached = np.maximum(tables.cached_share * tables.rows, touched) * (tables.cached_share > 0)
     held = np.where(tables.is_offloaded, cached, tables.rows)
-    index = (
-        tables.rows * (_BYTES_TO_FIND_A_ROW + 8 * (cached == 0)) + cached * _BYTES_TO_TRACK_A_SLOT
-    )
+    index = tables.rows * (_BYTES_TO_FIND_A_ROW + 8 * (cached == 0))
+    index = index + cached * _BYTES_TO_TRACK_A_SLOT
     index = index * tables.is_offloaded * blocks * (topology.compute_device == "cpu")
     misses = tables.is_offloaded * touched * (1 - tables.cached_share)
     missing_ms = (1 + tables.trains) * copies * misses * (row + state) / topology.ddr_mem_bw
@@ -218,6 +217,19 @@ def loads_under(
         cost.everywhere_buffers,
         shares * cost.backing,
     )
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a plan is made for."""
+
+    requirements: Sequence[TableRequirements]
+    topology: Topology
+    batch_size: int  # of one rank
+    reserved: float  # bytes of every rank that are not for the tables
+
+    def loads(self, placements: Sequence[Placement]) -> Loads:
+        return loads_under(self.requirements, placements, self.topology, self.batch_size)
 
 
 def _sizes_of(grid: Grid, hosts: Hosts) -> GridSizes:

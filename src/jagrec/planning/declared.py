@@ -34,9 +34,8 @@ def read_tables(path: Path) -> list[Any]:
     document = read_yaml(path)
     tables = document.get("tables") if isinstance(document, dict) else document
     if isinstance(document, dict) and tables and len(document) > 1:
-        raise InputError(
-            f"{path} has '{min(map(str, set(document) - {'tables'}))}' beside 'tables'."
-        )
+        other = min(map(str, set(document) - {"tables"}))
+        raise InputError(f"{path} has '{other}' beside 'tables'.")
     if not isinstance(tables, list) or not tables:
         raise InputError(f"{path} has to be a list of tables, each with {', '.join(_SIZES)}.")
     return tables

@@ -4,21 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jagrec.planning.costs import TableRequirements, loads_under
+from jagrec.planning.costs import Problem
 from jagrec.planning.placement import Placement
-from jagrec.planning.topology import Topology
 
 _MOST_SWAPS = 1000
 
 
-def balance_memory(
-    requirements: Sequence[TableRequirements],
-    closest: Sequence[Placement],
-    topology: Topology,
-    batch_size: int,
-) -> list[Placement]:
+def balance_memory(problem: Problem, closest: Sequence[Placement]) -> list[Placement]:
     """A plan whose fullest rank is as empty as it can be made, whatever that costs in time."""
-    size, placements = topology.world_size, list(closest)
+    requirements, size = problem.requirements, problem.topology.world_size
+    placements = list(closest)
     allowed = [list(required.constraints.ranks or range(size)) for required in requirements]
     kinds = [required.constraints.sharding_types or ["row_wise"] for required in requirements]
     cuttable = sorted(
@@ -27,7 +22,7 @@ def balance_memory(
     )
     for t in cuttable:
         placements[t] = Placement("row_wise", allowed[t])
-    loads = loads_under(requirements, placements, topology, batch_size)
+    loads = problem.loads(placements)
     in_shards = loads.memory() - loads.shared_buffers
     sizes = in_shards.sum(1)
     memory = np.delete(in_shards, cuttable, axis=0).sum(0)
@@ -71,6 +66,6 @@ def _swap(
 
 
 def _water_fill(levels: np.ndarray, amount: float) -> np.ndarray:
-    """How much goes to each, if the lowest are raised to one level."""
+    """Divide `amount` so that the lowest levels rise to one level. Returns what each gets."""
     reachable = (np.sort(levels).cumsum() + amount) / np.arange(1, len(levels) + 1)
     return np.maximum(reachable.min() - levels, 0)

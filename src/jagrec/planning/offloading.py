@@ -53,18 +53,15 @@ def offload_to_fit(
 
 
 def _allowed(required: TableRequirements) -> list[str]:
-    return sorted(
-        {KERNELS[k] for k in required.constraints.compute_kernels or KERNELS if k in KERNELS}
-    )
+    """The locations that the table's constraints allow."""
+    kernels = required.constraints.compute_kernels or KERNELS
+    return sorted({KERNELS[kernel] for kernel in kernels if kernel in KERNELS})
 
 
 def _offloaded(required: TableRequirements, share: float) -> TableRequirements:
     """The table with this share of its rows cached, unless the user gave its cache a size."""
-    allowed, cache, storage = (
-        _allowed(required),
-        required.constraints.cache_params,
-        required.storage,
-    )
+    allowed, storage = _allowed(required), required.storage
+    cache = required.constraints.cache_params
     if "managed_caching" not in allowed or (not share and not cache and "managed" in allowed):
         storage = storage._replace(location="managed")
     else:

@@ -58,12 +58,13 @@ class Placement:
         return Placement(**given | _checked_storage(given))
 
     def storage(self, declared: StorageConfig) -> StorageConfig:
-        """Where the table lives, given where its collection said."""
+        """Return the storage that its collection `declared`, overridden by this placement."""
         given = self.location, self.cache_load_factor, self.cache_algorithm, None
         chosen = (ours or theirs for ours, theirs in zip(given, declared, strict=True))
         return StorageConfig._make(chosen)
 
     def living(self, storage: StorageConfig) -> "Placement":
+        """Return a copy with the location and the cache of `storage`."""
         has_cache = storage.location == "managed_caching"
         return replace(
             self,

@@ -4,9 +4,10 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from jagrec.kernels.optimizers.adagrad import ROWWISE_ADAGRAD
-from jagrec.planning.costs import TableRequirements, loads_under
+from jagrec.planning.costs import Problem, TableRequirements
 from jagrec.planning.memory_balancing import balance_memory
 from jagrec.planning.offloading import as_constrained, offload_to_fit
 from jagrec.planning.placement import Placement
@@ -33,64 +34,51 @@ def make_plan(
             f"{describe_bytes(reserved)} on every rank, of {describe_bytes(topology.capacity)}."
         )
     if requirements:
-        requirements = list(map(as_constrained, requirements))
-        placements, fits = _place(requirements, topology, batch_size, reserved)
+        problem = Problem(list(map(as_constrained, requirements)), topology, batch_size, reserved)
+        placements, fits = _place(problem)
         if not fits:
-            offloaded = _offload(
-                requirements, topology, batch_size, reserved, topology.offload_capacity
-            )
-            if offloaded is None:
-                raise InputError(_explain(requirements, placements, topology, batch_size, reserved))
-            requirements, placements = (
-                offloaded,
-                _place(offloaded, topology, batch_size, reserved)[0],
-            )
-        for required, placement in zip(requirements, placements, strict=True):
-            plan.setdefault(required.path, {})[required.table.name] = placement.living(
-                required.storage
-            )
+            if (offloaded := _offload(problem, topology.offload_capacity)) is None:
+                raise InputError(_explain(problem, placements))
+            problem = replace(problem, requirements=offloaded)
+            placements, _ = _place(problem)
+        for required, placement in zip(problem.requirements, placements, strict=True):
+            tables = plan.setdefault(required.path, {})
+            tables[required.table.name] = placement.living(required.storage)
     sizes = topology.hosts
     return ShardingPlan(plan, world_size=sizes.ranks, local_world_size=sizes.per_host)
 
 
-def _place(
-    requirements: Sequence[TableRequirements], topology: Topology, batch_size: int, reserved: float
-) -> tuple[list[Placement], bool]:
-    """The best plan and True, or the closest and False."""
+def _place(problem: Problem) -> tuple[list[Placement], bool]:
+    """Return the best plan and True; or, if none fits, the closest and False."""
 
     def excess(placements: Sequence[Placement]) -> float:
-        memory = loads_under(requirements, placements, topology, batch_size).memory()
-        return memory.sum(0).max() + reserved - topology.capacity
+        memory = problem.loads(placements).memory()
+        return memory.sum(0).max() + problem.reserved - problem.topology.capacity
 
-    best = Search(requirements, topology, batch_size, reserved).best()
+    best = Search(problem).best()
     if excess(best) <= 0:
         return best, True
-    best = min(best, balance_memory(requirements, best, topology, batch_size), key=excess)
+    best = min(best, balance_memory(problem, best), key=excess)
     return best, excess(best) <= 0
 
 
-def _offload(
-    requirements: Sequence[TableRequirements],
-    topology: Topology,
-    batch_size: int,
-    reserved: float,
-    room: float,
-) -> list[TableRequirements] | None:
+def _offload(problem: Problem, room: float) -> list[TableRequirements] | None:
     """Offload tables until the rest fit, using at most `room` bytes a rank. None if none do."""
-    device = topology.compute_device
+    topology, device = problem.topology, problem.topology.compute_device
 
     def fits(changed: Sequence[TableRequirements]) -> bool:
         sizes = (required.sizes(device) for required in changed)
         least = sum(
             s.rows * s.bytes_per_row() * (s.cached_share if s.is_offloaded else 1) for s in sizes
         )
-        if least > (topology.capacity - reserved) * topology.world_size:  # Spares the search.
-            return False
-        placements, is_within = _place(changed, topology, batch_size, reserved)
-        backing = loads_under(changed, placements, topology, batch_size).backing
+        if least > (topology.capacity - problem.reserved) * topology.world_size:
+            return False  # This spares the search.
+        attempt = replace(problem, requirements=changed)
+        placements, is_within = _place(attempt)
+        backing = attempt.loads(placements).backing
         return is_within and backing[[r.is_placed_by_planner for r in changed]].sum(0).max() <= room
 
-    return offload_to_fit(requirements, device, fits) if room else None
+    return offload_to_fit(problem.requirements, device, fits) if room else None
 
 
 def describe_bytes(count: float) -> str:
@@ -99,21 +87,16 @@ def describe_bytes(count: float) -> str:
     return f"{count / 1024**power:,.{min(power, 1)}f} {unit}"
 
 
-def _explain(
-    requirements: Sequence[TableRequirements],
-    closest: Sequence[Placement],
-    topology: Topology,
-    batch_size: int,
-    reserved: float,
-) -> str:
-    loads, capacity = loads_under(requirements, closest, topology, batch_size), topology.capacity
+def _explain(problem: Problem, closest: Sequence[Placement]) -> str:
+    topology, reserved = problem.topology, problem.reserved
+    loads, capacity = problem.loads(closest), topology.capacity
     memory = loads.memory()
     rank = int(memory.sum(0).argmax())
     t, needed = int(memory[:, rank].argmax()), memory[:, rank].sum() + reserved
     weights, state, buffers = (describe_bytes(part[t, rank]) for part in loads[1:4])
     dense = f" Dense layers and id maps take {describe_bytes(reserved)}." if reserved else ""
-    name = requirements[t].table.name
-    remedies = _remedies(requirements, topology, batch_size, reserved)
+    name = problem.requirements[t].table.name
+    remedies = _remedies(problem)
     return (
         f"table '{name}' does not fit. In the closest plan found, rank {rank} "
         f"needs {describe_bytes(max(needed - capacity, 1))} more than its "
@@ -125,23 +108,20 @@ def _explain(
     )
 
 
-def _remedies(
-    requirements: Sequence[TableRequirements], topology: Topology, batch_size: int, reserved: float
-) -> list[str]:
+def _remedies(problem: Problem) -> list[str]:
     """Changes with which the tables would fit. Each has been tried."""
+    requirements, topology, batch_size = problem.requirements, problem.topology, problem.batch_size
 
-    def fits(
-        changed: Sequence[TableRequirements], where: Topology = topology, batch: int = batch_size
-    ) -> bool:
-        return _place(changed, where, batch, reserved)[1]
+    def fits(**changes: Any) -> bool:
+        return _place(replace(problem, **changes))[1]
 
     def free(required: TableRequirements) -> TableRequirements:
         factors = required.constraints.pooling_factors
         return replace(required, constraints=ParameterConstraints(pooling_factors=factors))
 
     def lighter(required: TableRequirements) -> TableRequirements:
-        has_state = required.formula is not None and required.formula.state
-        return replace(required, formula=ROWWISE_ADAGRAD) if has_state else required
+        has_state = required.optimizer is not None and required.optimizer.state
+        return replace(required, optimizer=ROWWISE_ADAGRAD) if has_state else required
 
     def halved(required: TableRequirements) -> TableRequirements:
         if required.table.data_type is not DataType.FP32:
@@ -156,17 +136,18 @@ def _remedies(
     found = [
         remedy
         for remedy, change in changes.items()
-        if (changed := list(map(change, requirements))) != list(requirements) and fits(changed)
+        if (changed := list(map(change, requirements))) != list(requirements)
+        and fits(requirements=changed)
     ]
-    if _offload(requirements, topology, batch_size, reserved, math.inf):
+    if _offload(problem, math.inf):
         room = "disk (ssd_cap)" if topology.compute_device == "cpu" else "host memory (ddr_cap)"
         found.append(f"more {room} to offload tables to")
-    if batch_size > 1 and fits(requirements, batch=batch_size // 2):
+    if batch_size > 1 and fits(batch_size=batch_size // 2):
         found.append(f"a batch of {batch_size // 2} a rank")
     larger = copy.copy(topology)
     while larger.world_size < min(_MOST_GROWTH * topology.world_size, 4096):
         larger.world_size *= 2
-        if fits(requirements, larger):
+        if fits(topology=larger):
             found.append(f"{larger.world_size} ranks")
             break
     return found

@@ -6,17 +6,15 @@ full a rank may get. The best one that fits wins.
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jagrec.planning.candidates import Candidate, list_candidates
-from jagrec.planning.costs import GridSizes, TableRequirements, TableSizes, estimate
+from jagrec.planning.costs import GridSizes, Problem, TableSizes, estimate
 from jagrec.planning.grids import RETURNS
 from jagrec.planning.placement import Placement
 from jagrec.planning.strategies import STRATEGIES
-from jagrec.planning.topology import Topology
 
 
 class _Attempt(NamedTuple):
@@ -42,17 +40,11 @@ _PRICE_OF_UNEVEN_MEMORY = 0.05  # A plan may be this much slower, to halve its f
 
 
 class Search:
-    """Its arrays have an entry for each candidate of each table."""
+    """Searches for the best plan. Its arrays have an entry for each candidate of each table."""
 
-    def __init__(
-        self,
-        requirements: Sequence[TableRequirements],
-        topology: Topology,
-        batch_size: int,
-        reserved: float,
-    ) -> None:
-        """`reserved` bytes of every rank are not for the tables."""
-        self._hosts, self._room = topology.hosts, topology.capacity - reserved
+    def __init__(self, problem: Problem) -> None:
+        requirements, topology = problem.requirements, problem.topology
+        self._hosts, self._room = topology.hosts, topology.capacity - problem.reserved
         by_table = [list_candidates(required, self._hosts) for required in requirements]
         self._candidates = [candidate for found in by_table for candidate in found]
         counts = np.array([len(found) for found in by_table])
@@ -66,7 +58,7 @@ class Search:
         sizes = np.array([r.sizes(topology.compute_device) for r in requirements], float)
         tables = TableSizes(*sizes[self._table].T)
         grid = GridSizes(*np.array(list(map(self._sizes_of, self._candidates)), float).T)
-        cost = estimate(tables, grid, topology, batch_size)
+        cost = estimate(tables, grid, topology, problem.batch_size)
         self._is_replicated = grid.is_replicated
         copies = np.where(grid.is_replicated, self._hosts.ranks, 1)
         share = np.ceil(tables.rows / grid.row_shards) * np.ceil(tables.dim / grid.column_shards)
@@ -134,9 +126,8 @@ class Search:
             ms += shards * shard_ms[t]
             memory += shards * shard_bytes[t]
             assigned[t] = ranks
-        price = ms.max() * (
-            1 + _PRICE_OF_UNEVEN_MEMORY * math.log2(memory.max() / self._unit_bytes)
-        )
+        unevenness = math.log2(memory.max() / self._unit_bytes)
+        price = ms.max() * (1 + _PRICE_OF_UNEVEN_MEMORY * unevenness)
         price *= 1 + _PRICE_OF_CUTS * sum(map(len, assigned)) / (len(assigned) * self._hosts.ranks)
         return (max(memory.max() - self._room, 0), price), assigned
 

@@ -96,12 +96,6 @@ class Topology:
         """A rank's bytes for offloaded tables: `ssd_cap` on "cpu", and `ddr_cap` on "cuda"."""
         return self.ssd_cap if self.compute_device == "cpu" else self.ddr_cap
 
-    def _hosts(self) -> Hosts:
-        return self.hosts
-
-    def _capacity(self) -> int:
-        return self.capacity
-
 
 @dataclass
 class ParameterConstraints:

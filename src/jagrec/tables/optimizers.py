@@ -50,11 +50,3 @@ def choose_optimizer(optimizer_type: type, kwargs: Mapping[str, Any]) -> Optimiz
             )
     SPECS[family].check(options)
     return OptimizerChoice(family, options)
-
-
-def formula_of(family: str, options: dict[str, Any]) -> OptimizerKind:  # An old name.
-    return OptimizerChoice(family, options).kind()
-
-
-def rule_of(family: str, options: dict[str, Any]) -> Hyperparameters:  # An old name.
-    return OptimizerChoice(family, options).hyperparameters()

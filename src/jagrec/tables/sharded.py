@@ -191,7 +191,7 @@ def row_blocks(tensor: Tensor) -> list[tuple[Origin, tuple[int, ...]]]:
 
 
 def runs_of(rows: np.ndarray, tensor: Tensor) -> list[np.ndarray]:
-    """Some rows of a tensor, as many at a time as a block has."""
+    """Split a list of the tensor's rows into parts that are small enough to copy at a time."""
     step = row_blocks(tensor)[0][1][0] if len(rows) else 1
     return [rows[first : first + step] for first in range(0, len(rows), step)]
 

@@ -12,6 +12,7 @@ from torch.utils.hooks import unserializable_hook
 
 from jagrec.kernels import BackendName, bind_backend
 from jagrec.kernels.interface import Backend, Route, Table, vector_dtype
+from jagrec.kernels.memory import Shape
 from jagrec.kernels.optimizers import Hyperparameters, OptimizerKind
 from jagrec.kernels.rng import make_key
 from jagrec.support import torch_compat
@@ -20,7 +21,7 @@ from jagrec.tables.offload.staging import bind_checker, over_any
 from jagrec.tables.offload.tensor import Offloaded, store_of
 from jagrec.tables.optimizers import OptimizerChoice
 from jagrec.tables.sharded import Sharded, pieces_of
-from jagrec.tables.weights import Shape, allocate
+from jagrec.tables.weights import allocate
 
 _stores: "weakref.WeakSet[TableStore]" = weakref.WeakSet()
 _requires_grad = attrgetter("requires_grad")
@@ -144,7 +145,7 @@ class TableStore:
     # A sharded store overrides the methods from here to _bind_shards.
 
     def share_overflow(self) -> None:
-        """Called when gradients have been kept."""
+        """Give every rank a deferred gradient that is not finite, if any rank has one."""
 
     def _run_update(
         self,

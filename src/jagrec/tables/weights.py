@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from jagrec.kernels import memory
+from jagrec.kernels.memory import Shape
 from jagrec.kernels.rng import make_key
 from jagrec.support import torch_compat
 from jagrec.tables.configs import TORCH_DTYPES, EmbeddingBagConfig, TableConfig, stored_width
@@ -17,8 +18,6 @@ from jagrec.tables.offload.sparse import restart
 from jagrec.tables.offload.store import Initial, RowStore, new_arrays
 from jagrec.tables.offload.tensor import Offloaded, store_of
 from jagrec.tables.sharded import Origin
-
-Shape = tuple[tuple[int, ...], torch.dtype]
 
 
 def draw_seed() -> int:
@@ -49,11 +48,9 @@ def allocate(
 ) -> list[Tensor]:
     """Zeroed tensors: each in its store, or in the memory that the device is fastest on."""
     if not any(stores):
-        if device.type == "cpu":
-            return memory.allocate(shapes)
-        return [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in shapes]
+        return memory.allocate(shapes, device)
     pairs = list(zip(stores, shapes, strict=True))
-    resident = iter(allocate([shape for store, shape in pairs if store is None], device))
+    resident = iter(memory.allocate([shape for store, shape in pairs if store is None], device))
     arrays = iter(new_arrays([(s, [*shape, 1][1], dtype) for s, (shape, dtype) in pairs if s]))
     return [
         Offloaded(next(arrays), tuple(range(len(shape)))) if store else next(resident)
@@ -95,7 +92,7 @@ class ByTable(nn.ModuleDict, torch_compat.Module):
 
 
 def hold(configs: Sequence[TableConfig], weights: Sequence[Tensor]) -> nn.ModuleDict:
-    """The modules that give the weights their state_dict keys, <table>.weight."""
+    """Wrap each weight in a module, which gives it the state_dict key <table>.weight."""
     modules = ByTable()
     for config, weight in zip(configs, weights, strict=True):
         module: nn.Module

@@ -6,21 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec.jagged import KeyedJaggedTensor
-from jagrec.jagged.validation import check_tensors
+from jagrec.kernels.compiled import CompiledBackend, Indices
 from jagrec.kernels.cpu import lookup, ownership, summing, update
 from jagrec.kernels.cpu.cutting import cut_bags
 from jagrec.kernels.cpu.grouping import MOST_DIGIT_BITS, group_keys
 from jagrec.kernels.cpu.records import RECORDS
 from jagrec.kernels.cpu.route import route_driver
 from jagrec.kernels.cpu.threads import count_workers
-from jagrec.kernels.indices import index_tensors
 from jagrec.kernels.interface import BAGS, KEY, Layout, Route, Table, Uses
 from jagrec.kernels.memory import Recycler, allocate
 from jagrec.kernels.optimizers import Hyperparameters
 from jagrec.kernels.optimizers.sgd import SGD
 from jagrec.kernels.records import TableRecord, record_of
-from jagrec.kernels.reference.backend import ReferenceBackend
 
 _CPU = torch.device("cpu")
 _NAMES = {
@@ -35,9 +32,9 @@ _BYTES_PER_ID = 32  # What handling an id costs beside its row, as bytes moved.
 _TASKS_PER_WORKER = 4  # So that one that is done can help the others.
 
 
-class NumbaBackend:
+class NumbaBackend(CompiledBackend):
     name = "numba"
-    dtype = torch.float32
+    dtype, _device = torch.float32, _CPU  # Not read from the tables, since there may be none.
 
     def __init__(self, tables: Sequence[Table], recycler: Recycler | None = None) -> None:
         self._tables = tables  # Also keeps alive the memory that the records point to.
@@ -54,16 +51,6 @@ class NumbaBackend:
 
     def over(self, tables: Sequence[Table]) -> "NumbaBackend":
         return NumbaBackend(tables, self._recycler)
-
-    def route(
-        self, features: KeyedJaggedTensor, layout: Layout, weighted: bool, skip: bool
-    ) -> tuple[Route, Sequence[int]]:
-        check_tensors(features, weighted, _CPU)
-        route = self._route_good_batch(features, layout, weighted)
-        if route is None:
-            # The reference puts the fault into words, or skips the ids that are out of range.
-            return ReferenceBackend(self._tables).route(features, layout, weighted, skip)
-        return route, ()
 
     def cut_bags(self, route: Route, cuts: Sequence[Sequence[int]]) -> Route:
         counts, ids = np.array([len(of_one) for of_one in cuts]), len(route.rows)
@@ -113,10 +100,8 @@ class NumbaBackend:
     ) -> None:
         if hyperparameters != self._hyperparameters[0]:
             self._compile_update([h.l2 == 0 for h in hyperparameters])
-            self._hyperparameters = (
-                hyperparameters,
-                torch.tensor(hyperparameters, dtype=torch.float64, device=_CPU),
-            )
+            records = torch.tensor(hyperparameters, dtype=torch.float64, device=_CPU)
+            self._hyperparameters = hyperparameters, records
         ids = route.rows.shape[0]
         if ids >= 2**31 - 1:  # Chains of uses are int32.
             raise ValueError(f"one update takes fewer than 2**31 ids, and this has {ids:,}.")
@@ -137,24 +122,19 @@ class NumbaBackend:
             *self._scratch_for(workers, max(ids, route.offsets.shape[0]) + 2),
         )
 
-    def _route_good_batch(
-        self, features: KeyedJaggedTensor, layout: Layout, weighted: bool
-    ) -> Route | None:
-        if (tensors := index_tensors(features)) is None:
-            return None
-        ids, lengths, given_offsets = tensors
+    def _route_valid(self, batch: Indices, weights: Tensor | None, layout: Layout) -> Route | None:
+        ids, lengths, given_offsets = batch
         room = ids.shape[0] * layout.most_readers
         workers = count_workers(8 * (room + layout.bags))
-        key_ids = self._recycler.empty((workers, len(features.keys()) + 1), np.int64)
+        key_ids = self._recycler.empty((workers, layout.key_bags.shape[0]), np.int64)
         offsets = self._recycler.empty((layout.bags + 1,), np.int64)
         rows = self._recycler.empty((room,), np.int64)
         driver = route_driver(_NAMES[lengths.dtype], _NAMES[ids.dtype])
-        batch = (lengths, _or_nothing(given_offsets), ids, layout.key_bags, key_ids)
-        if not driver.run(workers, workers, self._records, layout.lookups, *batch, offsets, rows):
+        inputs = (lengths, _or_nothing(given_offsets), ids, layout.key_bags, key_ids)
+        if not driver.run(workers, workers, self._records, layout.lookups, *inputs, offsets, rows):
             return None
-        weights = None
-        if weighted:
-            by_key = features.weights().float().split(key_ids[0].diff().tolist())
+        if weights is not None:
+            by_key = weights.float().split(key_ids[0].diff().tolist())
             weights = torch.cat([by_key[key] for key in layout.lookups[:, KEY].tolist()])
         if not layout.even:
             rows = rows[: int(offsets[-1])]
@@ -192,7 +172,7 @@ class NumbaBackend:
         self._records.numpy()[:, TableRecord._fields.index(field)] = values
 
     def _scratch_for(self, workers: int, ids: int) -> list[Tensor]:
-        """Room for the worst case. Pages that a batch does not need are never touched."""
+        """The update's scratch tensors, sized for the worst case. Unused pages cost nothing."""
         if workers != self._room[0] or not ids <= self._room[1] <= 8 * ids:
             room = ids + ids // 4
             each = [

@@ -7,7 +7,7 @@ first entry, which saves a branch.
 from jagrec.kernels.cpu.spans import Record, Span, piece, span_at
 from jagrec.kernels.cpu.threads import driver
 from jagrec.kernels.cpu.vectors import prefetch
-from jagrec.kernels.directories import ENTRY, HOME, IS_DIRTY, STAMP, USES
+from jagrec.kernels.records import ENTRY, HOME, IS_DIRTY, STAMP, USES
 from jagrec.support.jit import inlined
 
 _CANDIDATES = 16  # A victim is the worst of this many slots, which the hand then passes.
@@ -85,10 +85,8 @@ def admit_rows(
         home = places[row]
         if not directory.capacity:
             if not home:
-                row_of[directory.homes], initialised = (
-                    row,
-                    _list(lists, 2, initialised, directory.homes, row),
-                )
+                row_of[directory.homes] = row
+                initialised = _list(lists, 2, initialised, directory.homes, row)
                 directory.homes += 1
                 places[row] = directory.homes
             slots[missed[j]] = places[row] - 1
@@ -97,13 +95,10 @@ def admit_rows(
             slots[missed[j]] = -1 - home
             entries[-home * ENTRY + USES] += counts
             continue
-        slot = (
-            directory.filled
-            if directory.filled < directory.capacity
-            else _victim(directory, entries)
-        )
+        is_full = directory.filled >= directory.capacity
+        slot = _victim(directory, entries) if is_full else directory.filled
         at = (slot + 1) * ENTRY
-        if slot == directory.filled:
+        if not is_full:
             directory.filled += 1
         else:
             if entries[at + IS_DIRTY]:

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from jagrec.kernels.directories import DIRECTORY_FIELDS, Visit
 from jagrec.kernels.interface import Lookup
 from jagrec.kernels.optimizers import Hyperparameters
-from jagrec.kernels.records import TableRecord
+from jagrec.kernels.records import DIRECTORY_FIELDS, TableRecord, Visit
 from jagrec.kernels.slots import Probing, Run
 
 _SLOTS = "owners", "stamps", "held", "pinned", "pins"  # Addresses, and their lengths.

@@ -8,24 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.ops import offsets_from_lengths, running_totals
-from jagrec.jagged.validation import check_tensors
+from jagrec.kernels.compiled import CompiledBackend, Indices
 from jagrec.kernels.gpu import formulas, launching, lookup, route, update
 from jagrec.kernels.gpu.launching import blocks_of, launch, upload
 from jagrec.kernels.gpu.records import Variant, variant_of
-from jagrec.kernels.indices import index_tensors
 from jagrec.kernels.interface import BAGS, KEY, START, STRIDE, TABLE, Layout, Route, Table
 from jagrec.kernels.optimizers.base import Factors, Hyperparameters, OptimizerKind, factors_at
 from jagrec.kernels.records import record_of
-from jagrec.kernels.reference.backend import ReferenceBackend
 
 PIECE = 64  # The most gradients that are added one after another.
 _ROWS_IN_FLIGHT, _IDS_AT_ONCE = 4, 8
 
 
-class TritonBackend(ReferenceBackend):
-    """It inherits cutting bags and grouping ids, which are sorts that PyTorch does well."""
+class TritonBackend(CompiledBackend):
+    """The GPU back end. `cut_bags` and `group` are the reference's, since PyTorch sorts well."""
 
     name = "triton"
 
@@ -34,19 +31,10 @@ class TritonBackend(ReferenceBackend):
         self._bind(tables)
 
     def over(self, tables: Sequence[Table]) -> "TritonBackend":
-        """The tables may be in pinned host memory."""
+        """The same back end over other tables, which may be in pinned host memory."""
         other = copy.copy(self)
         other._bind(tables)
         return other
-
-    def route(
-        self, features: KeyedJaggedTensor, layout: Layout, weighted: bool, skip: bool
-    ) -> tuple[Route, Sequence[int]]:
-        check_tensors(features, weighted, self._device)
-        if found := self._route_good_batch(features, layout, weighted):
-            return found, ()
-        # The reference puts the fault into words, or skips the ids that are out of range.
-        return super().route(features, layout, weighted, skip)
 
     def look_up(self, route: Route, output: Tensor | None = None) -> Tensor:
         output = self.empty(route.shape) if output is None else output
@@ -117,15 +105,12 @@ class TritonBackend(ReferenceBackend):
             is_aligned = bool(self._is_aligned[mine[:, TABLE]].all() and not is_askew)
             yield number, self._variants[number], mine, is_aligned
 
-    def _route_good_batch(
-        self, features: KeyedJaggedTensor, layout: Layout, weighted: bool
-    ) -> Route | None:
-        if not layout.bags or (tensors := index_tensors(features)) is None:
+    def _route_valid(self, batch: Indices, weights: Tensor | None, layout: Layout) -> Route | None:
+        if not layout.bags:
             return None
-        ids, lengths, given_offsets = tensors
-        lookups, key_bags = (
-            upload(t.numpy(), self._device) for t in (layout.lookups, layout.key_bags)
-        )
+        (ids, lengths, given_offsets), weighted = batch, weights is not None
+        lookups = upload(layout.lookups.numpy(), self._device)
+        key_bags = upload(layout.key_bags.numpy(), self._device)
         source = offsets_from_lengths(lengths.long())
         key_ids = source[key_bags]
         counts = key_ids.diff()[lookups[:, KEY]]
@@ -146,7 +131,7 @@ class TritonBackend(ReferenceBackend):
         has_fault, shortest, longest, total, kept = verdict.tolist()
         if has_fault or shortest < 0 or not longest <= total == len(ids):
             return None
-        weights = features.weights().float().index_select(0, sources[:kept]) if weighted else None
+        weights = None if weights is None else weights.float().index_select(0, sources[:kept])
         return Route(layout.lookups, rows[:kept], offsets, weights, layout.shape)
 
     def _run_bags(
@@ -188,9 +173,8 @@ class TritonBackend(ReferenceBackend):
     def _factors(self, hyperparameters: Sequence[Hyperparameters], steps: Tensor) -> np.ndarray:
         @functools.cache
         def of(group: int, step: int, kind: OptimizerKind | None) -> Factors:
-            return factors_at(
-                hyperparameters[group], max(step, 1), kind is not None and kind.corrects_bias
-            )
+            corrects_bias = kind is not None and kind.corrects_bias
+            return factors_at(hyperparameters[group], max(step, 1), corrects_bias)
 
         pairs = zip(self._tables, steps.tolist(), strict=True)
         return np.array([of(table.rule, step, table.formula) for table, step in pairs], np.float32)

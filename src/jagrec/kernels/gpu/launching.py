@@ -11,7 +11,7 @@ from torch import Tensor
 
 # For annotations: a scalar, a pointer or a block of either. Triton takes only its own types.
 Value: TypeAlias = tl.tensor
-# Or results would depend on which multiplications and additions a compiled variant joins.
+# With fused multiply-adds, results would depend on which variant was compiled.
 OPTIONS = {"enable_fp_fusion": False}
 
 IS_INTERPRETED = bool(triton.knobs.runtime.interpret)
@@ -20,7 +20,7 @@ TILE = 1 << 14 if IS_INTERPRETED else 512
 
 
 def launch(kernel: Any, programs: Any, *arguments: Any, **constants: Any) -> None:
-    """The first argument is on the device to run on."""
+    """Run `programs` instances of a kernel, on the device of its first argument."""
     first = arguments[0]
     on_device = torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext()
     if programs:
@@ -29,7 +29,7 @@ def launch(kernel: Any, programs: Any, *arguments: Any, **constants: Any) -> Non
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """It does not wait for the device."""
+    """Copy an array to the device, without waiting for the device."""
     return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=True)
 
 

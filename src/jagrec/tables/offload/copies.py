@@ -17,7 +17,7 @@ LOCK = threading.RLock()  # A pipeline prefetches on another thread.
 
 @dataclass
 class PendingCopies:
-    """The copies that directories already count on. All shards share a launch for each kind."""
+    """Copies that the directories have already recorded. Each kind takes one launch in all."""
 
     write_backs: list[Move] = field(default_factory=list)
     loads: list[Move] = field(default_factory=list)

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec.kernels.directories import DIRECTORY_FIELDS, ENTRY, HOME, IS_DIRTY, Visit
 from jagrec.kernels.memory import allocate
+from jagrec.kernels.records import DIRECTORY_FIELDS, ENTRY, HOME, IS_DIRTY, Visit
 
 MOST_ROWS = 2**31 - 2
 _LAST_TICK = 2**30
@@ -44,7 +44,7 @@ class Directory(ctypes.Structure):
         self.use(_zeros((capacity or height,), torch.int64))
 
     def use(self, row_of: np.ndarray) -> None:
-        """`row_of` has the row of each slot."""
+        """Take `row_of`, the row in each slot, and record the arrays' addresses for the kernels."""
         self.row_of, self.row_of_at = row_of, row_of.ctypes.data
         self.places_at, self.entries_at = self.places.ctypes.data, self._entries.ctypes.data
 
@@ -61,10 +61,8 @@ class Directory(ctypes.Structure):
 
     def resize(self, capacity: int) -> np.ndarray:
         """Change the number of slots. Returns the write-backs of those that go."""
-        row_of, entries = (
-            _zeros((capacity,), torch.int64),
-            _zeros((capacity + 1, ENTRY), torch.int32),
-        )
+        row_of = _zeros((capacity,), torch.int64)
+        entries = _zeros((capacity + 1, ENTRY), torch.int32)
         kept = min(self.filled, capacity)
         leaving = self._entries[1 + kept : 1 + self.filled]
         dirty = np.flatnonzero(leaving[:, IS_DIRTY])
@@ -83,7 +81,7 @@ class Directory(ctypes.Structure):
 
 
 class Search:
-    """A batch's ids, in several directories. `slots` gets those that hit."""
+    """Looks a batch's ids up in several directories. `slots` gets the slot of each hit."""
 
     def __init__(
         self, ids: np.ndarray, runs: np.ndarray, visits: Sequence[Visit], counts: bool, writes: bool

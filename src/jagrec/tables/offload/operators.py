@@ -33,9 +33,9 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return first.view_by(packet, *args[1:])
     if packet in _UNDECLARED_VIEWS or torch.Tag.inplace_view in func.tags:
         raise unsupported(packet.__name__)
-    if not torch_compat.schema_of(func).is_mutable:
+    if not (schema := torch_compat.schema_of(func)).is_mutable:
         return _compute(func, args, kwargs)
-    if any(argument.is_out for argument in torch_compat.schema_of(func).arguments):
+    if any(argument.is_out for argument in schema.arguments):
         return _edit_copies(func, args, kwargs)
     if torch_compat.foreach_name(func):
         return _edit_each(func, args, kwargs)
@@ -103,9 +103,7 @@ def _edit_each(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         func(*([value] if was_list else value for value, was_list in pairs), **keywords)
 
     one = _SINGLE.get(torch_compat.foreach_name(func) or "")
-    has_scalars = [
-        argument.name == "scalars" for argument in torch_compat.schema_of(func).arguments
-    ]
+    has_scalars = [p.name == "scalars" for p in torch_compat.schema_of(func).arguments]
     for i, target in enumerate(args[0]):
         rest = [
             argument[i] if was_list else argument[i : i + 1] if is_scalars else argument
@@ -170,10 +168,7 @@ def _replaced_sparsely(packet: Any, target: RowWindow, source: Any) -> bool:
 def _edit_copies(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run any operator on whole copies, and write back those that it may have changed."""
     parameters = torch_compat.schema_of(func).arguments
-    given = {
-        **dict(zip((parameter.name for parameter in parameters), args, strict=False)),
-        **kwargs,
-    }
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
     written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
     with LOCK:
         copies = {id(t): t.values_copy() for t in _offloaded_in((args, kwargs))}

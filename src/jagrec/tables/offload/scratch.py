@@ -16,6 +16,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from jagrec.kernels.memory import Shape, round_up
 from jagrec.machine import system
 from jagrec.support.errors import InputError
 
@@ -48,7 +49,7 @@ class Region:
 
     def reserve(self, rows: int) -> None:
         if (size := rows * self._row_bytes) > self._reserved:
-            end = _aligned(size)
+            end = round_up(size, _ALIGNMENT)
             self._file.reserve(self._start + self._reserved, end - self._reserved)
             self._reserved = end
 
@@ -83,7 +84,7 @@ class ScratchFile:
 
     @classmethod
     def limit_mapped_memory(cls) -> None:
-        """Unmap pages if there are many. The system still caches them, but not against us."""
+        """Unmap pages if there are many. They stay in the page cache, but leave our RSS."""
         if system.mapped_share() - cls._mapped_by_others > _MAPPED_SHARE:
             for file in list(cls._open):
                 file.mapping.madvise(mmap.MADV_DONTNEED)
@@ -104,18 +105,12 @@ class ScratchFile:
         )
 
 
-def allocate_regions(
-    shapes: Sequence[tuple[tuple[int, ...], torch.dtype]], folder: str | None
-) -> list[Region]:
+def allocate_regions(shapes: Sequence[Shape], folder: str | None) -> list[Region]:
     """Tensors in one scratch file, since a process can open only so many."""
-    sizes = [_aligned(math.prod(shape) * dtype.itemsize) for shape, dtype in shapes]
+    sizes = [round_up(math.prod(shape) * dtype.itemsize, _ALIGNMENT) for shape, dtype in shapes]
     file, regions, start = ScratchFile(folder, sum(sizes)), [], 0
     for (shape, dtype), size in zip(shapes, sizes, strict=True):
         flat = torch.frombuffer(file.mapping, dtype=dtype, count=math.prod(shape), offset=start)
         regions.append(Region(file, start, flat.view(shape).detach()))
         start += size
     return regions
-
-
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT

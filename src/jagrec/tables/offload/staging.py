@@ -72,9 +72,8 @@ class StagingBackend:
         route = route._replace(rows=route.rows.cpu(), offsets=route.offsets.cpu())
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
             slots = self._in_slots(route, Purpose.PREFETCH).rows
-        for table, (first, end) in zip(
-            route.lookups[:, TABLE].tolist(), route.id_bounds().T, strict=True
-        ):
+        tables = route.lookups[:, TABLE].tolist()
+        for table, (first, end) in zip(tables, route.id_bounds().T, strict=True):
             store = self._stores.get(table)
             if store is not None and not store.cache_size and store.device.type == "cpu":
                 for tensor in self._tables[table].weight, *self._tables[table].state:

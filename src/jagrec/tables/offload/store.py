@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from jagrec.kernels import memory
-from jagrec.kernels.directories import Visit
 from jagrec.kernels.interface import Fill, Move
 from jagrec.kernels.moves import move_rows
+from jagrec.kernels.records import Visit
 from jagrec.support.errors import InputError
 from jagrec.tables.offload.config import StorageConfig
 from jagrec.tables.offload.copies import LOCK, PendingCopies, copying
@@ -27,7 +27,7 @@ COUNTERS = ("hits", "misses", "prefetched", "evictions", "write_backs")
 
 
 class Initial(NamedTuple):
-    """The values of untouched rows: those of a Fill."""
+    """The values of untouched rows: uniform from `low` to `high`, seeded by `key`."""
 
     key: int = 0
     low: float = 0.0
@@ -178,11 +178,9 @@ class RowArray:
         store.arrays.add(self)
 
     def new_cache(self, capacity: int) -> Tensor:
-        shape, device = (capacity, self.home.size(1)), self.store.device
+        shape = capacity, self.home.size(1)
         with torch.inference_mode(False):
-            if device.type == "cpu":
-                return memory.allocate([(shape, self.home.dtype)])[0]
-            return torch.zeros(shape, dtype=self.home.dtype, device=device)
+            return memory.allocate([(shape, self.home.dtype)], self.store.device)[0]
 
     def fill(self, target: Tensor, rows: np.ndarray, places: np.ndarray) -> Fill:
         row, column = self.store.origin

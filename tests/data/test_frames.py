@@ -56,7 +56,9 @@ def test_frames_and_files_mix_and_validate(tmp_path):
 
 
 def test_dicts_in_a_pandas_column_give_columns_as_structs_do():
-    rows = [{"who": {"id": row["user"]} if i else None, "y": i % 2} for i, row in enumerate(ROWS)]
+    rows = [{"who": {"id": row["user"]}, "y": i % 2} for i, row in enumerate(ROWS)]
+    for row in rows[:71] + rows[140:]:  # All of the first block and of the last.
+        row["who"] = None
     found = from_frames(pd.DataFrame(rows))
     assert found.features.id_columns == ["who.id"]
     assert_same_examples(found, from_frames(pa.Table.from_pylist(rows)))

@@ -79,3 +79,14 @@ def test_any_frame_gives_what_a_csv_gives(tmp_path, count):
         if count:
             np.testing.assert_equal(found, expected)
         assert (len(found["ids"]), len(found["numbers"])) == (count, count)
+
+
+@pytest.mark.parametrize("count", [2, 300])
+def test_categories_that_together_overflow_their_indices_keep_their_ids(tmp_path, count):
+    rows = [{"user": f"u{i % 150}", "shop": f"s{i % 100}", "y": i % 2} for i in range(300)]
+    features = prepared(saved(tmp_path / "a", rows)).features
+    frames = [pd.DataFrame(rows[i : i + 100]).astype("category") for i in (0, 100, 200)]
+    table = pa.concat_tables(map(pa.Table.from_pandas, frames)).slice(0, count)
+    assert table["user"].type.index_type == pa.int8()
+    found = RowEncoder(features, features.speller).encode(table)
+    np.testing.assert_equal(found, encoded(features, saved(tmp_path / "b", rows[:count])))

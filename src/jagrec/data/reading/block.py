@@ -122,9 +122,8 @@ class Block:
         runs = []
         for _, run in itertools.groupby(columns, lambda pair: getattr(pair[1], "type", object())):
             run_names, parts = zip(*run, strict=True)
-            if len(parts) > 1:
-                parts = (ArrowValues(pa.concat_arrays([part.array for part in parts])),)
-            runs.append((run_names, parts[0]))
+            values = ArrowValues.concatenated(parts) if len(parts) > 1 else parts[0]
+            runs.append((run_names, values))
         return runs
 
     def list_separator(self, name: str) -> str | None:

@@ -14,7 +14,7 @@ from jagrec.support.errors import InputError
 def from_table(table: pa.Table, origin: str, first_row: int, format: str) -> Block:
     table = flattened(table, origin)
     parts = zip(table.column_names, table.columns, strict=True)
-    columns = {name: ArrowValues(part.combine_chunks()) for name, part in parts}
+    columns = {name: ArrowValues(_combined(part)) for name, part in parts}
     return Block(origin, format, columns, np.arange(first_row, first_row + len(table)), "row")
 
 
@@ -39,3 +39,10 @@ def levels_of(schema: pa.Schema) -> Iterator[list[pa.DataType]]:
     while kinds:
         yield kinds
         kinds = [kind.field(i).type for kind in kinds for i in range(kind.num_fields)]
+
+
+def _combined(column: pa.ChunkedArray) -> pa.Array:
+    if pa.types.is_dictionary(column.type) and column.num_chunks > 1:
+        # The chunks' categories together may overflow pandas' int8 indices.
+        column = column.cast(pa.dictionary(pa.int32(), column.type.value_type))
+    return column.combine_chunks()

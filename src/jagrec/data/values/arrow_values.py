@@ -1,6 +1,7 @@
 """Columns of Arrow data, from Parquet and data frames."""
 
 import contextlib
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,14 @@ class ArrowValues(Values):
     def __init__(self, array: pa.Array) -> None:
         self.original, self.array = array, _simplified(array)
         self.type = self.array.type
+
+    @staticmethod
+    def concatenated(parts: Sequence["ArrowValues"]) -> "ArrowValues":
+        """Return short columns of one type, end to end."""
+        arrays = [part.array for part in parts]
+        if types.is_dictionary(parts[0].type):  # Merged, they may be huge or overflow the indices.
+            arrays = [array.dictionary_decode() for array in arrays]
+        return ArrowValues(pa.concat_arrays(arrays))
 
     def __len__(self) -> int:
         return len(self.array)

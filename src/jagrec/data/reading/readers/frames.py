@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,12 @@ class Frame:
         except (pa.ArrowException, OSError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise InputError(f"{origin} cannot be read: {cause}") from error
+        # These give columns, as structs do. A block in which they are all None has none of those.
+        self._with_dicts = {
+            name
+            for name, objects in self._objects.items()
+            if any(issubclass(kind, dict) for kind in set(map(type, objects)))
+        }
 
     def read(self, file: DataFile) -> Iterator[Block]:
         for first in range(0, len(self._table), BLOCK_ROWS):
@@ -47,16 +54,15 @@ class Frame:
         block = from_table(table, self._origin, first, "a data frame")
         if not self._objects:
             return block
-        columns, has_dicts = dict(block.columns), False
+        columns = dict(block.columns)
         for name, objects in self._objects.items():
             columns[name] = values = PythonValues(objects[first : first + len(table)])
-            if dict in values.types:  # They give columns, as structs do.
+            if name in self._with_dicts:
                 records = [{} if value is None else {name: value} for value in values.objects]
                 del columns[name]
                 columns |= columns_of(records, lambda row: f"{self._origin}, row {first + row}")
-                has_dicts = True
         check_names(list(columns), self._origin)
-        return Block(self._origin, block.format, columns, block.lines, "row", (), None, has_dicts)
+        return replace(block, columns=columns, may_omit_columns=bool(self._with_dicts))
 
     def _as_table(self, frame: Any, scratch: Path | None) -> pa.Table:
         if _is_a(frame, "pandas", "DataFrame"):

@@ -141,6 +141,7 @@ ONE = torch.ones(2)
         (lambda: Metrics().update(ONE, ONE, groups=ONE.long()), "none is named"),
         (lambda: Metrics().update({"a": ONE}, ONE), "Name its tasks"),
         (lambda: Metrics(tasks=["a", "b"]).update({"a": ONE}, ONE), "has the tasks"),
+        (lambda: Metrics().update(ONE, ONE, -ONE), "weight -1"),
         (lambda: Metrics().update([1.0], ONE), "Give a tensor"),
     ],
 )

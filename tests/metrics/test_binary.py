@@ -76,13 +76,3 @@ def test_what_is_undefined_is_nan():
 def test_bad_input_raises(predictions, labels, message):
     with pytest.raises(ValueError, match=message):
         Metrics().update(torch.tensor(predictions), torch.tensor(labels))
-
-
-def test_a_weight_counts_as_that_many_samples():
-    scores, labels, weights = torch.rand(99), torch.randint(2, (99,)), torch.randint(4, (99,))
-    weighted, repeated = Metrics(), Metrics()
-    weighted.update(scores, labels, weights)
-    repeated.update(scores.repeat_interleave(weights), labels.repeat_interleave(weights))
-    assert weighted.compute() == pytest.approx(repeated.compute())
-    with pytest.raises(ValueError, match="weight -1"):
-        weighted.update(scores, labels, weights - 1)

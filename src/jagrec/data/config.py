@@ -179,7 +179,7 @@ class DatasetOptions(DataConfig):
 
 
 def check_consistent(config: DataConfig) -> None:
-    """No setting may be one that has no effect."""
+    """Raise an `InputError` if settings conflict, or one would have no effect."""
 
     def refuse(names: tuple[str, ...], why: str) -> None:
         for name in names:

@@ -18,7 +18,7 @@ from jagrec.data.config import DataConfig, DatasetOptions, ReadOptions
 from jagrec.data.encoding import encode_files
 from jagrec.data.features import Features
 from jagrec.data.preparing.cache import load_prepared
-from jagrec.data.preparing.prepared import contradiction
+from jagrec.data.preparing.prepared import find_conflict
 from jagrec.support.errors import InputError
 
 Name = str | os.PathLike[str]
@@ -78,7 +78,7 @@ class FileDataset(IterableDataset[Batch]):
         if rank is None and world_size is None:
             in_job = dist.is_available() and dist.is_initialized()
             rank, world_size = (dist.get_rank(), dist.get_world_size()) if in_job else (0, 1)
-        self._rank, self._world_size = order.checked_place(rank, world_size)
+        self._rank, self._world_size = order.checked_rank(rank, world_size)
         self._shuffles = (part == "train" and features is None) if shuffle is None else shuffle
         self._drops_last = drop_last
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # Workers may persist.
@@ -111,18 +111,14 @@ class FileDataset(IterableDataset[Batch]):
         size = self._arguments.batch_size * self._world_size
         seed = self._arguments.seed if self._shuffles else None
         batches = order.batches_of(len(self._arrays["labels"]), size, seed, int(self._epoch))
-        first, stride = order.place_among_workers()
+        first, stride = order.worker_id_and_count()
         for rows in itertools.islice(batches, first, len(self), stride):
             mine = order.share_of(rows, self._rank, self._world_size)
             yield self._batcher.batch(self._arrays, mine)
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker maps the files itself, and is not sent their content."""
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("_arrays", "_features")
-        }
+        return {**vars(self), "_arrays": None, "_features": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -145,7 +141,7 @@ class FileDataset(IterableDataset[Batch]):
 
 
 def _agreeing_with(features: FittedFeatures, arguments: DatasetOptions) -> DatasetOptions:
-    """Settings that fitted the features may be repeated. Only how files are written may differ."""
+    """Check that the arguments match the fitted features. Only read options may differ."""
     if not isinstance(features, FittedFeatures):
         kind = type(features).__name__
         raise TypeError(f"features is a {kind}. Pass the `features` of another FileDataset.")
@@ -153,7 +149,7 @@ def _agreeing_with(features: FittedFeatures, arguments: DatasetOptions) -> Datas
         raise InputError("with features=, all rows are read, so there is no part='valid'.")
     fitting = replace(DataConfig.within(arguments), **asdict(ReadOptions()), skip_bad_rows=False)
     settings = asdict(features.settings)
-    name = contradiction(fitting, {"settings": settings})
+    name = find_conflict(fitting, {"settings": settings})
     if arguments.multi_hot not in (None, features.multi_hot):
         name, settings = "multi_hot", {"multi_hot": features.multi_hot}
     if name:

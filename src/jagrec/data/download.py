@@ -83,7 +83,7 @@ def _fetch(url: str, file: IO[bytes], report: Callable[[int], None]) -> None:
 
 
 def _unpack(archive: zipfile.ZipFile, folder: Path, url: str) -> list[str]:
-    """Only the files' own names are used, so nothing can land outside `folder`."""
+    """Extract the files by their base names, so that nothing can land outside `folder`."""
     members = {PurePosixPath(m.filename.replace("\\", "/")).name: m for m in archive.infolist()}
     members = {n: m for n, m in members.items() if not m.is_dir() and n and not n.startswith(".")}
     if not any(name in members for name in RATINGS_FILES):

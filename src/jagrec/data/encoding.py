@@ -40,16 +40,16 @@ def encode_sources(
     If labels are ignored, blank rows are kept, so that every row gets a prediction.
     """
     schema = features.schema
-    answers: tuple[str, ...] | None = () if labels == "ignored" else None
+    targets: tuple[str, ...] | None = () if labels == "ignored" else None
     expected = schema.expected._replace(only_examples=labels != "ignored")
     needed = [*schema.features, *(schema.names(LABEL) if labels == "required" else ()), *keep]
     for source in sources:
         parser = Parser(schema, IdReader(speller), bad_rows, TimeReader(options.date_order))
         rows, unfamiliar = 0, schema.features
         for block in source.blocks(options, expected, needed, features.lookups):
-            if answers is None:
-                answers = _answers_in(block, schema, labels == "required")
-            arrays = features.encode(parser.parse(block, answers))
+            if targets is None:
+                targets = _target_kinds_in(block, schema, labels == "required")
+            arrays = features.encode(parser.parse(block, targets))
             rows += len(arrays["ids"])
             if unfamiliar:
                 unfamiliar = [name for name in features.unfamiliar(arrays) if name in unfamiliar]
@@ -83,7 +83,7 @@ def warn_of_unfamiliar(origin: str, rows: int, columns: Sequence[str]) -> None:
         )
 
 
-def _answers_in(block: Block, schema: Schema, needs_labels: bool) -> tuple[str, ...]:
+def _target_kinds_in(block: Block, schema: Schema, needs_labels: bool) -> tuple[str, ...]:
     if not needs_labels and block.name_for(schema.names(LABEL)[0]) is None:
         return ()
     if (weight := schema.names(WEIGHT)) and block.name_for(weight[0]) is None:

@@ -11,7 +11,7 @@ from jagrec.data.arrays import Arrays, bounds_of
 from jagrec.data.columns import format_1
 from jagrec.data.columns.parser import Parsed, by_row
 from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, NUMERIC, Schema
-from jagrec.data.columns.speller import Speller
+from jagrec.data.columns.speller import Speller, with_known_ids
 from jagrec.data.dense import DenseInputs
 from jagrec.data.reading.joins import Lookup
 from jagrec.data.values import tokens
@@ -42,7 +42,7 @@ class Features:
 
     @functools.cached_property
     def speller(self) -> Speller:
-        """For other rows than those of training."""
+        """Converts the ids of later files to the training files' spelling."""
         return Speller(self.schema, _known_ids(self.vocabularies))
 
     @functools.cached_property
@@ -109,7 +109,7 @@ class Features:
         ]
         schema = Schema.from_json(metadata["schema"])
         if is_format_1 and (known := _known_ids(vocabularies)):
-            schema = format_1.completed(schema, known)
+            schema, _ = with_known_ids(format_1.completed(schema, known), known)
         return Features(
             schema,
             DenseInputs(*(arrays[spec.name] for spec in fields(DenseInputs))),

@@ -32,7 +32,7 @@ def share_of(batch: np.ndarray, rank: int, world_size: int) -> np.ndarray:
 
 
 def _windows(rows: int, seed: int, epoch: int, skipped_rows: int) -> Iterator[np.ndarray]:
-    """Runs of rows are dealt into windows, and each window is shuffled.
+    """Yield shuffled windows, each made of random runs of rows.
 
     So the disk reads runs and not single rows, and only a window has to stay in memory.
     """
@@ -46,12 +46,12 @@ def _windows(rows: int, seed: int, epoch: int, skipped_rows: int) -> Iterator[np
         skipped_rows = max(skipped_rows - size, 0)
 
 
-def checked_place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def checked_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is None or world_size is None or not 0 <= rank < world_size:
         raise ValueError(f"rank is {rank} and world_size {world_size}. Give both, with rank below.")
     return rank, world_size
 
 
-def place_among_workers() -> tuple[int, int]:
+def worker_id_and_count() -> tuple[int, int]:
     worker = get_worker_info()
     return (0, 1) if worker is None else (worker.id, worker.num_workers)

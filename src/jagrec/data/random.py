@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from jagrec.data.batch import Batch
-from jagrec.data.order import checked_place, place_among_workers
+from jagrec.data.order import checked_rank, worker_id_and_count
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.kernels.rng import make_key
 
@@ -39,7 +39,7 @@ class RandomRecDataset(IterableDataset[Batch]):
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
-        self._rank, self._world_size = checked_place(rank, world_size)
+        self._rank, self._world_size = checked_rank(rank, world_size)
         self._keys = list(keys)
         self._sizes = self._per_key("hash_size", hash_size, hash_sizes, [100] * len(keys))
         self._most = self._per_key(
@@ -61,7 +61,7 @@ class RandomRecDataset(IterableDataset[Batch]):
         self._made = [self._make(i) for i in range(num_generated_batches)]
 
     def __iter__(self) -> Iterator[Batch]:
-        first, stride = place_among_workers()
+        first, stride = worker_id_and_count()
         for i in itertools.islice(itertools.count(), first, self._num_batches, stride):
             yield self._made[i % len(self._made)] if self._made else self._make(i)
 

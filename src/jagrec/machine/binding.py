@@ -100,7 +100,7 @@ def _set_threads(count: int) -> str:
 
 
 def _torchrun_chose_threads() -> bool:
-    """Where its own environment has no count, torchrun gives its ranks a single thread."""
+    """Whether OMP_NUM_THREADS=1 is only the default that torchrun gives its ranks."""
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["OMP_NUM_THREADS"] != "1":
         return False
     its = read_text(Path(f"/proc/{os.getppid()}/environ"))

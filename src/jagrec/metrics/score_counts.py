@@ -8,7 +8,7 @@ _MOST_SCORES = 1 << 20
 
 
 class ScoreCounts:
-    """Exact up to a million distinct float32 scores; beyond that, neighbours merge.
+    """A histogram of float32 scores, exact up to a million; beyond that, neighbours merge.
 
     They merge by losing their lowest bits, so the result does not depend on the order of updates.
     """
@@ -83,5 +83,5 @@ class ScoreCounts:
 
 
 def _flip_negatives(bits: np.ndarray) -> np.ndarray:
-    """Between float32 bits and integers that sort as those floats do, in either direction."""
+    """Convert float32 bits to integers that sort as the floats do, or back."""
     return np.where(bits < 0, bits ^ np.int32(0x7FFFFFFF), bits)

@@ -33,7 +33,7 @@ def compile_cached(compiler: Callable[..., Any], function: Callable[..., Any], v
     """
     function = _with_unique_name(function, variant)
     try:
-        with _turn_to_compile(function):
+        with _compile_lock(function):
             return compiler(cache=True, **OPTIONS)(function)
     except Exception as error:
         # No folder is writable, the disk is full, or the cache is damaged. If the kernel itself
@@ -68,13 +68,13 @@ def target() -> tuple[str, str, str]:
 
 
 @contextlib.contextmanager
-def _turn_to_compile(function: Callable[..., Any]) -> Iterator[None]:
-    """Of ranks that start together, one compiles a kernel, and the others then load it."""
+def _compile_lock(function: Callable[..., Any]) -> Iterator[None]:
+    """Lock a kernel that is not cached yet, so that one rank compiles and the others load it."""
     folder, name = Path(FunctionCache(function).cache_path), function.__qualname__
-    with contextlib.ExitStack() as turn:
+    with contextlib.ExitStack() as stack:
         if not any(folder.glob(f"*.{name}-*.nbc")):
             with contextlib.suppress(OSError, NotImplementedError):  # A timeout is one too.
-                turn.enter_context(FileLock(folder / f"{name}.lock", _LONGEST_WAIT_SECONDS))
+                stack.enter_context(FileLock(folder / f"{name}.lock", _LONGEST_WAIT_SECONDS))
         yield
 
 

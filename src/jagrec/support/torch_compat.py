@@ -107,7 +107,7 @@ def epoch_marker(iterator: Iterator[Any]) -> object:
 
 
 def backward_pass_id() -> int:
-    """Of the pass that is running on this thread, or -1."""
+    """The id of the backward pass that is running on this thread, or -1."""
     return torch._C._current_graph_task_id()
 
 

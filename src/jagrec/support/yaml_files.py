@@ -54,14 +54,13 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
-        for key, _ in node.value:
-            if isinstance(key.value, str) and key.value in seen:
+        for key in (key for key, _ in node.value if isinstance(key.value, str)):
+            if key.value in seen:
                 problem = f"'{key.value}' is given twice"
                 if key.value == "label":
                     problem += ". A model has one --label, so put the others in 'ignore'"
                 raise yaml.MarkedYAMLError(None, None, problem, key.start_mark)
-            if isinstance(key.value, str):
-                seen.add(key.value)
+            seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, Column, Schema
+from jagrec.data.columns.schema import Column, Schema
 from jagrec.data.values import tokens
 from jagrec.data.values.base import Style
 from jagrec.data.values.cells import StringColumn
@@ -24,12 +24,9 @@ from jagrec.support.errors import quoted
 
 
 def completed(schema: Schema, known: Sequence[StringColumn]) -> Schema:
-    """Return the schema with what its vocabularies show of accents and spellings."""
-    spellings = {}
-    for column, ids in zip(schema.of_kind(CATEGORICAL, MULTI_VALUED), known, strict=True):
-        # A typed number has to keep the row that it had.
-        spelling = Spelling(has_unspelled=True).with_ids(ids)
-        spellings[column.name] = replace(spelling, has_twins=bool(spelling.twins_in(ids)))
+    """Return the schema with the Unicode form that its vocabularies show."""
+    # A typed number has to keep the row that it had.
+    spellings = dict.fromkeys(schema.features, Spelling(has_unspelled=True))
     texts = (text for ids in known for text in _beyond_ascii(ids))
     is_composed = all(unicodedata.is_normalized("NFC", text) for text in texts)
     return replace(schema.with_spellings(spellings), accents="NFC" if is_composed else "NFD")

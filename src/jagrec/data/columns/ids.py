@@ -49,7 +49,7 @@ class Bags(NamedTuple):
 
 @dataclass(slots=True)
 class _Run:
-    """Values on their way to ids, with the way back from an id to its row, for messages."""
+    """Values that are being converted to ids, and the maps back to their rows for errors."""
 
     reader: BlockReader
     group: IdGroup
@@ -159,7 +159,7 @@ class IdReader:
 
 
 def _separator(reader: BlockReader, column: Column) -> str:
-    """A RecBole header tells it, where the training files had no such header."""
+    """Return the list separator: the model's own, or else that of a RecBole header."""
     if column.list_separator or key_of(column.name).endswith(":token_seq"):
         return reader.schema.separator_of(column)
     return reader.block.list_separator(column.name) or reader.schema.list_separator

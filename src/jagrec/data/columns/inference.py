@@ -139,7 +139,7 @@ def _kind_of(name: str, profile: Profile, rows: int) -> tuple[str, str]:
 
 
 def _kind_of_numbers(name: str, profile: Profile, is_unique: bool) -> tuple[str, str] | None:
-    """A quantity that is read as ids loses little, and ids that are read as one lose everything."""
+    """Return the kind, or None for ids: a quantity misread as ids loses least."""
     words = _words_in(name)
     is_named_for_time = _DATE_NAME.search(words) or _TIME_NAME.search(words)
     if (is_named_for_time and _are_timestamps(profile)) or _are_spreadsheet_days(name, profile):

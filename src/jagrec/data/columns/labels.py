@@ -40,7 +40,7 @@ class LabelCounts:
 
     @property
     def needs_all_rows(self) -> bool:
-        """A file that is sorted by its label shows the second value late."""
+        """Whether to read on, since a file that is sorted by label shows a value late."""
         is_unusual = len(self._counts) <= 2 and not set(self._counts) <= set(_USUAL)
         return self._positive is not None or is_unusual
 

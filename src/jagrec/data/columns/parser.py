@@ -35,22 +35,22 @@ class Parser:
     bad_rows: BadRows
     times: TimeReader = field(default_factory=TimeReader)
 
-    def parse(self, block: Block, answers: Sequence[str] = ()) -> Parsed:
-        """Read the features, and those of LABEL and WEIGHT that are in `answers`."""
+    def parse(self, block: Block, targets: Sequence[str] = ()) -> Parsed:
+        """Read the features, and those of LABEL and WEIGHT that are in `targets`."""
         reader = BlockReader(block, self.schema)
         try:
-            parsed = self._read(reader, answers)
+            parsed = self._read(reader, targets)
         except UnreadableValueError as error:
             raise block.located(error) from None
         if block.faults or reader.faults:
             self.bad_rows.add(block, [*block.faults, *reader.faults.values()])
         return _without(parsed, list(reader.faults)) if reader.faults else parsed
 
-    def _read(self, reader: BlockReader, answers: Sequence[str]) -> Parsed:
+    def _read(self, reader: BlockReader, targets: Sequence[str]) -> Parsed:
         schema, block, arrays = self.schema, reader.block, {}
-        if LABEL in answers and (labels := schema.names(LABEL)):
+        if LABEL in targets and (labels := schema.names(LABEL)):
             arrays["labels"] = read_labels(reader, labels[0]).astype(np.float32)
-        if WEIGHT in answers and (weights := schema.names(WEIGHT)):
+        if WEIGHT in targets and (weights := schema.names(WEIGHT)):
             arrays["weights"] = read_weights(reader, weights[0])
         time_columns = schema.by_kind[TIME]
         seconds = [self.times.read(reader, column) for column in time_columns]

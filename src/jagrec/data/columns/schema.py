@@ -113,10 +113,10 @@ class Schema:
 
     @property
     def expected(self) -> Expected:
-        answers = self.names(LABEL, WEIGHT)
-        orders = [self.header, [name for name in self.header if name not in answers]]
+        targets = self.names(LABEL, WEIGHT)
+        orders = [self.header, [name for name in self.header if name not in targets]]
         return Expected(
-            [*self.features, *answers],
+            [*self.features, *targets],
             orders if self.header else (),
             [column.name for column in self.columns],
             self.rules,

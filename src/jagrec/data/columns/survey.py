@@ -14,8 +14,7 @@ from jagrec.data.reading.block import Block, check_names, key_of, no_column
 from jagrec.data.reading.data_file import Expected
 from jagrec.data.reading.layouts import USUAL_LABELS, Layout
 from jagrec.data.reading.listing import natural_order
-from jagrec.data.reading.prefetch import prefetched
-from jagrec.data.reading.sources import Source
+from jagrec.data.reading.sources import Source, prefetched
 from jagrec.data.values.python_values import PythonValues, SparseValues, UnreadableValueError
 from jagrec.support.errors import InputError, quoted
 from jagrec.support.settings import flag
@@ -45,7 +44,7 @@ class Survey:
         self._held: dict[tuple[str, str | None], list[object]] = {}  # By key and decimal mark.
 
     def run(self, sources: Sequence[Source], report: Report, most_rows: int | None = None) -> None:
-        """With `most_rows`, every column is profiled. Without, those that need it are, in full."""
+        """Profile all columns for `most_rows`, or else those of unknown kind for all rows."""
         self._read(sources, report, most_rows)
         for (key, mark), values in self._held.items():
             self.profiles[key].add(PythonValues(values), mark)
@@ -116,7 +115,7 @@ class Survey:
         return prefetched(source.blocks(self.config, expected, needed))
 
     def _profile(self, block: Block, key: str) -> None:
-        """The values of a key that few records have are gathered, since each call has a cost."""
+        """Add a column to its profile. Sparse ones are buffered, since each call has a cost."""
         if key not in self.profiles:
             self.profiles[key] = self._new_profile()
         if block.name_for(key) is None:

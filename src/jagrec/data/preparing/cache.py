@@ -12,7 +12,7 @@ from jagrec.data.config import DataConfig
 from jagrec.data.id_rules import rules_of
 from jagrec.data.preparing.cache_folder import CacheFolder, digest
 from jagrec.data.preparing.prepare import prepare, stamps_of
-from jagrec.data.preparing.prepared import FORMAT, Prepared, contradiction, is_prepared, serves
+from jagrec.data.preparing.prepared import FORMAT, Prepared, can_reuse, find_conflict, is_prepared
 from jagrec.data.reading.sources import find_sources
 from jagrec.support.errors import InputError
 from jagrec.support.files import is_stream
@@ -29,8 +29,8 @@ def load_prepared(config: DataConfig, report: Report) -> tuple[Prepared, str]:
         return prepare_for_one_use(config, report), ""
     family = cache.root / digest([config.data, config.valid])
     finished = [document.parent for document in sorted(family.glob("*/data.json"))]
-    served = [folder for folder in finished if _serves(config, folder)]
-    folder = served[0] if served else family / digest(asdict(config))
+    usable = [folder for folder in finished if _can_reuse_folder(config, folder)]
+    folder = usable[0] if usable else family / digest(asdict(config))
     try:
         prepared, how = prepare(config, folder, report, overwrite=True)
     finally:
@@ -55,7 +55,7 @@ def _open_as_given(folder: Path, config: DataConfig) -> Prepared:
             f"{folder} is newer than the run, which jagrec 0.1 began. Give the files that it was "
             f"prepared from as DATA instead: {', '.join(settings.data)}."
         )
-    if name := contradiction(config, prepared.metadata):
+    if name := find_conflict(config, prepared.metadata):
         raise InputError(
             f"{folder} was prepared with {name} {prepared.metadata['settings'][name]}, so "
             f"{flag(name)} cannot change that. Leave it out, or prepare the data again."
@@ -72,7 +72,7 @@ def _open_as_given(folder: Path, config: DataConfig) -> Prepared:
     return prepared
 
 
-def _serves(config: DataConfig, folder: Path) -> bool:
+def _can_reuse_folder(config: DataConfig, folder: Path) -> bool:
     with contextlib.suppress(InputError, OSError, KeyError):
-        return serves(config, FORMAT.load_metadata(folder))
+        return can_reuse(config, FORMAT.load_metadata(folder))
     return False

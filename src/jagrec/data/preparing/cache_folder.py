@@ -126,13 +126,13 @@ def _entry(folder: Path) -> Entry:
 
 
 def _tree(folder: Path) -> list[Path]:
-    """Unlike `rglob`, it bears with folders that vanish meanwhile."""
+    """Return all paths below `folder`. Unlike `rglob`, it tolerates folders that vanish."""
     walk = os.walk(folder)
     return [Path(parent, name) for parent, folders, names in walk for name in (*folders, *names)]
 
 
 def _delete(folder: Path) -> bool:
-    """A run that has the files mapped keeps them. One that is preparing holds the lock."""
+    """Delete an entry, unless it is being prepared. A run that has mapped it keeps its data."""
     with contextlib.suppress(OSError), FileLock(folder / ".lock", blocking=False):
         files.discard(folder)
     _tidy(folder.parent)

@@ -15,7 +15,7 @@ from jagrec.data.preparing.newcomers import REFIT, Newcomers, packed
 from jagrec.data.preparing.splits import Split
 from jagrec.data.preparing.staging import Staged
 from jagrec.data.reading.joins import Lookup
-from jagrec.data.reading.prefetch import prefetched
+from jagrec.data.reading.sources import prefetched
 from jagrec.data.vocabulary import Vocabulary, VocabularyIndex
 from jagrec.support.errors import InputError, quoted
 from jagrec.support.jit import array_kernel
@@ -52,13 +52,13 @@ def fit(staged: Staged, split: Split, lookups: Sequence[Lookup], report: Report)
             codes = _columns(held[name])
             np.add.at(held_counts, codes + bases[first : first + codes.shape[1]], np.int32(1))
         report("Counting", done)
-    least, most, *answers = moments["labels"].scaling()[:, 0].tolist()
+    least, most, *statistics = moments["labels"].scaling()[:, 0].tolist()
     _check_labels(staged, least, most, int(moments["labels"].count[0]))
     if not can_validate:
         origin = staged.valid.origin or staged.train.origin
         name = quoted(staged.schema.names(WEIGHT)[0])
         raise InputError(f"{origin}: {name} is 0 in all validation rows. Hold out other rows.")
-    answers.append(moments["weights"].scaling()[2].item() if "weights" in moments else 1.0)
+    statistics.append(moments["weights"].scaling()[2].item() if "weights" in moments else 1.0)
 
     # Values that are seen once fill large tables, and end the learning after one epoch. That is
     # worth what they tell only where they are few, or where there is little else to learn from.
@@ -89,7 +89,7 @@ def fit(staged: Staged, split: Split, lookups: Sequence[Lookup], report: Report)
     numbers = moments["numbers"]
     flagged = np.flatnonzero(numbers.missing * numbers.count)
     dense = DenseInputs(numbers.scaling(), flagged, **packed(popularity))
-    features = Features(staged.schema, dense, vocabularies, lookups, *answers)
+    features = Features(staged.schema, dense, vocabularies, lookups, *statistics)
     return Fitted(features, None if staged.hasher else min_count, rows, newcomers, refit_rows)
 
 
@@ -192,7 +192,7 @@ def _coded(staged: Staged) -> list[tuple[str, int]]:
 
 
 def _columns(codes: np.ndarray) -> np.ndarray:
-    """The items of a list column count as one column of codes."""
+    """Return the codes as [n, columns]. A list's items are one column."""
     return codes if codes.ndim == 2 else codes[:, None]
 
 
@@ -237,7 +237,7 @@ class _Moments:
 
 @array_kernel("float32[,] float64[,]!")
 def _add_moments(values: np.ndarray, sums: np.ndarray) -> None:
-    """Sums are taken around the first value, or those of timestamps would lose their spread."""
+    """Accumulate `sums`, relative to the first value, so that timestamps keep their variance."""
     count, missing, origin, least = sums[0], sums[1], sums[2], sums[3]
     most, total, squares = sums[4], sums[5], sums[6]
     for i in range(len(values)):
@@ -258,7 +258,7 @@ def _add_moments(values: np.ndarray, sums: np.ndarray) -> None:
 def _count(
     codes: np.ndarray, bases: np.ndarray, counts: np.ndarray, arrivals: np.ndarray, arrived: int
 ) -> int:
-    """Codes follow the validation rows too, so ties go by the arrival in the training rows."""
+    """Count the codes, and number them by first use in the training rows, to break ties."""
     for j in range(codes.shape[1]):
         for i in range(len(codes)):
             code = np.uint64(bases[j] + codes[i, j])

@@ -1,4 +1,4 @@
-"""Values that get a row only because of the held-out rows.
+"""Newcomers: values that get a table row only because of the held-out rows.
 
 Validation must not know them, so the fitted features do not. The final model also learns the
 held-out rows, and has these values at the ends of its tables.

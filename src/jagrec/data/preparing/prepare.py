@@ -18,8 +18,8 @@ from jagrec.data.columns.survey import Report
 from jagrec.data.config import DataConfig, check_consistent
 from jagrec.data.preparing import fitting
 from jagrec.data.preparing.array_files import ArrayFiles
-from jagrec.data.preparing.giveaways import giveaways, notice_of_giveaway
-from jagrec.data.preparing.prepared import FORMAT, Prepared, serves
+from jagrec.data.preparing.leakage import leakage_notice, leaking_columns
+from jagrec.data.preparing.prepared import FORMAT, Prepared, can_reuse
 from jagrec.data.preparing.splits import choose_split, split_setting
 from jagrec.data.preparing.staging import Inputs, Staged, resume_or_begin
 from jagrec.data.reading import joins
@@ -51,7 +51,7 @@ def prepare(
     with contextlib.ExitStack() as stack:
         train = Inputs(train.origin, stack.enter_context(rereadable(train.sources)))
         valid = Inputs(valid.origin, stack.enter_context(rereadable(valid.sources)))
-        stack.enter_context(_claimed(folder, report))
+        stack.enter_context(_locked(folder, report))
         stamps = stamps_of([*train.sources, *valid.sources])
         if (earlier := _reusable(folder, config, stamps, overwrite)) is not None:
             _clear_scratch(folder)
@@ -77,7 +77,7 @@ def _check_sources(sources: Sequence[Source], valid: Sequence[Source], folder: P
 
 
 @contextlib.contextmanager
-def _claimed(folder: Path, report: Report) -> Iterator[None]:
+def _locked(folder: Path, report: Report) -> Iterator[None]:
     """Lock the folder. A second process waits, and then finds the work done."""
     with files.writing_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -105,7 +105,7 @@ def _reusable(folder: Path, config: DataConfig, stamps: Any, overwrite: bool) ->
         if overwrite:
             return None
         raise InputError(f"{error} Pass --overwrite to prepare it anew.") from None
-    if not serves(config, metadata):
+    if not can_reuse(config, metadata):
         if overwrite:
             return None
         raise InputError(
@@ -124,7 +124,7 @@ def _reusable(folder: Path, config: DataConfig, stamps: Any, overwrite: bool) ->
 def _build(
     asked: DataConfig, folder: Path, train: Inputs, valid: Inputs, stamps: Any, report: Report
 ) -> bool:
-    """Return whether it resumed. What the folder holds stays whole until its replacement is."""
+    """Prepare the data, publish it atomically, and return whether that resumed earlier work."""
     config, scratch = _with_defaults(asked, bool(valid.sources)), folder / _SCRATCH
     if not _holds_only_staged_files(scratch):
         raise InputError(f"{scratch} is in the way, and jagrec did not write it. Move it away.")
@@ -146,17 +146,17 @@ def _build(
     ready.folder.mkdir()
     unknown_shares = fitting.write(staged, split, fitted, ready, report)
     stored, arrays = fitted.features.to_stored()
-    settled = replace(config, label=staged.schema.names(LABEL)[0], min_count=fitted.min_count)
-    settled = replace(settled, split=split_setting(staged, split))
-    suspects = giveaways(staged.schema, ready)
+    label, method = staged.schema.names(LABEL)[0], split_setting(staged, split)
+    resolved = replace(config, label=label, min_count=fitted.min_count, split=method)
+    leaking = leaking_columns(staged.schema, ready)
     metadata = {
         "asked": asdict(asked),
-        "settings": asdict(settled),
+        "settings": asdict(resolved),
         "split": None if valid.sources else split.method,
         "sources": stamps,
         "features": stored,
-        "notices": [*notices, *split_notices, *map(notice_of_giveaway, suspects)],
-        "giveaways": suspects,
+        "notices": [*notices, *split_notices, *map(leakage_notice, leaking)],
+        "giveaways": leaking,
         "skipped_rows": staged.bad_rows.count,
         "unknown_shares": unknown_shares,
         "arrays": ready.index,

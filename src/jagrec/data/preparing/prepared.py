@@ -78,7 +78,7 @@ def is_prepared(path: Path) -> bool:
     return False
 
 
-def contradiction(config: DataConfig, metadata: Mapping[str, Any]) -> str | None:
+def find_conflict(config: DataConfig, metadata: Mapping[str, Any]) -> str | None:
     """Return a setting that is given, and is not what the data was prepared with."""
     unset = asdict(DataConfig())
     for name, value in asdict(replace(config, data=[], seed=0)).items():
@@ -87,15 +87,15 @@ def contradiction(config: DataConfig, metadata: Mapping[str, Any]) -> str | None
     return None
 
 
-def serves(config: DataConfig, metadata: Mapping[str, Any]) -> bool:
+def can_reuse(config: DataConfig, metadata: Mapping[str, Any]) -> bool:
     """Return whether preparing with `config` would give this data again.
 
-    A run stores its settings as they were settled, and has to find its data by those too.
+    A run stores its settings as they were resolved, and has to find its data by those too.
     """
     unset = asdict(DataConfig())  # Format 1 lacks the later settings.
-    asked, settled = unset | metadata["asked"], unset | metadata["settings"]
+    asked, resolved = unset | metadata["asked"], unset | metadata["settings"]
     return all(
-        value in (asked[name], settled[name]) or (name == "seed" and settled["split"] != "random")
+        value in (asked[name], resolved[name]) or (name == "seed" and resolved["split"] != "random")
         for name, value in asdict(config).items()
     )
 

@@ -39,14 +39,14 @@ class Split:
             if self.method == "tail":
                 yield np.arange(first, end) >= kept
             elif self.method == "random":
-                yield _drawn(self.valid_rows, self.rows, first, end, self.seed)
+                yield _random_mask(self.valid_rows, self.rows, first, end, self.seed)
             else:
                 assert files is not None
                 keys = self._keys(files, first, end)
                 is_valid, is_tied = keys > cut, keys == cut
                 before, tied = tied, tied + int(is_tied.sum())
                 if self.shuffles_ties:  # The cache counts on a split by time to have no seed.
-                    is_valid[is_tied] = _drawn(ties - kept_ties, ties, before, tied, seed=0)
+                    is_valid[is_tied] = _random_mask(ties - kept_ties, ties, before, tied, seed=0)
                 else:
                     is_valid[is_tied] = np.arange(before, tied) >= kept_ties
                 yield is_valid
@@ -75,7 +75,7 @@ class Split:
         return np.where(times < 0, ~bits, bits | np.uint64(1 << 63))
 
 
-def _drawn(count: int, rows: int, first: int, end: int, seed: int) -> np.ndarray:
+def _random_mask(count: int, rows: int, first: int, end: int, seed: int) -> np.ndarray:
     """Return the part from `first` to `end` of a random choice of `count` among `rows`."""
     share = end * count // rows - first * count // rows
     return np.random.default_rng([seed, first]).permutation(end - first) < share
@@ -133,7 +133,7 @@ def split_setting(staged: Staged, split: Split) -> SplitMethod | None:
 
 
 def _by_time(staged: Staged, valid_rows: int, column: int) -> Split:
-    """If each day has its clicks first, the last rows of a day would all have one label."""
+    """Split by time. Ties are shuffled if rows are sorted by label, to hold out both labels."""
     shuffles_ties = staged.schema.rules.shuffles_ties and bool(_clustering(staged)[0] > _SORTED)
     return Split("time", staged.rows, valid_rows, time_column=column, shuffles_ties=shuffles_ties)
 

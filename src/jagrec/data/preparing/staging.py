@@ -24,8 +24,7 @@ from jagrec.data.config import LEARNED_MAPS, DataConfig
 from jagrec.data.preparing.array_files import ArrayFiles
 from jagrec.data.reading.bad_rows import BadRows
 from jagrec.data.reading.block import key_of
-from jagrec.data.reading.prefetch import prefetched
-from jagrec.data.reading.sources import Source
+from jagrec.data.reading.sources import Source, prefetched
 from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.dictionary import Dictionary
 from jagrec.data.vocabulary import Vocabulary, VocabularyIndex

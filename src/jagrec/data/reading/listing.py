@@ -191,7 +191,7 @@ class _Lister:
 
 
 def _without_overlap(listings: Sequence[Listing]) -> list[Listing]:
-    """A file that a folder or pattern gives is read once. A shell's out/** names it many times."""
+    """Drop the files that folders and patterns repeat, as a shell's out/** does."""
     resolved, kept = functools.cache(Path.resolve), []
     was_named: dict[Path, bool] = {}
     for listing in listings:
@@ -241,7 +241,7 @@ def _current_files(root: Path) -> dict[Path, delta.DeltaFile]:
 
 
 def _listed_in(folder: Path, place: Path, file: delta.DeltaFile) -> Listed:
-    """`place` is `folder`, resolved."""
+    """List a Delta table's file by its path under `folder`, which resolves to `place`."""
     path = folder / file.path.relative_to(place) if file.path.is_relative_to(place) else file.path
     if not path.is_file():
         raise InputError(f"{path} is part of a Delta table, and is missing.")

@@ -25,7 +25,7 @@ Place = Callable[[int], str]  # Names a record in messages, given its index.
 
 
 def columns_of(records: Sequence[Mapping[Any, Any]], place: Place) -> Mapping[str, Values]:
-    """A key that a record lacks is an empty cell, and {"a": {"b": 1}} has the column a.b."""
+    """Return the columns. An absent key is an empty cell, and {"a": {"b": 1}} gives a.b."""
     values = list(itertools.chain.from_iterable([record.values() for record in records]))
     if any(issubclass(kind, dict) for kind in set(map(type, values))):
         flat = [_flattened(record, {}, "", 1, place(row)) for row, record in enumerate(records)]

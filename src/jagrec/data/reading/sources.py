@@ -8,9 +8,10 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from jagrec.data.config import ReadOptions
 from jagrec.data.reading import joins, markers, readers
@@ -23,6 +24,7 @@ from jagrec.support.errors import InputError
 from jagrec.support.files import is_stream
 
 _END_BYTES, _MOST_HELD_BLOCKS = 1 << 16, 2
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,10 @@ class Source:
         return blocks if skip else self._checked(blocks, needed)
 
     def _checked(self, blocks: Iterator[Block], absent: Sequence[str]) -> Iterator[Block]:
-        """In JSON, only the end of the file shows that a column is absent.
+        """Yield the blocks, and raise if there are no rows or a column is absent.
 
-        A few blocks are held back until then, so that a small file fails before it gives output.
+        In JSON, only the end of the file shows that. So a few blocks are held back, and a small
+        file fails before it gives output.
         """
         seen, has_rows, held = {}, False, []
         for block in blocks:
@@ -121,6 +124,15 @@ def rereadable(sources: Sequence[Source]) -> Iterator[list[Source]]:
                 source = replace(source, paths=[Path(folder, "pipe")])
             found.append(source)
         yield found
+
+
+def prefetched(items: Iterator[Item]) -> Iterator[Item]:
+    """Make the next item on a second thread. Kernels and files release the GIL."""
+    with ThreadPoolExecutor(1, "jagrec-data") as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
 
 
 def _source(file: Listed, partition: Partition, may_be_empty: bool) -> Source:

@@ -5,6 +5,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import itertools
 import lzma
 import warnings
 import zipfile
@@ -101,6 +102,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _in_utf8(stream: Any, origin: str, encoding: str | None) -> Iterator[bytes]:
+    """Return the stream's bytes in pieces, converted if they are in `encoding` or UTF-16."""
     data = stream.read(CHUNK_BYTES)
     for magic, description in _NOT_TEXT.items():
         if data.startswith(magic) and not data[:512].replace(b"\0", b"\x80").isascii():
@@ -110,22 +112,20 @@ def _in_utf8(stream: Any, origin: str, encoding: str | None) -> Iterator[bytes]:
     is_named = encoding is not None
     if not is_named and decode(data[:2]).encoding == "utf_16":  # Its lines cannot be cut as bytes.
         encoding = "utf_16"
-    decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
-    piece = decoder.decode(data).encode() if decoder else data
-    if not is_named and sum(byte < 9 for byte in piece[:4096]) > 1 + len(piece[:4096]) / 64:
+    pieces: Iterator[bytes] = itertools.chain([data], iter(lambda: stream.read(CHUNK_BYTES), b""))
+    if encoding:
+        pieces = map(str.encode, codecs.iterdecode(pieces, encoding))
+    first = next(pieces, b"")
+    if not is_named and sum(byte < 9 for byte in first[:4096]) > 1 + len(first[:4096]) / 64:
         raise InputError(
             f"{origin} is not CSV, JSON Lines or Parquet. If it is UTF-32, or UTF-16 with no "
             "byte-order mark, pass --encoding utf-32 or utf-16-le."
         )
-    while data:
-        yield piece
-        data = stream.read(CHUNK_BYTES)
-        piece = decoder.decode(data, final=not data).encode() if decoder else data
-    yield piece
+    return itertools.chain([first], pieces)
 
 
 def _whole_lines(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    """A line that is too long comes out in part, so that it is refused without being read."""
+    """Cut at line ends. A line that is too long comes out in part, to be refused unread."""
     rest = b""
     for piece in pieces:
         text = rest + piece

@@ -50,9 +50,8 @@ class ArrowValues(Values):
                 cells.is_plain = types.is_integer(self.type)
                 return cells
         is_float = types.is_floating(self.type)  # Python has no float32.
-        return PythonValues(list(self._numpy()) if is_float else self.array.to_pylist()).texts(
-            style
-        )
+        objects = list(self._numpy()) if is_float else self.array.to_pylist()
+        return PythonValues(objects).texts(style)
 
     def numbers(self, decimal_mark: str | None) -> Numbers:
         if self._is_number:
@@ -109,7 +108,7 @@ class ArrowValues(Values):
         return types.is_integer(self.type) or types.is_floating(self.type)
 
     def _numpy(self) -> np.ndarray:
-        """A null is NaN or NaT."""
+        """Return the values, with NaN or NaT for a null."""
         return self.array.to_numpy(zero_copy_only=False)
 
 
@@ -143,8 +142,9 @@ def _strings(array: pa.Array, style: Style) -> pa.Array | None:
         whole = pa.array(np.where(is_whole, values, 0).astype(np.int64), mask=is_missing)
         if (is_whole | is_missing).all():
             return whole.cast(_STRING)
-        texts = whole.cast(_STRING), array.cast(_STRING)
-        return None if style.is_exact else compute.if_else(is_whole | is_missing, *texts)
+        if style.is_exact:
+            return None
+        return compute.if_else(is_whole | is_missing, whole.cast(_STRING), array.cast(_STRING))
     if types.is_timestamp(kind) or types.is_time(kind):
         is_zoned = types.is_timestamp(kind) and kind.tz
         times = (array.cast(pa.timestamp(kind.unit)) if is_zoned else array).cast(_STRING)

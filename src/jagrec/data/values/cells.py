@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from jagrec.data.arrays import bounds_of
 from jagrec.support.jit import array_kernel
 
 # Text of these bytes needs no cleaning. Every word for a missing value or a boolean has another.
@@ -32,7 +33,7 @@ class StringColumn:
 
     @staticmethod
     def from_arrow(texts: pa.Array) -> "StringColumn":
-        """A null becomes an empty string."""
+        """Convert an Arrow array. A null becomes an empty string."""
         texts = texts.cast(pa.large_string())
         texts = texts.fill_null("") if texts.null_count else texts
         _, offsets, data = texts.buffers()
@@ -58,8 +59,7 @@ class StringColumn:
 
     def packed(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the strings' bytes end to end, and the n + 1 bounds between them."""
-        bounds = np.zeros(len(self) + 1, np.int64)
-        np.cumsum(self.ends - self.starts, out=bounds[1:])
+        bounds = bounds_of(self.ends - self.starts)
         data = np.empty(bounds[-1], np.uint8)
         _pack(self.data, self.starts, bounds, data)
         return data, bounds

@@ -80,11 +80,10 @@ class Dictionaries:
 def _codes(
     cells: StringColumn, arrays: tuple[np.ndarray, ...], layout: np.ndarray, count: int = -1
 ) -> tuple[np.ndarray, int]:
-    """Given the `count` of strings so far, it adds new ones, and returns the count after that."""
+    """Return the codes and the new count. Unknown strings are added if `count` is given."""
     keys, codes = np.empty(len(cells.starts), np.uint64), np.empty(len(cells.starts), np.int32)
-    return codes, _look_up(
-        cells.data, cells.starts, cells.ends, *arrays, layout, count, keys, codes
-    )
+    count = _look_up(cells.data, cells.starts, cells.ends, *arrays, layout, count, keys, codes)
+    return codes, count
 
 
 def _grown(array: np.ndarray, least: int) -> np.ndarray:

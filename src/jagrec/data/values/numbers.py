@@ -83,7 +83,7 @@ def _scanned(cells: StringColumn, decimal_mark: str | None) -> tuple[np.ndarray,
 
 @inlined
 def _with_fewest_decimals(value: float, powers: np.ndarray) -> float:
-    """The float32 0.7 is just under 0.7, but a CSV would say 0.7, and so may a threshold."""
+    """Return a float32 as it prints: 0.7, as a CSV or a threshold has it, not 0.699999988."""
     for decimals in range(1, len(powers)):
         rounded = np.rint(value * powers[decimals]) / powers[decimals]
         if np.float32(rounded) == np.float32(value):

@@ -31,7 +31,7 @@ class JsonInteger(str):
 
 
 class JsonFraction(str):
-    """Likewise, with a point or an exponent."""
+    """A JSON number with a point or an exponent, kept as written."""
 
     __slots__ = ()
 

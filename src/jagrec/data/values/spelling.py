@@ -49,7 +49,7 @@ class Spelling:
     has_grouped: bool = False  # Numbers with thousands separators.
     uuid_forms: list[str] = field(default_factory=list)
     has_unspelled: bool = False  # Typed numbers or UUIDs.
-    has_twins: bool = False  # Two ids that differ only in spelling, as far as that is known.
+    has_twins: bool = False  # Two known ids that differ only in spelling, as 012 and 12.
 
     def kept_words(self, is_typed: bool) -> int:
         """Return the bits of the words such as NA that are values, as they were in training.

@@ -181,7 +181,7 @@ def _end_of_whole_number(data: np.ndarray, start: int, end: int, decimal_mark: i
 
 @inlined
 def _may_have_exponent(data: np.ndarray, start: int, end: int) -> bool:
-    """As 1.785e4 has."""
+    """Whether the text is shaped like 1.785e4."""
     if end - start < 5 or data[start + 1 + (data[start] == _MINUS)] != _POINT:
         return False
     return data[end - 2] | 32 == _E or data[end - 3] | 32 == _E

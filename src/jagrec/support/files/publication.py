@@ -135,7 +135,7 @@ def _check_way_is_free(folder: Path, name: Path, old: set[Path]) -> None:
 
 
 def _delete_abandoned(target: Path, name: str) -> None:
-    """What killed attempts at the same result left. All ranks may be writing one file at once."""
+    """Delete what killed writers left. Recent files stay, since other ranks may be writing."""
     pattern = f"{_UNFINISHED}{'?' * 8}-{glob.escape(name[-_LONGEST_NAME:])}"
     for leftover in [*target.parent.glob(pattern), *target.glob(pattern)]:
         with contextlib.suppress(OSError):

@@ -33,9 +33,9 @@ def read(file: DataFile) -> Iterator[Block]:
     is_guessed = not (dialect.last_header_line or file.options.header)
     for number, rows in enumerate(_rows(file, dialect)):
         is_body = rows.lines > dialect.last_header_line
-        is_odd = _are_odd(rows, dialect, file.options.multiline_cells)
-        faults = [_fault(rows, row, dialect) for row in np.flatnonzero(is_body & is_odd).tolist()]
-        kept = np.flatnonzero(is_body & ~is_odd)
+        is_bad = _are_malformed(rows, dialect, file.options.multiline_cells)
+        faults = [_fault(rows, row, dialect) for row in np.flatnonzero(is_body & is_bad).tolist()]
+        kept = np.flatnonzero(is_body & ~is_bad)
         if file.expected.only_examples:
             kept = _examples(rows, kept, file.origin)
         columns = {name: TextValues(rows.column(i)) for i, name in enumerate(names)}
@@ -61,13 +61,13 @@ def _rows(file: DataFile, dialect: Dialect) -> Iterator[Rows]:
             yield rows
 
 
-def _are_odd(rows: Rows, dialect: Dialect, trusts_quotes: bool) -> np.ndarray:
+def _are_malformed(rows: Rows, dialect: Dialect, trusts_quotes: bool) -> np.ndarray:
     flags = rows.flags & ~MAY_HIDE_ROWS if trusts_quotes else rows.flags
-    is_odd = (rows.widths < len(dialect.names)) | (flags > 0)
+    is_bad = (rows.widths < len(dialect.names)) | (flags > 0)
     # An extra cell that is empty may be the last one, pushed out by a separator within another.
     wide = np.flatnonzero(rows.widths > max(dialect.usual_width, len(dialect.names)))
-    is_odd[wide] |= (rows.ends[:, wide] > rows.starts[:, wide]).any(axis=0)
-    return is_odd
+    is_bad[wide] |= (rows.ends[:, wide] > rows.starts[:, wide]).any(axis=0)
+    return is_bad
 
 
 def _fault(rows: Rows, row: int, dialect: Dialect) -> Fault:

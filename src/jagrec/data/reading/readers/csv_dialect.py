@@ -139,7 +139,7 @@ def _known_names(candidate: _Candidate, expected: Expected) -> list[str] | None:
 
 
 def _decimal_mark(rows: list[list[str]], delimiter: str) -> str | None:
-    """Between commas, a quoted "1,5" may as well be a list, so it proves nothing of the others."""
+    """Infer the mark, or "?" if unclear. Between commas, a quoted "1,5" may be a list."""
     cells = [cell for row in rows for cell in row if "." in cell or "," in cell]
     marks = decimal_marks_in(pa.array(cells, pa.string()))
     if marks == {"."} or (marks == {","} and delimiter != ","):
@@ -149,7 +149,7 @@ def _decimal_mark(rows: list[list[str]], delimiter: str) -> str | None:
 
 
 def _may_have_thousands(rows: list[list[str]]) -> bool:
-    """Beside 17, 1.786 is as likely to be a whole number."""
+    """Whether a column has both 17 and 1.786, in which the point may separate thousands."""
     return any(
         any(map(_THOUSANDS.fullmatch, column)) and any(map(str.isdecimal, column))
         for column in itertools.zip_longest(*rows, fillvalue="")

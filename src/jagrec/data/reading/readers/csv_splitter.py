@@ -12,19 +12,19 @@ from jagrec.data.reading.streams import LONGEST_LINE
 from jagrec.data.values.cells import PLAIN_BYTES, StringColumn
 from jagrec.support.jit import array_kernel, inlined
 
-# What is odd about a row.
+# What is wrong with a row.
 OPEN_QUOTE, HAS_MORE_CELLS, MAY_HIDE_ROWS = 1, 2, 4
 _MOST_CELLS = 1 << 20
 _NEWLINE, _SPACE, _TAB, _QUOTE = b'\n \t"'
 _UNFINISHED, _LITERAL, _UNCLOSED = -1, -2, -3
-_IS_ODD = np.array([byte not in PLAIN_BYTES for byte in range(256)], np.uint8)
+_IS_DIRTY = np.array([byte not in PLAIN_BYTES for byte in range(256)], np.uint8)
 
 
 class Rows(NamedTuple):
     data: np.ndarray
     starts: np.ndarray  # [columns, capacity]; for a row with too few cells, the rest is undefined
     ends: np.ndarray
-    is_odd: np.ndarray  # [columns + 1]: whether a byte is not plain
+    is_dirty: np.ndarray  # [columns + 1]: whether it has a byte that is not in PLAIN_BYTES
     lines: np.ndarray  # [rows]
     widths: np.ndarray  # How many cells each row has.
     flags: np.ndarray
@@ -34,7 +34,7 @@ class Rows(NamedTuple):
     def column(self, index: int) -> StringColumn:
         rows = len(self.lines)
         spans = self.starts[index, :rows], self.ends[index, :rows]
-        return StringColumn(self.data, *spans, is_plain=not self.is_odd[index])
+        return StringColumn(self.data, *spans, is_plain=not self.is_dirty[index])
 
     def texts(self, row: int) -> list[str]:
         count = min(self.widths[row], len(self.starts))
@@ -51,14 +51,14 @@ def split(text: bytes, line: int, syntax: Syntax, columns: int, is_last: bool) -
     """Split whole lines. Blank ones are not rows, except in a file of one column."""
     capacity = min(len(text), _MOST_CELLS // columns) | 1  # Odd, to spread over the cache's sets.
     starts, ends = np.empty((2, columns, capacity), np.int64)
-    about_rows, is_odd = np.empty((3, capacity), np.int64), np.zeros(columns + 1, np.uint8)
+    about_rows, is_dirty = np.empty((3, capacity), np.int64), np.zeros(columns + 1, np.uint8)
     # Doubled quotes are undone in place.
     data = np.frombuffer(bytearray(text), np.uint8)
     delimiter = syntax.delimiter
     marks = ord(delimiter[0]), len(delimiter), syntax.has_quotes and len(delimiter) == 1
-    rows, used, line = _split(data, *marks, is_last, line, starts, ends, about_rows, is_odd)
+    rows, used, line = _split(data, *marks, is_last, line, starts, ends, about_rows, is_dirty)
     lines, widths, flags = about_rows[:, :rows]
-    return Rows(data, starts, ends, is_odd, lines, widths, flags, text[used:], line)
+    return Rows(data, starts, ends, is_dirty, lines, widths, flags, text[used:], line)
 
 
 @inlined
@@ -90,7 +90,7 @@ def _split(
     starts: np.ndarray,
     ends: np.ndarray,
     about_rows: np.ndarray,
-    is_odd: np.ndarray,
+    is_dirty: np.ndarray,
 ) -> tuple[int, int, int]:
     columns, capacity = starts.shape
     rows = at = 0
@@ -106,12 +106,12 @@ def _split(
                 if closing == _UNFINISHED:
                     return rows, row_start, line
                 flags |= OPEN_QUOTE * (closing == _UNCLOSED)
-            end, inner_lines, inner_delimiters, odd = start, 0, 0, 0
+            end, inner_lines, inner_delimiters, dirty = start, 0, 0, 0
             if closing >= 0:
                 at += 1
                 while at < closing:
                     data[end] = data[at]
-                    odd |= _IS_ODD[data[at]]
+                    dirty |= _IS_DIRTY[data[at]]
                     inner_lines += data[at] == _NEWLINE
                     inner_delimiters += data[at] == delimiter
                     at, end = at + 1 + (data[at] == _QUOTE), end + 1
@@ -124,9 +124,9 @@ def _split(
                     byte == delimiter and data[at + delimiter_width - 1] == byte
                 ):
                     break
-                odd |= _IS_ODD[byte]
+                dirty |= _IS_DIRTY[byte]
                 at += 1
-            is_odd[min(width, columns)] |= odd
+            is_dirty[min(width, columns)] |= dirty
             if closing < 0:
                 end = at
                 while end > start and data[end - 1] == _SPACE:

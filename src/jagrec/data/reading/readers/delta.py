@@ -123,7 +123,7 @@ def _deletions(table: Any, root: Path) -> Iterator[tuple[Path, np.ndarray]]:
 
 
 def _local_path(uri: str, root: Path) -> Path:
-    """A shallow clone's files lie outside its folder."""
+    """Return the path of a file in the log. A shallow clone's lie outside its folder."""
     parts = urllib.parse.urlsplit(uri)
     if parts.scheme not in ("", "file"):
         raise _unsupported(root, f"files in {parts.scheme}://")

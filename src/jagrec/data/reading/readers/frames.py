@@ -85,7 +85,7 @@ class Frame:
         return pa.ipc.open_stream(pa.memory_map(str(scratch))).read_all()
 
     def _from_pandas(self, frame: Any) -> pa.Table:
-        """Objects may mix types, or be ids beyond int64, so they stay as they are."""
+        """Convert the typed columns. Objects may mix types or exceed int64, so they stay."""
         named = [name for name in frame.index.names if name and name not in frame.columns]
         names: list[str] = []
         arrays = []
@@ -101,5 +101,5 @@ class Frame:
 
 
 def _is_a(value: object, module: str, name: str) -> bool:
-    """It imports nothing: such a value cannot exist before its module is imported."""
+    """isinstance without the import: no instance can exist before its module is loaded."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -4,6 +4,7 @@ An index whose value is always 1 is an id, in the list `features` or in that of 
 index is a numeric column, such as `feature_61`, which is 0 in the lines that lack it.
 """
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -50,7 +51,7 @@ def recognises(file: DataFile) -> bool:
     if file.options.delimiter or file.options.header or file.expected.without_header:
         return False
     found = re.finditer(rb"(?m)^[ \t]*([^#\s][^#\n]*)", file.head.text)
-    lines = [line[1].decode().strip() for _, line in zip(range(_HEAD_LINES), found, strict=False)]
+    lines = [line[1].decode().strip() for line in itertools.islice(found, _HEAD_LINES)]
     if not any(":" in line for line in lines):
         return False
     if any(_SEPARATOR.search(line) for line in lines if ":" not in line):

@@ -35,7 +35,7 @@ class _ColumnChunk:
 
     @property
     def row_bytes(self) -> float:
-        """On average."""
+        """The mean size of a row, decompressed."""
         return (self.values * (_VALUE_BYTES + self.repeated_bytes) + self.page_bytes) / self.rows
 
     @property

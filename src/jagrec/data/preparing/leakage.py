@@ -1,4 +1,4 @@
-"""Find columns that give the label away, such as one that is filled in after the click."""
+"""Label leakage: columns that give the label away, such as one filled in after the click."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ _RUNS, _RUN_ROWS = 64, 512
 _FEWEST_ROWS = 50
 
 
-def giveaways(schema: Schema, files: ArrayFiles) -> list[str]:
+def leaking_columns(schema: Schema, files: ArrayFiles) -> list[str]:
     """Return the columns that alone all but predict the label, in a sample of the training rows."""
     stored = [name for name in files.index if name.startswith("train-")]
     train = {name.removeprefix("train-"): files.mapped(name) for name in stored}
@@ -30,7 +30,7 @@ def giveaways(schema: Schema, files: ArrayFiles) -> list[str]:
     return [*dict.fromkeys(name for name, share in pairs if share > _SUSPECT_SHARE)]
 
 
-def notice_of_giveaway(name: str) -> str:
+def leakage_notice(name: str) -> str:
     return (
         f"column {quoted(name)} alone gives the label away. If it is not known at the time of a "
         "prediction, the metrics mean nothing: leave it out with --ignore."

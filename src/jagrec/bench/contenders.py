@@ -37,7 +37,7 @@ def load_torchrec() -> Library | None:
 def build_steps(
     workload: Workload, batches: Batches, plain: bool, device: torch.device
 ) -> dict[str, Step]:
-    """By name: fused, its look_up alone, and perhaps plain, torchrec_fused and torchrec_plain."""
+    """Return the steps fused and look_up, and perhaps plain, torchrec_fused and torchrec_plain."""
     libraries: dict[str, Library] = {"": jagrec}
     if device.type == "cpu" and load_torchrec():
         libraries["torchrec_"] = load_torchrec()
@@ -119,6 +119,10 @@ def features(workload: Workload, batches: Batches, library: Library = jagrec) ->
     # Batches are reused, so whatever TorchRec caches in them is computed outside of the timing.
     build = library.KeyedJaggedTensor.from_lengths_sync
     return [build(workload.keys, ids, lengths) for ids, lengths in batches]
+
+
+def dense_parameters(model: nn.Module) -> list[Any]:
+    return [p for _, p in jagrec.in_backward_optimizer_filter(model.named_parameters())]
 
 
 def _optimizer_type(workload: Workload, library: Library) -> Any:

@@ -42,7 +42,7 @@ class _Conversion(NamedTuple):
 
 
 def run(suite: str, file: Path | None, sizes: Sequence[int], rounds: int) -> Report:
-    """On `file`, which is Criteo's text, or else on generated logs of these sizes."""
+    """Run a suite on `file`, in Criteo's text format, or else on generated logs of `sizes`."""
     if file is not None and (sizes or suite == "growth"):
         raise InputError("FILE has its own size, so it rules out --rows and --suite growth.")
     if file is not None and not file.is_file():
@@ -67,7 +67,7 @@ def _conversions(
     paths: dict[str, Path], scratch: Path, rounds: int, with_peer: bool
 ) -> list[Record]:
     def in_a_new_process(turn: tuple[str, Callable[[Path, Path], _Conversion]]) -> _Conversion:
-        """So that its peak memory is its own."""
+        """Run one conversion in a fresh process, to measure its peak memory alone."""
         name, convert = turn
         say(f"Converting {name} with {'jagrec' if convert is _convert else 'TorchRec'}")
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

@@ -64,7 +64,7 @@ def describe(findings: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _train_both_ways(comm: Communicator, device: torch.device) -> tuple[str, float]:
-    """The kernels' name, and how far a sharded DLRM ends from a plain one that saw every batch."""
+    """Train a sharded and a plain DLRM. Return the back end, and their largest difference."""
     kinds = [kind.value for kind in jagrec.ShardingType]
 
     def build() -> jagrec.DLRMTrain:

@@ -62,7 +62,7 @@ def spreads(times: Mapping[str, Sequence[float]]) -> dict[str, dict[str, float]]
 
 
 def ratio(slow: Sequence[float], fast: Sequence[float]) -> dict[str, float]:
-    """The spread of each round's ratio, whose two sides met the same noise."""
+    """Return the spread of the per-round ratios. Pairing by round cancels much of the noise."""
     return spread([a / b for a, b in zip(slow, fast, strict=True)])
 
 

@@ -117,7 +117,7 @@ def _scorer(model: RankingModel) -> Callable[[Any], object]:
 
 
 def _raw_rows(model: RankingModel, data: Path) -> list[dict[str, str]]:
-    """Those of the file's first block, as a service would get them."""
+    """Return the rows of the file's first block as dicts, as a service would get them."""
     schema = model.features.schema
     block = next(find_sources([data])[0].blocks(ReadOptions(), schema.expected), None)
     if block is None or not len(block):

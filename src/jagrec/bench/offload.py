@@ -29,11 +29,13 @@ def run(only: str | None, device: torch.device, rounds: int) -> Report:
         "full size, MANAGED": partial(_huge, 1, False),
         "full size, MANAGED_CACHING": partial(_huge, 1, True),
     }
-    # One at a time beside memory: files that are written at once slow each other down.
+    # One case for each location, since files that are written at once slow each other down.
     places = {kind.name: _cached(_ZIPF_SHARE, kind) for kind in CacheAlgorithm}
     for optimizer in OPTIMIZERS:
         for name, where in (places | {"MANAGED": _MANAGED}).items():
-            every[f"Zipf ids, {optimizer}, {name}"] = partial(_beside_memory, optimizer, where)
+            every[f"Zipf ids, {optimizer}, {name}"] = partial(
+                _compared_with_memory, optimizer, where
+            )
     chosen = select(every, only)
     allocator.keep_freed_memory()
     cases = [{"name": name, **measure(device, rounds)} for name, measure in announced(chosen)]
@@ -43,7 +45,7 @@ def run(only: str | None, device: torch.device, rounds: int) -> Report:
 
 
 def _huge(divisor: int, caches: bool, device: torch.device, rounds: int) -> Record:
-    """Uniform ids, the worst case: in the large tables nearly each is a first touch."""
+    """Time tables beyond memory on uniform ids. That is the worst case: most rows are new."""
     workload = Workload("", dlrm_rows(divisor), [128], 64, [64])
     share = min(_CACHE_BYTES / workload.table_bytes, 1)
     new_a_step = 64 * 64 * max(sum(rows > 10**7 for rows in workload.rows), 1)
@@ -65,7 +67,9 @@ def _huge(divisor: int, caches: bool, device: torch.device, rounds: int) -> Reco
     return {"step_ms": spreads(times), "figures": figures}
 
 
-def _beside_memory(optimizer: str, where: Record, device: torch.device, rounds: int) -> Record:
+def _compared_with_memory(
+    optimizer: str, where: Record, device: torch.device, rounds: int
+) -> Record:
     workload = Workload("", dlrm_rows(_ZIPF_DIVISOR), [128], 2048, [1], optimizer, zipf=True)
     steps = {"offloaded": _step(workload, device, **where), "in memory": _step(workload, device)}
     batches = _stream(workload, device)
@@ -83,7 +87,7 @@ def _cached(share: float, algorithm: CacheAlgorithm | None = None) -> Record:
 
 
 def _stream(workload: Workload, device: torch.device) -> Iterator[KeyedJaggedTensor]:
-    """No batch comes twice, or a cache would hold them all."""
+    """Yield batches that never repeat, since a cache would hold repeated ones whole."""
     for seed in itertools.count():
         yield from (features.to(device) for features in workload.features(seed))
 

@@ -69,7 +69,7 @@ def _suite(suite: str, batch_size: int) -> dict[str, Callable[[_Case], Iterator[
     adagrad = [workload for workload in every if workload.optimizer == "rowwise_adagrad"]
     if suite == "strategies":
         return {
-            f"{kind}, {w.name}, {w.optimizer}": partial(_beside_torchrec, w, kind)
+            f"{kind}, {w.name}, {w.optimizer}": partial(_against_torchrec, w, kind)
             for w in every
             for kind in ("table_wise", "row_wise", "column_wise")
         }
@@ -81,7 +81,7 @@ def _suite(suite: str, batch_size: int) -> dict[str, Callable[[_Case], Iterator[
     return {f"start-up, save and load, {adagrad[0].name}": partial(_memory, adagrad[0])}
 
 
-def _beside_torchrec(workload: Workload, kind: str, case: _Case) -> Iterator[Record]:
+def _against_torchrec(workload: Workload, kind: str, case: _Case) -> Iterator[Record]:
     """Forward, backward and update, beside TorchRec under the same plan."""
     batches, plan = workload.batches(case.comm.rank), case.plan(workload, [kind])
     steps = {
@@ -158,8 +158,7 @@ def _pipeline(case: _Case) -> Iterator[Record]:
     workload = Workload(case.name, workloads.dlrm_rows(128), [16], case.batch_size, [1])
     dlrm = jagrec.DLRM(contenders.fused_collection(workload), 13, [64, 16], [64, 1])
     model = jagrec.DistributedModelParallel(jagrec.DLRMTrain(dlrm))
-    dense = dict(jagrec.in_backward_optimizer_filter(model.named_parameters()))
-    optimizer = torch.optim.SGD(dense.values(), lr=workloads.LEARNING_RATE)
+    optimizer = torch.optim.SGD(contenders.dense_parameters(model), lr=workloads.LEARNING_RATE)
     engine: Any = dlrm.sparse_arch.embedding_bag_collection.engine
     fresh, routed = [], []
     for features in workload.features(case.comm.rank):
@@ -187,7 +186,7 @@ def _pipeline(case: _Case) -> Iterator[Record]:
 
 
 def _memory(workload: Workload, case: _Case) -> Iterator[Record]:
-    """The most that a rank holds while it starts, steps and saves, and loads under another plan."""
+    """Measure a rank's peak memory while it starts, steps, saves, and loads under a new plan."""
     if (before := system.resident_bytes(peak=False)) is None:
         raise InputError("this suite reads /proc, and so needs Linux.")
     comm = case.comm

@@ -52,7 +52,7 @@ class Workload:
         return [KeyedJaggedTensor(self.keys, ids, lengths=n) for ids, n in self.batches(seed)]
 
     def bytes_moved(self, ids: Tensor, lengths: Tensor) -> int:
-        """By one step: ids, their rows, outputs and gradients once; distinct rows in and out."""
+        """Count a step's ids, rows, outputs and gradients, and each updated row twice."""
         state = 4 if self.optimizer == "rowwise_adagrad" else 0
         by_table = ids.split(lengths.view(len(self.rows), -1).sum(1).tolist())
         return sum(
@@ -63,10 +63,9 @@ class Workload:
         )
 
     def bytes_looked_up(self, ids: Tensor) -> int:
-        """By a forward call: ids, their rows, and the outputs. All tables have one dimension."""
-        return (
-            len(ids) * (8 + 4 * self.dims[0]) + len(self.rows) * self.batch_size * 4 * self.dims[0]
-        )
+        """Count a forward call's ids, rows and outputs. All tables must have one dimension."""
+        row_bytes = 4 * self.dims[0]
+        return len(ids) * (8 + row_bytes) + len(self.rows) * self.batch_size * row_bytes
 
     def _batch(self, random: np.random.Generator) -> tuple[Tensor, Tensor]:
         ids, lengths = [], []

@@ -39,7 +39,7 @@ def save(
                     f"rank {comm.rank} does not see what rank 0 writes to {folder}. All ranks "
                     "have to give the same path, on a file system that all hosts share."
                 )
-        wholes, mine = _share_out(comm, tensor_files.widest_first(tensors))
+        wholes, mine = _shards_to_write(comm, tensor_files.widest_first(tensors))
         with comm.fail_together("save_checkpoint()"), files.writing_errors(folder):
             path = shared / f"rank-{comm.rank}.{generation}.safetensors"
             entries = storage.write_shards(path, mine)
@@ -52,7 +52,7 @@ def save(
                 publication.close()
 
 
-def _share_out(
+def _shards_to_write(
     comm: Communicator, tensors: Mapping[str, Tensor]
 ) -> tuple[dict[str, storage.Entry], dict[storage.ShardKey, Tensor]]:
     """Return every tensor's dtype and shape, and the shards that no lower rank has a copy of."""

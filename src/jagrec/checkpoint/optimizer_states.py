@@ -21,11 +21,11 @@ from jagrec.tables.optimizers import SWITCHES
 from jagrec.tables.store import fused_tables
 
 Optimizer = torch.optim.Optimizer
-_MEMBERS = ("params", "param_names")  # What in a param group is no option.
+_MEMBERS = ("params", "param_names")  # The keys of a param group that are not options.
 
 
 class _Trained(NamedTuple):
-    """A parameter's share of an optimizer."""
+    """A parameter, with the optimizer and the param group that train it."""
 
     parameter: Tensor
     optimizer: Optimizer
@@ -153,7 +153,7 @@ class OptimizerStates:
                 )
 
     def _allocate_for_frozen_tables(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
-        """A table that was trained before it was frozen needs its state when it is thawed."""
+        """Allocate state for frozen tables that were saved with some: they may be unfrozen."""
         for name, (parameter, optimizer, _, _) in self._trained.items():
             is_frozen = not parameter.requires_grad
             if is_frozen and isinstance(optimizer, FusedOptimizer) and len(saved.get(name, ())) > 1:

@@ -10,7 +10,7 @@ from jagrec.compat.optimizers import with_fbgemm_defaults
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
 from jagrec.modules import feature_processors, fused, fusing
 from jagrec.modules.fused import OptimizerType
-from jagrec.modules.fusing import Model
+from jagrec.optim.fused import Model
 from jagrec.optim.in_backward import Applied
 from jagrec.tables import configs
 

@@ -4,7 +4,7 @@ Names = dict[str, tuple[str, str]]
 
 
 def _from(module: str, names: str) -> Names:
-    """Map names, parted by spaces, to `module`. Where ours differs, write `theirs=ours`."""
+    """Map space-separated names to `module`. Where ours differs, write `theirs=ours`."""
     pairs = [name.partition("=") for name in names.split()]
     return {theirs: (module, ours or theirs) for theirs, _, ours in pairs}
 

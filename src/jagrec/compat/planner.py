@@ -9,6 +9,7 @@ from torch import nn
 
 from jagrec.compat.sharders import ModuleSharder, assign_sharders
 from jagrec.distributed import planner
+from jagrec.modules.collection import collections_of
 from jagrec.planning.plan import ShardingPlan
 from jagrec.planning.strategies import ShardingType
 from jagrec.planning.topology import KERNELS, ParameterConstraints, Topology
@@ -42,10 +43,8 @@ class EmbeddingShardingPlanner(planner.EmbeddingShardingPlanner):
     ) -> None:
         """`debug` chooses how much TorchRec logs. Print the plan instead."""
         super().__init__(topology, batch_size, constraints=constraints)
-        self._reservation, self._given = (
-            storage_reservation or StorageReservation(0),
-            self._constraints,
-        )
+        self._reservation = storage_reservation or StorageReservation(0)
+        self._given = self._constraints
         self._sharders: Sequence[Any] | None = None
 
     def plan(self, module: nn.Module, sharders: Sequence[Any] | None = None) -> ShardingPlan:
@@ -60,7 +59,7 @@ class EmbeddingShardingPlanner(planner.EmbeddingShardingPlanner):
 
     def _plan(self, module: nn.Module, topology: Topology) -> ShardingPlan:
         self._constraints = dict(self._given)
-        collections, device = planner.collections_of(module), topology.compute_device
+        collections, device = collections_of(module), topology.compute_device
         for path, sharder in assign_sharders(module, self._sharders).items():
             for name in (config.name for config in collections[path].configs):
                 given = self._given.get(name) or ParameterConstraints()

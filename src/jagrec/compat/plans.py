@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from jagrec.compat.environment import get_local_size, world_size_of
-from jagrec.distributed.planner import collections_of
 from jagrec.jagged.ops import running_totals
+from jagrec.modules.collection import collections_of
 from jagrec.modules.fused import Fused
 from jagrec.optim.in_backward import optimizer_applied_to
 from jagrec.planning.grids import Hosts

@@ -11,7 +11,8 @@ from jagrec.compat.modules import convert_to_adapters
 from jagrec.compat.planner import EmbeddingShardingPlanner
 from jagrec.modules import plain, quantized
 from jagrec.modules.collection import Collection
-from jagrec.modules.fusing import Model, check_replaceable, replace_collections
+from jagrec.modules.rebuilding import check_replaceable, replace_collections
+from jagrec.optim.fused import Model
 from jagrec.planning.plan import ShardingPlan
 from jagrec.planning.topology import ParameterConstraints, Topology
 from jagrec.serving import quantize

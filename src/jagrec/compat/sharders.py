@@ -6,8 +6,8 @@ from typing import Any, Generic, TypeVar
 from torch import nn
 
 from jagrec.comm.codecs import QCommsConfig
-from jagrec.distributed.planner import collections_of
 from jagrec.modules import fused, managed, plain, quantized
+from jagrec.modules.collection import collections_of
 from jagrec.modules.feature_processors import FeatureProcessedEmbeddingBagCollection
 from jagrec.modules.id_maps import ManagedCollisionCollection
 from jagrec.planning.strategies import ShardingType
@@ -58,7 +58,7 @@ class EmbeddingCollectionSharder(ModuleSharder):
         qcomm_codecs_registry: Registry = None,
         use_index_dedup: bool = False,
     ) -> None:
-        """jagrec decides in each batch whether to deduplicate, with the same result."""
+        """`use_index_dedup` is ignored: jagrec decides for each batch, with the same result."""
         super().__init__(fused_params, qcomm_codecs_registry)
 
 

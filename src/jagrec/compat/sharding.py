@@ -14,9 +14,8 @@ from jagrec.compat.planner import EmbeddingShardingPlanner, cache_params_of
 from jagrec.compat.plans import apply_to_all, construct_module_sharding_plan
 from jagrec.compat.sharders import ModuleSharder, assign_sharders
 from jagrec.distributed import model_parallel, pipelines
-from jagrec.distributed.planner import collections_of
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
-from jagrec.modules.collection import Collection, Device
+from jagrec.modules.collection import Collection, Device, collections_of
 from jagrec.modules.fused import Fused, FusedEmbeddingCollection
 from jagrec.optim.in_backward import apply_optimizer_in_backward, optimizer_applied_to
 from jagrec.planning.placement import Placement

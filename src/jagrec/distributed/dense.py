@@ -73,7 +73,7 @@ def materialise(model: nn.Module, tables: Collection[int], device: torch.device)
 
 
 def _reset(module: nn.Module, fresh: set[int], tables: Collection[int], done: set[int]) -> None:
-    """Initialise the `fresh` tensors, children first as in construction.."""
+    """Initialise the `fresh` tensors, children first as in construction."""
     done.add(id(module))
     for child in module.children():
         if id(child) not in done:

@@ -133,9 +133,8 @@ class TrainPipelineBase:
         for key in [key for key, queue in self._queues.items() if queue.is_stale()]:
             del self._queues[key]
         if id(iterator) not in self._queues:
-            self._queues[id(iterator)] = _Queue(
-                iterator, UnevenBatchPadder(self._comm, self._device)
-            )
+            padder = UnevenBatchPadder(self._comm, self._device)
+            self._queues[id(iterator)] = _Queue(iterator, padder)
         return self._queues[id(iterator)]
 
     def _load(self, queue: _Queue) -> None:
@@ -179,7 +178,7 @@ class TrainPipelineSparseDist(TrainPipelineBase):
         super().__init__(model, optimizer, device, custom_model_fwd)
         engines = [module.engine for module in model.modules() if isinstance(module, Fused)]
         self._engines = [engine for engine in engines if engine.gains_from_prefetching()]
-        if any(engine.store.bind().offloads for engine in engines):  # The disk is to be hidden.
+        if any(engine.store.bind().offloads for engine in engines):  # Overlap the disk reads.
             self._router = Worker(self._device)
         # Ids are mapped in their own step: ahead of it, they could evict rows that are in use.
         self._maps_ids = bool(id_maps_in(model))

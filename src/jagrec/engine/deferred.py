@@ -13,7 +13,7 @@ from jagrec.engine.missed_steps import note_gradient, note_step
 from jagrec.engine.runs import repeat
 from jagrec.engine.sparse_gradient import SparseGradient
 from jagrec.jagged.ops import running_totals
-from jagrec.kernels.interface import FIRST_BAG, TABLE, Backend, Route, Table
+from jagrec.kernels.interface import FIRST_BAG, TABLE, Route, Table
 from jagrec.kernels.optimizers import Hyperparameters
 from jagrec.kernels.optimizers.sgd import SGD
 from jagrec.support import torch_compat
@@ -54,13 +54,6 @@ def apply_kept_gradients(store: TableStore) -> None:
         _apply_and_clear(store)
 
 
-def _add_gradient(weight: Tensor, gradient: Tensor) -> None:
-    if gradient.dtype != weight.dtype:
-        weight.grad_dtype = None  # Half-precision tables keep float32 gradients.
-    weight.grad = gradient if weight.grad is None else weight.grad + gradient
-    _versions[weight] = torch_compat.edit_count(weight)
-
-
 def _apply_and_clear(store: TableStore) -> None:
     weights = store.weights()
     waiting = [t for t, w in enumerate(weights) if w.grad is not None and w.requires_grad]
@@ -86,15 +79,20 @@ def _apply_and_clear(store: TableStore) -> None:
         weights[t].grad = None
 
 
+def _add_gradient(weight: Tensor, gradient: Tensor) -> None:
+    if gradient.dtype != weight.dtype:
+        weight.grad_dtype = None  # Half-precision tables keep float32 gradients.
+    weight.grad = gradient if weight.grad is None else weight.grad + gradient
+    _versions[weight] = torch_compat.edit_count(weight)
+
+
 def _sum_by_row(
     shards: Shards, route: Route, gradients: Tensor
 ) -> list[tuple[Table, Tensor, Tensor]]:
     """Return each shard, its distinct rows in ascending order, and their summed gradients."""
     if not shards.tables:
         return []
-    rows, compact_route = _renumber(
-        shards.backend, route, [len(shard.weight) for shard in shards.tables]
-    )
+    rows, compact_route = _renumber(shards, route)
     sums = [
         Table(
             gradients.new_zeros(max(len(distinct), 1), shard.weight.size(1)),
@@ -141,13 +139,14 @@ def _within(shard: Table, rows: Tensor, values: Tensor, weight: Tensor) -> tuple
     return rows[inside] - shard.first_row, values[inside]
 
 
-def _renumber(backend: Backend, route: Route, table_rows: list[int]) -> tuple[list[Tensor], Route]:
-    """Return each table's distinct rows, ascending, and the route into tables of only those."""
+def _renumber(shards: Shards, route: Route) -> tuple[list[Tensor], Route]:
+    """Return each shard's distinct rows, ascending, and the route into tables of only those."""
+    table_rows = [len(shard.weight) for shard in shards.tables]
     device, lookups = route.rows.device, route.lookups.numpy()
     in_memory = lookups[:, FIRST_BAG].argsort()
     table_of_id = repeat(lookups[in_memory, TABLE], id_counts(route)[in_memory], device)
     bases = torch.tensor(running_totals(table_rows), device=device)
-    uses = backend.group(route.rows + bases[table_of_id], sum(table_rows))
+    uses = shards.backend.group(route.rows + bases[table_of_id], sum(table_rows))
     firsts = torch.searchsorted(uses.distinct, bases)
     by_table = uses.distinct.split(firsts.diff().tolist())
     rows = [part - base for part, base in zip(by_table, bases.tolist(), strict=False)]

@@ -18,7 +18,7 @@ from jagrec.engine.deferred import keep_gradients
 from jagrec.engine.prefetch import prefetched_routes_of
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
 from jagrec.jagged.validation import sample_bags
-from jagrec.kernels.interface import BAGS, Route
+from jagrec.kernels.interface import BAGS, Backend, Route
 from jagrec.support.errors import InputError, RankError
 from jagrec.tables.configs import EmbeddingConfig
 from jagrec.tables.store import Binding, TableStore
@@ -98,6 +98,10 @@ class Engine:
             route = layouts.row_by_row(self._layouts.tables, counts, self._layouts.dims, bags.rows)
         return RoutedBatch(route, bags, samples, skipped, binding)
 
+    def backend(self) -> Backend:
+        """Return the kernels, bound to this rank's shards."""
+        return self.store.bind().shards.backend
+
     def gains_from_prefetching(self) -> bool:
         """Return whether routing waits, for a disk or a GPU, and so can overlap with a step."""
         return self.store.bind().offloads or not self.store.weights()[0].is_cpu
@@ -161,8 +165,7 @@ class Engine:
                 "the tables were updated after this forward call, so the gradient of its per-id "
                 "weights is lost. Add the losses up for one backward pass, or use defer_updates()."
             )
-        backend = self.store.bind().shards.backend
-        return backend.weight_gradients(*layouts.dense_gradients(route, gradient))
+        return self.backend().weight_gradients(*layouts.dense_gradients(route, gradient))
 
     def _forward(self, features: KeyedJaggedTensor) -> tuple[RoutedBatch, list[Tensor]]:
         """Return the batch's routes, and its pooled vectors or those of each sequence."""

@@ -13,16 +13,7 @@ from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.faults import raise_fault, strides_fault
 from jagrec.jagged.ops import offsets_from_lengths, running_totals
 from jagrec.jagged.validation import find_features
-from jagrec.kernels.interface import (
-    BAGS,
-    FIRST_BAG,
-    START,
-    STRIDE,
-    TABLE,
-    Layout,
-    Lookup,
-    Route,
-)
+from jagrec.kernels.interface import BAGS, FIRST_BAG, START, STRIDE, TABLE, Layout, Lookup, Route
 from jagrec.support import torch_compat
 from jagrec.tables.configs import TableConfig, list_table_features
 
@@ -152,8 +143,7 @@ def select(route: Route, chosen: np.ndarray) -> Route:
     Its ids come lookup after lookup, even if `route` is a merged one.
     """
     lookups = route.lookups.numpy()
-    is_whole = np.array_equal(chosen, np.arange(len(lookups)))
-    if is_whole and _has_just_these_bags(route):
+    if np.array_equal(chosen, np.arange(len(lookups))) and _has_just_these_bags(route):
         return route
     lookups, (first, end) = lookups[chosen], route.id_bounds()[:, chosen]
     lengths = take_runs(route.offsets.diff(), lookups[:, FIRST_BAG], lookups[:, BAGS])

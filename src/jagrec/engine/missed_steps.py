@@ -1,6 +1,6 @@
 """Detect deferred tables whose optimizer is left out of the training loop.
 
-One step shows that it is in the loop, however long it rests afterwards, as a GAN's may.
+The check ends at that optimizer's first step. It may then pause for any time, as in a GAN.
 """
 
 import functools

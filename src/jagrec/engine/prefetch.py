@@ -13,7 +13,7 @@ from jagrec.support import torch_compat
 
 
 class PrefetchedRoutes:
-    """The `routes` of one KeyedJaggedTensor by engine, and the `readers` that it was given to."""
+    """The `routes` of one KeyedJaggedTensor by engine. `readers` are the engines that got it."""
 
     def __init__(self, features: KeyedJaggedTensor | None = None) -> None:
         self.routes: dict[Any, Future[Any]] = {}

@@ -31,7 +31,7 @@ class _Block(nn.Module):
 
 
 class SequenceEncoder(nn.Module):
-    """Positions count from a sequence's end, so that the latest token is always at the first."""
+    """A transformer encoder whose positions count from the end: the latest token has position 0."""
 
     def __init__(
         self, dim: int, max_len: int, layers: int, heads: int, dropout: float, is_causal: bool

@@ -54,13 +54,13 @@ def pool_in_graph(
 
 @torch_compat.run_when_traced
 def _as_text(*keys: str) -> str:
-    """An operator takes no list of strings."""
+    """Encode the keys as JSON, since a custom operator takes no list of strings."""
     return json.dumps(keys)
 
 
 @torch_compat.run_when_traced
 def _number_of_call() -> int:
-    """Two equal look-ups have two gradients, so the compiler must not merge them."""
+    """Return a unique number, so that the compiler does not merge two equal look-ups."""
     return next(_calls)
 
 
@@ -123,7 +123,7 @@ def _pool_backward(
         to_weights = per_id.new_zeros(len(values)).index_add_(0, places, per_id)
     if any(trained) and _is_asked_to_train():
         # The graph reuses the gradient's memory before the pass ends, and the tables are updated.
-        kept = engine.store.bind().shards.backend.empty(tuple(gradient.shape)).copy_(gradient)
+        kept = engine.backend().empty(tuple(gradient.shape)).copy_(gradient)
         frozen = frozenset(table for table, is_trained in enumerate(trained) if not is_trained)
         engine.queue_gradients(ForwardCall(route, frozen), [kept])
     return handle.new_zeros(1, dtype=torch.float32), to_weights
@@ -140,7 +140,7 @@ def _places_in_batch(engine: Engine, features: KeyedJaggedTensor, route: Route) 
 
 
 def _is_asked_to_train() -> bool:
-    """A graph computes all its gradients, even if autograd.grad() wants only some."""
+    """Whether this pass wants the tables' gradient. A graph computes it even if not."""
     with contextlib.suppress(RuntimeError):
         return torch_compat.backward_will_reach(_ANCHOR_NODE)
     return True

@@ -15,6 +15,14 @@ from jagrec.modules.precision import HasProducts
 
 
 class _Crosses(HasProducts):
+    if TYPE_CHECKING:  # Each subclass has some of these. TorchScript cannot read them.
+        kernels: nn.ParameterList
+        W_kernels: nn.ParameterList
+        U_kernels: nn.ParameterList
+        V_kernels: nn.ParameterList
+        C_kernels: nn.ParameterList
+        bias: nn.ParameterList
+
     def __init__(self, num_layers: int, **shapes: tuple[int, ...]) -> None:
         """Each layer gets a parameter of each shape."""
         super().__init__()
@@ -35,10 +43,6 @@ class _Crosses(HasProducts):
 class CrossNet(_Crosses):
     """DCN-v2's cross network. Each layer takes x to input * (W x + bias) + x."""
 
-    if TYPE_CHECKING:  # TorchScript cannot read these.
-        kernels: nn.ParameterList
-        bias: nn.ParameterList
-
     def __init__(self, in_features: int, num_layers: int) -> None:
         super().__init__(num_layers, kernels=(in_features, in_features), bias=(in_features, 1))
 
@@ -51,11 +55,6 @@ class CrossNet(_Crosses):
 
 class LowRankCrossNet(_Crosses):
     """DCN-v2's low-rank cross network. Each layer takes x to input * (W V x + bias) + x."""
-
-    if TYPE_CHECKING:
-        W_kernels: nn.ParameterList
-        V_kernels: nn.ParameterList
-        bias: nn.ParameterList
 
     def __init__(self, in_features: int, num_layers: int, low_rank: int = 1) -> None:
         up, down = (in_features, low_rank), (low_rank, in_features)
@@ -75,10 +74,6 @@ class LowRankCrossNet(_Crosses):
 class VectorCrossNet(_Crosses):
     """DCN's cross network. Each layer takes x to input * (w · x) + bias + x."""
 
-    if TYPE_CHECKING:
-        kernels: nn.ParameterList
-        bias: nn.ParameterList
-
     def __init__(self, in_features: int, num_layers: int) -> None:
         super().__init__(num_layers, kernels=(in_features, 1), bias=(in_features, 1))
 
@@ -95,12 +90,6 @@ class LowRankMixtureCrossNet(_Crosses):
     Each layer adds to x a mean of experts, input * (U f(C f(V x)) + bias), for f = `activation`.
     The experts' shares are a softmax over linear gates on x, which all layers have in common.
     """
-
-    if TYPE_CHECKING:
-        U_kernels: nn.ParameterList
-        V_kernels: nn.ParameterList
-        C_kernels: nn.ParameterList
-        bias: nn.ParameterList
 
     def __init__(
         self,

@@ -62,7 +62,7 @@ class Fused(Collection):
         storage: StorageConfig | None = None,
         sharding: Sharding | None = None,
     ) -> Self:
-        """Each table also keeps its optimizer, without the state. Any other gets `optimizer`."""
+        """Also copy each table's optimizer, without state. One that has none gets `optimizer`."""
         new, backend = super().from_tables(like, tables, configs), "auto"
         if isinstance(like, Fused):
             optimizer = optimizer or like._default_optimizer
@@ -87,7 +87,7 @@ class Fused(Collection):
 
     def kernel_backend(self) -> str:
         """Return the back end in use: "numba", "triton" or "reference"."""
-        return self.engine.store.bind().shards.backend.name
+        return self.engine.backend().name
 
     def cache_counters(self) -> dict[str, dict[str, float]]:
         """Return the hits, misses and so on of each table of which this rank caches rows."""

@@ -7,13 +7,8 @@ from typing import Any
 from jagrec.modules.collection import Collection, Device, resolve_device
 from jagrec.modules.fused import Fused, OptimizerType
 from jagrec.modules.managed import move_id_maps
-from jagrec.modules.rebuilding import (
-    CLASSES,
-    Model,
-    check_replaceable,
-    empty_like,
-    replace_collections,
-)
+from jagrec.modules.rebuilding import CLASSES, check_replaceable, empty_like, replace_collections
+from jagrec.optim.fused import Model
 from jagrec.optim.in_backward import Applied
 from jagrec.tables import weights
 from jagrec.tables.offload.config import CacheParams, EmbeddingLocation, StorageConfig

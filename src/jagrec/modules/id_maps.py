@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -55,9 +55,8 @@ class ManagedCollisionCollection(nn.Module):
         _check_maps(managed_collision_modules, self.configs)
         self._managed_collision_modules = ByTable()
         self.mapped_configs = [c for c in self.configs if c.name in managed_collision_modules]
-        for (
-            config
-        ) in self.mapped_configs:  # Not by assignment, which refuses a name such as 'items'.
+        for config in self.mapped_configs:
+            # Not by assignment, which refuses a name such as 'items'.
             self.by_table()[config.name] = managed_collision_modules[config.name]
         lock = ReadWriteLock()  # One for all, so that a call has few to take.
         for id_map in self.by_table().values():
@@ -142,31 +141,28 @@ class ManagedCollisionCollection(nn.Module):
             return torch.compiler.disable(self.look_up)(collection, look_up, features)
         # Until the rows are read and pinned, no other thread may give them to other ids.
         with self._locked() as may_write:
-            return self._look_up_locked(collection, look_up, features, may_write)
+            requests, rows, answers = self._remap(features, collection, may_write)
+            _reset(collection, self.by_table(), requests, answers)
+            remapped = self._with_rows(features, rows)
+            output = look_up(remapped)
+            self._pin_rows(collection, output, Call(features.values(), rows), requests)
+        return output, remapped
 
-    def _look_up_locked(
-        self,
-        collection: Collection,
-        look_up: Callable[..., Any],
-        features: KeyedJaggedTensor,
-        may_write: bool,
-    ) -> tuple[Any, KeyedJaggedTensor]:
-        requests, rows, answers = self._remap(features, collection, may_write)
-        tables = dict(zip(self.by_table(), requests, strict=False))
-        _reset(collection, dict(zip(tables, zip(requests, answers, strict=True), strict=True)))
-        remapped, call = self._with_rows(features, rows), Call(features.values(), rows)
-        output = look_up(remapped)
+    def _pin_rows(
+        self, collection: Collection, output: Any, call: Call, requests: list[Request]
+    ) -> None:
+        """Keep the call's rows from being evicted until the output's backward pass."""
+        maps = self.by_table()
+        tables = dict(zip(maps, requests, strict=False))  # A repeated call has no requests.
         plain = {} if isinstance(collection, Fused) else _weights_of(collection)
-        parts = (
-            [(output, list(self.by_table()))]
-            if isinstance(output, KeyedTensor)
-            else [(output[feature], [table]) for feature, table, _ in self._table_features]
-        )
+        if isinstance(output, KeyedTensor):
+            parts = [(output, list(maps))]
+        else:
+            parts = [(output[feature], [table]) for feature, table, _ in self._table_features]
         for part, names in parts:
-            evicting = [name for name in names if self.by_table()[name].evicts]
+            evicting = [name for name in names if maps[name].evicts]
             runs = {name: tables[name].runs for name in evicting if tables}
             self._pending.follow(part.values(), call, runs, [plain[t] for t in evicting if plain])
-        return output, remapped
 
     def _remap(
         self, features: KeyedJaggedTensor, collection: Collection | None, may_write: bool
@@ -247,8 +243,12 @@ def _weights_of(collection: Collection) -> dict[str, Tensor]:
     return {name: torch_compat.parameters_of(table)["weight"] for name, table in tables}
 
 
-def _reset(collection: Collection, found: Mapping[str, tuple[Request, Answer]]) -> None:
-    changed = {name: pair for name, pair in found.items() if len(pair[1].changed)}
+def _reset(
+    collection: Collection, tables: Iterable[str], requests: list[Request], answers: list[Answer]
+) -> None:
+    """Give the rows that changed owner initial weights and optimizer state."""
+    found = zip(tables, requests, answers, strict=False)
+    changed = {name: (request, answer) for name, request, answer in found if len(answer.changed)}
     if not changed:
         return
     store = collection.engine.store if isinstance(collection, Fused) else None

@@ -9,8 +9,8 @@ from jagrec.jagged.graphs import is_recorded
 from jagrec.kernels import dense as kernels
 from jagrec.modules.kernel_use import kernels_can_take
 
-# To score fewer, loading a kernel is not worth it; but for single rows, which a server scores in
-# great numbers.
+# Smaller inference batches are not worth loading a kernel for. Single rows are, since a server
+# scores very many of them.
 _FEWEST_SAMPLES = 256
 
 

@@ -32,7 +32,7 @@ def kernels_can_take(*tensors: Tensor | None) -> bool:
 
 
 def check_real_batch(features: KeyedJaggedTensor) -> None:
-    """Refuse fake tensors, which kernels would read at address 0, and make_fx, blind to them."""
+    """Refuse fake tensors, which have no memory, and make_fx, which cannot record kernels."""
     tensors = list(features.raw_tensors())
     is_recorded = False
     if torch_compat.has_dispatch_mode():

@@ -12,7 +12,7 @@ class Leaf(nn.Module):
 
     @property
     def _whole(self) -> nn.Module:
-        """A name for itself, since a graph calls modules by name, and its root has none."""
+        """This module as its own attribute: fx calls modules by name, and the root has none."""
         return self
 
     def _is_traced(self, input: Any) -> bool:

@@ -22,10 +22,10 @@ class Layer(NamedTuple):
 def through_layers(input: Tensor, layers: Sequence[Layer]) -> Tensor:
     """Apply the layers: as one node if they are large, and else with PyTorch's operators."""
     if _is_small_inference(input, layers):
-        return _plainly(input, layers)
+        return _with_torch_ops(input, layers)
     parameters = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
     if not (kernels_can_take(input, *parameters) and _is_worth_it(input, layers)):
-        return _plainly(input, layers)
+        return _with_torch_ops(input, layers)
     output = input if input.dim() == 2 else input.flatten(0, -2)
     if torch.compiler.is_dynamo_compiling():
         for layer in layers:
@@ -35,7 +35,7 @@ def through_layers(input: Tensor, layers: Sequence[Layer]) -> Tensor:
     return output if input.dim() == 2 else output.unflatten(0, input.shape[:-1])
 
 
-def _plainly(input: Tensor, layers: Sequence[Layer]) -> Tensor:
+def _with_torch_ops(input: Tensor, layers: Sequence[Layer]) -> Tensor:
     for weight, bias, relu in layers:
         input = functional.linear(input, weight, bias)
         input = torch.relu(input) if relu else input
@@ -43,7 +43,7 @@ def _plainly(input: Tensor, layers: Sequence[Layer]) -> Tensor:
 
 
 def _is_small_inference(input: Tensor, layers: Sequence[Layer]) -> bool:
-    """A quick test, since for a few rows the full ones would take as long as the products."""
+    """A cheap first check. For a few rows, the full checks take as long as the products."""
     if torch.is_grad_enabled() or is_in_a_graph() or type(input) is not Tensor or input.dim() != 2:
         return False
     largest = max([layer.weight.numel() for layer in layers], default=0)
@@ -83,7 +83,7 @@ class _Layers(torch.autograd.Function):
         relus, saved, needed = ctx.relus, ctx.saved_tensors, ctx.needs_input_grad[1:]
         parameters, values = saved[: 2 * len(relus)], saved[2 * len(relus) :]
         if torch.is_grad_enabled() or not kernels_can_take(gradient):
-            return None, *_differentiate_plainly(gradient, [values[0], *parameters], relus, needed)
+            return None, *_autograd_gradients(gradient, [values[0], *parameters], relus, needed)
         found: list[Tensor | None] = [None] * len(needed)
         for i in reversed(range(len(relus))):
             wanted = [any(needed[: 2 * i + 1]), *needed[2 * i + 1 : 2 * i + 3]]
@@ -96,7 +96,7 @@ class _Layers(torch.autograd.Function):
         return None, gradient, *found[1:]
 
 
-def _differentiate_plainly(
+def _autograd_gradients(
     gradient: Tensor, inputs: list[Any], relus: list[bool], needed: Sequence[bool]
 ) -> list[Tensor | None]:
     """For second derivatives, and for gradients that the kernels cannot read."""
@@ -104,7 +104,7 @@ def _differentiate_plainly(
     with torch.enable_grad():
         # Views, so that a tensor that is used twice gets each use's gradient once.
         inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-        output = _plainly(inputs[0], list(map(Layer, inputs[1::2], inputs[2::2], relus)))
+        output = _with_torch_ops(inputs[0], list(map(Layer, inputs[1::2], inputs[2::2], relus)))
     wanted = [tensor for tensor, is_needed in zip(inputs, needed, strict=True) if is_needed]
     gradient = gradient.to_dense() if gradient.is_sparse else gradient
     found = iter(torch.autograd.grad(output, wanted, gradient, create_graph=is_differentiable))

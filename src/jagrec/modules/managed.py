@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn
 
 from torch import nn
 
@@ -19,10 +19,9 @@ from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from jagrec.modules.collection import Collection, PooledCollection, SequenceCollection
 from jagrec.modules.fused import Fused
 from jagrec.modules.id_maps import ManagedCollisionCollection
+from jagrec.optim.fused import Model
 from jagrec.support.errors import suggest
 from jagrec.tables.configs import TableConfig
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 class _Managed(nn.Module):

@@ -6,7 +6,7 @@ fill its tables from the old ones, and put it in the old one's place.
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -19,13 +19,12 @@ from jagrec.modules.collection import Collection, PooledCollection
 from jagrec.modules.fused import Fused, FusedEmbeddingBagCollection, FusedEmbeddingCollection
 from jagrec.modules.plain import EmbeddingBagCollection, EmbeddingCollection
 from jagrec.modules.quantized import QuantEmbeddingBagCollection, QuantEmbeddingCollection
-from jagrec.optim.fused import state_for_training
+from jagrec.optim.fused import Model, state_for_training
 from jagrec.support import torch_compat
 from jagrec.tables import weights
 from jagrec.tables.configs import TableConfig
 from jagrec.tables.offload.config import StorageConfig
 
-Model = TypeVar("Model", bound=nn.Module)
 Form = Literal["plain", "fused", "quantized"]
 
 CLASSES: dict[Form, tuple[type[Collection], type[Collection]]] = {  # Pooled, and sequence.

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jagrec.engine.sharded.store import ShardedStore
 from jagrec.kernels.interface import vector_dtype
 from jagrec.optim.fused import defer, refuse_plain_in_backward, stores_of
 from jagrec.optim.in_backward import optimizer_of
@@ -138,10 +137,8 @@ def _total_norm(parameters: list[Tensor], norm_type: float) -> Tensor:
     if cut:
         if not norm_type > 0:
             raise ValueError(f"a norm over ranks needs a norm_type above 0, and got {norm_type}.")
-        store = fused_tables()[id(cut[0])][0]
-        assert isinstance(store, ShardedStore)
         mine = float(torch.nn.utils.get_total_norm(_gradient_values(cut), norm_type))
-        norms = store.comm.all_gather_floats("clipping", [mine]).ravel()
+        norms = cut[0].ranks.all_gather_floats("clipping", [mine]).ravel()
         gradients.append(torch.tensor(norms, dtype=vector_dtype(cut[0]), device=cut[0].device))
     return torch.nn.utils.get_total_norm(gradients, norm_type)
 

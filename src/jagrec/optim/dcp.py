@@ -1,7 +1,7 @@
 """Keyed optimizers under torch.distributed.checkpoint's get_state_dict and set_state_dict.
 
 Those need an optimizer's state by position, where a keyed optimizer has it by name, and they gather
-only DTensors. Neither has a hook for that, so the callee has to see who calls.
+only DTensors. Neither has a hook for that, so the optimizer inspects the call stack.
 """
 
 import copy

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -80,12 +80,8 @@ class KeyedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         if (options := dcp_options()) is not None:
             return self._state_for_dcp(options.full_state_dict)
-        saved: dict[str, Any] = {"state": {}}
-        for prefix, leaf in self.leaves():
-            state = leaf.state
-            for name, parameter in leaf.params.items():
-                if state.get(parameter):
-                    saved["state"][join_names(prefix, name)] = dict(state[parameter])
+        states = {name: dict(state[p]) for name, _, p, state in self._entries() if state.get(p)}
+        saved: dict[str, Any] = {"state": states}
         if self._saves_param_groups:
             saved["param_groups"] = [
                 {**copy.deepcopy(_options(group)), "params": list(names)}
@@ -97,16 +93,10 @@ class KeyedOptimizer(torch.optim.Optimizer):
         """Copy the state in. If any of it does not fit, this raises and changes nothing."""
         if dcp_options() is not None:
             state_dict = state_by_name(state_dict, self.params, self.state, self.param_groups)
-        saved = state_dict["state"]
-        owners = {
-            join_names(prefix, name): (leaf, parameter, state)
-            for prefix, leaf in self.leaves()
-            for state in [leaf.state]
-            for name, parameter in leaf.params.items()
-        }
-        if unknown := sorted(set(saved) - set(owners)):
+        saved, entries = state_dict["state"], list(self._entries())
+        if unknown := sorted(set(saved) - {name for name, *_ in entries}):
             raise ValueError(f"the saved state is for parameters that are not here: {unknown}.")
-        for name, (leaf, parameter, state) in owners.items():
+        for name, leaf, parameter, state in entries:
             leaf._check_saved(name, parameter, state.get(parameter, {}), saved.get(name, {}))
         groups = self._named_groups()
         saved_groups = {tuple(sorted(g["params"])): g for g in state_dict.get("param_groups", ())}
@@ -115,7 +105,7 @@ class KeyedOptimizer(torch.optim.Optimizer):
                 f"the saved param groups are {list(saved_groups)}, but these are {list(groups)}."
             )
 
-        for name, (_, parameter, state) in owners.items():
+        for name, _, parameter, state in entries:
             if name in saved:
                 _load_state(state.setdefault(parameter, {}), saved[name], parameter)
             else:
@@ -131,16 +121,22 @@ class KeyedOptimizer(torch.optim.Optimizer):
         """Return the optimizers that hold the state, each with the prefix of its names."""
         return [("", self)]
 
-    def _state_for_dcp(self, is_whole: bool) -> dict[str, Any]:
-        states = {}
+    def _entries(self) -> Iterator[tuple[str, "KeyedOptimizer", Tensor, dict[Tensor, Any]]]:
+        """Yield each parameter's full name, its optimizer, itself, and that optimizer's `state`."""
         for prefix, leaf in self.leaves():
+            state = leaf.state  # A fused optimizer builds it at each access.
+            for name, parameter in leaf.params.items():
+                yield join_names(prefix, name), leaf, parameter, state
+
+    def _state_for_dcp(self, is_whole: bool) -> dict[str, Any]:
+        for _, leaf in self.leaves():
             # PyTorch loads only into state that exists, and makes that only if there is none.
             if not leaf.state and all(parameter.grad is None for parameter in leaf.params.values()):
                 leaf._create_state(())
-            state = leaf.state
-            for name, parameter in leaf.params.items():
-                own = dict(state.get(parameter, {}))
-                states[join_names(prefix, name)] = leaf._whole(own) if is_whole else own
+        states = {}
+        for name, leaf, parameter, state in self._entries():
+            own = dict(state.get(parameter, {}))
+            states[name] = leaf._whole(own) if is_whole else own
         return state_by_position(states, self.params, self.param_groups)
 
     def _named_groups(self) -> dict[tuple[str, ...], ParamGroup]:
@@ -220,6 +216,8 @@ class KeyedOptimizerWrapper(KeyedOptimizer):
 class CombinedOptimizer(KeyedOptimizer):
     """Several keyed optimizers as one. Pair one with a name to put that before its keys."""
 
+    _optimizers: Sequence[tuple[str, KeyedOptimizer]]
+
     def __init__(self, optims: Iterable[KeyedOptimizer | tuple[str, KeyedOptimizer]]) -> None:
         pairs = [entry if isinstance(entry, tuple) else ("", entry) for entry in optims]
         owners: dict[int | str, str] = {}
@@ -242,8 +240,6 @@ class CombinedOptimizer(KeyedOptimizer):
         shared = pairs[0][1].defaults if pairs else {}
         defaults = {k: v for k, v in shared.items() if all(k in o.defaults for _, o in pairs)}
         self._start(_optimizers=pairs, defaults=defaults)
-
-    _optimizers: Sequence[tuple[str, KeyedOptimizer]]
 
     @property
     def optimizers(self) -> list[tuple[str, KeyedOptimizer]]:

@@ -41,7 +41,7 @@ class StepTracker:
         self._last_gradient = self.steps, edit_count(weight)
 
     def awaits_step(self, weight: Tensor) -> bool:
-        """Return whether no step has followed the last backward pass. Used gradients linger."""
+        """Return whether no step has followed the last backward pass. A step leaves `grad` set."""
         return self._last_gradient == (self.steps, edit_count(weight))
 
     def _note_step(self, optimizer: Optimizer, weight: Tensor) -> None:

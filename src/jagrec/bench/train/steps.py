@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import jagrec
-from jagrec.bench.contenders import load_torchrec
+from jagrec.bench.contenders import dense_parameters, load_torchrec
 from jagrec.bench.workloads import BATCHES, Workload
 from jagrec.comm.communicator import Communicator
 from jagrec.data import order
@@ -113,8 +113,7 @@ def library_step(case: Case) -> Step:
     """The plain loop of a program that uses jagrec's modules."""
     config, device, network = case.config, torch.device("cpu"), case.network()
     model = jagrec.DistributedModelParallel(jagrec.DLRMTrain(network), device=device)
-    parameters = dict(jagrec.in_backward_optimizer_filter(model.named_parameters()))
-    optimizer: Any = optimizers.dense_optimizer(config, list(parameters.values()))
+    optimizer: Any = optimizers.dense_optimizer(config, dense_parameters(model))
     precision = set_precision(network, config.precision, device)
     if config.precision == "fp16":
         optimizer = LossScaler(optimizer, network, case.comm)
@@ -148,10 +147,11 @@ def trainer_step(case: Case) -> Step:
 
 
 def products_step(case: Case, multiply: Callable[[Tensor, Tensor], Tensor]) -> Step:
-    """Each layer's output, and its input's and weight's gradients, with no pass between them."""
+    """Only the matrix products of a step: each layer's output, and its two gradients."""
     rows, pairs = len(case.batches[0].labels), []
-    parameters = jagrec.in_backward_optimizer_filter(case.network().named_parameters())
-    for layer, shape in enumerate(p.shape for _, p in parameters if p.dim() == 2):
+    for layer, shape in enumerate(
+        p.shape for p in dense_parameters(case.network()) if p.dim() == 2
+    ):
         weight, input, gradient = map(torch.randn, (shape, (rows, shape[1]), (rows, shape[0])))
         is_copied = multiply is dense.product and dense.prefers_onednn()
         pairs += [

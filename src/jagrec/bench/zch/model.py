@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import jagrec
+from jagrec.bench.contenders import dense_parameters
 from jagrec.data.batch import Batch
 
 
@@ -19,7 +20,7 @@ class Shape(NamedTuple):
 
 
 class Learner:
-    """With no `id_map`, its ids have to be rows."""
+    """A DLRM-DCNv2 with its optimizers. Without an `id_map`, ids have to be row numbers."""
 
     def __init__(
         self,
@@ -43,11 +44,10 @@ class Learner:
             jagrec.manage_collisions(self.tables, id_map, **options)
         layers = [*shape.bottom, shape.dim], [*shape.top, 1], shape.cross_layers, shape.rank
         self.model = jagrec.DLRMTrain(jagrec.DLRM_DCN(self.tables, dense_inputs, *layers))
-        dense = jagrec.in_backward_optimizer_filter(self.model.named_parameters())
-        self._optimizer = torch.optim.Adam([p for _, p in dense], 0.002, fused=True)
+        self._optimizer = torch.optim.Adam(dense_parameters(self.model), 0.002, fused=True)
 
     def step(self, batch: Batch) -> Tensor:
-        """Returns the predictions that were made before it."""
+        """Train on the batch, and return the predictions from before the update."""
         self._optimizer.zero_grad()
         loss, (_, logits, _) = self.model(batch)
         loss.backward()

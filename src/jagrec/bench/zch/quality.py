@@ -134,7 +134,7 @@ def _speeds(work: Mapping[str, float]) -> Record:
 
 
 def _rates(counts: Mapping[str, float]) -> Record:
-    """Plain hashing cannot tell its outcomes."""
+    """Return each outcome's share of the queries, or None for plain hashing, which counts none."""
     queries = max(counts["queries"], 1)
     return {
         rate: counts[name] / queries if name in counts else None for rate, name in _RATES.items()

@@ -44,7 +44,7 @@ def run(rounds: int) -> Report:
 
 
 def _zipf_batches(population: int, size: int) -> Iterator[Tensor]:
-    """The k-th id has a share of about 1 / k. No batch repeats, so new ids keep arriving."""
+    """Yield batches in which the k-th id has a share of about 1 / k. No batch repeats."""
     random = np.random.default_rng(0)
     while True:
         ranks = (population ** random.random(size)).astype(np.uint64)
@@ -52,7 +52,7 @@ def _zipf_batches(population: int, size: int) -> Iterator[Tensor]:
 
 
 def _mapping(name: str, population: int, rounds: int) -> list[Record]:
-    """A round is the same new batches for every map. TorchRec's multi-probe map cannot train."""
+    """Time the maps alone. TorchRec's multi-probe map is left out, since it cannot train."""
     policy, ttl = jagrec.HashZchEvictionPolicyName, jagrec.HashZchEvictionConfig(["f"], _TTL)
     lengths = torch.ones(IDS_A_BATCH, dtype=torch.int32)
 
@@ -96,7 +96,7 @@ def _mapping(name: str, population: int, rounds: int) -> list[Record]:
 
 
 def _training(name: str, shape: Shape, population: int, rounds: int) -> list[Record]:
-    """Whole steps. Without a map, the ids arrive as rows."""
+    """Time whole steps with a map, and without one on ids that are row numbers already."""
     keys, dense = [f"t{i}" for i in range(TABLES)], torch.randn(SAMPLES, 13)
     plain = Learner(shape, keys, 13, TABLE_ROWS, None)
     mapped = Learner(shape, keys, 13, TABLE_ROWS, "mpzch", ttl=_TTL, clock="steps")

@@ -26,7 +26,7 @@ _DRIFTS = {"user": (2000, 8), "item": (500, 16), "place": (50, 0)}
 
 
 class Stream:
-    """One pass in the order of the files, since eviction is about time. Then the held-out rows."""
+    """Training and held-out batches in file order, since eviction depends on time."""
 
     def __init__(self, settings: Mapping[str, Any], rows: int, input_hash_size: int | None) -> None:
         config = DataConfig().updated(settings)
@@ -70,7 +70,7 @@ class Stream:
 def hash_collisions(
     counts: list[tuple[np.ndarray, np.ndarray]], table_rows: int
 ) -> dict[str, float]:
-    """An id collides if an earlier one has its row: the share of such uses, and of such ids."""
+    """Return the shares of look-ups, and of ids, whose row an earlier id already has."""
     uses = ids_lost = 0
     for ids, occurrences in counts:
         rows = Hashing(table_rows).rows_of(torch.from_numpy(ids)).numpy()
@@ -84,16 +84,16 @@ def hash_collisions(
 
 
 def _drifting(config: DataConfig, rows: int) -> Prepared:
-    """Ids are born, used with Zipf's frequencies, and never seen again. Each has an effect."""
+    """Generate rows whose Zipf-distributed ids are replaced over time, and affect the label."""
     random, progress = np.random.default_rng(0), np.linspace(0, 1, rows, endpoint=False)
     number = random.normal(size=rows)
     columns, logits = {"number": number}, 0.5 * number - 1
     for name, (alive, turnovers) in _DRIFTS.items():
-        seats = ((alive + 1) ** random.random(rows)).astype(np.int64) - 1
-        generations = (progress * turnovers + random.random(alive)[seats]).astype(np.int64)
-        members = generations * alive + seats
-        columns[name] = random.integers(-(2**63), 2**63, members.max() + 1)[members]
-        logits += random.normal(0, 0.8, members.max() + 1)[members]
+        ranks = ((alive + 1) ** random.random(rows)).astype(np.int64) - 1
+        generations = (progress * turnovers + random.random(alive)[ranks]).astype(np.int64)
+        ids = generations * alive + ranks
+        columns[name] = random.integers(-(2**63), 2**63, ids.max() + 1)[ids]
+        logits += random.normal(0, 0.8, ids.max() + 1)[ids]
     columns["label"] = (random.logistic(size=rows) < logits).astype(np.int8)
     with tempfile.TemporaryDirectory(prefix="jagrec-") as folder:
         parquet.write_table(pa.table(columns), path := Path(folder, "drifting.parquet"))

@@ -55,12 +55,12 @@ class BatchExchange:
     def look_up(self, comm: Communicator, backend: Backend) -> tuple[Tensor, Tensor]:
         """Return this rank's vectors, in its route's shape, and the buffer that they came from."""
         layout, buffer = self._forward, self._buffer(backend, self._forward, self._vector_codec)
-        backend.look_up(self._with_dtype(self.at_shards, backend.dtype), buffer)
+        backend.look_up(_with_dtype(self.at_shards, backend.dtype), buffer)
         arrived = over_buffer(backend, buffer, self._shards.widths)
         if layout.to_relays and self._relay:
-            layout.to_relays.forward(comm, "vectors", buffer, Codec())
+            layout.to_relays.send_vectors(comm, buffer, Codec())
             arrived.look_up(self._relay, buffer)
-        layout.to_sources.forward(comm, "vectors", buffer, self._vector_codec)
+        layout.to_sources.send_vectors(comm, buffer, self._vector_codec)
         output = backend.empty(self.route.shape)
         for route in filter(None, (self._sums, self._rows)):
             arrived.look_up(route, output)
@@ -71,7 +71,7 @@ class BatchExchange:
     def return_gradients(
         self, comm: Communicator, backend: Backend, gradient_route: Route, gradient: Tensor
     ) -> tuple[Route, Tensor]:
-        """Send `gradient` to the shards. Return the route in this rank's, and its gradients."""
+        """Send `gradient` to the shards. Return the route and gradients at this rank's shards."""
         layout, codec = self._backward, self._gradient_codec
         buffer = self._buffer(backend, layout, codec)
         widths, scales = self._shards.widths, self._scales(gradient)
@@ -79,13 +79,13 @@ class BatchExchange:
         source.look_up(self._copy_to_partial_sums(gradient_route, scales), buffer)
         if self._distinct:
             source.look_up(self._sum_by_row(gradient_route, scales), buffer)
-        layout.to_sources.backward(comm, "gradients", buffer, codec)
+        layout.to_sources.send_gradients(comm, buffer, codec)
         if self._shards.has_replicas:  # Every copy has to get the same bits.
             codec.round(layout.to_sources.own(buffer))
         if layout.to_relays:
             over_buffer(backend, buffer, widths).look_up(self._copy_host_sums(), buffer)
-            layout.to_relays.backward(comm, "gradients", buffer, Codec())
-        route = self._with_dtype(self._at_owner(layout), buffer.dtype)
+            layout.to_relays.send_gradients(comm, buffer, Codec())
+        route = _with_dtype(self._at_owner(layout), buffer.dtype)
         weights = buffer.new_ones(len(route.rows)) if route.weights is None else route.weights
         return route._replace(weights=weights / comm.size), buffer
 
@@ -227,6 +227,6 @@ class BatchExchange:
         buffer = backend.empty((layout.size,))
         return buffer.zero_() if codec.granule > 1 else buffer  # Padding must not set a scale.
 
-    @staticmethod
-    def _with_dtype(route: Route, dtype: torch.dtype) -> Route:
-        return route if route.weights is None else route._replace(weights=route.weights.to(dtype))
+
+def _with_dtype(route: Route, dtype: torch.dtype) -> Route:
+    return route if route.weights is None else route._replace(weights=route.weights.to(dtype))

@@ -33,13 +33,13 @@ class AllToAll:
         to_others[me] = from_others[me] = own_start
         self.sent_at, self.received_at = _place(sent, to_others), _place(received, from_others)
 
-    def forward(self, comm: Communicator, stage: str, buffer: Tensor, codec: Codec) -> None:
+    def send_vectors(self, comm: Communicator, buffer: Tensor, codec: Codec) -> None:
         ends = buffer[self._outgoing], self._sent, buffer[self._incoming], self._received
-        codec.exchange(comm, stage, *ends)
+        codec.exchange(comm, "vectors", *ends)
 
-    def backward(self, comm: Communicator, stage: str, buffer: Tensor, codec: Codec) -> None:
+    def send_gradients(self, comm: Communicator, buffer: Tensor, codec: Codec) -> None:
         ends = buffer[self._incoming], self._received, buffer[self._outgoing], self._sent
-        codec.exchange(comm, stage, *ends)
+        codec.exchange(comm, "gradients", *ends)
 
     def own(self, buffer: Tensor) -> Tensor:
         return buffer[self._own]

@@ -101,17 +101,14 @@ class ShardedEngine(Engine):
 
         def weight_gradients(gradient: Tensor) -> Tensor:
             """The rows came to this rank's buffer, so this needs no exchange."""
-            backend, indexed = (
-                self.store.bind().shards.backend,
-                dense_gradients(call.route, gradient),
-            )
-            return call.exchange.weight_gradients(backend, buffer, *indexed)
+            route, gradient = dense_gradients(call.route, gradient)
+            return call.exchange.weight_gradients(self.backend(), buffer, route, gradient)
 
         return vectors, weight_gradients
 
     def _gradient_at_shards(self, pending: PendingGradient) -> tuple[Route, Tensor]:
-        backend, exchange = self.store.bind().shards.backend, pending.call.exchange
-        return exchange.return_gradients(self.comm, backend, pending.route, pending.gradient)
+        call, route, gradient, _ = pending
+        return call.exchange.return_gradients(self.comm, self.backend(), route, gradient)
 
     def _send_ids(self, route: Route, comm: Communicator) -> BatchExchange:
         rows_only = self._is_sequence or (route.weights is not None and route.weights.requires_grad)
@@ -124,7 +121,7 @@ class ShardedEngine(Engine):
         return f"a forward call of {self.sharding.name} in {self.sharding.sync.name}"
 
     def _no_gradient(self) -> tuple[Route, Tensor]:
-        gradient, tables = self.store.bind().shards.backend.empty((0,)), self._shards.feature_table
+        gradient, tables = self.backend().empty((0,)), self._shards.feature_table
         weights = gradient if self._weighted else None
         route = make_route(np.zeros_like(tables), gradient.long(), None, weights)
         return place(route, tables, 0, 0), gradient

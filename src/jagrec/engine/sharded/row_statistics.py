@@ -22,7 +22,7 @@ from jagrec.tables.weights import allocate
 
 
 class Peers(NamedTuple):
-    """An entry for each pair of a shard of mine and a shard of the same rows, itself included."""
+    """An entry for each pair of a local shard and any shard of the same rows, itself included."""
 
     shard: np.ndarray
     rank: np.ndarray

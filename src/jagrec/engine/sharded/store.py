@@ -156,5 +156,5 @@ def allocate_shards(
 
 
 def _shape_of_shard(whole: Sequence[int], rows: int, columns: int, is_cut: bool) -> tuple[int, ...]:
-    """A packed row is wider or narrower than its columns, and is never cut."""
+    # A packed row is never cut, and its stored width is not its number of columns.
     return (rows, columns if is_cut else whole[-1])[: len(whole)]

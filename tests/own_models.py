@@ -53,3 +53,14 @@ class Lambda(nn.Module):
 
     def forward(self, dense, sparse):
         return self.function(self.linear(dense))
+
+
+class Plain(nn.Module):
+    """PyTorch's own table, and a bare squeeze()."""
+
+    def __init__(self, features):
+        super().__init__()
+        self.items = nn.Embedding(features.num_embeddings["item"], 1)
+
+    def forward(self, dense, sparse):
+        return (self.items(sparse["item"].values()) + dense[:, :1]).squeeze()

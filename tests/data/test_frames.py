@@ -45,7 +45,7 @@ def test_any_frame_gives_the_arrays_of_a_csv(tmp_path):
     ]:
         assert is_frame(frame)
         assert_same_examples(from_frames(frame), expected)
-    assert not any(map(is_frame, ["a.csv", tmp_path, ROWS, ROWS[0], pd.DataFrame]))
+    assert not any(map(is_frame, ["a.csv", tmp_path, ROWS, ROWS[0], pd.DataFrame, pd.Series([1])]))
 
 
 def test_frames_and_files_mix_and_validate(tmp_path):
@@ -62,6 +62,16 @@ def test_dicts_in_a_pandas_column_give_columns_as_structs_do():
     found = from_frames(pd.DataFrame(rows))
     assert found.features.id_columns == ["who.id"]
     assert_same_examples(found, from_frames(pa.Table.from_pylist(rows)))
+
+
+def test_a_duration_is_its_seconds_in_any_unit_and_a_period_is_its_text():
+    plain = pd.DataFrame({"wait": [i * 7.0 for i in range(200)], "y": [0, 1] * 100})
+    months = pd.period_range("2020-01", periods=4, freq="M").repeat(50)
+    expected = from_frames(plain.assign(month=months.astype(str)), numeric=plain.columns[:1])
+    waits = pd.to_timedelta(plain["wait"], unit="s")
+    for unit in "timedelta64[s]", "timedelta64[ns]", object:
+        frame = plain.assign(wait=waits.astype(unit), month=months)
+        assert_same_examples(from_frames(frame, numeric="wait"), expected)
 
 
 def test_errors_name_the_frame_and_its_row():

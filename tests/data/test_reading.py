@@ -168,8 +168,9 @@ def test_a_last_row_of_totals_is_no_example(tmp_path, clean):
     assert prepared(saved(tmp_path / "b", "kind,y\n" + "a,0\ntotal,1\n" * 5)).rows("train") == 9
     stations = "brand,y\n" + "Aral,0\nEsso,1\n" * 5
     assert prepared(saved(tmp_path / "c", stations + "Total,1\n")).rows("train") == 10
-    with pytest.warns(UserWarning, match="row of totals"):
-        assert prepared(saved(tmp_path / "d", stations + "Total,5\n")).rows("train") == 9
+    for number, last in enumerate(["Total,5\n", "Total,5"]):
+        with pytest.warns(UserWarning, match="row of totals"):
+            assert prepared(saved(tmp_path / f"d{number}", stations + last)).rows("train") == 9
 
 
 def test_folders_patterns_and_pipes(tmp_path, clean):

@@ -16,7 +16,7 @@ CACHED = {"location": "managed_caching", "cache_load_factor": 0.01}
 MANAGED = {"location": "managed"}
 
 
-def living(places, *locations):
+def with_storage(places, *locations):
     return [place | locations[i % len(locations)] for i, place in enumerate(places)]
 
 
@@ -28,13 +28,14 @@ def living(places, *locations):
 def test_any_plan_trains_and_resumes_bit_for_bit_as_in_memory(tmp_path, kind, optimizer):
     configs = mixed_tables(kind)
     models = [
-        shard(configs, living(PLACES, *where), optimizer) for where in ([CACHED, MANAGED], [{}])
+        shard(configs, with_storage(PLACES, *where), optimizer)
+        for where in ([CACHED, MANAGED], [{}])
     ]
     for step in range(6):
         if step == 2:
             for number, where in enumerate([[{}, CACHED, MANAGED], [{}]]):
                 jagrec.save_checkpoint(tmp_path / "saved", models[number])
-                models[number] = shard(configs, living(PLACES[1:], *where), optimizer, seed=1)
+                models[number] = shard(configs, with_storage(PLACES[1:], *where), optimizer, seed=1)
                 jagrec.load_checkpoint(tmp_path / "saved", models[number])
         if step == 4:
             models[0] = jagrec.defer_updates(copy.deepcopy(models[0]))
@@ -79,7 +80,7 @@ def test_offloaded_shards_and_copies_that_each_rank_filled_alone_are_gathered_an
 def test_a_pipeline_prefetches_at_the_owners():
     places = [{"sharding_type": kind} for kind in dlrm.PLACES]
     piped, plain = (
-        dlrm.build(living(places, CACHED | {"cache_load_factor": 0.5})),
+        dlrm.build(with_storage(places, CACHED | {"cache_load_factor": 0.5})),
         dlrm.build(places),
     )
     pipeline = jagrec.TrainPipelineSparseDist(piped, dlrm.optimizer_of(piped), "cpu")

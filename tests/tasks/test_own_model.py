@@ -16,7 +16,7 @@ import jagrec as library
 from jagrec import Predictor, Trainer
 from tests import ranks
 from tests.commands import jagrec, refusal, snapshot
-from tests.own_models import SETTINGS, Lambda, WideAndDeep, log, without_dropout
+from tests.own_models import SETTINGS, Lambda, Plain, WideAndDeep, log, without_dropout
 
 NAME = "tests.own_models:WideAndDeep"
 pytestmark = pytest.mark.usefixtures("blank_reports")
@@ -144,9 +144,60 @@ def test_id_maps_and_loss_scaling_serve_every_collection(tmp_path):
     assert run.metrics["auc"] > 0.7
     assert len(run.metrics["id_maps"]) == 7
     run.export(tmp_path, format="parquet")
-    assert sorted(parquet.read_table(tmp_path / "vectors-item.parquet")["id"].to_pylist()) == [
-        *range(12)
-    ]
+    files = json.loads((tmp_path / "export.json").read_text())["vectors"]
+    assert len(files) == 7
+    deep, wide = (parquet.read_table(tmp_path / files[f"item@{c}.item"]) for c in ("deep", "wide"))
+    assert sorted(deep["id"].to_pylist()) == sorted(wide["id"].to_pylist()) == [*range(12)]
+    assert deep["vector"] != wide["vector"]
+
+
+@pytest.mark.parametrize(
+    "form", ["safetensors", *(pytest.param(f, marks=pytest.mark.extended) for f in ("pt2", "onnx"))]
+)
+def test_a_model_with_no_collection_scores_one_row_and_exports(tmp_path, form):
+    run = library.train(log(), model=Plain, **SETTINGS)
+    assert run.predictor.predict(log()[:1]) == pytest.approx(run.predictor.predict(log())[:1])
+    assert run.export(tmp_path, format=form)["largest_difference"] < 1e-5
+    assert "nothing to plan" in refusal("plan", run.path)
+
+
+def test_a_model_that_reads_a_tables_weight_exports_only_as_it_is(tmp_path):
+    class Tied(WideAndDeep):
+        def forward(self, dense, sparse):
+            return (
+                super().forward(dense, sparse)
+                + self.deep.embedding_bags["item"].weight.detach()[0, 0]
+            )
+
+    run = library.train(log(), model=Tied, **SETTINGS)
+    assert run.export(tmp_path / "a")["largest_difference"] == 0
+    with pytest.raises(ValueError, match="reads 'embedding_bags' of a collection"):
+        run.export(tmp_path / "b", dtype="int8")
+
+
+class Counting(Lambda):
+    def __init__(self, features):
+        super().__init__(features, lambda x: x)
+        self.steps = 0
+
+    def forward(self, dense, sparse):
+        self.steps += self.training
+        return super().forward(dense, sparse) * min(self.steps / 5, 1)
+
+
+def with_hidden_layer(features):
+    layers = [nn.Linear(1, 1)]
+    return Lambda(features, lambda x: layers[0](x))
+
+
+def with_lazy_layer(features):
+    return Lambda(features, nn.LazyLinear(1))
+
+
+def initialised_on_meta(features):
+    model = WideAndDeep(features)
+    nn.init.zeros_(model.wide.embedding_bags["item"].weight)
+    return model
 
 
 @pytest.mark.extended
@@ -165,6 +216,13 @@ def test_a_branch_on_values_is_not_exported_as_one_of_its_sides(tmp_path):
     ("make", "settings", "message"),
     [
         (lambda f: Lambda(f, lambda x: x.sigmoid().squeeze(1)), {}, "has to return logits"),
+        (lambda f: Lambda(f, lambda x: x.expand(-1, 2).softmax(1)[:, 1]), {}, "return logits"),
+        (lambda f: Lambda(f, lambda x: x.sigmoid().clamp(0.1, 0.9)), {}, "return logits"),
+        (lambda f: Lambda(f, nn.functional.dropout), {}, "differently after saving and loading"),
+        (Counting, {}, "differently after saving and loading"),
+        (with_hidden_layer, {}, "differently after saving and loading"),
+        (with_lazy_layer, {}, "'function.weight' belongs to a lazy layer"),
+        (initialised_on_meta, {}, "'item' was initialised on the meta device"),
         (lambda f: Lambda(f, lambda x: x.expand(-1, 2)), {}, r"\[64, 2\] for 64 samples"),
         (lambda f: Lambda(f, lambda x: (x, x)), {}, "returned a tuple"),
         (lambda f: None, {}, "returned a NoneType"),

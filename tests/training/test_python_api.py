@@ -64,6 +64,12 @@ def test_a_config_may_be_an_object_or_a_file_and_keywords_override_it(folder):
         )
 
 
+def test_the_config_of_a_run_on_frames_does_not_train_on_generated_data():
+    run = library.train(log(), **SETTINGS)
+    with pytest.raises(ValueError, match="Pass the data again"):
+        library.train(config=run.path / "config.yaml")
+
+
 def test_every_setting_is_a_flag_under_its_subject(tmp_path, folder):
     shown = jagrec("train", "--help").out
     assert re.findall(r"(?m)^(\w[\w ]*):$", shown)[:3] == ["Arguments", "Usual options", "Columns"]

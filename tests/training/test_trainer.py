@@ -43,6 +43,10 @@ class Pairs(jagrec.Task):
         scores = (vectors["a"] * vectors["b"]).sum(1) + getattr(model, "bias", 0)
         return (scores - batch["scores"]).square()
 
+    def metrics_twice(self, predictions):
+        mean = torch.cat([losses for _, losses in predictions]).mean()
+        return {"loss": mean, "worst": max(losses.max() for _, losses in predictions)}
+
 
 @pytest.mark.parametrize("has_bias", [True, False])
 def test_it_takes_the_steps_of_a_plain_loop_and_keeps_the_averaged_model(tmp_path, has_bias):
@@ -90,15 +94,37 @@ def test_a_resumed_run_equals_an_unbroken_one_and_takes_no_other_settings(tmp_pa
     assert not folder.exists()
 
 
-def test_a_mean_loss_and_a_target_with_no_auc_are_refused():
-    class Mean(Pairs):
-        def loss(self, model, batch):
-            return super().loss(model, batch).mean()
+@pytest.mark.parametrize(
+    ("methods", "message"),
+    [
+        ({"loss": lambda *a: Pairs.loss(*a).mean()}, "one loss for each sample"),
+        ({"loss": lambda *a: Pairs.loss(*a)[::2]}, "gave 25 losses for 50 samples"),
+        ({"weights": lambda _, batch: batch["scores"][:, None]}, r"weights are \[50, 1\]"),
+        ({"predict": Pairs.loss}, "has to override metrics too"),
+        ({"predict": lambda *a: Pairs.loss(*a).sum(), "metrics": Pairs.metrics_twice}, r"\[50, "),
+        ({"metrics": lambda *_: {"mse": 1.0}}, r"names the metric 'loss', and returns \['mse'\]"),
+    ],
+)
+def test_a_task_that_breaks_its_contract_is_refused(methods, message):
+    with pytest.raises(ValueError, match=message):
+        jagrec.Trainer(type("Broken", (Pairs,), methods)(), jagrec.TrainConfig(batch_size=50)).fit()
 
-    with pytest.raises(ValueError, match="one loss for each sample"):
-        jagrec.Trainer(Mean()).fit()
+
+def test_a_target_needs_an_auc():
     with pytest.raises(ValueError, match="needs the metric 'auc'"):
         jagrec.Trainer(Pairs(), jagrec.TrainConfig(target_auc=0.8)).fit()
+
+
+def test_metrics_may_be_tensors_from_two_passes_and_a_baseline_may_lack_some():
+    class Twice(Pairs):
+        quality_metric, metrics = "worst", Pairs.metrics_twice
+
+        def baselines(self):
+            return {"zero": {"loss": self.scores.square().mean()}}
+
+    found = jagrec.Trainer(Twice(), jagrec.TrainConfig(epochs=1)).fit().metrics
+    assert found["worst"] > found["loss"] > 0
+    assert found["baselines"]["zero"]["loss"] == Pairs().scores.square().mean().item()
 
 
 def test_a_config_is_checked_when_it_is_made_and_takes_its_preset():

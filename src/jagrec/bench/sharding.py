@@ -108,7 +108,7 @@ def _planning_time(case: _Case) -> Iterator[Record]:
         }
         for i in range(1000)
     ]
-    requirements = declared.demands_of(tables, case.name, {"optimizer": "rowwise_adagrad"})
+    requirements = declared.requirements_of(tables, case.name, {"optimizer": "rowwise_adagrad"})
     topology, seconds = jagrec.Topology(128, "cuda", 80 * 10**9, local_world_size=8), []
     for _ in range(case.rounds):
         started = time.perf_counter()

@@ -11,6 +11,7 @@ from jagrec.data.columns.parser import Parser
 from jagrec.data.columns.speller import Speller
 from jagrec.data.encoding import FEWEST_FOR_NOTICE, warn_of_unfamiliar
 from jagrec.data.features import Features
+from jagrec.data.id_rules import IdRules
 from jagrec.data.reading.bad_rows import BadRows
 from jagrec.data.reading.block import Block
 from jagrec.data.reading.joins import joined
@@ -25,6 +26,7 @@ class RowEncoder:
 
     def __init__(self, features: Features, speller: Speller) -> None:
         self._features, self._ids, self._bad_rows = features, IdReader(speller), BadRows(None)
+        self._rules = features.schema.expected.rules
 
     def encode(self, rows: Any) -> Arrays:
         """Encode a list of dicts, or pandas, Polars, Arrow or DuckDB data.
@@ -32,7 +34,7 @@ class RowEncoder:
         Raises:
             InputError: If a column is absent, or a value does not fit it. Rows count from 0.
         """
-        features, block = self._features, _block_of(rows)
+        features, block = self._features, _block_of(rows, self._rules)
         block, count = joined(block, features.lookups), len(block.lines)
         block.may_omit_columns = not count
         arrays = features.encode(Parser(features.schema, self._ids, self._bad_rows).parse(block))
@@ -41,14 +43,14 @@ class RowEncoder:
         return arrays
 
 
-def _block_of(rows: Any) -> Block:
+def _block_of(rows: Any, rules: IdRules) -> Block:
     if isinstance(rows, list | tuple) and all(isinstance(row, dict | Mapping) for row in rows):
         columns = columns_of(rows, lambda row: f"{_ORIGIN}, row {row}")
         return Block(_ORIGIN, "dicts", columns, np.arange(len(rows)), "row")
     if is_frame(rows):
-        return Frame(rows, _ORIGIN).block()
+        return Frame(rows, _ORIGIN).block(rules)
     raise TypeError(
         f"the rows must be a list of dicts, or pandas, Polars, Arrow or DuckDB data, and not this "
-        f"{type(rows).__name__}: {str(rows)[:60]}. For one row, pass [row]; for a dict of "
+        f"{type(rows).__name__}: {str(rows)[:60]}. For one row, pass [dict(row)]; for a dict of "
         "columns, pyarrow.table(columns)."
     )

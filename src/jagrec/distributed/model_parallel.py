@@ -180,7 +180,7 @@ class DistributedModelParallel(torch_compat.Module):
             assert isinstance(collection, Fused)
             places, sharding = self._plan.plan[path], collection.sharding
             for t, config in enumerate(collection.configs):
-                place = places[config.name].living(StorageConfig())
+                place = places[config.name].with_storage(StorageConfig())
                 if sharding and place.grid(config, sharding.hosts) != sharding.grids[t]:
                     place = Placement("row_wise", [rank for (rank,) in sharding.grids[t].ranks])
                 places[config.name] = place

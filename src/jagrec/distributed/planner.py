@@ -18,11 +18,10 @@ from jagrec.modules.fused import storage_of, tables_of
 from jagrec.modules.id_maps import id_maps_in
 from jagrec.planning.costs import TableRequirements
 from jagrec.planning.offloading import as_constrained
-from jagrec.planning.placement import whole_number
 from jagrec.planning.plan import ShardingPlan
 from jagrec.planning.planner import make_plan
 from jagrec.planning.topology import ParameterConstraints, Topology
-from jagrec.support.errors import InputError, PerformanceWarning, suggest
+from jagrec.support.errors import InputError, PerformanceWarning, suggest, whole_number
 from jagrec.tables.offload.scratch import free_bytes
 
 _USABLE = 0.85  # Of the memory that is found. The rest is for activations and data.

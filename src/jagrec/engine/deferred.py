@@ -97,9 +97,9 @@ def _sum_by_row(
         Table(
             gradients.new_zeros(max(len(distinct), 1), shard.weight.size(1)),
             shard.mean,
-            SGD if shard.formula else None,
+            SGD if shard.optimizer else None,
             state=(),
-            rule=0,
+            param_group=0,
             key=0,
         )
         for shard, distinct in zip(shards.tables, rows, strict=True)

@@ -1,6 +1,5 @@
 """The base class of id maps: buckets, counters, and the requests that they answer."""
 
-import operator
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -16,6 +15,7 @@ from jagrec.jagged.validation import check_tensors, drop_ids
 from jagrec.kernels import BackendName
 from jagrec.kernels.slots import DROPPED, INSERTED, OUTCOMES
 from jagrec.support import torch_compat
+from jagrec.support.errors import whole_number
 from jagrec.tables.sharded import Sharded, phantom, pieces_of
 from jagrec.tables.weights import allocate
 
@@ -58,8 +58,8 @@ class IdMap(torch_compat.Module):
 
     def __init__(self, size: int, buckets: int) -> None:
         super().__init__()
-        self._size = checked_int("zch_size", size)
-        self._buckets = checked_int("the bucket count", buckets)
+        self._size = whole_number("zch_size", size)
+        self._buckets = whole_number("the bucket count", buckets)
         if self._size % self._buckets:
             raise ValueError(f"{size} rows do not make {buckets} equal buckets. Choose a divisor.")
         self._bucket_size = self._size // self._buckets
@@ -343,13 +343,6 @@ def answer_requests(requests: Sequence[Request], ids: Tensor, rows: Tensor) -> l
 def _united(parts: list[np.ndarray]) -> np.ndarray:
     rows = np.sort(np.concatenate(parts))  # np.unique takes 20 times as long.
     return rows[np.diff(rows, prepend=-1) > 0] if parts[1:] else rows
-
-
-def checked_int(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
-    if not hasattr(value, "__index__") or isinstance(value, bool) or not least <= value <= most:
-        limit = "up" if most > 2**32 else f"to {most}"
-        raise ValueError(f"{name} is {value!r}. Give a whole number from {least} {limit}.")
-    return operator.index(value)
 
 
 def refuse(kind: str, **is_given: bool) -> None:

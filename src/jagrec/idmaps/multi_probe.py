@@ -18,12 +18,12 @@ from jagrec.idmaps.base import (
     IdMap,
     Request,
     Runs,
-    checked_int,
     refuse,
 )
 from jagrec.kernels import BackendName, check_backend_name, choose_probe
 from jagrec.kernels.rng import make_key
 from jagrec.kernels.slots import CERTAIN, EMPTY, INSERTED, Probing, Run, Slots
+from jagrec.support.errors import whole_number
 
 Clock = Literal["hours", "steps"] | Callable[[], int]
 _CLOCKS = (None, "hours", "steps", "data")  # A state_dict stores the clock's position here.
@@ -157,7 +157,7 @@ class HashZchManagedCollisionModule(_Probed):
         if clock not in ("hours", "steps") and not callable(clock):
             raise ValueError(f"clock is {clock!r}. Use 'hours', 'steps', or a function.")
         reserved = int(self._bucket_size * percent_reserved_slots // 100)
-        opts_in = checked_int("opt_in_prob, a percentage,", opt_in_prob, -1, 100) >= 0
+        opts_in = whole_number("opt_in_prob, a percentage,", opt_in_prob, -1, 100) >= 0
         if not reserved and (percent_reserved_slots or (opts_in and not disable_fallback)):
             raise ValueError(
                 f"{percent_reserved_slots}% of a bucket's {self._bucket_size} rows is no reserved "
@@ -169,13 +169,13 @@ class HashZchManagedCollisionModule(_Probed):
             self._buckets,
             self._bucket_size,
             reserved,
-            probes=min(checked_int("max_probe", max_probe), self._bucket_size - reserved),
+            probes=min(whole_number("max_probe", max_probe), self._bucket_size - reserved),
             falls_back=not disable_fallback,
             evicts=self.evicts,
             takes_oldest=eviction_policy_name is HashZchEvictionPolicyName.LRU_EVICTION,
             chance=CERTAIN * opt_in_prob // 100 if opts_in else CERTAIN,
         )
-        self._input_size = checked_int("input_hash_size", input_hash_size, 0, 2**64)
+        self._input_size = whole_number("input_hash_size", input_hash_size, 0, 2**64)
         self._is_inference, self._clock = bool(is_inference), clock
         self._backend = check_backend_name(backend)
         self._allocate(device)
@@ -240,7 +240,7 @@ class HashZchManagedCollisionModule(_Probed):
         if not (request.writes and self.evicts) or self._clock == "steps":
             return request
         now = self._clock() if callable(self._clock) else int(time.time() // 3600)
-        return request._replace(now=checked_int("the clock's time", now, 0, _LATEST))
+        return request._replace(now=whole_number("the clock's time", now, 0, _LATEST))
 
     def _slots(self, request: Request, ids: Tensor) -> Slots:
         # Who is admitted follows from the id and the step, so no plan and no seed changes it.
@@ -302,8 +302,8 @@ def _checked_ttls(policy: Any, config: Any) -> int | dict[str, int]:
     if len(given) != 1 or given[0] not in allowed:
         raise ValueError(f"{policy.name} takes {' or '.join(allowed)} alone, and got {given}.")
     if config.per_feature_ttl is None:
-        return checked_int("single_ttl", config.single_ttl, 0, _LATEST)
+        return whole_number("single_ttl", config.single_ttl, 0, _LATEST)
     if len(config.per_feature_ttl) != len(config.features):
         raise ValueError(f"{config.features} need a ttl each, and have {config.per_feature_ttl}.")
     pairs = zip(config.features, config.per_feature_ttl, strict=True)
-    return {name: checked_int(f"the ttl of '{name}'", ttl, 0, _LATEST) for name, ttl in pairs}
+    return {name: whole_number(f"the ttl of '{name}'", ttl, 0, _LATEST) for name, ttl in pairs}

@@ -15,7 +15,6 @@ from jagrec.idmaps.base import (
     IdMap,
     Request,
     Runs,
-    checked_int,
     refuse,
     rows_held,
 )
@@ -23,6 +22,7 @@ from jagrec.idmaps.policies import Policy
 from jagrec.idmaps.revision import VACANT, Bucket, revise
 from jagrec.kernels.rng import make_key
 from jagrec.kernels.slots import COLLIDED, HIT, INSERTED, OUTCOMES, TOOK_OVER
+from jagrec.support.errors import whole_number
 
 # [buckets, any number, 2]: the ids seen since the last revision, with their steps. Then zeros.
 _HISTORY = "_mch_history"
@@ -77,10 +77,10 @@ class MCHManagedCollisionModule(IdMap):
                 f"eviction_policy is {eviction_policy!r}. Use LFU_EvictionPolicy(), "
                 "LRU_EvictionPolicy() or DistanceLFU_EvictionPolicy() from jagrec."
             )
-        checked_int("zch_size / buckets", self._bucket_size, 2)
+        whole_number("zch_size / buckets", self._bucket_size, 2)
         self._policy = eviction_policy
-        self._interval = checked_int("eviction_interval", eviction_interval)
-        self._input_size = checked_int("input_hash_size", input_hash_size, 0, 2**64)
+        self._interval = whole_number("eviction_interval", eviction_interval)
+        self._input_size = whole_number("input_hash_size", input_hash_size, 0, 2**64)
         self._input_hash = input_hash_func
         self._history: dict[int, list[Tensor]] = {}
         self._backlog = 0

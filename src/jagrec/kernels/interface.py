@@ -21,9 +21,9 @@ class Table(NamedTuple):
 
     weight: Tensor
     mean: bool  # pool by mean, not by sum
-    formula: OptimizerKind | None  # None if the table is frozen
+    optimizer: OptimizerKind | None  # None if the table is frozen
     state: tuple[Tensor, ...]  # as the OptimizerKind lists them
-    rule: int  # which of an update's hyperparameters apply
+    param_group: int  # which of an update's hyperparameters apply
     key: int  # seeds stochastic rounding
     first_row: int = 0  # where a shard lies in its table
     first_column: int = 0

@@ -40,7 +40,7 @@ class TableRecord(NamedTuple):
     whole_dim: int
     statistics: int  # an address, or 0
     statistics_pitch: int
-    rule: int
+    param_group: int
     # For a GPU.
     variant: int = 0  # which launch serves it
     base: int = 0  # the rows of the tables before it
@@ -75,6 +75,6 @@ def record_of(table: Table, pitch: int, **back_end_fields: int) -> TableRecord:
         whole_dim=table.whole_dim,
         statistics=0 if statistics is None else statistics.data_ptr(),
         statistics_pitch=0 if statistics is None else statistics.size(1),
-        rule=table.rule,
+        param_group=table.param_group,
         **back_end_fields,
     )

@@ -150,6 +150,9 @@ def train_in_job(request: Request, out: Path) -> Run:
 def _trainer(
     request: Request, config: TrainConfig, folder: RunFolder, comm: Communicator
 ) -> Trainer:
+    if config.from_frames and not (config.data or request.prepared):
+        raise InputError("these settings are from a run on data frames. Pass the data again.")
+    config = replace(config, from_frames=request.prepared is not None)
     kind = task_for(config)
     activity = "Reading the data" if config.data or request.prepared else "Generating a click log"
     with (

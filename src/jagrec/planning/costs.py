@@ -234,7 +234,9 @@ class Problem:
 
 def _sizes_of(grid: Grid, hosts: Hosts) -> GridSizes:
     shards = len(grid.row_cuts) - 1, len(grid.column_cuts) - 1
-    return GridSizes(*shards, grid.sums_a_bag(hosts), grid.replicated, RETURNS.index(grid.returns))
+    return GridSizes(
+        *shards, grid.sums_per_bag(hosts), grid.replicated, RETURNS.index(grid.returns)
+    )
 
 
 def _distinct(ids: Any, rows: Any) -> Any:

@@ -7,9 +7,8 @@ from typing import Any
 
 from jagrec.kernels.optimizers import KINDS
 from jagrec.planning.costs import TableRequirements
-from jagrec.planning.placement import whole_number
 from jagrec.planning.topology import ParameterConstraints
-from jagrec.support.errors import InputError, check_fields, suggest
+from jagrec.support.errors import InputError, check_fields, suggest, whole_number
 from jagrec.support.yaml_files import read_yaml
 from jagrec.tables.configs import (
     BITS,
@@ -41,7 +40,7 @@ def read_tables(path: Path) -> list[Any]:
     return tables
 
 
-def demands_of(
+def requirements_of(
     tables: list[Any], source: str, defaults: Mapping[str, Any]
 ) -> list[TableRequirements]:
     """Check the tables read from `source`. `defaults` has the fields that one may leave out."""

@@ -43,7 +43,7 @@ class Grid:
         rows, columns = self.row_cuts, self.column_cuts
         return rows[i + 1] - rows[i], columns[j + 1] - columns[j]
 
-    def sums_a_bag(self, hosts: Hosts) -> int:
+    def sums_per_bag(self, hosts: Hosts) -> int:
         """How many partial sums of a bag cross the slowest kind of link."""
         if self.replicated or hosts.per_host == hosts.ranks:
             return len(self.row_cuts) - 1

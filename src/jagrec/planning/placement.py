@@ -7,7 +7,7 @@ from typing import Any
 
 from jagrec.planning.grids import RETURNS, Grid, Hosts, even_grid
 from jagrec.planning.strategies import STRATEGIES, ShardingType, sharding_type_named
-from jagrec.support.errors import InputError, check_fields, suggest
+from jagrec.support.errors import InputError, check_fields, suggest, whole_number
 from jagrec.tables.configs import TableConfig
 from jagrec.tables.offload.config import ALGORITHMS, LOCATIONS, StorageConfig, check_load_factor
 
@@ -63,7 +63,7 @@ class Placement:
         chosen = (ours or theirs for ours, theirs in zip(given, declared, strict=True))
         return StorageConfig._make(chosen)
 
-    def living(self, storage: StorageConfig) -> "Placement":
+    def with_storage(self, storage: StorageConfig) -> "Placement":
         """Return a copy with the location and the cache of `storage`."""
         has_cache = storage.location == "managed_caching"
         return replace(
@@ -143,12 +143,6 @@ def whole_numbers(name: str, values: Any) -> list[int]:
     ):
         raise InputError(f"{name} is {values!r}. Give a list of whole numbers from 0 up.")
     return [int(n) for n in numbers]
-
-
-def whole_number(name: str, value: Any) -> int:
-    if not hasattr(value, "__index__") or isinstance(value, bool) or value < 1:
-        raise InputError(f"{name} is {value!r}. Give a whole number from 1 up.")
-    return int(value)
 
 
 def _checked_storage(given: Mapping[str, Any]) -> dict[str, Any]:

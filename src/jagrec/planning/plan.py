@@ -8,9 +8,9 @@ from typing import Any
 
 from jagrec.planning.candidates import column_cuts_error
 from jagrec.planning.grids import Grid, Hosts
-from jagrec.planning.placement import Placement, whole_number
+from jagrec.planning.placement import Placement
 from jagrec.support import files
-from jagrec.support.errors import InputError, check_fields, suggest
+from jagrec.support.errors import InputError, check_fields, suggest, whole_number
 from jagrec.tables.configs import BITS, TableConfig
 
 _FORMAT_VERSION = 1

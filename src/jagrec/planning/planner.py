@@ -43,7 +43,7 @@ def make_plan(
             placements, _ = _place(problem)
         for required, placement in zip(problem.requirements, placements, strict=True):
             tables = plan.setdefault(required.path, {})
-            tables[required.table.name] = placement.living(required.storage)
+            tables[required.table.name] = placement.with_storage(required.storage)
     sizes = topology.hosts
     return ShardingPlan(plan, world_size=sizes.ranks, local_world_size=sizes.per_host)
 

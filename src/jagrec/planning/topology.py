@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from jagrec.planning.grids import Hosts
-from jagrec.planning.placement import as_list, whole_number, whole_numbers
+from jagrec.planning.placement import as_list, whole_numbers
 from jagrec.planning.strategies import ShardingType, sharding_type_named
-from jagrec.support.errors import InputError
+from jagrec.support.errors import InputError, whole_number
 from jagrec.tables.offload.config import CacheParams
 
 # TorchRec's names for the locations. It calls a data_parallel table "dense".

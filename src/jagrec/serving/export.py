@@ -5,16 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import torch
 
-from jagrec.data.reading.block import key_of
 from jagrec.distributed.planner import collections_of
 from jagrec.models.features import Factory
 from jagrec.serving import formats
 from jagrec.serving.model_folder import load_ranking_model, save_model
-from jagrec.serving.portable import PortableModel, without_id_maps
+from jagrec.serving.portable import PortableModel, check_only_calls_collections, without_id_maps
 from jagrec.serving.quantize import quantize_inference_model
 from jagrec.serving.recipe import write_recipe
 from jagrec.serving.vectors import write_vectors
@@ -57,9 +55,12 @@ def export(
     with files.publishing(out, _earlier) as scratch:
         if form == "parquet":
             scratch.mkdir()
-            _describe(scratch, form, {"vectors": _write_tables(original, tables, scratch)})
+            _describe(scratch, form, {"vectors": write_vectors(original, tables, scratch)})
             result["dtype"] = "fp32"
         else:
+            is_copy = form == "safetensors" and dtype == original.table_dtype
+            if not is_copy or original.features.keeps_ids:
+                check_only_calls_collections(original)
             model = _quantized(load_ranking_model(source, factory), dtype)
             result |= _checked(_written(model, form, scratch, factory), model, original)
             result |= {
@@ -148,21 +149,6 @@ def _checked(
         "largest_difference": float((found - before).abs().max()),
         "largest_difference_by_format": float(error.max()),
     }
-
-
-def _write_tables(model: RankingModel, wanted: Sequence[str], folder: Path) -> dict[str, str]:
-    """Write the vectors, and return the name of each column's file."""
-    columns = model.features.id_columns
-    places = {key_of(name): table for table, name in enumerate(columns)}
-    if not columns:
-        raise InputError("the model has no column of ids, and so no vectors.")
-    written = {}
-    for name in wanted or columns:
-        if (table := places.get(key_of(name))) is None:
-            raise InputError(f"the model has no table {quoted(name)}. {suggest(name, columns)}")
-        written[columns[table]] = f"vectors-{quote(model.batcher.keys[table], safe='')}.parquet"
-        write_vectors(model, table, folder / written[columns[table]])
-    return written
 
 
 def _describe(folder: Path, form: str, metadata: dict[str, Any]) -> None:

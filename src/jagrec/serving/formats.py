@@ -16,6 +16,7 @@ from torch import Tensor
 
 from jagrec.models.config import MODELS
 from jagrec.serving.portable import INPUTS, OUTPUT, PortableModel
+from jagrec.support import torch_compat
 from jagrec.support.errors import InputError
 
 Example = tuple[Tensor, Tensor, Tensor]
@@ -46,7 +47,8 @@ def _exported(model: PortableModel, example: Example) -> torch.export.ExportedPr
     batch, ids = torch.export.Dim("batch", min=0), torch.export.Dim("ids", min=0)
     shapes = {0: batch}, {0: ids}, {1: batch}
     try:
-        program = torch.export.export(model, example, dynamic_shapes=shapes)
+        with torch_compat.exporting_any_size():
+            program = torch.export.export(model, example, dynamic_shapes=shapes)
     except Exception as error:  # The user's forward pass may raise anything on symbolic tensors.
         cause = str(error).strip().partition("\n")[0]
         raise InputError(

@@ -14,6 +14,7 @@ from jagrec.distributed.planner import collections_of
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from jagrec.kernels import packed
 from jagrec.modules.collection import Collection, PooledCollection, SequenceCollection
+from jagrec.support.errors import InputError
 from jagrec.tables.configs import BITS, TableConfig, pools_by_mean
 from jagrec.tasks.ranking.model import RankingModel
 
@@ -35,12 +36,24 @@ class PortableModel(nn.Module):
         faults = (flat < 0).long().sum() + (flat.sum() != torch.ones_like(ids).sum()).long()
         zero = flat.new_zeros([1]).index_select(0, faults.unsqueeze(0))
         sparse = KeyedJaggedTensor(self.model.batcher.keys, ids, lengths=flat + zero)
-        return self.model.score(dense, sparse)
+        return self.model.score(dense, sparse).reshape(dense.size(0))
 
 
 def without_id_maps(model: RankingModel) -> RankingModel:
     """Return the model as one that takes table rows, as an exported graph does."""
-    return _with_collections(model, _Unmapped)
+    return _with_collections(model, _Unmapped) if model.features.keeps_ids else model
+
+
+def check_only_calls_collections(model: RankingModel) -> None:
+    """Refuse a forward pass that reads a table itself. It would get packed bytes, or nothing."""
+    opaque = _with_collections(model, _Unmapped)
+    try:
+        opaque.score_tensors(*model.random_inputs(2, 1))
+    except AttributeError as error:
+        raise InputError(
+            f"the model's forward pass reads '{error.name}' of a collection. This export replaces "
+            "the collections, so it may only call them."
+        ) from error
 
 
 class _Unmapped(nn.Module):

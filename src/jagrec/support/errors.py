@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Iterable
+from typing import Any
 
 _MOST_NAMES = 45
 
@@ -27,6 +28,14 @@ def check_fields(given: Iterable[object], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
             raise InputError(f"there is no field '{name}'. {suggest(str(name), known)}")
+
+
+def whole_number(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
+    """Return `value` as an int, if it is an integer within these limits."""
+    if not hasattr(value, "__index__") or isinstance(value, bool) or not least <= value <= most:
+        limit = "up" if most > 2**32 else f"to {most}"
+        raise InputError(f"{name} is {value!r}. Give a whole number from {least} {limit}.")
+    return int(value)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -130,6 +130,7 @@ def bytes_in(size: Any, least: int = 1) -> int:
 
 
 def as_list(value: Any) -> list[Any]:
+    value = value.tolist() if hasattr(type(value), "tolist") else value  # Such as frame.columns.
     return list(value) if isinstance(value, list | tuple) else [value]
 
 

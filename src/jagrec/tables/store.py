@@ -67,7 +67,7 @@ class TableStore:
         self.deferred = self.is_read_only = False
         self.updates = 0
         self._holders = modules
-        self.backend_name = self._backend_name = backend
+        self.backend_name = backend
         self._state: list[dict[str, Tensor]] = [{} for _ in configs]
         self.__setstate__({})
 

@@ -27,3 +27,4 @@ class TaskConfig(RefitOptions, ModelConfig, DataConfig):
     generated_rows: Annotated[Count, Field(ge=100)] = setting(
         200_000, "With no DATA: the rows of the generated click log.", "N"
     )
+    from_frames: bool = setting(False, "")  # So that an empty `data` does not pass for no DATA.

@@ -83,7 +83,7 @@ class Task(ABC):
         """Return the loss of each sample, as [batch]."""
 
     def weights(self, batch: Any) -> Tensor | None:
-        """Return how much each sample counts in training, with a mean of about 1; or None."""
+        """Return how much each sample counts in training, as [batch] with a mean of about 1."""
         return None
 
     def refit_batch(self, indices: np.ndarray) -> Any:
@@ -91,7 +91,10 @@ class Task(ABC):
         return self.batch("valid", indices)
 
     def predict(self, model: nn.Module, batch: Any) -> Tensor:
-        """Return what `metrics` needs of each sample, as [batch, ...]. By default, its loss."""
+        """Return what `metrics` needs of each sample, as [batch, ...]. By default, its loss.
+
+        A task that overrides this also has to override `metrics`. NaN counts as a divergence.
+        """
         return self.loss(model, batch)
 
     def metrics(self, predictions: Predictions) -> Results:
@@ -99,9 +102,14 @@ class Task(ABC):
 
         Args:
             predictions: Pairs of validation indices and what `predict` gave for them, on the CPU.
+                Each pass over it runs the model again.
         """
         total = sum(losses.double().sum().item() for _, losses in predictions)
         return {"loss": total / self.num_samples("valid")}
+
+    def check_model(self, model: nn.Module) -> None:
+        """Raise if the model, which is in eval mode, cannot be kept. Each validation calls it."""
+        return None
 
     def baselines(self) -> dict[str, Results]:
         """Return the `metrics` of simple methods, by their names."""

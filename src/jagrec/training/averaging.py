@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from jagrec.distributed.planner import collections_of
+from jagrec.modules.sparse_parts import sparse_parts_of
 from jagrec.training.batch_norm import tracking_batch_norms
 
 _AVERAGED_STEPS = 50
@@ -26,7 +26,7 @@ class AveragedModel:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._collections = model, list(collections_of(model).values())
+        self._model, self._collections = model, list(sparse_parts_of(model).values())
         self.module = copy.deepcopy(model, {id(part): part for part in self._collections})
         shared = {id(t): t for t in (*self.module.parameters(), *self.module.buffers())}
         left_out = {id(part): nn.Module() for part in self._collections}
@@ -59,6 +59,17 @@ class AveragedModel:
                 yield
         finally:
             self._set_tables_mode(training=True)
+
+    def check_both(self, check: Callable[[nn.Module], None]) -> None:
+        """Call `check` on the model in training and on its copy, each in eval mode."""
+        modes = {module: module.training for module in self._model.modules()}
+        try:
+            with self.evaluating():
+                check(self._model.eval())
+                check(self.module)
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
 
     def update_buffers(self, run_on_training_samples: Callable[[nn.Module], None]) -> None:
         """Copy the model's buffers, and measure batch norm's statistics anew.

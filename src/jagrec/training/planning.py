@@ -51,22 +51,27 @@ def plan_tables(
     source: Path | None, topology: Topology, batch_size: int, optimizer: str, sharding: str
 ) -> tuple[list[TableRequirements], ShardingPlan]:
     defaults = {"optimizer": optimizer, "sharding_types": _kinds(sharding)}
-    demands = declared.demands_of(_tables_in(source), str(source or "MLPerf's DLRM"), defaults)
+    requirements = declared.requirements_of(
+        _tables_in(source), str(source or "MLPerf's DLRM"), defaults
+    )
     configs: dict[str, list[Any]] = {}
-    for demand in demands:
-        configs.setdefault(demand.path, []).append(demand.table)
+    for needs in requirements:
+        configs.setdefault(needs.path, []).append(needs.table)
     written = _written_plan(sharding, configs)
     if written is None:
-        return demands, make_plan(demands, topology, batch_size)
+        return requirements, make_plan(requirements, topology, batch_size)
     if written.local_world_size not in (None, topology.local_world_size):
         raise InputError(f"{sharding} is for --local-world-size {written.local_world_size}.")
     grids_under(written, configs, topology.hosts)
-    return demands, written
+    return requirements, written
 
 
 def _tables_in(source: Path | None) -> list[Any]:
     if source is not None:
-        return stored_tables(source) if source.is_dir() else declared.read_tables(source)
+        tables = stored_tables(source) if source.is_dir() else declared.read_tables(source)
+        if not tables:
+            raise InputError(f"{source} has no embedding collection, so there is nothing to plan.")
+        return tables
     return [
         {"name": f"cat_{i}", "num_embeddings": rows, "embedding_dim": 128}
         for i, rows in enumerate(declared.DLRM_ROWS)

@@ -48,8 +48,9 @@ def _charts(task: Task, metrics: Mapping[str, Any]) -> Iterator[Chart]:
     def references(name: str) -> Iterator[Line]:
         yield Line("kept model", [(metrics["best_epoch"], metrics[name])], is_reference=True)
         for label, found in metrics["baselines"].items():
-            points = [(record["epoch"], found[name]) for record in (history[0], history[-1])]
-            yield Line(label.replace("_", " "), points, is_reference=True)
+            if name in found:
+                points = [(record["epoch"], found[name]) for record in (history[0], history[-1])]
+                yield Line(label.replace("_", " "), points, is_reference=True)
 
     loss = task.loss_metric
     lines = [curve("validation", loss), curve("training", "train_loss"), *references(loss)]

@@ -14,7 +14,7 @@ from jagrec.training.run_folder import RunFolder
 
 # These may differ on resuming. The data may have moved, since its content is compared.
 MAY_CHANGE = (
-    *("epochs", "patience", "checkpoint_every", "data", "valid", "accents"),
+    *("epochs", "patience", "checkpoint_every", "data", "valid", "from_frames", "accents"),
     *("target_auc", "eval_every", "decay_start", "decay_steps", "tensorboard"),
     *("device", "nproc", "sharding", "timeout", "compile", "memory_budget", "offload_dir"),
 )

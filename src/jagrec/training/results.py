@@ -12,9 +12,10 @@ from jagrec.distributed.planner import collections_of
 from jagrec.modules.fused import Fused
 from jagrec.modules.id_maps import id_maps_in
 from jagrec.serving.outputs import write_records
+from jagrec.support.errors import InputError
 from jagrec.tables.configs import TableConfig
 from jagrec.tables.offload.store import COUNTERS
-from jagrec.tasks.task import Results, Task
+from jagrec.tasks.task import Predictions, Results, Task
 from jagrec.training.display import describe_metrics, figure
 from jagrec.training.progress import Progress, Record, metrics_in
 from jagrec.training.schedule import Schedule
@@ -45,6 +46,17 @@ def write_id_log(history: Iterable[Record], path: Path) -> None:
     write_records(lines, path)
 
 
+def measure(task: Task, predictions: Predictions) -> Results:
+    """Return the task's metrics, if they can choose a model."""
+    metrics = _as_plain_data(task.metrics(predictions))
+    for name in task.loss_metric, task.quality_metric:
+        if name is not None and name not in metrics:
+            raise InputError(f"the task names the metric '{name}', and returns {list(metrics)}.")
+    if not math.isfinite(metrics[task.loss_metric]):
+        raise FloatingPointError(f"the validation {task.loss_metric} is not finite")
+    return metrics
+
+
 def collect(
     task: Task,
     measured: Results,
@@ -63,7 +75,7 @@ def collect(
     fused = [part for part in step.model.modules() if isinstance(part, Fused)]
     metrics = {
         **measured,
-        "baselines": task.baselines(),
+        "baselines": {name: _as_plain_data(found) for name, found in task.baselines().items()},
         **task.metadata(),
         "train_rows": task.num_samples("train"),
         "valid_rows": task.num_samples("valid"),
@@ -99,7 +111,8 @@ def summarise(task: Task, metrics: Mapping[str, Any]) -> dict[str, str]:
         **describe_metrics(measured, task.titles),
     }
     for name, found in metrics["baselines"].items():
-        shown = {key: found[key] for key in (task.quality_metric, task.loss_metric) if key}
+        wanted = filter(None, (task.quality_metric, task.loss_metric))
+        shown = {key: found[key] for key in wanted if key in found}
         figures = map(" ".join, describe_metrics(shown, task.titles).items())
         rows[f"Baseline: {name.replace('_', ' ')}"] = ", ".join(figures)
     rows["Kept model"] = f"step {metrics['best_step']:,}, epoch {metrics['best_epoch']:.2f}"
@@ -132,6 +145,10 @@ def summarise(task: Task, metrics: Mapping[str, Any]) -> dict[str, str]:
             f"the fullest is at {max(table['occupancy'] for table in maps):.1%}"
         )
     return rows
+
+
+def _as_plain_data(metrics: Results) -> Results:
+    return {k: v.item() if hasattr(v, "item") else v for k, v in metrics.items()}
 
 
 def _cache_counters(collections: Iterable[Fused], comm: Communicator) -> dict[str, float]:

@@ -8,15 +8,26 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from jagrec.comm.communicator import Communicator
 from jagrec.data import order
 from jagrec.distributed.batches import move_batch
+from jagrec.support.errors import InputError
 from jagrec.tasks.task import Predictions, Task
 
 _SCORING_BATCH = 4096  # On each rank.
 _BATCH_NORM_SAMPLES = 1 << 15
+
+
+@dataclass(frozen=True)
+class _Repeatable:
+    """Unlike a generator, it is not silently empty in a second pass."""
+
+    start: Callable[[], Iterator[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.start()
 
 
 @dataclass(frozen=True)
@@ -37,15 +48,8 @@ class Sampler:
         return self._shuffled(self.task.refit_batch, self.task.num_samples("valid"), 0)
 
     def predictions(self, model: nn.Module) -> Predictions:
-        """Yield the validation samples' indices and predictions, on every rank."""
-        count = self.task.num_samples("valid")
-        for indices in order.batches_of(count, _SCORING_BATCH * self.comm.size, None):
-            batch = move_batch(self.task.batch("valid", self._my_share(indices)), self.device)
-            mine = self.task.predict(model, batch).cpu()
-            predictions = torch.cat(self.comm.all_gather_object(mine))
-            if not predictions.isfinite().all():
-                raise FloatingPointError("a prediction is not finite")
-            yield indices, predictions
+        """Return the validation samples' indices and predictions, on every rank."""
+        return _Repeatable(lambda: self._predict(model))
 
     def run_on_training_samples(self, model: nn.Module) -> None:
         """Run the model on a fixed random sample, in batches of equal size."""
@@ -54,6 +58,22 @@ class Sampler:
         for indices in np.array_split(chosen, math.ceil(len(chosen) / _SCORING_BATCH)):
             batch = self.task.batch("train", self._my_share(indices))
             self.task.loss(model, move_batch(batch, self.device))
+
+    def _predict(self, model: nn.Module) -> Iterator[tuple[np.ndarray, Tensor]]:
+        count = self.task.num_samples("valid")
+        for indices in order.batches_of(count, _SCORING_BATCH * self.comm.size, None):
+            share = self._my_share(indices)
+            mine = self.task.predict(
+                model, move_batch(self.task.batch("valid", share), self.device)
+            )
+            if not isinstance(mine, Tensor) or mine.shape[:1] != share.shape:
+                raise InputError(
+                    f"the task's predict has to return a tensor of [{len(share)}, ...]."
+                )
+            predictions = torch.cat(self.comm.all_gather_object(mine.cpu()))
+            if predictions.isnan().any():
+                raise FloatingPointError("a prediction is not finite")
+            yield indices, predictions
 
     def _shuffled(
         self, batch: Callable[[np.ndarray], Any], count: int, first_step: int

@@ -26,6 +26,7 @@ from jagrec.training.loss_scaling import LossScaler
 from jagrec.training.planning import plan_for
 
 _LEAST_LOSS_SCALE = 2.0**-10
+_ONE_LOSS_EACH = "Return one loss for each sample, as with reduction='none'."
 
 
 class StepSums(NamedTuple):
@@ -89,9 +90,9 @@ class TrainStep:
         for group, rate in zip(groups, self._table_rates, strict=True):
             group["lr"] = rate * share
 
-    def learn(self, batches: Iterator[Any], steps_done: int) -> StepSums:
-        """Take one step on the next batch."""
-        self._step = steps_done
+    def learn(self, batches: Iterator[Any], steps_done: int, samples: int) -> StepSums:
+        """Take one step on the next batch, which has this many samples over all ranks."""
+        self._step, self._samples = steps_done, samples
         self._seed_step()
         with self.precision.in_force(), compiling.explaining_compiler(self._config):
             sums = self.pipeline.progress(batches)
@@ -129,12 +130,16 @@ class TrainStep:
         losses, weights = self._task.loss(self.model.module, batch), self._task.weights(batch)
         if losses.dim() != 1:
             raise InputError(
-                f"the task's loss is a tensor of {list(losses.shape)}. Return one loss for each "
-                "sample, as with reduction='none'."
+                f"the task's loss is a tensor of {list(losses.shape)}. {_ONE_LOSS_EACH}"
             )
+        if weights is not None and weights.shape != losses.shape:
+            raise InputError(f"the task's weights are {list(weights.shape)}, and must be [batch].")
         loss = (losses if weights is None else losses * weights).sum()
         mine = [loss.item(), len(losses) if weights is None else weights.sum().item(), len(losses)]
         loss_sum, weight, samples = self._comm.all_gather_floats("a step", mine).sum(0).tolist()
+        if samples != self._samples:
+            found = f"the task gave {samples:.0f} losses for {self._samples} samples."
+            raise InputError(f"{found} {_ONE_LOSS_EACH} Make it 0 for a sample to leave out.")
         if not math.isfinite(loss_sum):
             raise Diverged(f"the loss is {loss_sum}", self._step, self._config)
         # Gradients are averaged over the ranks, so with this factor every sample counts the same.

@@ -61,6 +61,8 @@ class Trainer:
         config.check_consistent()
         if not samples or not task.num_samples("valid"):
             raise InputError("the task needs samples in both 'train' and 'valid'.")
+        if type(task).predict is not Task.predict and type(task).metrics is Task.metrics:
+            raise InputError("the task overrides predict, so it has to override metrics too.")
         self.task, self.config, self.progress = task, config.resolved(samples), Progress()
         self._comm = comm or Communicator(timeout=config.timeout)
         shared = {k: v for k, v in asdict(self.config).items() if k not in _DIFFER_BY_HOST}
@@ -124,7 +126,8 @@ class Trainer:
         self._batches = self._batches or self._sampler.training_batches(progress.step)
         share = rate_share(self.config, progress.step)
         self._step.set_rates(share, tables_alone=progress.tables_alone_after is not None)
-        sums = self._step.learn(self._batches, progress.step)
+        before, after = map(self._schedule.samples_after, (progress.step, progress.step + 1))
+        sums = self._step.learn(self._batches, progress.step, after - before)
         progress.loss_scaling = self._step.scaler.state() if self._step.scaler else None
         progress.step += 1
         progress.loss_sum += sums.loss * self.task.loss_unit
@@ -139,7 +142,7 @@ class Trainer:
         self._step.averaged.update_buffers(self._sampler.run_on_training_samples)
         try:
             with self._step.averaged.evaluating():
-                return self.task.metrics(self._sampler.predictions(self.model))
+                return results.measure(self.task, self._sampler.predictions(self.model))
         except FloatingPointError as error:
             raise Diverged(str(error), self.progress.step, self.config) from None
 
@@ -194,12 +197,9 @@ class Trainer:
 
     def _validate(self, folder: RunFolder) -> Record:
         step, metrics = self.progress.step, self.evaluate()
-        needed = (
-            [self.task.loss_metric, "auc"] if self.config.target_auc else [self.task.loss_metric]
-        )
-        for name in needed:
-            if name not in metrics:
-                raise InputError(f"the run needs the metric '{name}', and has {list(metrics)}.")
+        self._step.averaged.check_both(self.task.check_model)
+        if self.config.target_auc and "auc" not in metrics:
+            raise InputError(f"target_auc needs the metric 'auc', and there are {list(metrics)}.")
         found = {
             "epoch": self._schedule.epochs_after(step),
             "samples": self._schedule.samples_after(step),
@@ -258,9 +258,9 @@ class Trainer:
         share = statistics.fmean(rate_share(self.config, step) for step in earlier)
         self._step.set_rates(share, tables_alone=self._has_tables)
         self._step.averaged.copy_to_model()
-        batches = self._sampler.refit_batches()
-        for step in range(math.ceil(count / self._schedule.batch_size)):
-            self._step.learn(batches, kept_step + step)
+        batches, size = self._sampler.refit_batches(), self._schedule.batch_size
+        for step, first in enumerate(range(0, count, size), kept_step):
+            self._step.learn(batches, step, min(size, count - first))
             if signal_number := stop_signal():
                 raise Interrupted(signal_number, self.progress.step)
         self._step.check_finite()

@@ -5,15 +5,18 @@ from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
+from pyarrow import compute
 
+from jagrec.data.id_rules import IdRules
 from jagrec.data.reading.block import DEEPEST_NESTING, TOO_DEEP, Block, check_names
 from jagrec.data.values.arrow_values import ArrowValues
 from jagrec.support.errors import InputError
 
 
-def from_table(table: pa.Table, origin: str, first_row: int, format: str) -> Block:
+def from_table(table: pa.Table, origin: str, first_row: int, format: str, rules: IdRules) -> Block:
     table = flattened(table, origin)
-    parts = zip(table.column_names, table.columns, strict=True)
+    arrays = map(_in_seconds, table.columns) if rules.has_exact_texts else table.columns
+    parts = zip(table.column_names, arrays, strict=True)
     columns = {name: ArrowValues(_combined(part)) for name, part in parts}
     return Block(origin, format, columns, np.arange(first_row, first_row + len(table)), "row")
 
@@ -39,6 +42,14 @@ def levels_of(schema: pa.Schema) -> Iterator[list[pa.DataType]]:
     while kinds:
         yield kinds
         kinds = [kind.field(i).type for kind in kinds for i in range(kind.num_fields)]
+
+
+def _in_seconds(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A duration's number would otherwise depend on its unit."""
+    if not pa.types.is_duration(column.type):
+        return column
+    ticks = column.cast(pa.int64()).cast(pa.float64(), safe=False)
+    return compute.divide(ticks, 1000.0 ** ["s", "ms", "us", "ns"].index(column.type.unit))
 
 
 def _combined(column: pa.ChunkedArray) -> pa.Array:

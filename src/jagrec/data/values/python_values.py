@@ -21,7 +21,7 @@ from jagrec.support.errors import InputError
 UUID_BYTES = 16
 _MOST_DIGITS = 80
 _NULL_OBJECTS = "NaN", "NaT", "<NA>"  # As NumPy's, pandas' and Decimal's print.
-_EPOCH = datetime.datetime(1970, 1, 1)
+_EPOCH, _SECOND = datetime.datetime(1970, 1, 1), datetime.timedelta(seconds=1)
 
 
 class JsonInteger(str):
@@ -145,6 +145,8 @@ def _built_in(value: Any) -> Any:
     """Return a value of NumPy, pandas or PyTorch as Python's own, and a collection as a list."""
     if type(value) in _BUILT_IN or isinstance(value, str | bytes | dict):
         return value
+    if isinstance(value, datetime.timedelta | np.timedelta64):
+        return float(value / (np.timedelta64(1, "s") if isinstance(value, np.generic) else _SECOND))
     if isinstance(value, np.floating):  # A float32 stands for the fewest digits that give it.
         return float(value if value.is_integer() else str(value))
     if isinstance(value, np.integer | np.bool_):

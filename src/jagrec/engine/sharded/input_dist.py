@@ -40,7 +40,7 @@ class InputDist:
         tables, feature_table = shards.tables, shards.feature_table
         bags, ids = route.lookups.numpy()[:, BAGS], id_counts(route)
         table_bags, table_ids = (totals_by(feature_table, x, len(tables.rows)) for x in (bags, ids))
-        rows_are_fewer = np.minimum(table_ids, tables.rows) <= table_bags * tables.sums_a_bag
+        rows_are_fewer = np.minimum(table_ids, tables.rows) <= table_bags * tables.sums_per_bag
         by_rows = np.where(tables.returns == "auto", rows_are_fewer, tables.returns == "rows")
         by_rows = (by_rows | rows_only)[feature_table]
         is_cut = tables.row_blocks[feature_table] > 1

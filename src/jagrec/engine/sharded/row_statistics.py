@@ -33,7 +33,7 @@ class Peers(NamedTuple):
 
 def statistics_of(table: Table) -> int:
     """Return how many statistics of whole rows the table's optimizer reads."""
-    return table.formula.statistics if table.formula else 0
+    return table.optimizer.statistics if table.optimizer else 0
 
 
 def find_peers(grids: Sequence[Grid], comm: Communicator) -> Peers:
@@ -73,7 +73,9 @@ class RowStatistics:
         self._measuring = over_any(
             backend,
             [
-                s._replace(formula=None) if s.statistics is None else s._replace(only_measures=True)
+                s._replace(optimizer=None)
+                if s.statistics is None
+                else s._replace(only_measures=True)
                 for s in self.shards
             ],
         )

@@ -30,7 +30,7 @@ class Tables(NamedTuple):
     row_blocks: np.ndarray
     first_row_block: np.ndarray
     returns: np.ndarray  # "sums", "rows" or "auto".
-    sums_a_bag: np.ndarray
+    sums_per_bag: np.ndarray
 
 
 class Blocks(NamedTuple):
@@ -78,7 +78,7 @@ class ShardLayout:
             row_blocks=row_blocks,
             first_row_block=starts_of(row_blocks),
             returns=np.array(["rows" if grid.replicated else grid.returns for grid in grids]),
-            sums_a_bag=np.array([grid.sums_a_bag(hosts) for grid in grids]),
+            sums_per_bag=np.array([grid.sums_per_bag(hosts) for grid in grids]),
         )
         self.feature_table = np.repeat(np.arange(len(configs)), features)
         self.is_mean = np.repeat([pools_by_mean(config) for config in configs], features)

@@ -10,6 +10,7 @@ from jagrec.comm.communicator import Communicator
 from jagrec.engine.sharded.row_statistics import RowStatistics, find_peers, statistics_of
 from jagrec.kernels import BackendName
 from jagrec.kernels.interface import Route, Table
+from jagrec.kernels.memory import Shape
 from jagrec.kernels.optimizers import Hyperparameters
 from jagrec.planning.grids import Grid
 from jagrec.support import torch_compat
@@ -21,7 +22,7 @@ from jagrec.tables.offload.tensor import store_of
 from jagrec.tables.optimizers import OptimizerChoice
 from jagrec.tables.sharded import Sharded, phantom, pieces_of
 from jagrec.tables.store import Binding, Shards, TableStore, address_of
-from jagrec.tables.weights import Shape, allocate, new_store
+from jagrec.tables.weights import allocate, new_store
 
 
 class ShardedStore(TableStore):
@@ -90,11 +91,11 @@ class ShardedStore(TableStore):
                 state = tuple(pieces[i][0] for pieces in states)
                 # Only the source knows the length of a whole bag, so a shard never takes a mean.
                 shard = Table(
-                    piece, False, table.formula, state, table.rule, table.key, row, column
+                    piece, False, table.optimizer, state, table.param_group, table.key, row, column
                 )
                 shards.append(shard._replace(whole_dim=table.whole_dim, bits=table.bits))
                 table_of.append(t)
-        checker, self._statistics = bind_checker(self._backend_name, tables), None
+        checker, self._statistics = bind_checker(self.backend_name, tables), None
         cut = (t for t, grid in zip(tables, self.grids, strict=True) if len(grid.column_cuts) > 2)
         if count := max(map(statistics_of, cut), default=0):
             self._statistics = RowStatistics(shards, checker, tables[0].weight, count)

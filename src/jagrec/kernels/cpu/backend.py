@@ -162,7 +162,9 @@ class NumbaBackend(CompiledBackend):
     def _compile_update(self, without_decay: list[bool]) -> None:
         if without_decay == self._without_decay:
             return
-        kernels = [_update_kernels(table, without_decay[table.rule]) for table in self._tables]
+        kernels = [
+            _update_kernels(table, without_decay[table.param_group]) for table in self._tables
+        ]
         fields = ("scatter_kernel", "update_kernel", "table_kernel", "linear")
         for field, addresses in zip(fields, zip(*kernels, strict=True), strict=True):
             self._set(field, addresses)
@@ -194,12 +196,12 @@ def _row_format(table: Table) -> tuple[int, str]:
 
 
 def _update_kernels(table: Table, without_decay: bool) -> tuple[int, int, int, bool]:
-    if table.formula is None:
+    if table.optimizer is None:
         return 0, 0, 0, False
     dim, dtype = _row_format(table)
-    linear = table.formula == SGD and without_decay and dtype == "float32"
+    linear = table.optimizer == SGD and without_decay and dtype == "float32"
     by_row = update.update_kernel(
-        dim, dtype, table.formula, table.statistics is not None, table.only_measures
+        dim, dtype, table.optimizer, table.statistics is not None, table.only_measures
     )
     return update.scatter_kernel(dim), by_row, summing.table_kernel(), linear
 
@@ -211,7 +213,7 @@ def _record(table: Table) -> TableRecord:
         table,
         pitch=table.weight.stride(0),
         pool_cost=max(row_bytes, 2 * table.dim) + _BYTES_PER_ID,
-        update_cost=2 * (row_bytes + state_bytes + _BYTES_PER_ID) if table.formula else 0,
+        update_cost=2 * (row_bytes + state_bytes + _BYTES_PER_ID) if table.optimizer else 0,
     )
 
 

@@ -112,7 +112,7 @@ def update_tables(
                 linear = not has_hot_rows(table, ids, mine, rows, offsets, counts)
             if high_share - low_share < _SHARES:
                 bags, mean = _keep_shares(mine, bags, mean, low_share, high_share, kept), False
-            optimizer = (table, hyperparameters[table.rule], steps[t], ids, linear)
+            optimizer = (table, hyperparameters[table.param_group], steps[t], ids, linear)
             if not call(table.table_kernel, (*optimizer, mine, *bags, mean, grads, *scratch)):
                 return False
         low, high, first, ids = low - cost, high - cost, i + 1, 0

@@ -91,7 +91,7 @@ class TritonBackend(CompiledBackend):
         ]
         self._records = upload(np.array(records, np.int64), self._device)
         self._variant_of = np.array(numbers, np.int64)
-        self._trains = np.array([table.formula is not None for table in tables], bool)
+        self._trains = np.array([table.optimizer is not None for table in tables], bool)
         self._is_aligned = np.array(list(map(_is_aligned, tables)), bool)
 
     def _by_variant(
@@ -177,7 +177,9 @@ class TritonBackend(CompiledBackend):
             return factors_at(hyperparameters[group], max(step, 1), corrects_bias)
 
         pairs = zip(self._tables, steps.tolist(), strict=True)
-        return np.array([of(table.rule, step, table.formula) for table, step in pairs], np.float32)
+        return np.array(
+            [of(table.param_group, step, table.optimizer) for table, step in pairs], np.float32
+        )
 
 
 def _is_aligned(table: Table) -> bool:

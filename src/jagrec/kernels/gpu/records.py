@@ -44,7 +44,7 @@ def variant_of(table: Table) -> Variant:
     element = "packed" if table.weight.dtype == torch.uint8 else _ELEMENTS[table.weight.dtype]
     width = max(triton.next_power_of_2(table.dim), _NARROWEST)
     is_cut = table.statistics is not None
-    return Variant(element, table.bits, width, table.formula, is_cut, table.only_measures)
+    return Variant(element, table.bits, width, table.optimizer, is_cut, table.only_measures)
 
 
 @triton.jit

@@ -8,6 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 COMMON_OPTIONS = {"weight_decay": 0, "maximize": False}
+# What reaches a formula: through `OptimizerSpec.hyperparameters`, or as a state's first value.
+_KNOWN_OPTIONS = {
+    *("lr", "lr_decay", "weight_decay", "decoupled_weight_decay", "maximize", "eps"),
+    *("betas", "momentum", "dampening", "nesterov", "initial_accumulator_value"),
+}
 
 
 class StateSlot(NamedTuple):
@@ -52,6 +57,10 @@ class OptimizerSpec:
     kind: OptimizerKind
     variants: dict[str, OptimizerKind] = field(default_factory=dict)  # if that option is set
     decouples_decay: bool = False  # if it has no option decoupled_weight_decay
+
+    def __post_init__(self) -> None:
+        if unused := set(self.defaults) - _KNOWN_OPTIONS - set(self.variants):
+            raise ValueError(f"no formula gets {self.name}'s {unused}. Extend Hyperparameters.")
 
     def kind_for(self, options: Mapping[str, Any]) -> OptimizerKind:
         for option, kind in self.variants.items():

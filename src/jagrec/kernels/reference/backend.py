@@ -94,7 +94,7 @@ class ReferenceBackend:
     ) -> None:
         for t, lookups in itertools.groupby(_lookups(route), key=lambda lookup: lookup.table):
             table = self._tables[t]
-            if table.formula is None:
+            if table.optimizer is None:
                 continue
             ids, summed = self._row_gradients(route, gradients, list(lookups))
             step, dtype = int(steps[t]), vector_dtype(table.weight)
@@ -103,13 +103,15 @@ class ReferenceBackend:
             rows = Rows(table.weight[ids].to(dtype), summed.to(dtype), state, step)
             if table.statistics is not None and table.only_measures:
                 rows.sums_of_squares = []
-                rows.update(table.formula, hyperparameters[table.rule])  # It changes only copies.
+                rows.update(
+                    table.optimizer, hyperparameters[table.param_group]
+                )  # It changes only copies.
                 share = torch.stack(rows.sums_of_squares, dim=1).to(self.dtype) / table.whole_dim
                 table.statistics[own, : share.size(1)] = share
                 continue
             if table.statistics is not None:
                 rows.statistics = table.statistics[own].to(dtype)
-            rows.update(table.formula, hyperparameters[table.rule])
+            rows.update(table.optimizer, hyperparameters[table.param_group])
             place = table.first_row + own, table.first_column
             table.weight[ids] = round_stochastically(
                 rows.w, table.weight.dtype, table.key, step, *place

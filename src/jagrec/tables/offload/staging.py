@@ -90,7 +90,7 @@ class StagingBackend:
             (store, firsts[t], firsts[t + 1])
             for t, store in self._stores.items()
             if firsts[t] < firsts[t + 1]
-            and (purpose is not Purpose.UPDATE or self._tables[t].formula is not None)
+            and (purpose is not Purpose.UPDATE or self._tables[t].optimizer is not None)
         ]
         slots = fetch_rows(stores, ids, runs, purpose)
         return route._replace(rows=torch.from_numpy(slots).to(route.rows.device))

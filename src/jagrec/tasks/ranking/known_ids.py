@@ -17,22 +17,24 @@ class KnownIds(NamedTuple):
     shared_rows: range  # Any other id has one of these, by its hash.
 
 
-def table_of(network: nn.Module, key: str) -> tuple[Collection, int] | None:
-    """Return the collection and position of a sparse key's first table. A model may have none."""
-    for collection in collections_of(network).values():
-        for position, table in enumerate(collection.configs):
-            if key in table.feature_names:
-                return collection, position
-    return None
+def tables_of(network: nn.Module, key: str) -> list[tuple[str, Collection, int]]:
+    """Return each table of a sparse key, as a collection's path, the collection and a position."""
+    return [
+        (path, collection, position)
+        for path, collection in collections_of(network).items()
+        for position, table in enumerate(collection.configs)
+        if key in table.feature_names
+    ]
 
 
 def known_ids(network: nn.Module, key: str, vocabulary: Vocabulary) -> KnownIds:
     if not vocabulary.keeps_ids:
         rows = np.arange(vocabulary.unknown_rows, len(vocabulary))
         return KnownIds(vocabulary.values.to_arrow(), rows, range(vocabulary.unknown_rows))
-    if (found := table_of(network, key)) is None:
+    if not (tables := tables_of(network, key)):  # A user's model need not use every column.
         return KnownIds(pa.array([], pa.int64()), np.zeros(0, np.int64), range(len(vocabulary)))
-    collection: Any = found[0]
-    id_map = collection.id_maps.by_table()[collection.configs[found[1]].name]
+    collection: Any
+    _, collection, position = tables[0]  # All of them map the key alike.
+    id_map = collection.id_maps.by_table()[collection.configs[position].name]
     ids, rows = (tensor.cpu().numpy() for tensor in id_map.resident_ids())
     return KnownIds(pa.array(ids), rows, id_map.shared_rows())

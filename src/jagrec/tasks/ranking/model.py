@@ -99,8 +99,9 @@ class RankingModel(SavedModel):
         random = torch.Generator().manual_seed(samples)
         sizes = torch.tensor(self.batcher.table_rows)
         lengths = torch.randint(longest + 1, (len(sizes), samples), generator=random)
-        if self.config.model not in MODELS and self.config.multi_hot is None:
-            lengths[: self.batcher.singles] = 1  # The user's model may rely on that.
+        if self.config.model not in MODELS:  # It may rely on what holds for the user's data.
+            lengths.clamp_(min=1)
+            lengths[: 0 if self.config.multi_hot else self.batcher.singles] = 1
         limits = sizes.repeat_interleave(lengths.sum(1))
         ids = torch.randint(2**62, limits.shape, generator=random) % limits
         return torch.randn(samples, self.features.dense.width, generator=random), ids, lengths

@@ -1,5 +1,7 @@
 """The ranking task, as the Trainer sees it."""
 
+import functools
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,7 +19,7 @@ from jagrec.data.config import LEARNED_MAPS
 from jagrec.data.preparing.newcomers import features_for_refit, rows_for_refit
 from jagrec.data.preparing.prepared import Prepared
 from jagrec.metrics import Metrics
-from jagrec.models.config import ModelConfig
+from jagrec.models.config import MODELS, ModelConfig
 from jagrec.models.dlrm import DLRM
 from jagrec.models.factories import import_factory
 from jagrec.models.features import Factory
@@ -26,9 +28,10 @@ from jagrec.tasks.config import TaskConfig
 from jagrec.tasks.interfaces import BuiltInTask
 from jagrec.tasks.ranking import reporting
 from jagrec.tasks.ranking.additive_start import start_additive
+from jagrec.tasks.ranking.checks import check_loads, check_not_probabilities
 from jagrec.tasks.ranking.dataset import Dataset, load_dataset
 from jagrec.tasks.ranking.model import RankingModel, answers_in
-from jagrec.tasks.ranking.network import build_network, check_not_probabilities, outputs_of
+from jagrec.tasks.ranking.network import build_network, outputs_of
 from jagrec.tasks.ranking.objective import TITLES, objective_for
 from jagrec.tasks.task import Part, Predictions, Results, Section
 
@@ -73,7 +76,8 @@ class RankingTask(BuiltInTask):
         id_map = config.id_map if features.keeps_ids else None
         settings, self._batcher = ModelConfig.within(config), Batcher(features, config.multi_hot)
         factory = self._factory or import_factory(config.model)
-        network = build_network(factory, self._batcher, settings, id_map)
+        self._build = functools.partial(build_network, factory, self._batcher, settings, id_map)
+        network = self._build()
         if config.start == "additive" and isinstance(network, DLRM):
             start_additive(network, prepared)
         is_generated = not self._dataset.names
@@ -81,6 +85,20 @@ class RankingTask(BuiltInTask):
             settings, features, network, id_map, config.table_dtype, is_generated
         )
         return network
+
+    def check_model(self, model: nn.Module) -> None:
+        if self._model.config.model in MODELS:
+            return
+        inputs = self._model.random_inputs(16, 3)
+
+        def run(network: nn.Module) -> Tensor:
+            return replace(self._model, network=network).score_tensors(*inputs)
+
+        check_loads(model, self._rebuilt, run)
+
+    @functools.cached_property
+    def _rebuilt(self) -> nn.Module:
+        return self._build()
 
     def num_samples(self, part: Part) -> int:
         return self._dataset.prepared.rows(part)
@@ -103,7 +121,9 @@ class RankingTask(BuiltInTask):
 
     def predict(self, model: nn.Module, batch: Batch) -> Tensor:
         outputs = outputs_of(model, batch.dense_features, batch.sparse_features)
-        return self._objective.predictions(outputs)
+        if not (predictions := self._objective.predictions(outputs)).isfinite().all():
+            return torch.full_like(predictions, math.nan)  # The trainer reports a divergence.
+        return predictions
 
     def metrics(self, predictions: Predictions) -> Results:
         self._latest = self._measured(predictions)

@@ -31,13 +31,14 @@ def read(file: DataFile) -> Iterator[Block]:
     dialect = detect(file)
     names, mark = dialect.names, dialect.decimal_mark
     is_guessed = not (dialect.last_header_line or file.options.header)
-    for number, rows in enumerate(_rows(file, dialect)):
+    for number, (rows, is_last) in enumerate(_rows(file, dialect)):
         is_body = rows.lines > dialect.last_header_line
         is_bad = _are_malformed(rows, dialect, file.options.multiline_cells)
         faults = [_fault(rows, row, dialect) for row in np.flatnonzero(is_body & is_bad).tolist()]
         kept = np.flatnonzero(is_body & ~is_bad)
         if file.expected.only_examples:
-            kept = _examples(rows, kept, file.origin)
+            kept = _without_blanks(rows, kept)
+            kept = _without_totals(rows, kept, file.origin) if is_last else kept
         columns = {name: TextValues(rows.column(i)) for i, name in enumerate(names)}
         block = Block(file.origin, dialect.describe(), columns, rows.lines, "line", faults, mark)
         block = block.take(kept) if len(kept) < len(block) else block
@@ -46,11 +47,15 @@ def read(file: DataFile) -> Iterator[Block]:
         yield block
 
 
-def _rows(file: DataFile, dialect: Dialect) -> Iterator[Rows]:
+def _rows(file: DataFile, dialect: Dialect) -> Iterator[tuple[Rows, bool]]:
+    """Yield runs of rows, and whether each is the file's last."""
     text, line, width = b"", file.head.first_line, len(dialect.names)
     for chunk, following in itertools.pairwise(itertools.chain(file.chunks(), [None])):
         assert chunk is not None
         text += chunk.text
+        # A last line without a line end comes alone, and a row of totals is known by the others.
+        if following and following.text.count(b"\n") == 1 and len(text) == len(chunk.text):
+            continue
         if following is None and width == 1:
             text = text.rstrip() and text.rstrip() + b"\n"
         while text:
@@ -58,7 +63,7 @@ def _rows(file: DataFile, dialect: Dialect) -> Iterator[Rows]:
             if rows.next_line == line:
                 break
             text, line = rows.rest, rows.next_line
-            yield rows
+            yield rows, following is None and not text.strip()
 
 
 def _are_malformed(rows: Rows, dialect: Dialect, trusts_quotes: bool) -> np.ndarray:
@@ -91,13 +96,17 @@ def _fault(rows: Rows, row: int, dialect: Dialect) -> Fault:
     return int(rows.lines[row]), cause
 
 
-def _examples(rows: Rows, kept: np.ndarray, origin: str) -> np.ndarray:
-    """Drop what spreadsheets leave: rows of bare separators, and a last row of totals."""
+def _without_blanks(rows: Rows, kept: np.ndarray) -> np.ndarray:
+    """Drop the rows of bare separators that spreadsheets leave."""
     columns, blank = list(map(rows.column, range(len(rows.starts)))), kept
     for cells in columns:
         if not len(blank := blank[cells[blank].are_empty()]):
             break
-    kept = np.setdiff1d(kept, blank) if len(blank) else kept
+    return np.setdiff1d(kept, blank) if len(blank) else kept
+
+
+def _without_totals(rows: Rows, kept: np.ndarray, origin: str) -> np.ndarray:
+    columns = list(map(rows.column, range(len(rows.starts))))
     # The word alone may be a value, such as a brand. So the row has to be unlike the others.
     if len(kept) < 2 or not _TOTALS.fullmatch(word := columns[0][kept[-1:]].to_list()[0]):
         return kept

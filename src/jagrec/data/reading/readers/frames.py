@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from jagrec.data.id_rules import IdRules
 from jagrec.data.reading.block import BLOCK_ROWS, Block, check_names
 from jagrec.data.reading.data_file import DataFile
 from jagrec.data.reading.records import columns_of
@@ -19,7 +20,7 @@ from jagrec.support.errors import InputError
 
 def is_frame(value: object) -> bool:
     """Return whether this is pandas, Polars, Arrow or DuckDB data."""
-    is_arrow = hasattr(type(value), "__arrow_c_stream__")
+    is_arrow = hasattr(type(value), "__arrow_c_stream__") and not _is_a(value, "pandas", "Series")
     return is_arrow or _is_a(value, "pandas", "DataFrame") or _is_a(value, "polars", "LazyFrame")
 
 
@@ -47,11 +48,11 @@ class Frame:
 
     def read(self, file: DataFile) -> Iterator[Block]:
         for first in range(0, len(self._table), BLOCK_ROWS):
-            yield self.block(first, BLOCK_ROWS)
+            yield self.block(file.expected.rules, first, BLOCK_ROWS)
 
-    def block(self, first: int = 0, most: int | None = None) -> Block:
+    def block(self, rules: IdRules, first: int = 0, most: int | None = None) -> Block:
         table = self._table.slice(first, most)
-        block = from_table(table, self._origin, first, "a data frame")
+        block = from_table(table, self._origin, first, "a data frame", rules)
         if not self._objects:
             return block
         columns = dict(block.columns)
@@ -91,9 +92,11 @@ class Frame:
         arrays = []
         for name, series in (frame.reset_index(named) if named else frame).items():
             names.append(str(name) or f"unnamed column {len(names) + 1}")
-            array = None
-            with contextlib.suppress(pa.ArrowException, TypeError):
-                array = None if series.dtype == object else pa.array(series, from_pandas=True)
+            array, dtype = None, getattr(series.dtype, "categories", series).dtype
+            # Arrow would hold periods and intervals as numbers, and not as they print.
+            if series.dtype != object and not dtype.name.startswith(("period", "interval")):
+                with contextlib.suppress(pa.ArrowException, TypeError):
+                    array = pa.array(series, from_pandas=True)
             if array is None:
                 array, self._objects[names[-1]] = pa.nulls(len(frame)), series.tolist()
             arrays.append(array)

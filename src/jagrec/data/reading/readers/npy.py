@@ -49,7 +49,7 @@ def read(file: DataFile) -> Iterator[Block]:
             values = _mapped(path, part)[first : first + BLOCK_ROWS]
             values = values.T.astype(values.dtype.newbyteorder("="))
             columns |= dict(zip(NPY_COLUMNS[part], values, strict=True))
-        yield from_table(pa.table(columns), file.origin, first + 1, "NumPy")
+        yield from_table(pa.table(columns), file.origin, first + 1, "NumPy", file.expected.rules)
 
 
 def _mapped(path: Path, part: str) -> np.ndarray:

@@ -36,7 +36,7 @@ def read(file: DataFile) -> Iterator[Block]:
             check_nesting(opened.schema_arrow, origin)
             check_names(opened.schema_arrow.names, origin)
             for table in bounded_tables(opened, path, origin, BLOCK_ROWS):
-                yield from_table(table, origin, row, "Parquet")
+                yield from_table(table, origin, row, "Parquet", file.expected.rules)
                 row += len(table)
     except (pa.ArrowException, OSError) as error:
         cause = str(error).splitlines()[0]

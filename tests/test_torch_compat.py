@@ -260,17 +260,6 @@ def test_an_exported_graph_keeps_what_it_was_told():
         graph(torch.arange(9))
 
 
-def test_an_export_may_take_a_size_of_one():
-    class Model(nn.Module):
-        def forward(self, x):
-            return x + torch.ones(x.sum().item())
-
-    shapes = ({0: torch.export.Dim("size", min=0)},)
-    with compat.exporting_any_size():
-        program = torch.export.export(Model(), (torch.ones(3).long(),), dynamic_shapes=shapes)
-    assert program.module()(torch.ones(1).long()) == 2
-
-
 def test_the_compiler_runs_marked_functions_and_reports_its_failures():
     @compat.run_when_traced
     def factor():

@@ -89,7 +89,7 @@ def test_a_missing_column_is_named_with_the_nearest(tmp_path, run):
         Predictor.load(run).predict([ROWS[0], {**ROWS[0], "user": [1, 2]}])
     with pytest.raises(ValueError, match="row 0: column 'tags' is a generator"):
         Predictor.load(run).predict([{**ROWS[0], "tags": (tag for tag in "ab")}])
-    with pytest.raises(TypeError, match=r"For one row, pass \[row\]"):
+    with pytest.raises(TypeError, match=r"For one row, pass \[dict\(row\)\]"):
         Predictor.load(run).predict(ROWS[0])
 
 

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import io
 import logging
+import re
 import shutil
 import warnings
 import zipfile
@@ -16,12 +17,12 @@ from torch import Tensor
 
 from jagrec.models.config import MODELS
 from jagrec.serving.portable import INPUTS, OUTPUT, PortableModel
-from jagrec.support import torch_compat
 from jagrec.support.errors import InputError
 
 Example = tuple[Tensor, Tensor, Tensor]
 Loaded = Callable[[Tensor, Tensor, Tensor], Tensor]
 _OPSET = 20
+_AT_LEAST_TWO = re.compile(r"Runtime assertion failed for expression u\d+ >= 2 ")
 MOST_EMBEDDED_BYTES = 1 << 30  # One protobuf message holds at most 2 GB.
 
 
@@ -47,8 +48,7 @@ def _exported(model: PortableModel, example: Example) -> torch.export.ExportedPr
     batch, ids = torch.export.Dim("batch", min=0), torch.export.Dim("ids", min=0)
     shapes = {0: batch}, {0: ids}, {1: batch}
     try:
-        with torch_compat.exporting_any_size():
-            program = torch.export.export(model, example, dynamic_shapes=shapes)
+        program = torch.export.export(model, example, dynamic_shapes=shapes)
     except Exception as error:  # The user's forward pass may raise anything on symbolic tensors.
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
@@ -58,6 +58,10 @@ def _exported(model: PortableModel, example: Example) -> torch.export.ExportedPr
     for module in program.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
             node.meta.pop("stack_trace", None)  # It names this installation's files.
+            # The tracer takes the batch size for at least 2, and so any size that must equal it.
+            if node.args and isinstance(text := node.args[-1], str) and _AT_LEAST_TWO.match(text):
+                module.graph.erase_node(node)
+    program.graph_module.recompile()
     return program
 
 

@@ -258,13 +258,6 @@ def example_value(size: Any) -> int | None:
     return size.node.hint
 
 
-def exporting_any_size() -> Any:
-    """Within this, torch.export does not assume that a dynamic size is at least 2."""
-    from torch.fx.experimental import _config
-
-    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-
-
 def run_when_traced(function: Function) -> Function:
     """torch.compiler.assume_constant_result, which would import the compiler along with jagrec."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

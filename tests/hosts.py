@@ -48,6 +48,9 @@ def two_hosts(delay_ms=0):
 
 
 def _lay_slow_wire(stack, hosts, delay_ms):
+    if not shutil.which("wirefilter"):
+        raise SystemExit("a link with a delay needs vde2.")
+
     def start(*command):
         process = stack.enter_context(
             subprocess.Popen(

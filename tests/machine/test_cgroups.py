@@ -1,5 +1,7 @@
 import math
+from unittest import mock
 
+import psutil
 import pytest
 
 from jagrec.machine import binding, cgroups, system
@@ -9,7 +11,7 @@ V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"
 
 
 def fake_host(root, group, contents):
-    contents = {"proc/self/cgroup": group, "proc/meminfo": "MemAvailable: 1000 kB", **contents}
+    contents = {"proc/self/cgroup": group, **contents}
     fill(root, {name: str(text).encode() for name, text in contents.items()})
     return root
 
@@ -45,7 +47,8 @@ def test_memory_is_held_to_the_tightest_group(tmp_path, group, contents):
     assert (system.total_bytes(root), system.available_bytes(root)) == (9000, 7000)
 
 
-def test_without_a_limit_the_machine_decides(tmp_path):
+def test_without_a_limit_the_machine_decides(tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: mock.Mock(available=1_024_000))
     root = fake_host(tmp_path, "0::/a", {f"{V2}/a/memory.max": "max", f"{V2}/a/cpu.max": "max 100"})
     assert cgroups.memory(root) == (math.inf, math.inf)
     assert system.available_bytes(root) == 1_024_000

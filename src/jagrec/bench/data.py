@@ -5,7 +5,6 @@ import io
 import itertools
 import multiprocessing
 import shutil
-import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -23,6 +22,7 @@ from jagrec.data.preparing.prepared import Prepared
 from jagrec.data.reading.layouts import NPY_COLUMNS
 from jagrec.machine import system
 from jagrec.support.errors import InputError
+from jagrec.support.files import temporary_folder
 from jagrec.tasks.ranking.dataset import Dataset
 from jagrec.tasks.ranking.task import RankingTask
 from jagrec.training.config import TrainConfig
@@ -48,7 +48,7 @@ def run(suite: str, file: Path | None, sizes: Sequence[int], rounds: int) -> Rep
     if file is not None and not file.is_file():
         raise InputError(f"{file}: there is no such file.")
     with_peer = suite == "convert" and contenders.load_torchrec() is not None
-    with tempfile.TemporaryDirectory(prefix="jagrec-") as folder:
+    with temporary_folder() as folder:
         scratch, paths = Path(folder), {file.name: file} if file else {}
         generated.write(scratch / "warm-up", _WARM_UP_ROWS, 0, overwrite=True)
         for rows in [] if file else sizes or DEFAULT_ROWS[suite]:

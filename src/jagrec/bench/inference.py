@@ -4,7 +4,6 @@ import copy
 import itertools
 import math
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -27,6 +26,7 @@ from jagrec.machine import allocator
 from jagrec.serving.model_folder import load_ranking_model
 from jagrec.serving.portable import without_id_maps
 from jagrec.support.errors import InputError
+from jagrec.support.files import temporary_folder
 from jagrec.tasks.ranking.model import RankingModel
 
 Call = Callable[[int], object]  # Takes the number of a batch.
@@ -42,7 +42,7 @@ def run(suite: str | None, model: Path | None, data: Path | None, rounds: int) -
         raise InputError("a MODEL needs a file of its rows too, and --suite model.")
     allocator.keep_freed_memory()
     cases = []
-    with tempfile.TemporaryDirectory(prefix="jagrec-") as folder:
+    with temporary_folder() as folder:
         if suite == "model" and not (model and data):
             model, data = Path(folder, "run"), Path(folder, "log.txt")
             jagrec.train(out=model, epochs=1)  # The default model, on a generated log.

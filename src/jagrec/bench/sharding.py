@@ -187,14 +187,14 @@ def _pipeline(case: _Case) -> Iterator[Record]:
 
 def _memory(workload: Workload, case: _Case) -> Iterator[Record]:
     """Measure a rank's peak memory while it starts, steps, saves, and loads under a new plan."""
-    if (before := system.resident_bytes(peak=False)) is None:
-        raise InputError("this suite reads /proc, and so needs Linux.")
-    comm = case.comm
+    if system.resident_bytes(peak=True) is None:
+        raise InputError("this suite needs Linux, which can reset a process's peak memory.")
+    comm, before = case.comm, system.resident_bytes(peak=False) or 0
     with tempfile.TemporaryDirectory(dir=Path.cwd() if comm.rank == 0 else None) as mine:
         folder = Path(comm.all_gather_object(mine)[0], "checkpoint")
         for kind, work in ("row_wise", "start, step, save"), ("column_wise", "load"):
             gc.collect()
-            Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+            system.reset_peak()
             plan = jagrec.ShardingPlan({"": dict.fromkeys(workload.keys, kind)})
             model = jagrec.DistributedModelParallel(
                 contenders.fused_collection(workload), plan=plan

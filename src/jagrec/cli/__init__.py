@@ -9,8 +9,9 @@ import typer
 
 from jagrec.cli import bench, data, doctor, evaluate, export, plan, predict, train
 from jagrec.cli.flags import GroupedHelp
-from jagrec.launch import launcher
+from jagrec.launch import launcher, slurm
 from jagrec.support.errors import InputError, RankError, is_relayed
+from jagrec.support.files import write_utf8_to_pipes
 from jagrec.support.version import __version__
 
 app = typer.Typer(
@@ -45,6 +46,8 @@ def _root(
 
 
 def main() -> None:
+    slurm.adopt_step()
+    write_utf8_to_pipes()
     # Under our own launcher, rank 0 reports the errors that every rank raises.
     is_quiet = launcher.is_ours() and not launcher.is_first_rank()
     with warnings.catch_warnings():

@@ -40,7 +40,7 @@ def train(
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Train a model, and keep the one with the best validation loss. It runs under torchrun too."""
+    """Train a model, and keep the one that validates best. It runs under torchrun and srun."""
     if dry_run and as_json:
         raise InputError("--dry-run prints lines of text. Leave out --json.")
     launcher.load_libraries()

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from jagrec.comm.shared_memory import PeerFailure, SharedMemoryTransport, SizeMismatch
+from jagrec.machine.shared_memory import PeerFailure, SharedMemoryTransport, SizeMismatch
 from jagrec.support import torch_compat
 from jagrec.support.errors import RankError
 
@@ -49,7 +49,7 @@ class ProcessGroups:
         self._in_use, self.series_lock = threading.RLock(), threading.RLock()
         limit = datetime.timedelta(seconds=timeout)
         new_group: Any = dist.new_group
-        with self.reporting_failures("start-up"):
+        with connecting(self.rank, self.size):
             if group is not dist.group.WORLD:
                 _equalise_group_counts(group)
                 members = dist.get_process_group_ranks(group)
@@ -173,6 +173,20 @@ def open_groups(group: Any, timeout: float | None) -> _Pair:
         main = ProcessGroups(group, timeout, has_data=True)
         known[timeout] = main, ProcessGroups(group, timeout, has_data=False)
     return known[timeout]
+
+
+@contextlib.contextmanager
+def connecting(rank: int, size: int) -> Iterator[None]:
+    """Report a failure to make a process group as that, and not as a rank that died."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).partition("\n")[0].rstrip(". ")
+        raise RankError(
+            f"rank {rank} could not connect to the other {size - 1}: {cause}. Check that they "
+            "have started, that MASTER_ADDR and the network interface that GLOO_SOCKET_IFNAME "
+            "names lead to them, and that no firewall is in between."
+        ) from None
 
 
 def _equalise_group_counts(group: Any) -> None:

@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PureWindowsPath
 from typing import IO
 
 from jagrec.data.reading.layouts import RATINGS_FILES
@@ -84,7 +84,7 @@ def _fetch(url: str, file: IO[bytes], report: Callable[[int], None]) -> None:
 
 def _unpack(archive: zipfile.ZipFile, folder: Path, url: str) -> list[str]:
     """Extract the files by their base names, so that nothing can land outside `folder`."""
-    members = {PurePosixPath(m.filename.replace("\\", "/")).name: m for m in archive.infolist()}
+    members = {PureWindowsPath(m.filename).name: m for m in archive.infolist()}
     members = {n: m for n, m in members.items() if not m.is_dir() and n and not n.startswith(".")}
     if not any(name in members for name in RATINGS_FILES):
         raise InputError(

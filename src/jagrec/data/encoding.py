@@ -1,9 +1,7 @@
 """Read files with features that were fitted on other files."""
 
-import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -21,7 +19,7 @@ from jagrec.data.reading.bad_rows import BadRows
 from jagrec.data.reading.block import Block
 from jagrec.data.reading.sources import Source, find_sources
 from jagrec.support.errors import InputError, quoted
-from jagrec.support.files import writing_errors
+from jagrec.support.files import temporary_folder, writing_errors
 
 FEWEST_FOR_NOTICE = 50
 
@@ -63,8 +61,8 @@ def encode_files(features: Features, config: DataConfig) -> tuple[Arrays, str]:
     """Return all rows of `config.data`, mapped from nameless scratch files; and a fingerprint."""
     sources, bad_rows = find_sources(config.data), BadRows(config.skip_bad_rows)
     blocks = encode_sources(features, features.speller, sources, config, bad_rows, "optional")
-    with tempfile.TemporaryDirectory(prefix="jagrec-", ignore_cleanup_errors=True) as scratch:
-        files = ArrayFiles(Path(scratch), {})
+    with temporary_folder() as scratch:
+        files = ArrayFiles(scratch, {})
         for _, arrays in blocks:
             arrays.setdefault("labels", np.full(len(arrays["ids"]), np.nan, np.float32))
             with writing_errors(files.folder):

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from jagrec.data.preparing.staging import Inputs
 from jagrec.data.reading.readers.frames import Frame, is_frame
 from jagrec.data.reading.sources import Source, find_sources
 from jagrec.support.errors import InputError
+from jagrec.support.files import temporary_folder
 
 
 @contextlib.contextmanager
@@ -29,16 +29,16 @@ def prepared_frames(
     check_consistent(replace(config, valid=["frames"] if valid else []))
     if any(is_frame(one) and one is other for one in data for other in valid):
         raise InputError("one data frame cannot serve for both training and validation.")
-    with tempfile.TemporaryDirectory(prefix="jagrec-", ignore_cleanup_errors=True) as scratch:
-        folder = Path(scratch, "prepared")
-        with tempfile.TemporaryDirectory(dir=scratch) as streams:
+    with temporary_folder() as scratch:
+        folder = scratch / "prepared"
+        with temporary_folder() as streams:
             parts = _inputs(data, "training", streams), _inputs(valid, "validation", streams)
             prepare(config, folder, report, overwrite=False, inputs=parts)
             del parts  # They map the streams' files, whose space would stay taken.
         yield folder
 
 
-def _inputs(items: Sequence[Any], role: str, scratch: str) -> Inputs:
+def _inputs(items: Sequence[Any], role: str, scratch: Path) -> Inputs:
     names, sources = [], []
     for are_frames, run in itertools.groupby(enumerate(items), lambda pair: is_frame(pair[1])):
         if not are_frames:

@@ -89,9 +89,8 @@ def _takes_onednn(multiplications: int) -> bool:
 
 @functools.cache
 def _mkl_is_held_back() -> bool:
-    is_amd = system.system_fact("cpuinfo", "vendor_id") == "AuthenticAMD"
     has_it = torch_compat.has_onednn_linear()
-    return is_amd and has_it and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return system.is_amd() and has_it and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _empty(*shape: int) -> Tensor:

@@ -2,8 +2,6 @@
 
 import contextlib
 import math
-import mmap
-import sys
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -12,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jagrec.machine.pages import HUGE_PAGE, map_memory
+
 Shape = tuple[tuple[int, ...], torch.dtype]
 
 _CACHE_LINE = 64
-_HUGE_PAGE = 2 << 20
 # Below this, malloc serves a request from memory that it already has.
 _WORTH_RECYCLING = 128 << 10
 _MOST_SPARE_BLOCKS = 16  # A sharded step has about a dozen in use at once.
@@ -82,19 +81,12 @@ class Recycler:
 
 
 def _map_block(size: int) -> np.ndarray:
-    alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else _CACHE_LINE
+    alignment = HUGE_PAGE if size >= HUGE_PAGE // 2 else _CACHE_LINE
     length = round_up(size, alignment) + alignment
     try:
-        if sys.platform == "win32":
-            mapping = mmap.mmap(-1, length)
-        else:
-            # Python's default is a shared mapping, which forked processes would write to.
-            mapping = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
+        mapping = map_memory(length, alignment == HUGE_PAGE)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot allocate {size / 2**30:,.1f} GiB: {error}") from None
-    if sys.platform == "linux" and alignment == _HUGE_PAGE:
-        with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
-            mapping.madvise(mmap.MADV_HUGEPAGE)
     whole = np.frombuffer(mapping, np.uint8)
     start = -whole.ctypes.data % alignment
     return whole[start : start + size]

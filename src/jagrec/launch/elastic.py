@@ -8,22 +8,19 @@ every interface for a local job, and kill ranks that take over 30 s to save afte
 import contextlib
 import logging
 import os
-import signal
 import subprocess
 import sys
-import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std, SubprocessContext
 
-from jagrec.launch.workers import HELLO, STOP_SIGNALS, Worker
+from jagrec.launch.workers import Worker
+from jagrec.machine import processes
+from jagrec.support.files import job_folder
 
 _GRACE_SECONDS = 10  # For the others to say why they stop, once one has failed.
-# Elastic's workers share our standard input, and each needs a control pipe of its own there.
-_WITH_STDIN = ("-c", 'exec "$@" < "$0"')
 
 
 class _WorkerGroup(SubprocessContext):
@@ -33,16 +30,16 @@ class _WorkerGroup(SubprocessContext):
 
     def close(self, *_: Any, **__: Any) -> None:
         """Elastic calls this when all workers have ended, or one has failed."""
-        processes = [handler.proc for handler in self.subprocess_handlers.values()]
+        running = [handler.proc for handler in self.subprocess_handlers.values()]
         deadline = time.monotonic() + _GRACE_SECONDS
-        for process in processes:
+        for process in running:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(max(deadline - time.monotonic(), 0))
-        self.statuses = [process.poll() for process in processes]
+        self.statuses = [process.poll() for process in running]
         self.kill()
 
     def kill(self) -> None:
-        super().close(signal.SIGKILL)
+        super().close(processes.KILL)
 
 
 def run_workers(workers: Sequence[Worker]) -> list[int | None]:
@@ -51,66 +48,39 @@ def run_workers(workers: Sequence[Worker]) -> list[int | None]:
     Returns their exit statuses, with None for those that were killed after another had failed.
     """
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="jagrec-"))
-        paths = [os.path.join(folder, f"control-{index}") for index in range(len(workers))]
-        pipes = [stack.enter_context(_control_pipe(path)) for path in paths]
+        folder = stack.enter_context(job_folder())
+        channels, envs = [], {}
+        for i, worker in enumerate(workers):
+            path = os.path.join(folder, f"control-{i}")
+            channels.append(stack.enter_context(processes.open_channel(path, worker.command)))
+            envs[i] = {"PYTHONUNBUFFERED": "1", **worker.variables, **channels[i].variables}
         # A notebook shows what is written to sys.stderr, and not to its file descriptor.
         tee = Std.NONE if sys.stderr is sys.__stderr__ else Std.ALL
         group = _WorkerGroup(
             name="jagrec",
-            entrypoint="/bin/sh",
-            args={i: (*_WITH_STDIN, paths[i], *w.command) for i, w in enumerate(workers)},
-            envs={i: {"PYTHONUNBUFFERED": "1", **w.variables} for i, w in enumerate(workers)},
+            entrypoint=channels[0].command[0],
+            args={i: tuple(channel.command[1:]) for i, channel in enumerate(channels)},
+            envs=envs,
             logs_specs=DefaultLogsSpecs(folder, tee=tee),
             log_line_prefixes=dict.fromkeys(range(len(workers)), ""),
         )
 
         def pass_on(number: int, _: object) -> None:
-            for pipe in pipes:
-                os.write(pipe, bytes([number]))
-
-        def suspend(*_: object) -> None:
-            local = [pid for index, pid in group.pids().items() if not workers[index].is_remote]
-            _send(signal.SIGSTOP, [*local, os.getpid()])
-            _send(signal.SIGCONT, local)
+            for channel in channels:
+                channel.send(number)
 
         stack.enter_context(_without_elastics_log())
         stack.callback(group.kill)
         # Elastic's own handlers are not kept: with them a job under nohup would end at SIGHUP.
-        with _restoring_handlers(*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT):
+        with processes.restoring_handlers():
             group.start()
-        with _restoring_handlers(*STOP_SIGNALS, signal.SIGTSTP) as handle:
-            for number in STOP_SIGNALS:
+        with processes.restoring_handlers() as handle:
+            for number in processes.STOP_SIGNALS:
                 handle(number, pass_on)
-            handle(signal.SIGTSTP, suspend)
+            local = [pid for i, pid in group.pids().items() if not workers[i].is_remote]
+            processes.suspend_together(handle, local)
             group.wait(period=0.05)
         return group.statuses
-
-
-@contextlib.contextmanager
-def _control_pipe(path: str) -> Iterator[int]:
-    """A named pipe for `workers.follow_launcher` to read."""
-    os.mkfifo(path)
-    pipe = os.open(path, os.O_RDWR)  # To open it only for writing would wait for the worker.
-    try:
-        os.write(pipe, HELLO)
-        yield pipe
-    finally:
-        os.close(pipe)
-
-
-@contextlib.contextmanager
-def _restoring_handlers(*numbers: int) -> Iterator[Callable[[int, Any], object]]:
-    """Yields `signal.signal`, or a function that does nothing in a thread that gets no signals."""
-    if threading.current_thread() is not threading.main_thread():
-        yield lambda number, handler: None
-        return
-    previous = {number: signal.getsignal(number) for number in numbers}
-    try:
-        yield signal.signal
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 @contextlib.contextmanager
@@ -122,9 +92,3 @@ def _without_elastics_log() -> Iterator[None]:
         yield
     finally:
         logger.disabled = was_disabled
-
-
-def _send(number: int, pids: Sequence[int]) -> None:
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, number)

@@ -1,24 +1,21 @@
 """A job on the hosts of a hostfile: each runs jagrec's launcher, started over ssh."""
 
-import contextlib
 import os
 import random
 import re
 import shlex
-import socket
-import struct
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from jagrec.machine.libraries import PRELOADED
+from jagrec.machine.network import interface_towards
 from jagrec.support.errors import InputError, quoted
 
 ALL_HOSTS, THIS_HOST = "JAGREC_HOSTS", "JAGREC_HOST"  # The addresses, and a position among them.
 _ADDRESS = re.compile(r"(\w[\w.-]*@)?[\w:][\w.:%-]*", re.ASCII)
 _PASSED_ON = ("JAGREC_", "OMP_", "MKL_", "GLOO_", "NCCL_", "NUMBA_", "TORCHINDUCTOR_", "PYTHONPATH")
-_PORTS = range(20000, 30000)  # Below those that Linux gives to outgoing connections.
-_MOST_BYTES, _SIOCGIFADDR = 1 << 20, 0x8915
+PORTS = range(20000, 30000)  # Below those that Linux gives to outgoing connections.
+_MOST_BYTES = 1 << 20
 
 
 def read_hostfile(path: Path) -> list[str]:
@@ -56,7 +53,7 @@ def ssh_commands(addresses: Sequence[str], command: Sequence[str]) -> list[list[
     shared = {
         **{n: v for n, v in os.environ.items() if n.startswith(_PASSED_ON) and n != PRELOADED},
         "MASTER_ADDR": os.environ.get("MASTER_ADDR") or names[0],
-        "MASTER_PORT": os.environ.get("MASTER_PORT") or str(random.SystemRandom().choice(_PORTS)),
+        "MASTER_PORT": os.environ.get("MASTER_PORT") or str(random.SystemRandom().choice(PORTS)),
         ALL_HOSTS: ",".join(names),
     }
     commands = []
@@ -78,27 +75,8 @@ def place_among_hosts() -> tuple[int, list[str]] | None:
 
 def interface_variables(other_host: str) -> dict[str, str]:
     """Name gloo's network interface. By itself it often takes the loopback one."""
-    name = os.environ.get("GLOO_SOCKET_IFNAME") or _interface_towards(other_host)
+    name = os.environ.get("GLOO_SOCKET_IFNAME") or interface_towards(other_host)
     return {"GLOO_SOCKET_IFNAME": name} if name else {}
-
-
-def _interface_towards(address: str) -> str | None:
-    if sys.platform != "linux":
-        return None
-    import fcntl
-
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        try:
-            probe.connect((address, 9))  # It only picks a route. Nothing is sent.
-        except (OSError, UnicodeError):
-            return None
-        own = socket.inet_aton(probe.getsockname()[0])
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):  # One with no address.
-                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-                if reply[20:24] == own:
-                    return name
-    return None
 
 
 def _name_of(address: str) -> str:

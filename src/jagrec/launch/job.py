@@ -1,7 +1,8 @@
-"""Take part in the job that torchrun, or jagrec's own launcher, has started this process for."""
+"""Take part in the job that torchrun, srun or jagrec's launcher has started this process for."""
 
 import contextlib
 import datetime
+import functools
 import os
 import socket
 from collections.abc import Iterator
@@ -11,8 +12,8 @@ from torch import distributed as dist
 
 from jagrec.comm.communicator import Communicator
 from jagrec.comm.devices import device_for
-from jagrec.comm.process_groups import LONGEST_TIMEOUT
-from jagrec.launch import hosts, launcher
+from jagrec.comm.process_groups import LONGEST_TIMEOUT, connecting
+from jagrec.launch import hosts, launcher, slurm
 from jagrec.launch.workers import STORE_VARIABLE
 from jagrec.support.errors import InputError, RankError
 
@@ -21,7 +22,10 @@ _LEAST_START_SECONDS = 120  # Ranks take unequal times to import torch.
 
 def is_in_a_job() -> bool:
     """Whether this process is a rank already: a launcher's, or by a process group of its own."""
-    return launcher.is_a_rank() or _has_process_group()
+    if _has_process_group():
+        return True
+    slurm.adopt_step()
+    return launcher.is_a_rank()
 
 
 def local_size() -> int:
@@ -78,23 +82,23 @@ def _communicator_on(device_name: str, timeout: float) -> Communicator:
 def _init_process_group(over_nccl: bool, timeout: float) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     limit = datetime.timedelta(seconds=min(max(timeout, _LEAST_START_SECONDS), LONGEST_TIMEOUT))
-    try:
+    with connecting(rank, size):
         store: dist.Store
         if launcher.is_ours() and (among := hosts.place_among_hosts()) and len(among[1]) > 1:
             store, rank, size = _meet_hosts(among[0], len(among[1]), limit)
         elif launcher.is_ours():
             store = dist.FileStore(os.environ[STORE_VARIABLE], size)
         else:
-            store, _, _ = next(dist.rendezvous("env://", timeout=limit))
+            store = _store_at_master_address(limit)
             store = dist.PrefixStore(f"jagrec-{_attempt(store, rank)}", store)
         backend = "nccl" if over_nccl else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
-    except (RuntimeError, ValueError) as error:
-        cause = str(error).splitlines()[0]
-        raise RankError(
-            f"rank {rank} could not connect to the other {size - 1}: {cause.rstrip('.')}. "
-            "Check the address, and the network interface that GLOO_SOCKET_IFNAME names."
-        ) from None
+
+
+@functools.cache
+def _store_at_master_address(limit: datetime.timedelta) -> dist.Store:
+    """It stays open: under srun rank 0 serves it, and others may be a call of `train` ahead."""
+    return next(dist.rendezvous("env://", timeout=limit))[0]
 
 
 def _meet_hosts(

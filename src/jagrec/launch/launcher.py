@@ -4,21 +4,21 @@ import os
 import shlex
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from jagrec.launch import hosts
-from jagrec.launch.workers import STORE_VARIABLE, Worker, follow_launcher, rank_variables
+from jagrec.launch.workers import STORE_VARIABLE, Worker, rank_variables
 from jagrec.machine import binding, libraries, tuning
 from jagrec.machine.numa import format_list, read_host
 from jagrec.machine.placement import default_ranks, places
+from jagrec.machine.processes import IS_UNIX, follow_launcher
 from jagrec.support.errors import InputError
-from jagrec.support.files import is_stream
+from jagrec.support.files import is_stream, job_folder
 
 
 def is_a_rank() -> bool:
-    """Whether a launcher, ours or torchrun, has started this process as a rank."""
+    """Whether a launcher, ours, torchrun or srun, has started this process as a rank."""
     is_one_of_several = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
     return is_one_of_several or "TORCHELASTIC_RUN_ID" in os.environ
 
@@ -57,7 +57,9 @@ def start(
     """
     if is_a_rank():
         if not is_ours() and (hostfile or dry_run):
-            raise InputError("torchrun has started the ranks. Leave out --hostfile and --dry-run.")
+            raise InputError(
+                "torchrun or srun has started the ranks. Leave out --hostfile and --dry-run."
+            )
         if is_ours():
             follow_launcher()
         tune(numa_nodes)
@@ -88,8 +90,6 @@ def start(
 
 def run_workers(workers: Sequence[Worker]) -> list[int | None]:
     """Run the workers to their end. See `elastic.run_workers`."""
-    if os.name != "posix":
-        raise InputError("jagrec starts ranks only on Linux and macOS. Here, use torchrun.")
     with binding.keeping_affinity():  # Under OMP_PROC_BIND, torch's import pins us to one core.
         from jagrec.launch import elastic
     return elastic.run_workers(workers)
@@ -110,7 +110,7 @@ def _run_job(workers: Sequence[Worker]) -> int:
 def _run_here(nproc: int, position: int, addresses: list[str]) -> int:
     """Run this host's ranks. `addresses` are the hostfile's, and this host has `position`."""
     where = f" of {addresses[position]}" if addresses else ""
-    with tempfile.TemporaryDirectory(prefix="jagrec-") as folder:
+    with job_folder() as folder:
         workers = []
         for rank in range(nproc):
             variables = rank_variables(rank, nproc, folder)
@@ -129,6 +129,8 @@ def _run_on_hosts(addresses: list[str], dry_run: bool) -> int:
     if dry_run:
         print("\n".join(map(shlex.join, commands)))
         return 0
+    if not IS_UNIX:
+        raise InputError("--hostfile needs Linux or macOS.")
     if not shutil.which("ssh"):
         raise InputError("--hostfile needs ssh, which is not installed. Or use torchrun.")
     pairs = zip(addresses, commands, strict=True)

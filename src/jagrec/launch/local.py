@@ -4,7 +4,6 @@ import contextlib
 import os
 import pickle
 import sys
-import tempfile
 import traceback
 import warnings
 from collections.abc import Callable
@@ -14,9 +13,11 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from jagrec.launch import launcher
-from jagrec.launch.workers import STORE_VARIABLE, Worker, follow_launcher, rank_variables
+from jagrec.launch.workers import STORE_VARIABLE, Worker, rank_variables
 from jagrec.machine import tuning
+from jagrec.machine.processes import follow_launcher
 from jagrec.support.errors import InputError, RankError, is_relayed
+from jagrec.support.files import job_folder
 
 Result = TypeVar("Result")
 
@@ -53,7 +54,7 @@ def run_on_ranks(
         raise InputError(f"nproc is {nproc}, and must be at least 1.")
     command = [sys.executable, "-P", "-c", _RANK_PROGRAM, device, str(timeout), *map(str, sys.path)]
     variables = tuning.child_variables()
-    with tempfile.TemporaryDirectory(prefix="jagrec-") as folder:
+    with job_folder() as folder:
         try:
             with Path(folder, "function").open("wb") as file:
                 cloudpickle.dump(function, file)

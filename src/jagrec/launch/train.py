@@ -63,7 +63,7 @@ def train(
 ) -> Run:
     """Train a model as `jagrec train` does. The same rows and settings give the same model.
 
-    With `nproc`, it starts that many ranks. Under torchrun, every rank calls it.
+    With `nproc`, it starts that many ranks. Under torchrun or srun, every rank calls it.
 
     Args:
         data: A file, folder or pattern; pandas, Polars, Arrow or DuckDB data; or a list of those.
@@ -130,8 +130,8 @@ def train_in_job(request: Request, out: Path) -> Run:
         and config.nproc not in (None, job.local_size())
     ):
         raise InputError(
-            f"--nproc is {config.nproc}, but torchrun has started {job.local_size()} processes on "
-            "this host. Leave it out."
+            f"--nproc is {config.nproc}, but torchrun or srun has started {job.local_size()} "
+            "processes on this host. Leave it out."
         )
     with job.connected(config.device, config.timeout) as comm:
         launchers, is_restart = job.launchers(comm)

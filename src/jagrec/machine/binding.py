@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import math
 import os
 import platform
 import sys
@@ -37,6 +36,9 @@ def bind_rank(rank: int, ranks: int, wanted: Sequence[int] | None) -> dict[str, 
     if is_placed and not wanted:
         rank, ranks = 0, 1
     place = places(host, ranks, wanted)[rank]
+    if not _cpus_of(0):  # Only Linux binds. Alone, PyTorch knows which cores are the fast ones.
+        threads = _set_threads(place.threads) if ranks > 1 else "PyTorch"
+        return {"threads": threads, "cores": "the system", "memory": "the system"}
     chosen = {"threads": _set_threads(place.threads), "cores": "jagrec", "memory": "jagrec"}
     if pinning or (is_placed and not wanted):
         chosen["cores"] = chosen["memory"] = f"your {[*pinning, 'launcher'][0]}"
@@ -76,10 +78,8 @@ def bound_nodes() -> list[int]:
     return nodes if mode == _MPOL_BIND else []
 
 
-def memory_share(ranks: int) -> int | None:
+def memory_share(ranks: int) -> int:
     """The bytes that each of this host's `ranks` can count on."""
-    if math.isinf(total_bytes()):
-        return None
     share = int(total_bytes()) // ranks
     if bound := bound_nodes():
         nodes = read_host().nodes

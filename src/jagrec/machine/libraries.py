@@ -56,6 +56,11 @@ def openmp_name() -> str:
     return "Intel's" if is_intels else "PyTorch's own"
 
 
+def cpp_compiler() -> str:
+    """The command with which Inductor compiles."""
+    return os.environ.get("CXX") or {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+
+
 def _find(names: tuple[str, ...], environment: Mapping[str, str]) -> Path | None:
     folders = [
         *environment.get("LD_LIBRARY_PATH", "").split(":"),

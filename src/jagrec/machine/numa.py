@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from jagrec.machine.cgroups import cpu_quota
 from jagrec.machine.proc import read_text, system_fact
 
@@ -47,7 +49,9 @@ def read_host(root: Path = Path("/")) -> Host:
         )
     if not any(node.cores for node in nodes.values()):
         nodes = {0: Node(cores_among(cpus), 0)}
-    return Host(nodes, cpu_quota(root))
+    # Without sysfs, hardware threads look like cores. Their number is known, and is the limit.
+    cores = None if system.is_dir() else psutil.cpu_count(logical=False)
+    return Host(nodes, cpu_quota(root) or cores)
 
 
 def parse_list(text: str) -> list[int]:

@@ -1,10 +1,12 @@
-"""What Linux says of the processor and the memory."""
+"""What the system says of the processor and the memory."""
 
 import functools
-import math
+import mmap
 import os
 import platform
 from pathlib import Path
+
+import psutil
 
 from jagrec.machine import cgroups
 from jagrec.machine.proc import system_fact
@@ -17,6 +19,10 @@ _FEATURES = _X86 | _X86_HALVES | _ARM  # By their flags in /proc/cpuinfo.
 
 def processor_name() -> str:
     return system_fact("cpuinfo", "model name") or platform.processor() or platform.machine()
+
+
+def is_amd() -> bool:
+    return "AuthenticAMD" in (system_fact("cpuinfo", "vendor_id") or platform.processor())
 
 
 @functools.cache
@@ -37,29 +43,31 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 @functools.cache
 def total_bytes(root: Path = Path("/")) -> float:
-    """The machine's memory, or a container's limit. Infinite if the system does not tell."""
-    physical = math.inf
-    if hasattr(os, "sysconf"):
-        physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min(physical, cgroups.memory(root).limit)
+    """The machine's memory, or a container's limit."""
+    return min(psutil.virtual_memory().total, cgroups.memory(root).limit)
 
 
 def available_bytes(root: Path = Path("/")) -> float:
     """How much more this process can take, of the machine's memory and of a container's."""
-    kibibytes = system_fact("meminfo", "MemAvailable", root)
-    on_the_machine = int(kibibytes.split()[0]) * 1024 if kibibytes else math.inf
-    return min(on_the_machine, cgroups.memory(root).free)
+    return min(psutil.virtual_memory().available, cgroups.memory(root).free)
 
 
 def resident_bytes(peak: bool) -> int | None:
-    kibibytes = system_fact("self/status", "VmHWM" if peak else "VmRSS")
+    """This process's resident memory, or its peak, which only Linux tells."""
+    if not peak:
+        return psutil.Process().memory_info().rss
+    kibibytes = system_fact("self/status", "VmHWM")
     return int(kibibytes.split()[0]) * 1024 if kibibytes else None
+
+
+def reset_peak() -> None:
+    Path("/proc/self/clear_refs").write_bytes(b"5")
 
 
 def mapped_share() -> float:
     """How much of `total_bytes` is files that this process has mapped and touched."""
     try:
         with open("/proc/self/statm", "rb", buffering=0) as file:
-            return int(file.read(200).split()[2]) * os.sysconf("SC_PAGE_SIZE") / total_bytes()
+            return int(file.read(200).split()[2]) * mmap.PAGESIZE / total_bytes()
     except OSError:
         return 0

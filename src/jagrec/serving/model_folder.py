@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from jagrec.distributed.model_parallel import ranks_of
@@ -64,7 +63,7 @@ def load_model(folder: Path, factory: Factory | str | None = None) -> SavedModel
         factory: For a model of the user's own: its factory, or "package.module:factory".
     """
     folder = _model_in(folder)
-    metadata, tensors = _FORMAT.load(folder, load_file)
+    metadata, tensors = _FORMAT.load(folder, tensor_files.read)
     factory = import_factory(factory) if isinstance(factory, str) else factory
     try:
         with torch.random.fork_rng(devices=[]):  # Loading does not shift the caller's numbers.

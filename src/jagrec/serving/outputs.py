@@ -69,7 +69,7 @@ def write_json(tables: Iterable[pa.Table], file: Any) -> None:
         for table in tables:
             for name, column in zip(table.column_names, table.columns, strict=True):
                 if name not in spools:
-                    spools[name] = stack.enter_context(tempfile.TemporaryFile("w+"))
+                    spools[name] = stack.enter_context(tempfile.TemporaryFile("w+", -1, "ascii"))
                 values = [None if value != value else value for value in column.to_pylist()]
                 separator = ", " if spools[name].tell() else ""
                 spools[name].write(separator + json.dumps(values)[1:-1])

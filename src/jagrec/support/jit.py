@@ -13,11 +13,11 @@ from typing import Any
 
 import numba
 import numpy as np
-from filelock import FileLock
 from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 
 from jagrec.support.errors import PerformanceWarning
+from jagrec.support.files import lock_at
 
 OPTIONS = {"error_model": "numpy", "_nrt": False}  # Kernels allocate nothing.
 _LONGEST_WAIT_SECONDS = 30
@@ -73,8 +73,8 @@ def _compile_lock(function: Callable[..., Any]) -> Iterator[None]:
     folder, name = Path(FunctionCache(function).cache_path), function.__qualname__
     with contextlib.ExitStack() as stack:
         if not any(folder.glob(f"*.{name}-*.nbc")):
-            with contextlib.suppress(OSError, NotImplementedError):  # A timeout is one too.
-                stack.enter_context(FileLock(folder / f"{name}.lock", _LONGEST_WAIT_SECONDS))
+            with contextlib.suppress(OSError):  # A timeout is one too.
+                stack.enter_context(lock_at(folder / f"{name}.lock").acquire(_LONGEST_WAIT_SECONDS))
         yield
 
 

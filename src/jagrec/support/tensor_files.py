@@ -1,4 +1,4 @@
-"""Write a safetensors file piece by piece. The library needs all tensors in memory at once."""
+"""Read a safetensors file, or write one piece by piece, which the library cannot."""
 
 import contextlib
 import json
@@ -10,13 +10,22 @@ from pathlib import Path
 from typing import BinaryIO
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
+
+from jagrec.support.files.switching import LOCKS_OPEN_FILES
 
 _FLOATS = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 _FLOAT8S = {torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"}
 _SIGNED = {torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"}
 _UNSIGNED = {torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8"}
 _DTYPES = _FLOATS | _FLOAT8S | _SIGNED | _UNSIGNED | {torch.bool: "BOOL", torch.complex64: "C64"}
+
+
+def read(path: Path) -> dict[str, Tensor]:
+    """Map a file's tensors. Where a mapped file could not be replaced, copy them into memory."""
+    mapped = load_file(path)
+    return {name: t.clone() for name, t in mapped.items()} if LOCKS_OPEN_FILES else mapped
 
 
 def widest_first(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,14 +1,13 @@
 """The `compile` setting: torch.compile on a model, or on its dense parts."""
 
 import contextlib
-import os
 import shutil
-import sys
 from collections.abc import Iterator
 
 import torch
 from torch import nn
 
+from jagrec.machine.libraries import cpp_compiler
 from jagrec.modules.collection import Collection
 from jagrec.modules.id_maps import id_maps_in
 from jagrec.support import torch_compat
@@ -19,8 +18,7 @@ from jagrec.training.config import TrainConfig
 
 def compile_model(model: nn.Module, config: TrainConfig, ranks: int) -> None:
     """Compile in place. Exchanges, id maps and loss scaling have to stay outside the graphs."""
-    usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
-    compiler = os.environ.get("CXX") or usual
+    compiler = cpp_compiler()
     if torch.device(config.device).type == "cpu" and not shutil.which(compiler):
         raise InputError(f"--compile needs the C++ compiler {compiler}. Install it, or set CXX.")
     is_whole = ranks == 1 and not id_maps_in(model) and config.precision != "fp16"

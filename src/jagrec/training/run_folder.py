@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from jagrec.support import files
 from jagrec.support.errors import InputError
@@ -77,7 +77,7 @@ class RunFolder:
 
     def was_started_by(self, launchers: Collection[str]) -> bool:
         return self._marker.exists() and any(
-            n in launchers for n in self._marker.read_text().split()
+            n in launchers for n in self._marker.read_text("utf-8").split()
         )
 
     def check_usable(self, resume: bool, overwrite: bool) -> None:
@@ -121,10 +121,10 @@ class RunFolder:
         Args:
             settings: The text of this run's config.yaml.
         """
-        lock = FileLock(self._lock)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
+            lock = files.lock_at(self._lock)
+            lock.acquire()
         except Timeout:
             raise InputError(f"another process is training in {self.path}.") from None
         except OSError as error:

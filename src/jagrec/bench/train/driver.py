@@ -6,7 +6,6 @@ import multiprocessing.connection
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
@@ -20,7 +19,9 @@ from jagrec.launch.workers import rank_variables
 from jagrec.machine import system, tuning
 from jagrec.machine.numa import read_host
 from jagrec.machine.placement import default_ranks, usable_nodes
+from jagrec.machine.processes import IS_UNIX
 from jagrec.support.errors import InputError
+from jagrec.support.files import job_folder
 from jagrec.support.settings import flag
 from jagrec.training.config import PRECISIONS, TrainConfig
 
@@ -53,8 +54,10 @@ class _Job(NamedTuple):
 
 
 def run(flags: Mapping[str, Any], options: Options) -> Report:
+    if not IS_UNIX:
+        raise InputError("this benchmark needs Linux or macOS.")
     if launcher.is_a_rank():
-        raise InputError("this benchmark starts its own ranks. Pass --nproc, without torchrun.")
+        raise InputError("this benchmark starts its own ranks. Pass --nproc, with no launcher.")
     if not flags["data"] and (unused := [name for name in flags if name not in _WITHOUT_FILES]):
         raise InputError(f"{flag(unused[0])} is for files, and no DATA was given.")
     presets = options.presets or ["kaggle", "mlperf-v1"]
@@ -164,7 +167,7 @@ def _ask(ranks: list[Connection], *request: Any) -> list[Any]:
 @contextlib.contextmanager
 def _started(nproc: int, is_tuned: bool) -> Iterator[list[Connection]]:
     variables = os.environ | (tuning.child_variables() if is_tuned else {tuning.SWITCH: "off"})
-    with tempfile.TemporaryDirectory(prefix="jagrec-") as folder, contextlib.ExitStack() as stack:
+    with job_folder() as folder, contextlib.ExitStack() as stack:
         ranks = []
         for rank in range(nproc):
             ours, theirs = multiprocessing.Pipe()

@@ -1,6 +1,5 @@
 """The rows that the id maps are compared on, and what plain hashing does to their ids."""
 
-import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +18,7 @@ from jagrec.data.preparing.cache import load_prepared, prepare_for_one_use
 from jagrec.data.preparing.prepared import Prepared, is_prepared
 from jagrec.idmaps.multi_probe import Hashing
 from jagrec.support.errors import InputError
+from jagrec.support.files import temporary_folder
 from jagrec.support.progress import showing_progress
 
 # For each column: how many ids are in use at a time, and how often all of them are replaced.
@@ -95,7 +95,7 @@ def _drifting(config: DataConfig, rows: int) -> Prepared:
         columns[name] = random.integers(-(2**63), 2**63, ids.max() + 1)[ids]
         logits += random.normal(0, 0.8, ids.max() + 1)[ids]
     columns["label"] = (random.logistic(size=rows) < logits).astype(np.int8)
-    with tempfile.TemporaryDirectory(prefix="jagrec-") as folder:
+    with temporary_folder() as folder:
         parquet.write_table(pa.table(columns), path := Path(folder, "drifting.parquet"))
         config = replace(config, data=[str(path)], categorical=list(_DRIFTS), id_map="mpzch")
         return prepare_for_one_use(config, lambda *_: None)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 import warnings
 from dataclasses import asdict
 from pathlib import Path
@@ -15,7 +14,7 @@ from jagrec.data.preparing.prepare import prepare, stamps_of
 from jagrec.data.preparing.prepared import FORMAT, Prepared, can_reuse, find_conflict, is_prepared
 from jagrec.data.reading.sources import find_sources
 from jagrec.support.errors import InputError
-from jagrec.support.files import is_stream
+from jagrec.support.files import is_stream, temporary_folder
 from jagrec.support.settings import flag
 
 
@@ -43,8 +42,8 @@ def load_prepared(config: DataConfig, report: Report) -> tuple[Prepared, str]:
 
 
 def prepare_for_one_use(config: DataConfig, report: Report) -> Prepared:
-    with tempfile.TemporaryDirectory(prefix="jagrec-", ignore_cleanup_errors=True) as scratch:
-        return prepare(config, Path(scratch), report, overwrite=True)[0]
+    with temporary_folder() as scratch:
+        return prepare(config, scratch, report, overwrite=True)[0]
 
 
 def _open_as_given(folder: Path, config: DataConfig) -> Prepared:

@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from jagrec.data.preparing.prepared import FORMAT
 from jagrec.support import files
 from jagrec.support.errors import InputError, PerformanceWarning, quoted
@@ -133,8 +131,7 @@ def _tree(folder: Path) -> list[Path]:
 
 def _delete(folder: Path) -> bool:
     """Delete an entry, unless it is being prepared. A run that has mapped it keeps its data."""
-    with contextlib.suppress(OSError), FileLock(folder / ".lock", blocking=False):
-        files.discard(folder)
+    files.discard_unless_locked(folder / ".lock")
     _tidy(folder.parent)
     return not folder.exists()
 

@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from safetensors import numpy as safetensors
 
 from jagrec.data.columns.schema import LABEL
@@ -82,12 +82,12 @@ def _locked(folder: Path, report: Report) -> Iterator[None]:
     with files.writing_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / files.DATA_MARKER).touch()
-        lock = FileLock(folder / ".lock")
+        lock = files.lock_at(folder / ".lock")
         try:
-            lock.acquire(blocking=False)
+            lock.acquire()
         except Timeout:
             report("Waiting for another process to prepare the data", 0)
-            lock.acquire()
+            lock.acquire(timeout=-1)
     try:
         with files.writing_errors(folder):
             files.finish_switch(folder)

@@ -96,7 +96,7 @@ class Staged:
         self._state["schema"] = asdict(self.schema)
         # Nothing is flushed: after a power cut, the checksums say what is lost.
         scratch = self.files.folder / "state.next"
-        scratch.write_text(json.dumps(self._state))
+        scratch.write_text(json.dumps(self._state), "utf-8")
         scratch.replace(scratch.with_suffix(".json"))
 
     def _known_ids(self) -> list[StringColumn]:

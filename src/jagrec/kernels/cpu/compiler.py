@@ -5,7 +5,6 @@ returns zero for an exception, a failed bounds check.
 """
 
 import functools
-import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -48,5 +47,5 @@ def call_address(builder: Any, address: Any, values: list[Any]) -> Any:
 
 def converts_float16() -> bool:
     """Whether float16 conversions compile to instructions, and not to calls that nothing serves."""
-    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    return not is_x86 or "+f16c" in target()[2]
+    triple, _, features = target()
+    return not triple.startswith("x86") or "+f16c" in features

@@ -6,7 +6,6 @@ its own trouble with Python threads and fork. So Numba's is never started.
 
 import ctypes
 import functools
-import os
 import warnings
 from array import array
 from collections.abc import Callable
@@ -29,6 +28,7 @@ from jagrec.kernels.cpu.spans import (
     span_at,
     type_named,
 )
+from jagrec.machine.processes import at_fork
 from jagrec.support import torch_compat
 from jagrec.support.errors import PerformanceWarning
 
@@ -121,8 +121,7 @@ def _note_fork() -> None:
     _forked = True
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
+at_fork(after_in_child=_note_fork)
 
 
 @functools.cache

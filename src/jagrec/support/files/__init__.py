@@ -10,7 +10,8 @@ from jagrec.support.files.bundles import (
     stored_format,
     to_json,
 )
-from jagrec.support.files.outputs import OutputFile, gzipped_by_name
+from jagrec.support.files.locks import discard_unless_locked, job_folder, lock_at
+from jagrec.support.files.outputs import OutputFile, gzipped_by_name, write_utf8_to_pipes
 from jagrec.support.files.publication import (
     contents,
     discard,
@@ -22,6 +23,7 @@ from jagrec.support.files.publication import (
     writing_errors,
 )
 from jagrec.support.files.switching import finish_switch, incoming
+from jagrec.support.files.temporary import temporary_folder
 
 __all__ = [
     "DATA_MARKER",
@@ -31,17 +33,22 @@ __all__ = [
     "OutputFile",
     "contents",
     "discard",
+    "discard_unless_locked",
     "file_checksum",
     "finish_switch",
     "gzipped_by_name",
     "incoming",
     "is_stream",
+    "job_folder",
+    "lock_at",
     "publish",
     "publishing",
     "stored_files",
     "stored_format",
     "sweep",
+    "temporary_folder",
     "to_json",
     "write_text",
+    "write_utf8_to_pipes",
     "writing_errors",
 ]

@@ -6,6 +6,7 @@ extended attribute, so the content is untouched; or, without those, in a hidden 
 
 import contextlib
 import gzip
+import io
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -79,21 +80,28 @@ def gzipped_by_name(path: Path) -> Iterator[Any]:
             yield zipped
 
 
+def write_utf8_to_pipes() -> None:
+    """Make redirected output what a file would hold. Windows would use a code page, and CRLF."""
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+            stream.reconfigure(encoding="utf-8", errors=stream.errors, newline="\n")
+
+
 def _identity(path: Path) -> tuple[int, int] | None:
     return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
 
 
 def _stamps_of(file: Path) -> list[str]:
-    if sys.platform == "linux":
+    if hasattr(os, "getxattr"):
         with contextlib.suppress(OSError):
             return [os.getxattr(file, _ATTRIBUTE).decode(errors="replace")]
     with contextlib.suppress(OSError):
-        return _stamp_file(file).read_text(errors="replace").splitlines()
+        return _stamp_file(file).read_text("utf-8", errors="replace").splitlines()
     return []
 
 
 def _put_stamp(scratch: Path, target: Path, stamp: str) -> None:
-    if sys.platform == "linux":
+    if hasattr(os, "setxattr"):
         with contextlib.suppress(OSError):
             os.setxattr(scratch, _ATTRIBUTE, stamp.encode())
             return

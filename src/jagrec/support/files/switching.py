@@ -7,7 +7,8 @@ and these then take the links' places. Any program sees all old files or all new
 All is laid out beforehand, so each step is a rename that uses up its source, and a switch that was
 killed is finished by doing the steps that are left.
 
-On a file system without links the files are moved in one by one, the JSON documents last.
+On Windows, which cannot replace a link to a folder, and on file systems without links, the files
+are moved in one by one, the JSON documents last.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 SWITCH = ".switching"
+LOCKS_OPEN_FILES = os.name == "nt"  # Windows neither replaces nor deletes one, nor its folder.
 
 
 def switch(source: Path, folder: Path, old: Collection[Path]) -> None:
@@ -28,7 +30,8 @@ def switch(source: Path, folder: Path, old: Collection[Path]) -> None:
         for name in set(old) - set(new):
             _with_parents(work / "stale" / name).touch()
         try:
-            _lay_out_links(work, old, new)
+            if not LOCKS_OPEN_FILES:
+                _lay_out_links(work, old, new)
         except OSError as error:
             are_links_possible = (work / "current").is_symlink()
             if are_links_possible or error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -85,11 +88,14 @@ def flush_tree(path: Path) -> None:
 
 
 def flush(path: Path) -> None:
-    if path.is_dir() and os.name == "nt":  # Windows cannot open a folder.
+    if LOCKS_OPEN_FILES and path.is_dir():  # Windows cannot open a folder.
         return
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDWR if LOCKS_OPEN_FILES else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # As for a folder on an SMB share.
+            raise
     finally:
         os.close(descriptor)
 

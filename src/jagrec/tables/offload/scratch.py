@@ -1,12 +1,8 @@
 """Sparse scratch files, mapped into memory. They have no name, so they go with their process."""
 
-import contextlib
 import math
-import mmap
 import os
 import shutil
-import struct
-import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
@@ -17,19 +13,17 @@ import torch
 from torch import Tensor
 
 from jagrec.kernels.memory import Shape, round_up
-from jagrec.machine import system
+from jagrec.machine import pages, system
 from jagrec.support.errors import InputError
 
 FOLDER_VARIABLE = "JAGREC_OFFLOAD_DIR"
-_ALIGNMENT = 2 << 20  # The largest page that a write can dirty, and so need blocks for.
+_ALIGNMENT = pages.HUGE_PAGE  # The largest page that a write can dirty, and so need blocks for.
 _MAPPED_SHARE = 1 / 8  # Of the machine's memory.
-_SET_FLAGS, _NO_COPY_ON_WRITE = 0x40086602, 0x00800000
 
 
 def default_folder() -> str:
-    """The folder for offloaded tables. It is not /tmp, which is often memory."""
-    given = os.environ.get(FOLDER_VARIABLE) or os.environ.get("TMPDIR")
-    return given or ("/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir())
+    """The folder for offloaded tables."""
+    return os.environ.get(FOLDER_VARIABLE) or pages.folder_on_disk()
 
 
 def free_bytes(folder: str | None) -> int:
@@ -64,21 +58,14 @@ class ScratchFile:
             os.makedirs(self._folder, exist_ok=True)
             self._file = tempfile.TemporaryFile(buffering=0, prefix="jagrec-", dir=self._folder)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
-            self._overwrite_in_place()
-            self._file.truncate(size)
-            self.mapping = mmap.mmap(self._file.fileno(), size)
+            self.mapping = pages.map_sparse_file(self._file, size)
         except OSError as error:
             raise self._failure(f"a file of {size / 1e9:,.1f} GB", error) from None
         self._open.add(self)
 
     def reserve(self, start: int, size: int) -> None:
         try:
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(self._file.fileno(), start, size)
-                return
-            self._file.seek(start)
-            while size:
-                size -= self._file.write(bytes(min(size, _ALIGNMENT)))
+            pages.reserve(self._file, start, size)
         except OSError as error:
             raise self._failure(f"{size / 1e6:,.0f} MB more", error) from None
 
@@ -87,16 +74,8 @@ class ScratchFile:
         """Unmap pages if there are many. They stay in the page cache, but leave our RSS."""
         if system.mapped_share() - cls._mapped_by_others > _MAPPED_SHARE:
             for file in list(cls._open):
-                file.mapping.madvise(mmap.MADV_DONTNEED)
+                pages.unmap_pages(file.mapping)
             cls._mapped_by_others = system.mapped_share()
-
-    def _overwrite_in_place(self) -> None:
-        """Turn copy-on-write off, with which btrfs needs blocks that cannot be reserved."""
-        if sys.platform == "linux":
-            import fcntl
-
-            with contextlib.suppress(OSError):  # Other file systems do not know the flag.
-                fcntl.ioctl(self._file, _SET_FLAGS, struct.pack("l", _NO_COPY_ON_WRITE))
 
     def _failure(self, wanted: str, error: OSError) -> InputError:
         return InputError(

@@ -2,7 +2,8 @@
 
 gloo sends these over TCP, at a twentieth of the speed of a copy. Here a rank copies its message
 into a mapping that its peer also has, and says so on a Unix socket. A peer that dies
-closes that socket, and one that freezes leaves it silent.
+closes that socket, and one that freezes leaves it silent. The system calls also order the writes
+before the reads, on Arm too. Only Linux has all the parts; elsewhere `connect` returns None.
 """
 
 import contextlib

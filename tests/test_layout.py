@@ -1,6 +1,7 @@
 """Rules of the source tree that import-linter cannot check."""
 
 import ast
+import re
 
 from tests.commands import ROOT
 
@@ -45,7 +46,7 @@ def used_names(tree):
 def test_no_module_uses_the_private_names_of_another():
     found = []
     for path in sorted(PACKAGE.rglob("*.py")):
-        tree = ast.parse(path.read_text())
+        tree = ast.parse(path.read_bytes())
         foreign = set(filter(is_private, used_names(tree))) - set(defined_names(tree))
         if foreign and path.name != "torch_compat.py":
             found.append(f"{path.relative_to(PACKAGE)}: {' '.join(sorted(foreign))}")
@@ -54,3 +55,42 @@ def test_no_module_uses_the_private_names_of_another():
 
 def test_the_root_has_no_loose_modules():
     assert sorted(path.name for path in PACKAGE.glob("*.py")) == ["__init__.py", "__main__.py"]
+
+
+SYSTEM_MODULES = {"fcntl", "resource", "termios", "pwd", "select", "mmap", "msvcrt", "psutil"}
+SYSTEM_NAMES = re.compile(
+    r"sys\.platform|platform\.(?!python_version).*|socket\.(?!gethostname).*"
+    r"|filelock\.(?!Timeout).*"
+    r"|signal\.(SIG(?!INT|TERM).*|alarm|set.*|pthread.*)|ctypes\.(c_u?long|windll)"
+    r"|os\.(name|fork|register_at_fork|kill.*|exec.*|mkfifo|memfd.*|sched_.*|posix_.*|sysconf"
+    r"|uname|get.?[ug]id|.*xattr|p(read|write)|statvfs|setsid|(sym)?link|O_.*)"
+    r"|(/proc|/sys|/dev|/tmp|/var|/bin)(/.*)?|LD_PRELOAD|llvm\.(x86|aarch64).*"
+)
+# It registers its hooks only where there is a fork.
+SYSTEM_EXCEPTIONS = {"idmaps/locks.py: os.register_at_fork"}
+
+
+def system_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from SYSTEM_MODULES.intersection(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from SYSTEM_MODULES & {node.module}
+            yield from filter(
+                SYSTEM_NAMES.fullmatch, (f"{node.module}.{a.name}" for a in node.names)
+            )
+        elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            yield from filter(SYSTEM_NAMES.fullmatch, [f"{node.value.id}.{node.attr}"])
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield from filter(SYSTEM_NAMES.fullmatch, [node.value])
+
+
+def test_only_machine_and_support_know_the_operating_system():
+    found = {
+        f"{path.relative_to(PACKAGE).as_posix()}: {name}"
+        for path in PACKAGE.rglob("*.py")
+        for name in system_names(ast.parse(path.read_bytes()))
+    }
+    assert {"machine/pages.py: fcntl", "machine/system.py: /proc/self/statm"} < found
+    outside = {line for line in found if not line.startswith(("machine/", "support/"))}
+    assert outside <= SYSTEM_EXCEPTIONS

@@ -5,10 +5,12 @@ import signal
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import pytest
 from torch import distributed as dist
 
+from jagrec.comm.communicator import Communicator
 from jagrec.launch import job
 from jagrec.launch.local import run_on_ranks
 from jagrec.support.errors import InputError, RankError
@@ -115,3 +117,11 @@ def test_a_programs_own_process_group_is_used_and_left_open():
         assert comm.all_gather_object(comm.rank) == [0, 1]
     assert dist.is_initialized()
     assert ranks.gather(ranks.rank()) == [0, 1]
+
+
+@ranks.on_ranks(2)
+def test_a_network_that_gloo_cannot_use_is_not_taken_for_a_dead_rank():
+    cause = "could not connect to the other 1: .*no-such-link.* GLOO_SOCKET_IFNAME"
+    unusable = mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="no-such-link")
+    with unusable, pytest.raises(RankError, match=cause):
+        Communicator(timeout=123)

@@ -12,6 +12,6 @@ def system_fact(file: str, name: str, root: Path = Path("/")) -> str | None:
 def read_text(path: Path) -> str:
     """Return a file's text, or "" if the system has no such file or hides it."""
     try:
-        return path.read_text(errors="replace").strip()
+        return path.read_text("utf-8", errors="replace").strip()
     except OSError:
         return ""

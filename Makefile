@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 GPU_TESTS := tests/modules/test_contract.py tests/optim/test_formulas.py tests/gpu
-VERSIONS ?= newest torch-2.11 oldest
+VERSIONS ?= newest torch-2.11 oldest python-3.12 python-3.13 python-3.14
 VERSION_VENVS ?= .venvs
 # Threads that spin while they wait would take the cores from the other worker.
 # Tests start many processes, and each would compile the sources anew without bytecode.
@@ -46,8 +46,9 @@ test-all: install
 test-versions: $(addprefix test-on-,$(VERSIONS))
 
 # Each environment takes several GB, since PyPI's torch for Linux is a CUDA build.
+# python-3.X takes python3.X from PATH.
 test-on-%:
-	$(PYTHON) -m venv $(VERSION_VENVS)/$*
+	$(if $(filter python-%,$*),$(subst -,,$*),$(PYTHON)) -m venv $(VERSION_VENVS)/$*
 	$(PYTHON) .ci/pins.py $* > $(VERSION_VENVS)/$*/pins.txt
 	$(VERSION_VENVS)/$*/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager \
 		--requirement $(VERSION_VENVS)/$*/pins.txt --editable ".[test]"

@@ -31,6 +31,7 @@ nav:
       - api.md
   - Project:
       - performance.md
+      - platforms.md
       - compatibility.md
       - architecture.md
       - contributing.md

@@ -1,4 +1,4 @@
-"""Print the pins of one environment of `make test-versions`: newest, torch-X.Y or oldest."""
+"""Print the pins of one environment of `make test-versions`: newest, python-X.Y, torch-X.Y, oldest."""
 
 import sys
 import tomllib
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def pins(environment: str) -> list[str]:
-    if environment == "newest":
+    if environment == "newest" or environment.startswith("python-"):
         return []
     if environment.startswith("torch-"):
         return [f"torch=={environment.removeprefix('torch-')}.*"]

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-SIGKILL, SIGSTOP = (getattr(signal, name, None) for name in ("SIGKILL", "SIGSTOP"))
+# So that tests which name them can be collected, and then skipped, on Windows.
+SIGKILL, SIGSTOP = (getattr(signal, name, 0) for name in ("SIGKILL", "SIGSTOP"))
 
 
 def needs_linux(what):

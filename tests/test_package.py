@@ -11,6 +11,7 @@ import pytest
 import jagrec
 from tests import ranks
 from tests.commands import ROOT, python
+from tests.systems import needs_unix
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIALS = ["getting-started", "tutorial-own-model", "tutorial-training-loop"]
@@ -59,6 +60,7 @@ def _run_samples(page):
         exec(code, names)
 
 
+@needs_unix("shell")
 @pytest.mark.extended
 @pytest.mark.parametrize("name", TUTORIALS)
 def test_a_tutorial_runs_and_prints_what_it_says(name, real_data, tmp_path, monkeypatch, capfd):
@@ -102,6 +104,7 @@ def test_the_sharding_sample_runs_on_two_ranks():
     ranks.run(2, _run_samples, ROOT / "docs/sharding.md")
 
 
+@needs_unix("layout of an installation")
 @pytest.mark.parametrize("source", ["wheel", "git"])
 @pytest.mark.extended
 def test_installed_elsewhere_it_trains_in_an_empty_folder(tmp_path, source):

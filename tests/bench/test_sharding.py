@@ -4,6 +4,7 @@ import pytest
 
 from jagrec.bench import sharding, workloads
 from tests import ranks
+from tests.systems import needs_linux
 
 
 def _run_small(suite):
@@ -20,7 +21,13 @@ def _run_small(suite):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("suite", "cases"), [("strategies", 6), ("planner", 9), ("pipeline", 1), ("memory", 2)]
+    ("suite", "cases"),
+    [
+        ("strategies", 6),
+        ("planner", 9),
+        ("pipeline", 1),
+        pytest.param("memory", 2, marks=needs_linux("/proc")),
+    ],
 )
 def test_each_sharding_suite_gives_json_a_table_and_a_plot(tmp_path, suite, cases):
     report = ranks.run(2, _run_small, suite)[0]

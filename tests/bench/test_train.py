@@ -4,6 +4,9 @@ import pytest
 
 from jagrec.bench.train import driver
 from tests.commands import jagrec
+from tests.systems import needs_unix
+
+pytestmark = needs_unix("sockets")
 
 
 @pytest.mark.slow

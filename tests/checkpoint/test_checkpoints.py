@@ -14,6 +14,7 @@ from tests.dlrm import PLACES, assert_alike, build, make_batch, optimizer_of
 from tests.kinds import table
 from tests.plans import shard
 from tests.ranks import on_ranks
+from tests.systems import needs_linux, needs_unix
 
 
 def start(places, seed=0):
@@ -178,6 +179,7 @@ KILL_AT_EVERY_WRITE = """
 """
 
 
+@needs_unix("fork")
 @pytest.mark.extended
 def test_a_kill_while_replacing_a_checkpoint_leaves_the_old_or_the_new_one(tmp_path):
     found = json.loads(python(KILL_AT_EVERY_WRITE, tmp_path).out)
@@ -212,6 +214,7 @@ def _peak_while(action):
     return action(), (kibibytes("VmHWM") - before) * 1024
 
 
+@needs_linux("/proc")
 @pytest.mark.extended
 @on_ranks(2)
 def test_no_rank_ever_holds_a_whole_large_table(tmp_path):

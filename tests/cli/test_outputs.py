@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import resource
 import shutil
 import sys
 import zipfile
@@ -18,6 +17,7 @@ from jagrec import ShardingPlan, load_checkpoint, save_checkpoint
 from jagrec.serving.outputs import write_csv
 from tests.commands import ROOT, jagrec, refusal, snapshot
 from tests.crashes import fill, visible
+from tests.systems import needs_unix
 from tests.tables import clicks_table, saved
 
 FORMATS = ["safetensors", "torchscript", "pt2", "onnx", "parquet"]
@@ -52,6 +52,7 @@ def test_no_export_names_a_folder_of_this_machine(exports):
         )
 
 
+@needs_unix("limit on the size of files")
 def test_a_full_disk_gets_one_message_and_leaves_the_result(tmp_path, run, exports, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     data = run.parent / "a.csv"
@@ -67,6 +68,8 @@ def test_a_full_disk_gets_one_message_and_leaves_the_result(tmp_path, run, expor
         ["export", run, "--overwrite", "--format", f, "--out", tmp_path / f] for f in FORMATS
     ]
     before = snapshot(tmp_path)
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))  # No file grows past that.
     try:

@@ -12,6 +12,7 @@ from jagrec.data.config import DataConfig
 from jagrec.data.preparing.cache import load_prepared
 from jagrec.support.errors import InputError
 from tests.commands import jagrec, refusal
+from tests.systems import needs_unix
 from tests.tables import clicks_table, saved
 
 
@@ -38,6 +39,7 @@ def names():
     return "".join(Path(entry["sources"][0]).stem for entry in listing()["entries"])
 
 
+@needs_unix("permissions")
 def test_nobody_else_can_read_it_even_if_it_was_made_readable(cache):
     def modes():
         return {(path.is_dir(), path.stat().st_mode & 0o777) for path in cache.rglob("*")}
@@ -69,6 +71,7 @@ def test_the_least_recently_used_go_first_and_the_one_in_use_stays(cache, monkey
     assert "JAGREC_CACHE_SIZE is 'lots'" in refusal("data", "cache")
 
 
+@needs_unix("deleting of mapped files")
 def test_clearing_deletes_all_entries_and_nothing_else(cache):
     assert listing("--clear")["cleared_bytes"] == 0
     mapped = load("a").parts["train"]["labels"]

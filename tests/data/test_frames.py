@@ -1,5 +1,6 @@
 """Data frames are prepared like the same rows in a file."""
 
+import os
 import tempfile
 
 import duckdb
@@ -26,7 +27,7 @@ def _several_blocks(monkeypatch):
 
 def from_frames(*data, valid=(), **settings):
     with prepared_frames(data, valid, DataConfig(**settings), lambda *_: None) as folder:
-        assert folder.parent.stat().st_mode & 0o077 == 0
+        assert folder.parent.stat().st_mode & 0o077 == 0 or os.name == "nt"
         found = load_prepared(DataConfig(data=[folder]), lambda *_: None)[0]
     assert not folder.parent.exists()
     return found

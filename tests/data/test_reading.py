@@ -18,6 +18,7 @@ from pyarrow import parquet
 from jagrec.data.reading import streams
 from jagrec.support.errors import InputError
 from tests.commands import python
+from tests.systems import needs_unix
 from tests.tables import assert_same_examples, clicks_table, prepared, saved, to_csv, values_in
 
 TABLE = clicks_table()
@@ -192,6 +193,9 @@ def test_folders_patterns_and_pipes(tmp_path, clean):
     with pytest.raises(InputError, match="no file matches"):
         prepared(tmp_path / "*.csv")
 
+
+@needs_unix("named pipes")
+def test_a_pipe_is_read(tmp_path, clean):
     os.mkfifo(tmp_path / "pipe")
     threading.Thread(target=(tmp_path / "pipe").write_bytes, args=[SPELLINGS["gzip"]]).start()
     assert_same_examples(prepared(tmp_path / "pipe"), clean)

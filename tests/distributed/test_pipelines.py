@@ -11,6 +11,7 @@ from jagrec.engine.sharded.engine import ShardedEngine
 from tests import dlrm, ranks
 from tests.dlrm import PLACES, assert_alike, build, make_batch, optimizer_of
 from tests.ranks import on_ranks
+from tests.systems import needs_linux
 
 PIPELINES = [jagrec.TrainPipelineBase, jagrec.TrainPipelineSparseDist]
 
@@ -218,7 +219,7 @@ def test_the_batches_of_an_abandoned_iterator_are_let_go():
     assert read_ahead() is None
 
 
-@pytest.mark.skipif("sys.platform != 'linux'")
+@needs_linux("OpenMP")
 def test_the_loader_leaves_the_cores_to_the_step():
     torch.set_num_threads(2)
     pipeline = jagrec.TrainPipelineBase(nn.Identity().eval(), None, "cpu", lambda n: (None, n))

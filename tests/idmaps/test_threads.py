@@ -15,6 +15,7 @@ from jagrec.engine.engine import Engine
 from tests.id_models import call
 from tests.kinds import build, table
 from tests.oracle import batch
+from tests.systems import needs_unix
 
 OPTIONS = {"mpzch": {}, "mch": {"eviction_policy": jagrec.LFU_EvictionPolicy()}}
 
@@ -96,6 +97,7 @@ def test_calls_in_eval_mode_run_side_by_side():
     assert sorted(arrivals) == [0, 1]
 
 
+@needs_unix("fork")
 @pytest.mark.parametrize("other_writes", [False, True])
 def test_a_forked_worker_can_use_a_map_that_another_thread_was_in(other_writes):
     id_map = managed(64).id_maps.by_table()["a"]

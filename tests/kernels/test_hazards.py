@@ -14,6 +14,7 @@ from jagrec.kernels.cpu.threads import count_workers
 from tests.commands import ROOT, finish, python, snapshot, start_python
 from tests.kinds import build, table
 from tests.oracle import descend, random_batch, tables_of
+from tests.systems import needs_linux, needs_unix
 
 CONFIGS = [table("", 5000, 19, "a"), table("", 50, 19, "b")]
 ONE_LOOK_UP = """
@@ -70,7 +71,7 @@ def test_the_thread_count_is_pytorchs():
 
 
 @pytest.mark.extended
-@pytest.mark.skipif("sys.platform != 'linux'")
+@needs_linux("/proc and folders")
 def test_kernels_start_no_threads_of_their_own():
     code = """
         import os, torch
@@ -129,7 +130,11 @@ class Embedded(torch.utils.data.Dataset):
 
 
 @pytest.mark.parametrize(
-    "start_method", ["fork", pytest.param("spawn", marks=pytest.mark.extended)]
+    "start_method",
+    [
+        pytest.param("fork", marks=needs_unix("fork")),
+        pytest.param("spawn", marks=pytest.mark.extended),
+    ],
 )
 def test_dataloader_workers_look_up_after_the_parent_has_used_its_threads(start_method):
     torch.set_num_threads(2)
@@ -143,6 +148,7 @@ def test_dataloader_workers_look_up_after_the_parent_has_used_its_threads(start_
     assert not torch.equal(dataset[0], expected[0])
 
 
+@needs_unix("fork")
 @pytest.mark.extended
 def test_a_forked_child_neither_hangs_nor_writes_to_its_parent():
     code = """
@@ -179,7 +185,7 @@ def test_processes_fill_one_cache_at_once_and_a_damaged_one_is_survived(tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.skipif("sys.platform != 'linux'")
+@needs_linux("/proc and folders")
 def test_a_read_only_install_caches_at_home_or_says_that_it_cannot(tmp_path):
     """Files stand where the cache folders would go, which stops root too."""
     site, home = tmp_path / "site", tmp_path / "home"
@@ -205,7 +211,7 @@ def test_a_read_only_install_caches_at_home_or_says_that_it_cannot(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif("platform.machine() != 'x86_64'")
+@pytest.mark.skipif("platform.machine() != 'x86_64'", reason="it compiles for an older x86")
 def test_a_cpu_without_vector_extensions_runs_and_says_when_it_falls_back():
     code = """
         from tests.kinds import FLOATS, build, table

@@ -6,6 +6,7 @@ import jagrec
 from jagrec.kernels.memory import Recycler
 from tests.commands import python
 from tests.kinds import build, table
+from tests.systems import needs_linux
 
 
 def test_a_buffer_is_reused_only_when_nothing_refers_to_it():
@@ -35,7 +36,7 @@ def test_a_table_that_cannot_be_allocated_raises():
 
 
 @pytest.mark.extended
-@pytest.mark.skipif("sys.platform != 'linux'")
+@needs_linux("figures of memory")
 def test_the_memory_of_a_step_does_not_grow_with_the_table():
     code = """
         import resource, jagrec

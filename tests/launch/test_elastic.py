@@ -10,6 +10,9 @@ import pytest
 from jagrec.launch import elastic
 from jagrec.launch.workers import Worker
 from tests.commands import python
+from tests.systems import needs_unix
+
+pytestmark = needs_unix("shell and signals")
 
 
 def shell(script, **variables):

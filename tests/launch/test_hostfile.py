@@ -11,6 +11,7 @@ import pytest
 from jagrec.launch.hosts import read_hostfile
 from tests import hosts
 from tests.commands import finish, jagrec, refusal, start_python
+from tests.systems import needs_unix
 
 MAIN = "from jagrec.cli import main; main()"
 # As ssh does, it drops the environment and the folder, and passes no signal on.
@@ -73,6 +74,7 @@ def test_a_dry_run_prints_each_hosts_command_or_each_ranks_place(tmp_path, click
     assert not (tmp_path / "a run").exists()
 
 
+@needs_unix("shell")
 def test_a_host_that_cannot_be_reached_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", stand_in(tmp_path, ["", ""])["PATH"])
     result = jagrec("doctor", "--hostfile", hostfile(tmp_path, "a.invalid"))

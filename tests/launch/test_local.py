@@ -16,6 +16,7 @@ from jagrec.launch.local import run_on_ranks
 from jagrec.support.errors import InputError, RankError
 from tests import ranks
 from tests.commands import finish
+from tests.systems import SIGKILL, needs_unix
 
 # It has no main guard, and imports a module that only its own folder has.
 SCRIPT = """
@@ -52,7 +53,9 @@ def test_a_closure_runs_on_ranks_that_listen_on_loopback_and_write_to_a_notebook
 
     def work(comm):
         print(f"hello from {comm.rank}", file=sys.stderr)
-        return comm.all_gather_object((comm.rank + offset, os.environ["GLOO_SOCKET_IFNAME"][:2]))
+        return comm.all_gather_object(
+            (comm.rank + offset, os.environ["GLOO_SOCKET_IFNAME"][:2].lower())
+        )
 
     assert run_on_ranks(work, 2) == [(10, "lo"), (11, "lo")]
     assert sorted(capsys.readouterr().err.splitlines()) == ["hello from 0", "hello from 1"]
@@ -81,6 +84,7 @@ def test_an_error_on_one_rank_is_raised_with_its_class_and_traceback():
     assert "in work" in str(raised.value.__cause__)
 
 
+@needs_unix("signals")
 @pytest.mark.slow
 def test_a_dead_rank_is_a_rank_error():
     def work(comm):
@@ -92,11 +96,12 @@ def test_a_dead_rank_is_a_rank_error():
         run_on_ranks(work, 2)
 
 
+@needs_unix("signals")
 @pytest.mark.parametrize(
     ("number", "status", "out"),
     [
         pytest.param(signal.SIGINT, 0, "saved 2 True\n", marks=pytest.mark.extended),
-        pytest.param(signal.SIGKILL, -signal.SIGKILL, "", marks=pytest.mark.slow),
+        pytest.param(SIGKILL, -SIGKILL, "", marks=pytest.mark.slow),
     ],
 )
 def test_a_script_waits_for_interrupted_ranks_and_none_outlives_it(tmp_path, number, status, out):

@@ -12,6 +12,7 @@ import pytest
 
 from tests import hosts
 from tests.commands import finish, jagrec, refusal, start_python
+from tests.systems import SIGKILL, SIGSTOP, needs_linux, needs_unix
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 SETTINGS = ["--epochs", 2, "--batch-size", 101, "--checkpoint-every", 9, "--patience", 0]
@@ -75,15 +76,14 @@ def test_one_and_two_ranks_give_the_same_predictions_on_criteo(tmp_path, real_da
     assert_alike(tmp_path / "two", tmp_path / "one", data)
 
 
+@needs_linux("/proc")
 @pytest.mark.parametrize(
     ("number", "status", "message"),
     [
         pytest.param(signal.SIGINT, 130, "Stopped and saved after step 14", marks=pytest.mark.slow),
+        pytest.param(SIGKILL, 1, "error: rank 1 died, or left the job", marks=pytest.mark.extended),
         pytest.param(
-            signal.SIGKILL, 1, "error: rank 1 died, or left the job", marks=pytest.mark.extended
-        ),
-        pytest.param(
-            signal.SIGSTOP,
+            SIGSTOP,
             1,
             "error: rank 1 froze or is too slow: it gave no answer within the timeout of 15 s",
             marks=pytest.mark.slow,
@@ -94,7 +94,7 @@ def test_a_stopped_dead_or_frozen_rank_ends_the_job_and_one_process_resumes_it(
     tmp_path, clicks, alone, number, status, message
 ):
     run, job = tmp_path / "run", ["--nproc", 2, "--sharding", "column_wise"]
-    if number == signal.SIGSTOP:
+    if number == SIGSTOP:
         job += ["--timeout", 15]
     process = start_python(
         MAIN, "train", clicks, *SETTINGS, *job, "--out", run, **doomed(tmp_path, number)
@@ -108,12 +108,13 @@ def test_a_stopped_dead_or_frozen_rank_ends_the_job_and_one_process_resumes_it(
     assert_alike(run, alone, clicks)
 
 
+@needs_linux("loopback interface")
 @pytest.mark.slow
 def test_torchruns_restart_resumes_from_the_last_checkpoint(tmp_path, clicks, alone):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
     torchrun += ["--standalone", "--local-addr", "127.0.0.1", "--max-restarts", 1]
     command = [*torchrun, "-m", "jagrec", "train", clicks, *SETTINGS, "--out", tmp_path / "run"]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **doomed(tmp_path, signal.SIGKILL)}
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **doomed(tmp_path, SIGKILL)}
     result = finish(subprocess.Popen(list(map(str, command)), env=environment, **PIPES))
     assert result.status == 0, result.err
     assert "Resuming after step 9." in result.err
@@ -134,6 +135,7 @@ def test_two_hosts_of_two_ranks_train_like_one_process(tmp_path, clicks, alone):
     assert_alike(tmp_path / "run", alone, clicks)
 
 
+@needs_unix("/dev/stdin")
 def test_a_mistake_gets_one_message_however_many_ranks_there_are(tmp_path, clicks):
     result = finish(
         start_python(MAIN, "train", tmp_path / "no", "--out", tmp_path / "run", "--nproc", 2)

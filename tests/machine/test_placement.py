@@ -1,7 +1,9 @@
 """Ranks' places on hosts that are made up as sysfs trees."""
 
 import itertools
+import os
 
+import psutil
 import pytest
 
 from jagrec.machine.numa import format_list, parse_list, read_host
@@ -84,7 +86,7 @@ def test_a_containers_quota_limits_ranks_and_threads(host, files):
 
 def test_a_system_that_tells_nothing_is_one_node(tmp_path):
     ((cpus, nodes, threads),) = places(read_host(tmp_path), 1)
-    assert (nodes, threads) == ([], len(cpus))
+    assert (nodes, len(cpus), threads) == ([], os.cpu_count(), psutil.cpu_count(logical=False))
 
 
 def test_any_number_of_ranks_shares_out_whole_cores(host):

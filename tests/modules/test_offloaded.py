@@ -213,7 +213,7 @@ def test_a_full_disk_and_ctrl_c_lose_nothing(where, monkeypatch):
     modules = pair(where, configs)
     steps(modules, configs=configs)
     with monkeypatch.context() as patch:
-        patch.setattr(os, "posix_fallocate", refuse)
+        patch.setattr("jagrec.machine.pages.reserve", refuse)
         with pytest.raises(ValueError, match=r"No space left on device\. Make room"):
             modules[0](random_batch(configs, 30_000))
     with monkeypatch.context() as patch:

@@ -15,6 +15,7 @@ from jagrec.tables import sharded
 from jagrec.tables.offload.scratch import ScratchFile
 from tests.modules.test_offloaded import MANAGED, cached, pair, steps
 from tests.oracle import batch
+from tests.systems import needs_unix
 
 ROWS = torch.tensor([4, 49, 4, 9])
 
@@ -147,7 +148,7 @@ def test_no_threads_edit_is_lost(modules):
     assert weight[:, :3].tolist() == [[20, 20, 0]] * 50
 
 
-@pytest.mark.skipif("sys.platform == 'win32'")
+@needs_unix("permissions and fork")
 def test_only_the_user_can_open_the_files(tmp_path):
     umask = os.umask(0)
     try:

@@ -152,8 +152,9 @@ def test_nothing_is_lost_and_what_is_not_supported_is_named(runs, tmp_path, monk
     (theirs / "model.json").write_text('{"format": "layers-model"}')
     (theirs / "model.pt").write_text("weights")
     out.chmod(0o700)
+    mode = out.stat().st_mode
     exported(run, out, "--overwrite")
-    assert out.stat().st_mode & 0o777 == 0o700
+    assert out.stat().st_mode == mode
     before = snapshot(tmp_path)
     assert "which is no export" in refusal("export", run, "--out", theirs, "--overwrite")
     predict = ["predict", run, runs / "rows.csv", "--out"]

@@ -9,6 +9,7 @@ from jagrec.support import files
 from jagrec.support.errors import InputError
 from tests.commands import python
 from tests.crashes import fill, visible
+from tests.systems import needs_unix
 
 AT_EVERY_STEP = """
     import itertools, os, sys
@@ -53,6 +54,7 @@ AT_EVERY_STEP = """
 """
 
 
+@needs_unix("fork")
 @pytest.mark.parametrize("how", ["kill", "full disk"])
 def test_a_stop_at_any_step_leaves_all_old_files_or_all_new_ones(tmp_path, how):
     python(AT_EVERY_STEP, tmp_path, how)
@@ -76,6 +78,7 @@ def test_a_name_that_is_the_users_is_not_taken(tmp_path, theirs):
     assert not list(tmp_path.glob(".*"))
 
 
+@needs_unix("permissions and links")
 @pytest.mark.parametrize("lacks", [None, "link", "symlink"])
 def test_the_folder_stays_the_same_one_and_private_files_stay_so(tmp_path, monkeypatch, lacks):
     fill(tmp_path, {"a": b"old", "b": b"old", "log": b""})

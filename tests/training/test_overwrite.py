@@ -8,6 +8,7 @@ import pytest
 from jagrec.training.trainer import Trainer
 from tests.commands import jagrec, python, refusal, snapshot
 from tests.crashes import fill, visible
+from tests.systems import needs_unix
 from tests.tables import clicks_table, saved
 
 MINE = {
@@ -64,6 +65,7 @@ def runs(tmp_path_factory):
     return train, folder / "old", folder / "new"
 
 
+@needs_unix("fork")
 def test_a_kill_at_any_step_leaves_the_old_run_or_the_new_one(tmp_path):
     python(AT_EVERY_STEP, tmp_path)
 

@@ -9,6 +9,7 @@ import torch
 
 from jagrec.training.trainer import Trainer
 from tests.commands import finish, generate, jagrec, python, refusal, snapshot, start_python
+from tests.systems import SIGKILL, needs_unix
 
 SETTINGS = ["--epochs", 2, "--batch-size", 128, "--checkpoint-every", 9, "--patience", 0]
 
@@ -70,6 +71,7 @@ def unbroken(tmp_path_factory, clicks):
     return run
 
 
+@needs_unix("fork")
 @pytest.mark.slow
 def test_sigkill_at_every_write_to_disk(tmp_path, clicks):
     fewer = ["--ignore", ",".join(f"cat_{i}" for i in range(2, 26)), "--checkpoint-every", 30]
@@ -81,9 +83,10 @@ def test_sigkill_at_every_write_to_disk(tmp_path, clicks):
         assert not list(run.rglob(".unfinished-*"))
 
 
+@needs_unix("signals")
 @pytest.mark.parametrize(
     ("number", "status", "saved"),
-    [(signal.SIGINT, 130, 14), (signal.SIGTERM, 143, 14), (signal.SIGKILL, -9, 9)],
+    [(signal.SIGINT, 130, 14), (signal.SIGTERM, 143, 14), (SIGKILL, -9, 9)],
 )
 @pytest.mark.extended
 def test_a_signal_saves_if_it_can_and_resuming_needs_no_settings(

@@ -1,4 +1,4 @@
-"""Print the pins of one environment of `make test-versions`: newest, python-X.Y, torch-X.Y, oldest."""
+"""Print the pins for `make test-versions`: of newest, python-X.Y, torch-X.Y or oldest."""
 
 import sys
 import tomllib

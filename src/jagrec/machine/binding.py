@@ -29,6 +29,10 @@ def bind_rank(rank: int, ranks: int, wanted: Sequence[int] | None) -> dict[str, 
     Returns who decided each of "threads", "cores" and "memory": jagrec, or a setting of the user's.
     """
     host, pinning = read_host(), [name for name in _PINNING if os.environ.get(name)]
+    if not _cpus_of(0):  # Only Linux binds. Alone, PyTorch knows which cores are the fast ones.
+        share = places(host, ranks, wanted)[rank].threads
+        threads = _set_threads(share) if ranks > 1 else "PyTorch"
+        return {"threads": threads, "cores": "the system", "memory": "the system"}
     is_placed = ranks > 1 and _cpus_of(0) != _cpus_of(os.getppid())  # By Slurm or numactl.
     if pinning and "torch" in sys.modules:
         # OpenMP has pinned this thread to one core, so the process's own cannot be seen.
@@ -36,9 +40,6 @@ def bind_rank(rank: int, ranks: int, wanted: Sequence[int] | None) -> dict[str, 
     if is_placed and not wanted:
         rank, ranks = 0, 1
     place = places(host, ranks, wanted)[rank]
-    if not _cpus_of(0):  # Only Linux binds. Alone, PyTorch knows which cores are the fast ones.
-        threads = _set_threads(place.threads) if ranks > 1 else "PyTorch"
-        return {"threads": threads, "cores": "the system", "memory": "the system"}
     chosen = {"threads": _set_threads(place.threads), "cores": "jagrec", "memory": "jagrec"}
     if pinning or (is_placed and not wanted):
         chosen["cores"] = chosen["memory"] = f"your {[*pinning, 'launcher'][0]}"

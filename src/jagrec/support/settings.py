@@ -6,6 +6,7 @@ attribute has the flat name that users type as a flag or a YAML key.
 """
 
 import dataclasses
+import inspect
 import os
 import re
 from collections.abc import Mapping
@@ -88,7 +89,7 @@ def describe(config: type[Settings]) -> dict[str, Described]:
     """Return the settings of a class by name, with those of its base classes."""
     found = {}
     for spec in dataclasses.fields(config):
-        home = next(c for c in config.__mro__ if spec.name in vars(c).get("__annotations__", {}))
+        home = next(c for c in config.__mro__ if spec.name in inspect.get_annotations(c))
         default = spec.default_factory() if callable(spec.default_factory) else spec.default
         if isinstance(default, list):
             default = ",".join(map(str, default))

@@ -51,7 +51,7 @@ def press_ctrl_c():
 def a_days_work(folder):
     """In a process of its own. It prints only the predictions."""
     os.chdir(folder)
-    mock.patch("jagrec.training.trainer.render_report", return_value="").start()
+    mock.patch("jagrec.training.trainer.render_report", lambda *_, **__: "").start()
     found = {"tuning": jagrec.tune_process()}
     threading.Thread(target=press_ctrl_c, daemon=True).start()
     with pytest.raises(KeyboardInterrupt, match="saved after step 5"):

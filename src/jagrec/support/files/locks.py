@@ -1,6 +1,7 @@
 """Locks between processes, also on file systems without flock, as some Lustre and NFS mounts."""
 
 import contextlib
+import gc
 import os
 import sys
 import tempfile
@@ -29,6 +30,7 @@ def discard_unless_locked(lock: Path) -> None:
     with contextlib.suppress(OSError), lock_at(lock) as held:
         if LOCKS_OPEN_FILES:  # There the folder stays as long as any process has the lock open.
             held.release()
+            gc.collect()  # Garbage may still map its files.
         discard(lock.parent)
 
 

@@ -13,6 +13,7 @@ are moved in one by one, the JSON documents last.
 
 import contextlib
 import errno
+import gc
 import os
 import shutil
 from collections.abc import Collection, Iterable
@@ -30,7 +31,9 @@ def switch(source: Path, folder: Path, old: Collection[Path]) -> None:
         for name in set(old) - set(new):
             _with_parents(work / "stale" / name).touch()
         try:
-            if not LOCKS_OPEN_FILES:
+            if LOCKS_OPEN_FILES:
+                gc.collect()  # Garbage may still map the old files.
+            else:
                 _lay_out_links(work, old, new)
         except OSError as error:
             are_links_possible = (work / "current").is_symlink()

@@ -18,7 +18,7 @@ from pyarrow import csv, parquet
 import jagrec
 from jagrec.cli import main
 from jagrec.launch.local import run_on_ranks
-from jagrec.training.trainer import Trainer
+from jagrec.training import trainer
 from tests import commands
 
 SETTINGS = {"label": "y", "epochs": 2, "batch_size": 64, "patience": 0}
@@ -28,9 +28,9 @@ USERS = ["Zoë", "李", "Ωmega", "ann", "bob"]
 def train_until_interrupted(comm):
     """On a rank. After step 5 it asks for Ctrl-C, and waits for the launcher to pass that on."""
 
-    def step(trainer, train_step=Trainer.train_step):
-        train_step(trainer)
-        if trainer.progress.step == 5:
+    def step(self, train_step=trainer.Trainer.train_step):
+        train_step(self)
+        if self.progress.step == 5:
             arrived, handler = [], signal.getsignal(signal.SIGINT)
             signal.signal(signal.SIGINT, lambda *given: arrived.append(handler(*given)))
             comm.sync("waiting for Ctrl-C")
@@ -38,7 +38,7 @@ def train_until_interrupted(comm):
             while not arrived:
                 time.sleep(0.01)
 
-    with mock.patch.object(Trainer, "train_step", step):
+    with mock.patch.object(trainer.Trainer, "train_step", step):
         jagrec.train("log.csv", out="run", **SETTINGS)
 
 
@@ -51,7 +51,7 @@ def press_ctrl_c():
 def a_days_work(folder):
     """In a process of its own. It prints only the predictions."""
     os.chdir(folder)
-    mock.patch("jagrec.training.trainer.render_report", lambda *_, **__: "").start()
+    trainer.render_report = lambda *_, **__: ""  # A mock would keep the mapped data alive.
     found = {"tuning": jagrec.tune_process()}
     threading.Thread(target=press_ctrl_c, daemon=True).start()
     with pytest.raises(KeyboardInterrupt, match="saved after step 5"):

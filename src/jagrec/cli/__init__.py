@@ -38,22 +38,24 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
     """Train and use recommender models with huge embedding tables."""
+    if context.invoked_subcommand in ("train", "doctor", "bench"):  # The others have no ranks.
+        slurm.adopt_step()
+    if not launcher.is_first_rank():
+        warnings.simplefilter("ignore")
 
 
 def main() -> None:
-    slurm.adopt_step()
     write_utf8_to_pipes()
     # Under our own launcher, rank 0 reports the errors that every rank raises.
     is_quiet = launcher.is_ours() and not launcher.is_first_rank()
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
-        if not launcher.is_first_rank():
-            warnings.simplefilter("ignore")
         try:
             app(prog_name="jagrec")
         except (InputError, OSError, MemoryError) as error:

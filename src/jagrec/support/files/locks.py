@@ -46,7 +46,7 @@ def _has_flock(folder: Path) -> bool:
         return True
     import fcntl
 
-    with tempfile.TemporaryFile(prefix=".unfinished-", dir=folder) as probe:
+    with tempfile.TemporaryFile(prefix=".probe-", dir=folder) as probe:
         try:
             fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:

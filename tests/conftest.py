@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests import ranks
+from tests import pretend, ranks
 from tests.commands import generate, jagrec
 
 # On data this small, threads only wait for each other. Tests of threads set their own number.
@@ -17,6 +17,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+if pretend.IS_ON:
+    pretend.install()
 
 
 @pytest.fixture(autouse=True)

@@ -6,10 +6,14 @@ import pytest
 import torch
 
 import jagrec
+from tests import pretend
 
 # The Triton kernels run on a GPU if there is one, and else in Triton's interpreter.
 TRITON = ["triton"] if importlib.util.find_spec("triton") else []
-TRITON_DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+if pretend.IS_ON:
+    pretend.install()
+HAS_GPU = torch.cuda.is_available()
+TRITON_DEVICE = torch.device("pretend:1" if pretend.IS_ON else "cuda:0" if HAS_GPU else "cpu")
 POOLED = ["plain", "numba", "reference", *TRITON]
 SEQUENCE = [f"{kind}-sequence" for kind in POOLED]
 FLOATS = [jagrec.DataType.FP32, jagrec.DataType.FP16, jagrec.DataType.BF16]
@@ -45,7 +49,7 @@ def build(kind, configs, optimizer_type=torch.optim.SGD, options=None, **argumen
 
 def facing_the_cpu(module):
     """Batches go to its GPU, and outputs come back, so that tests and oracles need not know."""
-    if TRITON_DEVICE.type == "cuda":
+    if TRITON_DEVICE.type != "cpu":
         module.register_forward_pre_hook(_to_the_gpu)
         module.register_forward_hook(_to_the_cpu)
     return module

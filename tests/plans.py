@@ -9,8 +9,8 @@ from torch import distributed as dist
 
 import jagrec
 from jagrec import PoolingType
-from tests import ranks
-from tests.kinds import table
+from tests import pretend, ranks
+from tests.kinds import TRITON_DEVICE, table
 from tests.oracle import OPTIMIZERS, Oracle, descend, flat_output, random_batch
 
 STRATEGIES = [kind.value for kind in jagrec.ShardingType]
@@ -57,7 +57,11 @@ def plan_of(configs, strategy, returns="auto"):
 
 def declare(configs, optimizer="sgd", backend=None, seed=0, device="meta", **arguments):
     """More than two ranks cut rows into many widths, each of which Numba would compile."""
-    backend = backend or ("reference" if dist.is_initialized() and ranks.size() > 2 else "numba")
+    backend = (
+        backend
+        or ("auto" if pretend.IS_ON else None)
+        or ("reference" if dist.is_initialized() and ranks.size() > 2 else "numba")
+    )
     torch.manual_seed(seed)
     pooled = hasattr(configs[0], "pooling")
     kind = jagrec.FusedEmbeddingBagCollection if pooled else jagrec.FusedEmbeddingCollection
@@ -66,8 +70,9 @@ def declare(configs, optimizer="sgd", backend=None, seed=0, device="meta", **arg
 
 def shard(configs, strategy, optimizer="sgd", returns="auto", qcomms=None, **arguments):
     plan = plan_of(configs, strategy, returns)
+    device = TRITON_DEVICE if pretend.IS_ON else None
     module = declare(configs, optimizer, **arguments)
-    return jagrec.DistributedModelParallel(module, plan=plan, qcomms=qcomms)
+    return jagrec.DistributedModelParallel(module, device=device, plan=plan, qcomms=qcomms)
 
 
 class Whole:
@@ -84,7 +89,7 @@ def oracle_of(configs, optimizer="sgd"):
 
 def step_both(model, oracle, batches, weighted=False, tolerance=1e-4):
     """One step on batches[rank], and the oracle's on the mean of all ranks' losses."""
-    found = flat_output(model(batches[ranks.rank()]))
+    found = flat_output(model(batches[ranks.rank()].to(model.device))).cpu()
     descend(found)
     for rank, batch in enumerate(batches):
         expected = oracle(batch, weighted)

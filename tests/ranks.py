@@ -12,6 +12,8 @@ import warnings
 import torch
 from torch import distributed as dist
 
+from tests import pretend
+
 PER_HOST = {2: 2, 3: 3, 4: 2}  # Four ranks are two hosts.
 # The ranks of all jobs are forked from one process, which imports these once.
 _SLOW_IMPORTS = ["torch._dynamo", "jagrec.checkpoint.full", "jagrec.kernels.cpu", "pytest"]
@@ -101,6 +103,8 @@ class _Job:
 def _serve(rank, size, folder, pipe):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(PER_HOST[size]))
     torch.set_num_threads(1)
+    if pretend.IS_ON:
+        pretend.install()
     store, timeout = dist.FileStore(f"{folder}/store", size), datetime.timedelta(seconds=240)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
     while True:

@@ -16,7 +16,7 @@ from jagrec.kernels.reference.probe import probe as reference_probe
 from jagrec.kernels.slots import CERTAIN, EMPTY, Probing, Run, Slots
 from tests.commands import finish, python, start_python
 from tests.kernels.test_properties import quick_and_extended, random_case, train
-from tests.kinds import FLOATS, TRITON_DEVICE, build, facing_the_cpu, table
+from tests.kinds import FLOATS, HAS_GPU, TRITON_DEVICE, build, facing_the_cpu, table
 from tests.modules.test_offloaded import MANAGED, cached, everything, pair, steps
 from tests.modules.test_quantized import DTYPES, assert_same_output, mixed
 from tests.oracle import OPTIMIZERS, batch, descend, random_batch, tables_of
@@ -25,7 +25,6 @@ from tests.ranks import on_ranks
 pytest.importorskip("triton")
 backend = importlib.import_module("jagrec.kernels.gpu.backend")
 launching = importlib.import_module("jagrec.kernels.gpu.launching")
-HAS_GPU = TRITON_DEVICE.type == "cuda"
 
 
 def assert_close(found, expected, tolerance):

@@ -98,6 +98,10 @@ class Communicator:
         is_one_host = self.per_host == self.size
         return is_one_host and self._shares_memory and self._groups.shared_memory is not None
 
+    def sends_from_host(self) -> bool:
+        """Return whether `all_to_all` takes only CPU tensors, as on a pipeline's thread."""
+        return self.size > 1 and self._groups.data is None
+
     def sync(
         self, activity: str, numbers: Any = (), error: BaseException | None = None
     ) -> np.ndarray:
@@ -172,12 +176,8 @@ class Communicator:
         self.bytes_sent[stage] += sent * row_bytes * (np.arange(self.size) != self.rank)
         groups, shares = self._groups, self._shares_memory
         with groups.reporting_failures(f"the exchange of {stage}"):
-            if groups.data is not None:
-                groups.all_to_all(groups.data, outgoing, sent, incoming, received, shares)
-                return
-            on_host = incoming if incoming.is_cpu else torch.empty_like(incoming, device="cpu")
-            groups.all_to_all(groups.control, outgoing.cpu(), sent, on_host, received, shares)
-            incoming.copy_(on_host)
+            group = groups.control if groups.data is None else groups.data
+            groups.all_to_all(group, outgoing, sent, incoming, received, shares)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         """Give a contiguous tensor the values that it has on rank `source`."""

@@ -4,6 +4,7 @@ import os
 
 import torch
 
+from jagrec.support.devices import is_gpu, with_index
 from jagrec.support.errors import InputError
 
 
@@ -11,9 +12,10 @@ def device_for(name: str) -> torch.device:
     """Return the named device, if it works. "cuda" is LOCAL_RANK's GPU, or the current one."""
     try:
         device = torch.device(name)
-        if device.type == "cuda" and device.index is None:
-            index = os.environ.get("LOCAL_RANK") or torch.cuda.current_device()
-            device = torch.device("cuda", int(index))
+        if is_gpu(device) and device.index is None:
+            device = torch.device(
+                device.type, int(os.getenv("LOCAL_RANK") or with_index(device).index)
+            )
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).splitlines()[0].split(". ")[0]

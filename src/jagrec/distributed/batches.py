@@ -10,6 +10,7 @@ from torch import Tensor
 
 from jagrec.comm.communicator import Communicator
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from jagrec.support.devices import is_gpu
 
 _LEAVES = (Tensor, KeyedJaggedTensor, JaggedTensor, KeyedTensor)
 
@@ -42,9 +43,15 @@ def map_batch(change: Callable[[Any], Any], batch: Any, is_top: bool = True) -> 
 
 
 def move_batch(batch: Any, device: torch.device) -> Any:
+    def pin(part: Any) -> Any:
+        """A copy from ordinary memory would wait for the device."""
+        is_on_host = part.is_cpu if isinstance(part, Tensor) else part.values().is_cpu
+        return part.pin_memory() if is_on_host else part
+
     def move(part: Any) -> Any:
         return part.to(device) if device.type == "cpu" else part.to(device, non_blocking=True)
 
+    batch = map_batch(pin, batch) if is_gpu(device) else batch
     return move(batch) if hasattr(batch, "to") else map_batch(move, batch)
 
 

@@ -7,10 +7,12 @@ used, and would run its collectives outside of the Communicator.
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from jagrec.comm.communicator import Communicator
+from jagrec.support.devices import constant
 
 _BUCKET_BYTES = 4 << 20
 
@@ -69,6 +71,7 @@ class DenseAllReduce:
     @torch.no_grad()
     def _start(self, bucket: list[Tensor]) -> None:
         parts = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in bucket]
-        flags = bucket[0].new_tensor([id(member) in self.ready for member in bucket])
+        is_ready = np.array([id(member) in self.ready for member in bucket])
+        flags = constant(is_ready, bucket[0].device).to(bucket[0].dtype)
         flat = torch.cat([*(part.reshape(-1) for part in parts), flags]).div_(self._comm.size)
         self._started.append((flat, self._comm.all_reduce_async(flat)))

@@ -36,6 +36,7 @@ from jagrec.planning.grids import Hosts
 from jagrec.planning.placement import Placement
 from jagrec.planning.plan import ShardingPlan, grids_under
 from jagrec.support import torch_compat
+from jagrec.support.devices import with_index
 from jagrec.support.torch_compat import buffers_of, children_of, parameters_of
 from jagrec.tables.offload.config import StorageConfig
 from jagrec.tables.sharded import Sharded
@@ -336,7 +337,7 @@ def _choose_device(device: Device, module: nn.Module) -> torch.device:
         return next((p.device for p in module.parameters() if not p.is_meta), torch.device("cpu"))
     if torch.device(device).type == "meta":
         raise ValueError("device is where the shards are allocated, so it cannot be 'meta'.")
-    return torch.device(device)
+    return with_index(torch.device(device))
 
 
 def _warn_of_default_optimizers(collections: Iterable[Collection]) -> None:

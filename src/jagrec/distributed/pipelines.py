@@ -22,6 +22,7 @@ from jagrec.modules.collection import Device
 from jagrec.modules.fused import Fused
 from jagrec.modules.id_maps import id_maps_in
 from jagrec.support import torch_compat
+from jagrec.support.devices import with_index
 from jagrec.support.errors import PerformanceWarning, RankError
 
 Readers = list[tuple[int, int]]  # Which of a batch's features go into which engine, by position.
@@ -59,9 +60,7 @@ class TrainPipelineBase:
     ) -> None:
         self._model, self._optimizer = model, optimizer
         self._forward = custom_model_fwd or model
-        self._device = torch.device(device or "cpu")
-        if self._device.type == "cuda" and self._device.index is None:
-            self._device = torch.device("cuda", torch.cuda.current_device())
+        self._device = with_index(torch.device(device or "cpu"))
         self._comm = ranks_of(model).for_background_thread()
         self._loader = Worker(self._device)
         is_inline = gains_nothing_from_a_thread(self._comm, self._device)
@@ -90,6 +89,7 @@ class TrainPipelineBase:
             wait(queue.loaded)
             del self._queues[id(dataloader_iter)]
             raise StopIteration
+        self._router.join()
         self._route(queue)
         self._load(queue)
         try:
@@ -151,7 +151,9 @@ class TrainPipelineBase:
         loaded, readers, padder = queue.loaded.popleft(), self._readers or [], queue.padder
 
         def route() -> list[Any]:
-            found = padder.next_batch(loaded.result(), digest(readers))
+            read = loaded.result()
+            self._loader.join()
+            found = padder.next_batch(read, digest(readers))
             agreed = readers if padder.checksums_were_equal else []
             return [self._prepare(batch, agreed) for batch in found]
 

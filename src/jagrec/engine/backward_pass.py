@@ -5,6 +5,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from jagrec.support import torch_compat
 
 Work = Callable[[list[Any]], None]  # It is called once, with all items that were queued for it.
@@ -27,6 +29,7 @@ class BackwardPass:
 
     def __init__(self) -> None:
         self.is_scaled = False  # Whether its gradients may carry a loss scale.
+        self.is_good: Tensor | None = None  # 0 if a GPU has refused any batch that it reaches.
         self._queues: list[dict[Work, list[Any]]] = [{}, {}, {}]  # For each phase.
         self._will_run = True
         torch_compat.after_backward(self._run)
@@ -37,6 +40,11 @@ class BackwardPass:
             self._will_run = True
             torch_compat.after_backward(self._run)
         return self._queues[phase].setdefault(work, [])
+
+    def depend_on(self, is_good: Tensor | None) -> None:
+        """Update no table unless the device finds this to be 1."""
+        if is_good is not None:
+            self.is_good = is_good if self.is_good is None else self.is_good * is_good
 
     def take(self, work: Work) -> list[Any]:
         """Cancel an update, and return its items."""
@@ -55,6 +63,7 @@ class BackwardPass:
     def _hand_over(self) -> None:
         outer = current_pass()
         outer.is_scaled |= self.is_scaled
+        outer.depend_on(self.is_good)
         for phase, queues in zip(Phase, self._queues, strict=True):
             for work, items in queues.items():
                 outer.queue(work, phase).extend(items)

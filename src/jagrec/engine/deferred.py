@@ -3,20 +3,24 @@
 That is where zero_grad, loss scalers and clipping look for it.
 """
 
+import itertools
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jagrec.engine.layouts import id_counts, row_by_row
+from jagrec.engine.layouts import row_by_row
 from jagrec.engine.missed_steps import note_gradient, note_step
 from jagrec.engine.runs import repeat
 from jagrec.engine.sparse_gradient import SparseGradient
 from jagrec.jagged.ops import running_totals
-from jagrec.kernels.interface import FIRST_BAG, TABLE, Route, Table
+from jagrec.kernels.interface import BAGS, FIRST_BAG, TABLE, Route, Table
 from jagrec.kernels.optimizers import Hyperparameters
 from jagrec.kernels.optimizers.sgd import SGD
 from jagrec.support import torch_compat
+from jagrec.support.devices import constant, fetch
 from jagrec.tables.sharded import Sharded
 from jagrec.tables.store import Shards, TableStore
 
@@ -36,6 +40,7 @@ def keep_gradients(
     parts: list[list[tuple[Table, Tensor, Tensor]]] = [[] for _ in weights]
     for t, part in zip(shards.table_of, _sum_by_row(shards, route, gradients), strict=True):
         parts[t].append(part)
+    store.raise_if_bad()  # The sums have waited for the device.
     with store.lock:  # Several threads may run backward passes.
         for t in range(len(weights)) if tables is None else tables:
             if weights[t].requires_grad:
@@ -59,13 +64,20 @@ def _apply_and_clear(store: TableStore) -> None:
     waiting = [t for t, w in enumerate(weights) if w.grad is not None and w.requires_grad]
     if not waiting:
         return
-    found = {t: _checked_gradient(weights[t], store.configs[t].name) for t in waiting}
-    shards = store.bind().shards
+    found = {t: _rows_and_values(weights[t], store.configs[t].name) for t in waiting}
+    shards, device = store.bind().shards, weights[0].device
     chosen = [s for s, t in enumerate(shards.table_of) if t in found]
-    parts = [
-        _within(shards.tables[s], *found[shards.table_of[s]], weights[shards.table_of[s]])
-        for s in chosen
-    ]
+    held = [(shards.tables[s], *found[shards.table_of[s]]) for s in chosen]
+    edges = np.array([[shard.first_row, len(shard.weight)] for shard, _, _ in held], np.int64)
+    pairs = zip(held, constant(edges.reshape(-1, 2).cumsum(1), device), strict=True)
+    is_outside = [((rows < 0) | (rows >= len(weights[t]))).any() for t, (rows, _) in found.items()]
+    faults, *bounds = fetch(
+        torch.stack(is_outside), *(torch.searchsorted(rows, ends) for (_, rows, _), ends in pairs)
+    )
+    for t in np.array(waiting)[faults.numpy()]:
+        name, height = store.configs[t].name, len(weights[t])
+        raise IndexError(f"the gradient of table '{name}' has rows outside of its {height}.")
+    parts = [_within(*part, ends) for part, ends in zip(held, bounds, strict=True)]
     nothing = torch.zeros(0, dtype=shards.backend.dtype, device=weights[0].device)
     route = row_by_row(
         chosen,
@@ -104,7 +116,7 @@ def _sum_by_row(
         )
         for shard, distinct in zip(shards.tables, rows, strict=True)
     ]
-    steps = torch.ones(len(sums), dtype=torch.int64, device="cpu")
+    steps = torch.ones(len(sums), dtype=torch.int64, device=gradients.device)
     shards.backend.over(sums).update(compact_route, gradients, [_ADD], steps)
     found = zip(shards.tables, rows, sums, strict=True)
     return [(shard, distinct, summed.weight[: len(distinct)]) for shard, distinct, summed in found]
@@ -129,32 +141,35 @@ def _sparse_gradient(
     ).coalesce()
 
 
-def _within(shard: Table, rows: Tensor, values: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Return a shard's part of its table's gradient."""
-    height, width = shard.weight.shape
-    values = values[:, shard.first_column : shard.first_column + width]
-    if height == len(weight):
-        return rows, values
-    inside = (rows >= shard.first_row) & (rows < shard.first_row + height)
-    return rows[inside] - shard.first_row, values[inside]
+def _within(shard: Table, rows: Tensor, values: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a shard's part of its table's gradient, which is between these `bounds`."""
+    (start, end), width = bounds.tolist(), shard.weight.size(1)
+    columns = slice(shard.first_column, shard.first_column + width)
+    return rows[start:end] - shard.first_row, values[start:end, columns]
 
 
 def _renumber(shards: Shards, route: Route) -> tuple[list[Tensor], Route]:
     """Return each shard's distinct rows, ascending, and the route into tables of only those."""
-    table_rows = [len(shard.weight) for shard in shards.tables]
-    device, lookups = route.rows.device, route.lookups.numpy()
-    in_memory = lookups[:, FIRST_BAG].argsort()
-    table_of_id = repeat(lookups[in_memory, TABLE], id_counts(route)[in_memory], device)
-    bases = torch.tensor(running_totals(table_rows), device=device)
-    uses = shards.backend.group(route.rows + bases[table_of_id], sum(table_rows))
-    firsts = torch.searchsorted(uses.distinct, bases)
-    by_table = uses.distinct.split(firsts.diff().tolist())
-    rows = [part - base for part, base in zip(by_table, bases.tolist(), strict=False)]
+    bases = np.array(running_totals([len(shard.weight) for shard in shards.tables]))
+    device, lookups, count = route.rows.device, route.lookups.numpy(), len(route.rows)
+    lookups = lookups[np.lexsort((lookups[:, BAGS], lookups[:, FIRST_BAG]))]
+    # Before and after each lookup's ids there may be those of none, which get a table of their own.
+    bags = lookups[:, [FIRST_BAG, BAGS]].cumsum(1).ravel()
+    tables = np.full(len(bags) + 1, len(shards.tables))
+    tables[1::2] = lookups[:, TABLE]
+    ends = functional.pad(route.offsets[constant(bags, device)], (0, 1), value=count)
+    table_of_id = repeat(tables, ends.diff(prepend=ends.new_zeros(1)), device, count)
+    starts = constant(bases, device)
+    keys = starts[table_of_id] + route.rows * (table_of_id < len(shards.tables))
+    uses = shards.backend.group(keys, int(bases[-1]) + 1)
+    firsts = torch.searchsorted(uses.distinct, starts)
+    bounds = itertools.pairwise(fetch(firsts)[0].tolist())
+    rows = [uses.distinct[a:b] - base for (a, b), base in zip(bounds, bases.tolist(), strict=False)]
     return rows, route._replace(rows=uses.distinct_at - firsts[table_of_id])
 
 
-def _checked_gradient(weight: Tensor, table: str) -> tuple[Tensor, Tensor]:
-    """Return the rows and values of a gradient, which anyone may have edited since backward."""
+def _rows_and_values(weight: Tensor, table: str) -> tuple[Tensor, Tensor]:
+    """Return a gradient by ascending row. Anyone may have edited it since backward."""
     if _versions.pop(weight, torch_compat.edit_count(weight)) != torch_compat.edit_count(weight):
         raise ValueError(
             f"table '{table}' was changed between backward() and its optimizer's step(). If a "
@@ -164,8 +179,5 @@ def _checked_gradient(weight: Tensor, table: str) -> tuple[Tensor, Tensor]:
     assert gradient is not None
     if not gradient.is_sparse or gradient.sparse_dim() != 1:
         return torch.arange(len(weight), device=weight.device), gradient.to_dense()
-    rows, _ = torch_compat.sparse_entries(gradient)
-    if len(rows) and not 0 <= int(rows.min()) <= int(rows.max()) < len(weight):
-        raise IndexError(f"the gradient of table '{table}' has rows outside of its {len(weight)}.")
     gradient = gradient.coalesce()  # So that the shards of a row list it alike on every rank.
     return gradient.indices()[0], gradient.values()

@@ -19,6 +19,7 @@ from jagrec.engine.prefetch import prefetched_routes_of
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
 from jagrec.jagged.validation import sample_bags
 from jagrec.kernels.interface import BAGS, Backend, Route
+from jagrec.support.devices import is_capturing
 from jagrec.support.errors import InputError, RankError
 from jagrec.tables.configs import EmbeddingConfig
 from jagrec.tables.store import Binding, TableStore
@@ -85,17 +86,29 @@ class Engine:
         lengths = bags.offsets.diff().split(bags.lookups[:, BAGS].tolist())
         return list(map(JaggedTensor, blocks, ids, lengths))
 
-    def check(self, features: KeyedJaggedTensor) -> RoutedBatch:
-        """Check a batch, and turn it into rows of whole tables. This is local to the rank."""
+    def check(self, features: KeyedJaggedTensor, may_defer: bool = False) -> RoutedBatch:
+        """Check a batch, and turn it into rows of whole tables. This is local to the rank.
+
+        With `may_defer`, a GPU may check it by itself, and a later call raise its error.
+        """
         may_differ = self._is_sequence and features.inverse_indices_or_none() is None
         samples = [] if may_differ else sample_bags(features, self._layouts.table_features)
         binding, skips = self.store.bind(), self._skipped is not None
         layout = self._layouts.of(features, side_by_side=not samples and not self._is_sequence)
-        bags, skipped = binding.shards.checker.route(features, layout, self._weighted, skips)
+        checker, verdicts, bags = binding.shards.checker, binding.verdicts, None
+        skipped: Sequence[int] = ()
+        if verdicts is not None:
+            verdicts.batch = self._calls + 1
+            if may_defer and self._need_not_wait(features, binding):
+                bags = checker.route_without_waiting(features, layout, self._weighted, verdicts)
+                verdicts.raise_if_bad()
+        if bags is None:
+            bags, skipped = checker.route(features, layout, self._weighted, skips)
         route = bags
         if self._is_sequence:
             counts = layouts.id_counts(bags).tolist()
             route = layouts.row_by_row(self._layouts.tables, counts, self._layouts.dims, bags.rows)
+            route = layouts.unless_bad(route, bags.is_good)
         return RoutedBatch(route, bags, samples, skipped, binding)
 
     def backend(self) -> Backend:
@@ -128,6 +141,7 @@ class Engine:
         found = [g.detach() if g.requires_grad else g for g in gradients if g is not None]
         if not found:
             return
+        current_pass().depend_on(call.route.is_good)
         route, features, gradient = call.route, None, found[0]
         if len(found) < len(gradients):  # Sequences that are frozen, or that the loss left out.
             features = [f for f, g in enumerate(gradients) if g is not None]
@@ -146,6 +160,8 @@ class Engine:
             used = {f for one in pending for f in one.features or ()}
             tables = sorted({self._layouts.tables[f] for f in used})
         route, gradients = layouts.merge([self._gradient_at_shards(one) for one in pending])
+        route = layouts.unless_bad(route, current_pass().is_good)
+        self.store.raise_if_bad()  # If that is known by now, no dense optimizer steps either.
         if self.store.deferred:
             keep_gradients(self.store, route, gradients, tables)
         elif current_pass().is_scaled:
@@ -169,16 +185,19 @@ class Engine:
 
     def _forward(self, features: KeyedJaggedTensor) -> tuple[RoutedBatch, list[Tensor]]:
         """Return the batch's routes, and its pooled vectors or those of each sequence."""
+        self.store.raise_if_bad()
         prefetched = prefetched_routes_of(features)
         if ahead := prefetched and prefetched.take(self, features):
             routed, binding = ahead.result(), self.store.bind()
         else:
-            routed = self._route(features, self.comm)
+            routed = self._route(features, self.comm, may_defer=True)
             binding = routed.binding
         route, weights = layouts.detached(routed.route), routed.route.weights
         self._calls += 1
         call = ForwardCall(route, binding.frozen, self._calls, routed.exchange)
         vectors, weight_gradients = self._look_up(call, binding)
+        if route.is_good is not None and not self._is_training():  # A graph's replay cannot raise.
+            vectors.masked_fill_(route.is_good == 0, torch.nan)
         outputs = layouts.split_sequences(route, vectors) if self._is_sequence else [vectors]
         if torch.is_grad_enabled() and binding.trains:
             pairs = zip(outputs, self._layouts.tables, strict=True) if self._is_sequence else ()
@@ -191,10 +210,26 @@ class Engine:
                 self._skipped[feature] += count
         return routed, outputs
 
+    def _is_training(self) -> bool:
+        return torch.is_grad_enabled() and self.store.is_training()
+
+    def _need_not_wait(self, features: KeyedJaggedTensor, binding: Binding) -> bool:
+        """Return whether the host needs nothing of a batch's check, and may learn its result later.
+
+        Outside of training, and in a first call, an error is worth more than a wait costs.
+        """
+        if binding.offloads or self._skipped is not None:
+            return False
+        if self._is_sequence and features.promised_offset_per_key() is None:
+            return False  # The outputs' shapes depend on the lengths.
+        return (self._calls > 0 and self._is_training()) or is_capturing(features.device())
+
     # ShardedEngine puts an exchange into each of the stages below.
 
-    def _route(self, features: KeyedJaggedTensor, comm: Communicator) -> RoutedBatch:
-        return self.check(features)
+    def _route(
+        self, features: KeyedJaggedTensor, comm: Communicator, may_defer: bool = False
+    ) -> RoutedBatch:
+        return self.check(features, may_defer)
 
     def _route_at_shards(self, routed: RoutedBatch) -> Route:
         return routed.route

@@ -13,7 +13,17 @@ from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.faults import raise_fault, strides_fault
 from jagrec.jagged.ops import offsets_from_lengths, running_totals
 from jagrec.jagged.validation import find_features
-from jagrec.kernels.interface import BAGS, FIRST_BAG, START, STRIDE, TABLE, Layout, Lookup, Route
+from jagrec.kernels.interface import (
+    BAGS,
+    FIRST_BAG,
+    START,
+    STRIDE,
+    TABLE,
+    Layout,
+    Lookup,
+    Route,
+    known_offsets,
+)
 from jagrec.support import torch_compat
 from jagrec.tables.configs import TableConfig, list_table_features
 
@@ -73,19 +83,25 @@ def id_counts(route: Route) -> np.ndarray:
 
 
 def make_route(
-    bags: np.ndarray, rows: Tensor, lengths: Tensor | None = None, weights: Tensor | None = None
+    bags: np.ndarray,
+    rows: Tensor,
+    lengths: Tensor | None = None,
+    weights: Tensor | None = None,
+    ids: np.ndarray | None = None,
 ) -> Route:
     """Return a route whose lookup i has the next bags[i] bags, by default of one id each.
 
-    Its tables and the places of its vectors are left for `place` to set.
+    With `lengths`, it has ids[i] ids. Its tables and the places of its vectors are left for `place` to set.
     """
     lookups = np.zeros((len(bags), len(Lookup._fields)), np.int64)
     lookups[:, FIRST_BAG], lookups[:, BAGS] = starts_of(bags), bags
+    assert lengths is None or ids is not None
     if lengths is None:
         offsets = torch.arange(len(rows) + 1, device=rows.device)
     else:
         offsets = offsets_from_lengths(lengths.long())
-    return Route(torch.from_numpy(lookups), rows, offsets, weights, ())
+    known = None if rows.is_cpu else known_offsets(bags, bags if ids is None else ids)
+    return Route(torch.from_numpy(lookups), rows, offsets, weights, (), known)
 
 
 def place(route: Route, tables: ArrayLike | None, starts: ArrayLike, strides: ArrayLike) -> Route:
@@ -154,6 +170,8 @@ def select(route: Route, chosen: np.ndarray) -> Route:
         offsets_from_lengths(lengths),
         None if route.weights is None else take_runs(route.weights, first, end - first),
         route.shape,
+        None if route.rows.is_cpu else known_offsets(lookups[:, BAGS], end - first),
+        route.is_good,
     )
 
 
@@ -163,6 +181,13 @@ def _has_just_these_bags(route: Route) -> bool:
     ends = lookups[:, BAGS].cumsum()
     is_in_order = np.array_equal(lookups[:, FIRST_BAG] + lookups[:, BAGS], ends)
     return is_in_order and ends[-1:].sum() == len(route.offsets) - 1
+
+
+def unless_bad(route: Route, is_good: Tensor | None) -> Route:
+    """Return the route with all its bags empty if the device finds `is_good` to be 0."""
+    if is_good is None or is_good is route.is_good:
+        return route
+    return route._replace(offsets=route.offsets * is_good, is_good=is_good)
 
 
 def split_sequences(route: Route, flat: Tensor) -> list[Tensor]:
@@ -187,15 +212,17 @@ def merge(parts: Sequence[tuple[Route, Tensor]]) -> tuple[Route, Tensor]:
     """
     if len(parts) == 1:
         return parts[0]
-    lookups, offsets = [], [parts[0][0].offsets[:1]]
+    lookups, offsets, known = [], [], [np.zeros((2, 1), np.int64)]
     bags = ids = values = 0
     for route, gradients in parts:
         shifted = route.lookups.clone()
         shifted[:, FIRST_BAG] += bags
         shifted[:, START] += values
         lookups.append(shifted)
-        offsets.append(route.offsets[1:] + ids)
-        bags += len(route.offsets) - 1
+        offsets.append(route.offsets + ids)
+        if route.known is not None:
+            known.append(route.known + np.array([[bags], [ids]]))
+        bags += len(route.offsets)  # Between two parts is a bag of no lookup, for any spare rows.
         ids += len(route.rows)
         values += gradients.numel()
     joined = torch.cat(lookups)
@@ -206,5 +233,6 @@ def merge(parts: Sequence[tuple[Route, Tensor]]) -> tuple[Route, Tensor]:
         torch.cat(offsets),
         torch.cat(weights) if weights else None,
         (values,),
+        np.hstack(known),
     )
     return merged, torch.cat([gradients.view(-1) for _, gradients in parts])

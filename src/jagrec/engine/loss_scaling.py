@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from jagrec.engine.backward_pass import current_pass
+from jagrec.support.devices import GPU_TYPES
 
 
 def is_float16_autocast() -> bool:
-    if torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") is torch.float16:
-        return True
-    return torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") is torch.float16
+    enabled = filter(torch.is_autocast_enabled, ("cpu", *GPU_TYPES))
+    return torch.float16 in map(torch.get_autocast_dtype, enabled)
 
 
 def mark_as_scaled(tensors: Iterable[Any]) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from jagrec.comm.communicator import Communicator
 from jagrec.engine.sharded.moving import copy_table
 from jagrec.idmaps.base import Answer, IdMap, Request, answer_requests
+from jagrec.support.devices import constant, fetch, upload
 
 
 def remap(
@@ -78,7 +79,7 @@ def _remap_across(
 
     pinned = _all_gather(comm, [request.pinned for request in requests], pins)
     here = [
-        request._replace(runs=[], now=int(now), pinned=held.unique())
+        request._replace(runs=[], now=int(now), pinned=held.sort().values)
         for request, now, held in zip(requests, (high << 31 | low).max(0), pinned, strict=True)
     ]
     ends = received.cumsum().tolist()
@@ -99,8 +100,8 @@ def _remap_across(
     ]
     everyone = comm.sync("counting outcomes", np.ravel(figures)).reshape(-1, *np.shape(figures))
     counts, (queries, changes, backlogs) = everyone[..., :-3], np.moveaxis(everyone[..., -3:], 2, 0)
-    changed = [torch.from_numpy(answer.changed).to(ids.device) for answer in answers]
-    arrays = [part.cpu().numpy() for part in _all_gather(comm, changed, changes)]
+    changed = [upload(answer.changed, ids.device) for answer in answers]
+    arrays = [part.numpy() for part in fetch(*_all_gather(comm, changed, changes))]
     answers = list(map(Answer, counts.sum(0), arrays, backlogs.max(0).tolist()))
     return answers, queries.sum(0).tolist()
 
@@ -112,14 +113,14 @@ def _by_holder(
     keys, places = [], []
     for number, (id_map, start, end) in enumerate(runs):
         assert id_map.holders is not None
-        holders = id_map.holders.to(ids.device)[ids[start:end] % id_map.buckets()]
+        holders = constant(id_map.holders.numpy(), ids.device)[ids[start:end] % id_map.buckets()]
         if not id_map.bucket_bytes():  # Any rank can hash.
             holders.fill_(comm.rank)
         keys.append(holders * len(runs) + number)
         places.append(torch.arange(start, end, device=ids.device))
-    joined = torch.cat(keys)
-    counts = joined.bincount(minlength=comm.size * len(runs)).view(comm.size, -1)
-    return torch.cat(places)[joined.argsort(stable=True)], counts.cpu().numpy()
+    joined, order = torch.cat(keys).sort(stable=True)
+    bounds = torch.searchsorted(joined, torch.arange(comm.size * len(runs) + 1, device=ids.device))
+    return torch.cat(places)[order], fetch(bounds.diff())[0].view(comm.size, -1).numpy()
 
 
 def _all_gather(comm: Communicator, parts: list[Tensor], counts: np.ndarray) -> list[Tensor]:

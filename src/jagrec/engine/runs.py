@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jagrec.support.devices import upload
+
 _LONG_RUN = 256  # From here on, copying runs one by one beats indexing their elements.
 
 
@@ -20,12 +22,16 @@ def totals_by(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
 
 
 def repeat(
-    values: np.ndarray | Tensor, counts: np.ndarray | Tensor, device: torch.device
+    values: np.ndarray | Tensor,
+    counts: np.ndarray | Tensor,
+    device: torch.device,
+    total: int | None = None,
 ) -> Tensor:
+    """Return values[i] counts[i] times. Counts that are on the device need their `total`."""
     if device.type == "cpu":  # NumPy's is several times as fast.
         return torch.from_numpy(np.repeat(np.asarray(values), np.asarray(counts)))
-    values, counts = (torch.as_tensor(x, device=device) for x in (values, counts))
-    return values.repeat_interleave(counts)
+    size = int(counts.sum()) if total is None else total
+    return upload(values, device).repeat_interleave(upload(counts, device), dim=0, output_size=size)
 
 
 def progressions(

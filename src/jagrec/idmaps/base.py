@@ -169,6 +169,10 @@ class IdMap(torch_compat.Module):
         """Return whether an id may get DROPPED for its row, and so leave its bag."""
         return False
 
+    def dropped_in(self, answer: Answer) -> int:
+        """Return how many ids got DROPPED in a call that wrote."""
+        return 0
+
     def reset_seed(self) -> int:
         """Return the seed of the values that a row gets when it changes owner."""
         return int(self._tally[SEED])

@@ -22,7 +22,16 @@ from jagrec.idmaps.base import (
 )
 from jagrec.kernels import BackendName, check_backend_name, choose_probe
 from jagrec.kernels.rng import make_key
-from jagrec.kernels.slots import CERTAIN, EMPTY, INSERTED, Probing, Run, Slots
+from jagrec.kernels.slots import (
+    CERTAIN,
+    COLLIDED,
+    EMPTY,
+    INSERTED,
+    NOT_ADMITTED,
+    Probing,
+    Run,
+    Slots,
+)
 from jagrec.support.errors import whole_number
 
 Clock = Literal["hours", "steps"] | Callable[[], int]
@@ -229,6 +238,10 @@ class HashZchManagedCollisionModule(_Probed):
 
     def drops_ids(self) -> bool:
         return not self._probing.falls_back
+
+    def dropped_in(self, answer: Answer) -> int:
+        refused = 0 if self._probing.reserved else answer.counts[NOT_ADMITTED]
+        return int(answer.counts[COLLIDED] + refused) if self.drops_ids() else 0
 
     def check_features(self, names: Sequence[str]) -> None:
         for name in names:

@@ -19,9 +19,10 @@ from jagrec.idmaps.base import (
     rows_held,
 )
 from jagrec.idmaps.policies import Policy
-from jagrec.idmaps.revision import VACANT, Bucket, revise
+from jagrec.idmaps.revision import NO_ROW, VACANT, Bucket, narrowed, revise
 from jagrec.kernels.rng import make_key
 from jagrec.kernels.slots import COLLIDED, HIT, INSERTED, OUTCOMES, TOOK_OVER
+from jagrec.support.devices import fetch
 from jagrec.support.errors import whole_number
 
 # [buckets, any number, 2]: the ids seen since the last revision, with their steps. Then zeros.
@@ -83,6 +84,7 @@ class MCHManagedCollisionModule(IdMap):
         self._input_size = whole_number("input_hash_size", input_hash_size, 0, 2**64)
         self._input_hash = input_hash_func
         self._history: dict[int, list[Tensor]] = {}
+        self._waiting: dict[int, Any] = {}  # How many entries of each bucket's history count.
         self._backlog = 0
         self._allocate(device)
 
@@ -100,42 +102,43 @@ class MCHManagedCollisionModule(IdMap):
 
     @classmethod
     def _answer(cls, requests: Sequence[Request], ids: Tensor, rows: Tensor) -> list[Answer]:
-        answers = []
+        pending = []
         for request in requests:
             assert isinstance(request.map, cls)
             wanted = torch.cat([ids[start:end] for _, start, end in request.runs])
-            found, answer = request.map._map(wanted, request)
+            found, *results = request.map._map(wanted, request)
             parts = found.split([end - start for _, start, end in request.runs])
             for (_, start, end), part in zip(request.runs, parts, strict=True):
                 rows[start:end] = part
-            answers.append(answer)
-        return answers
+            pending += results
+        arrived = [tensor.numpy() for tensor in fetch(*pending)]  # One wait for all maps.
+        return list(map(_answer_from, arrived[::2], arrived[1::2]))
 
-    def _map(self, ids: Tensor, request: Request) -> tuple[Tensor, Answer]:
+    def _map(self, ids: Tensor, request: Request) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the rows; and if it writes, figures for each bucket, and the changed rows."""
         state = [self._local(name).view(-1, self._bucket_size) for name in self._STATE]
-        rows, counts, changed = torch.empty_like(ids), np.zeros(len(OUTCOMES), np.int64), [ids[:0]]
-        homes = ids % self._buckets
+        rows, figures, changed = torch.zeros_like(ids), [ids.new_zeros(0, 6)], [ids[:0]]
+        homes, positions = ids % self._buckets, torch.arange(len(ids), device=ids.device)
         for b, *columns in zip(self._held, *state, strict=True):
-            bucket, mine = Bucket(*columns), homes == b if self._buckets > 1 else slice(None)
-            wanted, given = ids[mine], ids[:0]
+            bucket, tally = Bucket(*columns), ids.new_zeros(3)
+            is_mine, wanted, at = narrowed(homes == b, ids, positions)
             if request.writes:
-                seen = torch.stack([wanted, torch.full_like(wanted, request.now)], 1)
+                seen = torch.stack([wanted, is_mine * request.now], 1)
                 self._history.setdefault(b, []).append(seen)
+                self._waiting[b] = self._waiting.get(b, 0) + is_mine.sum()
                 if request.now % self._interval == 0:
                     seen, seed = torch.cat(self._history.pop(b)), make_key(request.now, b)
-                    given, lost = revise(
+                    given, tally = revise(
                         bucket, seen, request.now, self._policy, request.pinned, seed
                     )
-                    counts[[INSERTED, TOOK_OVER]] += len(given) - lost, lost
+                    self._waiting[b] *= 0
                     changed.append(given)
             places, is_own = bucket.find(wanted)
-            rows[mine] = found = bucket.rows[places]
+            rows.index_add_(0, at, bucket.rows[places] * is_mine)
             if request.writes:
-                # One occurrence of each newcomer is recounted: here, or else an earlier collision.
-                hits = int(is_own.sum()) - int(torch.isin(given, found).sum())
-                counts[[HIT, COLLIDED]] += hits, len(wanted) - hits - len(given)
-        backlog = max((sum(map(len, seen)) for seen in self._history.values()), default=0)
-        return rows, Answer(counts, torch.cat(changed).cpu().numpy(), backlog)
+                uses = torch.stack([is_mine.sum(), (is_own & is_mine).sum(), self._waiting[b]])
+                figures.append(torch.cat([tally, uses])[None])
+        return rows, torch.cat(figures), torch.cat(changed)
 
     def record(self, answer: Answer, queries: int) -> None:
         super().record(answer, queries)
@@ -168,10 +171,11 @@ class MCHManagedCollisionModule(IdMap):
 
     def _allocate(self, device: torch.device | str | None) -> None:
         super()._allocate(device)
-        self._history, self._backlog = {}, 0
+        self._history, self._waiting, self._backlog = {}, {}, 0
 
     def _convert_tensors(self, convert: Callable[[Tensor], Tensor], recurse: bool) -> None:
         self._history = {b: list(map(convert, seen)) for b, seen in self._history.items()}
+        self._waiting = {b: convert(count) for b, count in self._waiting.items()}
         super()._convert_tensors(convert, recurse)
 
     def _empty_history(self, length: int) -> Tensor:
@@ -182,6 +186,7 @@ class MCHManagedCollisionModule(IdMap):
         history = self._empty_history(max(self._backlog, 1))
         for b, parts in self._history.items():
             seen, held = torch.cat(parts), rows_held(history, self._held.start, len(self._held))
+            seen = seen[seen[:, 1] > 0]
             # In the order of the ids, so that it does not depend on which rank sent them.
             held[b - self._held.start, : len(seen)] = seen[seen[:, 0].argsort(stable=True)]
         return super()._extras() | {_HISTORY: history}
@@ -191,6 +196,7 @@ class MCHManagedCollisionModule(IdMap):
         held = rows_held(found[_HISTORY], self._held.start, len(self._held)) if self._held else ()
         pairs = zip(self._held, held, strict=True)
         self._history = {b: [seen[seen[:, 1] > 0].to(self.device)] for b, seen in pairs}
+        self._waiting = {b: (seen[:, 1] > 0).sum() for b, (seen,) in self._history.items()}
         self._backlog = found[_HISTORY].size(1)
 
     def _convert_from_torchrec(self, entries: dict[str, Tensor]) -> None:
@@ -204,3 +210,17 @@ class MCHManagedCollisionModule(IdMap):
         entries["_tally"] = torch.from_numpy(np.zeros(SEED + 1, np.int64))
         entries["_tally"][[INSERTED, QUERIES]] = is_owned.sum().cpu()
         entries["_tally"][STEPS] = step
+
+
+def _answer_from(figures: np.ndarray, changed: np.ndarray) -> Answer:
+    given, evicted, given_now, uses, own, _ = figures.sum(0)
+    counts = np.zeros(len(OUTCOMES), np.int64)
+    # One occurrence of each newcomer is recounted: here, or else an earlier collision.
+    hits = own - given_now
+    counts[[HIT, INSERTED, TOOK_OVER, COLLIDED]] = (
+        hits,
+        given - evicted,
+        evicted,
+        uses - hits - given,
+    )
+    return Answer(counts, changed[changed != NO_ROW], int(figures[:, -1].max(initial=0)))

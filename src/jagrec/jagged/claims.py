@@ -45,13 +45,33 @@ def positions_of(keys: list[str], index: dict[str, int]) -> list[int]:
     return [index.get(key, -1) for key in keys] + [-1] * (len(index) - len(keys))
 
 
+def claimed_bounds(claims: dict[str, Tensor]) -> list[int] | None:
+    """The `offset_per_key` that the claims give, if they give one."""
+    if "offset_per_key" in claims:
+        return ops.numbers_in(claims["offset_per_key"])
+    if "length_per_key" in claims:
+        return ops.running_totals(ops.numbers_in(claims["length_per_key"]))
+    return None
+
+
 def claims_fault(
-    claims: dict[str, Tensor], keys: list[str], strides: list[int], stride: int, bags: JaggedTensor
+    claims: dict[str, Tensor],
+    keys: list[str],
+    strides: list[int],
+    stride: int,
+    bags: JaggedTensor,
+    bounds: list[int] | None,
 ) -> str:
-    """Why the claims do not describe this well-formed batch; "" if they do."""
+    """Why the claims do not describe this well-formed batch; "" if they do.
+
+    With `bounds`, its `offset_per_key`, no tensor is read for them.
+    """
     lengths, weights = bags.lengths(), bags.weights_or_none()
     first_bags = _tensor(ops.running_totals(strides))
-    first_values = ops.offsets_from_lengths(lengths.long())[first_bags.to(lengths.device)]
+    if bounds is None:
+        first_values = ops.offsets_from_lengths(lengths.long())[first_bags.to(lengths.device)]
+    else:
+        first_values = _tensor(bounds)
     positions = torch.arange(len(keys), device=first_bags.device)
     actual_by_name = {
         "length_per_key": first_values.diff(),

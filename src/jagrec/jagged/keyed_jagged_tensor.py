@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from jagrec.jagged import claims, edits, faults, ops, rearranging
+from jagrec.jagged import claims, edits, faults, gpu_checks, ops, rearranging
 from jagrec.jagged.edits import Snapshot, may_be_stale, renewed, version_of
 from jagrec.jagged.faults import raise_fault
 from jagrec.jagged.graphs import Traceable, is_in_a_graph, is_recorded, of_any_size
 from jagrec.jagged.jagged_tensor import JaggedTensor
+from jagrec.support.devices import is_gpu
 
 RawTensors = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
@@ -338,7 +339,7 @@ class KeyedJaggedTensor(metaclass=Traceable):
     def sync(self) -> "KeyedJaggedTensor":
         """Count each key's values now, which waits for the device, and not at first use."""
         if self.offset_per_key_or_none() is None and self._fault() == "":
-            self._keep_counts(self._value_bounds())
+            self._counts_after_check()
         return self
 
     def unsync(self) -> "KeyedJaggedTensor":
@@ -353,7 +354,36 @@ class KeyedJaggedTensor(metaclass=Traceable):
     def check_redundant_arguments(self) -> None:
         """Raise if `length_per_key` or the like was given, and contradicts the tensors."""
         if self._claims is not None:
-            raise_fault(self._claims_fault() if is_in_a_graph() else self._fault())
+            raise_fault(self._claims_fault(None) if is_in_a_graph() else self._fault())
+
+    @torch.jit.unused
+    def promised_offset_per_key(self) -> list[int] | None:
+        """`offset_per_key()` as it was given or last counted, if it was. It reads no tensor."""
+        return (
+            self._claims and claims.claimed_bounds(self._claims)
+        ) or self.offset_per_key_or_none()
+
+    @torch.jit.unused
+    def may_agree(self) -> bool:
+        """Whether the redundant arguments are right, given that `promised_offset_per_key` is."""
+        bounds = self.promised_offset_per_key() or [0] * (len(self._keys) + 1)
+        return len(bounds) == len(self._keys) + 1 and not self._claims_fault(bounds)
+
+    @torch.jit.unused
+    def count_on_gpu(self, limits: list[int] | None = None) -> bool:
+        """Check and count a batch on a GPU, in one wait. False if it is elsewhere, or is bad.
+
+        Args:
+            limits: For each key, a number that its ids must be below; or 0.
+        """
+        if is_in_a_graph() or not is_gpu(self.device()):
+            return False
+        bounds = gpu_checks.bounds_if_sound(self._keys, self._flat(), self.stride_per_key(), limits)
+        if bounds is None or self._claims_fault(bounds):
+            return False
+        self._claims = None
+        self._keep_counts(bounds)
+        return True
 
     def replace(
         self,
@@ -372,6 +402,13 @@ class KeyedJaggedTensor(metaclass=Traceable):
         )
         if lengths is None:
             replaced._lengths_at, replaced._offsets_at = self._lengths_at, self._offsets_at
+            if (
+                not is_in_a_graph()
+                and weights is None
+                and replaced._values.shape == self._values.shape
+            ):
+                replaced._offset_per_key = self._offset_per_key
+                replaced._lengths_at_sync = self._lengths_at_sync
         return replaced
 
     def __getitem__(self, key: str) -> JaggedTensor:
@@ -550,6 +587,9 @@ class KeyedJaggedTensor(metaclass=Traceable):
 
     def _fault(self) -> str:
         """Why this batch is malformed, or "". In a graph, the checks are added to the graph."""
+        if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript skips only this form.
+            if self.count_on_gpu():
+                return ""
         lengths, offsets = self.lengths(), self.offsets_or_none()
         strides, total = self.stride_per_key(), self._values.size(0)
         fault = faults.strides_fault(self._keys, strides, lengths.numel())
@@ -560,17 +600,18 @@ class KeyedJaggedTensor(metaclass=Traceable):
         if fault == "" and is_in_a_graph():
             lengths = faults.lengths_in_graph(self._keys, lengths, offsets, total)
             self._lengths = faults.sizes_in_graph(strides, lengths, self._weights, total)
-        return fault if fault != "" else self._claims_fault()
+        if fault == "":
+            fault = self._claims_fault(None)
+        if fault == "" and not is_in_a_graph():
+            self._claims = None
+        return fault
 
-    def _claims_fault(self) -> str:
+    def _claims_fault(self, bounds: list[int] | None) -> str:
         claimed = self._claims
         if claimed is None:
             return ""
         strides, stride = self.stride_per_key(), self.stride()
-        fault = claims.claims_fault(claimed, self._keys, strides, stride, self._flat())
-        if fault == "" and not is_in_a_graph():
-            self._claims = None
-        return fault
+        return claims.claims_fault(claimed, self._keys, strides, stride, self._flat(), bounds)
 
     def _checked_bounds(self, first_bag: int, end_bag: int) -> list[int]:
         """Return `offset_per_key()`, counted again if the lengths of these bags were edited."""
@@ -578,7 +619,13 @@ class KeyedJaggedTensor(metaclass=Traceable):
         bounds = self._offset_per_key
         if bounds is None:
             self.check()
-            bounds = self._value_bounds()
+            bounds = self._counts_after_check()
+        return bounds
+
+    def _counts_after_check(self) -> list[int]:
+        bounds = self._offset_per_key  # On a GPU, the check has counted.
+        if bounds is None:
+            bounds = ops.value_bounds(self.lengths(), self.stride_per_key())
             self._keep_counts(bounds)
         return bounds
 
@@ -592,9 +639,6 @@ class KeyedJaggedTensor(metaclass=Traceable):
             return
         if before is None or edits.has_changed(self.lengths(), before, first_bag, end_bag):
             self.unsync()
-
-    def _value_bounds(self) -> list[int]:
-        return ops.value_bounds(self.lengths(), self.stride_per_key())
 
     def _form(self) -> str:
         """Describe what batches must have in common for their features to be joined."""

@@ -8,12 +8,15 @@ from jagrec.jagged.faults import checked_lengths, first_true, is_integer, raise_
 from jagrec.jagged.graphs import guarded, is_in_a_graph
 from jagrec.jagged.jagged_tensor import JaggedTensor
 from jagrec.jagged.keyed_jagged_tensor import KeyedJaggedTensor
+from jagrec.support.devices import is_gpu
 
 # A feature, the table that reads it, and that table's number of rows.
 TableFeature = tuple[str, str, int]
 
 
-def check_tensors(features: KeyedJaggedTensor, weighted: bool, device: torch.device) -> None:
+def check_tensors(
+    features: KeyedJaggedTensor, weighted: bool, device: torch.device, reads_contents: bool = True
+) -> None:
     """Check dtypes, shapes and devices. Contents are read only to check redundant arguments."""
     keys = features.keys()
     values, weights, lengths, offsets = features.raw_tensors()
@@ -46,11 +49,15 @@ def check_tensors(features: KeyedJaggedTensor, weighted: bool, device: torch.dev
                 f"the features {ops.list_keys(keys)} are on {tensor.device}, but the tables are "
                 f"on {device}. Move the batch with .to()."
             )
-    features.check_redundant_arguments()
+    if reads_contents:
+        features.check_redundant_arguments()
 
 
 def checked_offset_per_key(features: KeyedJaggedTensor) -> list[int]:
     """Check the batch, and count its `offset_per_key()` anew, in case it was edited in place."""
+    if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript skips only this form.
+        if features.count_on_gpu():
+            return features.offset_per_key()
     features.check()
     return ops.value_bounds(features.lengths(), features.stride_per_key())
 
@@ -83,9 +90,13 @@ def checked_features(
 
     An id out of range raises; with `skip` it leaves its bag, and is counted in the second result.
     """
-    check_tensors(features, weighted, device)
+    check_tensors(features, weighted, device, False)
     positions = find_features(features.keys(), table_features)
-    counts = ops.differences(checked_offset_per_key(features))
+    is_sound = False
+    if not torch.jit.is_scripting():
+        is_sound = fits_tables_on_gpu(features, table_features)
+    bounds = features.offset_per_key() if is_sound else checked_offset_per_key(features)
+    counts = ops.differences(bounds)
     ids = features.values().long().split(counts)
     lengths = features.lengths().long().split(ops.differences(features.lengths_offset_per_key()))
     if weighted:
@@ -95,6 +106,8 @@ def checked_features(
         bags = [JaggedTensor(ids[k], None, lengths[k]) for k in positions]
 
     skipped = [0] * len(table_features)
+    if is_sound:
+        return bags, skipped
     if is_in_a_graph():
         bags = [_checked_in_graph(bags[i], entry) for i, entry in enumerate(table_features)]
         return bags, skipped
@@ -107,6 +120,17 @@ def checked_features(
             bags[i] = drop_ids(bags[i], outside)
             skipped[i] = int(outside.sum())
     return bags, skipped
+
+
+@torch.jit.unused
+def fits_tables_on_gpu(features: KeyedJaggedTensor, table_features: list[TableFeature]) -> bool:
+    """`count_on_gpu`, which here also checks that these features' ids are rows of their tables."""
+    limits = [0] * len(features.keys())
+    if is_gpu(features.device()):
+        positions = find_features(features.keys(), table_features)
+        for k, (_, _, rows) in zip(positions, table_features, strict=True):
+            limits[k] = min(limits[k] or rows, rows)
+    return features.count_on_gpu(limits)
 
 
 def sample_bags(features: KeyedJaggedTensor, table_features: list[TableFeature]) -> list[Tensor]:
@@ -131,21 +155,23 @@ def sample_bags(features: KeyedJaggedTensor, table_features: list[TableFeature])
             f"[{len(keys)}, batch size]; their shape is {list(indices.shape)}."
         )
     index = ops.index_keys(keys)
+    outside: list[Tensor] = []
     for i, (feature, _, _) in enumerate(table_features):
         if feature not in index:
             raise KeyError(f"feature '{feature}' has no inverse indices.")
         bags = indices[index[feature]].long()
-        outside = (bags < 0) | (bags >= strides[i])
+        outside.append((bags < 0) | (bags >= strides[i]))
         if is_in_a_graph():
             message = f"feature '{feature}' has an inverse index that is none of its bags."
-            bags = guarded(bags, ~outside, message)
-        elif bool(outside.any()):
-            sample = first_true(outside)
-            raise IndexError(
-                f"feature '{feature}' has inverse index {int(bags[sample])} in sample {sample}, "
-                f"but only {strides[i]} bags."
-            )
+            bags = guarded(bags, ~outside[i], message)
         chosen.append(bags)
+    if not is_in_a_graph() and bool(torch.stack(outside).any()):
+        i = first_true(torch.stack(outside))
+        sample = first_true(outside[i])
+        raise IndexError(
+            f"feature '{table_features[i][0]}' has inverse index {int(chosen[i][sample])} in "
+            f"sample {sample}, but only {strides[i]} bags."
+        )
     return chosen
 
 
@@ -180,12 +206,15 @@ def _raise_out_of_range(bags: JaggedTensor, at: int, feature: str, table: str, r
     )
 
 
-def drop_ids(bags: JaggedTensor, unwanted: Tensor) -> JaggedTensor:
-    """The same bags without the ids at which the mask `unwanted` is true."""
-    kept = ~unwanted
-    weights = bags.weights_or_none()
+def drop_ids(bags: JaggedTensor, unwanted: Tensor, count: int | None = None) -> JaggedTensor:
+    """The same bags without the ids at which the mask is true. Their `count` saves a GPU's wait."""
+    is_kept, weights = ~unwanted, bags.weights_or_none()
+    if count is None:
+        kept = is_kept.nonzero()[:, 0]
+    else:
+        kept = torch.nonzero_static(is_kept, size=unwanted.size(0) - count)[:, 0]
     return JaggedTensor(
         bags.values()[kept],
         None if weights is None else weights[kept],
-        offsets=ops.offsets_from_lengths(kept.long())[bags.offsets()],
+        offsets=ops.offsets_from_lengths(is_kept.long())[bags.offsets()],
     )

@@ -10,6 +10,7 @@ from jagrec.kernels.interface import Backend, Table
 from jagrec.kernels.reference.backend import ReferenceBackend
 from jagrec.kernels.reference.probe import probe as reference_probe
 from jagrec.kernels.slots import Probe
+from jagrec.support.devices import is_gpu
 from jagrec.support.errors import PerformanceWarning, suggest
 
 BackendName = Literal["auto", "numba", "triton", "reference"]
@@ -44,6 +45,10 @@ def choose_probe(name: BackendName, device: torch.device) -> Probe:
     return reference_probe
 
 
+def runs_triton(device: torch.device) -> bool:
+    return is_gpu(device) and _obstacle_to_triton(device) is None
+
+
 def check_backend_name(name: BackendName) -> BackendName:
     if name not in get_args(BackendName):
         raise ValueError(f"there is no backend '{name}'. {suggest(name, get_args(BackendName))}")
@@ -53,13 +58,13 @@ def check_backend_name(name: BackendName) -> BackendName:
 def _choose(name: BackendName, device: torch.device, dtypes: set[torch.dtype], what: str) -> str:
     if check_backend_name(name) == "reference":
         return name
-    wanted = name if name != "auto" else "triton" if device.type == "cuda" else "numba"
+    wanted = name if name != "auto" else "triton" if is_gpu(device) else "numba"
     if torch.float64 in dtypes:
         obstacle: str | None = "a table is float64"
     elif wanted == "numba":
         obstacle = _obstacle_to_numba(device, dtypes, what)
     else:
-        obstacle = _obstacle_to_triton(device, what)
+        obstacle = _obstacle_to_triton(device)
     if obstacle is None:
         return wanted
     if name != "auto":
@@ -86,13 +91,9 @@ def _obstacle_to_numba(device: torch.device, dtypes: set[torch.dtype], what: str
     return None
 
 
-def _obstacle_to_triton(device: torch.device, what: str) -> str | None:
+def _obstacle_to_triton(device: torch.device) -> str | None:
     try:
-        from jagrec.kernels.gpu.launching import IS_INTERPRETED
+        from jagrec.kernels.gpu.launching import obstacle
     except (ImportError, AttributeError):
         return "Triton 3.6 or later is not installed (pip install triton)"
-    if IS_INTERPRETED and device.type != "cpu":
-        return f"the {what} are on {device}, and TRITON_INTERPRET is set"
-    if not IS_INTERPRETED and device.type != "cuda":
-        return f"the {what} are on {device}"
-    return None
+    return obstacle(device)

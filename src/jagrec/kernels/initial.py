@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec.kernels import rng
+from jagrec.kernels import rng, runs_triton
 from jagrec.kernels.interface import Fill
+from jagrec.support.devices import upload
 
 _BLOCK_VALUES = 1 << 20
 # Both back ends give the same bits. Below this size, loading Numba takes longer than it saves.
@@ -26,17 +27,18 @@ def fill_uniform(
 
 
 def fill_rows(fills: Sequence[Fill], may_compile: bool = True) -> None:
-    """Carry out the fills. Those of float32 in host memory share one launch."""
-    direct = []
+    """Carry out the fills. Those of float32 share a launch on the host, and one on the GPU."""
+    direct, on_gpu = [], []
     for fill in fills:
         shard, (_, first_column), rows = fill[:3]
         if not len(rows):
             continue
-        is_in_memory = type(shard) is Tensor and shard.is_cpu and shard.is_contiguous()
-        if may_compile and is_in_memory and shard.dtype == torch.float32:
-            direct.append(fill)
+        is_in_memory = type(shard) is Tensor and shard.is_contiguous()
+        has_kernel = may_compile and (shard.is_cpu or runs_triton(shard.device))
+        if has_kernel and is_in_memory and shard.dtype == torch.float32:
+            (direct if shard.is_cpu else on_gpu).append(fill)
             continue
-        places = torch.from_numpy(fill.targets()).to(shard.device)
+        places = upload(fill.targets(), shard.device)
         if fill.low == fill.high:
             shard.index_fill_(0, places, fill.low)
             continue
@@ -44,11 +46,15 @@ def fill_rows(fills: Sequence[Fill], may_compile: bool = True) -> None:
         if may_compile and shard.is_cpu:
             _kernel([fill._replace(shard=values, places=np.arange(len(rows)))])
         else:
-            chosen = torch.from_numpy(rows).to(shard.device)
+            chosen = upload(rows, shard.device)
             rng.fill_uniform(values, fill.key, chosen, first_column, fill.low, fill.high)
         shard.index_copy_(0, places, values.to(shard.dtype))
     if direct:
         _kernel(direct)
+    if on_gpu:
+        from jagrec.kernels.gpu.fills import fill_rows as fill_on_gpu
+
+        fill_on_gpu(on_gpu)
 
 
 def _kernel(fills: Sequence[Fill]) -> None:

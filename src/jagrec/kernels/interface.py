@@ -11,6 +11,8 @@ from torch import Tensor
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.validation import TableFeature
 from jagrec.kernels.optimizers import Hyperparameters, OptimizerKind
+from jagrec.kernels.verdicts import Verdicts
+from jagrec.support.devices import fetch, upload
 
 
 class Table(NamedTuple):
@@ -78,18 +80,42 @@ class Route(NamedTuple):
     offsets: Tensor  # int64: bag b has rows[offsets[b]:offsets[b + 1]]
     weights: Tensor | None  # one for each of `rows`, in the vectors' dtype
     shape: tuple[int, ...]
+    known: np.ndarray | None = None  # [2, n]: ascending bags, and their offsets, as the host knows.
+    # 1 or 0, if only the device has the verdict. Then `rows` may go on beyond the last bag.
+    is_good: Tensor | None = None
 
     def id_bounds(self) -> np.ndarray:
-        """[2, lookups]: where the ids of each start and end."""
+        """[2, lookups]: where the ids of each start and end. It waits unless they are `known`."""
         first, bags = self.lookups.numpy()[:, [FIRST_BAG, BAGS]].T
         bounds = np.stack([first, first + bags])
         if self.offsets.is_cpu:
             return self.offsets.numpy()[bounds]
-        return self.offsets[torch.from_numpy(bounds)].cpu().numpy()
+        if self.known is not None:
+            places = self.known[0].searchsorted(bounds).clip(max=self.known.shape[1] - 1)
+            if np.array_equal(self.known[0, places], bounds):
+                return self.known[1, places]
+        return fetch(self.offsets[upload(bounds, self.offsets.device)])[0].numpy()
+
+    def host_rows(self) -> Tensor:
+        """Return `rows` on the host. Routes that share them wait only once."""
+        if not self.rows.is_cpu and "on_host" not in vars(self.rows):
+            self.remember_rows(fetch(self.rows)[0])
+        return vars(self.rows).get("on_host", self.rows)
+
+    def remember_rows(self, on_host: Tensor) -> None:
+        vars(self.rows)["on_host"] = on_host
+
+
+def known_offsets(bags: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Return `Route.known` for lookups that follow each other, with this many bags and ids."""
+    return np.pad(np.stack([bags, ids]).cumsum(1), [(0, 0), (1, 0)])
 
 
 class Uses(NamedTuple):
-    """Equal keys, grouped: distinct key d occurs at order[offsets[d]:offsets[d + 1]]."""
+    """Equal keys, grouped: distinct key d occurs at order[offsets[d]:offsets[d + 1]].
+
+    So that a GPU need not report their number, the limit may follow them, any number of times.
+    """
 
     distinct: Tensor  # ascending
     order: Tensor  # positions, ascending for each key
@@ -126,11 +152,17 @@ class Backend(Protocol):
 
     name: str
     dtype: torch.dtype  # of vectors
+    copies_rows: bool  # Whether `route` brings its rows to the host, in the wait for its verdict.
 
     def route(
         self, features: KeyedJaggedTensor, layout: Layout, weighted: bool, skip: bool
     ) -> tuple[Route, Sequence[int]]:
         """Check and copy a batch. Also returns how many ids each lookup skipped, if any did."""
+
+    def route_without_waiting(
+        self, features: KeyedJaggedTensor, layout: Layout, weighted: bool, verdicts: Verdicts
+    ) -> Route | None:
+        """Leave the check to the device, which reports to `verdicts`. None if it cannot."""
 
     def cut_bags(self, route: Route, cuts: Sequence[Sequence[int]]) -> Route:
         """Cut lookup i's bags at the rows cuts[i], shard after shard. Rows count from their cut.

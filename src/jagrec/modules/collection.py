@@ -16,6 +16,7 @@ from jagrec.modules.wrappers import check_running_wrapper, watch_wrappers
 from jagrec.optim.clipping import watch_clipping
 from jagrec.optim.in_backward import copy_optimizer, follow_tables, has_lost_optimizer
 from jagrec.support import torch_compat
+from jagrec.support.devices import with_index
 from jagrec.tables import weights
 from jagrec.tables.configs import (
     BITS,
@@ -257,4 +258,4 @@ def collections_of(module: nn.Module) -> dict[str, Collection]:
 
 
 def resolve_device(device: Device) -> torch.device:
-    return torch.get_default_device() if device is None else torch.device(device)
+    return with_index(torch.get_default_device() if device is None else torch.device(device))

@@ -115,6 +115,10 @@ class Fused(Collection):
         super().__setstate__(state)
         self._register_engine()  # A copy has tables of its own.
 
+    def _save_own_state(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self.engine.store.warn_if_bad()
+        super()._save_own_state(destination, prefix, keep_vars)
+
     def __prepare_scriptable__(self) -> Collection:
         if hasattr(self, "id_maps"):
             return super().__prepare_scriptable__()

@@ -20,6 +20,7 @@ from jagrec.jagged.validation import (
     checked_offset_per_key,
     drop_ids,
     find_features,
+    fits_tables_on_gpu,
     sample_bags,
 )
 from jagrec.kernels.initial import fill_rows
@@ -73,7 +74,7 @@ class ManagedCollisionCollection(nn.Module):
             requests, rows, answers = self._remap(features, None, may_write)
             for request, answer in zip(requests, answers, strict=True):
                 request.map.keep_evicted(answer.changed)
-        return self._with_rows(features, rows)
+        return self._with_rows(features, rows, requests, answers)
 
     def evict(self) -> dict[str, Tensor | None]:
         """Return the rows that have changed owner since the last call, for tables of your own."""
@@ -143,7 +144,7 @@ class ManagedCollisionCollection(nn.Module):
         with self._locked() as may_write:
             requests, rows, answers = self._remap(features, collection, may_write)
             _reset(collection, self.by_table(), requests, answers)
-            remapped = self._with_rows(features, rows)
+            remapped = self._with_rows(features, rows, requests, answers)
             output = look_up(remapped)
             self._pin_rows(collection, output, Call(features.values(), rows), requests)
         return output, remapped
@@ -194,11 +195,9 @@ class ManagedCollisionCollection(nn.Module):
     ) -> tuple[list[Request], Tensor]:
         """Check the whole batch, so that a bad one changes no map. Return its requests and ids."""
         device = features.device() if collection is None else collection.device
-        check_tensors(features, collection is not None and collection.is_weighted(), device)
+        check_tensors(features, collection is not None and collection.is_weighted(), device, False)
         keys = iter(find_features(features.keys(), self._table_features))
-        bounds = checked_offset_per_key(features)
-        if collection is not None:
-            _check_for_tables(features, collection, self.by_table())
+        bounds = _checked_bounds(features, collection, self.by_table())
         ids, requests = features.values().long().contiguous(), []
         nothing, seed = ids[:0], None if collection is None else collection.seed
         weights = {} if collection is None else _weights_of(collection)
@@ -220,7 +219,13 @@ class ManagedCollisionCollection(nn.Module):
             requests.append(id_map.request(runs, trains, pinned, seed))
         return requests, ids
 
-    def _with_rows(self, features: KeyedJaggedTensor, rows: Tensor) -> KeyedJaggedTensor:
+    def _with_rows(
+        self,
+        features: KeyedJaggedTensor,
+        rows: Tensor,
+        requests: list[Request],
+        answers: list[Answer],
+    ) -> KeyedJaggedTensor:
         remapped = features.replace(values=rows)
         dropping = [f for f, t, _ in self._table_features if self.by_table()[t].drops_ids()]
         if not dropping:
@@ -228,7 +233,11 @@ class ManagedCollisionCollection(nn.Module):
         kept, bounds = torch.ones_like(rows, dtype=torch.bool), remapped.offset_per_key()
         for k in map(remapped.index_per_key().__getitem__, dropping):
             kept[bounds[k] : bounds[k + 1]] = rows[bounds[k] : bounds[k + 1]] != DROPPED
-        bags = drop_ids(JaggedTensor(rows, features.weights_or_none(), features.lengths()), ~kept)
+        count = None
+        if self.comm.size == 1 and requests and all(request.writes for request in requests):
+            count = sum(r.map.dropped_in(a) for r, a in zip(requests, answers, strict=True))
+        bags = JaggedTensor(rows, features.weights_or_none(), features.lengths())
+        bags = drop_ids(bags, ~kept, count)
         lengths = bags.lengths().to(features.lengths().dtype)
         return remapped.replace(bags.values(), bags.weights_or_none(), lengths)
 
@@ -279,13 +288,21 @@ def _refuse_data_parallel(collection: Collection | None) -> None:
         )
 
 
-def _check_for_tables(
-    features: KeyedJaggedTensor, collection: Collection, mapped: Mapping[str, IdMap]
-) -> None:
+def _checked_bounds(
+    features: KeyedJaggedTensor, collection: Collection | None, mapped: Mapping[str, IdMap]
+) -> list[int]:
+    """Return `offset_per_key()`, if the batch also suits the collection's tables with no map."""
+    if collection is None:
+        return checked_offset_per_key(features)
+    others = [feature for feature in collection.table_features if feature[1] not in mapped]
+    is_sound = fits_tables_on_gpu(features, [] if collection.skips_ids else others)
+    bounds = features.offset_per_key() if is_sound else checked_offset_per_key(features)
     if isinstance(collection, PooledCollection) or features.inverse_indices_or_none() is not None:
         sample_bags(features, collection.table_features)
-    if others := [feature for feature in collection.table_features if feature[1] not in mapped]:
+    find_features(features.keys(), others)
+    if others and not is_sound:
         checked_features(features, others, False, collection.skips_ids, features.device())
+    return bounds
 
 
 def _check_maps(maps: Mapping[str, IdMap], configs: Sequence[TableConfig]) -> None:

@@ -51,7 +51,7 @@ class PendingRows:
         return [call for call, _ in self._uses.copy().values()]
 
     def of(self, table: str, weight: Tensor, is_plain: bool, nothing: Tensor) -> Tensor:
-        """Return the table's pending rows, ascending."""
+        """Return the table's pending rows, ascending. Some may repeat."""
         uses = self._uses.copy().values()
         found = [call.rows[a:b] for call, runs in uses for _, a, b in runs.get(table, ())]
         gradient = weight.grad
@@ -60,7 +60,7 @@ class PendingRows:
                 found.append(torch_compat.sparse_entries(gradient)[0])
             else:
                 found.append(gradient.any(1).nonzero()[:, 0])
-        return torch.cat(found).unique() if found else nothing
+        return torch.cat(found).sort().values if found else nothing
 
 
 class _Token:

@@ -36,8 +36,8 @@ class FusedOptimizer(KeyedOptimizer):
 
     @property
     def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
-        store = self.store
-        tables = zip(store.weights(), store.steps.unbind(), store.state(), strict=True)
+        store, states = self.store, self.store.state()
+        tables = zip(store.weights(), store.steps.unbind(), states, strict=True)
         return {weight: {"step": step, **_detached(state)} for weight, step, state in tables}
 
     @property

@@ -306,13 +306,17 @@ def new_local_group(ranks: list[int], **options: Any) -> Any:
 
     Up to 2.13, PyTorch names it by that number. Later it does so by a counter that names global
     groups too, so the other ranks would be left behind, and the next global group would hang.
+
+    If the default group has a `device_id`, NCCL would split it, and wait for all its ranks.
     """
     world = torch.distributed.distributed_c10d._world
     counter, world.group_count = world.group_count, -1 - count_process_groups()
+    default: Any = torch.distributed.group.WORLD
+    device, default.bound_device_id = default.bound_device_id, None
     try:
         return torch.distributed.new_group(ranks, use_local_synchronization=True, **options)
     finally:
-        world.group_count = counter
+        world.group_count, default.bound_device_id = counter, device
 
 
 # Native code

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from jagrec.kernels.interface import Fill
 from jagrec.kernels.rng import make_key
+from jagrec.support.devices import upload
 from jagrec.tables import weights
 from jagrec.tables.configs import TORCH_DTYPES, TableConfig
 from jagrec.tables.sharded import Sharded
@@ -31,7 +32,8 @@ def reset_weights(config: TableConfig, weight: Tensor, rows: np.ndarray, seed: i
     rows = np.sort(rows)
     drawn = _drawn(config, weight.dtype, rows, seed)
     for shard, (row, column), held in _shards(weight, rows):
-        shard[rows[held] - row] = drawn[held, column : column + shard.size(1)].to(shard.device)
+        values = upload(drawn[held, column : column + shard.size(1)], shard.device)
+        shard[upload(rows[held] - row, shard.device)] = values
     return []
 
 

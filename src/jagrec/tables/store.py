@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
@@ -15,7 +16,9 @@ from jagrec.kernels.interface import Backend, Route, Table, vector_dtype
 from jagrec.kernels.memory import Shape
 from jagrec.kernels.optimizers import Hyperparameters, OptimizerKind
 from jagrec.kernels.rng import make_key
+from jagrec.kernels.verdicts import Verdicts
 from jagrec.support import torch_compat
+from jagrec.support.devices import constant, is_gpu
 from jagrec.tables.configs import BITS, TORCH_DTYPES, TableConfig, pools_by_mean, stored_width
 from jagrec.tables.offload.staging import bind_checker, over_any
 from jagrec.tables.offload.tensor import Offloaded, store_of
@@ -44,6 +47,7 @@ class Binding(NamedTuple):
     frozen: frozenset[int]
     trains: bool
     offloads: bool
+    verdicts: Verdicts | None  # If the back end can check batches by itself.
 
 
 class TableStore:
@@ -72,7 +76,7 @@ class TableStore:
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
-        transient = ("lock", "_binding", "_weight_marks", "_state_marks", "_guards")
+        transient = ("lock", "_binding", "_weight_marks", "_state_marks", "_guards", "_verdicts")
         return {name: value for name, value in vars(self).items() if name not in transient}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -82,6 +86,7 @@ class TableStore:
         self._weight_marks: tuple[list[int], list[bool]] = ([], [])
         self._state_marks: tuple[list[Tensor], list[int], list[OptimizerKind]] = ([], [], [])
         self._guards: list[Any] = []
+        self._verdicts: Verdicts | None = None
         _stores.add(self)
 
     def weights(self) -> list[Tensor]:
@@ -125,12 +130,26 @@ class TableStore:
                 self._binding = None
             binding = self.bind()
             hyperparameters = [optimizer.hyperparameters() for optimizer in self.optimizers]
-            if tables is None:
-                self.steps.add_(binding.trainable)
-            else:
-                self.steps[tables] += binding.trainable[tables]
+            stepping = binding.trainable.numpy()
+            if tables is not None:
+                stepping = stepping * np.isin(np.arange(len(stepping)), tables)
+            steps = constant(stepping, self.steps.device)
+            self.steps.add_(steps if route.is_good is None else steps * route.is_good)
             self.updates += 1
             self._run_update(binding, route, gradients, hyperparameters)
+
+    def is_training(self) -> bool:
+        return self._holders.training and not self.is_read_only
+
+    def raise_if_bad(self) -> None:
+        """Raise the error of a batch that a GPU has refused, if that is known by now."""
+        if self._verdicts is not None:
+            self._verdicts.raise_if_bad()
+
+    def warn_if_bad(self) -> None:
+        """Wait for a GPU's verdicts, and warn of a refused batch that has raised no error yet."""
+        if self._verdicts is not None:
+            self._verdicts.warn_if_bad()
 
     def settings(self) -> dict[str, Any]:
         """What decides an update beside the gradients and the state."""
@@ -170,6 +189,7 @@ class TableStore:
     def _bind_shards(self, tables: list[Table]) -> Shards:
         if any(store_of(table.weight) for table in tables):
             checker = bind_checker(self.backend_name, tables)
+            checker.copies_rows = True  # The directories are on the host.
             return Shards(over_any(checker, tables), tables, list(range(len(tables))), checker)
         backend = bind_backend(self.backend_name, tables)
         return Shards(backend, tables, list(range(len(tables))), checker=backend)
@@ -216,11 +236,19 @@ class TableStore:
                     "live with their state. Set them with load_state_dict, without assign=True."
                 )
         offloads = any(store_of(shard.weight) for shard in shards.tables)
-        return Binding(shards, trainable, frozen, len(frozen) < len(tables), offloads)
+        device = weights[0].device
+        if shards.checker.name != "triton":
+            self._verdicts = None
+        elif self._verdicts is None or self._verdicts.status.device != device:
+            self._verdicts = Verdicts(device, f"the collection of table '{self.configs[0].name}'")
+        trains = len(frozen) < len(tables)
+        return Binding(shards, trainable, frozen, trains, offloads, self._verdicts)
 
     def _prepare_state(self) -> None:
         kinds, missing, shapes = self._kinds(), [], []
         weights = self.weights()
+        # A GPU counts the steps itself, since the host does not know which batches it refuses.
+        self.steps = self.steps.to(weights[0].device if is_gpu(weights[0].device) else "cpu")
         for t, (weight, state) in enumerate(zip(weights, self._state, strict=True)):
             if weight.is_meta:
                 state.clear()

@@ -15,6 +15,7 @@ from jagrec.comm.devices import device_for
 from jagrec.distributed.model_parallel import DistributedModelParallel
 from jagrec.distributed.pipelines import TrainPipelineSparseDist
 from jagrec.modules.precision import HasProducts, set_precision
+from jagrec.support.devices import fetch
 from jagrec.support.errors import InputError
 from jagrec.tables.offload.sparse import held_values
 from jagrec.tasks.task import Task
@@ -135,7 +136,8 @@ class TrainStep:
         if weights is not None and weights.shape != losses.shape:
             raise InputError(f"the task's weights are {list(weights.shape)}, and must be [batch].")
         loss = (losses if weights is None else losses * weights).sum()
-        mine = [loss.item(), len(losses) if weights is None else weights.sum().item(), len(losses)]
+        sums = fetch(loss, *([] if weights is None else [weights.sum()]))  # A GPU's only wait.
+        mine = [sums[0].item(), sums[1].item() if sums[1:] else len(losses), len(losses)]
         loss_sum, weight, samples = self._comm.all_gather_floats("a step", mine).sum(0).tolist()
         if samples != self._samples:
             found = f"the task gave {samples:.0f} losses for {self._samples} samples."

@@ -101,7 +101,7 @@ class BatchExchange:
         index = take_runs(positions, starts_of(ids)[blocks.feature], ids[blocks.feature])
         per_id = parts.new_zeros(len(positions)).index_add_(0, index, parts)
         if (scales := self._scales(gradient)) is not None:
-            per_id *= repeat(scales, self.route.offsets.diff(), self._device)
+            per_id *= repeat(scales, self.route.offsets.diff(), self._device, len(per_id))
         return per_id
 
     def _at_owner(self, layout: BufferLayout) -> Route:
@@ -192,7 +192,8 @@ class BatchExchange:
         if scales is not None:
             scales = take_runs(scales, lookups[:, FIRST_BAG], lookups[:, BAGS])
         features = place(distinct.route, None, lookups[:, START], lookups[:, STRIDE])
-        by_row_block = transpose(features, distinct.uses, np.diff(distinct.bounds), scales)
+        counts = np.diff(distinct.bounds)
+        by_row_block = transpose(features, distinct.uses, counts, distinct.ids, scales)
         chosen = shards.by_row_block
         chosen = chosen[~self._is_pooled[chosen] & (layout.vectors[chosen] > 0)]
         columns = shards.blocks.column[shards.channels.block[chosen]]

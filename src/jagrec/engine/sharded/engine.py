@@ -12,7 +12,7 @@ from jagrec.comm.codecs import QCommsConfig
 from jagrec.comm.communicator import Communicator
 from jagrec.engine.engine import Engine, ForwardCall, PendingGradient, RoutedBatch
 from jagrec.engine.layouts import dense_gradients, detached, id_counts, make_route, place
-from jagrec.engine.runs import repeat
+from jagrec.engine.runs import repeat, take_runs
 from jagrec.engine.sharded.batch_exchange import BatchExchange
 from jagrec.engine.sharded.input_dist import InputDist, empty_header
 from jagrec.engine.sharded.shard_layout import ShardLayout
@@ -85,7 +85,9 @@ class ShardedEngine(Engine):
             self.sharding.sync.note_call(outputs, has_samples=len(routed.bags.offsets) > 1)
         return routed, outputs
 
-    def _route(self, features: KeyedJaggedTensor, comm: Communicator) -> RoutedBatch:
+    def _route(
+        self, features: KeyedJaggedTensor, comm: Communicator, may_defer: bool = False
+    ) -> RoutedBatch:
         try:
             routed = self.check(features)
         except Exception as error:
@@ -113,7 +115,8 @@ class ShardedEngine(Engine):
     def _send_ids(self, route: Route, comm: Communicator) -> BatchExchange:
         rows_only = self._is_sequence or (route.weights is not None and route.weights.requires_grad)
         route = detached(route)
-        requests = InputDist(self._shards, self.store.bind().shards.checker, route, rows_only)
+        checker = self.store.bind().shards.checker
+        requests = InputDist(self._shards, checker, route, rows_only, comm.sends_from_host())
         header = comm.sync(self._activity(), requests.header())
         return BatchExchange(self._shards, comm, self.sharding.qcomms, route, requests, header)
 
@@ -134,8 +137,9 @@ def _used_part(pending: PendingGradient) -> tuple[Route, Tensor]:
         return route, pending.gradient
     lookups, device = route.lookups.numpy(), route.rows.device
     used = np.isin(np.arange(len(lookups)), pending.features)
-    kept = repeat(used, id_counts(route), device)
+    starts, ids = route.id_bounds()[0], id_counts(route) * used
     lengths = route.offsets.diff() * repeat(used, lookups[:, BAGS], device)
-    weights = None if route.weights is None else route.weights[kept]
-    emptied = make_route(lookups[:, BAGS], route.rows[kept], lengths, weights)
+    weights = None if route.weights is None else take_runs(route.weights, starts, ids)
+    rows = take_runs(route.rows, starts, ids)
+    emptied = make_route(lookups[:, BAGS], rows, lengths, weights, ids)
     return emptied._replace(lookups=route.lookups, shape=route.shape), pending.gradient

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +15,7 @@ from jagrec.kernels.memory import Shape
 from jagrec.kernels.optimizers import Hyperparameters
 from jagrec.planning.grids import Grid
 from jagrec.support import torch_compat
+from jagrec.support.devices import constant, fetch
 from jagrec.tables.configs import TableConfig
 from jagrec.tables.offload.config import StorageConfig
 from jagrec.tables.offload.staging import bind_checker, over_any
@@ -48,14 +50,16 @@ class ShardedStore(TableStore):
     def share_overflow(self) -> None:
         """Put one gradient that is not finite on every rank, so that all loss scalers skip."""
         weights, found = self.weights(), (-1, -1)
-        for t, weight in enumerate(weights):
-            gradient = weight.grad
-            if gradient is not None and gradient.is_sparse:
-                rows, values = torch_compat.sparse_entries(gradient)
-                rows = rows[~values.isfinite().all(1)]
-                if len(rows):
-                    found = (t, int(rows[0]))
-                    break
+        held = {
+            t: torch_compat.sparse_entries(weight.grad)
+            for t, weight in enumerate(weights)
+            if weight.grad is not None and weight.grad.is_sparse
+        }
+        are_finite = fetch(*(values.isfinite().all() for _, values in held.values()))
+        for (t, (rows, values)), is_finite in zip(held.items(), are_finite, strict=True):
+            if not is_finite:
+                found = (t, int(rows[~values.isfinite().all(1)][0]))
+                break
         if self.comm.sync("keeping gradients", [found[0] >= 0]).any():
             t, row = max(self.comm.all_gather_object(found))
             kept = weights[t].grad
@@ -109,7 +113,7 @@ class ShardedStore(TableStore):
         gradients: Tensor,
         hyperparameters: list[Hyperparameters],
     ) -> None:
-        steps = self.steps[binding.shards.table_of] if binding.shards.tables else self.steps[:0]
+        steps = self.steps[constant(np.array(binding.shards.table_of, np.int64), self.steps.device)]
         if self._statistics is not None:
             self._statistics.measure(
                 self.comm, self._peers, route, gradients, hyperparameters, steps

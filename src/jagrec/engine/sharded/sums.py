@@ -11,6 +11,7 @@ from torch import Tensor
 from jagrec.engine.layouts import id_counts, make_route
 from jagrec.engine.runs import progressions, repeat, starts_of
 from jagrec.kernels.interface import BAGS, START, STRIDE, Backend, Route, Table, Uses
+from jagrec.support.devices import upload
 
 
 def over_buffer(backend: Backend, buffer: Tensor, widths: np.ndarray) -> Backend:
@@ -25,20 +26,23 @@ def over_buffer(backend: Backend, buffer: Tensor, widths: np.ndarray) -> Backend
     return backend.over([Table(view, False, None, (), 0, 0) for view in views])
 
 
-def transpose(route: Route, uses: Uses, counts: np.ndarray, scales: Tensor | None) -> Route:
-    """Return the route that sums each distinct row's gradients. Lookup i has counts[i] rows.
+def transpose(
+    route: Route, uses: Uses, counts: np.ndarray, ids: np.ndarray, scales: Tensor | None
+) -> Route:
+    """Return the route that sums each distinct row's gradients.
 
-    Its rows are positions in the gradient that `route` indexes. `scales` has a factor a bag.
+    Its lookup i sums ids[i] gradients for counts[i] rows. Its rows are positions in the gradient
+    that `route` indexes. `scales` has a factor a bag.
     """
     lookups, lengths, device = route.lookups.numpy(), route.offsets.diff(), route.rows.device
     at = progressions(lookups[:, START], lookups[:, STRIDE], lookups[:, BAGS], device)
     weights = route.weights
     if scales is not None:
-        scales = repeat(scales, lengths, device)
+        scales = repeat(scales, lengths, device, len(route.rows))
         weights = scales if weights is None else weights * scales
-    rows = repeat(at, lengths, device).index_select(0, uses.order)
+    rows = repeat(at, lengths, device, len(route.rows)).index_select(0, uses.order)
     weights = None if weights is None else weights.index_select(0, uses.order)
-    return make_route(counts, rows, uses.offsets.diff(), weights)
+    return make_route(counts, rows, uses.offsets.diff(), weights, ids)
 
 
 def shifted(route: Route, shifts: np.ndarray) -> Route:
@@ -54,6 +58,7 @@ def add_runs(
     within = progressions(np.zeros_like(bags), widths, bags, device)
     lengths = repeat(fan, bags, device)
     shifts = repeat(starts_of(fan), bags, device) - (lengths.cumsum(0) - lengths)
-    term = repeat(shifts, lengths, device).add_(torch.arange(int(fan @ bags), device=device))
-    rows = torch.as_tensor(terms, device=device).index_select(0, term)
-    return make_route(bags, rows.add_(repeat(within, lengths, device)), lengths)
+    total = int(fan @ bags)
+    term = repeat(shifts, lengths, device, total).add_(torch.arange(total, device=device))
+    rows = upload(terms, device).index_select(0, term).add_(repeat(within, lengths, device, total))
+    return make_route(bags, rows, lengths, ids=fan * bags)

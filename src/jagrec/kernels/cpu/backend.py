@@ -6,18 +6,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec.kernels.compiled import CompiledBackend, Indices
+from jagrec.jagged import KeyedJaggedTensor
+from jagrec.jagged.validation import check_tensors
 from jagrec.kernels.cpu import lookup, ownership, summing, update
 from jagrec.kernels.cpu.cutting import cut_bags
 from jagrec.kernels.cpu.grouping import MOST_DIGIT_BITS, group_keys
 from jagrec.kernels.cpu.records import RECORDS
 from jagrec.kernels.cpu.route import route_driver
 from jagrec.kernels.cpu.threads import count_workers
+from jagrec.kernels.indices import Indices, indices_of
 from jagrec.kernels.interface import BAGS, KEY, Layout, Route, Table, Uses
 from jagrec.kernels.memory import Recycler, allocate
 from jagrec.kernels.optimizers import Hyperparameters
 from jagrec.kernels.optimizers.sgd import SGD
 from jagrec.kernels.records import TableRecord, record_of
+from jagrec.kernels.reference.backend import ReferenceBackend
 
 _CPU = torch.device("cpu")
 _NAMES = {
@@ -32,7 +35,7 @@ _BYTES_PER_ID = 32  # What handling an id costs beside its row, as bytes moved.
 _TASKS_PER_WORKER = 4  # So that one that is done can help the others.
 
 
-class NumbaBackend(CompiledBackend):
+class NumbaBackend(ReferenceBackend):
     name = "numba"
     dtype, _device = torch.float32, _CPU  # Not read from the tables, since there may be none.
 
@@ -51,6 +54,16 @@ class NumbaBackend(CompiledBackend):
 
     def over(self, tables: Sequence[Table]) -> "NumbaBackend":
         return NumbaBackend(tables, self._recycler)
+
+    def route(
+        self, features: KeyedJaggedTensor, layout: Layout, weighted: bool, skip: bool
+    ) -> tuple[Route, Sequence[int]]:
+        check_tensors(features, weighted, self._device)
+        indices, weights = indices_of(features), features.weights() if weighted else None
+        if indices and (route := self._route_valid(indices, weights, layout)):
+            return route, ()
+        # The reference words the error, or skips the ids that are out of range.
+        return super().route(features, layout, weighted, skip)
 
     def cut_bags(self, route: Route, cuts: Sequence[Sequence[int]]) -> Route:
         counts, ids = np.array([len(of_one) for of_one in cuts]), len(route.rows)

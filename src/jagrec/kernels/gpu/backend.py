@@ -1,4 +1,4 @@
-"""Bind tables to the Triton kernels, and launch them. Only routing waits for the device."""
+"""Bind tables to the Triton kernels, and launch them. Only `route` waits for the device."""
 
 import copy
 import functools
@@ -8,20 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec.jagged.ops import offsets_from_lengths, running_totals
-from jagrec.kernels.compiled import CompiledBackend, Indices
-from jagrec.kernels.gpu import formulas, launching, lookup, route, update
-from jagrec.kernels.gpu.launching import blocks_of, launch, upload
+from jagrec.jagged import KeyedJaggedTensor
+from jagrec.jagged.ops import running_totals
+from jagrec.jagged.validation import check_tensors, checked_features
+from jagrec.kernels.gpu import factors, formulas, launching, lookup, routing, update
+from jagrec.kernels.gpu.launching import blocks_of, launch
 from jagrec.kernels.gpu.records import Variant, variant_of
-from jagrec.kernels.interface import BAGS, KEY, START, STRIDE, TABLE, Layout, Route, Table
-from jagrec.kernels.optimizers.base import Factors, Hyperparameters, OptimizerKind, factors_at
+from jagrec.kernels.indices import indices_of
+from jagrec.kernels.interface import BAGS, START, STRIDE, TABLE, Layout, Route, Table
+from jagrec.kernels.optimizers.base import Factors, Hyperparameters
 from jagrec.kernels.records import record_of
+from jagrec.kernels.reference.backend import ReferenceBackend
+from jagrec.kernels.verdicts import Verdicts
+from jagrec.support.devices import constant
 
 PIECE = 64  # The most gradients that are added one after another.
 _ROWS_IN_FLIGHT, _IDS_AT_ONCE = 4, 8
 
 
-class TritonBackend(CompiledBackend):
+class TritonBackend(ReferenceBackend):
     """The GPU back end. `cut_bags` and `group` are the reference's, since PyTorch sorts well."""
 
     name = "triton"
@@ -36,13 +41,30 @@ class TritonBackend(CompiledBackend):
         other._bind(tables)
         return other
 
+    def route(
+        self, features: KeyedJaggedTensor, layout: Layout, weighted: bool, skip: bool
+    ) -> tuple[Route, Sequence[int]]:
+        started = self._start_route(features, layout, weighted)
+        found = started and routing.wait_for(started, skip, self.copies_rows)
+        return found or super().route(features, layout, weighted, skip)  # It words the error.
+
+    def route_without_waiting(
+        self, features: KeyedJaggedTensor, layout: Layout, weighted: bool, verdicts: Verdicts
+    ) -> Route | None:
+        if (started := self._start_route(features, layout, weighted)) is None:
+            return None
+        route = routing.leave_to_device(started, verdicts.status, verdicts.batch)
+        explain = functools.partial(checked_features, features, layout.table_features)
+        verdicts.expect(functools.partial(explain, weighted, False, self._device))
+        return route
+
     def look_up(self, route: Route, output: Tensor | None = None) -> Tensor:
         output = self.empty(route.shape) if output is None else output
         self._run_bags(route, route.weights, output, backward=False)
         return output
 
     def weight_gradients(self, route: Route, gradients: Tensor) -> Tensor:
-        per_id = gradients.new_empty(len(route.rows))
+        per_id = gradients.new_zeros(len(route.rows))
         self._run_bags(route, per_id, gradients, backward=True)
         return per_id
 
@@ -59,16 +81,15 @@ class TritonBackend(CompiledBackend):
             return
         keys, *uses = self._sorted_uses(route, lookups, gradients)
         run_starts = torch.searchsorted(keys, keys[::PIECE].contiguous())
-        factors = upload(self._factors(hyperparameters, steps), self._device)
-        steps = upload(steps.numpy(), self._device)
+        records, by_table = self._on_device(self._records), self._factors(hyperparameters, steps)
         for number, variant, _, is_aligned in self._by_variant(lookups, gradients):
             assert variant.kind is not None
             rows = max(launching.TILE // variant.width, 1)
-            shared = self._records, keys, *uses, self.empty((len(run_starts), variant.width))
+            shared = records, keys, *uses, self.empty((len(run_starts), variant.width))
             sizes = {"WIDTH": variant.width, "COUNT": rows, "PIECE": PIECE, "ALIGNED": is_aligned}
             programs = blocks_of(len(run_starts), rows) if count > PIECE else 0
             launch(update.sum_later_pieces, programs, *shared, run_starts, count, number, **sizes)
-            arguments = *shared, factors, steps, count, number
+            arguments = *shared, by_table, steps, count, number
             launch(
                 update.update_rows,
                 blocks_of(count, rows),
@@ -89,9 +110,11 @@ class TritonBackend(CompiledBackend):
             record_of(table, table.weight.stride(0) * table.weight.itemsize, variant=n, base=base)
             for table, n, base in zip(tables, numbers, bases, strict=True)
         ]
-        self._records = upload(np.array(records, np.int64), self._device)
+        self._records = np.array(records, np.int64)
         self._variant_of = np.array(numbers, np.int64)
         self._trains = np.array([table.optimizer is not None for table in tables], bool)
+        self._groups = [table.param_group for table in tables]
+        self._corrects_bias = [bool(t.optimizer and t.optimizer.corrects_bias) for t in tables]
         self._is_aligned = np.array(list(map(_is_aligned, tables)), bool)
 
     def _by_variant(
@@ -105,34 +128,19 @@ class TritonBackend(CompiledBackend):
             is_aligned = bool(self._is_aligned[mine[:, TABLE]].all() and not is_askew)
             yield number, self._variants[number], mine, is_aligned
 
-    def _route_valid(self, batch: Indices, weights: Tensor | None, layout: Layout) -> Route | None:
-        if not layout.bags:
+    def _on_device(self, array: np.ndarray) -> Tensor:
+        return constant(array, self._device)
+
+    def _start_route(
+        self, features: KeyedJaggedTensor, layout: Layout, weighted: bool
+    ) -> routing.Unchecked | None:
+        """Return None for a batch that is plainly malformed, or has no bags."""
+        check_tensors(features, weighted, self._device, reads_contents=False)
+        indices, weights = indices_of(features), features.weights() if weighted else None
+        if indices is None or not layout.bags or not features.may_agree():
             return None
-        (ids, lengths, given_offsets), weighted = batch, weights is not None
-        lookups = upload(layout.lookups.numpy(), self._device)
-        key_bags = upload(layout.key_bags.numpy(), self._device)
-        source = offsets_from_lengths(lengths.long())
-        key_ids = source[key_bags]
-        counts = key_ids.diff()[lookups[:, KEY]]
-        ends = counts.cumsum(0)
-        room = len(ids) * layout.most_readers
-        rows, sources = source.new_empty(room), source.new_empty(room if weighted else 0)
-        offsets, is_bad = source.new_zeros(layout.bags + 1), source.new_zeros(1)
-        bags = launching.TILE // _IDS_AT_ONCE
-        blocks = blocks_of(layout.lookups[:, BAGS].max(), bags)
-        shifts = ends - key_ids[1:][lookups[:, KEY]]
-        inputs = self._records, lookups, key_bags, ids, source, shifts
-        arguments = *inputs, rows, offsets, sources, is_bad, len(ids), room, blocks
-        constants = {"COUNT": bags, "TILE": launching.TILE, "WEIGHTED": weighted}
-        launch(route.route, blocks * len(lookups), *arguments, **constants)
-        if given_offsets is not None:
-            is_bad += (given_offsets != source).any()
-        verdict = torch.stack([is_bad[0], *lengths.long().aminmax(), source[-1], ends[-1]])
-        has_fault, shortest, longest, total, kept = verdict.tolist()
-        if has_fault or shortest < 0 or not longest <= total == len(ids):
-            return None
-        weights = None if weights is None else weights.float().index_select(0, sources[:kept])
-        return Route(layout.lookups, rows[:kept], offsets, weights, layout.shape)
+        records, promised = self._on_device(self._records), features.promised_offset_per_key()
+        return routing.start(records, indices, weights, layout, promised)
 
     def _run_bags(
         self, route: Route, per_id: Tensor | None, vectors: Tensor, backward: bool
@@ -141,7 +149,7 @@ class TritonBackend(CompiledBackend):
         for _, variant, lookups, is_aligned in self._by_variant(route.lookups.numpy(), vectors):
             bags = max(launching.TILE // variant.width, 1)
             blocks = blocks_of(lookups[:, BAGS].max(), bags)
-            inputs = self._records, upload(lookups, self._device), route.rows, route.offsets
+            inputs = *map(self._on_device, (self._records, lookups)), route.rows, route.offsets
             arguments = *inputs, _or_any(per_id, vectors), vectors.data_ptr(), blocks
             launch(
                 lookup.pool,
@@ -164,22 +172,18 @@ class TritonBackend(CompiledBackend):
         keys = torch.full_like(rows, -1, dtype=key_dtype)
         uses = [torch.empty_like(rows, dtype=d) for d in (torch.int64, torch.float32, torch.int32)]
         blocks, weights = blocks_of(lookups[:, BAGS].max(), bags), _or_any(route.weights, uses[1])
-        inputs = self._records, upload(lookups, self._device), rows, route.offsets, weights
+        inputs = *map(self._on_device, (self._records, lookups)), rows, route.offsets, weights
         arguments = *inputs, keys, *uses, gradients.data_ptr(), blocks
         constants = {"COUNT": bags, "AT_ONCE": _IDS_AT_ONCE, "WEIGHTED": route.weights is not None}
         launch(update.list_uses, blocks * len(lookups), *arguments, **constants)
         return [*keys.sort(stable=True), *uses]
 
-    def _factors(self, hyperparameters: Sequence[Hyperparameters], steps: Tensor) -> np.ndarray:
-        @functools.cache
-        def of(group: int, step: int, kind: OptimizerKind | None) -> Factors:
-            corrects_bias = kind is not None and kind.corrects_bias
-            return factors_at(hyperparameters[group], max(step, 1), corrects_bias)
-
-        pairs = zip(self._tables, steps.tolist(), strict=True)
-        return np.array(
-            [of(table.param_group, step, table.optimizer) for table, step in pairs], np.float32
-        )
+    def _factors(self, hyperparameters: Sequence[Hyperparameters], steps: Tensor) -> Tensor:
+        options = np.array(hyperparameters, np.float64)[self._groups]
+        options = self._on_device(np.column_stack([options, self._corrects_bias]))
+        found, count = self.empty((len(steps), len(Factors._fields))), len(steps)
+        launch(factors.factors_at, blocks_of(count, 128), options, steps, found, count, COUNT=128)
+        return found
 
 
 def _is_aligned(table: Table) -> bool:

@@ -115,8 +115,7 @@ def apply_formula(
     )
     new = FORMULA(w, g, state, f, whole)
     if not MEASURES:
-        if PER_ROW:
-            tl.debug_barrier()  # Other warps may hold columns of the row, and have yet to read it.
+        tl.debug_barrier()  # Other warps may have yet to read a value that is written from here on.
         for k in tl.static_range(SLOTS):
             start = tl.load(table + STATE0 + k)
             if PER_ROW >> k & 1:

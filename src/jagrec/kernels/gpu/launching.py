@@ -1,13 +1,13 @@
-"""Launch a kernel, and get small arrays to its device."""
+"""Launch a kernel."""
 
-import contextlib
+import subprocess
+from collections.abc import Sequence
 from typing import Any, SupportsInt, TypeAlias
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 # For annotations: a scalar, a pointer or a block of either. Triton takes only its own types.
 Value: TypeAlias = tl.tensor
@@ -21,16 +21,30 @@ TILE = 1 << 14 if IS_INTERPRETED else 512
 
 def launch(kernel: Any, programs: Any, *arguments: Any, **constants: Any) -> None:
     """Run `programs` instances of a kernel, on the device of its first argument."""
-    first = arguments[0]
-    on_device = torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext()
     if programs:
-        with on_device, np.errstate(all="ignore"):  # The interpreter computes masked lanes too.
-            kernel[(programs,)](*arguments, **constants, **OPTIONS)
+        run(kernel[(programs,)], arguments, constants | OPTIONS)
 
 
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copy an array to the device, without waiting for the device."""
-    return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=True)
+def run(kernel: Any, arguments: Sequence[Any], constants: dict[str, Any]) -> None:
+    # The interpreter computes masked lanes too, and NumPy would warn of what it finds there.
+    with np.errstate(all="ignore") if IS_INTERPRETED else torch.cuda.device(arguments[0].device):
+        kernel(*arguments, **constants)
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Return why the kernels cannot run on this device, if they cannot."""
+    if IS_INTERPRETED:
+        return "TRITON_INTERPRET is set" if device.type == "cuda" else None
+    if device.type != "cuda":
+        return f"Triton needs a GPU, and not {device}"
+    try:
+        triton.runtime.driver.active.get_current_device()  # It compiles Triton's launcher.
+    except (RuntimeError, OSError, AssertionError, subprocess.CalledProcessError) as error:
+        return (
+            "Triton could not start. At run time it needs a C compiler (gcc, clang, or $CC), "
+            f"Python's headers and the GPU's driver library: {str(error).splitlines()[0]}"
+        )
+    return None
 
 
 def blocks_of(count: SupportsInt, size: int) -> int:

@@ -12,13 +12,16 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
+from torch.utils.weak import WeakIdKeyDictionary
 
 from jagrec.kernels import slots as kinds
 from jagrec.kernels.gpu import launching
-from jagrec.kernels.gpu.launching import Value, blocks_of, launch, upload
+from jagrec.kernels.gpu.launching import Value, blocks_of, launch
 from jagrec.kernels.gpu.tiles import next_key, shift_right
 from jagrec.kernels.slots import Probed, Probing, Run, Slots
 from jagrec.support import murmur
+from jagrec.support.devices import fetch, upload
 
 _places = list(map(tl.constexpr, range(len(Probing._fields) + 4)))
 BUCKETS, BUCKET_SIZE, RESERVED, PROBES, FALLS_BACK, WRITES, EVICTS, TAKES_OLDEST = _places[:8]
@@ -34,72 +37,110 @@ _FIRST, _SECOND, _THIRD, _FOURTH, _LOW, _HIGH = (
 _IDS = 128  # One for each thread.
 
 
+# By the memory of a call's first map: a claim for each slot. They are all NOBODY between calls.
+_claims = WeakIdKeyDictionary()
+
+
 def probe(maps: Sequence[Slots], runs: Sequence[Run], ids: Tensor, rows: Tensor) -> list[Probed]:
+    """It waits for the device once if a map writes, and else not at all."""
     listed, device = np.array(runs, np.int64).reshape(-1, 4), ids.device
     firsts = np.cumsum([0, *(len(slots.owners) * slots.probing.writes for slots in maps)])
     records = [
         (*slots.probing, slots.owners.data_ptr(), slots.stamps.data_ptr(), first)
         for slots, first in zip(maps, firsts, strict=False)
     ]
-    table = upload(np.array(records, np.int64), device)
-    ends = (listed[:, 2] - listed[:, 1]).cumsum()
-    count = int(ends[-1]) if len(ends) else 0
-    positions = torch.arange(count, device=device)
-    by_run = upload(np.stack([listed[:, 0], listed[:, 2] - ends, listed[:, 3]]), device)
-    run_of = torch.searchsorted(upload(ends, device), positions, right=True)
-    map_of, shifts, stamps = by_run[:, run_of].contiguous()
-    positions += shifts
-    chosen = ids[positions]
-    found, outcomes = torch.empty_like(chosen), torch.empty_like(chosen)
-    _launch(find, table, map_of, chosen, stamps, found, outcomes)
-
-    counts, taken = np.zeros((len(maps), UNCOUNTED.value + 1), np.int64), np.zeros((2, 0), np.int64)
-    if firsts[-1]:
-        new = (outcomes == kinds.COLLIDED).nonzero()[:, 0]
-        if len(new):
-            pairs = torch.stack([map_of[new], chosen[new]])
-            pairs, inverse = pairs.unique(dim=1, return_inverse=True)
-            latest = torch.zeros_like(pairs[0]).scatter_reduce_(0, inverse, stamps[new], "amax")
-            pairs = pairs.contiguous()
-            given, results = _place(maps, firsts, table, pairs[0], pairs[1], latest)
-            has_slot = (results != kinds.COLLIDED)[inverse]
-            found[new] = torch.where(has_slot, given[inverse], found[new])
-            outcomes[new] = torch.where(has_slot, kinds.HIT, kinds.COLLIDED)
-            placed = torch.stack([pairs[0], given, results]).cpu().numpy()
-            placed = placed[:, placed[2] != kinds.COLLIDED]
-            np.add.at(counts, (placed[0], placed[2]), 1)
-            np.add.at(counts, (placed[0], kinds.HIT), -1)  # Its other uses are hits.
-            taken = placed[:2, placed[2] == kinds.TOOK_OVER]
-        tally = (map_of * counts.shape[1] + outcomes).bincount(minlength=counts.size)
-        counts += tally.view(counts.shape).cpu().numpy()
-    rows[positions] = found
-    return [Probed(counts[m, :-1], taken[1, taken[0] == m]) for m in range(len(maps))]
+    table, sizes = upload(np.array(records, np.int64), device), listed[:, 2] - listed[:, 1]
+    counts, taken = np.zeros((len(maps), len(kinds.OUTCOMES)), np.int64), np.zeros(0, np.int64)
+    if count := int(sizes.sum()):
+        ends = sizes.cumsum()
+        by_run = upload(np.stack([ends, listed[:, 0], listed[:, 2] - ends, listed[:, 3]]), device)
+        positions = torch.arange(count, device=device)
+        run_of = torch.searchsorted(by_run[0], positions, right=True)
+        map_of, shifts, stamps = by_run[1:].index_select(1, run_of)
+        positions += shifts
+        chosen = ids[positions]
+        found, outcomes = torch.empty_like(chosen), torch.empty_like(chosen)
+        _launch(find, table, map_of, chosen, stamps, found, outcomes, count)
+        if firsts[-1]:
+            took = _place_new(maps, firsts, table, map_of, chosen, stamps, found, outcomes)
+            evicts = any(slots.probing.evicts for slots in maps)
+            by_runs, took = fetch(_tally(outcomes, by_run[0]), took if evicts else took[:0])
+            np.add.at(counts, listed[:, 0], by_runs.numpy().T)
+            taken = took[took >= 0].numpy()
+        rows[positions] = found
+    return [Probed(counts[m], taken[taken % len(maps) == m] // len(maps)) for m in range(len(maps))]
 
 
-def _place(
+def _place_new(
     maps: Sequence[Slots],
     firsts: np.ndarray,
     table: Tensor,
     map_of: Tensor,
     ids: Tensor,
     stamps: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """The row and the outcome of each new id. They are distinct, and ascend within a map."""
-    claims = torch.full((int(firsts[-1]),), NOBODY.value, dtype=torch.int32, device=ids.device)
+    rows: Tensor,
+    outcomes: Tensor,
+) -> Tensor:
+    """Give slots to the ids that `find` has left as collided, and correct their rows and outcomes.
+
+    Returns row * len(maps) + map for each row that was taken over, among any number of -1.
+    """
+    size, group = len(ids), map_of.where(outcomes == kinds.COLLIDED, len(maps))
+    order = ids.argsort()
+    group, by_group = group[order].to(torch.int32).sort(stable=True)
+    order = order[by_group]
+    ids, is_new = ids[order], group < len(maps)
+    is_first = is_new & functional.pad((ids.diff() != 0) | (group.diff() != 0), (1, 0), value=True)
+    distinct = (is_first.cumsum(0) - 1).clamp_(min=0)  # Uses that are not new come last.
+    places = torch.nonzero_static(is_first, size=size, fill_value=0)[:, 0]
+    new_maps, new_ids, count = map_of[order[places]], ids[places], is_first.sum()
+    latest = torch.zeros_like(ids)
+    latest.scatter_reduce_(0, distinct.where(is_new, _each(ids)), stamps[order] * is_new, "amax")
+
+    holder = maps[0].owners.untyped_storage()
+    claims = _claims.pop(holder, None)  # If this call is interrupted, the next starts afresh.
+    if claims is None or len(claims) <= firsts[-1]:
+        with torch.inference_mode(False):
+            claims = ids.new_full((int(firsts[-1]) + 1,), NOBODY.value, dtype=torch.int32)
+    pinned = _pinned(maps, firsts)
+    claims.index_fill_(0, pinned, -1)
+    given, results = torch.empty_like(ids), torch.full_like(ids, kinds.COLLIDED)
+    _launch(claim, table, new_maps, new_ids, claims, count)
+    _launch(take_slots, table, new_maps, new_ids, claims, latest, given, results, count)
+    _claims[holder] = claims.index_fill_(0, pinned, NOBODY.value)
+
+    has_slot = is_new & (results[distinct] != kinds.COLLIDED)
+    rows[order] = given[distinct].where(has_slot, rows[order])
+    outcomes[order] = results[distinct].where(is_first, kinds.HIT).where(has_slot, outcomes[order])
+    return (given * len(maps) + new_maps).where(results == kinds.TOOK_OVER, -1)
+
+
+def _pinned(maps: Sequence[Slots], firsts: np.ndarray) -> Tensor:
+    """Return the claims of the slots that must keep their owners, among any of the spare one."""
+    found = [maps[0].pinned[:0]]
     for slots, first in zip(maps, firsts.tolist(), strict=False):
         if slots.probing.writes and len(slots.pinned):
-            held = slots.pinned - slots.probing.first_row
-            held = held[(held >= 0) & (held < len(slots.stamps))]
-            claims[first + held[slots.stamps[held] != kinds.EMPTY]] = -1
-    rows, outcomes = torch.empty_like(ids), torch.empty_like(ids)
-    _launch(claim, table, map_of, ids, claims)
-    _launch(take_slots, table, map_of, ids, claims, stamps, rows, outcomes)
-    return rows, outcomes
+            wanted = slots.pinned - slots.probing.first_row
+            held = wanted.clamp(0, len(slots.stamps) - 1)
+            is_owned = (held == wanted) & (slots.stamps[held] != kinds.EMPTY)
+            found.append((held + first).where(is_owned, int(firsts[-1])))
+    return torch.cat(found)
 
 
-def _launch(kernel: Any, table: Tensor, map_of: Tensor, *tensors: Tensor) -> None:
-    count, steps = len(map_of), min(2 * launching.TILE // _IDS, 64)
-    launch(kernel, blocks_of(count, _IDS), table, map_of, *tensors, count, COUNT=_IDS, STEPS=steps)
+def _tally(outcomes: Tensor, ends: Tensor) -> Tensor:
+    """Return [outcomes, runs] counts. One running sum has no atomics to contend for."""
+    codes = torch.arange(len(kinds.OUTCOMES), device=ends.device)[:, None]
+    before = functional.pad((outcomes == codes).flatten().cumsum(0, dtype=torch.int32), (1, 0))
+    return before[functional.pad(ends, (1, 0)) + codes * len(outcomes)].diff()
+
+
+def _each(like: Tensor) -> Tensor:
+    return torch.arange(len(like), device=like.device)
+
+
+def _launch(kernel: Any, table: Tensor, map_of: Tensor, *arguments: Any) -> None:
+    programs, steps = blocks_of(len(map_of), _IDS), min(2 * launching.TILE // _IDS, 64)
+    launch(kernel, programs, table, map_of, *arguments, COUNT=_IDS, STEPS=steps)
 
 
 @triton.jit
@@ -190,7 +231,7 @@ def find(
     tl.store(outcomes + at, tl.where(writes, outcome, UNCOUNTED), is_id)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
 def claim(
     maps: Value,
     map_of: Value,
@@ -202,7 +243,7 @@ def claim(
 ) -> None:
     """Claim a slot for each new id. A claim is the position of the smallest id that wants it."""
     me = tl.program_id(0) * COUNT + tl.arange(0, COUNT)
-    is_looking = me < count
+    is_looking = me < tl.load(count)
     while tl.max(is_looking.to(tl.int32)) > 0:
         how, _, first, span, start = _window(maps, map_of, ids, me, is_looking)
         mine, takes_oldest = claims + tl.load(how + FIRST_CLAIM), tl.load(how + TAKES_OLDEST)
@@ -227,7 +268,7 @@ def claim(
         me = tl.where(is_looking, tl.maximum(me, before), me)  # Go on for the one that lost.
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
 def take_slots(
     maps: Value,
     map_of: Value,
@@ -241,7 +282,7 @@ def take_slots(
     STEPS: tl.constexpr,
 ) -> None:
     me = tl.program_id(0) * COUNT + tl.arange(0, COUNT)
-    is_id = me < count
+    is_id = me < tl.load(count)
     how, id, first, span, start = _window(maps, map_of, ids, me, is_id)
     mine = claims + tl.load(how + FIRST_CLAIM)
     probes, held, step = tl.load(how + PROBES) * is_id, 0 * first - 1, 0
@@ -254,6 +295,7 @@ def take_slots(
     has_slot = held >= 0
     was_empty = tl.load(_words(how, STAMPS) + held, has_slot, 0) == EMPTY
     tl.debug_barrier()  # Other threads may hold the same lane, and have yet to read that.
+    tl.store(mine + held, NOBODY, has_slot)
     tl.store(_words(how, OWNERS) + held, id, has_slot)
     tl.store(_words(how, STAMPS) + held, tl.load(stamps + me, is_id, 0), has_slot)
     tl.store(rows + me, held + tl.load(how + FIRST_ROW), is_id)

@@ -4,21 +4,24 @@ import copy
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.jagged.ops import offsets_from_lengths
 from jagrec.jagged.validation import checked_features
-from jagrec.kernels.interface import Layout, Lookup, Route, Table, Uses, vector_dtype
+from jagrec.kernels.interface import BAGS, Layout, Lookup, Route, Table, Uses, vector_dtype
 from jagrec.kernels.optimizers import Hyperparameters
 from jagrec.kernels.optimizers.reference import Rows
 from jagrec.kernels.packed import unpack
 from jagrec.kernels.rng import round_stochastically
+from jagrec.kernels.verdicts import Verdicts
+from jagrec.support.devices import constant
 
 
 class ReferenceBackend:
-    name = "reference"
+    name, copies_rows = "reference", False
 
     def __init__(self, tables: Sequence[Table]) -> None:
         self._tables = tables
@@ -46,23 +49,37 @@ class ReferenceBackend:
         )
         return route, skipped
 
+    def route_without_waiting(
+        self, features: KeyedJaggedTensor, layout: Layout, weighted: bool, verdicts: Verdicts
+    ) -> Route | None:
+        return None
+
     def cut_bags(self, route: Route, cuts: Sequence[Sequence[int]]) -> Route:
-        rows, bags, first = [], [], 0
-        for lookup, its_cuts in zip(_lookups(route), cuts, strict=True):
-            offsets = route.offsets[lookup.first_bag : lookup.first_bag + lookup.bags + 1]
-            ids, edges = route.rows[offsets[0] : offsets[-1]], route.rows.new_tensor(its_cuts)
-            shards = torch.searchsorted(edges[1:], ids, right=True)
-            rows.append(ids - edges[shards])
-            bags.append(first + shards * lookup.bags + torch.repeat_interleave(offsets.diff()))
-            first += (len(its_cuts) - 1) * lookup.bags
-        order = torch.cat(bags).argsort(stable=True)
-        offsets = offsets_from_lengths(torch.cat(bags).bincount(minlength=first))
+        # The rows of all lookups are numbered through, and so are their shards.
+        bags, device, count = route.lookups.numpy()[:, BAGS], route.rows.device, len(route.rows)
+        shards, heights = np.array([(len(edges) - 1, edges[-1]) for edges in cuts]).T
+        bases, new_bags = heights.cumsum() - heights, bags.repeat(shards)
+        edges = np.concatenate(
+            [base + np.array(e[:-1]) for base, e in zip(bases, cuts, strict=True)]
+        )
+        shifts = new_bags.cumsum() - new_bags - (bags.cumsum() - bags).repeat(shards)
+        edges_at, shifts_at, bases_at, ends = (
+            constant(array, device) for array in (edges, shifts, bases, bags.cumsum())
+        )
+        bag = torch.repeat_interleave(route.offsets.diff(), output_size=count)
+        rows = route.rows + bases_at[torch.searchsorted(ends, bag, right=True)]
+        shard = torch.searchsorted(edges_at, rows, right=True) - 1
+        bag, order = (bag + shifts_at[shard]).sort(stable=True)
+        offsets = torch.searchsorted(bag, torch.arange(int(new_bags.sum()) + 1, device=device))
         weights = None if route.weights is None else route.weights[order]
-        return Route(route.lookups[:0], torch.cat(rows)[order], offsets, weights, ())
+        return Route(route.lookups[:0], (rows - edges_at[shard])[order], offsets, weights, ())
 
     def group(self, keys: Tensor, limit: int) -> Uses:
-        distinct, index, counts = keys.unique(return_inverse=True, return_counts=True)
-        return Uses(distinct, index.argsort(stable=True), offsets_from_lengths(counts), index)
+        keys, order = keys.sort(stable=True)
+        numbers = (keys.diff(prepend=keys[:1]) != 0).cumsum(0)
+        distinct = torch.full_like(keys, limit).scatter_(0, numbers, keys)
+        offsets = torch.searchsorted(numbers, torch.arange(len(keys) + 1, device=keys.device))
+        return Uses(distinct, order, offsets, torch.empty_like(keys).scatter_(0, order, numbers))
 
     def empty(self, shape: tuple[int, ...]) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self._device)
@@ -103,9 +120,7 @@ class ReferenceBackend:
             rows = Rows(table.weight[ids].to(dtype), summed.to(dtype), state, step)
             if table.statistics is not None and table.only_measures:
                 rows.sums_of_squares = []
-                rows.update(
-                    table.optimizer, hyperparameters[table.param_group]
-                )  # It changes only copies.
+                rows.update(table.optimizer, hyperparameters[table.param_group])  # Only copies.
                 share = torch.stack(rows.sums_of_squares, dim=1).to(self.dtype) / table.whole_dim
                 table.statistics[own, : share.size(1)] = share
                 continue

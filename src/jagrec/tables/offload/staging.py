@@ -11,6 +11,7 @@ from torch import Tensor
 from jagrec.kernels import BackendName, bind_backend
 from jagrec.kernels.interface import TABLE, Backend, Route, Table
 from jagrec.kernels.optimizers import Hyperparameters
+from jagrec.support.devices import is_gpu, stream_of, upload
 from jagrec.tables.offload.copies import LOCK
 from jagrec.tables.offload.store import Purpose, fetch_rows
 from jagrec.tables.offload.tensor import Offloaded, store_of
@@ -69,9 +70,9 @@ class StagingBackend:
 
     def prefetch(self, route: Route) -> None:
         """Fetch a route's rows ahead. On a GPU the copies join the step's stream, in order."""
-        route = route._replace(rows=route.rows.cpu(), offsets=route.offsets.cpu())
-        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            slots = self._in_slots(route, Purpose.PREFETCH).rows
+        route.host_rows()  # On the caller's stream.
+        with self._stream or contextlib.nullcontext():
+            slots = torch.from_numpy(self._slots(route, Purpose.PREFETCH))
         tables = route.lookups[:, TABLE].tolist()
         for table, (first, end) in zip(tables, route.id_bounds().T, strict=True):
             store = self._stores.get(table)
@@ -80,9 +81,12 @@ class StagingBackend:
                     _slots_of(tensor).index_select(0, slots[first:end])  # Faults its pages in.
 
     def _in_slots(self, route: Route, purpose: Purpose) -> Route:
-        if route.rows.is_cuda:
-            self._stream = torch.cuda.current_stream(route.rows.device)
-        ids, tables = route.rows.cpu().contiguous().numpy(), route.lookups.numpy()[:, TABLE]
+        if is_gpu(device := route.rows.device):
+            self._stream = stream_of(device)
+        return route._replace(rows=upload(self._slots(route, purpose), device))
+
+    def _slots(self, route: Route, purpose: Purpose) -> np.ndarray:
+        ids, tables = route.host_rows().contiguous().numpy(), route.lookups.numpy()[:, TABLE]
         order = tables.argsort(kind="stable")
         runs = np.ascontiguousarray(route.id_bounds().T[order])
         firsts = tables[order].searchsorted(np.arange(len(self._tables) + 1)).tolist()
@@ -92,8 +96,7 @@ class StagingBackend:
             if firsts[t] < firsts[t + 1]
             and (purpose is not Purpose.UPDATE or self._tables[t].optimizer is not None)
         ]
-        slots = fetch_rows(stores, ids, runs, purpose)
-        return route._replace(rows=torch.from_numpy(slots).to(route.rows.device))
+        return fetch_rows(stores, ids, runs, purpose)
 
     def _kernels(self) -> Backend:
         resizes = sum(store.resizes for store in self._stores.values())

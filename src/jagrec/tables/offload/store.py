@@ -16,6 +16,7 @@ from jagrec.kernels import memory
 from jagrec.kernels.interface import Fill, Move
 from jagrec.kernels.moves import move_rows
 from jagrec.kernels.records import Visit
+from jagrec.support import devices
 from jagrec.support.errors import InputError
 from jagrec.tables.offload.config import StorageConfig
 from jagrec.tables.offload.copies import LOCK, PendingCopies, copying
@@ -46,7 +47,8 @@ class RowStore:
     ) -> None:
         if height > MOST_ROWS:
             raise InputError(f"an offloaded shard has under 2**31 rows. Cut these {height:,}.")
-        self.height, self.origin, self.device, self.storage = height, origin, device, storage
+        self.height, self.origin, self.storage = height, origin, storage
+        self.device = devices.with_index(device)
         self.cache_size = storage.cached_rows(height)
         self.directory = Directory(height, self.cache_size, storage.algorithm == "lfu")
         self.arrays: weakref.WeakSet[RowArray] = weakref.WeakSet()
@@ -131,10 +133,9 @@ class RowStore:
         """Put the directory's `row_of` where the kernels can read it."""
         self.row_of = torch.from_numpy(self.directory.row_of)
         if self.cache_size:
-            self.row_of = self.row_of.to(self.device)
-        elif self.device.type == "cuda":
-            self.row_of = self.row_of.pin_memory()
-            self.directory.use(self.row_of.numpy())
+            self.row_of = devices.upload(self.row_of, self.device)
+        elif devices.is_gpu(self.device):
+            devices.pin_in_place(self.row_of)
 
 
 def fetch_rows(
@@ -227,8 +228,8 @@ class RowArray:
     ) -> list[tuple[Tensor, np.ndarray, np.ndarray]]:
         """The home and the cache, each with the positions of the rows in it, and their places."""
         self.store.check_process()
-        if self.store.device.type == "cuda":  # Its kernels may be using the home.
-            torch.cuda.synchronize(self.store.device)
+        if devices.is_gpu(self.store.device):  # Its kernels may be using the home.
+            torch.accelerator.synchronize(self.store.device.index)
         places = self.store.directory.places[rows].astype(np.int64)
         at_home, cached = np.flatnonzero(places > 0), np.flatnonzero(places < 0)
         if writes:
@@ -247,12 +248,10 @@ def new_arrays(wanted: Sequence[tuple[RowStore, int, torch.dtype]]) -> list[RowA
         if stores[0].device.type == "cpu":
             regions = allocate_regions(shapes, stores[0].storage.folder)
             return [RowArray(s, r.tensor, r) for s, r in zip(stores, regions, strict=True)]
-        homes = [
-            memory.allocate([(shape, dtype)])[0]
-            if store.cache_size
-            else torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
-            for store, (shape, dtype) in zip(stores, shapes, strict=True)
-        ]
+        homes = [memory.allocate([shape])[0] for shape in shapes]
+        for store, home in zip(stores, homes, strict=True):
+            if not store.cache_size:  # The kernels read it over the bus.
+                devices.pin_in_place(home)
         return [RowArray(store, home, None) for store, home in zip(stores, homes, strict=True)]
 
 

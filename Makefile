@@ -2,7 +2,6 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-GPU_TESTS := tests/modules/test_contract.py tests/optim/test_formulas.py tests/gpu
 VERSIONS ?= newest torch-2.11 oldest python-3.12 python-3.13 python-3.14
 VERSION_VENVS ?= .venvs
 # Threads that spin while they wait would take the cores from the other worker.
@@ -10,7 +9,7 @@ VERSION_VENVS ?= .venvs
 TESTING := OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE=
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: install demo test test-extended test-all test-versions lint docs bench bench-train bench-sharding bench-data bench-zch bench-inference gpu-check
+.PHONY: install demo test test-extended test-all test-versions lint docs bench bench-train bench-sharding bench-data bench-zch bench-inference gpu-kit gpu-check
 
 install: $(VENV)/.installed
 
@@ -54,13 +53,13 @@ test-on-%:
 		--requirement $(VERSION_VENVS)/$*/pins.txt --editable ".[test]"
 	$(TESTING) $(VERSION_VENVS)/$*/bin/python $(PYTEST) $(ARGS)
 
-# It installs nothing, so PYTHON needs a CUDA build of PyTorch, Triton, pytest and pytest-xdist.
-gpu-check: export PYTHONPATH := $(CURDIR)/src
+# With a network: gather what a GPU machine lacks. docs/gpu.md has the options.
+gpu-kit:
+	$(PYTHON) .ci/gpu_check.py gather $(ARGS)
+
+# PYTHON needs a CUDA build of PyTorch, and Triton. The rest comes from the kit.
 gpu-check:
-	$(PYTHON) -c "import torch, triton; assert torch.cuda.is_available(), 'there is no GPU'"
-	$(PYTHON) -m pytest -n 8 -k "triton" $(GPU_TESTS)
-	$(PYTHON) -m jagrec bench embeddings --device cuda --suite bandwidth --no-plain --rounds 3
-	$(PYTHON) -m jagrec bench embeddings --device cuda --suite dlrm --rounds 3
+	$(PYTHON) .ci/gpu_check.py run $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

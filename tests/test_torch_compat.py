@@ -6,6 +6,7 @@ import datetime
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -283,6 +284,11 @@ def test_process_groups_and_parallel_wrappers(tmp_path):
         assert (compat.timeout_of(dist.group.WORLD), compat.count_process_groups()) == (limit, 1)
         assert len({compat.new_local_group([0], backend="gloo").group_name for _ in "ab"}) == 2
         assert dist.new_group().group_name == "1"
+        world = dist.group.WORLD
+        world.bound_device_id = bound = torch.device("cuda", 0)
+        with mock.patch.object(dist, "new_group", lambda *_, **__: world.bound_device_id):
+            assert (compat.new_local_group([0]), world.bound_device_id) == (None, bound)
+        world.bound_device_id = None
         model.register_forward_hook(lambda *_: running.append(compat.running_data_parallel()))
         wrapped = nn.parallel.DistributedDataParallel(model)
         wrapped(torch.ones(1))

@@ -3,8 +3,9 @@
 import json
 
 import pytest
+import torch
 
-from jagrec.bench import offload, timing, workloads
+from jagrec.bench import contenders, offload, timing, workloads
 from tests.commands import jagrec
 
 
@@ -22,6 +23,19 @@ def test_a_case_is_reported_as_json_and_plotted(tmp_path, monkeypatch):
     assert result["summary"]["fused_over_plain"]["min"] == case["fused_over_plain"]["median"]
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
     assert "geometric mean" in jagrec(*arguments).out
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(not contenders.has_fbgemm(torch.device("cpu")), reason="it needs FBGEMM")
+@pytest.mark.parametrize("optimizer", ["sgd", "rowwise_adagrad"])
+def test_fbgemms_step_trains_its_tables(optimizer):
+    workload = workloads.Workload("", [9, 5], [3, 8], 4, [2], optimizer=optimizer)
+    made = []
+    with torch.nn.modules.module.register_module_forward_hook(lambda m, *_: made.append(m)):
+        step = contenders.fbgemm_step(workload, workload.batches(), torch.device("cpu"))
+    before = [weight.clone() for weight in made[-1].split_embedding_weights()]
+    step(0)
+    assert not any(map(torch.equal, before, made[-1].split_embedding_weights()))
 
 
 @pytest.mark.slow

@@ -33,9 +33,9 @@ def noting_routes():
     """Yields a list that gets True for each route made ahead, and False for each made in line."""
     ahead, route = [], ShardedEngine._route
 
-    def noting(*arguments):
+    def noting(*arguments, **options):
         ahead.append(threading.current_thread() is not threading.main_thread())
-        return route(*arguments)
+        return route(*arguments, **options)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ShardedEngine, "_route", noting)

@@ -1,8 +1,16 @@
-"""Compile what the back end would launch, with no GPU. With --all, every optimizer and dtype."""
+"""Compile what the back end would launch, with no GPU, and report on the machine code.
+
+    python -m tests.gpu.ahead_of_time [--all] [--json] [TARGET ...]
+
+With --all, it compiles every optimizer and dtype.
+"""
 
 import itertools
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from unittest import mock
 
 import numpy as np
@@ -12,32 +20,49 @@ from triton.backends.compiler import GPUTarget
 
 from jagrec import KeyedJaggedTensor
 from jagrec.engine.layouts import Layouts, row_by_row
-from jagrec.kernels.gpu import backend, launching, lookup, probe, route, update
-from jagrec.kernels.interface import Table
+from jagrec.kernels.gpu import backend, fills, launching, probe
+from jagrec.kernels.interface import Fill, Table
 from jagrec.kernels.optimizers import KINDS, Hyperparameters
+from jagrec.kernels.slots import Probing, Run, Slots
+from jagrec.kernels.verdicts import Verdicts
 from tests.kinds import table
 
-TYPES = {torch.int32: "*i32", torch.int64: "*i64", torch.float32: "*fp32"}
-compiled, vectorised = {}, set()
+TARGETS = {f"sm_{n}": GPUTarget("cuda", n, 32) for n in (80, 90, 100)}
+TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
+TYPES = {torch.int32: "*i32", torch.int64: "*i64", torch.float32: "*fp32", torch.float64: "*fp64"}
+SHOWN = "ELEMENT", "BITS", "WIDTH", "ALIGNED", "AT_ONCE", "SLOTS"
 
 
-def compile_instead(kernel, _, *arguments, **constants):
-    kinds = [
-        TYPES[a.dtype] if torch.is_tensor(a) else "i32" if a < 2**31 else "i64" for a in arguments
-    ]
+def compiled(kernel, arguments, constants, target):
+    kinds = [TYPES[a.dtype] if torch.is_tensor(a) else f"i{32 << (a >= 2**31)}" for a in arguments]
     signature = dict(zip(kernel.arg_names, kinds, strict=False))
-    source = triton.compiler.ASTSource(
-        kernel, signature | dict.fromkeys(constants, "constexpr"), constants
-    )
-    done = compiled.setdefault(kernel.__name__, set())
-    for capability in sorted({80, 90} - done) or [90]:
-        result = triton.compile(
-            source, target=GPUTarget("cuda", capability, 32), options=launching.OPTIONS
-        )
-        assert result.asm["cubin"]
-        done.add(capability)
-        if "ld.global.v4" in result.asm["ptx"]:
-            vectorised.add(kernel.__name__)
+    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(kinds) if "*" in kind}
+    signature |= dict.fromkeys(constants, "constexpr")
+    source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+    return triton.compile(source, target=target, options=launching.options_for(target.warp_size))
+
+
+def nvidia_facts(code):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(code["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    loads = re.findall(r"ld\.global(?:\.[\w:]+?)*?(?:\.v(\d))?\.[bfsu](\d+)", code["ptx"])
+    return {
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "widest load": max(int(count or 1) * int(bits) for count, bits in loads),
+    }
+
+
+def amd_facts(code):
+    vectors = re.findall(r"(?:global|buffer)_load_dword(?:x(\d))?\b", code["amdgcn"])
+    return {
+        "registers": int(re.search(r"\.vgpr_count: +(\d+)", code["amdgcn"])[1]),
+        "spilled bytes": int(re.search(r"\.private_segment_fixed_size: +(\d+)", code["amdgcn"])[1]),
+        "widest load": 32 * max(int(count or 1) for count in vectors or [1]),
+    }
 
 
 def shard(dim, dtype, kind, is_cut=False, only_measures=False):
@@ -48,45 +73,57 @@ def shard(dim, dtype, kind, is_cut=False, only_measures=False):
     )
 
 
-def main():
-    shards = [
-        shard(128, torch.float32, KINDS["rowwise_adagrad"]),
-        shard(10, torch.float16, KINDS["lamb"], True),
-    ]
+def launch_everything(is_thorough):
+    shards = [shard(128, torch.float32, KINDS["rowwise_adagrad"])]
     packed = [4]
-    if "--all" in sys.argv:
+    if is_thorough:
         dtypes, packed = itertools.cycle([torch.float32, torch.float16, torch.bfloat16]), [8, 4, 2]
-        dims = itertools.cycle([1, 32])
+        dims = itertools.cycle([1, 32, 128, 1024])
+        shards += [shard(10, torch.float16, KINDS["lamb"], True)]
         shards += [shard(next(dims), next(dtypes), kind) for kind in KINDS.values()]
         shards += [shard(8, torch.float32, f, True, True) for f in KINDS.values() if f.statistics]
     rows, options = torch.zeros(200, dtype=torch.int64), Hyperparameters(*[0.5] * 10)
-    with (
-        mock.patch.object(backend, "launch", compile_instead),
-        mock.patch.object(probe, "launch", compile_instead),
-    ):
-        for number, one in enumerate(shards):
-            kernels, listed = backend.TritonBackend([one]), row_by_row([0], [200], [one.dim], rows)
-            if number % 2:
-                listed = listed._replace(weights=torch.ones(200), offsets=listed.offsets[:2])
-                kernels.weight_gradients(listed, torch.empty(listed.shape))
-            else:
-                kernels.look_up(listed)
-            kernels.update(listed, torch.empty(listed.shape), [options], torch.ones(1).long())
-        for bits in packed:
-            one = Table(
-                torch.zeros(3, 2 * bits + 4).byte(), False, None, (), 0, 0, 0, 0, 16, bits=bits
-            )
-            backend.TritonBackend([one]).look_up(listed._replace(weights=torch.ones(200)))
-        features = KeyedJaggedTensor(["t"], rows, lengths=torch.tensor([200]))
-        kernels.route(
-            features, Layouts([table("", 3, 8, "t", ["t"])]).of(features, True), False, False
-        )
-        probe._launch(probe.find, *[rows] * 6)
-        probe._place([], np.array([1]), *[rows] * 4)
-    kernels = [route.route, lookup.pool, update.list_uses, update.sum_later_pieces]
-    kernels += [update.update_rows, probe.find, probe.claim, probe.take_slots]
-    found = {"kernels": [kernel.__name__ for kernel in kernels], "vectorised": sorted(vectorised)}
-    print(json.dumps(found | {"compiled": {name: sorted(done) for name, done in compiled.items()}}))
+    for number, one in enumerate(shards):
+        kernels, listed = backend.TritonBackend([one]), row_by_row([0], [200], [one.dim], rows)
+        long_bags = listed._replace(offsets=listed.offsets[:2])
+        if number % 2:
+            listed = long_bags._replace(weights=torch.ones(200))
+            kernels.weight_gradients(listed, torch.empty(listed.shape))
+        else:
+            kernels.look_up(listed if number else long_bags)
+        kernels.update(listed, torch.empty(listed.shape), [options], torch.ones(1).long())
+    for bits in packed:
+        codes = torch.zeros(3, 16 * bits + 4).byte()
+        one = Table(codes, False, None, (), 0, 0, whole_dim=128, bits=bits)
+        backend.TritonBackend([one]).look_up(row_by_row([0], [200], [128], rows))
+    for is_full in [False, True][: 1 + is_thorough]:
+        weights, offsets = (torch.ones(200), torch.tensor([0, 200])) if is_full else (None, None)
+        features = KeyedJaggedTensor(["t"], rows, weights, torch.tensor([200]).int(), offsets)
+        layout = Layouts([table("", 3, 8, "t", ["t"])]).of(features, True)
+        kernels.route_without_waiting(features, layout, is_full, Verdicts(rows.device, ""))
+    fills.fill_rows([Fill(torch.zeros(3, 128), (0, 0), np.arange(3), 0, 0, 1)])
+    slots = Slots(Probing(1, 200, writes=1), rows, rows, rows[:0])
+    probe.probe([slots], [Run(0, 0, 200, 0)], rows, rows.clone())
+
+
+def main():
+    found, targets = [], [name for name in TARGETS if name in sys.argv] or TARGETS
+
+    def compile_instead(kernel, _, arguments, constants):
+        variant = " ".join(f"{name}={constants[name]}" for name in SHOWN if name in constants)
+        for name in targets:
+            code = compiled(kernel, arguments, constants, TARGETS[name]).asm
+            facts = nvidia_facts(code) if "cubin" in code else amd_facts(code)
+            found.append({"kernel": kernel.__name__, "target": name, **facts, "variant": variant})
+
+    with mock.patch.object(launching, "run", compile_instead):
+        launch_everything("--all" in sys.argv)
+    if "--json" in sys.argv:
+        print(json.dumps(found))
+        return
+    print(f"Triton {triton.__version__}")
+    for row in [list(found[0]), *(facts.values() for facts in found)]:
+        print("{:17}{:8}{:>10}{:>15}{:>13}  {}".format(*row))
 
 
 if __name__ == "__main__":

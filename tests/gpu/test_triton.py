@@ -2,19 +2,29 @@
 
 import copy
 import importlib
+import itertools
 import json
 import random
-import socket
+import re
+from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 import jagrec
 from jagrec import DataType, PoolingType
+from jagrec.engine.layouts import row_by_row
 from jagrec.kernels import choose_probe
+from jagrec.kernels.interface import Table
+from jagrec.kernels.optimizers import KINDS, Hyperparameters
+from jagrec.kernels.optimizers.base import factors_at
 from jagrec.kernels.reference.probe import probe as reference_probe
 from jagrec.kernels.slots import CERTAIN, EMPTY, Probing, Run, Slots
-from tests.commands import finish, python, start_python
+from jagrec.tables.weights import allocate
+from tests import pretend
+from tests.commands import python
 from tests.kernels.test_properties import quick_and_extended, random_case, train
 from tests.kinds import FLOATS, HAS_GPU, TRITON_DEVICE, build, facing_the_cpu, table
 from tests.modules.test_offloaded import MANAGED, cached, everything, pair, steps
@@ -62,18 +72,17 @@ def test_hot_rows_are_summed_in_pieces_across_many_programs(dim, monkeypatch):
 
 @pytest.mark.extended
 def test_an_update_repeats_bit_for_bit_and_its_launches_do_not_grow_with_the_tables(monkeypatch):
-    launches = []
-    monkeypatch.setattr(
-        backend, "launch", lambda *a, **k: launches[-1].append(launching.launch(*a, **k))
-    )
+    launches, run = [], launching.run
+    monkeypatch.setattr(launching, "run", lambda *arguments: launches[-1].append(run(*arguments)))
     for count in 2, 12:
         configs = [table("", 4, 5 + i % 4, f"t{i}") for i in range(count)]
+        launches.append([])
         module, features = build("triton", configs), random_batch(configs, 2000 if HAS_GPU else 5)
         for one in (twins := [module, copy.deepcopy(module)]):
             launches.append([])
             descend(one(features).values())
         assert_close(*map(tables_of, twins), 0)
-    assert list(map(len, launches)) == [5] * 4
+    assert len(launches[1]) == len(launches[4]) <= 6
 
 
 @pytest.mark.parametrize("data_type", FLOATS[1:])
@@ -89,11 +98,8 @@ def test_rounding_has_the_references_bits(data_type):
 
 def test_rows_beyond_32_bits_of_keys_and_of_addresses():
     """In host memory only the pages of these rows exist."""
-    from jagrec.engine.layouts import row_by_row
-    from jagrec.kernels.interface import Table
-    from jagrec.kernels.optimizers import KINDS, Hyperparameters
-    from jagrec.tables.weights import allocate
-
+    if pretend.IS_ON:
+        pytest.skip("the pretend device would touch all 4 GB")
     (weight,) = allocate([((2**31 + 9, 1), torch.float16)], TRITON_DEVICE)
     kernels = backend.TritonBackend([Table(weight, False, KINDS["sgd"], (), 0, 0)])
     rows = torch.tensor([2**31 + 8, 8, 2**31 + 8], device=TRITON_DEVICE)
@@ -101,7 +107,7 @@ def test_rows_beyond_32_bits_of_keys_and_of_addresses():
         row_by_row([0], [3], [1], rows),
         Hyperparameters(*[0.0] * 10)._replace(lr=1.0, sign=1.0),
     )
-    kernels.update(route, torch.ones(3, device=TRITON_DEVICE), [options], torch.ones(1).long())
+    kernels.update(route, torch.ones(3, device=TRITON_DEVICE), [options], rows[:1].sign())
     assert kernels.look_up(route).tolist() == weight[rows, 0].tolist() == [-2, -1, -2]
 
 
@@ -176,7 +182,7 @@ def test_an_id_map_resets_rows_on_the_device():
 
 
 @pytest.mark.extended
-@pytest.mark.skipif(HAS_GPU, reason="these ranks are on the CPU")
+@pytest.mark.skipif(HAS_GPU, reason="these ranks are not on NCCL")
 @pytest.mark.parametrize("optimizer", ["lamb", "rowwise"])
 @on_ranks(2)
 def test_a_cut_table_trains_like_one_process(optimizer):
@@ -193,31 +199,6 @@ def test_a_cut_table_trains_like_one_process(optimizer):
     oracle.assert_matches(Whole(model), tolerance=1e-4)
 
 
-@pytest.mark.skipif(not HAS_GPU, reason="NCCL needs a GPU")
-@pytest.mark.parametrize("command", ["doctor", "train"])
-def test_a_pipelined_dlrm_trains_on_two_ranks_over_nccl(command, tmp_path, clicks):
-    """NCCL lets ranks share a GPU if it takes them for two hosts. They talk over loopback."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1], "WORLD_SIZE": 2}
-    job |= {"LOCAL_WORLD_SIZE": 1, "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
-    given = [clicks, "--out", tmp_path / "run", "--epochs", 1] * (command == "train")
-    processes = [
-        start_python(
-            *("from jagrec.cli import main; main()", command, *given, "--device", "cuda", "--json"),
-            **job,
-            RANK=rank,
-            LOCAL_RANK=rank % torch.cuda.device_count(),
-            NCCL_HOSTID=f"rank-{rank}",
-        )
-        for rank in range(2)
-    ]
-    results = list(map(finish, processes))
-    assert [result.status for result in results] == [0, 0], results
-    found = json.loads(results[0].out)
-    assert (found["kernel_backend"], found["ranks"]) == ("triton", 2)
-    assert found["distributed_backend"] == "nccl" if command == "doctor" else found["auc"] > 0.6
-
-
 def test_without_triton_a_gpu_gets_the_reference_and_a_warning(monkeypatch):
     monkeypatch.setitem(importlib.sys.modules, launching.__name__, None)
     with pytest.warns(jagrec.PerformanceWarning, match="Triton 3.6 or later is not installed"):
@@ -228,11 +209,42 @@ def test_without_triton_a_gpu_gets_the_reference_and_a_warning(monkeypatch):
 
 @pytest.mark.parametrize(
     "flags",
-    [pytest.param([], marks=pytest.mark.extended), pytest.param(["--all"], marks=pytest.mark.slow)],
+    [
+        pytest.param(["sm_90", "gfx942"], marks=pytest.mark.extended),
+        pytest.param(["--all"], marks=pytest.mark.slow),
+    ],
 )
-def test_every_kernel_compiles_for_sm_80_and_sm_90(flags, tmp_path):
+def test_every_kernel_compiles_to_lean_code_for_nvidia_and_amd(flags, tmp_path):
     code = "from tests.gpu.ahead_of_time import main; main()"
-    found = json.loads(python(code, *flags, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path).out)
-    assert found["compiled"] == {name: [80, 90] for name in found["kernels"]}
-    assert len(found["kernels"]) == 8
-    assert {"pool", "update_rows"} <= set(found["vectorised"])
+    found = python(code, "--json", *flags, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path)
+    found = json.loads(found.out)
+    sources = "".join(path.read_text() for path in Path(backend.__file__).parent.glob("*.py"))
+    launched = re.findall(r"\b_?launch\(\s*(?:\w+\.)?(?!kernel)(\w+),", sources)
+    targets = {"sm_80", "sm_90", "sm_100", "gfx942"} if "--all" in flags else flags
+    assert {(f["kernel"], f["target"]) for f in found} == set(itertools.product(launched, targets))
+    assert [f for f in found if f["registers"] > 128 or f["spilled bytes"] > 32] == []
+    wide = [f["widest load"] for f in found if "float32" in f["variant"] and "=128" in f["variant"]]
+    assert set(wide) == {128}
+
+
+def test_factors_are_the_cpus():
+    options = [
+        Hyperparameters(0.1, 0.2, -1, 0.3, 0.4, beta, 0.999, 0.5, 1, 1e-8) for beta in (0, 0.9)
+    ]
+    cases = list(itertools.product(range(2), ["adam", "momentum"], [1, 2, 10**7]))
+    weight, steps = torch.zeros(1, 1, device=TRITON_DEVICE), [step for _, _, step in cases]
+    kernels = backend.TritonBackend([Table(weight, False, KINDS[k], (), g, 0) for g, k, _ in cases])
+    expected = [factors_at(options[g], step, KINDS[k].corrects_bias) for g, k, step in cases]
+    found = kernels._factors(options, torch.tensor(steps, device=TRITON_DEVICE))
+    assert_close(found, torch.from_numpy(np.array(expected, np.float32)), 1e-7)
+
+
+def test_a_missing_compiler_is_named(monkeypatch):
+    def fail():
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr(launching, "IS_INTERPRETED", False)
+    driver = SimpleNamespace(active=SimpleNamespace(get_current_device=fail))
+    monkeypatch.setattr(launching.triton.runtime, "driver", driver)
+    with pytest.warns(jagrec.PerformanceWarning, match="needs a C compiler .*Failed to find"):
+        assert choose_probe("auto", torch.device("cuda")) is reference_probe

@@ -10,7 +10,7 @@ import jagrec
 from jagrec import EmbeddingLocation, KeyedJaggedTensor, PoolingType
 from tests import pretend
 from tests.kinds import TRITON_DEVICE as DEVICE
-from tests.kinds import build, table
+from tests.kinds import table
 from tests.oracle import OPTIMIZERS, batch, random_batch, tables_of
 from tests.plans import shard
 from tests.ranks import on_ranks, rank

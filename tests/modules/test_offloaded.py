@@ -75,7 +75,6 @@ def test_any_collection_trains_bit_for_bit_as_in_memory(seed):
 
 @pytest.mark.parametrize("name", quick_and_extended(["partial-adam"], ["amsgrad"]))
 def test_state_moves_with_its_row_through_a_cache_that_always_evicts(name, monkeypatch):
-    monkeypatch.setattr(copies, "move_rows", lambda all: list(map(moves.move_between_devices, all)))
     monkeypatch.setattr(directory, "_LAST_TICK", 16)
     modules = pair(cached(), CONFIGS[1:], OPTIMIZERS[name])
     for samples in 1, 30, 0, 1, 2, 1:  # The cache grows for the large batch, and shrinks again.

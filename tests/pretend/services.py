@@ -25,7 +25,7 @@ def capture():
         operators.recording = None
 
 
-def _run_kernel(kernel, arguments, constants):
+def _run_kernel(kernel, programs, arguments, constants):
     devices = {argument.device for argument in arguments if torch.is_tensor(argument)}
     if len(devices) > 1:
         raise ValueError(f"a kernel cannot read all of {devices}")
@@ -34,7 +34,7 @@ def _run_kernel(kernel, arguments, constants):
 
     def work():
         with _interpreter, np.errstate(all="ignore"):
-            kernel(*hosted, **constants)
+            kernel[(programs,)](*hosted, **constants)
 
     operators.run(work)
 

@@ -37,7 +37,7 @@ def load_torchrec() -> Library | None:
 def build_steps(
     workload: Workload, batches: Batches, plain: bool, device: torch.device
 ) -> dict[str, Step]:
-    """Return the steps fused and look_up, and perhaps plain, torchrec_fused and torchrec_plain."""
+    """Return the steps fused and look_up, and perhaps plain and those of the peers."""
     libraries: dict[str, Library] = {"": jagrec}
     if device.type == "cpu" and load_torchrec():
         libraries["torchrec_"] = load_torchrec()
@@ -57,7 +57,33 @@ def build_steps(
             plain_weights = module.state_dict()
             optimizer = _optimizer_type(workload, library)(module.parameters(), lr=LEARNING_RATE)
             steps[f"{prefix}plain"] = _step(module, inputs, optimizer)
+    if device.type != "cpu" and has_fbgemm(device):
+        steps["fbgemm"] = fbgemm_step(workload, batches, device)
     return steps
+
+
+def has_fbgemm(device: torch.device) -> bool:
+    return version_of("fbgemm-gpu-cpu" if device.type == "cpu" else "fbgemm-gpu") is not None
+
+
+def fbgemm_step(workload: Workload, batches: Batches, device: torch.device) -> Step:
+    """FBGEMM's table-batched operator by itself, which is what TorchRec runs on a GPU."""
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
+
+    place = (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA)
+    if device.type == "cpu":
+        place = (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
+    kind = "EXACT_SGD" if workload.optimizer == "sgd" else "EXACT_ROWWISE_ADAGRAD"
+    module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
+        [(rows, dim + -dim % 4, *place) for _, rows, dim in workload.tables],
+        optimizer=tbe.OptimType[kind],
+        learning_rate=LEARNING_RATE,
+        device=device,
+    )
+    moved = [batch.to(device) for batch in features(workload, batches)]
+    inputs = [(batch.values().long(), batch.offsets().long()) for batch in moved]
+    gradient = torch.randn_like(module(*inputs[0])) / 1000
+    return lambda batch: module(*inputs[batch]).backward(gradient)
 
 
 def fused_collection(

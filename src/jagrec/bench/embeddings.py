@@ -5,7 +5,7 @@ import statistics
 import torch
 
 from jagrec.bench import offload, timing, workloads
-from jagrec.bench.contenders import build_steps, load_torchrec
+from jagrec.bench.contenders import build_steps, has_fbgemm, load_torchrec
 from jagrec.bench.harness import Record, announced, new_result, ratio, say, select, spreads
 from jagrec.bench.report import Report
 from jagrec.bench.workloads import Workload
@@ -23,6 +23,7 @@ _SUITES = {
 # Each ratio is the first one's time over the second one's, so above 1 favours the second.
 _RATIOS = {
     "fused_over_torchrec": ("torchrec_fused", "fused"),
+    "fused_over_fbgemm": ("fbgemm", "fused"),
     "fused_over_plain": ("plain", "fused"),
     "plain_over_torchrec": ("torchrec_plain", "plain"),
 }
@@ -51,7 +52,7 @@ def run(
         say("TorchRec is not installed, so jagrec runs alone.")
     copied, cases, skipped = timing.copy_bandwidth(device), [], []
     for name, workload in announced(chosen):
-        copies = 2.0 if peer else 1.0  # One for each fused collection.
+        copies = 2.0 if peer or has_fbgemm(device) else 1.0  # One for each fused collection.
         if plain:  # They share one, with a gradient and the optimizer's temporaries.
             copies += 2.5 if workload.optimizer == "sgd" else 4.5
         if copies * workload.table_bytes > _free_bytes(device):

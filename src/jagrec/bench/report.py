@@ -40,6 +40,7 @@ COLUMNS = {
     "waiting_percent": Column("waiting, % of a step"),
     "loading_percent": Column("loading alone, % of a step"),
     "fused_over_torchrec": Column("fused over TorchRec fused"),
+    "fused_over_fbgemm": Column("fused over FBGEMM"),
     "fused_over_plain": Column("fused over plain"),
     "plain_over_torchrec": Column("plain over TorchRec plain"),
     "jagrec_over_this": Column("jagrec over this", ".1f"),

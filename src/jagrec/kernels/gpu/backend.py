@@ -167,7 +167,7 @@ class TritonBackend(ReferenceBackend):
 
     def _sorted_uses(self, route: Route, lookups: np.ndarray, gradients: Tensor) -> list[Tensor]:
         """The sorted keys, which are -1 for ids of other lookups, their order, and the uses."""
-        rows, bags = route.rows, launching.TILE // _IDS_AT_ONCE
+        rows, bags = route.rows, max(launching.TILE // (4 * _IDS_AT_ONCE), 1)  # An id a thread.
         key_dtype = torch.int32 if self._all_rows < 2**31 else torch.int64
         keys = torch.full_like(rows, -1, dtype=key_dtype)
         uses = [torch.empty_like(rows, dtype=d) for d in (torch.int64, torch.float32, torch.int32)]

@@ -11,24 +11,28 @@ import triton.language as tl
 
 # For annotations: a scalar, a pointer or a block of either. Triton takes only its own types.
 Value: TypeAlias = tl.tensor
-# With fused multiply-adds, results would depend on which variant was compiled.
-OPTIONS = {"enable_fp_fusion": False}
+_THREADS, _WARP = 128, 64 if torch.version.hip else 32
 
 IS_INTERPRETED = bool(triton.knobs.runtime.interpret)
 # The values that one program holds: four for each thread. The interpreter pays for each program.
-TILE = 1 << 14 if IS_INTERPRETED else 512
+TILE = 1 << 14 if IS_INTERPRETED else 4 * _THREADS
+
+
+def options_for(warp: int) -> dict[str, Any]:
+    # With fused multiply-adds, results would depend on which variant was compiled.
+    return {"enable_fp_fusion": False, "num_warps": _THREADS // warp}
 
 
 def launch(kernel: Any, programs: Any, *arguments: Any, **constants: Any) -> None:
     """Run `programs` instances of a kernel, on the device of its first argument."""
     if programs:
-        run(kernel[(programs,)], arguments, constants | OPTIONS)
+        run(kernel, programs, arguments, constants)
 
 
-def run(kernel: Any, arguments: Sequence[Any], constants: dict[str, Any]) -> None:
+def run(kernel: Any, programs: int, arguments: Sequence[Any], constants: dict[str, Any]) -> None:
     # The interpreter computes masked lanes too, and NumPy would warn of what it finds there.
     with np.errstate(all="ignore") if IS_INTERPRETED else torch.cuda.device(arguments[0].device):
-        kernel(*arguments, **constants)
+        kernel[(programs,)](*arguments, **constants, **options_for(_WARP))
 
 
 def obstacle(device: torch.device) -> str | None:

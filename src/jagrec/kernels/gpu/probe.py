@@ -34,7 +34,8 @@ _FIRST, _SECOND, _THIRD, _FOURTH, _LOW, _HIGH = (
     tl.constexpr(int(word.astype(np.int64)))
     for word in (*murmur.MULTIPLIERS, *murmur.FINISHERS, *murmur.ADDENDS)
 )
-_IDS = 128  # One for each thread.
+# A program's ids, and the slots that each reads at once. More would take most of the registers.
+_IDS, _STEPS = (128, 64) if launching.IS_INTERPRETED else (16, 8)
 
 
 # By the memory of a call's first map: a claim for each slot. They are all NOBODY between calls.
@@ -139,8 +140,8 @@ def _each(like: Tensor) -> Tensor:
 
 
 def _launch(kernel: Any, table: Tensor, map_of: Tensor, *arguments: Any) -> None:
-    programs, steps = blocks_of(len(map_of), _IDS), min(2 * launching.TILE // _IDS, 64)
-    launch(kernel, programs, table, map_of, *arguments, COUNT=_IDS, STEPS=steps)
+    programs = blocks_of(len(map_of), _IDS)
+    launch(kernel, programs, table, map_of, *arguments, COUNT=_IDS, STEPS=_STEPS)
 
 
 @triton.jit

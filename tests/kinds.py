@@ -26,6 +26,11 @@ def parametrize(kinds):
     return pytest.mark.parametrize("kind", [pytest.param(k, marks=marks[k]) for k in kinds])
 
 
+def sample_of(cases, *quick):
+    """The cases as parameters, all but these marked as slow."""
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
+
+
 def table(kind, rows, dim, name, features=None, **options):
     config = jagrec.EmbeddingConfig if "sequence" in kind else jagrec.EmbeddingBagConfig
     return config(rows, dim, name, feature_names=features or [], **options)

@@ -286,7 +286,9 @@ def test_process_groups_and_parallel_wrappers(tmp_path):
         assert dist.new_group().group_name == "1"
         world = dist.group.WORLD
         world.bound_device_id = bound = torch.device("cuda", 0)
-        with mock.patch.object(dist, "new_group", lambda *_, **__: world.bound_device_id):
+        with mock.patch.object(
+            dist, "new_group", side_effect=lambda *_, **__: world.bound_device_id
+        ):
             assert (compat.new_local_group([0]), world.bound_device_id) == (None, bound)
         world.bound_device_id = None
         model.register_forward_hook(lambda *_: running.append(compat.running_data_parallel()))

@@ -12,7 +12,7 @@ from jagrec import EmbeddingLocation
 from tests import pretend
 from tests.commands import jagrec
 from tests.kinds import TRITON_DEVICE as DEVICE
-from tests.kinds import table
+from tests.kinds import sample_of, table
 from tests.oracle import OPTIMIZERS, descend, flat_output, random_batch
 from tests.own_models import SETTINGS, log, without_dropout
 from tests.plans import holds_against_one_process
@@ -75,7 +75,7 @@ def test_id_maps_give_the_same_rows_and_counters(kind, options):
     assert_close(*map(everything, modules))
 
 
-@pytest.mark.parametrize("location", ["MANAGED", "MANAGED_CACHING", "HOST"])
+@pytest.mark.parametrize("location", sample_of(["MANAGED", "MANAGED_CACHING", "HOST"], "HOST"))
 def test_a_device_with_no_index_checkpoints_the_state_of_offloaded_tables(location, tmp_path):
     configs, where = [table("", 60, 4, "a")], {"location": EmbeddingLocation[location]}
     modules, fresh = (on_both(configs, "adam", DEVICE.type, **where) for _ in "ab")
@@ -114,6 +114,7 @@ def test_a_step_of_several_calls_with_a_spare_key_and_a_move_back():
 
 
 @pytest.mark.skipif(not pretend.IS_ON, reason="these ranks are not on NCCL")
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["pooled", "sequence"])
 @on_ranks(2)
 def test_sharded_tables_train_and_checkpoint_like_one_process(kind, tmp_path):
@@ -141,8 +142,11 @@ def test_sharded_id_maps_and_caches():
     assert_close(*map(library.full_state_dict, models))
 
 
+OWN = {"id_map": "mpzch", "table_rows": 32, "model": without_dropout}
+
+
 @pytest.mark.parametrize(
-    "options", [{}, {"id_map": "mpzch", "table_rows": 32, "model": without_dropout}], ids=str
+    "options", [{}, pytest.param(OWN, marks=pytest.mark.slow)], ids=["dlrm", "own"]
 )
 def test_a_model_that_was_trained_there_resumes_predicts_and_exports(options, tmp_path):
     rows, scores = log(160), []

@@ -77,7 +77,7 @@ def test_an_update_repeats_bit_for_bit_and_its_launches_do_not_grow_with_the_tab
     for count in 2, 12:
         configs = [table("", 4, 5 + i % 4, f"t{i}") for i in range(count)]
         launches.append([])
-        module, features = build("triton", configs), random_batch(configs, 2000 if HAS_GPU else 5)
+        module, features = build("triton", configs), random_batch(configs, 2000 if HAS_GPU else 40)
         for one in (twins := [module, copy.deepcopy(module)]):
             launches.append([])
             descend(one(features).values())

@@ -1,6 +1,7 @@
 """How often a steady step waits for the device. Only the pretend one can count that."""
 
 import copy
+import gc
 import warnings
 
 import pytest
@@ -10,7 +11,7 @@ import jagrec
 from jagrec import EmbeddingLocation, KeyedJaggedTensor, PoolingType
 from tests import pretend
 from tests.kinds import TRITON_DEVICE as DEVICE
-from tests.kinds import table
+from tests.kinds import sample_of, table
 from tests.oracle import OPTIMIZERS, batch, random_batch, tables_of
 from tests.plans import shard
 from tests.ranks import on_ranks, rank
@@ -78,7 +79,9 @@ UNSHARDED = {
 }
 
 
-@pytest.mark.parametrize("case", UNSHARDED)
+@pytest.mark.parametrize(
+    "case", sample_of(UNSHARDED, "pooled", "sequence with counts", "deferred", "cached")
+)
 def test_an_unsharded_step(case):
     waits, options, change = UNSHARDED[case]
     launches = set()
@@ -108,7 +111,7 @@ def test_an_unsharded_step(case):
 def test_a_step_of_fixed_shapes_copies_only_its_verdict():
     module, features = fused(tables(3)), random_batch(tables(3), 4)
     seen = steady(lambda features: learn(module, features), lambda: features)
-    assert [copy.partition(" at ")[0] for copy in seen.copies] == ["16 bytes to the host"]
+    assert [copy.partition(" at ")[0] for copy in seen.copies] == ["24 bytes to the host"]
 
 
 @pytest.mark.parametrize(
@@ -121,7 +124,7 @@ def test_a_step_of_fixed_shapes_copies_only_its_verdict():
         ("mch", {"eviction_interval": 3, "buckets": 2}),
     ],
 )
-@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.parametrize("count", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_an_id_mapped_step(kind, options, count):
     module = fused(tables(count, rows=8))
     jagrec.manage_collisions(module, kind, **options)
@@ -156,7 +159,7 @@ PLANS = {
 }
 
 
-@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("plan", sample_of(PLANS, "row-wise"))
 @pytest.mark.parametrize("is_pipelined", [False, True])
 @on_ranks(2)
 def test_a_sharded_step(plan, is_pipelined):
@@ -242,6 +245,25 @@ def test_a_bad_batch_changes_no_table_and_a_later_call_names_it(fault):
         torch.testing.assert_close(tables_of(one), tables_of(twin), rtol=0, atol=0)
 
 
+def test_bad_batches_that_follow_an_unreported_one_are_counted():
+    module, good, bad = (
+        fused(tables(2)),
+        random_batch(tables(2), 4).to(DEVICE),
+        BAD["id"][0].to(DEVICE),
+    )
+    for features in good, bad, good, bad:
+        learn(module, features)
+    torch.accelerator.synchronize()
+    with pytest.raises(IndexError, match=r"batch 2 of .* for 1 after it"):
+        module(good)
+
+
+def test_pinning_takes_only_the_size_of_the_table():
+    module = fused([table("", 1025, 4, "t")], location=EmbeddingLocation.MANAGED)
+    home = module.table_weights()[0].array.home
+    assert (home.is_pinned(), home.untyped_storage().nbytes()) == (True, 1025 * 16)
+
+
 def test_a_bad_batch_raises_at_once_in_a_first_call_and_outside_of_training():
     bad, module = BAD["id"][0].to(DEVICE), fused(tables(2))
     with pytest.raises(IndexError):
@@ -254,8 +276,6 @@ def test_a_bad_batch_raises_at_once_in_a_first_call_and_outside_of_training():
 
 
 def test_a_bad_last_batch_is_reported_when_its_collection_goes():
-    import gc
-
     module = fused(tables(2))
     for features in random_batch(tables(2), 4), BAD["id"][0]:
         learn(module, features.to(DEVICE))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from jagrec import DataType, KeyedJaggedTensor, PoolingType
-from tests.kinds import POOLED, SEQUENCE, build, parametrize, table
+from tests.kinds import POOLED, SEQUENCE, TRITON_DEVICE, build, parametrize, table
 from tests.oracle import (
     Oracle,
     batch,
@@ -361,6 +361,8 @@ def test_a_sequence_that_the_loss_ignores_leaves_its_table_alone(kind):
 def test_gradients_that_are_no_plain_memory(kind, backward, change):
     if "plain" in kind and change[2] < 0:
         pytest.skip("PyTorch's own embeddings take no sparse gradient")
+    if "triton" in kind and change[2] < 0 and TRITON_DEVICE.type != "cpu":
+        pytest.skip("nor does the copy of the output to the CPU")
     module = build(kind, [table(kind, 1, 3, "t", init_fn=torch.nn.init.zeros_)])
     output = module(batch({"t": [[0]]}))
     backward((output["t"] if "sequence" in kind else output).values())

@@ -97,11 +97,10 @@ class Engine:
         layout = self._layouts.of(features, side_by_side=not samples and not self._is_sequence)
         checker, verdicts, bags = binding.shards.checker, binding.verdicts, None
         skipped: Sequence[int] = ()
-        if verdicts is not None:
+        if verdicts is not None and may_defer and self._need_not_wait(features, binding):
             verdicts.batch = self._calls + 1
-            if may_defer and self._need_not_wait(features, binding):
-                bags = checker.route_without_waiting(features, layout, self._weighted, verdicts)
-                verdicts.raise_if_bad()
+            bags = checker.route_without_waiting(features, layout, self._weighted, verdicts)
+            verdicts.raise_if_bad()
         if bags is None:
             bags, skipped = checker.route(features, layout, self._weighted, skips)
         route = bags
@@ -161,7 +160,9 @@ class Engine:
             tables = sorted({self._layouts.tables[f] for f in used})
         route, gradients = layouts.merge([self._gradient_at_shards(one) for one in pending])
         route = layouts.unless_bad(route, current_pass().is_good)
-        self.store.raise_if_bad()  # If that is known by now, no dense optimizer steps either.
+        if route.is_good is not None:
+            # If the verdict has arrived by now, no dense optimizer steps either.
+            self.store.raise_if_bad({one.call.number for one in pending})
         if self.store.deferred:
             keep_gradients(self.store, route, gradients, tables)
         elif current_pass().is_scaled:

@@ -91,7 +91,7 @@ def make_route(
 ) -> Route:
     """Return a route whose lookup i has the next bags[i] bags, by default of one id each.
 
-    With `lengths`, it has ids[i] ids. Its tables and the places of its vectors are left for `place` to set.
+    With `lengths`, it has ids[i] ids. `place` sets its tables, and the places of its vectors.
     """
     lookups = np.zeros((len(bags), len(Lookup._fields)), np.int64)
     lookups[:, FIRST_BAG], lookups[:, BAGS] = starts_of(bags), bags

@@ -28,7 +28,7 @@ def fill_uniform(
 
 def fill_rows(fills: Sequence[Fill], may_compile: bool = True) -> None:
     """Carry out the fills. Those of float32 share a launch on the host, and one on the GPU."""
-    direct, on_gpu = [], []
+    direct, on_gpu = list[Fill](), list[Fill]()
     for fill in fills:
         shard, (_, first_column), rows = fill[:3]
         if not len(rows):

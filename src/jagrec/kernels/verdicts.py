@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import torch
 from torch import Tensor
@@ -14,13 +14,13 @@ from jagrec.support import devices
 class Verdicts:
     """The results of one collection's checks. The device writes `status`, and copies it here.
 
-    That has the number of the last batch that was checked, and that of the first bad one, or 0.
+    That has the number of the last batch, that of the first bad one or 0, and the count of those.
     """
 
     def __init__(self, device: torch.device, name: str) -> None:
         with torch.inference_mode(False):
-            self.status = torch.zeros(2, dtype=torch.int64, device=device)
-            self._arrived = devices.staging((2,), torch.int64, device).zero_()
+            self.status = torch.zeros(3, dtype=torch.int64, device=device)
+            self._arrived = devices.staging((3,), torch.int64, device).zero_()
         self._name, self._words = name, self._arrived.numpy()
         self._open: deque[tuple[int, Callable[[], object]]] = deque()
         self._is_captured = False
@@ -35,9 +35,11 @@ class Verdicts:
         else:
             self._open.append((self.batch, check))
 
-    def raise_if_bad(self) -> None:
+    def raise_if_bad(self, among: Container[int] | None = None) -> None:
         """Raise for a bad batch whose verdict has arrived. It waits only if there is one."""
-        checked, bad = self._words.tolist()
+        checked, bad, _ = self._words.tolist()
+        if bad and among is not None and bad not in among:
+            return
         if not bad:
             while self._open and self._open[0][0] <= checked:
                 self._open.popleft()
@@ -45,6 +47,7 @@ class Verdicts:
         check = dict(self._open).get(bad)
         self._open.clear()
         self._wait()
+        consequence = _consequence(self._arrived, self._name)
         self.status.zero_()
         self._arrived.zero_()
         self._wait()
@@ -52,9 +55,9 @@ class Verdicts:
             if check is not None:
                 check()
         except (ValueError, IndexError, TypeError) as error:
-            raise type(error)(f"{error} {_consequence(bad, self._name)}") from None
+            raise type(error)(f"{error} {consequence}") from None
         # It was replayed from a graph, or has been overwritten since.
-        raise ValueError(f"a batch had a wrong id or length. {_consequence(bad, self._name)}")
+        raise ValueError(f"a batch had a wrong id or length. {consequence}")
 
     def warn_if_bad(self) -> None:
         """Wait for all verdicts. For where an error would lose work, such as before saving."""
@@ -67,10 +70,15 @@ class Verdicts:
             torch.accelerator.synchronize(self.status.device.index)
 
 
-def _consequence(batch: int, name: str) -> str:
-    return f"That was batch {batch} of {name}. Its vectors were zeros, and it changed no table."
+def _consequence(status: Tensor, name: str) -> str:
+    _, first, count = status.tolist()
+    more = f" The same goes for {count - 1} after it." if count > 1 else ""
+    return (
+        f"That was batch {first} of {name}. Its vectors were zeros, and it changed no table.{more}"
+    )
 
 
 def _warn_if_bad(status: Tensor, name: str) -> None:
-    if bad := int(status[1]):
-        warnings.warn(f"a batch had a wrong id or length. {_consequence(bad, name)}", stacklevel=1)
+    if status[1]:
+        message = f"a batch had a wrong id or length. {_consequence(status, name)}"
+        warnings.warn(message, stacklevel=1)

@@ -46,23 +46,25 @@ def staging(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) ->
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=is_gpu(device))
 
 
-def pin_in_place(tensor: Tensor) -> None:
+def pin_in_place(tensor: Tensor, device: torch.device) -> None:
     """Let GPUs address this host memory, for as long as its storage lives.
 
     PyTorch's pinned allocator rounds sizes up to a power of 2, which could double a table.
     """
     runtime, address = torch.cuda.cudart(), tensor.data_ptr()
-    if status := int(runtime.cudaHostRegister(address, tensor.nbytes, _PORTABLE_AND_MAPPED)):
+    with torch.accelerator.device_index(device.index):
+        status = int(runtime.cudaHostRegister(address, tensor.nbytes, _PORTABLE_AND_MAPPED))
+    if status:
         raise MemoryError(
             f"cannot pin {tensor.nbytes / 2**30:,.1f} GiB of host memory (CUDA error {status}). "
             "MANAGED_CACHING needs none."
         )
-    release = weakref.finalize(tensor.untyped_storage(), _unpin, runtime, address)
+    release = weakref.finalize(tensor.untyped_storage(), _unpin, runtime, address, device)
     release.atexit = False
 
 
-def _unpin(runtime: Any, address: int) -> None:
-    torch.accelerator.synchronize()  # Kernels may still be using it.
+def _unpin(runtime: Any, address: int, device: torch.device) -> None:
+    torch.accelerator.synchronize(device.index)  # Kernels may still be using it.
     runtime.cudaHostUnregister(address)
 
 

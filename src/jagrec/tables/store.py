@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -141,10 +141,10 @@ class TableStore:
     def is_training(self) -> bool:
         return self._holders.training and not self.is_read_only
 
-    def raise_if_bad(self) -> None:
+    def raise_if_bad(self, among: Container[int] | None = None) -> None:
         """Raise the error of a batch that a GPU has refused, if that is known by now."""
         if self._verdicts is not None:
-            self._verdicts.raise_if_bad()
+            self._verdicts.raise_if_bad(among)
 
     def warn_if_bad(self) -> None:
         """Wait for a GPU's verdicts, and warn of a refused batch that has raised no error yet."""

@@ -179,8 +179,8 @@ class TritonBackend(ReferenceBackend):
         return [*keys.sort(stable=True), *uses]
 
     def _factors(self, hyperparameters: Sequence[Hyperparameters], steps: Tensor) -> Tensor:
-        options = np.array(hyperparameters, np.float64)[self._groups]
-        options = self._on_device(np.column_stack([options, self._corrects_bias]))
+        by_table = np.array(hyperparameters, np.float64)[self._groups]
+        options = self._on_device(np.column_stack([by_table, self._corrects_bias]))
         found, count = self.empty((len(steps), len(Factors._fields))), len(steps)
         launch(factors.factors_at, blocks_of(count, 128), options, steps, found, count, COUNT=128)
         return found

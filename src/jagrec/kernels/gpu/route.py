@@ -131,7 +131,7 @@ def conclude(
 ) -> None:
     """Empty all bags of a bad batch, so that it reads and updates no row, and record the verdict.
 
-    `status` has the number of the last batch, and that of the first bad one.
+    `status` has the number of the last batch, that of the first bad one, and the count of those.
     """
     is_bad = tl.load(facts + IS_MALFORMED) | tl.load(facts + IS_OUT_OF_RANGE)
     at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
@@ -140,3 +140,4 @@ def conclude(
         tl.store(is_good, 1 - is_bad)
         tl.store(status, batch)
         tl.store(status + 1, batch, is_bad > tl.load(status + 1))
+        tl.atomic_add(status + 2, is_bad, sem="relaxed")

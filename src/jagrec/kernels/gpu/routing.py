@@ -107,6 +107,7 @@ def _without_skipped(found: Route, bounds: Tensor) -> tuple[Route, Tensor]:
     sources = before.new_zeros(room + 1).scatter_(
         0, places, torch.arange(room, device=places.device)
     )
-    rows, weights = (t if t is None else t[sources[:room]] for t in (found.rows, found.weights))
+    rows = found.rows[sources[:room]]
+    weights = None if found.weights is None else found.weights[sources[:room]]
     offsets, bounds = (before[t.clamp(0, room)] for t in (found.offsets, bounds))
     return found._replace(rows=rows, offsets=offsets, weights=weights), bounds

@@ -135,7 +135,7 @@ class RowStore:
         if self.cache_size:
             self.row_of = devices.upload(self.row_of, self.device)
         elif devices.is_gpu(self.device):
-            devices.pin_in_place(self.row_of)
+            devices.pin_in_place(self.row_of, self.device)
 
 
 def fetch_rows(
@@ -251,7 +251,7 @@ def new_arrays(wanted: Sequence[tuple[RowStore, int, torch.dtype]]) -> list[RowA
         homes = [memory.allocate([shape])[0] for shape in shapes]
         for store, home in zip(stores, homes, strict=True):
             if not store.cache_size:  # The kernels read it over the bus.
-                devices.pin_in_place(home)
+                devices.pin_in_place(home, store.device)
         return [RowArray(store, home, None) for store, home in zip(stores, homes, strict=True)]
 
 

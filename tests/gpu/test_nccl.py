@@ -37,7 +37,7 @@ def use_one_rank():
 def test_the_groups_of_one_rank_open_and_exchange():
     code = "from tests.gpu.test_nccl import use_one_rank; use_one_rank()"
     result = python(code, NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
-    assert result.out.split()[-1:] == ["nccl" if HAS_GPU else "gloo"]
+    assert result.out.strip().endswith("nccl" if HAS_GPU else "gloo")
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="NCCL needs a GPU")

@@ -159,6 +159,7 @@ def test_a_table_with_no_optimizer_gets_sgd_and_one_warning():
     plain = jagrec.EmbeddingBagCollection(configs)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", ".* cannot share memory")  # As on macOS and Windows.
         model = jagrec.DistributedModelParallel(plain)
     assert ["SGD at a rate of 0.01" in str(warning.message) for warning in caught] == [True]
     oracle = Oracle(configs, plain, torch.optim.SGD, {"lr": 0.01})

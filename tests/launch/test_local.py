@@ -58,7 +58,10 @@ def test_a_closure_runs_on_ranks_that_listen_on_loopback_and_write_to_a_notebook
         )
 
     assert run_on_ranks(work, 2) == [(10, "lo"), (11, "lo")]
-    assert sorted(capsys.readouterr().err.splitlines()) == ["hello from 0", "hello from 1"]
+    lines = sorted(capsys.readouterr().err.splitlines())
+    if sys.platform != "linux":  # There they also warn that they cannot share memory.
+        lines = [line for line in lines if line.startswith("hello")]
+    assert lines == ["hello from 0", "hello from 1"]
 
 
 def test_work_that_cannot_be_pickled_is_refused():

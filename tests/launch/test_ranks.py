@@ -12,7 +12,7 @@ import pytest
 
 from tests import hosts
 from tests.commands import finish, jagrec, refusal, start_python
-from tests.systems import SIGKILL, SIGSTOP, needs_linux, needs_unix
+from tests.systems import SIGKILL, SIGSTOP, needs_linux
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 SETTINGS = ["--epochs", 2, "--batch-size", 101, "--checkpoint-every", 9, "--patience", 0]
@@ -135,7 +135,7 @@ def test_two_hosts_of_two_ranks_train_like_one_process(tmp_path, clicks, alone):
     assert_alike(tmp_path / "run", alone, clicks)
 
 
-@needs_unix("/dev/stdin")
+@needs_linux("/dev/stdin and shared memory")
 def test_a_mistake_gets_one_message_however_many_ranks_there_are(tmp_path, clicks):
     result = finish(
         start_python(MAIN, "train", tmp_path / "no", "--out", tmp_path / "run", "--nproc", 2)

@@ -7,6 +7,7 @@ before the reads, on Arm too. Only Linux has all the parts; elsewhere `connect` 
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
 import secrets
@@ -22,6 +23,7 @@ import numpy as np
 _WORD = struct.Struct("<q")
 _LEAST_SLOT_BYTES = 1 << 16
 _CONNECT_SECONDS = 30
+_CLOSE_ON_EXEC = 1
 
 
 class SizeMismatch(Exception):
@@ -53,7 +55,7 @@ class _Link:
         descriptors = []
         try:
             if len(message) > len(self._outboxes[self._slot]):
-                descriptors.append(os.memfd_create("jagrec-exchange"))
+                descriptors.append(_new_memory())
                 os.ftruncate(descriptors[0], max(len(message) * 9 // 8, _LEAST_SLOT_BYTES))
                 self._outboxes[self._slot] = _map(descriptors[0])
             self._outboxes[self._slot][: len(message)] = message
@@ -102,8 +104,8 @@ class SharedMemoryTransport:
         with contextlib.ExitStack() as stack:
             listener = None
             with contextlib.suppress(OSError, AttributeError):
-                os.close(os.memfd_create("jagrec-probe"))
                 fresh = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+                os.close(_new_memory())
                 fresh.bind(address)
                 fresh.listen(len(others) + 1)
                 fresh.settimeout(_CONNECT_SECONDS)
@@ -146,6 +148,14 @@ class SharedMemoryTransport:
                 raise PeerFailure(gone, has_left=True)
             for descriptor, _ in ready:
                 poller.unregister(descriptor)
+
+
+def _new_memory() -> int:
+    """A descriptor of memory to share. Conda's Python is built without `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"jagrec-exchange", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _map(descriptor: int) -> np.ndarray:

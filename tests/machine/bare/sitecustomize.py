@@ -4,13 +4,15 @@ import errno
 import mmap
 import os
 import platform
+import socket
 import sys
 import warnings
 
 LACKING = {
-    os: "sched_getaffinity sched_setaffinity memfd_create posix_fallocate mkfifo fork "
+    os: "sched_getaffinity sched_setaffinity posix_fallocate mkfifo fork "
     "getxattr setxattr listxattr",
     mmap: "MADV_HUGEPAGE MADV_DONTNEED",
+    socket: "SOCK_SEQPACKET",
 }
 
 

@@ -3,8 +3,6 @@
 import csv
 import datetime
 import io
-import tempfile
-from pathlib import Path
 
 import numpy as np
 
@@ -13,6 +11,7 @@ from jagrec.data.encoding import encode_sources
 from jagrec.data.preparing.prepare import prepare
 from jagrec.data.reading.bad_rows import BadRows
 from jagrec.data.reading.sources import find_sources
+from jagrec.support.files import temporary_folder
 
 CITIES = ["Zürich", "São Paulo", "Oslo", 'The "Big" Apple', "Paris, Texas"]
 
@@ -68,8 +67,8 @@ def saved(path, content):
 
 def prepared(data, out=None, report=lambda *_: None, **settings):
     config = DataConfig().updated({"data": data, **settings})
-    with tempfile.TemporaryDirectory() as scratch:
-        return prepare(config, out or Path(scratch), report, overwrite=False)[0]
+    with temporary_folder() as scratch:
+        return prepare(config, out or scratch, report, overwrite=False)[0]
 
 
 def encoded(features, path, **options):

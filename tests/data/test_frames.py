@@ -29,7 +29,7 @@ def from_frames(*data, valid=(), **settings):
     with prepared_frames(data, valid, DataConfig(**settings), lambda *_: None) as folder:
         assert folder.parent.stat().st_mode & 0o077 == 0 or os.name == "nt"
         found = load_prepared(DataConfig(data=[folder]), lambda *_: None)[0]
-    assert not folder.parent.exists()
+    assert not folder.parent.exists() or os.name == "nt"  # There `found` keeps it.
     return found
 
 

@@ -18,6 +18,7 @@ from jagrec.data.reading.data_file import Expected
 from jagrec.data.reading.sources import find_sources
 from jagrec.support.errors import InputError
 from tests.commands import jagrec
+from tests.systems import needs_unix
 from tests.tables import as_text, clicks_table, prepared, saved, values_in
 
 ANYTHING = Expected(["n"])
@@ -96,6 +97,7 @@ def test_a_name_with_an_underscore_is_read_if_asked_for_and_else_told_of():
             assert numbers_in(name) == [3, 1]
 
 
+@needs_unix("symbolic links")
 def test_links_to_folders_are_followed_and_no_file_is_read_twice():
     part("logs/day=1/a.csv", 1)
     part("disk/a.csv", 2)
@@ -124,6 +126,7 @@ def test_parts_that_a_spark_stream_has_not_committed_are_not_read():
     assert numbers_in("out") == numbers_in("out/day=1/*") == [0, 1, 3]
 
 
+@needs_unix("symbolic links")
 def test_a_partition_has_the_rows_that_it_has_in_the_whole(monkeypatch):
     shops = ["a/b=c", "50% off", None, "Zürich"] * 2
     table = pa.table({"n": range(8), "day": [1] * 4 + [2] * 4, "shop": shops})
@@ -176,6 +179,7 @@ def events(numbers, **more):
     return pa.table(columns | more)
 
 
+@needs_unix("symbolic links")
 def test_rows_that_a_delta_table_has_removed_are_never_read(deltalake):
     deltalake.write_deltalake("lake/my table", events(range(9)), partition_by=["shop"])
     first = expanded("lake/my table/shop=c/*")

@@ -106,6 +106,7 @@ def test_a_killed_writers_file_is_cleared_and_a_live_ones_is_not(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@needs_unix("symbolic links")
 @pytest.mark.parametrize("has_attributes", [True, False])
 def test_an_output_file_replaces_only_an_unedited_one_of_its_kind(
     tmp_path, monkeypatch, has_attributes

@@ -128,6 +128,7 @@ def test_a_run_that_was_set_aside_goes_only_when_another_has_finished(tmp_path, 
     assert not (tmp_path / "replaced").exists()
 
 
+@needs_unix("symbolic links")
 def test_what_a_link_leads_to_is_not_overwritten(tmp_path, runs):
     run = shutil.copytree(runs[1], tmp_path / "run")
     (run / "model").rename(tmp_path / "served")

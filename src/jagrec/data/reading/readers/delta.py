@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from urllib.request import url2pathname
 
 import numpy as np
 import pyarrow as pa
@@ -127,7 +128,7 @@ def _local_path(uri: str, root: Path) -> Path:
     parts = urllib.parse.urlsplit(uri)
     if parts.scheme not in ("", "file"):
         raise _unsupported(root, f"files in {parts.scheme}://")
-    return root / urllib.parse.unquote(parts.path if parts.scheme else uri)
+    return root / (url2pathname(parts.path) if parts.scheme else urllib.parse.unquote(uri))
 
 
 def _stored_names(fields: Sequence[Any], is_mapped: bool, root: Path) -> Iterator[tuple[str, str]]:

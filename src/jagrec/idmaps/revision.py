@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from jagrec.idmaps.policies import Policy
 
@@ -100,9 +99,10 @@ def _lowest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Return the places and values of the lowest scores, ascending. Ties go to later places."""
     # A GPU's kthvalue runs on one block, and a CPU's topk sorts.
     few = scores.kthvalue(count) if scores.is_cpu else scores.topk(count, 0, False, False)
-    is_below, is_level = scores < few.values.max(), scores == few.values.max()
-    is_late = is_level.cumsum(0) > is_level.sum() + is_below.sum() - count
-    places = torch.nonzero_static(is_below | (is_level & is_late), size=count)[:, 0].flip(0)
+    is_below, is_level = (scores < few.values.max()).flip(0), (scores == few.values.max()).flip(0)
+    below, level = (torch.nonzero_static(mask, size=count)[:, 0] for mask in (is_below, is_level))
+    beyond = torch.arange(count, device=scores.device) - (below >= 0).sum()
+    places = len(scores) - 1 - below.where(beyond < 0, level[beyond.clamp(min=0)])
     lowest, order = scores[places].sort(stable=True)
     return places[order], lowest
 
@@ -112,18 +112,25 @@ def _swap(bucket: Bucket, leaving: Tensor, arriving: Bucket, counts: Tensor) -> 
 
     Only those are swapped for which the mask `counts` is true. They come first.
     """
-    size, stays = len(bucket.ids), torch.ones_like(bucket.ids, dtype=torch.bool)
+    stays = torch.ones_like(bucket.ids, dtype=torch.bool)
     _write(stays, leaving, ~counts, counts)
     ids, order = arriving.ids.sort(stable=True)
-    kept_before = functional.pad(stays.cumsum(0), (1, 0))
-    places = kept_before[torch.searchsorted(bucket.ids, ids)]
+    kept = _places_of(stays)
+    places = torch.searchsorted(kept, torch.searchsorted(bucket.ids, ids))
     places += torch.arange(len(places), device=places.device)
-    kept = torch.nonzero_static(stays, size=size, fill_value=size - 1)[:, 0]
     _write(stays.fill_(True), places, ~counts, counts)
-    sources = kept[(stays.cumsum(0) - 1).clamp_(min=0)]
+    others = _places_of(stays)
+    sources = torch.zeros_like(bucket.ids).scatter_(0, others, kept)
     for column, new in zip(bucket, arriving, strict=True):
         column.copy_(column.index_select(0, sources))
         _write(column, places, new[order], counts)
+
+
+def _places_of(mask: Tensor) -> Tensor:
+    """Return where it is true. On a GPU, the last place then repeats up to the mask's length."""
+    if mask.is_cpu:
+        return mask.nonzero()[:, 0]
+    return torch.nonzero_static(mask, size=len(mask), fill_value=len(mask) - 1)[:, 0]
 
 
 def _write(column: Tensor, places: Tensor, values: Tensor, mask: Tensor) -> None:

@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -29,17 +30,20 @@ from tests.kinds import table
 
 TARGETS = {f"sm_{n}": GPUTarget("cuda", n, 32) for n in (80, 90, 100)}
 TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
-TYPES = {torch.int32: "*i32", torch.int64: "*i64", torch.float32: "*fp32", torch.float64: "*fp64"}
 SHOWN = "ELEMENT", "BITS", "WIDTH", "ALIGNED", "AT_ONCE", "SLOTS"
 
 
-def compiled(kernel, arguments, constants, target):
-    kinds = [TYPES[a.dtype] if torch.is_tensor(a) else f"i{32 << (a >= 2**31)}" for a in arguments]
-    signature = dict(zip(kernel.arg_names, kinds, strict=False))
-    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(kinds) if "*" in kind}
-    signature |= dict.fromkeys(constants, "constexpr")
-    source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-    return triton.compile(source, target=target, options=launching.options_for(target.warp_size))
+def compiled(kernel, arguments, constants, name):
+    """Go through Triton's JIT, as a launch does, with a driver that only names the target."""
+    target, number = TARGETS[name], list(TARGETS).index(name)
+    driver = SimpleNamespace(
+        get_current_device=lambda: number,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: target,
+    )
+    triton.runtime.driver.set_active(driver)
+    options = launching.options_for(target.warp_size)
+    return kernel.warmup(*arguments, grid=(1,), **constants, **options)
 
 
 def nvidia_facts(code):
@@ -100,7 +104,7 @@ def launch_everything(is_thorough):
         weights, offsets = (torch.ones(200), torch.tensor([0, 200])) if is_full else (None, None)
         features = KeyedJaggedTensor(["t"], rows, weights, torch.tensor([200]).int(), offsets)
         layout = Layouts([table("", 3, 8, "t", ["t"])]).of(features, True)
-        kernels.route_without_waiting(features, layout, is_full, Verdicts(rows.device, ""))
+        kernels.route_without_waiting(features, layout, is_full, Verdicts(rows.device, ""), False)
     fills.fill_rows([Fill(torch.zeros(3, 128), (0, 0), np.arange(3), 0, 0, 1)])
     slots = Slots(Probing(1, 200, writes=1), rows, rows, rows[:0])
     probe.probe([slots], [Run(0, 0, 200, 0)], rows, rows.clone())
@@ -112,7 +116,7 @@ def main():
     def compile_instead(kernel, _, arguments, constants):
         variant = " ".join(f"{name}={constants[name]}" for name in SHOWN if name in constants)
         for name in targets:
-            code = compiled(kernel, arguments, constants, TARGETS[name]).asm
+            code = compiled(kernel, arguments, constants, name).asm
             facts = nvidia_facts(code) if "cubin" in code else amd_facts(code)
             found.append({"kernel": kernel.__name__, "target": name, **facts, "variant": variant})
 

@@ -39,9 +39,14 @@ def learn(module, features):
     module(features).values().square().sum().backward()
 
 
-def test_replays_train_as_eager_steps_do_and_a_bad_batch_is_reported():
+def from_offsets(features):
+    return KeyedJaggedTensor(features.keys(), features.values(), offsets=features.offsets())
+
+
+@pytest.mark.parametrize("form", [copy.copy, KeyedJaggedTensor.sync, from_offsets])
+def test_replays_train_as_eager_steps_do_and_a_bad_batch_is_reported(form):
     module = jagrec.FusedEmbeddingBagCollection(TABLES, *OPTIMIZERS["adam"], device=DEVICE)
-    static = draw()
+    static = form(draw())
     for _ in range(2):
         learn(module, static)
     eager = copy.deepcopy(module)
@@ -76,3 +81,11 @@ def test_a_replayed_look_up_gives_nan_for_a_bad_batch():
     assert output.isnan().all()
     with pytest.raises(ValueError, match="wrong id or length"):
         module(features)
+
+
+def test_a_step_that_needs_the_host_says_so():
+    options = {"device": DEVICE, "out_of_range": "skip"}
+    module = jagrec.FusedEmbeddingBagCollection(TABLES, *OPTIMIZERS["sgd"], **options)
+    learn(module, static := draw())
+    with pytest.raises(RuntimeError, match="cannot be captured"), capture():
+        module(static)

@@ -3,16 +3,18 @@
 import copy
 import gc
 import warnings
+import weakref
 
 import pytest
 import torch
 
 import jagrec
 from jagrec import EmbeddingLocation, KeyedJaggedTensor, PoolingType
+from jagrec.support.devices import stream_of
 from tests import pretend
 from tests.kinds import TRITON_DEVICE as DEVICE
 from tests.kinds import sample_of, table
-from tests.oracle import OPTIMIZERS, batch, random_batch, tables_of
+from tests.oracle import OPTIMIZERS, batch, copy_of_tables, random_batch, tables_of
 from tests.plans import shard
 from tests.ranks import on_ranks, rank
 
@@ -212,6 +214,13 @@ BAD = {
         ValueError,
         "sample 1 of feature 't0' has length -1",
     ),
+    "lengths and counts": (
+        KeyedJaggedTensor(
+            ["t0", "t1"], torch.arange(4), None, torch.tensor([1, 2, 1, 1]), length_per_key=[2, 2]
+        ),
+        ValueError,
+        "sum to 5",
+    ),
     "counts": (
         KeyedJaggedTensor(
             ["t0", "t1"], torch.arange(4), None, torch.ones(4).int(), length_per_key=[1, 3]
@@ -245,6 +254,55 @@ def test_a_bad_batch_changes_no_table_and_a_later_call_names_it(fault):
         torch.testing.assert_close(tables_of(one), tables_of(twin), rtol=0, atol=0)
 
 
+def test_bad_sequences_are_well_formed_and_impossible_counts_raise_at_once():
+    module = fused(tables(2, "sequence"))
+    learn(module, random_batch(tables(2), 4).to(DEVICE))
+    content = ["t0", "t1"], torch.arange(4), None, torch.ones(4).int()
+    with pytest.raises(ValueError, match="contradict length_per_key"):
+        module(KeyedJaggedTensor(*content, length_per_key=[2, 1000]).to(DEVICE))
+    assert not module(with_counts(BAD["id"][0]).to(DEVICE))["t0"].to_padded_dense(2).any()
+    with pytest.raises(IndexError, match="has id 200"):
+        learn(module, random_batch(tables(2), 4).to(DEVICE))
+
+
+def test_a_bad_batch_also_stops_the_tables_on_other_devices():
+    devices = DEVICE, "pretend:0", "cpu"
+    modules, good = [fused(tables(2), "adam").to(d) for d in devices], random_batch(tables(2), 4)
+
+    def step(first):
+        pairs = zip(modules, [first, good, good], strict=True)
+        outputs = [m(features.to(m.device)) for m, features in pairs]
+        sum(output.values().sum().cpu() for output in outputs).backward()
+
+    for _ in range(2):
+        step(good)
+    before = list(map(copy_of_tables, modules[1:]))
+    with pytest.raises(IndexError, match="batch 3"):
+        list(map(step, [BAD["id"][0], good]))
+    torch.testing.assert_close(list(map(tables_of, modules[1:])), before, rtol=0, atol=0)
+
+
+def test_the_update_runs_on_the_callers_stream(monkeypatch):
+    module, features, streams = fused(tables(1)), batch({"t0": [[1]]}).to(DEVICE), set()
+    learn(module, features)
+    monkeypatch.setattr("jagrec.kernels.gpu.launching.run", lambda *_: None)
+    monkeypatch.setattr(module.engine.store, "update", lambda *_: streams.add(stream_of(DEVICE)))
+    with torch.Stream(DEVICE) as stream, torch.autograd.set_multithreading_enabled(True):
+        for _ in range(60):  # Which thread ends a pass is a matter of chance.
+            learn(module, features)
+    assert streams == {stream}
+
+
+def test_a_pipeline_keeps_a_batchs_memory_through_its_step():
+    def forward(batch):
+        dropped = weakref.ref(batch.pop("x"))
+        return torch.zeros(1, requires_grad=True), dropped() is not None
+
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+    pipeline = jagrec.TrainPipelineBase(torch.nn.Identity(), optimizer, DEVICE, forward)
+    assert pipeline.progress(iter([{"x": torch.ones(3)}]))
+
+
 def test_bad_batches_that_follow_an_unreported_one_are_counted():
     module, good, bad = (
         fused(tables(2)),
@@ -273,6 +331,8 @@ def test_a_bad_batch_raises_at_once_in_a_first_call_and_outside_of_training():
         module(bad)
     with pytest.raises(IndexError):
         module.eval()(bad)
+    with pytest.raises(IndexError):
+        module.train().requires_grad_(False)(bad)
 
 
 def test_a_bad_last_batch_is_reported_when_its_collection_goes():

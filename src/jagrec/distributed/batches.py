@@ -42,6 +42,15 @@ def map_batch(change: Callable[[Any], Any], batch: Any, is_top: bool = True) -> 
     return twin
 
 
+def tensors_in(batch: Any) -> list[Any]:
+    """Return copies of the batch's jagged tensors, and its plain ones. They keep its memory."""
+    found: list[Any] = []
+    map_batch(
+        lambda part: found.append(part if isinstance(part, Tensor) else copy.copy(part)), batch
+    )
+    return found
+
+
 def move_batch(batch: Any, device: torch.device) -> Any:
     def pin(part: Any) -> Any:
         """A copy from ordinary memory would wait for the device."""

@@ -13,7 +13,14 @@ import torch
 from torch import nn
 
 from jagrec.comm.communicator import digest
-from jagrec.distributed.batches import EvenBatches, Read, UnevenBatchPadder, map_batch, move_batch
+from jagrec.distributed.batches import (
+    EvenBatches,
+    Read,
+    UnevenBatchPadder,
+    map_batch,
+    move_batch,
+    tensors_in,
+)
 from jagrec.distributed.model_parallel import DistributedModelParallel, ranks_of
 from jagrec.distributed.workers import Worker, gains_nothing_from_a_thread
 from jagrec.engine.prefetch import prefetched_routes_of, with_prefetched_routes
@@ -22,7 +29,7 @@ from jagrec.modules.collection import Device
 from jagrec.modules.fused import Fused
 from jagrec.modules.id_maps import id_maps_in
 from jagrec.support import torch_compat
-from jagrec.support.devices import with_index
+from jagrec.support.devices import is_gpu, with_index
 from jagrec.support.errors import PerformanceWarning, RankError
 
 Readers = list[tuple[int, int]]  # Which of a batch's features go into which engine, by position.
@@ -92,6 +99,8 @@ class TrainPipelineBase:
         self._router.join()
         self._route(queue)
         self._load(queue)
+        # If the model drops a tensor of its batch, the loader must not reuse that in this step.
+        held = tensors_in(current.result()) if failure is None and is_gpu(self._device) else []
         try:
             return self._step(*current.result())
         finally:
@@ -99,6 +108,7 @@ class TrainPipelineBase:
             wait(queue.loaded)
             self.last_wait_seconds = time.perf_counter() - started
             wait(queue.routed)
+            held.clear()
 
     def reset(self) -> None:
         """Drop the batches that were read ahead."""

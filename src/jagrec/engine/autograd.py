@@ -21,7 +21,9 @@ def track_tables(outputs: list[Tensor], frozen: list[Tensor], receive: Receiver)
 
     Those of them that are in `frozen` need no gradient.
     """
-    return list(_TableGradient.apply(_ANCHOR, outputs, frozen, receive))
+    # Only if a pass has a leaf on the GPU does its end, and so the update, get the caller's stream.
+    anchor = _ANCHOR if outputs[0].is_cpu else outputs[0].new_empty(0).requires_grad_()
+    return list(_TableGradient.apply(anchor, outputs, frozen, receive))
 
 
 def track_weights(output: Tensor, weights: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:

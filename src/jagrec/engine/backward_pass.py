@@ -5,9 +5,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from jagrec.support import torch_compat
+from jagrec.support.devices import is_gpu, stream_of
 
 Work = Callable[[list[Any]], None]  # It is called once, with all items that were queued for it.
 
@@ -31,6 +33,7 @@ class BackwardPass:
         self.is_scaled = False  # Whether its gradients may carry a loss scale.
         self.is_good: Tensor | None = None  # 0 if a GPU has refused any batch that it reaches.
         self._queues: list[dict[Work, list[Any]]] = [{}, {}, {}]  # For each phase.
+        self._streams: list[torch.Stream] = []
         self._will_run = True
         torch_compat.after_backward(self._run)
 
@@ -44,7 +47,14 @@ class BackwardPass:
     def depend_on(self, is_good: Tensor | None) -> None:
         """Update no table unless the device finds this to be 1."""
         if is_good is not None:
-            self.is_good = is_good if self.is_good is None else self.is_good * is_good
+            self.is_good = (
+                is_good if self.is_good is None else self.is_good * is_good.to(self.is_good)
+            )
+
+    def follow_stream(self, device: torch.device) -> None:
+        """Keep the work in order with this node's stream. A pass with no GPU leaf would not."""
+        if is_gpu(device):
+            self._streams.append(stream_of(device))
 
     def take(self, work: Work) -> list[Any]:
         """Cancel an update, and return its items."""
@@ -52,10 +62,14 @@ class BackwardPass:
 
     def _run(self) -> None:
         is_inner = is_inner_pass()
+        for stream in self._streams:
+            stream_of(stream.device).wait_stream(stream)
         for queues in self._queues[: Phase.UPDATE] if is_inner else self._queues:
             while queues:
                 work = next(iter(queues))
                 work(queues.pop(work))
+        for stream in self._streams:
+            stream.wait_stream(stream_of(stream.device))
         self._will_run = False  # Later callbacks of the pass may queue more.
         if is_inner:
             run_in_outer_pass(self._hand_over)

@@ -83,7 +83,7 @@ class Engine:
         (route, bags, *_), blocks = self._forward(features)
         # Copied, since the kernels trust the route's rows until the backward pass.
         ids = route.rows.clone().split(route.lookups[:, BAGS].tolist())
-        lengths = bags.offsets.diff().split(bags.lookups[:, BAGS].tolist())
+        lengths = layouts.lengths_of(bags).split(bags.lookups[:, BAGS].tolist())
         return list(map(JaggedTensor, blocks, ids, lengths))
 
     def check(self, features: KeyedJaggedTensor, may_defer: bool = False) -> RoutedBatch:
@@ -99,7 +99,9 @@ class Engine:
         skipped: Sequence[int] = ()
         if verdicts is not None and may_defer and self._need_not_wait(features, binding):
             verdicts.batch = self._calls + 1
-            bags = checker.route_without_waiting(features, layout, self._weighted, verdicts)
+            bags = checker.route_without_waiting(
+                features, layout, self._weighted, verdicts, self._is_sequence
+            )
             verdicts.raise_if_bad()
         if bags is None:
             bags, skipped = checker.route(features, layout, self._weighted, skips)
@@ -159,7 +161,12 @@ class Engine:
             used = {f for one in pending for f in one.features or ()}
             tables = sorted({self._layouts.tables[f] for f in used})
         route, gradients = layouts.merge([self._gradient_at_shards(one) for one in pending])
-        route = layouts.unless_bad(route, current_pass().is_good)
+        is_good = current_pass().is_good
+        if is_good is not None and self.store.bind().verdicts is None:  # It cannot read a verdict.
+            if not is_good:
+                return
+            is_good = None
+        route = layouts.unless_bad(route, is_good)
         if route.is_good is not None:
             # If the verdict has arrived by now, no dense optimizer steps either.
             self.store.raise_if_bad({one.call.number for one in pending})
@@ -197,7 +204,9 @@ class Engine:
         self._calls += 1
         call = ForwardCall(route, binding.frozen, self._calls, routed.exchange)
         vectors, weight_gradients = self._look_up(call, binding)
-        if route.is_good is not None and not self._is_training():  # A graph's replay cannot raise.
+        if route.is_good is not None and not (
+            binding.trains and self._is_training()
+        ):  # A graph's replay cannot raise.
             vectors.masked_fill_(route.is_good == 0, torch.nan)
         outputs = layouts.split_sequences(route, vectors) if self._is_sequence else [vectors]
         if torch.is_grad_enabled() and binding.trains:
@@ -223,7 +232,8 @@ class Engine:
             return False
         if self._is_sequence and features.promised_offset_per_key() is None:
             return False  # The outputs' shapes depend on the lengths.
-        return (self._calls > 0 and self._is_training()) or is_capturing(features.device())
+        is_steady = self._calls > 0 and binding.trains and self._is_training()
+        return is_steady or is_capturing(features.device())
 
     # ShardedEngine puts an exchange into each of the stages below.
 

@@ -25,6 +25,7 @@ from jagrec.kernels.interface import (
     known_offsets,
 )
 from jagrec.support import torch_compat
+from jagrec.support.devices import constant
 from jagrec.tables.configs import TableConfig, list_table_features
 
 _MOST_LAYOUTS = 64
@@ -187,7 +188,18 @@ def unless_bad(route: Route, is_good: Tensor | None) -> Route:
     """Return the route with all its bags empty if the device finds `is_good` to be 0."""
     if is_good is None or is_good is route.is_good:
         return route
+    is_good = is_good.to(route.offsets.device)
     return route._replace(offsets=route.offsets * is_good, is_good=is_good)
+
+
+def lengths_of(route: Route) -> Tensor:
+    """Return the bags' lengths. If the device has emptied them, each lookup's first has all ids."""
+    lengths = route.offsets.diff()
+    if route.is_good is None:
+        return lengths
+    firsts = route.lookups.numpy()[:, FIRST_BAG].clip(max=len(lengths) - 1)
+    places, counts = constant(np.stack([firsts, id_counts(route)]), lengths.device)
+    return lengths.index_add_(0, places, counts * (1 - route.is_good))
 
 
 def split_sequences(route: Route, flat: Tensor) -> list[Tensor]:

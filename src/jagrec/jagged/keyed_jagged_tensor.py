@@ -366,8 +366,10 @@ class KeyedJaggedTensor(metaclass=Traceable):
     @torch.jit.unused
     def may_agree(self) -> bool:
         """Whether the redundant arguments are right, given that `promised_offset_per_key` is."""
-        bounds = self.promised_offset_per_key() or [0] * (len(self._keys) + 1)
-        return len(bounds) == len(self._keys) + 1 and not self._claims_fault(bounds)
+        total, keys = len(self._values), len(self._keys)
+        bounds = self.promised_offset_per_key() or [0] * keys + [total]
+        fits = len(bounds) == keys + 1 and bounds == sorted(bounds)
+        return fits and (bounds[0], bounds[-1]) == (0, total) and not self._claims_fault(bounds)
 
     @torch.jit.unused
     def count_on_gpu(self, limits: list[int] | None = None) -> bool:
@@ -486,8 +488,13 @@ class KeyedJaggedTensor(metaclass=Traceable):
 
     def copy_(self, kjt: "KeyedJaggedTensor", non_blocking: bool = False) -> "KeyedJaggedTensor":
         """Overwrite this batch with one whose tensors have the same shapes."""
-        self._lengths = self._flat().copy_(kjt._flat(), non_blocking).lengths()
-        self._offsets, self._lengths_at = None, None
+        offsets = self._offsets
+        lengths = self._flat().copy_(kjt._flat(), non_blocking).lengths()
+        self._lengths, self._lengths_at, self._offsets = lengths, None, None
+        if offsets is not None and offsets.numel() == lengths.numel() + 1:
+            # In place, since a CUDA graph may have their address.
+            self._offsets = offsets.copy_(ops.offsets_from_lengths(lengths))
+            self._offsets_at = version_of(lengths)
         self._keys, self._claims = list(kjt._keys), kjt._claims
         self._index_per_key = None
         self._stride = kjt._stride

@@ -160,9 +160,17 @@ class Backend(Protocol):
         """Check and copy a batch. Also returns how many ids each lookup skipped, if any did."""
 
     def route_without_waiting(
-        self, features: KeyedJaggedTensor, layout: Layout, weighted: bool, verdicts: Verdicts
+        self,
+        features: KeyedJaggedTensor,
+        layout: Layout,
+        weighted: bool,
+        verdicts: Verdicts,
+        counts: bool,
     ) -> Route | None:
-        """Leave the check to the device, which reports to `verdicts`. None if it cannot."""
+        """Leave the check to the device, which reports to `verdicts`. None if it cannot.
+
+        With `counts`, the caller relies on the batch's `promised_offset_per_key`.
+        """
 
     def cut_bags(self, route: Route, cuts: Sequence[Sequence[int]]) -> Route:
         """Cut lookup i's bags at the rows cuts[i], shard after shard. Rows count from their cut.

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jagrec.engine.backward_pass import current_pass
 from jagrec.engine.engine import Engine, ForwardCall
 from jagrec.jagged import KeyedJaggedTensor
 from jagrec.kernels.interface import KEY, TABLE, Route
@@ -125,6 +126,7 @@ def _pool_backward(
         # The graph reuses the gradient's memory before the pass ends, and the tables are updated.
         kept = engine.backend().empty(tuple(gradient.shape)).copy_(gradient)
         frozen = frozenset(table for table, is_trained in enumerate(trained) if not is_trained)
+        current_pass().follow_stream(kept.device)
         engine.queue_gradients(ForwardCall(route, frozen), [kept])
     return handle.new_zeros(1, dtype=torch.float32), to_weights
 

@@ -73,11 +73,7 @@ def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
     if not (tensor.is_cpu and is_gpu(device)):
         return tensor.to(device)
-    if is_capturing(device):
-        raise RuntimeError(
-            "this call cannot be captured in a CUDA graph. It needs an unsharded collection with "
-            "no cache or id map, and two earlier steps with the same shapes and options."
-        )
+    _refuse_capture(device)
     return staging(tensor.shape, tensor.dtype, device).copy_(tensor).to(device, non_blocking=True)
 
 
@@ -103,9 +99,18 @@ def fetch(*tensors: Tensor) -> list[Tensor]:
     device = next((t.device for t in tensors if not t.is_cpu and t.numel()), None)
     if device is None or not is_gpu(device):
         return [tensor.cpu() for tensor in tensors]
+    _refuse_capture(device)
     copies = [
         t if t.is_cpu else staging(t.shape, t.dtype, device).copy_(t.detach(), non_blocking=True)
         for t in tensors
     ]
     stream_of(device).synchronize()
     return copies
+
+
+def _refuse_capture(device: torch.device) -> None:
+    if is_capturing(device):
+        raise RuntimeError(
+            "this call needs the host, so it cannot be captured in a CUDA graph. Capture a step "
+            "that has no waits (docs/gpu.md), after two steps with the same shapes and options."
+        )

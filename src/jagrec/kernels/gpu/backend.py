@@ -20,7 +20,7 @@ from jagrec.kernels.optimizers.base import Factors, Hyperparameters
 from jagrec.kernels.records import record_of
 from jagrec.kernels.reference.backend import ReferenceBackend
 from jagrec.kernels.verdicts import Verdicts
-from jagrec.support.devices import constant
+from jagrec.support.devices import constant, is_capturing
 
 PIECE = 64  # The most gradients that are added one after another.
 _ROWS_IN_FLIGHT, _IDS_AT_ONCE = 4, 8
@@ -49,9 +49,15 @@ class TritonBackend(ReferenceBackend):
         return found or super().route(features, layout, weighted, skip)  # It words the error.
 
     def route_without_waiting(
-        self, features: KeyedJaggedTensor, layout: Layout, weighted: bool, verdicts: Verdicts
+        self,
+        features: KeyedJaggedTensor,
+        layout: Layout,
+        weighted: bool,
+        verdicts: Verdicts,
+        counts: bool,
     ) -> Route | None:
-        if (started := self._start_route(features, layout, weighted)) is None:
+        counts = counts or not is_capturing(self._device)  # A replay's may be others.
+        if (started := self._start_route(features, layout, weighted, counts)) is None:
             return None
         route = routing.leave_to_device(started, verdicts.status, verdicts.batch)
         explain = functools.partial(checked_features, features, layout.table_features)
@@ -132,15 +138,15 @@ class TritonBackend(ReferenceBackend):
         return constant(array, self._device)
 
     def _start_route(
-        self, features: KeyedJaggedTensor, layout: Layout, weighted: bool
+        self, features: KeyedJaggedTensor, layout: Layout, weighted: bool, counts: bool = True
     ) -> routing.Unchecked | None:
         """Return None for a batch that is plainly malformed, or has no bags."""
         check_tensors(features, weighted, self._device, reads_contents=False)
         indices, weights = indices_of(features), features.weights() if weighted else None
         if indices is None or not layout.bags or not features.may_agree():
             return None
-        records, promised = self._on_device(self._records), features.promised_offset_per_key()
-        return routing.start(records, indices, weights, layout, promised)
+        promised = features.promised_offset_per_key() if counts else None
+        return routing.start(self._on_device(self._records), indices, weights, layout, promised)
 
     def _run_bags(
         self, route: Route, per_id: Tensor | None, vectors: Tensor, backward: bool

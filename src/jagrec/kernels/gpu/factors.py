@@ -12,14 +12,14 @@ _OPTION_FIELDS = tl.constexpr(len(Hyperparameters._fields) + 1)
 
 @triton.jit(do_not_specialize=["count"])
 def factors_at(
-    options: Value, steps: Value, factors: Value, count: Value, COUNT: tl.constexpr
+    settings: Value, steps: Value, factors: Value, count: Value, COUNT: tl.constexpr
 ) -> None:
-    """`options` has each table's Hyperparameters, and whether it corrects bias, in float64."""
+    """`settings` has each table's Hyperparameters, and whether it corrects bias, in float64."""
     tables = tl.program_id(0) * COUNT + tl.arange(0, COUNT)
     is_table = tables < count
     given = ()  # type: tuple[Value, ...]
     for k in tl.static_range(_OPTION_FIELDS):
-        given += (tl.load(options + tables * _OPTION_FIELDS + k, is_table, 0),)
+        given += (tl.load(settings + tables * _OPTION_FIELDS + k, is_table, 0),)
     lr, lr_decay, sign, l2, decay, beta1, beta2, dampening, nesterov, eps, corrects = given
     step = tl.maximum(tl.load(steps + tables, is_table, 1), 1).to(tl.float64)
     lr = lr / (1 + (step - 1) * lr_decay)

@@ -57,7 +57,9 @@ def start(
     counts = None
     if promised is not None:
         found = torch.cat([ends.new_zeros(1), ends]).index_select(0, key_bags)
-        facts[_MALFORMED].add_((found != constant(np.array(promised, np.int64), device)).any())
+        facts[_MALFORMED].bitwise_or_(
+            (found != constant(np.array(promised, np.int64), device)).any()
+        )
         counts = np.diff(promised)[layout.lookups.numpy()[:, KEY]]
     weights = None if weights is None else weights.float().index_select(0, sources)
     return Unchecked(Route(layout.lookups, rows, offsets, weights, layout.shape), facts, counts)

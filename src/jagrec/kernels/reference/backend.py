@@ -50,7 +50,12 @@ class ReferenceBackend:
         return route, skipped
 
     def route_without_waiting(
-        self, features: KeyedJaggedTensor, layout: Layout, weighted: bool, verdicts: Verdicts
+        self,
+        features: KeyedJaggedTensor,
+        layout: Layout,
+        weighted: bool,
+        verdicts: Verdicts,
+        counts: bool,
     ) -> Route | None:
         return None
 

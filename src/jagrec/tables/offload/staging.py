@@ -70,6 +70,8 @@ class StagingBackend:
 
     def prefetch(self, route: Route) -> None:
         """Fetch a route's rows ahead. On a GPU the copies join the step's stream, in order."""
+        if self._stream is None and is_gpu(route.rows.device):  # No step has shown its stream yet.
+            return
         route.host_rows()  # On the caller's stream.
         with self._stream or contextlib.nullcontext():
             slots = torch.from_numpy(self._slots(route, Purpose.PREFETCH))

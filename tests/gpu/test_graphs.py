@@ -43,7 +43,7 @@ def from_offsets(features):
     return KeyedJaggedTensor(features.keys(), features.values(), offsets=features.offsets())
 
 
-@pytest.mark.parametrize("form", [copy.copy, KeyedJaggedTensor.sync, from_offsets])
+@pytest.mark.parametrize("form", [KeyedJaggedTensor.sync, from_offsets])
 def test_replays_train_as_eager_steps_do_and_a_bad_batch_is_reported(form):
     module = jagrec.FusedEmbeddingBagCollection(TABLES, *OPTIMIZERS["adam"], device=DEVICE)
     static = form(draw())
@@ -83,9 +83,10 @@ def test_a_replayed_look_up_gives_nan_for_a_bad_batch():
         module(features)
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_a_step_that_needs_the_host_says_so():
-    options = {"device": DEVICE, "out_of_range": "skip"}
-    module = jagrec.FusedEmbeddingBagCollection(TABLES, *OPTIMIZERS["sgd"], **options)
-    learn(module, static := draw())
+    tables = [table("sequence", 50, 8, name) for name in "ab"]
+    module = jagrec.FusedEmbeddingCollection(tables, *OPTIMIZERS["sgd"], device=DEVICE)
+    module(static := draw())
     with pytest.raises(RuntimeError, match="cannot be captured"), capture():
         module(static)

@@ -204,9 +204,7 @@ class Engine:
         self._calls += 1
         call = ForwardCall(route, binding.frozen, self._calls, routed.exchange)
         vectors, weight_gradients = self._look_up(call, binding)
-        if route.is_good is not None and not (
-            binding.trains and self._is_training()
-        ):  # A graph's replay cannot raise.
+        if route.is_good is not None and not self._is_training():  # A graph's replay cannot raise.
             vectors.masked_fill_(route.is_good == 0, torch.nan)
         outputs = layouts.split_sequences(route, vectors) if self._is_sequence else [vectors]
         if torch.is_grad_enabled() and binding.trains:

@@ -16,6 +16,7 @@ from jagrec.data.preparing.prepared import Prepared
 from jagrec.data.reading import streams
 from jagrec.support.errors import InputError, PerformanceWarning
 from tests.commands import jagrec, refusal, snapshot
+from tests.systems import needs_unix
 from tests.tables import clicks_table, dense_inputs, prepared, saved, to_csv, values_in
 
 TABLE = clicks_table()
@@ -231,6 +232,7 @@ def test_the_cache_mends_itself_stays_small_and_may_be_read_only(tmp_path, monke
         assert load(second).parts["train"]["labels"].tolist() == labels
 
 
+@needs_unix("overwriting of mapped files")
 def test_a_prepared_folder_trains_like_its_source_and_keeps_its_settings(tmp_path):
     path, out = saved(tmp_path / "a.csv", TABLE), tmp_path / "prepared"
     flags, train = ["--label", "clicked", "--split", "time"], ["train", "--epochs", 1, "--out"]

@@ -117,7 +117,7 @@ def test_resuming_refuses_other_settings_other_data_and_a_damaged_checkpoint(tmp
 
     last = max((run / "checkpoints").glob("step-*"))
     (last / "rank-0.1.safetensors").write_bytes(b"")
-    assert f"{last.name}/rank-0.1.safetensors is damaged" in refusal(*resume)
+    assert f"{last / 'rank-0.1.safetensors'} is damaged" in refusal(*resume)
     shutil.rmtree(last)
     assert jagrec(*resume).status == 0
     assert outcome(run) == outcome(unbroken)

@@ -70,6 +70,8 @@ def run_workers(workers: Sequence[Worker]) -> list[int | None]:
                 channel.send(number)
 
         stack.enter_context(_without_elastics_log())
+        # It closes their logs, which Windows cannot delete while they are open.
+        stack.callback(lambda: group.subprocess_handlers.clear())
         stack.callback(group.kill)
         # Elastic's own handlers are not kept: with them a job under nohup would end at SIGHUP.
         with processes.restoring_handlers():

@@ -38,7 +38,8 @@ def job_folder() -> tempfile.TemporaryDirectory[str]:
     """A temporary folder for the ranks of this host to meet in. PyTorch's FileStore needs flock."""
     places = map(Path, (tempfile.gettempdir(), "/tmp", "/dev/shm"))
     usable = (place for place in places if os.access(place, os.W_OK) and _has_flock(place))
-    return tempfile.TemporaryDirectory(prefix="jagrec-", dir=next(usable, None))
+    place = next(usable, None)
+    return tempfile.TemporaryDirectory(prefix="jagrec-", dir=place, ignore_cleanup_errors=True)
 
 
 def _has_flock(folder: Path) -> bool:

@@ -56,6 +56,7 @@ def test_a_lock_is_taken_over_from_a_dead_host_and_not_from_a_live_one(tmp_path)
         assert "another-host" not in path.read_text()
 
 
+@pytest.mark.extended
 def test_a_run_is_trained_guarded_and_resumed_and_its_data_cleared(tmp_path, clicks):
     train = ["train", clicks, "--out", tmp_path / "run", "--epochs", 1, "--batch-size", 900]
     assert jagrec(*train).status == 0

@@ -73,7 +73,7 @@ def test_other_processes_under_slurm_are_left_alone(given):
     assert added_to(given) == {}
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_two_tasks_train_together_more_than_once(tmp_path, clicks):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -5,6 +5,7 @@ import functools
 import multiprocessing
 import multiprocessing.connection
 import os
+import sys
 import tempfile
 import traceback
 import warnings
@@ -12,6 +13,7 @@ import warnings
 import torch
 from torch import distributed as dist
 
+from jagrec.machine.network import LOOPBACK, interface_towards
 from tests import pretend
 
 PER_HOST = {2: 2, 3: 3, 4: 2}  # Four ranks are two hosts.
@@ -70,8 +72,9 @@ def _call_body(module, name, arguments):
 
 class _Job:
     def __init__(self, size):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_SLOW_IMPORTS)
+        context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+        if sys.platform == "linux":
+            context.set_forkserver_preload(_SLOW_IMPORTS)
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
         for rank in range(size):
@@ -101,7 +104,9 @@ class _Job:
 
 
 def _serve(rank, size, folder, pipe):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(PER_HOST[size]))
+    os.environ.update(
+        GLOO_SOCKET_IFNAME=interface_towards(LOOPBACK), LOCAL_WORLD_SIZE=str(PER_HOST[size])
+    )
     torch.set_num_threads(1)
     if pretend.IS_ON:
         pretend.install()

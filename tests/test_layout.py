@@ -66,8 +66,6 @@ SYSTEM_NAMES = re.compile(
     r"|uname|get.?[ug]id|.*xattr|p(read|write)|statvfs|setsid|(sym)?link|O_.*)"
     r"|(/proc|/sys|/dev|/tmp|/var|/bin)(/.*)?|LD_PRELOAD|llvm\.(x86|aarch64).*"
 )
-# It registers its hooks only where there is a fork.
-SYSTEM_EXCEPTIONS = {"idmaps/locks.py: os.register_at_fork"}
 
 
 def system_names(tree):
@@ -93,4 +91,4 @@ def test_only_machine_and_support_know_the_operating_system():
     }
     assert {"machine/pages.py: fcntl", "machine/system.py: /proc/self/statm"} < found
     outside = {line for line in found if not line.startswith(("machine/", "support/"))}
-    assert outside <= SYSTEM_EXCEPTIONS
+    assert not outside

@@ -12,6 +12,7 @@ from jagrec.comm.process_groups import ProcessGroups
 from jagrec.support.torch_compat import new_local_group
 from tests.commands import finish, python, start_python
 from tests.kinds import HAS_GPU
+from tests.systems import needs_linux
 
 
 def use_one_rank():
@@ -34,6 +35,7 @@ def use_one_rank():
 
 
 @pytest.mark.extended
+@needs_linux("loopback interface")
 def test_the_groups_of_one_rank_open_and_exchange():
     code = "from tests.gpu.test_nccl import use_one_rank; use_one_rank()"
     result = python(code, NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")

@@ -10,6 +10,7 @@ import torch
 
 import jagrec
 from jagrec import EmbeddingLocation, KeyedJaggedTensor, PoolingType
+from jagrec.comm.devices import device_for
 from jagrec.support.devices import stream_of
 from tests import pretend
 from tests.kinds import TRITON_DEVICE as DEVICE
@@ -314,6 +315,14 @@ def test_bad_batches_that_follow_an_unreported_one_are_counted():
     torch.accelerator.synchronize()
     with pytest.raises(IndexError, match=r"batch 2 of .* for 1 after it"):
         module(good)
+
+
+def test_a_rank_takes_its_own_device_among_those_that_it_sees(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert device_for(DEVICE.type).index == 1
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    monkeypatch.setenv("SLURM_GPUS_PER_TASK", "2")
+    assert device_for(DEVICE.type).index == 0
 
 
 def test_pinning_takes_only_the_size_of_the_table():

@@ -25,10 +25,11 @@ def test_grouping_lists_the_positions_of_each_distinct_key(name, limit):
     for size in 0, 1, 3000:
         keys = torch.randint(limit, (size // 3 + 1,))[torch.randint(size // 3 + 1, (size,))]
         uses = backend_named(name).group(keys, limit)
-        assert uses.distinct.tolist() == sorted(set(keys.tolist()))
+        count = len(distinct := sorted(set(keys.tolist())))
+        assert uses.distinct.tolist() == distinct + [limit] * (len(uses.distinct) - count)
         assert uses.order.tolist() == sorted(range(size), key=keys.tolist().__getitem__)
         assert torch.equal(uses.distinct[uses.distinct_at], keys)
-        assert torch.equal(uses.offsets.diff(), uses.distinct_at.bincount())
+        assert torch.equal(uses.offsets.diff()[:count], uses.distinct_at.bincount())
 
 
 @pytest.mark.parametrize("seed", range(10))

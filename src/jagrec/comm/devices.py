@@ -13,9 +13,10 @@ def device_for(name: str) -> torch.device:
     try:
         device = torch.device(name)
         if is_gpu(device) and device.index is None:
-            device = torch.device(
-                device.type, int(os.getenv("LOCAL_RANK") or with_index(device).index)
-            )
+            index = int(os.getenv("LOCAL_RANK") or with_index(device).index)
+            if "SLURM_GPUS_PER_TASK" in os.environ:  # Each task then sees only its own.
+                index %= max(torch.get_device_module(device).device_count(), 1)
+            device = torch.device(device.type, index)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).splitlines()[0].split(". ")[0]

@@ -96,12 +96,12 @@ def make_route(
     """
     lookups = np.zeros((len(bags), len(Lookup._fields)), np.int64)
     lookups[:, FIRST_BAG], lookups[:, BAGS] = starts_of(bags), bags
-    assert lengths is None or ids is not None
     if lengths is None:
         offsets = torch.arange(len(rows) + 1, device=rows.device)
     else:
         offsets = offsets_from_lengths(lengths.long())
-    known = None if rows.is_cpu else known_offsets(bags, bags if ids is None else ids)
+    ids = bags if lengths is None else ids
+    known = None if rows.is_cpu or ids is None else known_offsets(bags, ids)
     return Route(torch.from_numpy(lookups), rows, offsets, weights, (), known)
 
 

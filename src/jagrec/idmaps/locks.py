@@ -1,11 +1,12 @@
 """The lock that lets several threads use an id map."""
 
 import contextlib
-import os
 import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
+
+from jagrec.machine.processes import at_fork
 
 _locks: "weakref.WeakSet[ReadWriteLock]" = weakref.WeakSet()
 _forking = threading.local()
@@ -74,5 +75,4 @@ def _in_child() -> None:
     _after_fork()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
+at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -57,6 +57,7 @@ def install():
         device=lambda d: torch.accelerator.device_index(getattr(d, "index", d)),
         synchronize=torch.accelerator.synchronize,
         _is_in_bad_fork=lambda: False,
+        _lazy_init=lambda: None,  # Or PyTorch 2.11 skips synchronize().
         manual_seed_all=lambda _: None,
         manual_seed=lambda _: None,
         get_rng_state=lambda *_: torch.get_rng_state(),

@@ -13,6 +13,7 @@ from unittest import mock
 from jagrec.cli import main
 
 ROOT = Path(__file__).parents[1]
+COMPILING = "Compiling kernels for this machine. Later runs reuse them.\n"  # Only if cold.
 
 
 class Result(NamedTuple):
@@ -36,7 +37,7 @@ def jagrec(*arguments, draws=False):
             main()
         except SystemExit as stop:
             status = stop.code
-    return Result(status, out.getvalue(), err.getvalue())
+    return Result(status, out.getvalue(), err.getvalue().replace(COMPILING, ""))
 
 
 def refusal(*arguments):
@@ -69,7 +70,7 @@ def finish(process):
         out, err = process.communicate(timeout=600)
     finally:
         process.kill()
-    return Result(process.returncode, out, err)
+    return Result(process.returncode, out, err.replace(COMPILING, ""))
 
 
 def python(code, *arguments, **environment):

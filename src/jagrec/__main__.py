@@ -1,3 +1,10 @@
-from jagrec.cli import main
+from jagrec.cli import main, process
 
-main()
+
+def run() -> None:
+    process.own()
+    main()
+
+
+if __name__ == "__main__":
+    run()

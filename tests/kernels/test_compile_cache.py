@@ -1,11 +1,15 @@
 """A kernel is compiled again when anything that it is built from changes, and only then."""
 
+import ast
 import importlib
 import sys
 
+import numpy as np
 import pytest
 
-from jagrec.support import jit
+from jagrec.kernels.cpu.compiler import LOWERED_WITH
+from jagrec.support.jit import array_kernel, keys
+from tests.commands import COMPILING, ROOT, python, start_python
 
 SOURCES = {
     "__init__": "",
@@ -24,7 +28,7 @@ from toy.helpers import shifted
 from toy.numbers import FIRST
 
 @array_kernel("int64")
-def compute(x):
+def compute(x) -> int:
     return shifted(x) + FIRST
 """,
 }
@@ -36,17 +40,17 @@ def compute(tmp_path, monkeypatch):
     (package := tmp_path / "toy").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr(jit.numba.config, "CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
 
     def run(old="", new=""):
         for name, source in SOURCES.items():
             (package / f"{name}.py").write_text(source.replace(old, new))
-        jit._file_digest.cache_clear()
+        keys.file_digest.cache_clear()
         importlib.invalidate_caches()
         result = importlib.import_module("toy.kernel").compute(0)
         for name in [name for name in sys.modules if name.partition(".")[0] == "toy"]:
             del sys.modules[name]
-        return result, len(list(tmp_path.rglob("*.nbc")))
+        return result, len(list(tmp_path.rglob("*.o")))
 
     return run
 
@@ -57,3 +61,57 @@ def test_the_cache_follows_helpers_and_constants_in_other_files_and_nothing_else
     assert compute("= 1,", "= 2,") == (322, 2)
     assert compute("20, 0", "40, 0") == (341, 3)
     assert compute("300", "500") == (521, 4)
+
+
+def test_the_cache_knows_all_that_the_intrinsics_take_from_other_files():
+    for path in (ROOT / "src/jagrec/kernels/cpu/lowering").glob("*.py"):
+        for node in ast.parse(path.read_bytes()).body:
+            home = getattr(node, "module", "")
+            if home.startswith("jagrec") and "lowering" not in home:
+                for value in (getattr(importlib.import_module(home), a.name) for a in node.names):
+                    assert value in LOWERED_WITH or repr(value) in LOWERED_WITH, path
+
+
+@array_kernel("int32[,] boolean int64 float64[]!")
+def _row_sums(matrix, negates, extra, sums) -> tuple[int, int]:
+    for i in range(len(matrix)):
+        sums[i] = extra
+        for value in matrix[i]:
+            sums[i] += -value if negates else value
+    return matrix.shape
+
+
+def test_an_array_kernel_reads_its_arguments_and_refuses_other_kinds():
+    matrix, sums = np.arange(15, dtype=np.int32).reshape(5, 3)[1:], np.empty(4)
+    assert _row_sums(matrix, np.True_, np.int64(-(2**40)), sums) == (4, 3)
+    assert sums.tolist() == (-matrix.sum(1) - 2**40).tolist()
+    frozen = np.frombuffer(bytes(32))
+    wrong = matrix.T, matrix.astype(int), matrix.astype(">i4"), matrix[0], matrix.tolist()
+    for given, out in [*((one, sums) for one in wrong), (matrix, frozen)]:
+        with pytest.raises(TypeError, match="a kernel needs a contiguous"):
+            _row_sums(given, False, 0, out)
+
+
+COMMAND = """
+    import sys
+    from jagrec.__main__ import run
+    try:
+        run()
+    finally:
+        print("imported:", *{"numba", "pandas", "matplotlib", "torch._dynamo"} & set(sys.modules))
+"""
+
+
+@pytest.mark.extended
+def test_a_warm_command_imports_no_compiler_and_nothing_else_that_is_slow(finished_run, clicks):
+    for _ in "cold", "warm":
+        result = python(COMMAND, "predict", finished_run, clicks)
+    assert result.out.splitlines()[-1] == "imported:"
+
+
+@pytest.mark.slow
+def test_only_a_first_run_says_that_it_is_compiling(tmp_path):
+    (file := tmp_path / "a.csv").write_text("a,label\nx,1\ny,0\n")
+    for expected in 1, 0:
+        process = start_python(COMMAND, "data", "inspect", file, NUMBA_CACHE_DIR=tmp_path)
+        assert process.communicate()[1].count(COMPILING) == expected

@@ -19,14 +19,13 @@ from tests.systems import needs_linux, needs_unix
 CONFIGS = [table("", 5000, 19, "a"), table("", 50, 19, "b")]
 ONE_LOOK_UP = """
     import sys, torch, jagrec
-    from jagrec.kernels.cpu import compiler
 
     dim = int(sys.argv[1])
     config = jagrec.EmbeddingBagConfig(3, dim, "t", init_fn=torch.nn.init.ones_)
     module = jagrec.FusedEmbeddingBagCollection([config], torch.optim.SGD, {})
     features = jagrec.KeyedJaggedTensor(["t"], torch.tensor([1, 1]), lengths=torch.tensor([2]))
     print(module(features).values().tolist() == [[2.0] * dim], module.kernel_backend())
-    print("warm" if all(kernel.cache_hits for kernel in compiler._loaded) else "cold")
+    print("cold" if "numba" in sys.modules else "warm")
 """
 # For kernels that only one test compiles. Optimizing them would take most of its time.
 UNOPTIMIZED = {"NUMBA_OPT": 0}
@@ -171,17 +170,17 @@ def test_a_forked_child_neither_hangs_nor_writes_to_its_parent():
 
 
 @pytest.mark.slow
-def test_processes_fill_one_cache_at_once_and_a_damaged_one_is_survived(tmp_path):
+def test_processes_fill_one_cache_at_once_and_a_damaged_one_is_mended(tmp_path):
     for expected in "cold", "warm":
         processes = [start_python(ONE_LOOK_UP, dim, NUMBA_CACHE_DIR=tmp_path) for dim in (2, 5, 5)]
         outputs = [finish(process).out.split() for process in processes]
         assert [output[:2] for output in outputs] == [["True", "numba"]] * 3
         assert outputs[0][2] == expected
-    for file in tmp_path.rglob("*pool*.nbc"):
+    for file in tmp_path.rglob("pool*.o"):
         file.write_bytes(file.read_bytes()[:100])
     result = python(ONE_LOOK_UP, 2, NUMBA_CACHE_DIR=tmp_path)
     assert result.out.split() == ["True", "numba", "cold"]
-    assert "compile cache cannot be used" in result.err
+    assert python(ONE_LOOK_UP, 2, NUMBA_CACHE_DIR=tmp_path).out.split()[2] == "warm"
 
 
 @pytest.mark.slow
@@ -190,7 +189,7 @@ def test_a_read_only_install_caches_at_home_or_says_that_it_cannot(tmp_path):
     """Files stand where the cache folders would go, which stops root too."""
     site, home = tmp_path / "site", tmp_path / "home"
     shutil.copytree(ROOT / "src", site, ignore=shutil.ignore_patterns("__pycache__"))
-    (site / "jagrec/data/values/__pycache__").touch()
+    (site / "jagrec/support/jit/__pycache__").touch()
     environment = {"PYTHONPATH": site, "XDG_CACHE_HOME": home, "NUMBA_CACHE_DIR": ""}
     code = """
         from jagrec.data.values import cells, hashing

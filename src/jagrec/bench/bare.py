@@ -13,10 +13,9 @@ from torch import Tensor
 
 from jagrec.bench.timing import Step
 from jagrec.bench.workloads import LEARNING_RATE, Workload
+from jagrec.kernels.cpu.language import Span, load, prefetch, span_at, store, total, zeros
 from jagrec.kernels.cpu.lookup import ids_ahead
-from jagrec.kernels.cpu.spans import Span, span_at
 from jagrec.kernels.cpu.threads import Driver
-from jagrec.kernels.cpu.vectors import load, prefetch, store, total, zeros
 from jagrec.kernels.memory import allocate
 
 _RUN_WORDS = 6  # Its weights' and state's addresses, rows, first and last bag, and first vector.

@@ -6,6 +6,7 @@ import typer
 from rich import box
 from rich.table import Column, Table
 
+from jagrec.cli import process
 from jagrec.cli.common import Config, Json, Overwrite, print_table, show, size_text
 from jagrec.cli.flags import COLUMNS, PREPARING, with_flags
 from jagrec.data import download as downloads
@@ -35,7 +36,8 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show how each column will be read, and the rows that are bad."""
-    from jagrec.data import inspection
+    with process.importing():
+        from jagrec.data import inspection
 
     with showing_progress("Inspecting") as report:
         result = inspection.inspect(_settings(data, config, flags), rows, report)
@@ -69,7 +71,8 @@ def prepare(
     as_json: Json = False,
 ) -> None:
     """Convert files once, to the form that training maps. If interrupted, run it again."""
-    from jagrec.data.preparing.prepare import prepare
+    with process.importing():
+        from jagrec.data.preparing.prepare import prepare
 
     with showing_progress("Preparing") as report:
         prepared, how = prepare(_settings(data, config, flags), out, report, overwrite)
@@ -164,7 +167,7 @@ def cache(
 
 def _settings(data: list[Path] | None, file: Path | None, flags: dict[str, Any]) -> DataConfig:
     """Return the data settings. The file may have settings for training too."""
-    config = TrainConfig() if file is None else TrainConfig().updated(read_settings(file), file)
+    config = DataConfig() if file is None else TrainConfig().updated(read_settings(file), file)
     config = config.updated(flags | ({"data": data} if data else {}))
     if not config.data:
         raise InputError("there is no DATA. Name a file, a folder or a pattern.")

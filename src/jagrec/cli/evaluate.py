@@ -1,5 +1,6 @@
 from typing import Any
 
+from jagrec.cli import process
 from jagrec.cli.common import GENERATED_MODEL, Data, Json, Model, Seen, show
 from jagrec.cli.flags import READING, SKIPPING, ModelFactory, with_flags
 from jagrec.data.config import DataConfig
@@ -18,9 +19,10 @@ def evaluate(
 ) -> None:
     """Measure a model on labelled files; or a retrieval model, on the events that came next."""
     launcher.tune()
-    from jagrec.data.reading.sources import find_sources
-    from jagrec.serving.model_folder import load_model
-    from jagrec.training.display import describe_metrics
+    with process.importing():
+        from jagrec.data.reading.sources import find_sources
+        from jagrec.serving.model_folder import load_model
+        from jagrec.training.display import describe_metrics
 
     options, loaded = DataConfig().updated(flags), load_model(model, factory)
     result = loaded.evaluate(find_sources(data), options, seen)

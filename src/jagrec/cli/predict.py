@@ -2,6 +2,7 @@ from typing import Annotated, Any
 
 import typer
 
+from jagrec.cli import process
 from jagrec.cli.common import GENERATED_MODEL, Data, Json, Model, Overwrite
 from jagrec.cli.flags import READING, ModelFactory, split_names, with_flags
 from jagrec.cli.tables import Escape, Out, output_file, write_tables
@@ -26,9 +27,10 @@ def predict(
 ) -> None:
     """Write a prediction for each row, in input order. Labels may be absent."""
     launcher.tune()
-    from jagrec.data.reading.sources import find_sources
-    from jagrec.serving import outputs
-    from jagrec.serving.model_folder import load_model
+    with process.importing():
+        from jagrec.data.reading.sources import find_sources
+        from jagrec.serving import outputs
+        from jagrec.serving.model_folder import load_model
 
     options, loaded = ReadOptions().updated(flags), load_model(model, factory)
     if loaded.trained_on_generated_data:

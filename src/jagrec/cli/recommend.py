@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from jagrec.cli import process
 from jagrec.cli.common import Json, Model, Overwrite, Seen
 from jagrec.cli.flags import READING, SKIPPING, with_flags
 from jagrec.cli.tables import Escape, Out, output_file, write_tables
@@ -41,11 +42,12 @@ def recommend(
 ) -> None:
     """Write each user's best items. An unknown user gets what is popular now."""
     launcher.tune()
-    from jagrec.data.events.listed import listed_in_file
-    from jagrec.data.reading.bad_rows import BadRows
-    from jagrec.data.reading.sources import find_sources
-    from jagrec.serving.model_folder import load_model, retrieval_model
-    from jagrec.tasks.retrieval.recommending import Recommender
+    with process.importing():
+        from jagrec.data.events.listed import listed_in_file
+        from jagrec.data.reading.bad_rows import BadRows
+        from jagrec.data.reading.sources import find_sources
+        from jagrec.serving.model_folder import load_model, retrieval_model
+        from jagrec.tasks.retrieval.recommending import Recommender
 
     options, loaded = DataConfig().updated(flags), retrieval_model(load_model(model))
     of_lists = ReadOptions(encoding=options.encoding) if events else options
@@ -77,9 +79,10 @@ def similar(
 ) -> None:
     """Write the items that are most like each item."""
     launcher.tune()
-    from jagrec.data.events.listed import listed_in_file, listed_values
-    from jagrec.serving.model_folder import load_model, retrieval_model
-    from jagrec.tasks.retrieval.recommending import Recommender
+    with process.importing():
+        from jagrec.data.events.listed import listed_in_file, listed_values
+        from jagrec.serving.model_folder import load_model, retrieval_model
+        from jagrec.tasks.retrieval.recommending import Recommender
 
     loaded = retrieval_model(load_model(model))
     known = loaded.catalogue.items

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from jagrec.cli import process
 from jagrec.cli.common import Json, show
 from jagrec.cli.flags import TRAINING, USUAL, with_flags
 from jagrec.cli.launching import DryRun, Hostfile, NumaNodes, become_a_rank
@@ -56,9 +57,10 @@ def train(
         nproc = settings.nproc if "nproc" in flags or not numa_nodes else None
         nproc = nproc or (None if settings.device == "cpu" else 1)
     become_a_rank(nproc, numa_nodes, hostfile, dry_run, inputs)
-    from jagrec.launch.train import Request, train_in_job
-    from jagrec.training.display import figure
-    from jagrec.training.signals import Interrupted
+    with process.importing():
+        from jagrec.launch.train import Request, train_in_job
+        from jagrec.training.display import figure
+        from jagrec.training.signals import Interrupted
 
     try:
         run = train_in_job(Request(flags, config, resume, overwrite), out)

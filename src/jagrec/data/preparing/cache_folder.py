@@ -36,8 +36,8 @@ class CacheFolder:
 
     @staticmethod
     def from_environment() -> "CacheFolder":
-        home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jagrec")
-        root = Path(os.environ.get("JAGREC_CACHE_DIR") or home, "prepared").absolute()
+        home = os.environ.get("JAGREC_CACHE_DIR") or files.user_cache()
+        root = Path(home, "prepared").absolute()
         size = os.environ.get("JAGREC_CACHE_SIZE") or _DEFAULT_SIZE
         try:
             return CacheFolder(root, bytes_in(size, least=0))

@@ -27,7 +27,7 @@ def hashes_of(ids: StringColumn | np.ndarray) -> np.ndarray:
 
 def mixed(numbers: np.ndarray) -> np.ndarray:
     """Turn each uint64 into another that looks random."""
-    return finish.py_func(numbers)
+    return finish(numbers)
 
 
 @inlined

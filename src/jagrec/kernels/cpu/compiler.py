@@ -4,45 +4,21 @@ A kernel returns True when it has done its work. False means bad input or, since
 returns zero for an exception, a failed bounds check.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
-import numba
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
+from jagrec.kernels.cpu.language import LANES, TILE, bits_of, width_of
+from jagrec.kernels.cpu.records import RECORDS
+from jagrec.kernels.rng import GOLDEN_32, MULTIPLIERS_32
+from jagrec.support.jit import Deferred, machine_code, target
 
-from jagrec.kernels.cpu.spans import type_named
-from jagrec.support.jit import compile_cached, target
-
-_loaded: list[Any] = []  # Their machine code is freed with them.
+# What lowering/ takes from other files. The cache sees only its own.
+LOWERED_WITH = LANES, TILE, bits_of, width_of, repr(RECORDS), GOLDEN_32, MULTIPLIERS_32
+_type_named = Deferred("jagrec.kernels.cpu.lowering.spans", "type_named")
 
 
 def compile_kernel(function: Callable[..., bool], parameters: str) -> int:
     """The address of `function`, compiled for `parameters`, such as "Table float32[] int64"."""
-    signature = types.boolean(*[type_named(name) for name in parameters.split()])
-    compiler = functools.partial(numba.cfunc, signature)
-    # Indexing a span or a record names no function, so their code is given as a dependency.
-    compiled = compile_cached(compiler, function, [parameters, type_named])
-    _loaded.append(compiled)
-    return compiled.address
-
-
-@intrinsic
-def call(_: Any, address: Any, arguments: Any) -> Any:
-    """Call the kernel at `address` with a tuple of exactly the types that it was compiled for."""
-
-    def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        return call_address(builder, args[0], cgutils.unpack_tuple(builder, args[1]))
-
-    return types.boolean(types.int64, arguments), generate
-
-
-def call_address(builder: Any, address: Any, values: list[Any]) -> Any:
-    kind = ir.FunctionType(cgutils.bool_t, [value.type for value in values])
-    return builder.call(builder.inttoptr(address, kind.as_pointer()), values)
+    return machine_code(function, parameters, _type_named, LOWERED_WITH)
 
 
 def converts_float16() -> bool:

@@ -1,6 +1,6 @@
 """Cut each bag at its table's row cuts, by counting and not by sorting."""
 
-from jagrec.kernels.cpu.spans import Span, part
+from jagrec.kernels.cpu.language import Span, part
 from jagrec.kernels.cpu.threads import driver
 from jagrec.support.jit import inlined
 

@@ -4,9 +4,8 @@ Directories are independent, so each is a task. Slot s has entry s + 1. Misses w
 first entry, which saves a branch.
 """
 
-from jagrec.kernels.cpu.spans import Record, Span, piece, span_at
+from jagrec.kernels.cpu.language import Record, Span, piece, prefetch, span_at
 from jagrec.kernels.cpu.threads import driver
-from jagrec.kernels.cpu.vectors import prefetch
 from jagrec.kernels.records import ENTRY, HOME, IS_DIRTY, STAMP, USES
 from jagrec.support.jit import inlined
 

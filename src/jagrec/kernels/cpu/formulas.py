@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jagrec.kernels.cpu.spans import Span
-from jagrec.kernels.cpu.vectors import Vector, maximum, sqrt, total
+from jagrec.kernels.cpu.language import Span, Vector, maximum, sqrt, total
 from jagrec.kernels.optimizers import OptimizerKind
 from jagrec.kernels.optimizers.primitives import jit_formula
 from jagrec.support.jit import inlined

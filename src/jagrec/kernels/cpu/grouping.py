@@ -1,6 +1,6 @@
 """Group equal keys, by a stable radix sort that makes only the passes that their range needs."""
 
-from jagrec.kernels.cpu.spans import Span, piece
+from jagrec.kernels.cpu.language import Span, piece
 from jagrec.kernels.cpu.threads import driver
 
 MOST_DIGIT_BITS = 11  # So that the counters, and a cache line for each, stay near the core.

@@ -4,9 +4,8 @@ import functools
 
 from torch import Tensor
 
-from jagrec.kernels.cpu.spans import Span, part
+from jagrec.kernels.cpu.language import Span, load, part, store, total
 from jagrec.kernels.cpu.threads import Driver, count_workers
-from jagrec.kernels.cpu.vectors import load, store, total
 
 _TASKS_PER_WORKER = 4
 

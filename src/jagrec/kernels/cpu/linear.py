@@ -3,9 +3,8 @@
 import numpy as np
 from torch import Tensor
 
-from jagrec.kernels.cpu.spans import Span, part
+from jagrec.kernels.cpu.language import TILE, Span, load, part, relu_gradient, store, transpose_tile
 from jagrec.kernels.cpu.threads import count_workers, driver
-from jagrec.kernels.cpu.vectors import TILE, load, relu_gradient, store, transpose_tile
 from jagrec.support.jit import inlined
 
 BLOCK_ROWS = 64  # Each block has its own column sums, so the threads do not change the rounding.

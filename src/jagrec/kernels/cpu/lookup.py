@@ -4,10 +4,21 @@ import functools
 
 import numpy as np
 
-from jagrec.kernels.cpu.compiler import call, compile_kernel
-from jagrec.kernels.cpu.spans import Record, Span, part, span_at, width_of
+from jagrec.kernels.cpu.compiler import compile_kernel
+from jagrec.kernels.cpu.language import (
+    Record,
+    Span,
+    call,
+    load,
+    part,
+    prefetch,
+    span_at,
+    store,
+    total,
+    width_of,
+    zeros,
+)
 from jagrec.kernels.cpu.threads import driver
-from jagrec.kernels.cpu.vectors import load, prefetch, store, total, zeros
 from jagrec.support.jit import inlined
 
 _BAG_PARAMETERS = "Table int64[] int64[] float32[] float32[] int64 int64"

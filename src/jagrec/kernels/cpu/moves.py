@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from jagrec.kernels.cpu.spans import Span, copy_span, part, span_at
+from jagrec.kernels.cpu.language import Span, copy_span, part, prefetch, span_at
 from jagrec.kernels.cpu.threads import count_workers, driver
-from jagrec.kernels.cpu.vectors import prefetch
 from jagrec.kernels.interface import Move
 
 _AHEAD, _LINE = 8, 64  # Rows between a prefetch and its use; bytes.

@@ -4,8 +4,7 @@ Each row has one owner among the tasks, which adds its gradients in the order of
 result is the same for any number of threads, and nothing needs an atomic operation.
 """
 
-from jagrec.kernels.cpu.compiler import call
-from jagrec.kernels.cpu.spans import Span, part, piece
+from jagrec.kernels.cpu.language import Span, call, part, piece
 from jagrec.kernels.cpu.summing import BAGS, SCRATCH, bag_scale, count_ids, has_hot_rows
 from jagrec.kernels.cpu.threads import driver
 from jagrec.kernels.rng import GOLDEN_64

@@ -5,9 +5,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from jagrec.kernels.cpu.spans import Span
+from jagrec.kernels.cpu.language import Span, load, store, total, zeros
 from jagrec.kernels.cpu.threads import Driver, count_workers
-from jagrec.kernels.cpu.vectors import load, store, total, zeros
 
 _PARAMETERS = "float32[] float32[] float32[] int64[] int64[] int64"
 _TASKS_PER_WORKER = 4

@@ -11,19 +11,26 @@ import torch
 from torch import Tensor
 
 from jagrec.kernels import slots as outcomes
+from jagrec.kernels.cpu.language import (
+    Record,
+    Span,
+    lowest_bit,
+    part,
+    piece,
+    prefetch,
+    raise_to,
+    span_at,
+)
 from jagrec.kernels.cpu.probe_windows import (
     FULL,
     free_slot,
     home_slot,
-    lowest_bit,
     own_slot,
     prefetch_window,
     shared_row,
 )
 from jagrec.kernels.cpu.rng import next_key
-from jagrec.kernels.cpu.spans import Record, Span, part, piece, raise_to, span_at
 from jagrec.kernels.cpu.threads import count_workers, driver
-from jagrec.kernels.cpu.vectors import prefetch
 from jagrec.kernels.slots import CERTAIN, DROPPED, EMPTY, Probed, Run, Slots
 from jagrec.support.jit import inlined
 

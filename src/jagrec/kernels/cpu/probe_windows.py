@@ -3,43 +3,14 @@
 Slots count from the first that is held here. A window wraps around at the end of its bucket.
 """
 
-from typing import Any
-
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
-from jagrec.kernels.cpu.spans import I64, Record, Span, pointer_into, span_at
-from jagrec.kernels.cpu.vectors import prefetch, repeat
+from jagrec.kernels.cpu.language import LANES, Record, Span, compare, lowest_bit, prefetch, span_at
 from jagrec.kernels.slots import EMPTY
 from jagrec.support.jit import inlined
 from jagrec.support.murmur import murmur
 
 NOT_FULL, FULL = -1, -2  # What a search says of a window that does not have the id.
-LANES = 16  # Slots that are compared at once.
-
-
-@intrinsic(prefer_literal=True)
-def compare(_: Any, span: Any, start: Any, relation: Any, value: Any) -> Any:
-    """Bit k says whether span[start + k] is "==" or "<" to `value`, for k below LANES."""
-
-    def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        first = pointer_into(context, builder, span, args[0], args[1], LANES)
-        kind = ir.VectorType(I64, LANES)
-        words = builder.load(builder.bitcast(first, kind.as_pointer()), align=8)
-        holds = builder.icmp_signed(relation.literal_value, words, repeat(builder, args[3], LANES))
-        return builder.zext(builder.bitcast(holds, ir.IntType(LANES)), I64)
-
-    return types.int64(span, types.int64, relation, types.int64), generate
-
-
-@intrinsic
-def lowest_bit(_: Any, mask: Any) -> Any:
-    def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        return builder.cttz(args[0], ir.IntType(1)(0))
-
-    return types.int64(types.int64), generate
 
 
 @inlined

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from jagrec.kernels.cpu.spans import Span, span_at
+from jagrec.kernels.cpu.language import Span, prefetch, span_at
 from jagrec.kernels.cpu.threads import count_workers, driver
-from jagrec.kernels.cpu.vectors import prefetch
 from jagrec.kernels.interface import Fill
 from jagrec.kernels.rng import GOLDEN_64, MULTIPLIERS_64
 from jagrec.support.jit import inlined

@@ -2,7 +2,7 @@
 
 import functools
 
-from jagrec.kernels.cpu.spans import Span, part, piece
+from jagrec.kernels.cpu.language import Span, part, piece
 from jagrec.kernels.cpu.threads import Driver
 from jagrec.support.jit import inlined
 

@@ -9,9 +9,8 @@ import functools
 
 import numpy as np
 
-from jagrec.kernels.cpu.compiler import call, compile_kernel
-from jagrec.kernels.cpu.spans import Record, Span, part, span_at
-from jagrec.kernels.cpu.vectors import prefetch
+from jagrec.kernels.cpu.compiler import compile_kernel
+from jagrec.kernels.cpu.language import Record, Span, call, part, prefetch, span_at
 from jagrec.kernels.rng import GOLDEN_64
 from jagrec.support.jit import inlined
 

@@ -13,21 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from numba import types
-from numba.extending import intrinsic
 from torch import Tensor
 
-from jagrec.kernels.cpu.compiler import call_address, compile_kernel
-from jagrec.kernels.cpu.spans import (
-    I64,
-    SpanType,
-    fetch_and_add,
-    make_span,
-    part,
-    pointer_into,
-    span_at,
-    type_named,
-)
+from jagrec.kernels.cpu.compiler import compile_kernel
+from jagrec.kernels.cpu.language import call_with_words, fetch_and_add, part, span_at
 from jagrec.machine.processes import at_fork
 from jagrec.support import torch_compat
 from jagrec.support.errors import PerformanceWarning
@@ -142,30 +131,8 @@ def _compile_worker(parameters: str) -> int:
                 task = first + fetch_and_add(job, words + owner * _COUNTER_WORDS)
                 if task >= end:
                     break
-                if not _call_driver(job[_DRIVER], (task, tasks, worker), arguments, parameters):
+                if not call_with_words(job[_DRIVER], (task, tasks, worker), arguments, parameters):
                     job[_FAILED] = 1
         return True
 
     return compile_kernel(work, "int64 int64 int64")
-
-
-@intrinsic(prefer_literal=True)
-def _call_driver(_: Any, address: Any, numbers: Any, words: Any, parameters: Any) -> Any:
-    def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        positions = iter(range(2 * len(parameters.literal_value)))
-
-        def next_word() -> Any:
-            position = I64(next(positions))
-            return builder.load(pointer_into(context, builder, words, args[2], position, 1))
-
-        values = [builder.extract_value(args[1], i) for i in range(len(numbers))]
-        for kind in map(type_named, parameters.literal_value.split()):
-            value = next_word()
-            if isinstance(kind, SpanType):
-                item_size = context.get_abi_sizeof(context.get_data_type(kind.item))
-                length = builder.udiv(next_word(), I64(item_size))
-                value = make_span(context, builder, kind, value, length)
-            values.append(value)
-        return call_address(builder, args[0], values)
-
-    return types.boolean(types.int64, numbers, words, parameters), generate

@@ -2,9 +2,8 @@
 
 import math
 
-from jagrec.kernels.cpu.spans import Span, part
+from jagrec.kernels.cpu.language import Span, Vector, load, maximum, part, total, zeros
 from jagrec.kernels.cpu.threads import driver
-from jagrec.kernels.cpu.vectors import Vector, load, maximum, total, zeros
 from jagrec.support.jit import inlined
 
 _RUN, _PIECE = 128, 16  # Scores that are tested at once. Few runs have one that enters the heap.

@@ -7,11 +7,10 @@ import numpy as np
 
 from jagrec.kernels.cpu.compiler import compile_kernel
 from jagrec.kernels.cpu.formulas import WholeRow, formula_of
+from jagrec.kernels.cpu.language import Record, Span, load, prefetch, span_at, store, zeros
 from jagrec.kernels.cpu.lookup import ids_ahead
 from jagrec.kernels.cpu.rng import next_key
-from jagrec.kernels.cpu.spans import Record, Span, span_at
 from jagrec.kernels.cpu.summing import own_row
-from jagrec.kernels.cpu.vectors import load, prefetch, store, zeros
 from jagrec.kernels.optimizers.base import OptimizerKind, factors_at
 from jagrec.kernels.optimizers.primitives import with_globals
 from jagrec.kernels.rng import GOLDEN_32

@@ -23,7 +23,7 @@ from jagrec.support.files.publication import (
     writing_errors,
 )
 from jagrec.support.files.switching import finish_switch, incoming
-from jagrec.support.files.temporary import temporary_folder
+from jagrec.support.files.temporary import temporary_folder, user_cache
 
 __all__ = [
     "DATA_MARKER",
@@ -48,6 +48,7 @@ __all__ = [
     "sweep",
     "temporary_folder",
     "to_json",
+    "user_cache",
     "write_text",
     "write_utf8_to_pipes",
     "writing_errors",

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import gc
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -20,3 +21,8 @@ def temporary_folder() -> Iterator[Path]:
         if folder.exists():
             atexit.register(shutil.rmtree, folder, ignore_errors=True)
             atexit.register(gc.collect)  # It runs first.
+
+
+def user_cache() -> Path:
+    """Return jagrec's folder among the user's caches."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jagrec")

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from urllib.request import url2pathname
 
 import numpy as np
 import pyarrow as pa
@@ -125,6 +124,8 @@ def _deletions(table: Any, root: Path) -> Iterator[tuple[Path, np.ndarray]]:
 
 def _local_path(uri: str, root: Path) -> Path:
     """Return the path of a file in the log. A shallow clone's lie outside its folder."""
+    from urllib.request import url2pathname  # It imports much of the standard library.
+
     parts = urllib.parse.urlsplit(uri)
     if parts.scheme not in ("", "file"):
         raise _unsupported(root, f"files in {parts.scheme}://")

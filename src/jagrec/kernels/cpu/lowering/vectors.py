@@ -7,7 +7,7 @@ which loop computed them. Scalars, and vectors of one column, broadcast.
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -15,13 +15,12 @@ from numba.core import cgutils
 from numba.core.typing.templates import signature
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
-from jagrec.kernels.cpu.spans import I32, I64, overload_operator, pointer_into, width_of
+from jagrec.kernels.cpu.language import TILE, width_of
+from jagrec.kernels.cpu.lowering.spans import I32, I64, overload_operator, pointer_into
 from jagrec.kernels.rng import GOLDEN_32, MULTIPLIERS_32
 
-Vector: TypeAlias = Any
-
 _F32, _I16 = ir.FloatType(), ir.IntType(16)
-_WIDEST = TILE = 16
+_WIDEST = TILE
 _CACHE_LINE = 64
 _MOST_PREFETCHED_LINES = 16  # The hardware follows a longer row by itself.
 

@@ -6,7 +6,7 @@ as long to compile. Under NUMBA_BOUNDSCHECK=1 every access to a span is checked.
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numba
 from llvmlite import ir
@@ -15,12 +15,8 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
+from jagrec.kernels.cpu.language import bits_of
 from jagrec.kernels.cpu.records import RECORDS
-from jagrec.kernels.packed import packed_width
-
-# What kernels annotate with. Numba, not the type checker, knows these types.
-Span: TypeAlias = Any
-Record: TypeAlias = Any
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
@@ -39,16 +35,6 @@ class SpanType(types.Type):
 class _SpanModel(models.StructModel):
     def __init__(self, manager: Any, span: SpanType) -> None:
         super().__init__(manager, span, [("data", types.voidptr), ("length", types.int64)])
-
-
-def bits_of(element: str) -> int:
-    """4 for "packed4", and 0 for whatever is no packed row."""
-    return int(element.removeprefix("packed")) if element.startswith("packed") else 0
-
-
-def width_of(element: str, dim: int) -> int:
-    """The items that a row takes."""
-    return packed_width(dim, bits) if (bits := bits_of(element)) else dim
 
 
 def type_named(name: str) -> Any:

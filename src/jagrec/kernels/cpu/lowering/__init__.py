@@ -1,0 +1,1 @@
+"""The intrinsics of language.py, in LLVM's terms. Only compiling imports them."""

@@ -133,16 +133,13 @@ def test_installed_elsewhere_it_trains_in_an_empty_folder(tmp_path, source):
         assert files[0] == files[1]
         assert b"jagrec" in run(site / "bin/jagrec", "--version", env=environment).stdout
         return
-    for source_file in ROOT.glob("src/jagrec/**/*.py"):  # So that compiled kernels stay valid.
-        shutil.copystat(source_file, site / source_file.relative_to(ROOT / "src"))
-    for kernel in ROOT.glob("src/jagrec/**/*.nb[ic]"):
-        if not kernel.name.startswith("hashing."):
-            shutil.copy(kernel, site / kernel.relative_to(ROOT / "src"))
+    kernels = "jagrec/support/jit/__pycache__/kernels"
+    shutil.copytree(ROOT / "src" / kernels, site / kernels, ignore=shutil.ignore_patterns("hash*"))
     (empty / "small.yaml").write_text("generated_rows: 2000")
     train = ["train", "--out", "run", "--config", "small.yaml", "--id-map", "hash", "--epochs", 1]
     run(site / "bin/jagrec", *train, cwd=empty, env=environment)
     assert json.loads((empty / "run/metrics.json").read_text())["kernel_backend"] == "numba"
-    assert list(site.rglob("hashing.*.nbi")), "the installed copy is the one that ran"
+    assert list(site.rglob("hash_*.o")), "the installed copy is the one that ran"
 
 
 @needs_unix("shell")

@@ -3,12 +3,13 @@
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
 
 import jagrec
 from jagrec import DataType, KeyedJaggedTensor, PoolingType
-from jagrec.kernels.cpu import threads
+from jagrec.kernels.cpu import summing, threads
 from tests.kinds import FLOATS, build, table
 from tests.oracle import OPTIMIZERS, descend, flat_output, random_batch, tables_of
 
@@ -82,6 +83,22 @@ def test_results_are_bit_identical_for_any_number_of_threads(seed):
         torch.set_num_threads(count)
         results.append(train(copy.deepcopy(module), batches))
     torch.testing.assert_close(results[1:], results[:1] * 3, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_each_rows_gradients_are_summed_in_batch_order_however_many_rows_are_hot(count):
+    """On one thread, more rows have three uses than the buffer for their sums holds."""
+    torch.set_num_threads(count)
+    rows, bags = 12_000, 3000
+    config = table("", rows, 19, "t", init_fn=torch.nn.init.zeros_)
+    module = build("numba", [config], torch.optim.SGD, {"lr": 1.0})
+    ids = (rows * torch.rand(20 * bags) ** 1.5).long()
+    features = KeyedJaggedTensor(["t"], ids, lengths=torch.full([bags], 20))
+    module(features).values().backward(gradient := torch.randn(bags, 19))
+    expected = np.zeros((rows, 19), np.float32)
+    np.subtract.at(expected, ids.numpy(), gradient.repeat_interleave(20, 0).numpy())
+    assert (ids.bincount() > 2).sum() > summing.SUMS // 19
+    assert np.array_equal(module.table_weights()[0].detach(), expected)
 
 
 @pytest.mark.parametrize("seed", quick_and_extended(range(200, 260), range(200, 400)))

@@ -49,6 +49,7 @@ class TableRecord(NamedTuple):
     pool_kernel: int = 0  # addresses of row kernels, 0 until they are needed
     dot_kernel: int = 0
     scatter_kernel: int = 0
+    fold_kernel: int = 0
     update_kernel: int = 0
     table_kernel: int = 0
     pool_cost: int = 0  # about the bytes that one id moves

@@ -178,7 +178,7 @@ class NumbaBackend(ReferenceBackend):
         kernels = [
             _update_kernels(table, without_decay[table.param_group]) for table in self._tables
         ]
-        fields = ("scatter_kernel", "update_kernel", "table_kernel", "linear")
+        fields = ("scatter_kernel", "fold_kernel", "update_kernel", "table_kernel", "linear")
         for field, addresses in zip(fields, zip(*kernels, strict=True), strict=True):
             self._set(field, addresses)
         self._without_decay = without_decay
@@ -194,7 +194,7 @@ class NumbaBackend(ReferenceBackend):
                 (room, torch.int64),
                 (room, torch.int64),
                 (room, torch.float32),
-                (room * RECORDS["Use"].itemsize, torch.uint8),
+                (2 * room * RECORDS["Use"].itemsize, torch.uint8),  # Hot rows have one more.
                 (room, torch.int32),
                 (room * summing.SLOTS_PER_USE, torch.int32),
                 (summing.SUMS, torch.float32),
@@ -208,15 +208,21 @@ def _row_format(table: Table) -> tuple[int, str]:
     return table.dim, f"packed{table.bits}" if table.bits else _NAMES[table.weight.dtype]
 
 
-def _update_kernels(table: Table, without_decay: bool) -> tuple[int, int, int, bool]:
+def _update_kernels(table: Table, without_decay: bool) -> tuple[int, int, int, int, bool]:
     if table.optimizer is None:
-        return 0, 0, 0, False
+        return 0, 0, 0, 0, False
     dim, dtype = _row_format(table)
     linear = table.optimizer == SGD and without_decay and dtype == "float32"
     by_row = update.update_kernel(
         dim, dtype, table.optimizer, table.statistics is not None, table.only_measures
     )
-    return update.scatter_kernel(dim), by_row, summing.table_kernel(), linear
+    return (
+        update.scatter_kernel(dim),
+        update.fold_kernel(dim),
+        by_row,
+        summing.table_kernel(),
+        linear,
+    )
 
 
 def _record(table: Table) -> TableRecord:

@@ -88,6 +88,9 @@ def update_tables(
         piece(slots, worker, workers),
         piece(sums, worker, workers),
     )
+    # A worker goes through its tasks backwards, since the cache holds what it looked up last.
+    each = tasks // workers
+    task += each - 1 - 2 * (task % each)
     whole = 0
     for i in range(len(lookups)):
         whole += count_ids(lookups[i], offsets) * tables[lookups[i].table].update_cost

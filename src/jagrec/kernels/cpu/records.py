@@ -21,7 +21,12 @@ _DTYPES: dict[str, list[tuple[str, type]]] = {
     "Move": [(name, np.int64) for name in _MOVE],
     "Directory": [(name, np.int64) for name in DIRECTORY_FIELDS],
     "Visit": [(name, np.int64) for name in Visit._fields],
-    # One use of a row: where its gradient is, and the row's next use, or 0.
-    "Use": [("row", np.int64), ("position", np.int64), ("scale", np.float32), ("next", np.int32)],
+    # One use of a row: where its gradient is, and the row's next use and the one before, or 0.
+    # For a hot row, `before` is the complement of its place among the sums.
+    "Use": [
+        *((name, np.int64) for name in ("row", "position")),
+        ("scale", np.float32),
+        *((name, np.int32) for name in ("next", "before")),
+    ],
 }
 RECORDS = {name: np.dtype(fields, align=True) for name, fields in _DTYPES.items()}

@@ -1,8 +1,9 @@
 """Update one table: bring the gradients of each row together, and call its row kernels.
 
 A tiny table with more ids than rows sums its gradients in a buffer. In any other, the uses of each
-row are chained, and summed as the row is updated. Plain SGD is linear, and can instead scatter
-gradients straight into the table, as long as no row is used often.
+row are chained, and summed as the row is updated. Long chains are slow to follow, so hot rows are
+folded into that buffer while it has room. Their sums are the same either way, bit for bit. Plain
+SGD is linear, and can instead scatter gradients straight into the table, if no row is used often.
 """
 
 import functools
@@ -58,7 +59,16 @@ def _update_table(
             return False
         count, source = _list_rows(table, lookups, rows, offsets, uses, firsts, slots), sums
     else:
-        count, source = _chain_uses(table, lookups, bags, uses, firsts, slots), grads
+        end, hot = _link_uses(table, lookups, bags, uses, slots)
+        count, source = _chain_uses(part(uses, 0, end), firsts), grads
+        if hot:
+            folded = part(slots, 0, _list_folded(part(uses, 0, end), slots))
+            if not call(table.fold_kernel, (part(sums, 0, hot * table.dim), uses, folded, grads)):
+                return False
+            for k in range(hot):
+                slots[k] = end + k
+            if not call(table.update_kernel, (table, h, step, uses, part(slots, 0, hot), sums)):
+                return False
     listed = (uses, part(firsts, 0, count), source)
     return count == 0 or call(table.update_kernel, (table, h, step, *listed))
 
@@ -96,11 +106,11 @@ def has_hot_rows(
     for i in range(len(lookups)):
         first = lookups[i].first_bag
         for j in range(offsets[first], offsets[first + lookups[i].bags]):
-            counts[own_row(table, rows[j]) & size - 1] += 1
-    excess = 0
-    for slot in range(size):
-        excess |= _MOST_SCATTERED_USES - counts[slot]
-    return excess < 0
+            slot = own_row(table, rows[j]) & size - 1
+            counts[slot] += 1
+            if counts[slot] > _MOST_SCATTERED_USES:
+                return True
+    return False
 
 
 @inlined
@@ -139,13 +149,14 @@ def _list_rows(
 
 
 @inlined
-def _chain_uses(
-    table: Record, lookups: Span, bags: Bags, uses: Span, firsts: Span, slots: Span
-) -> int:
-    """Chain the uses of each row, and list the first of each chain. Returns how many there are.
+def _link_uses(
+    table: Record, lookups: Span, bags: Bags, uses: Span, slots: Span
+) -> tuple[int, int]:
+    """Give each id a use, which points to its row's one before. Returns their end, and hot rows.
 
-    A row's slot holds its latest use, or 0. uses[0] is a dummy that new rows are chained to, since
-    a branch on whether a row is new could not be predicted.
+    A row's slot holds its latest use, or 0. uses[0] is a dummy that new rows point to, since a
+    branch on whether a row is new could not be predicted. At its third use a row becomes hot: it
+    gets a place among the sums, and after the ids' uses one that reads from there.
     """
     rows, offsets, weights, mean = bags
     ids = 1
@@ -161,7 +172,8 @@ def _chain_uses(
     for slot in range(size):
         slots[slot] = 0
 
-    count = latest = 0
+    latest = hot = uses[0].before = 0
+    most_hot = SUMS // table.dim
     for i in range(len(lookups)):
         lookup = lookups[i]
         last = offsets[lookup.first_bag + lookup.bags] - 1
@@ -179,8 +191,34 @@ def _chain_uses(
                 slot = row * multiplier >> shift & mask
                 while uses[slots[slot]].row != row:
                     slot = slot + 1 & mask
-                previous = slots[slot]
-                slots[slot] = firsts[count] = uses[previous].next = latest
-                count += previous == 0
+                previous, slots[slot] = slots[slot], latest
+                mark = uses[previous].before
+                if mark > 0 and hot < most_hot:
+                    whole = uses[ids + hot]
+                    whole.row, whole.position, whole.scale, whole.next = row, hot * table.dim, 1, 0
+                    uses[mark].before = uses[previous].before = ~whole.position
+                    mark, hot = ~whole.position, hot + 1
+                use.before = previous + (mark - previous & mark >> 63)  # `mark`, if it is negative.
             position += lookup.stride
+    return ids, hot
+
+
+@inlined
+def _chain_uses(uses: Span, firsts: Span) -> int:
+    """Chain the uses of rows that are not hot, and list the first of each. Returns how many."""
+    count = 0
+    for u in range(1, len(uses)):
+        before = uses[u].before
+        firsts[count] = uses[before & ~(before >> 63)].next = u
+        count += before == 0
+    uses[0].next = 0
+    return count
+
+
+@inlined
+def _list_folded(uses: Span, folded: Span) -> int:
+    count = 0
+    for u in range(1, len(uses)):
+        folded[count] = u
+        count += uses[u].before < 0
     return count

@@ -60,6 +60,24 @@ def scatter_kernel(dim: int) -> int:
 
 
 @functools.cache
+def fold_kernel(dim: int) -> int:
+    ahead = ids_ahead(2 * dim)
+
+    def fold(sums: Span, uses: Span, folded: Span, grads: Span) -> bool:
+        """Sum the gradients of the listed uses of hot rows."""
+        for i in range(len(sums)):
+            sums[i] = -0.0  # Adding to it changes no bit of any value.
+        for i in range(len(folded)):
+            prefetch(grads, uses[folded[min(i + ahead, len(folded) - 1)]].position, dim)
+            use = uses[folded[i]]
+            change = use.scale * load(grads, use.position, dim)
+            store(sums, ~use.before, load(sums, ~use.before, dim) + change)
+        return True
+
+    return compile_kernel(fold, "float32[] Use[] int32[] float32[]")
+
+
+@functools.cache
 def update_kernel(
     dim: int, dtype: str, kind: OptimizerKind, is_cut: bool, only_measures: bool
 ) -> int:

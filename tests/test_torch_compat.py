@@ -356,11 +356,14 @@ def test_a_silent_peer_is_told_from_one_that_has_left(cause, monkeypatch):
     assert compat.connection_failure(RuntimeError("invalid shape")) is None
 
 
+def test_autocast_on_any_device_is_seen():
+    assert not compat.is_any_autocast_enabled()
+    with torch.autocast("cpu"):
+        assert compat.is_any_autocast_enabled()
+
+
 def test_native_code():
     assert ctypes.CDLL(compat.CORE_LIBRARY).torch_parallel_for
     if not torch.backends.mkldnn.is_available():
         pytest.skip("this build has no oneDNN")
-    inputs, weight, bias = torch.rand(4, 3), torch.rand(2, 3), torch.rand(2)
-    assert compat.has_onednn_linear()
-    torch.testing.assert_close(compat.onednn_linear(inputs, weight, bias), inputs @ weight.T + bias)
     assert {compat.onednn_takes(torch.half), compat.onednn_takes(torch.bfloat16)} <= {False, True}

@@ -9,7 +9,7 @@ import pytest
 
 from jagrec.kernels.cpu.compiler import LOWERED_WITH
 from jagrec.support.jit import array_kernel, keys
-from tests.commands import COMPILING, ROOT, python, start_python
+from tests.commands import COMPILING, ROOT, jagrec, python, start_python
 
 SOURCES = {
     "__init__": "",
@@ -103,10 +103,11 @@ COMMAND = """
 
 
 @pytest.mark.extended
-def test_a_warm_command_imports_no_compiler_and_nothing_else_that_is_slow(finished_run, clicks):
-    for _ in "cold", "warm":
-        result = python(COMMAND, "predict", finished_run, clicks)
-    assert result.out.splitlines()[-1] == "imported:"
+def test_a_warm_command_imports_no_compiler_and_nothing_else_that_is_slow(tmp_path, clicks):
+    train = "train", clicks, "--epochs", 1, "--out", tmp_path, "--overwrite"
+    for command in train, ("predict", tmp_path, clicks):
+        assert jagrec(*command).status == 0
+        assert python(COMMAND, *command).out.splitlines()[-1] == "imported:"
 
 
 @pytest.mark.slow

@@ -34,9 +34,9 @@ def assert_same(module, twin):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("onednn", [False, True])
-def test_a_whole_dlrm_is_one_graph_for_any_bags_and_trains_the_same(onednn, monkeypatch):
-    monkeypatch.setattr(dense, "_mkl_is_held_back", lambda: onednn)
+@pytest.mark.parametrize("on_amd", [False, True])
+def test_a_whole_dlrm_is_one_graph_for_any_bags_and_trains_the_same(on_amd, monkeypatch):
+    monkeypatch.setattr(dense, "beats_the_library", lambda: on_amd)
     model, twin, counter = dlrm.build(), dlrm.build(), CompileCounterWithBackend("aot_eager")
     graph = torch.compile(model, fullgraph=True, backend=counter)
     batches = [dlrm.make_batch(seed) for seed in range(5)]

@@ -11,17 +11,17 @@ from torch.nn.utils import prune
 
 import jagrec
 from jagrec.kernels import dense
+from jagrec.kernels.cpu import threads
 from jagrec.modules.interaction import dot_interaction
 from jagrec.modules.linear import Layer, through_layers
 from tests.kinds import table
 
 
-@pytest.fixture(params=["mkl", "onednn"])
+@pytest.fixture(params=["library", "kernel", "both"])
 def _every_size_is_large(request, monkeypatch):
-    if request.param == "onednn" and not torch.backends.mkldnn.is_available():
-        pytest.skip("PyTorch is built without oneDNN")
-    monkeypatch.setattr(dense, "LARGE_PRODUCT", 1)
-    monkeypatch.setattr(dense, "_mkl_is_held_back", lambda: request.param == "onednn")
+    monkeypatch.setattr(dense, "FEWEST_ROWS", 1)
+    monkeypatch.setattr(dense, "LARGE_PRODUCT", 5000 if request.param == "both" else 1)
+    monkeypatch.setattr(dense, "beats_the_library", lambda: request.param == "kernel")
 
 
 def plain_interaction(first, others):
@@ -46,9 +46,9 @@ def assert_same_both_ways(function, oracle, inputs, node):
     )
 
 
-@pytest.mark.parametrize("dim", [8, 27])
+@pytest.mark.parametrize("dim", [8, 27, 32])
 def test_the_interaction_is_every_pairs_dot_product(dim):
-    for samples, count in (0, 3), (5, 1), (3, 2), (131, 26):
+    for samples, count in (0, 3), (5, 1), (3, 2), (2, 16), (2, 17), (2, 32), (2, 50), (131, 26):
         inputs = [torch.randn(dim, samples).t(), torch.randn(samples, count, dim)]
         inputs = [t.requires_grad_() for t in inputs]
         assert_same_both_ways(dot_interaction, plain_interaction, inputs, "_Interaction")
@@ -88,6 +88,27 @@ def test_layers_of_any_shape_have_pytorchs_gradients():
             return x
 
         assert_same_both_ways(fused, plain, inputs, "_Layers")
+
+
+def test_a_product_of_any_views_is_right_and_the_same_on_any_number_of_threads(monkeypatch):
+    monkeypatch.setattr(dense, "takes_kernel", lambda *_: True)
+    monkeypatch.setattr(threads, "BYTES_PER_WORKER", 1)
+    choose = random.Random(0).choice
+
+    def view(*shape):
+        whole = torch.randn(shape[0] + 3, 2 * shape[1])
+        parts = whole[3:, : shape[1]], whole[3:, ::2], whole[:1, : shape[1]].expand(shape)
+        return choose([*parts, torch.randn(shape), *[torch.randn(shape[::-1]).t()] * 3])
+
+    for _ in range(60):
+        rows, depth, columns = (choose([1, 5, 16, 47, 64, 100, 203, 530]) for _ in range(3))
+        left, right, bias, found = view(rows, depth), view(depth, columns), torch.randn(columns), []
+        for count in 1, 2, 5:
+            torch.set_num_threads(count)
+            found.append(dense.product(left, right, bias, relu=True))
+        torch.testing.assert_close(found[1:], found[:1] * 2, atol=0, rtol=0)
+        expected = (left.double() @ right.double() + bias).relu().float()
+        torch.testing.assert_close(found[0], expected, atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.usefixtures("_every_size_is_large")
@@ -167,7 +188,7 @@ class _DensePart(nn.Module):
 @pytest.mark.extended
 @pytest.mark.parametrize("cross", [False, True])
 def test_the_models_trace_and_export_to_plain_operators(cross, monkeypatch):
-    monkeypatch.setattr(dense, "LARGE_PRODUCT", 1)
+    monkeypatch.setattr(dense, "FEWEST_ROWS", 1)
     configs = [table("", 9, 8, key) for key in "abc"]
     sizes = jagrec.EmbeddingBagCollection(configs), 5, [8], [12, 1]
     model = jagrec.DLRM_DCN(*sizes, 2, 4) if cross else jagrec.DLRM(*sizes)

@@ -175,6 +175,12 @@ class Communicator:
         words = np.array(values, np.float64).view(np.int32)
         return self.sync(activity, words).astype(np.int32, order="C").view(np.float64)
 
+    def sum_floats(self, activity: str, values: Sequence[float]) -> Sequence[float]:
+        """Return the sum of each value over the ranks."""
+        if self.size == 1:
+            return values
+        return self.all_gather_floats(activity, values).sum(0).tolist()
+
     def norm(self, activity: str, mine: float, order: float) -> float:
         """Return the norm of a sharded tensor, from that of this rank's part."""
         return float(np.linalg.norm(self.all_gather_floats(activity, [mine]).ravel(), order))

@@ -143,7 +143,8 @@ class Engine:
         found = [g.detach() if g.requires_grad else g for g in gradients if g is not None]
         if not found:
             return
-        current_pass().depend_on(call.route.is_good)
+        backward = current_pass()
+        backward.depend_on(call.route.is_good)
         route, features, gradient = call.route, None, found[0]
         if len(found) < len(gradients):  # Sequences that are frozen, or that the loss left out.
             features = [f for f, g in enumerate(gradients) if g is not None]
@@ -153,16 +154,16 @@ class Engine:
         if self._is_sequence:
             gradient = torch.cat([g.to_dense().reshape(-1) for g in found])
         pending = PendingGradient(call, *layouts.dense_gradients(route, gradient), features)
-        current_pass().queue(self.update).append(pending)
+        backward.queue(self.update).append(pending)
 
     def update(self, pending: list[PendingGradient]) -> None:
         """Update the tables once, by the sum of these gradients; or keep that sum for step()."""
-        tables = None
-        if all(one.features is not None for one in pending):
+        tables, backward = None, current_pass()
+        if None not in [one.features for one in pending]:
             used = {f for one in pending for f in one.features or ()}
             tables = sorted({self._layouts.tables[f] for f in used})
         route, gradients = self._whole_gradient(pending)
-        is_good = current_pass().is_good
+        is_good = backward.is_good
         if is_good is not None and self.store.bind().verdicts is None:  # It cannot read a verdict.
             if not is_good:
                 return
@@ -180,7 +181,7 @@ class Engine:
                 return
         if self.store.deferred:
             keep_gradients(self.store, route, gradients, tables)
-        elif current_pass().is_scaled:
+        elif backward.is_scaled:
             raise ValueError(
                 f"table '{self.store.configs[0].name}' is updated within backward(), where its "
                 "gradient cannot be unscaled, and a GradScaler or float16 autocast is in use. Call "

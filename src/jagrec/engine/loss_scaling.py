@@ -12,10 +12,13 @@ import torch
 from torch import Tensor
 
 from jagrec.engine.backward_pass import current_pass
+from jagrec.support import torch_compat
 from jagrec.support.devices import GPU_TYPES
 
 
 def is_float16_autocast() -> bool:
+    if not torch_compat.is_any_autocast_enabled():
+        return False
     enabled = filter(torch.is_autocast_enabled, ("cpu", *GPU_TYPES))
     return torch.float16 in map(torch.get_autocast_dtype, enabled)
 

@@ -1,4 +1,4 @@
-"""Dense layers and the dot interaction, for float32 on a CPU. Numba is imported at first use."""
+"""Dense layers and the dot interaction, for float32 on a CPU."""
 
 import functools
 from collections.abc import Sequence
@@ -7,33 +7,55 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jagrec.kernels.cpu import interaction
+from jagrec.kernels.cpu.linear import BLOCK_ROWS, finish_gradient
+from jagrec.kernels.cpu.products import multiply
+from jagrec.kernels.cpu.records import Product
 from jagrec.kernels.memory import Recycler
 from jagrec.machine import system
-from jagrec.support import torch_compat
 
-# Below this many multiplications, a call's overhead outweighs what anything here saves.
-LARGE_PRODUCT = 1 << 22
-_COST_OF_TORCHS_TRANSPOSE = 8  # In times that of the kernel's.
+# Below this many multiplications, a library's call costs more than its better code saves.
+LARGE_PRODUCT = 1 << 23
+FEWEST_ROWS = 32  # The kernel packs a copy of the weights, which fewer rows do not repay.
 _NOTHING = torch.empty(0, device="cpu")
 _recycler = Recycler(most_spare=48)  # Three for each layer of a deep model.
 
 
-def prefers_onednn() -> bool:
-    """Whether oneDNN is the faster: MKL, which torch.mm calls, leaves AVX-512 unused on AMD."""
-    return bool(torch.backends.mkldnn.enabled) and _mkl_is_held_back()
+@functools.cache
+def beats_the_library() -> bool:
+    """Whether the kernel is faster at any size: MKL, which torch.mm calls, is slow on AMD."""
+    return system.is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def takes_kernel(rows: int, depth: int, columns: int) -> bool:
+    """Whether a product of this size goes to jagrec's kernel, and not to torch.mm."""
+    size = rows * depth * columns
+    return rows >= FEWEST_ROWS and size > 0 and (size < LARGE_PRODUCT or beats_the_library())
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
     """left @ right + bias, and then perhaps ReLU. Either matrix may be a transposed view."""
-    rows, columns = left.size(0), right.size(1)
-    if left.is_contiguous() and _takes_onednn(left.numel() * columns):
-        # Its own ReLU would turn a NaN into 0.
-        out = torch_compat.onednn_linear(left, right.t(), bias)
-    elif bias is None:
-        out = torch.mm(left, right, out=_empty(rows, columns))
-    else:
-        out = torch.addmm(bias, left, right, out=_empty(rows, columns))
-    return out.relu_() if relu else out
+    (rows, depth), columns = left.shape, right.shape[1]
+    assert right.shape[0] == depth
+    assert bias is None or (bias.shape == (columns,) and bias.is_contiguous())
+    out = _empty(rows, columns)
+    if not takes_kernel(rows, depth, columns):
+        torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
+        return out.relu_() if relu else out
+    matrices = left.data_ptr(), *left.stride(), right.data_ptr(), *right.stride(), out.data_ptr()
+    multiply([Product(rows, depth, columns, *matrices, _address(bias), relu)])
+    return out
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+    """`product` with the transposed weight, for contiguous tensors."""
+    (rows, depth), columns = input.shape, weight.shape[0]
+    if not takes_kernel(rows, depth, columns):
+        return product(input, weight.t(), bias, relu)
+    out = _empty(rows, columns)
+    matrices = input.data_ptr(), depth, 1, weight.data_ptr(), 1, depth, out.data_ptr()
+    multiply([Product(rows, depth, columns, *matrices, _address(bias), relu)])
+    return out
 
 
 def linear_gradients(
@@ -43,32 +65,37 @@ def linear_gradients(
     output: Tensor | None,
     needed: Sequence[bool],
     may_overwrite: bool = False,
+    masks: bool = False,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """The gradients of the input, weight and bias that are `needed`. `output` is a ReLU's."""
-    from jagrec.kernels.cpu import linear
+    """The gradients of the input, weight and bias that are `needed`. `output` is a ReLU's.
 
-    gradient, (rows, width) = gradient.contiguous(), gradient.shape
-    masked = gradient if output is None or may_overwrite else _empty(rows, width)
-    # oneDNN takes no transposed view on the left, so one of the two has to be transposed.
-    transposes = needed[1] and _takes_onednn(rows * weight.numel())
-    transposes_input = transposes and input.size(1) * _COST_OF_TORCHS_TRANSPOSE < width
-    transposed = _empty(width, rows) if transposes and not transposes_input else _NOTHING
-    sums = _empty(-(-rows // linear.BLOCK_ROWS), width)
-    passed = _NOTHING if output is None else output.contiguous()
-    linear.finish_gradient(gradient, passed, masked, transposed, sums)
-    to_weight = None
-    if transposes_input:
-        to_weight = product(input.t().contiguous(), masked).t().contiguous()
-    elif needed[1]:
-        to_weight = product(transposed if transposes else masked.t(), input.contiguous())
-    to_bias = sums.sum(0) if needed[2] else None
-    return product(masked, weight) if needed[0] else None, to_weight, to_bias
+    With `masks`, which needs `takes_kernel`, the input is a ReLU's too, and masks its own gradient.
+    """
+    gradient, input = gradient.contiguous(), input.contiguous()
+    rows, (width, depth) = gradient.shape[0], weight.shape
+    is_ours, to_bias = takes_kernel(rows, depth, width), None
+    if output is not None or not is_ours or (needed[2] and not needed[1]):
+        gradient, sums = _masked(gradient, output, may_overwrite)
+        to_bias = sums.sum(0) if needed[2] and not (is_ours and needed[1]) else None
+    if not is_ours:
+        to_weight = product(gradient.t(), input) if needed[1] else None
+        return product(gradient, weight) if needed[0] else None, to_weight, to_bias
+    products, given, inputs = [], gradient.data_ptr(), input.data_ptr()
+    to_input = to_weight = None
+    if needed[0]:
+        to_input = _empty(rows, depth)
+        matrices = given, width, 1, weight.data_ptr(), depth, 1, to_input.data_ptr()
+        products.append(Product(rows, width, depth, *matrices, passed=inputs * masks))
+    if needed[1]:
+        to_weight, to_bias = _empty(width, depth), _empty(width) if needed[2] else None
+        matrices = given, 1, width, inputs, depth, 1, to_weight.data_ptr()
+        products.append(Product(width, rows, depth, *matrices, sums=_address(to_bias)))
+    multiply(products)
+    return to_input, to_weight, to_bias
 
 
 def interact(dense: Tensor, sparse: Tensor) -> Tensor:
     """[batch, dim] and [batch, count, dim] -> `dense`, then the dot product of each pair."""
-    from jagrec.kernels.cpu import interaction
-
     samples, count, dim = sparse.shape
     out = _empty(samples, dim + count * (count + 1) // 2)
     interaction.forward(dense.contiguous(), sparse.contiguous(), out)
@@ -76,21 +103,22 @@ def interact(dense: Tensor, sparse: Tensor) -> Tensor:
 
 
 def interaction_gradients(gradient: Tensor, dense: Tensor, sparse: Tensor) -> tuple[Tensor, Tensor]:
-    from jagrec.kernels.cpu import interaction
-
     found = _empty(*dense.shape), _empty(*sparse.shape)
     interaction.backward(dense.contiguous(), sparse.contiguous(), gradient.contiguous(), *found)
     return found
 
 
-def _takes_onednn(multiplications: int) -> bool:
-    return multiplications >= LARGE_PRODUCT and prefers_onednn()
+def _masked(gradient: Tensor, output: Tensor | None, in_place: bool) -> tuple[Tensor, Tensor]:
+    """The gradient before a ReLU, if there is one; and sums of its blocks of rows."""
+    rows, width = gradient.shape
+    masked = gradient if output is None or in_place else _empty(rows, width)
+    sums = _empty(-(-rows // BLOCK_ROWS), width)
+    finish_gradient(gradient, _NOTHING if output is None else output.contiguous(), masked, sums)
+    return masked, sums
 
 
-@functools.cache
-def _mkl_is_held_back() -> bool:
-    has_it = torch_compat.has_onednn_linear()
-    return system.is_amd() and has_it and torch.backends.cpu.get_cpu_capability() == "AVX512"
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _empty(*shape: int) -> Tensor:

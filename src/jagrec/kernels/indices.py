@@ -26,5 +26,18 @@ def indices_of(features: KeyedJaggedTensor) -> Indices | None:
     return ids, lengths, offsets
 
 
+def usual_indices_on_cpu(features: KeyedJaggedTensor) -> Indices | None:
+    """A short way for a batch of only ids and lengths, which `check_tensors` would pass."""
+    ids, weights, lengths, offsets = features.raw_tensors()
+    if lengths is None or weights is not None or offsets is not None:
+        return None
+    for tensor in ids, lengths:
+        is_index = tensor.dtype is torch.int64 or tensor.dtype is torch.int32
+        if not (is_index and tensor.is_cpu and tensor.stride() == (1,)):
+            return None
+    features.check_redundant_arguments()
+    return ids, lengths, None
+
+
 def _as_index(tensor: Tensor) -> Tensor:
     return (tensor if tensor.dtype in (torch.int32, torch.int64) else tensor.long()).contiguous()

@@ -1,6 +1,5 @@
 """Host memory for tables and outputs: aligned, on huge pages, and reused."""
 
-import contextlib
 import math
 import weakref
 from collections import deque
@@ -18,6 +17,10 @@ _CACHE_LINE = 64
 # Below this, malloc serves a request from memory that it already has.
 _WORTH_RECYCLING = 128 << 10
 _MOST_SPARE_BLOCKS = 16  # A sharded step has about a dozen in use at once.
+_KINDS: dict[type, tuple[int, Tensor]] = {
+    np.float32: (4, torch.empty(0, dtype=torch.float32, device="cpu")),
+    np.int64: (8, torch.empty(0, dtype=torch.int64, device="cpu")),
+}
 
 
 def allocate(shapes: Sequence[Shape], device: torch.device | None = None) -> list[Tensor]:
@@ -58,10 +61,10 @@ class Recycler:
         self._lent.clear()
 
     def empty(self, shape: tuple[int, ...], dtype: type[np.number]) -> Tensor:
-        size = math.prod(shape) * np.dtype(dtype).itemsize
+        item_size, like = _KINDS[dtype]
+        size = math.prod(shape) * item_size
         if size < _WORTH_RECYCLING:
-            kind = torch.float32 if dtype is np.float32 else torch.int64
-            return torch.empty(shape, dtype=kind, device="cpu")
+            return like.new_empty(shape)
         block = self._take(size)
         # The tensor's storage holds `lease`, so it dies with the last view of the tensor.
         lease = np.ndarray(shape, dtype, block)
@@ -71,12 +74,14 @@ class Recycler:
 
     def _take(self, size: int) -> np.ndarray:
         # Each deque operation is atomic, so threads need no lock.
-        with contextlib.suppress(IndexError):
+        try:
             for _ in range(len(self._spare)):
                 block = self._spare.pop()
                 if size <= len(block) <= 2 * size:
                     return block
                 self._spare.appendleft(block)
+        except IndexError:
+            pass
         return _map_block(size + size // 8)
 
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from jagrec.kernels import dense
+from jagrec.kernels.cpu.threads import count_workers
+from jagrec.kernels.cpu.top_k import keep_best
 
 _QUERIES, _BLOCK_SCORES = 1024, 1 << 20  # A block stays in the cache.
 _LOWEST = -3e38
@@ -35,9 +37,6 @@ class Lists(NamedTuple):
 
 def top_k(queries: Tensor, vectors: Tensor, bias: Tensor, top: int, changes: Adjustments) -> Lists:
     """Rank items by `queries @ vectors.T + bias`. Of equal scores, the lower item is first."""
-    from jagrec.kernels.cpu.threads import count_workers
-    from jagrec.kernels.cpu.top_k import keep_best
-
     queries, vectors, bias = queries.float(), vectors.float(), bias.float()
     best = queries.new_full((len(queries), top), _LOWEST)
     items = torch.full_like(best, -1, dtype=torch.int64)

@@ -12,7 +12,7 @@ from jagrec.models.features import FeatureSpec
 from jagrec.modules.collection import Device, PooledCollection, resolve_device
 from jagrec.modules.crossnet import LowRankCrossNet
 from jagrec.modules.interaction import dot_interaction, stacked
-from jagrec.modules.mlp import MLP
+from jagrec.modules.mlp import MLP, through_mlp_and_layer
 from jagrec.tables.configs import list_table_features, output_names
 
 torch.fx.wrap("dot_interaction")
@@ -119,6 +119,9 @@ class OverArch(nn.Module):
         )
 
     def forward(self, features: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript skips only this form.
+            if not isinstance(features, torch.fx.Proxy):
+                return through_mlp_and_layer(self.model, features)
         return self.model(features)
 
 

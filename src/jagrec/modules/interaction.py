@@ -9,15 +9,11 @@ from jagrec.jagged.graphs import is_recorded
 from jagrec.kernels import dense as kernels
 from jagrec.modules.kernel_use import kernels_can_take
 
-# Smaller inference batches are not worth loading a kernel for. Single rows are, since a server
-# scores very many of them.
-_FEWEST_SAMPLES = 256
-
 
 def dot_interaction(dense: Tensor, sparse: Tensor) -> Tensor:
     """[batch, dim] and [batch, F, dim] -> [batch, dim + F (F + 1) / 2]."""
     if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript skips only this form.
-        if kernels_can_take(dense, sparse) and _is_worth_it(dense, sparse):
+        if kernels_can_take(dense, sparse) and _shapes_fit(dense, sparse):
             if torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling():
                 return _Interaction.apply(dense, sparse)
             return kernels.interact(dense, sparse)
@@ -43,11 +39,8 @@ def _above_diagonal(count: int, like: Tensor) -> Tensor:
     return pairs[0] * count + pairs[1]
 
 
-def _is_worth_it(dense: Tensor, sparse: Tensor) -> bool:
-    if sparse.dim() != 3 or dense.shape != (sparse.size(0), sparse.size(2)) or not sparse.size(2):
-        return False
-    trains = torch.is_grad_enabled() and (dense.requires_grad or sparse.requires_grad)
-    return trains or torch.compiler.is_compiling() or not 1 < dense.size(0) < _FEWEST_SAMPLES
+def _shapes_fit(dense: Tensor, sparse: Tensor) -> bool:
+    return sparse.dim() == 3 and dense.shape == sparse.shape[::2] and sparse.size(2) > 0
 
 
 _forward_operator = torch.library.custom_op("jagrec::interact", kernels.interact, mutates_args=())

@@ -20,7 +20,7 @@ class Layer(NamedTuple):
 
 
 def through_layers(input: Tensor, layers: Sequence[Layer]) -> Tensor:
-    """Apply the layers: as one node if they are large, and else with PyTorch's operators."""
+    """Apply the layers: as one node if the kernels can run, and else with PyTorch's operators."""
     if _is_small_inference(input, layers):
         return _with_torch_ops(input, layers)
     parameters = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
@@ -30,8 +30,12 @@ def through_layers(input: Tensor, layers: Sequence[Layer]) -> Tensor:
     if torch.compiler.is_dynamo_compiling():
         for layer in layers:
             output = _layer_operator(output, layer.weight, layer.bias, layer.relu)
-    else:
+    elif torch.is_grad_enabled():
         output = _Layers.apply([layer.relu for layer in layers], output.contiguous(), *parameters)
+    else:
+        output = output.contiguous()
+        for layer in layers:
+            output = dense.linear(output, *layer)
     return output if input.dim() == 2 else output.unflatten(0, input.shape[:-1])
 
 
@@ -46,25 +50,24 @@ def _is_small_inference(input: Tensor, layers: Sequence[Layer]) -> bool:
     """A cheap first check. For a few rows, the full checks take as long as the products."""
     if torch.is_grad_enabled() or is_in_a_graph() or type(input) is not Tensor or input.dim() != 2:
         return False
-    largest = max([layer.weight.numel() for layer in layers], default=0)
-    return input.size(0) * largest < dense.LARGE_PRODUCT
+    return input.size(0) < dense.FEWEST_ROWS
 
 
 def _is_worth_it(input: Tensor, layers: Sequence[Layer]) -> bool:
     """Whether the kernels would be faster. Wrong shapes are left for PyTorch to report."""
     if input.dim() < 2 or not layers:
         return False
-    width, largest = input.size(-1), 0
+    width = input.size(-1)
     for weight, bias, _ in layers:
         shape = weight.shape
         if len(shape) != 2 or shape[1] != width or 0 in shape or not weight.is_contiguous():
             return False
         if bias is not None and (bias.shape != shape[:1] or not bias.is_contiguous()):
             return False
-        width, largest = shape[0], max(largest, shape[0] * shape[1])
+        width = shape[0]
     if torch.compiler.is_dynamo_compiling():  # Inductor fuses as much, but it calls MKL.
-        return _prefers_onednn()
-    return input.numel() // input.size(-1) * largest >= dense.LARGE_PRODUCT
+        return _beats_the_library()
+    return input.numel() // input.size(-1) >= dense.FEWEST_ROWS
 
 
 class _Layers(torch.autograd.Function):
@@ -73,7 +76,7 @@ class _Layers(torch.autograd.Function):
         values, is_kept = [input], any(ctx.needs_input_grad)
         for weight, bias, relu in zip(parameters[::2], parameters[1::2], relus, strict=True):
             latest = values[-1] if is_kept else values.pop()
-            values.append(dense.product(latest, weight.t(), bias, relu))
+            values.append(dense.linear(latest, weight, bias, relu))
         ctx.relus = relus
         ctx.save_for_backward(*parameters, *values[:-1], values[-1] if relus[-1] else None)
         return values[-1]
@@ -85,11 +88,19 @@ class _Layers(torch.autograd.Function):
         if torch.is_grad_enabled() or not kernels_can_take(gradient):
             return None, *_autograd_gradients(gradient, [values[0], *parameters], relus, needed)
         found: list[Tensor | None] = [None] * len(needed)
+        rows, is_masked = gradient.shape[0], False
         for i in reversed(range(len(relus))):
-            wanted = [any(needed[: 2 * i + 1]), *needed[2 * i + 1 : 2 * i + 3]]
-            output, is_own = values[i + 1] if relus[i] else None, i < len(relus) - 1
+            wanted, weight = (
+                [any(needed[: 2 * i + 1]), *needed[2 * i + 1 : 2 * i + 3]],
+                parameters[2 * i],
+            )
+            output, is_own = (
+                values[i + 1] if relus[i] and not is_masked else None,
+                i < len(relus) - 1,
+            )
+            is_masked = i > 0 and relus[i - 1] and dense.takes_kernel(rows, *weight.shape)
             gradient, found[2 * i + 1], found[2 * i + 2] = dense.linear_gradients(  # type: ignore[assignment]
-                gradient, values[i], parameters[2 * i], output, wanted, may_overwrite=is_own
+                gradient, values[i], weight.contiguous(), output, wanted, is_own, is_masked
             )
             if not wanted[0]:
                 break
@@ -115,20 +126,20 @@ def _autograd_gradients(
 
 
 @torch_compat.run_when_traced
-def _prefers_onednn() -> bool:
-    return dense.prefers_onednn()
+def _beats_the_library() -> bool:
+    return dense.beats_the_library()
 
 
 @torch.library.custom_op("jagrec::linear", mutates_args=())
 def _layer_operator(input: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
-    return dense.product(input.contiguous(), weight.t(), bias, relu)
+    return dense.linear(input.contiguous(), weight.contiguous(), bias, relu)
 
 
 @torch.library.custom_op("jagrec::linear_backward", mutates_args=())
 def _gradients_operator(
     gradient: Tensor, input: Tensor, weight: Tensor, output: Tensor | None, needed: list[bool]
 ) -> list[Tensor]:
-    found = dense.linear_gradients(gradient, input, weight, output, needed)
+    found = dense.linear_gradients(gradient, input, weight.contiguous(), output, needed)
     return [tensor for tensor in found if tensor is not None]
 
 

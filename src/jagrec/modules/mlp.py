@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from jagrec.modules.collection import Device
 from jagrec.modules.kernel_use import is_bare
-from jagrec.modules.linear import Layer
+from jagrec.modules.linear import Layer, through_layers
 from jagrec.modules.precision import HasProducts
 from jagrec.support import torch_compat
 from jagrec.support.errors import suggest
@@ -107,6 +107,17 @@ class ReluStack(nn.Sequential, HasProducts):
 
     def __repr__(self) -> str:
         return super().__repr__().replace(type(self).__name__, "Sequential", 1)
+
+
+def through_mlp_and_layer(parts: nn.Sequential, input: Tensor) -> Tensor:
+    """Call a Sequential of an MLP and a linear layer, as one node if nothing tells them apart."""
+    if is_bare(parts, nn.Sequential) and len(parts) == 2:
+        mlp, last = parts
+        if is_bare(mlp, MLP) and is_bare(last, nn.Linear) and mlp.is_in_float32():
+            layers = _bare_layers(torch_compat.children_of(mlp)["_mlp"])
+            if layers is not None:
+                return through_layers(input, [*layers, _layer_of(last, False)])
+    return parts(input)
 
 
 def _bare_layers(stack: nn.Sequential) -> list[Layer] | None:

@@ -69,9 +69,12 @@ class HasProducts(nn.Module):
 
     _precision = Precision()
 
+    def is_in_float32(self) -> bool:
+        return self._precision.name == "fp32"
+
     def _through(self, input: Tensor, layers: Sequence[Layer]) -> Tensor:
         output = self._precision.apply(input, layers)
-        return output if self._precision.name == "fp32" else output.float()
+        return output if self.is_in_float32() else output.float()
 
 
 def set_precision(model: nn.Module, name: str, device: torch.device) -> Precision:

@@ -262,6 +262,10 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_any_autocast_enabled() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
 def has_dispatch_mode() -> bool:
     """Whether a TorchDispatchMode, such as that of fake tensors, sees every operator."""
     return torch._C._len_torch_dispatch_stack() > 0
@@ -346,15 +350,6 @@ def new_local_group(ranks: list[int], **options: Any) -> Any:
 # Native code
 
 CORE_LIBRARY = torch._C.__file__  # Loading it gives the symbols of libtorch and its OpenMP.
-
-
-def has_onednn_linear() -> bool:
-    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-
-
-def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """functional.linear by oneDNN, which PyTorch does not choose for float32."""
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 def onednn_takes(dtype: torch.dtype) -> bool:

@@ -143,7 +143,7 @@ class TableStore:
         """One optimizer step for `tables`; by default, for all that are not frozen."""
         with self.lock:
             state, addresses, kinds = self._state_marks
-            if self._addresses(state) != addresses or self._kinds() != kinds:
+            if (state and self._addresses(state) != addresses) or self._kinds() != kinds:
                 self._binding = None
             binding = self.bind()
             hyperparameters = [optimizer.hyperparameters() for optimizer in self.optimizers]

@@ -60,6 +60,8 @@ class Task(ABC):
     """The factor that brings `loss` to the scale of `loss_metric`."""
     trains_tables_alone: bool = True
     """Whether the dense layers are frozen once validation stalls, and in the refit."""
+    has_quick_batches: bool = False
+    """Whether `batch` only copies from memory, so that small ones are best made within the step."""
     shares_random_numbers: bool = False
     """Whether all ranks draw the same random numbers in a step, such as for shared negatives."""
 

@@ -11,6 +11,7 @@ from jagrec.distributed.planner import collections_of
 from jagrec.modules.fused import Fused
 from jagrec.optim.in_backward import apply_optimizer_in_backward, optimizer_applied_to
 from jagrec.training.config import TABLE_OPTIMIZERS, TrainConfig
+from jagrec.training.dense_optimizers import SGD, Adagrad, Adam
 
 # From zero, Adagrad moves a row by the whole rate at its first use, however little it was wrong.
 _FIRST_ACCUMULATOR = 0.003
@@ -36,13 +37,11 @@ def apply_table_optimizer(model: nn.Module, config: TrainConfig) -> None:
 
 
 def dense_optimizer(config: TrainConfig, parameters: Sequence[Tensor]) -> torch.optim.Optimizer:
-    """Return PyTorch's fused optimizer, which takes one pass over each parameter and its state."""
-    groups = [{"params": list(parameters)}]  # In this form, there may be none.
     if config.optimizer == "adagrad":
-        can_fuse = all(parameter.is_cpu for parameter in parameters)
-        return torch.optim.Adagrad(groups, config.lr, eps=ADAGRAD_EPS, fused=can_fuse or None)
-    kind = torch.optim.SGD if config.optimizer == "sgd" else torch.optim.Adam
-    return kind(groups, config.lr, fused=True)
+        return Adagrad(parameters, lr=config.lr, eps=ADAGRAD_EPS)
+    if config.optimizer == "sgd":
+        return SGD(parameters, lr=config.lr)
+    return Adam(parameters, lr=config.lr, betas=(0.9, 0.999), eps=1e-8)
 
 
 def rate_share(config: TrainConfig, steps_done: int) -> float:

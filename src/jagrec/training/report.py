@@ -1,22 +1,17 @@
 """report.html: one page that needs no other file and no network."""
 
-import io
-import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jinja2
-from markupsafe import Markup
 
 from jagrec.distributed.model_parallel import DistributedModelParallel
 from jagrec.distributed.planner import collections_of
-from jagrec.support.plots import new_figure
 from jagrec.support.version import __version__
 from jagrec.tasks.task import Chart, Line, Section, Task
+from jagrec.training.charts import laid_out
 from jagrec.training.config import TrainConfig
-
-_COLOURS, _REFERENCE_COLOURS = ("#2563eb", "#d97706"), ("#6b7280", "#059669", "#9333ea")
 
 
 def render_report(
@@ -29,7 +24,7 @@ def render_report(
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("jagrec.training", "."), autoescape=True, trim_blocks=True
     )
-    environment.filters["svg"] = _svg
+    environment.filters["laid_out"] = laid_out
     sections = [Section("Training", charts=list(_charts(task, metrics))), *task.report_sections()]
     sections.append(_tables(model, metrics["ranks"], config.device))
     if "id_maps" in metrics:
@@ -82,24 +77,3 @@ def _id_maps(counters: Mapping[str, Mapping[str, float]]) -> Section:
     text = "What became of each id that the kept model was trained on. Ids that collide share rows."
     header = ["Table", *map(str.capitalize, shown), "Occupancy"]
     return Section("Id maps", text, header=header, rows=rows)
-
-
-def _svg(chart: Chart) -> Markup:
-    """Matplotlib escapes the labels itself."""
-    import matplotlib
-
-    with matplotlib.rc_context({"svg.fonttype": "none", "text.parse_math": False}):
-        figure, text = new_figure(5.2, 3.2), io.StringIO()
-        axes = figure.subplots()
-        colours = {False: itertools.cycle(_COLOURS), True: itertools.cycle(_REFERENCE_COLOURS)}
-        for line in chart.lines:
-            style = "o-" if not line.is_reference else ":" if line.points[1:] else "D"
-            xs, ys = zip(*line.points, strict=True)
-            axes.plot(xs, ys, style, color=next(colours[line.is_reference]), label=line.label)
-        axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(color="#e5e7eb")
-        axes.legend(frameon=False)
-        no_metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        figure.savefig(text, format="svg", metadata=no_metadata)
-    return Markup(text.getvalue()[text.getvalue().index("<svg") :])

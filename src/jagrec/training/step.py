@@ -1,6 +1,7 @@
 """A task's model in training: its sharding, its optimizers, one update, and their checkpoint."""
 
 import math
+import time
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from jagrec.comm.communicator import Communicator
 from jagrec.comm.devices import device_for
 from jagrec.distributed.model_parallel import DistributedModelParallel
 from jagrec.distributed.pipelines import TrainPipelineSparseDist
+from jagrec.modules.fused import Fused
 from jagrec.modules.precision import HasProducts, set_precision
 from jagrec.support.devices import fetch
 from jagrec.support.errors import InputError
@@ -27,6 +29,7 @@ from jagrec.training.loss_scaling import LossScaler
 from jagrec.training.planning import plan_for
 
 _LEAST_LOSS_SCALE = 2.0**-10
+_MOST_SAMPLES_INLINE = 1024
 _ONE_LOSS_EACH = "Return one loss for each sample, as with reduction='none'."
 
 
@@ -79,13 +82,20 @@ class TrainStep:
         )
         if config.compile:
             compiling.compile_model(module, config, comm.size)
-        stepper: Any = self.scaler or self.optimizer
-        self.pipeline = TrainPipelineSparseDist(
-            self.model, stepper, device, custom_model_fwd=self._forward
-        )
+        self._stepper: Any = self.scaler or self.optimizer
+        self._pipeline = None
+        if self._gains_from_a_pipeline():
+            self._pipeline = TrainPipelineSparseDist(
+                self.model, self._stepper, device, custom_model_fwd=self._forward
+            )
+        self._rates: tuple[float, bool] | None = None
+        self.last_wait_seconds = 0.0  # For the last step's batch.
 
     def set_rates(self, share: float, tables_alone: bool) -> None:
         """Set each optimizer to this share of its full rate."""
+        if self._rates == (share, tables_alone):
+            return
+        self._rates = share, tables_alone
         self.optimizer.param_groups[0]["lr"] = 0.0 if tables_alone else self._config.lr * share
         groups = self.model.fused_optimizer.param_groups
         for group, rate in zip(groups, self._table_rates, strict=True):
@@ -96,7 +106,7 @@ class TrainStep:
         self._step, self._samples = steps_done, samples
         self._seed_step()
         with self.precision.in_force(), compiling.explaining_compiler(self._config):
-            sums = self.pipeline.progress(batches)
+            sums = self._progress(batches)
         if self.scaler and self.scaler.scale < _LEAST_LOSS_SCALE:
             raise Diverged("gradients overflow float16 at any scale", steps_done, self._config)
         self._step += 1
@@ -118,7 +128,30 @@ class TrainStep:
 
     def load(self, folder: Path, dry_run: bool = False) -> dict[str, Any]:
         """Load a checkpoint, or with `dry_run` only check it. Returns its metadata."""
+        self._rates = None  # It has rates too.
         return checkpoints.load(folder, self._saved, self.optimizer, dry_run)
+
+    def _gains_from_a_pipeline(self) -> bool:
+        """Sharing the GIL with a loader's thread costs more than making a small batch does."""
+        is_small = (self._config.batch_size or 0) <= _MOST_SAMPLES_INLINE
+        fused = [part for part in self.model.modules() if isinstance(part, Fused)]
+        is_local = self._comm.size == 1 and self.device.type == "cpu"
+        waits = not is_local or any(part.engine.gains_from_prefetching() for part in fused)
+        return waits or not (is_small and self._task.has_quick_batches)
+
+    def _progress(self, batches: Iterator[Any]) -> StepSums:
+        if self._pipeline is not None:
+            sums = self._pipeline.progress(batches)
+            self.last_wait_seconds = self._pipeline.last_wait_seconds
+            return sums
+        started = time.perf_counter()
+        batch = next(batches)
+        self.last_wait_seconds = time.perf_counter() - started
+        self._stepper.zero_grad()
+        loss, sums = self._forward(batch)
+        loss.backward()
+        self._stepper.step()
+        return sums
 
     def _seed_step(self) -> None:
         """Dropout's masks follow from the seed, step and rank, so resuming needs no saved state."""
@@ -139,7 +172,7 @@ class TrainStep:
         loss = (losses if weights is None else losses * weights).sum()
         sums = fetch(loss, *([] if weights is None else [weights.sum()]))  # A GPU's only wait.
         mine = [sums[0].item(), sums[1].item() if sums[1:] else len(losses), len(losses)]
-        loss_sum, weight, samples = self._comm.all_gather_floats("a step", mine).sum(0).tolist()
+        loss_sum, weight, samples = self._comm.sum_floats("a step", mine)
         if samples != self._samples:
             found = f"the task gave {samples:.0f} losses for {self._samples} samples."
             raise InputError(f"{found} {_ONE_LOSS_EACH} Make it 0 for a sample to leave out.")

@@ -138,7 +138,7 @@ class Trainer:
         if is_warm:
             progress.timed_samples += sums.samples
             progress.seconds += time.perf_counter() - started
-            progress.data_wait_seconds += self._step.pipeline.last_wait_seconds
+            progress.data_wait_seconds += self._step.last_wait_seconds
 
     def evaluate(self) -> Results:
         """Return the task's metrics of `model` on the validation samples."""

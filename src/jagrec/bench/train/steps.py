@@ -102,7 +102,7 @@ def build(case: Case, kinds: Sequence[str]) -> dict[str, Step]:
         "products": partial(products_step, multiply=dense.product),
         "torchrec": torchrec_step,
     }
-    if dense.prefers_onednn():
+    if dense.beats_the_library():
         builders["torch.mm"] = partial(products_step, multiply=torch.mm)
     return {kind: builders[kind](case) for kind in kinds if kind in builders}
 
@@ -151,7 +151,7 @@ def products_step(case: Case, multiply: Callable[[Tensor, Tensor], Tensor]) -> S
         p.shape for p in dense_parameters(case.network()) if p.dim() == 2
     ):
         weight, input, gradient = map(torch.randn, (shape, (rows, shape[1]), (rows, shape[0])))
-        is_copied = multiply is dense.product and dense.prefers_onednn()
+        is_copied = multiply is dense.product and dense.beats_the_library()
         pairs += [
             (input, weight.t()),
             (gradient.t().contiguous() if is_copied else gradient.t(), input),

@@ -1,5 +1,6 @@
 """Bind tables to the Numba kernels, and launch them."""
 
+from array import array
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,8 +14,8 @@ from jagrec.kernels.cpu.cutting import cut_bags
 from jagrec.kernels.cpu.grouping import MOST_DIGIT_BITS, group_keys
 from jagrec.kernels.cpu.records import RECORDS
 from jagrec.kernels.cpu.route import route_driver
-from jagrec.kernels.cpu.threads import count_workers
-from jagrec.kernels.indices import Indices, indices_of
+from jagrec.kernels.cpu.threads import Argument, count_workers, spans_of
+from jagrec.kernels.indices import Indices, indices_of, usual_indices_on_cpu
 from jagrec.kernels.interface import BAGS, KEY, Layout, Route, Table, Uses
 from jagrec.kernels.memory import Recycler, allocate
 from jagrec.kernels.optimizers import Hyperparameters
@@ -31,6 +32,7 @@ _NAMES = {
     torch.bfloat16: "bfloat16",
 }
 _NOTHING = torch.empty(0, device=_CPU)
+_NO_SPAN = [0, 0]
 _BYTES_PER_ID = 32  # What handling an id costs beside its row, as bytes moved.
 _TASKS_PER_WORKER = 4  # So that one that is done can help the others.
 
@@ -43,6 +45,7 @@ class NumbaBackend(ReferenceBackend):
         self._tables = tables  # Also keeps alive the memory that the records point to.
         records = [_record(table) for table in tables]
         self._records = torch.tensor(records, dtype=torch.int64, device=_CPU)
+        self._records_span = spans_of(self._records)
         self._pool_cost = sum(record.pool_cost for record in records) // (len(records) or 1)
         self._update_cost = sum(record.update_cost for record in records) // (len(records) or 1)
         self._compiled: set[str] = set()
@@ -50,6 +53,7 @@ class NumbaBackend(ReferenceBackend):
         self._hyperparameters: tuple[Sequence[Hyperparameters], Tensor] = ((), _NOTHING)
         self._without_decay: list[bool] = []
         self._scratch: list[Tensor] = []
+        self._scratch_spans: list[int] = []
         self._room = (0, 0)
 
     def over(self, tables: Sequence[Table]) -> "NumbaBackend":
@@ -58,8 +62,10 @@ class NumbaBackend(ReferenceBackend):
     def route(
         self, features: KeyedJaggedTensor, layout: Layout, weighted: bool, skip: bool
     ) -> tuple[Route, Sequence[int]]:
-        check_tensors(features, weighted, self._device)
-        indices, weights = indices_of(features), features.weights() if weighted else None
+        if weighted or not (indices := usual_indices_on_cpu(features)):
+            check_tensors(features, weighted, self._device)
+            indices = indices_of(features)
+        weights = features.weights() if weighted else None
         if indices and (route := self._route_valid(indices, weights, layout)):
             return route, ()
         # The reference words the error, or skips the ids that are out of range.
@@ -123,7 +129,7 @@ class NumbaBackend(ReferenceBackend):
         ownership.update_tables.complete(
             workers * max(1, min(_TASKS_PER_WORKER, spare)),
             workers,
-            self._records,
+            self._records_span,
             self._hyperparameters[1],
             steps,
             route.lookups,
@@ -132,33 +138,34 @@ class NumbaBackend(ReferenceBackend):
             _or_nothing(route.weights),
             gradients,
             workers,
-            *self._scratch_for(workers, max(ids, route.offsets.shape[0]) + 2),
+            self._scratch_for(workers, max(ids, route.offsets.shape[0]) + 2),
         )
 
     def _route_valid(self, batch: Indices, weights: Tensor | None, layout: Layout) -> Route | None:
         ids, lengths, given_offsets = batch
         room = ids.shape[0] * layout.most_readers
         workers = count_workers(8 * (room + layout.bags))
-        key_ids = self._recycler.empty((workers, layout.key_bags.shape[0]), np.int64)
+        key_ids = array("q", bytes(8 * workers * layout.key_bags.shape[0]))
         offsets = self._recycler.empty((layout.bags + 1,), np.int64)
         rows = self._recycler.empty((room,), np.int64)
         driver = route_driver(_NAMES[lengths.dtype], _NAMES[ids.dtype])
-        inputs = (lengths, _or_nothing(given_offsets), ids, layout.key_bags, key_ids)
-        if not driver.run(workers, workers, self._records, layout.lookups, *inputs, offsets, rows):
+        scratch = [key_ids.buffer_info()[0], 8 * len(key_ids)]
+        inputs = layout.lookups, lengths, _or_nothing(given_offsets), ids, layout.key_bags, scratch
+        if not driver.run(workers, workers, self._records_span, *inputs, offsets, rows):
             return None
         if weights is not None:
-            by_key = weights.float().split(key_ids[0].diff().tolist())
+            by_key = weights.float().split(np.diff(key_ids[: len(key_ids) // workers]).tolist())
             weights = torch.cat([by_key[key] for key in layout.lookups[:, KEY].tolist()])
         if not layout.even:
             rows = rows[: int(offsets[-1])]
         return Route(layout.lookups, rows, offsets, weights, layout.shape)
 
-    def _run_bags(self, route: Route, per_id: Tensor, vectors: Tensor, backward: bool) -> None:
+    def _run_bags(self, route: Route, per_id: Argument, vectors: Tensor, backward: bool) -> None:
         workers = count_workers((route.rows.shape[0] + route.offsets.shape[0]) * self._pool_cost)
         lookup.run_bags.complete(
             workers * _TASKS_PER_WORKER if workers > 1 else 1,
             workers,
-            self._records,
+            self._records_span,
             route.lookups,
             route.rows,
             route.offsets,
@@ -186,7 +193,7 @@ class NumbaBackend(ReferenceBackend):
     def _set(self, field: str, values: Sequence[int]) -> None:
         self._records.numpy()[:, TableRecord._fields.index(field)] = values
 
-    def _scratch_for(self, workers: int, ids: int) -> list[Tensor]:
+    def _scratch_for(self, workers: int, ids: int) -> list[int]:
         """The update's scratch tensors, sized for the worst case. Unused pages cost nothing."""
         if workers != self._room[0] or not ids <= self._room[1] <= 8 * ids:
             room = ids + ids // 4
@@ -200,8 +207,8 @@ class NumbaBackend(ReferenceBackend):
                 (summing.SUMS, torch.float32),
             ]
             self._scratch = allocate([((workers * size,), dtype) for size, dtype in each])
-            self._room = (workers, room)
-        return self._scratch
+            self._scratch_spans, self._room = spans_of(*self._scratch), (workers, room)
+        return self._scratch_spans
 
 
 def _row_format(table: Table) -> tuple[int, str]:
@@ -236,5 +243,5 @@ def _record(table: Table) -> TableRecord:
     )
 
 
-def _or_nothing(tensor: Tensor | None) -> Tensor:
-    return _NOTHING if tensor is None else tensor
+def _or_nothing(tensor: Tensor | None) -> Tensor | list[int]:
+    return _NO_SPAN if tensor is None else tensor

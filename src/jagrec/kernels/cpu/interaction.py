@@ -4,14 +4,28 @@ import functools
 
 from torch import Tensor
 
-from jagrec.kernels.cpu.language import Span, load, part, store, total
+from jagrec.kernels.cpu.language import (
+    TILE,
+    Span,
+    floats_on_stack,
+    load,
+    multiply_add,
+    part,
+    store,
+    total,
+    transpose_tile,
+    zeros,
+)
 from jagrec.kernels.cpu.threads import Driver, count_workers
 
 _TASKS_PER_WORKER = 4
+_WIDEST_TILED = 256  # Its tiles are on the stack.
 
 
 def forward(dense: Tensor, sparse: Tensor, out: Tensor) -> None:
-    _run(_forward_driver(sparse.size(2)), dense, sparse, out)
+    _, count, dim = sparse.shape
+    has_tiles = count >= TILE and dim % TILE == 0 and dim <= _WIDEST_TILED
+    _run((_tiled_driver if has_tiles else _forward_driver)(dim), dense, sparse, out)
 
 
 def backward(dense: Tensor, sparse: Tensor, gradient: Tensor, *results: Tensor) -> None:
@@ -47,6 +61,38 @@ def _forward_driver(dim: int) -> Driver:
 
 
 @functools.cache
+def _tiled_driver(dim: int) -> Driver:
+    """With TILE vectors transposed, each lane is a dot product, and none is summed across lanes."""
+    size = dim * TILE
+
+    def interact(
+        task: int, tasks: int, _worker: int, dense: Span, sparse: Span, out: Span, count: int
+    ) -> bool:
+        samples, width = len(dense) // dim, dim + count * (count + 1) // 2
+        columns = floats_on_stack(size)
+        for sample in range(samples * task // tasks, samples * (task + 1) // tasks):
+            vectors = part(sparse, sample * count * dim, (sample + 1) * count * dim)
+            own = part(dense, sample * dim, (sample + 1) * dim)
+            # Lanes before the diagonal land on earlier results, which are therefore written later.
+            for tile in range((count - 1) // TILE, -1, -1):
+                start = max(count - (tile + 1) * TILE, 0)
+                for d in range(0, dim, TILE):
+                    transpose_tile(vectors, start * dim + d, dim, columns, d * TILE, TILE)
+                for first in range(start + TILE - 1, -1, -1):
+                    left = part(vectors, (first - 1) * dim, first * dim) if first else own
+                    even = odd = zeros(TILE)
+                    for d in range(0, dim, 2):
+                        even = multiply_add(left[d], load(columns, d * TILE, TILE), even)
+                        odd = multiply_add(left[d + 1], load(columns, (d + 1) * TILE, TILE), odd)
+                    before = first * count - first * (first + 1) // 2
+                    store(out, sample * width + dim + before + start, even + odd)
+            store(out, sample * width, load(own, 0, dim))
+        return True
+
+    return Driver(interact, "float32[] float32[] float32[] int64")
+
+
+@functools.cache
 def _backward_driver(dim: int) -> Driver:
     def differentiate(
         task: int,
@@ -63,21 +109,20 @@ def _backward_driver(dim: int) -> Driver:
         for sample in range(samples * task // tasks, samples * (task + 1) // tasks):
             vectors = part(sparse, sample * count * dim, (sample + 1) * count * dim)
             pairs = part(gradient, sample * width + dim, (sample + 1) * width)
-            summed = load(gradient, sample * width, dim)
+            found = part(to_sparse, sample * count * dim, (sample + 1) * count * dim)
+            left, summed = load(dense, sample * dim, dim), load(gradient, sample * width, dim)
             for other in range(count):
-                summed += load(vectors, other * dim, dim) * pairs[other]
+                summed = multiply_add(pairs[other], load(vectors, other * dim, dim), summed)
+                store(found, other * dim, pairs[other] * left)
             store(to_dense, sample * dim, summed)
-            for own in range(count):
-                # Down this vector's column of the triangle, and then along its row.
-                summed, at = load(dense, sample * dim, dim) * pairs[own], own
-                for other in range(own):
-                    at += count - other - 1
-                    summed += load(vectors, other * dim, dim) * pairs[at]
-                at += count - own
-                for other in range(own + 1, count):
-                    summed += load(vectors, other * dim, dim) * pairs[at]
+            at = count
+            for first in range(0, count * dim, dim):  # A pair adds to the gradients of both.
+                left, summed = load(vectors, first, dim), load(found, first, dim)
+                for other in range(first + dim, count * dim, dim):
+                    summed = multiply_add(pairs[at], load(vectors, other, dim), summed)
+                    store(found, other, multiply_add(pairs[at], left, load(found, other, dim)))
                     at += 1
-                store(to_sparse, (sample * count + own) * dim, summed)
+                store(found, first, summed)
         return True
 
     return Driver(differentiate, "float32[] float32[] float32[] float32[] float32[] int64")

@@ -29,6 +29,7 @@ def _intrinsic(module: str, name: str) -> Any:
 
 
 span_at = _intrinsic("spans", "span_at")
+floats_on_stack = _intrinsic("spans", "floats_on_stack")
 part = _intrinsic("spans", "part")
 piece = _intrinsic("spans", "piece")
 copy_span = _intrinsic("spans", "copy_span")
@@ -42,6 +43,7 @@ zeros = _intrinsic("vectors", "zeros")
 sqrt = _intrinsic("vectors", "sqrt")
 maximum = _intrinsic("vectors", "maximum")
 total = _intrinsic("vectors", "total")
+multiply_add = _intrinsic("vectors", "multiply_add")
 relu_gradient = _intrinsic("vectors", "relu_gradient")
 transpose_tile = _intrinsic("vectors", "transpose_tile")
 

@@ -29,6 +29,7 @@ _DRIVER, _TASKS, _WORKERS, _WORDS, _FAILED, _HEADER = range(6)
 _COUNTER_WORDS = 8  # A cache line each.
 
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+Argument = Tensor | int | list[int]  # A list is `spans_of` some tensors.
 _forked = False
 
 
@@ -48,13 +49,15 @@ class Driver:
         worker = _compile_worker(self._signature)
         return kernel, worker, _Worker(worker)
 
-    def run(self, tasks: int, workers: int, *arguments: Tensor | int) -> bool:
+    def run(self, tasks: int, workers: int, *arguments: Argument) -> bool:
         """Whether all tasks succeeded. Tensors must be contiguous, and become spans."""
         kernel, worker, call_worker = self._compiled
         words = [kernel, tasks, workers, 0, 0]
         for argument in arguments:
             if isinstance(argument, int):
                 words.append(argument)
+            elif isinstance(argument, list):
+                words += argument
             else:
                 words += (argument.data_ptr(), argument.nbytes)
         words[_WORDS] = len(words)
@@ -67,10 +70,15 @@ class Driver:
             raise RuntimeError("PyTorch could not start its threads.")
         return not job[_FAILED]
 
-    def complete(self, tasks: int, workers: int, *arguments: Tensor | int) -> None:
+    def complete(self, tasks: int, workers: int, *arguments: Argument) -> None:
         """`run`, for a driver that has no reason to fail."""
         if not self.run(tasks, workers, *arguments):
             raise RuntimeError("a jagrec kernel failed on a checked batch. This is a bug.")
+
+
+def spans_of(*tensors: Tensor) -> list[int]:
+    """Arguments that are prepared once. The caller keeps the tensors alive."""
+    return [word for tensor in tensors for word in (tensor.data_ptr(), tensor.nbytes)]
 
 
 def driver(parameters: str) -> Callable[[Callable[..., bool]], Driver]:

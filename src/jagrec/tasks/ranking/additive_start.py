@@ -5,6 +5,7 @@ So the network starts as one: a fitted line in the numbers, plus an effect for e
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -75,7 +76,7 @@ def _fitted_line(data: Prepared) -> tuple[Tensor, float]:
     if "weights" in arrays:
         weights = torch.from_numpy(arrays["weights"][rows]) / features.weight_mean
     line = torch.zeros(dense.width + 1, dtype=torch.float64, requires_grad=True)
-    optimizer = torch.optim.LBFGS([line], max_iter=50, line_search_fn="strong_wolfe")
+    optimizer = _LBFGS([line], max_iter=50, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         line.grad = None
@@ -86,6 +87,11 @@ def _fitted_line(data: Prepared) -> tuple[Tensor, float]:
 
     optimizer.step(loss)
     return line[:-1].float(), line[-1].item() + objective.mean_output
+
+
+class _LBFGS(torch.optim.LBFGS):
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.param_groups.append(self.defaults | param_group)  # PyTorch's would import Dynamo.
 
 
 def _linear_layers(module: nn.Module) -> list[nn.Linear]:

@@ -39,7 +39,7 @@ _BASELINE_BATCH = 1 << 20
 
 
 class RankingTask(BuiltInTask):
-    titles, saved_model = TITLES, RankingModel
+    titles, saved_model, has_quick_batches = TITLES, RankingModel, True
 
     def __init__(self, dataset: Dataset, factory: Factory | None = None) -> None:
         """With no `factory`, the model is the one that the config names."""

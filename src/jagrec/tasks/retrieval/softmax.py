@@ -8,6 +8,7 @@ from torch import Tensor
 
 from jagrec.kernels import dense
 from jagrec.models.retriever import Retriever
+from jagrec.modules.kernel_use import kernels_can_take
 from jagrec.tasks.retrieval.windows import WindowBatch
 
 _ID_DROPOUT = 0.2  # So that features learn to stand for an item that has no events.
@@ -81,6 +82,6 @@ class _LogSumExp(torch.autograd.Function):
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    if left.is_cpu and left.numel():
+    if kernels_can_take(left, right, bias) and (bias is None or bias.is_contiguous()):
         return dense.product(left, right, bias)
     return left @ right if bias is None else torch.addmm(bias, left, right)

@@ -118,6 +118,19 @@ def span_at(_: Any, address: Any, length: Any, element: Any) -> Any:
     return span(types.int64, types.int64, element), generate
 
 
+@intrinsic(prefer_literal=True)
+def floats_on_stack(_: Any, length: Any) -> Any:
+    """A span of a constant number of float32, which lasts until the kernel returns."""
+    span = SpanType("float32")
+
+    def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        memory = cgutils.alloca_once(builder, ir.FloatType(), length.literal_value)
+        memory.align = 64
+        return make_span(context, builder, span, builder.ptrtoint(memory, I64), args[0])
+
+    return span(length), generate
+
+
 @intrinsic
 def part(_: Any, span: Any, start: Any, stop: Any) -> Any:
     """span[start:stop]."""

@@ -68,10 +68,10 @@ def repeat(builder: Any, scalar: Any, width: int) -> Any:
     return builder.shuffle_vector(one, blank, ir.Constant(ir.VectorType(I32, width), None))
 
 
-def _call(builder: Any, name: str, chunk: Any) -> Any:
-    kind = ir.FunctionType(chunk.type, [chunk.type])
-    full_name = f"llvm.{name}.v{chunk.type.count}f32"
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, full_name), [chunk])
+def _call(builder: Any, name: str, *chunks: Any) -> Any:
+    kind = ir.FunctionType(chunks[0].type, [chunk.type for chunk in chunks])
+    full_name = f"llvm.{name}.v{chunks[0].type.count}f32"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, full_name), chunks)
 
 
 def _define_operator(functions: list[Callable[..., Any]], instruction: str) -> None:
@@ -122,6 +122,17 @@ def maximum(_: Any, vector: Any, other: Any) -> Any:
         return vector.pack(builder, larger)
 
     return vector(vector, vector), generate
+
+
+@intrinsic
+def multiply_add(_: Any, factor: Any, vector: Any, addend: Any) -> Any:
+    """factor * vector + addend, with one rounding where the CPU has an instruction for that."""
+
+    def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        triples = zip(*[vector.unpack(builder, value) for value in args], strict=True)
+        return vector.pack(builder, [_call(builder, "fmuladd", *chunks) for chunks in triples])
+
+    return vector(types.float32, vector, vector), generate
 
 
 @intrinsic

@@ -46,6 +46,7 @@ COLUMNS = {
     "plain_over_torchrec": Column("plain over TorchRec plain"),
     "jagrec_over_this": Column("jagrec over this", ".1f"),
     "time_over_products": Column("time over the products'"),
+    "time_over_limit": Column("time over products and look-ups"),
     "speed_over_jagrec": Column("speed over jagrec's"),
     "speed_over_torchrec": Column("speed over TorchRec's"),
     "over_torchrec": Column("over TorchRec's sorted"),

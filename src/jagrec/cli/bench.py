@@ -166,7 +166,9 @@ def train(
     ] = None,
     preset: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME,...", help="The shapes. By default kaggle and mlperf-v1."),
+        typer.Option(
+            metavar="NAME,...", help="Presets, or default. By default kaggle and mlperf-v1."
+        ),
     ] = None,
     precision: Annotated[
         list[str] | None, typer.Option(metavar="NAME,...", help="To time beside fp32; or all.")

@@ -211,6 +211,16 @@ class Communicator:
         """Start to sum `tensor` over the ranks, in place. Pass the result to `wait`."""
         return dist.all_reduce(tensor, group=self._groups.data, async_op=True)
 
+    def all_reduce_in_host(self, flat: Tensor) -> None:
+        """Sum a CPU tensor over the ranks, in place, if `needs_no_network`."""
+        bounds = np.arange(self.size + 1) * len(flat) // self.size
+        sizes, own = np.diff(bounds), flat[bounds[self.rank] : bounds[self.rank + 1]]
+        with self._groups.reporting_failures("the sum of dense gradients"):
+            parts, equal = flat.new_empty(self.size, len(own)), np.full(self.size, len(own))
+            self._groups.all_to_all(None, flat, sizes, parts.view(-1), equal, True)
+            torch.sum(parts, 0, out=own)
+            self._groups.all_gather_in_host(flat, sizes)
+
     def wait(self, work: dist.Work) -> None:
         with self._groups.reporting_failures("the sum of dense gradients"):
             work.wait()

@@ -99,6 +99,13 @@ class ProcessGroups:
                     buffers[rank][:] = part.numpy()
         shared_memory.receive(buffers)
 
+    def all_gather_in_host(self, whole: Tensor, sizes: np.ndarray) -> None:
+        """Fill in the other ranks' parts of `whole`, through shared memory."""
+        assert self.shared_memory is not None
+        parts = _bytes_by_rank(whole, sizes)
+        self.shared_memory.send(dict.fromkeys(parts, parts[self.rank]))
+        self.shared_memory.receive(parts)
+
     @contextlib.contextmanager
     def reporting_failures(self, activity: str) -> Iterator[None]:
         """Turn a failed collective into a RankError that says who failed, and how."""

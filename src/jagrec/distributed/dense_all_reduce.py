@@ -39,7 +39,9 @@ class DenseAllReduce:
     def mark_ready(self, parameter: Tensor) -> None:
         self.ready.add(id(parameter))
         for bucket in self._buckets[len(self._started) :]:
-            if not self.overlaps or not all(id(p) in self.ready for p in reversed(bucket)):
+            if not self.overlaps or self._stays_in_host(bucket):
+                break
+            if not all(id(p) in self.ready for p in reversed(bucket)):
                 break
             self._start(bucket)
 
@@ -49,14 +51,14 @@ class DenseAllReduce:
             self._start(bucket)
         if again:
             while self._started:
-                self._comm.wait(self._started.pop()[1])
+                self._wait(self._started.pop()[1])
             self.start_the_rest(again=False)
 
     def finish(self) -> list[Tensor]:
         """Set the gradients. Return the parameters that got one on any rank."""
         reached = []
         for bucket, (flat, work) in zip(self._buckets, self._started, strict=False):
-            self._comm.wait(work)
+            self._wait(work)
             *averages, flags = flat.split([*(member.numel() for member in bucket), len(bucket)])
             is_complete = all(id(member) in self.ready for member in bucket)
             used = [True] * len(bucket) if is_complete else (flags != 0).tolist()
@@ -74,4 +76,16 @@ class DenseAllReduce:
         is_ready = np.array([id(member) in self.ready for member in bucket])
         flags = constant(is_ready, bucket[0].device).to(bucket[0].dtype)
         flat = torch.cat([*(part.reshape(-1) for part in parts), flags]).div_(self._comm.size)
-        self._started.append((flat, self._comm.all_reduce_async(flat)))
+        if self._stays_in_host(bucket):
+            self._comm.all_reduce_in_host(flat)
+            self._started.append((flat, None))
+        else:
+            self._started.append((flat, self._comm.all_reduce_async(flat)))
+
+    def _stays_in_host(self, bucket: list[Tensor]) -> bool:
+        """Then there is no link to wait for, and a thread would only take a core from the pass."""
+        return bucket[0].is_cpu and self._comm.needs_no_network()
+
+    def _wait(self, work: Any) -> None:
+        if work is not None:
+            self._comm.wait(work)

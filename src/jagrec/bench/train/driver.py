@@ -25,7 +25,7 @@ from jagrec.support.files import job_folder
 from jagrec.support.settings import flag
 from jagrec.training.config import PRECISIONS, TrainConfig
 
-_OURS, _PRODUCTS = "jagrec", "matrix products alone"
+_OURS, _PRODUCTS, _LIMIT = "jagrec", "matrix products alone", "products and bare look-ups"
 _LEAST_ROUND_SECONDS = 0.4
 _PAUSE_SECONDS = 0.02  # For the last contender's threads to stop spinning.
 # A preset's own rate would blow up on a few batches that come again and again.
@@ -66,7 +66,8 @@ def run(flags: Mapping[str, Any], options: Options) -> Report:
     usable_nodes(host := read_host(), options.numa_nodes)
     options = options._replace(nproc=options.nproc or default_ranks(host, options.numa_nodes))
     shared = _SETTINGS if flags["data"] else {**_SETTINGS, "table_rows": _RANDOM_TABLE_ROWS}
-    configs = [TrainConfig().updated({"preset": preset, **shared, **flags}) for preset in presets]
+    chosen = [{} if preset == "default" else {"preset": preset} for preset in presets]
+    configs = [TrainConfig().updated({**preset, **shared, **flags}) for preset in chosen]
     for config in configs:
         config.check_consistent()
         launcher.refuse_pipes(config.data)
@@ -83,7 +84,8 @@ def run(flags: Mapping[str, Any], options: Options) -> Report:
 
 
 def _jobs(options: Options, has_data: bool) -> list[_Job]:
-    jobs = [_Job({"library": _OURS, "products": _PRODUCTS, "torch.mm": "the same by torch.mm"})]
+    limits = {"products": _PRODUCTS, "torch.mm": "the same by torch.mm", "limit": _LIMIT}
+    jobs = [_Job({"library": _OURS, **limits})]
     if has_data:
         jobs.append(_Job({"trainer": "jagrec train"}))
     precisions = PRECISIONS if options.precisions == ["all"] else options.precisions
@@ -103,11 +105,11 @@ def _jobs(options: Options, has_data: bool) -> list[_Job]:
 
 
 def _measure(config: TrainConfig, jobs: Sequence[_Job], options: Options) -> Record:
-    case: Record = {"name": config.preset}
+    case: Record = {"name": config.preset or "default"}
     turns: dict[str, tuple[list[Connection], str]] = {}
     with contextlib.ExitStack() as stack:
         for job in jobs:
-            say(f"{config.preset}: starting {next(iter(job.names.values()))}")
+            say(f"{case['name']}: starting {next(iter(job.names.values()))}")
             free = system.available_bytes()
             ranks = stack.enter_context(_started(options.nproc or 1, job.is_tuned))
             ready = _ask(ranks, config.updated(job.settings), [*job.names], options.numa_nodes)[0]
@@ -141,6 +143,7 @@ def _figures(name: str, times: Mapping[str, list[float]], samples: int) -> Recor
         "step_ms": spread([1000 * seconds for seconds in times[name]]),
         "samples_per_second": spread([samples / seconds for seconds in times[name]]),
         "time_over_products": ratio(times[name], times[_PRODUCTS]),
+        "time_over_limit": ratio(times[name], times[_LIMIT]),
         "speed_over_jagrec": ratio(times[_OURS], times[name]),
     }
     if "TorchRec" in times:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import jagrec
+from jagrec.bench.bare import BareLoop
 from jagrec.bench.contenders import dense_parameters, load_torchrec
 from jagrec.bench.workloads import BATCHES, Workload
 from jagrec.comm.communicator import Communicator
@@ -100,6 +101,7 @@ def build(case: Case, kinds: Sequence[str]) -> dict[str, Step]:
         "library": library_step,
         "trainer": trainer_step,
         "products": partial(products_step, multiply=dense.product),
+        "limit": limit_step,
         "torchrec": torchrec_step,
     }
     if dense.beats_the_library():
@@ -163,6 +165,22 @@ def products_step(case: Case, multiply: Callable[[Tensor, Tensor], Tensor]) -> S
         for pair in pairs:
             multiply(*pair)
         return case.samples
+
+    return step
+
+
+def limit_step(case: Case) -> Step:
+    """The matrix products, and the bare loop over the batch's rows."""
+    rows, config = list(case.features.num_embeddings.values()), case.config
+    optimizer = "sgd" if config.table_optimizer == "sgd" else "rowwise_adagrad"
+    workload = Workload("", rows, [config.dim], len(case.batches[0].labels), [], optimizer)
+    sparse = [batch.sparse_features for batch in case.batches]
+    look_ups = BareLoop(workload, [(one.values().long(), one.lengths()) for one in sparse]).step()
+    products = products_step(case, dense.product)
+
+    def step(number: int) -> int:
+        look_ups(number)
+        return products(number)
 
     return step
 

@@ -85,14 +85,15 @@ def test_results_are_bit_identical_for_any_number_of_threads(seed):
     torch.testing.assert_close(results[1:], results[:1] * 3, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("spacing", [1, 13, 50])
 @pytest.mark.parametrize("count", [1, 3])
-def test_each_rows_gradients_are_summed_in_batch_order_however_many_rows_are_hot(count):
+def test_each_rows_gradients_are_summed_in_batch_order_however_many_rows_are_hot(count, spacing):
     """On one thread, more rows have three uses than the buffer for their sums holds."""
     torch.set_num_threads(count)
-    rows, bags = 12_000, 3000
+    rows, bags = 12_000 * spacing, 3000
     config = table("", rows, 19, "t", init_fn=torch.nn.init.zeros_)
     module = build("numba", [config], torch.optim.SGD, {"lr": 1.0})
-    ids = (rows * torch.rand(20 * bags) ** 1.5).long()
+    ids = (12_000 * torch.rand(20 * bags) ** 1.5).long() * spacing
     features = KeyedJaggedTensor(["t"], ids, lengths=torch.full([bags], 20))
     module(features).values().backward(gradient := torch.randn(bags, 19))
     expected = np.zeros((rows, 19), np.float32)

@@ -4,6 +4,7 @@ The update runs twice. The first time it only measures, and writes each touched 
 statistics. Peers add those up, and the second time the update reads them.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -99,8 +100,9 @@ class RowStatistics:
             self._measuring.update(route, gradients, hyperparameters, steps)
         rows = repeat(self._bases[shards], ids, gradients.device).add_(route.rows)
         counts = totals_by(shards, ids, len(self.shards))
-        whole = _add_over_peers(comm, peers, self._statistics.index_select(0, rows), counts)
-        self._statistics.index_copy_(0, rows, whole)
+        statistics = self._statistics.squeeze(1)  # PyTorch indexes a vector many times as fast.
+        whole = _add_over_peers(comm, peers, statistics.index_select(0, rows), counts)
+        statistics.index_copy_(0, rows, whole)
 
 
 def _add_over_peers(
@@ -110,13 +112,11 @@ def _add_over_peers(
     firsts, sizes = starts_of(counts)[peers.shard], counts[peers.shard]
     outgoing = take_runs(partial, firsts[peers.sending_order], sizes[peers.sending_order])
     by_rank = totals_by(peers.rank, sizes, comm.size)
-    arrived = outgoing.new_zeros(len(outgoing) + counts.max(initial=0), outgoing.size(1))
+    arrived = outgoing.new_empty(len(outgoing) + counts.max(initial=0), *outgoing.shape[1:])
+    arrived[len(outgoing) :] = 0
     comm.all_to_all("statistics", outgoing, by_rank, arrived[: len(outgoing)], by_rank)
     # A shard with fewer peers than others takes the zeros at the end.
     starts = np.full((peers.block.max(initial=0) + 1, len(counts)), len(outgoing))
     order = peers.receiving_order
     starts[peers.block[order], peers.shard[order]] = starts_of(sizes[order])
-    whole = torch.zeros_like(partial)
-    for of_one_block in starts:
-        whole += take_runs(arrived, of_one_block, counts)
-    return whole
+    return functools.reduce(torch.add, (take_runs(arrived, block, counts) for block in starts))

@@ -1,9 +1,10 @@
 """Update one table: bring the gradients of each row together, and call its row kernels.
 
 A tiny table with more ids than rows sums its gradients in a buffer. In any other, the uses of each
-row are chained, and summed as the row is updated. Long chains are slow to follow, so hot rows are
-folded into that buffer while it has room. Their sums are the same either way, bit for bit. Plain
-SGD is linear, and can instead scatter gradients straight into the table, if no row is used often.
+row are chained, and summed as the row is updated. If the ids are many for the rows, the uses are
+sorted by row. If not, they are linked through a hash table; and since such links are slow to
+follow, hot rows are folded into the buffer while it has room. The sums are the same on either path.
+Plain SGD is linear, and can instead scatter gradients into the table, if no row is used often.
 """
 
 import functools
@@ -20,6 +21,7 @@ SCRATCH = "Use[] int32[] int32[] float32[]"
 SLOTS_PER_USE = 8
 SUMS = 1 << 17  # Floats in the buffer, which is only quick while it stays in L2.
 _SLOTS_AHEAD = 24
+_SORTED_ROWS_AN_ID = 2
 # Each addition to a weight can lose half a unit in its last place, and so all of a tiny gradient.
 _MOST_SCATTERED_USES = 32
 
@@ -58,6 +60,8 @@ def _update_table(
         if not _scatter(table, sums, 1.0, lookups, bags, grads):
             return False
         count, source = _list_rows(table, lookups, rows, offsets, uses, firsts, slots), sums
+    elif table.rows <= _SORTED_ROWS_AN_ID * ids:
+        count, source = _sort_uses(table, lookups, bags, uses, firsts, slots), grads
     else:
         end, hot = _link_uses(table, lookups, bags, uses, slots)
         count, source = _chain_uses(part(uses, 0, end), firsts), grads
@@ -145,6 +149,45 @@ def _list_rows(
         use.row, use.position, use.scale, use.next = row, row * table.dim, 1, 0
         firsts[count] = row
         count += seen[row]
+    return count
+
+
+@inlined
+def _sort_uses(
+    table: Record, lookups: Span, bags: Bags, uses: Span, firsts: Span, ends: Span
+) -> int:
+    """Chain the uses in the order of their rows, by counting. Returns how many rows occur."""
+    rows, offsets, weights, mean = bags
+    for row in range(table.rows):
+        ends[row] = 0
+    for i in range(len(lookups)):
+        first = lookups[i].first_bag
+        for j in range(offsets[first], offsets[first + lookups[i].bags]):
+            ends[rows[j]] += 1
+    start, count = 1, 0
+    for row in range(table.rows):
+        size = ends[row]
+        ends[row] = firsts[count] = start
+        start, count = start + size, count + (size > 0)
+    firsts[count] = start
+    for i in range(len(lookups)):
+        lookup = lookups[i]
+        last = offsets[lookup.first_bag + lookup.bags] - 1
+        position, end = lookup.start, offsets[lookup.first_bag]
+        for bag in range(lookup.first_bag, lookup.first_bag + lookup.bags):
+            begin, end = end, offsets[bag + 1]
+            scale = bag_scale(mean, end - begin)
+            for j in range(begin, end):
+                prefetch(ends, rows[min(j + 2 * _SLOTS_AHEAD, last)], 1)
+                prefetch(uses, ends[rows[min(j + _SLOTS_AHEAD, last)]], 1)
+                row = rows[j]
+                ends[row] += 1
+                use = uses[ends[row] - 1]
+                use.row, use.position, use.next = row, position, ends[row]
+                use.scale = scale * weights[j] if len(weights) else scale
+            position += lookup.stride
+    for k in range(count):
+        uses[firsts[k + 1] - 1].next = 0
     return count
 
 

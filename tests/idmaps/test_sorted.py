@@ -7,7 +7,10 @@ import torch
 
 import jagrec
 from jagrec import MCHManagedCollisionModule as Map
-from jagrec.idmaps import revision_on_cpu
+from jagrec.idmaps import revision, revision_on_cpu
+from jagrec.idmaps.buckets import VACANT, Bucket
+from jagrec.kernels.cpu import threads
+from jagrec.kernels.cpu.sorting import ascending
 from tests.id_models import Sorted, call, evicted
 
 POLICIES = [
@@ -94,20 +97,26 @@ def test_an_input_hash_comes_first():
     assert rows[0] == rows[1] != rows[2]
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_the_steps_of_a_revision_on_a_cpu_agree_with_numpy(seed, monkeypatch):
-    monkeypatch.setattr(revision_on_cpu, "_BLOCK", 16)
-    draw = np.random.default_rng(seed)
-    size, count = 200, draw.integers(1, 90)
-    scores = draw.choice([-np.inf, 0, 1, 2.5, 7][seed % 2 :], size)
-    places, values = revision_on_cpu.lowest(scores.__getitem__, size, count)
-    assert places.tolist() == sorted(range(size), key=lambda i: (scores[i], -i))[:count]
-    assert np.array_equal(values, scores[places])
+@pytest.mark.parametrize("policy", [policy for policy, _ in POLICIES])
+def test_a_revision_on_a_cpu_is_that_of_any_other_device(policy, monkeypatch):
+    monkeypatch.setattr(revision_on_cpu, "_BLOCK", 64)
+    monkeypatch.setattr(threads, "BYTES_PER_WORKER", 1)
+    size, pool = 700, torch.randint(-(2**63), 2**63 - 1, [3000])
+    blank = torch.full([size], VACANT), torch.arange(size), *torch.zeros(2, size, dtype=int)
+    ours, theirs = Bucket(*blank), Bucket(*map(torch.clone, blank))
+    for step in range(3, 60, 3):
+        ids = pool[(3000 * torch.rand(random.Random(step).choice([0, 5, 90, 900])) ** 2).long()]
+        seen = torch.stack([ids, (step - torch.randint_like(ids, 3)) * (ids % 9 > 0)], 1)
+        pinned = torch.randperm(size)[: step % 2 * 200].sort().values
+        rows, tally = revision_on_cpu.revise(ours, seen, step, policy, pinned, 0)
+        expected = revision.revise(theirs, seen, step, policy, pinned, 0)
+        assert rows.tolist() == expected.rows[expected.rows >= 0].tolist()
+        torch.testing.assert_close([tally, *ours], [expected.tally, *theirs])
+    assert ours.counts[:-1].all()
 
-    ids = draw.permutation(1000)
-    column, new, before = np.sort(ids[:size]), np.sort(ids[-count:]), np.empty(count, np.int64)
-    revision_on_cpu.search(column, new, before)
-    assert np.array_equal(before, column.searchsorted(new))
-    wanted = np.sort([*np.delete(column, places), *new])
-    revision_on_cpu.replace(column, np.sort(places), before, new)
-    assert np.array_equal(column, wanted)
+
+@pytest.mark.parametrize("most", [1, 1000, 2**63 - 1])
+def test_ids_are_sorted_however_they_are_spread(most):
+    values = np.random.default_rng(0).integers(-most - 1, most, 5000)
+    for given in values, np.append(values, -(2**63)), values.repeat(3)[::-2]:
+        assert np.array_equal(ascending(given), np.sort(given))

@@ -13,6 +13,7 @@ from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
 from jagrec.jagged.graphs import is_recorded
 from jagrec.jagged.validation import check_tensors, drop_ids
 from jagrec.kernels import BackendName
+from jagrec.kernels.cpu.sorting import ascending
 from jagrec.kernels.slots import DROPPED, INSERTED, OUTCOMES
 from jagrec.support import torch_compat
 from jagrec.support.errors import whole_number
@@ -391,7 +392,7 @@ def answer_requests(requests: Sequence[Request], ids: Tensor, rows: Tensor) -> l
 
 
 def _united(parts: list[np.ndarray]) -> np.ndarray:
-    rows = np.sort(np.concatenate(parts))  # np.unique takes 20 times as long.
+    rows = ascending(np.concatenate(parts))  # np.unique takes 20 times as long.
     return rows[np.diff(rows, prepend=-1) > 0] if parts[1:] else rows
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jagrec.idmaps import revision, revision_on_cpu
 from jagrec.idmaps.base import (
     QUERIES,
     SEED,
@@ -19,8 +20,8 @@ from jagrec.idmaps.base import (
     refuse,
     rows_held,
 )
+from jagrec.idmaps.buckets import NO_ROW, VACANT, Bucket
 from jagrec.idmaps.policies import Policy
-from jagrec.idmaps.revision import NO_ROW, VACANT, Bucket, narrowed, revise
 from jagrec.jagged import JaggedTensor
 from jagrec.kernels.rng import make_key
 from jagrec.kernels.slots import COLLIDED, HIT, INSERTED, OUTCOMES, TOOK_OVER
@@ -131,26 +132,23 @@ class MCHManagedCollisionModule(IdMap):
         """Return the rows; and if it writes, figures for each bucket, and the changed rows."""
         state = [self._local(name).view(-1, self._bucket_size) for name in self._STATE]
         rows, figures, changed = torch.zeros_like(ids), [ids.new_zeros(0, 6)], [ids[:0]]
-        homes, positions = ids % self._buckets, torch.arange(len(ids), device=ids.device)
+        steps = revision_on_cpu if ids.is_cpu else revision
+        homes = ids % self._buckets if self._buckets > 1 else torch.zeros_like(ids)
         for b, *columns in zip(self._held, *state, strict=True):
-            bucket, tally = Bucket(*columns), ids.new_zeros(3)
-            is_mine, wanted, at = narrowed(homes == b, ids, positions)
+            bucket, tally, is_mine = Bucket(*columns), ids.new_zeros(3), homes == b
             if request.writes:
-                seen = torch.stack([wanted, is_mine * request.now], 1)
-                self._history.setdefault(b, []).append(seen)
-                self._waiting[b] = self._waiting.get(b, 0) + is_mine.sum()
+                self._history.setdefault(b, []).append(_sightings(ids, is_mine, request.now))
+                self._waiting[b] = self._waiting.get(b, 0) + (uses := is_mine.count_nonzero())
                 if request.now % self._interval == 0:
                     seen, seed = torch.cat(self._history.pop(b)), make_key(request.now, b)
-                    given, tally = revise(
+                    given, tally = steps.revise(
                         bucket, seen, request.now, self._policy, request.pinned, seed
                     )
                     self._waiting[b] *= 0
                     changed.append(given)
-            places, is_own = bucket.find(wanted)
-            rows.index_add_(0, at, bucket.rows.take(places) * is_mine)
+            own = steps.fill_rows(bucket, ids, is_mine, rows)
             if request.writes:
-                uses = torch.stack([is_mine.sum(), (is_own & is_mine).sum(), self._waiting[b]])
-                figures.append(torch.cat([tally, uses])[None])
+                figures.append(torch.cat([tally, torch.stack([uses, own, self._waiting[b]])])[None])
         return rows, torch.cat(figures), torch.cat(changed)
 
     def record(self, answer: Answer, queries: int) -> None:
@@ -227,6 +225,14 @@ class MCHManagedCollisionModule(IdMap):
         entries["_tally"] = torch.from_numpy(np.zeros(SEED + 1, np.int64))
         entries["_tally"][[INSERTED, QUERIES]] = is_owned.sum().cpu()
         entries["_tally"][STEPS] = step
+
+
+def _sightings(ids: Tensor, is_mine: Tensor, step: int) -> Tensor:
+    """Return [n, 2]: an id, and the step, or 0 if it does not count. A CPU leaves those out."""
+    if not ids.is_cpu:
+        return torch.stack([ids, is_mine * step], 1)
+    mine = ids.numpy()[is_mine.numpy()]
+    return torch.from_numpy(np.column_stack([mine, np.full(len(mine), step)]))
 
 
 def _answer_from(figures: np.ndarray, changed: np.ndarray) -> Answer:

@@ -38,7 +38,7 @@ _BYTES_AN_ID = 128
 _WINDOWS_AHEAD = 3  # Between a prefetch and its use.
 _BLOCK = 62  # Ids whose home slots are tried together. A mask has a bit for each.
 _COUNTS = len(outcomes.OUTCOMES)
-_DIGITS = 256
+_DIGITS, _SIGN = 256, np.uint64(1 << 63)
 _RUN_SHIFT = 40  # A miss is listed as its run, and under that its position.
 _POSITION = (1 << _RUN_SHIFT) - 1
 
@@ -147,25 +147,61 @@ def _find_block(slots: Record, stamp: int, ids: Span, rows: Span) -> None:
 
 @inlined
 def _sorted_by_id(misses: Span, spare: Span, counts: Span, ids: Span) -> Span:
-    """A radix sort, which skips the bytes in which no two differ."""
+    """A radix sort, which skips the bytes in which no two differ.
+
+    It first tries the highest of those alone. For hashed ids, a few insertions then do the rest.
+    """
     differing = 0
     for k in range(len(misses)):
         differing |= ids[misses[k] & _POSITION] ^ ids[misses[0] & _POSITION]
-    for shift in range(0, 64, 8):
-        if differing >> shift & 255:
-            sign, start = 128 if shift == 56 else 0, 0
-            for digit in range(_DIGITS):
-                counts[digit] = 0
-            for k in range(len(misses)):
-                counts[(ids[misses[k] & _POSITION] >> shift & 255) ^ sign] += 1
-            for digit in range(_DIGITS):
-                start, counts[digit] = start + counts[digit], start
-            for k in range(len(misses)):
-                digit = (ids[misses[k] & _POSITION] >> shift & 255) ^ sign
-                spare[counts[digit]] = misses[k]
-                counts[digit] += 1
-            misses, spare = spare, misses
+    lowest = 64
+    while lowest and not differing >> lowest - 1 & 1:
+        lowest -= 1
+    enough = 1
+    while lowest > 0 and enough < 2 * len(misses):
+        lowest, enough = lowest - 8, enough << 8
+    for attempt in range(2):
+        for shift in range(0 if attempt else max(lowest, 0), 64, 8):
+            if differing >> shift & 255:
+                _sort_by_digit(misses, spare, counts, ids, shift)
+                misses, spare = spare, misses
+        if _insertions_sort(misses, ids):
+            break
     return misses
+
+
+@inlined
+def _sort_by_digit(misses: Span, into: Span, counts: Span, ids: Span, shift: int) -> None:
+    start = 0
+    for digit in range(_DIGITS):
+        counts[digit] = 0
+    for k in range(len(misses)):
+        counts[_digit(ids[misses[k] & _POSITION], shift)] += 1
+    for digit in range(_DIGITS):
+        start, counts[digit] = start + counts[digit], start
+    for k in range(len(misses)):
+        digit = _digit(ids[misses[k] & _POSITION], shift)
+        into[counts[digit]] = misses[k]
+        counts[digit] += 1
+
+
+@inlined
+def _digit(raw: int, shift: int) -> int:
+    return np.int64((np.uint64(raw) ^ _SIGN) >> np.uint64(shift)) & 255  # type: ignore[return-value]
+
+
+@inlined
+def _insertions_sort(misses: Span, ids: Span) -> bool:
+    """Sort by insertion, and give up if that takes more moves than there are misses."""
+    moves = 0
+    for k in range(1, len(misses)):
+        miss, at = misses[k], k
+        while at and ids[misses[at - 1] & _POSITION] > ids[miss & _POSITION]:
+            misses[at], at = misses[at - 1], at - 1
+        misses[at], moves = miss, moves + k - at
+        if moves > len(misses):
+            return False
+    return True
 
 
 @driver("Slots[] Run[] int64[] int64[] int64[] int64[] int64[] int64[] int64")

@@ -164,12 +164,12 @@ def _slice(context: Any, builder: Any, kind: SpanType, span: Any, start: Any, st
 
 @intrinsic
 def copy_span(_: Any, target: Any, source: Any) -> Any:
-    """They are equally long, and do not overlap."""
+    """They are equally long, and may overlap."""
 
     def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
         into, out_of = (builder.extract_value(span, 0) for span in args)
         size = context.get_abi_sizeof(context.get_data_type(target.item))
-        cgutils.raw_memcpy(builder, into, out_of, builder.extract_value(args[0], 1), size)
+        cgutils.raw_memmove(builder, into, out_of, builder.extract_value(args[0], 1), size)
         return context.get_dummy_value()
 
     return types.none(target, source), generate

@@ -12,6 +12,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from pyarrow import csv
+
 from jagrec.bench import contenders
 from jagrec.bench.harness import Record, alternate, new_result, ratio, say, spread
 from jagrec.bench.report import Report
@@ -58,24 +60,25 @@ def run(suite: str, file: Path | None, sizes: Sequence[int], rounds: int) -> Rep
         if suite == "wait":
             cases = [c for name, path in paths.items() for c in _waits(name, path, scratch, rounds)]
         else:
-            cases = _conversions(paths, scratch, rounds, with_peer)
+            cases = _conversions(paths, scratch, rounds, suite == "convert", with_peer)
     plotted = "waiting_percent" if suite == "wait" else "rows_per_second"
     return Report("Data", new_result(suite, rounds, cases), plotted)
 
 
 def _conversions(
-    paths: dict[str, Path], scratch: Path, rounds: int, with_peer: bool
+    paths: dict[str, Path], scratch: Path, rounds: int, with_arrow: bool, with_peer: bool
 ) -> list[Record]:
     def in_a_new_process(turn: tuple[str, Callable[[Path, Path], _Conversion]]) -> _Conversion:
         """Run one conversion in a fresh process, to measure its peak memory alone."""
         name, convert = turn
-        say(f"Converting {name} with {'jagrec' if convert is _convert else 'TorchRec'}")
+        say(f"Converting {name} with {converters[convert]}")
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             conversion = process.submit(convert, paths[name], scratch).result()
-        shutil.rmtree(scratch / "out")
+        shutil.rmtree(scratch / "out", ignore_errors=True)
         return conversion
 
-    converters = [_convert, _convert_with_torchrec] if with_peer else [_convert]
+    converters = {_convert: "jagrec"} | ({_parse_with_arrow: "Arrow"} if with_arrow else {})
+    converters |= {_convert_with_torchrec: "TorchRec"} if with_peer else {}
     found = alternate(itertools.product(paths, converters), rounds, in_a_new_process)
     cases = []
     for name in paths:
@@ -83,6 +86,10 @@ def _conversions(
         rows, seconds = ours[0].rows, [result.seconds[0] for result in ours]
         case = _case(f"jagrec, {name}", rows, seconds, ours) | {"table_rows": ours[0].table_rows}
         cases.append(case)
+        if with_arrow:
+            parsing = [result.seconds[0] for result in found[name, _parse_with_arrow]]
+            case["time_over_arrow"] = ratio(seconds, parsing)
+            cases.append(_case("Arrow's parse alone", rows, parsing, []))
         for stage, title in enumerate(["to .npy", "with vocabularies"] if with_peer else []):
             theirs = found[name, _convert_with_torchrec]
             slower = [result.seconds[stage] for result in theirs]
@@ -109,6 +116,15 @@ def _convert(path: Path, scratch: Path) -> _Conversion:
     seconds = time.perf_counter() - started
     rows, table_rows = sum(map(prepared.rows, prepared.parts)), prepared.features.vocabularies
     return _Conversion([seconds], _growth(before), rows, sum(map(len, table_rows)))
+
+
+def _parse_with_arrow(path: Path, _: Path) -> _Conversion:
+    """On all cores, and the second time, when its memory is already mapped."""
+    options = csv.ReadOptions(autogenerate_column_names=True), csv.ParseOptions(delimiter="\t")
+    csv.read_csv(path, *options)
+    started = time.perf_counter()
+    csv.read_csv(path, *options)
+    return _Conversion([time.perf_counter() - started], None)
 
 
 def _convert_with_torchrec(path: Path, scratch: Path) -> _Conversion:

@@ -45,6 +45,7 @@ COLUMNS = {
     "fused_over_plain": Column("fused over plain"),
     "plain_over_torchrec": Column("plain over TorchRec plain"),
     "jagrec_over_this": Column("jagrec over this", ".1f"),
+    "time_over_arrow": Column("time over Arrow's"),
     "time_over_products": Column("time over the products'"),
     "time_over_limit": Column("time over products and look-ups"),
     "speed_over_jagrec": Column("speed over jagrec's"),

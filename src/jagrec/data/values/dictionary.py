@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from jagrec.data.values.cells import StringColumn
-from jagrec.data.values.hashing import fnv
 from jagrec.support.errors import InputError
-from jagrec.support.jit import array_kernel, inlined
+from jagrec.support.jit import array_kernel, inlined, word_at
 from jagrec.support.murmur import finish
 
 _MOST_VALUES = 2**31 - 2**20
@@ -19,7 +18,8 @@ class Dictionary:
     """Numbers distinct strings in order of arrival. Arrow's tables last only for one call.
 
     A slot holds a key, and a word with the string's length and its code + 1. The key of a string
-    of up to 8 bytes is those bytes, so looking it up reads nothing else. `find` is thread-safe.
+    of up to 8 bytes is a one-to-one mix of those, so looking it up reads nothing else. Threads may
+    share `find`.
     """
 
     def __init__(self, distinct_values: StringColumn | None = None) -> None:
@@ -82,7 +82,10 @@ def _codes(
 ) -> tuple[np.ndarray, int]:
     """Return the codes and the new count. Unknown strings are added if `count` is given."""
     keys, codes = np.empty(len(cells.starts), np.uint64), np.empty(len(cells.starts), np.int32)
-    count = _look_up(cells.data, cells.starts, cells.ends, *arrays, layout, count, keys, codes)
+    others = np.empty(len(keys), np.int64)
+    count = _look_up(
+        cells.data, cells.starts, cells.ends, *arrays, layout, count, keys, others, codes
+    )
     return codes, count
 
 
@@ -96,16 +99,22 @@ def _grown(array: np.ndarray, least: int) -> np.ndarray:
 
 @inlined
 def _key_of(data: np.ndarray, start: int, end: int) -> np.uint64:
-    if end - start > 8:
-        return fnv(data, start, end)
-    key = _U(0)
-    for k in range(start, end):
-        key = key << _U(8) | _U(data[_U(k)])
-    return key
+    key, length = _U(0), end - start
+    if length > 8:
+        for at in range(start, end - 8, 8):
+            key = finish(key ^ word_at(data, at))
+        key ^= word_at(data, end - 8)
+    elif start + 8 <= len(data):
+        key = word_at(data, start) & ~(~_U(0) << _U(4 * length) << _U(4 * length))
+    else:
+        for k in range(length):
+            key |= _U(data[start + k]) << _U(8 * k)
+    return finish(key)
 
 
 @array_kernel(
-    "uint8[] int64[] int64[] uint64[,]! uint8[]! int64[]! int64[,] int64 uint64[]! int32[]!"
+    "uint8[] int64[] int64[] uint64[,]! uint8[]! int64[]! int64[,] int64 uint64[]! int64[]! "
+    "int32[]!"
 )
 def _look_up(
     data: np.ndarray,
@@ -117,6 +126,7 @@ def _look_up(
     layout: np.ndarray,  # For each column: its first slot, byte and bound; slots; first code.
     count: int,
     keys: np.ndarray,
+    others: np.ndarray,  # Room to list the cells that their first slot does not settle.
     codes: np.ndarray,
 ) -> int:
     for i in range(len(starts)):
@@ -126,10 +136,18 @@ def _look_up(
         slots, text = all_slots[layout[column, 0] :], all_text[layout[column, 1] :]
         bounds, mask = all_bounds[layout[column, 2] :], _U(layout[column, 3] - 1)
         first, first_code = column * run, layout[column, 4]
+        left = first
         for i in range(first, first + run):  # With no branch, so that many cache misses overlap.
-            codes[i] = slots[finish(keys[i]) & mask, 1]
-        for i in range(first, first + run):
-            start, length, slot = starts[i], ends[i] - starts[i], finish(keys[i]) & mask
+            key, word, length = (
+                slots[keys[i] & mask, 0],
+                slots[keys[i] & mask, 1],
+                ends[i] - starts[i],
+            )
+            is_home = (key == keys[i]) & (word >> _U(32) == _U(length)) & (length <= 8) & (word > 0)
+            codes[i], others[left] = np.int64(word & _U(0xFFFFFFFF)) - 1 + first_code, i
+            left += not is_home
+        for i in others[first:left]:
+            start, length, slot = starts[i], ends[i] - starts[i], keys[i] & mask
             while slots[slot, 1]:
                 code = np.int64(slots[slot, 1] & _U(0xFFFFFFFF)) - 1
                 is_equal = slots[slot, 0] == keys[i] and slots[slot, 1] >> _U(32) == _U(length)
@@ -153,7 +171,7 @@ def _rehash(old: np.ndarray, new: np.ndarray) -> None:
     mask = _U(len(new) - 1)
     for i in range(len(old)):
         if old[i, 1]:
-            slot = finish(old[i, 0]) & mask
+            slot = old[i, 0] & mask
             while new[slot, 1]:
                 slot = (slot + _U(1)) & mask
             new[slot, 0], new[slot, 1] = old[i, 0], old[i, 1]

@@ -8,7 +8,7 @@ from pyarrow import compute
 
 from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.tokens import matches
-from jagrec.support.jit import array_kernel, inlined
+from jagrec.support.jit import array_kernel, inlined, word_at
 
 MISSING, WHOLE, FRACTION, TEXT, AMBIGUOUS = range(5)  # TEXT is anything that is not a number.
 _GROUPED = 5  # Only digits and separators, but no plain number.
@@ -20,6 +20,8 @@ _SPELLINGS = {
     for mark, other in (".,", ",.")
 }
 _POWERS = 10.0 ** np.arange(309)
+_U, _EACH = np.uint64, np.uint64(0x0101010101010101)  # A 1 in each byte.
+_NAN_UNLESS = np.array([np.nan, 0])
 _LARGEST = 1e38  # Within float32.
 
 
@@ -91,6 +93,18 @@ def _with_fewest_decimals(value: float, powers: np.ndarray) -> float:
     return value
 
 
+@inlined
+def _short_whole(data: np.ndarray, at: int, end: int) -> int:
+    """Return the number that up to 8 digits make, or -1. It takes no branch, and all at once."""
+    half = _U(4 * (8 - (end - at)))  # A shift by 64 is undefined.
+    digits = (word_at(data, at) ^ _EACH * _U(_ZERO)) << half << half
+    is_other = (digits | digits + _EACH * _U(6)) & _EACH * _U(0xF0)
+    pairs = (digits * _U(10) + (digits >> _U(8))) & _U(0x00FF00FF00FF00FF)
+    fours = (pairs * _U(100) + (pairs >> _U(16))) & _U(0x0000FFFF0000FFFF)
+    whole = np.int64((fours * _U(10_000) + (fours >> _U(32))) & _U(0xFFFFFFFF))
+    return -1 if is_other else whole  # type: ignore[return-value]
+
+
 @array_kernel("float64[]! boolean float64[] uint8[]!")
 def _classify(
     values: np.ndarray, were_float32: bool, powers: np.ndarray, kinds: np.ndarray
@@ -121,6 +135,11 @@ def _scan(
     has_grouped = False
     for i in range(len(starts)):
         at, end = starts[i], ends[i]
+        if end - at <= 8 and at + 8 <= len(data):
+            whole = _short_whole(data, at, end)
+            if whole >= 0:
+                values[i], kinds[i] = whole + _NAN_UNLESS[int(at < end)], WHOLE * (at < end)
+                continue
         values[i], kinds[i] = np.nan, MISSING if at == end else TEXT
         if at == end:
             continue

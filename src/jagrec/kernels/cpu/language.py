@@ -48,7 +48,6 @@ relu_gradient = _intrinsic("vectors", "relu_gradient")
 transpose_tile = _intrinsic("vectors", "transpose_tile")
 
 compare = _intrinsic("masks", "compare")
-lowest_bit = _intrinsic("masks", "lowest_bit")
 
 call = _intrinsic("calls", "call")
 call_with_words = _intrinsic("calls", "call_with_words")

@@ -14,7 +14,6 @@ from jagrec.kernels import slots as outcomes
 from jagrec.kernels.cpu.language import (
     Record,
     Span,
-    lowest_bit,
     part,
     piece,
     prefetch,
@@ -32,7 +31,7 @@ from jagrec.kernels.cpu.probe_windows import (
 from jagrec.kernels.cpu.rng import next_key
 from jagrec.kernels.cpu.threads import count_workers, driver
 from jagrec.kernels.slots import CERTAIN, DROPPED, EMPTY, Probed, Run, Slots
-from jagrec.support.jit import inlined
+from jagrec.support.jit import inlined, lowest_bit
 
 _BYTES_AN_ID = 128
 _WINDOWS_AHEAD = 3  # Between a prefetch and its use.

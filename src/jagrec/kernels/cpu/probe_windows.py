@@ -5,9 +5,9 @@ Slots count from the first that is held here. A window wraps around at the end o
 
 import numpy as np
 
-from jagrec.kernels.cpu.language import LANES, Record, Span, compare, lowest_bit, prefetch, span_at
+from jagrec.kernels.cpu.language import LANES, Record, Span, compare, prefetch, span_at
 from jagrec.kernels.slots import EMPTY
-from jagrec.support.jit import inlined
+from jagrec.support.jit import inlined, lowest_bit
 from jagrec.support.murmur import murmur
 
 NOT_FULL, FULL = -1, -2  # What a search says of a window that does not have the id.

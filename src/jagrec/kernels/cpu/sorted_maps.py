@@ -9,13 +9,12 @@ from jagrec.kernels.cpu.language import (
     Span,
     compare,
     copy_span,
-    lowest_bit,
     part,
     prefetch,
     span_at,
 )
 from jagrec.kernels.cpu.threads import driver
-from jagrec.support.jit import array_kernel, inlined
+from jagrec.support.jit import array_kernel, inlined, lowest_bit
 
 BY_COUNT, BY_AGE, BY_BOTH = range(3)  # The scores that `list_below` knows.
 _SEARCHES = 32  # Run in step, so that their cache misses overlap.

@@ -9,4 +9,18 @@ from jagrec.support.jit.cache import machine_code
 from jagrec.support.jit.marks import Deferred, inlined
 from jagrec.support.jit.target import target
 
-__all__ = ["Deferred", "array_kernel", "inlined", "machine_code", "target"]
+bytes_within, lowest_bit, word_at = (
+    Deferred("jagrec.support.jit.bit_lowering", name)
+    for name in ("bytes_within", "lowest_bit", "word_at")
+)
+
+__all__ = [
+    "Deferred",
+    "array_kernel",
+    "bytes_within",
+    "inlined",
+    "lowest_bit",
+    "machine_code",
+    "target",
+    "word_at",
+]

@@ -10,7 +10,7 @@ import numpy as np
 
 from jagrec.data.reading.streams import LONGEST_LINE
 from jagrec.data.values.cells import PLAIN_BYTES, StringColumn
-from jagrec.support.jit import array_kernel, inlined
+from jagrec.support.jit import array_kernel, bytes_within, inlined, lowest_bit
 
 # What is wrong with a row.
 OPEN_QUOTE, HAS_MORE_CELLS, MAY_HIDE_ROWS = 1, 2, 4
@@ -18,6 +18,10 @@ _MOST_CELLS = 1 << 20
 _NEWLINE, _SPACE, _TAB, _QUOTE = b'\n \t"'
 _UNFINISHED, _LITERAL, _UNCLOSED = -1, -2, -3
 _IS_DIRTY = np.array([byte not in PLAIN_BYTES for byte in range(256)], np.uint8)
+_PLAIN_RUNS = tuple(
+    np.flatnonzero(np.diff(_IS_DIRTY)).tolist()
+)  # The byte before each, and its last.
+_AT_ONCE = 16
 
 
 class Rows(NamedTuple):
@@ -79,6 +83,21 @@ def _closing_quote(data: np.ndarray, opening: int, delimiter: int, is_last: bool
     return _UNCLOSED if crosses_lines else _LITERAL  # As in: "Weird Al" Yankovic
 
 
+@inlined
+def _skip_to_a_mark(data: np.ndarray, at: int, delimiter: int) -> tuple[int, bool]:
+    """Go on to a delimiter, a line's end, or near the data's. Say if a byte was dirty."""
+    length, odd = _AT_ONCE, 0
+    while length == _AT_ONCE and at + _AT_ONCE <= len(data):
+        marks = bytes_within(data, at, delimiter, delimiter) | bytes_within(
+            data, at, _NEWLINE, _NEWLINE
+        )
+        length, plain = lowest_bit(marks | 1 << _AT_ONCE), 0
+        for k in range(0, len(_PLAIN_RUNS), 2):
+            plain |= bytes_within(data, at, _PLAIN_RUNS[k] + 1, _PLAIN_RUNS[k + 1])
+        at, odd = at + length, odd | ~plain & (1 << length) - 1
+    return at, odd != 0
+
+
 @array_kernel("uint8[]! int64 int64 boolean boolean int64 int64[,]! int64[,]! int64[,]! uint8[]!")
 def _split(
     data: np.ndarray,
@@ -118,6 +137,8 @@ def _split(
                 if columns > 2 and 0 < inner_lines * (columns - 1) == inner_delimiters:
                     flags |= MAY_HIDE_ROWS
                 at, newlines = at + 1, newlines + inner_lines
+            at, is_odd = _skip_to_a_mark(data, at, delimiter)
+            dirty |= is_odd
             while True:
                 byte = data[np.uint64(at)]
                 if byte == _NEWLINE or (

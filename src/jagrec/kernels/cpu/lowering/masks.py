@@ -1,4 +1,4 @@
-"""Compare many words at once, and go through the bits of the result."""
+"""Compare many words at once."""
 
 from typing import Any
 
@@ -23,11 +23,3 @@ def compare(_: Any, span: Any, start: Any, relation: Any, value: Any) -> Any:
         return builder.zext(builder.bitcast(holds, ir.IntType(LANES)), I64)
 
     return types.int64(span, types.int64, relation, types.int64), generate
-
-
-@intrinsic
-def lowest_bit(_: Any, mask: Any) -> Any:
-    def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        return builder.cttz(args[0], ir.IntType(1)(0))
-
-    return types.int64(types.int64), generate

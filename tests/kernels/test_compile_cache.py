@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import pickle
 import sys
 
 import numpy as np
@@ -85,6 +86,8 @@ def test_an_array_kernel_reads_its_arguments_and_refuses_other_kinds():
     matrix, sums = np.arange(15, dtype=np.int32).reshape(5, 3)[1:], np.empty(4)
     assert _row_sums(matrix, np.True_, np.int64(-(2**40)), sums) == (4, 3)
     assert sums.tolist() == (-matrix.sum(1) - 2**40).tolist()
+    assert _row_sums(pickle.loads(pickle.dumps(matrix)).view(np.memmap), 0, 0, sums) == (4, 3)
+    assert sums.tolist() == matrix.sum(1).tolist()
     frozen = np.frombuffer(bytes(32))
     wrong = matrix.T, matrix.astype(int), matrix.astype(">i4"), matrix[0], matrix.tolist()
     for given, out in [*((one, sums) for one in wrong), (matrix, frozen)]:

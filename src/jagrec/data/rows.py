@@ -44,7 +44,7 @@ class RowEncoder:
 
 
 def _block_of(rows: Any, rules: IdRules) -> Block:
-    if isinstance(rows, list | tuple) and all(isinstance(row, dict | Mapping) for row in rows):
+    if isinstance(rows, list | tuple) and all(issubclass(t, Mapping) for t in set(map(type, rows))):
         columns = columns_of(rows, lambda row: f"{_ORIGIN}, row {row}")
         return Block(_ORIGIN, "dicts", columns, np.arange(len(rows)), "row")
     if is_frame(rows):

@@ -1,6 +1,5 @@
 """From dicts, as JSON and Python have them, to columns."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +25,9 @@ Place = Callable[[int], str]  # Names a record in messages, given its index.
 
 def columns_of(records: Sequence[Mapping[Any, Any]], place: Place) -> Mapping[str, Values]:
     """Return the columns. An absent key is an empty cell, and {"a": {"b": 1}} gives a.b."""
-    values = list(itertools.chain.from_iterable([record.values() for record in records]))
+    values: list[Any] = []
+    for record in records:
+        values += record.values()
     types = set(map(type, values))
     if any(issubclass(kind, dict) for kind in types):
         flat = [_flattened(record, {}, "", 1, place(row)) for row, record in enumerate(records)]

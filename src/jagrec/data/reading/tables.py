@@ -53,6 +53,8 @@ def _in_seconds(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _combined(column: pa.ChunkedArray) -> pa.Array:
+    if column.num_chunks == 1:  # combine_chunks would copy it.
+        return column.chunk(0)
     if pa.types.is_dictionary(column.type) and column.num_chunks > 1:
         # The chunks' categories together may overflow pandas' int8 indices.
         column = column.cast(pa.dictionary(pa.int32(), column.type.value_type))

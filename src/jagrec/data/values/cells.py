@@ -28,7 +28,7 @@ class StringColumn:
     @staticmethod
     def of(texts: Sequence[str]) -> "StringColumn":
         if len(texts) > _FEW_STRINGS:  # Finding separators is quicker than asking for each length.
-            data = np.frombuffer(bytearray("\0".join(["", *texts, ""]), "utf-8"), np.uint8)
+            data = np.frombuffer(bytearray("\0".join(texts).join(["\0"] * 2), "utf-8"), np.uint8)
             if len(gaps := np.flatnonzero(data == 0)) == len(texts) + 1:
                 return StringColumn(data, gaps[:-1] + 1, gaps[1:])
         joined = "".join(texts)

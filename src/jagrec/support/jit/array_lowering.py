@@ -10,7 +10,7 @@ from numba.np.arrayobj import populate_array
 
 _I64 = ir.IntType(64)
 # The words of an ndarray that NumPy's C macros read, after the header that every object has.
-_DATA, _SHAPE = (object.__basicsize__ // 8 + word for word in (0, 2))
+_DATA, _SHAPE = (object.__basicsize__ // 8 + at for at in (0, 2))
 
 
 def type_named(name: str) -> Any:
@@ -28,11 +28,11 @@ def arguments_at(_: Any, words: Any, parameters: Any) -> Any:
     def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
         values = []
         for i, kind in enumerate(kinds):
-            word = builder.load(_word(builder, args[0], i))
+            given = builder.load(_word(builder, args[0], i))
             if isinstance(kind, types.Array):
-                values.append(_array(context, builder, kind, word))
+                values.append(_array(context, builder, kind, given))
             else:
-                values.append(context.cast(builder, word, types.int64, kind))
+                values.append(context.cast(builder, given, types.int64, kind))
         return context.make_tuple(builder, kinds, values)
 
     return kinds(types.int64, parameters), generate
@@ -53,12 +53,22 @@ def store_results(_: Any, words: Any, results: Any) -> Any:
     return types.none(types.int64, results), generate
 
 
+@intrinsic
+def word(_: Any, address: Any, index: Any) -> Any:
+    """One of the int64 that start at an address."""
+
+    def generate(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        return builder.load(builder.gep(_word(builder, args[0], 0), [args[1]]))
+
+    return types.int64(types.int64, types.int64), generate
+
+
 def _word(builder: Any, address: Any, index: int) -> Any:
     return builder.gep(builder.inttoptr(address, _I64.as_pointer()), [_I64(index)])
 
 
 def _array(context: Any, builder: Any, kind: Any, address: Any) -> Any:
-    data, sizes = (builder.load(_word(builder, address, word)) for word in (_DATA, _SHAPE))
+    data, sizes = (builder.load(_word(builder, address, at)) for at in (_DATA, _SHAPE))
     shape = [builder.load(_word(builder, sizes, axis)) for axis in range(kind.ndim)]
     item = context.get_data_type(kind.dtype)
     strides = [_I64(context.get_abi_sizeof(item))]

@@ -4,12 +4,14 @@ import copy
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import jagrec
+from jagrec.kernels.cpu import threads
 from jagrec.kernels.cpu.threads import count_workers
 from tests.commands import ROOT, finish, python, snapshot, start_python
 from tests.kinds import build, table
@@ -61,6 +63,29 @@ def test_bounds_checking_does_notice_a_row_that_is_out_of_range():
     result = finish(start_python(code, NUMBA_BOUNDSCHECK=1, **UNOPTIMIZED))
     assert result.status == 1
     assert "index is out of bounds" in result.err
+
+
+def test_after_a_wait_for_a_late_thread_short_work_stays_on_one(monkeypatch):
+    torch.set_num_threads(2)
+    module, features, clock = build("numba", CONFIGS), large_batch(), [0.0]
+    expected = module(features).values()
+
+    def one_after_the_other(_, workers, __, worker, job):
+        for number in range(workers):
+            threads._Worker(worker)(number, 0, job)
+        clock[0] += 0.004
+        return 0
+
+    monkeypatch.setattr(threads, "BYTES_PER_WORKER", 1)
+    monkeypatch.setattr(threads, "_paused_until", 0.0)
+    monkeypatch.setattr(threads, "_LONGEST_PAUSE_SECONDS", 1.0)
+    monkeypatch.setattr(threads, "_parallel_for", lambda: one_after_the_other)
+    monkeypatch.setattr(threads, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    assert count_workers(10**7) == 2
+    assert torch.equal(module(features).values(), expected)
+    assert (count_workers(10**7), count_workers(10**9)) == (1, 2)
+    clock[0] += 1
+    assert count_workers(10**7) == 2
 
 
 def test_the_thread_count_is_pytorchs():

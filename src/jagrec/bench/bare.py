@@ -6,6 +6,7 @@ each use of a row by itself, so threads may race. Only its time means anything.
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,18 +35,25 @@ class BareLoop:
         for tensor in *memory, self.output:
             tensor.zero_()  # Maps its pages.
         self.gradient.normal_(0, 0.001)
-        self._threads = torch.get_num_threads()
+        self._threads, self._stride = torch.get_num_threads(), sum(self._dims)
         self._launches = [self._launches_of(*batch) for batch in batches]
 
     def step(self) -> Step:
-        stride, threads = sum(self._dims), self._threads
-
         def run(batch: int) -> None:
-            for backward, vectors in enumerate((self.output, self.gradient)):
-                for driver, *inputs in self._launches[batch]:
-                    driver.complete(threads, threads, *inputs, vectors, stride, backward)
+            self.run(batch, backward=False)
+            self.run(batch, backward=True)
 
         return run
+
+    def step_in_autograd(self) -> Step:
+        """The same as one autograd node, which is the least that any collection has to be."""
+        anchor = torch.empty(0, requires_grad=True)
+        return lambda batch: _Node.apply(anchor, self, batch).backward(self.gradient)
+
+    def run(self, batch: int, backward: bool) -> None:
+        vectors, threads = self.gradient if backward else self.output, self._threads
+        for driver, *inputs in self._launches[batch]:
+            driver.complete(threads, threads, *inputs, vectors, self._stride, backward)
 
     def _launches_of(self, ids: Tensor, lengths: Tensor) -> list[tuple]:
         """For each dimension: its driver, and for each thread the runs of bags that it takes."""
@@ -68,6 +76,19 @@ class BareLoop:
             driver = _driver(dim, self._workload.optimizer == "rowwise_adagrad")
             launches.append((driver, torch.from_numpy(runs), ids, torch.from_numpy(offsets)))
         return launches
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, loop: BareLoop, batch: int) -> Tensor:
+        ctx.loop, ctx.batch = loop, batch
+        loop.run(batch, backward=False)
+        return loop.output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[None, ...]:
+        ctx.loop.run(ctx.batch, backward=True)
+        return None, None, None
 
 
 @functools.cache

@@ -38,7 +38,7 @@ def load_torchrec() -> Library | None:
 def build_steps(
     workload: Workload, batches: Batches, plain: bool, device: torch.device
 ) -> dict[str, Step]:
-    """Return the steps fused and look_up, and perhaps bare_loop, plain and those of the peers."""
+    """Return the steps fused and look_up, and perhaps the bare loop's, plain and the peers'."""
     libraries: dict[str, Library] = {"": jagrec}
     if device.type == "cpu" and load_torchrec():
         libraries["torchrec_"] = load_torchrec()
@@ -59,7 +59,8 @@ def build_steps(
             optimizer = _optimizer_type(workload, library)(module.parameters(), lr=LEARNING_RATE)
             steps[f"{prefix}plain"] = _step(module, inputs, optimizer)
     if device.type == "cpu":
-        steps["bare_loop"] = BareLoop(workload, batches).step()
+        bare = BareLoop(workload, batches)
+        steps["bare_loop"], steps["bare_in_autograd"] = bare.step(), bare.step_in_autograd()
     if device.type != "cpu" and has_fbgemm(device):
         steps["fbgemm"] = fbgemm_step(workload, batches, device)
     return steps

@@ -77,7 +77,8 @@ def _conversions(
         shutil.rmtree(scratch / "out", ignore_errors=True)
         return conversion
 
-    converters = {_convert: "jagrec"} | ({_parse_with_arrow: "Arrow"} if with_arrow else {})
+    converters: dict[Callable[[Path, Path], _Conversion], str] = {_convert: "jagrec"}
+    converters |= {_parse_with_arrow: "Arrow"} if with_arrow else {}
     converters |= {_convert_with_torchrec: "TorchRec"} if with_peer else {}
     found = alternate(itertools.product(paths, converters), rounds, in_a_new_process)
     cases = []

@@ -26,6 +26,7 @@ _RATIOS = {
     "fused_over_torchrec": ("torchrec_fused", "fused"),
     "fused_over_fbgemm": ("fbgemm", "fused"),
     "time_over_bare_loop": ("fused", "bare_loop"),
+    "autograd_over_bare_loop": ("bare_in_autograd", "bare_loop"),
     "fused_over_plain": ("plain", "fused"),
     "plain_over_torchrec": ("torchrec_plain", "plain"),
 }

@@ -1,6 +1,7 @@
 """`jagrec bench inference`: how long a look-up takes, and a whole model, by the tables' dtype."""
 
 import copy
+import io
 import itertools
 import math
 import statistics
@@ -11,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
+from pyarrow import csv
 from torch import nn
 
 import jagrec
@@ -101,10 +104,14 @@ def _whole(folder: Path, data: Path) -> Iterator[tuple[str, int, dict[str, Call]
     rows = itertools.cycle(_raw_rows(source, data))
     for samples in _BATCH_SIZES:
         lists = [list(itertools.islice(rows, samples)) for _ in range(_BATCHES)]
-        calls = {
-            name: _on(jagrec.Predictor(model).predict, lists) for name, model in models.items()
-        }
-        yield f"raw rows, batch {samples}", samples, calls
+        predictors = {name: jagrec.Predictor(model).predict for name, model in models.items()}
+        yield (
+            f"raw rows, batch {samples}",
+            samples,
+            {n: _on(p, lists) for n, p in predictors.items()},
+        )
+        tables = list(map(_typed, lists))
+        yield f"Arrow, batch {samples}", samples, {n: _on(p, tables) for n, p in predictors.items()}
     for samples in _BATCH_SIZES:
         inputs = source.random_inputs(samples, 2)
         calls = {name: _on(_scorer(model), [inputs]) for name, model in models.items()}
@@ -124,6 +131,12 @@ def _raw_rows(model: RankingModel, data: Path) -> list[dict[str, str]]:
         raise InputError(f"{data} has no rows.")
     columns = {name: block.shown(name).to_pylist() for name in block.columns}
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _typed(rows: list[dict[str, str]]) -> pa.Table:
+    """Return the rows with the types that Arrow's CSV reader finds for them."""
+    csv.write_csv(pa.Table.from_pylist(rows), text := io.BytesIO())
+    return csv.read_csv(io.BytesIO(text.getvalue()))
 
 
 def _on(function: Callable[[Any], object], batches: list[Any]) -> Call:

@@ -42,6 +42,7 @@ COLUMNS = {
     "fused_over_torchrec": Column("fused over TorchRec fused"),
     "fused_over_fbgemm": Column("fused over FBGEMM"),
     "time_over_bare_loop": Column("fused time over the bare loop's"),
+    "autograd_over_bare_loop": Column("that loop in autograd, over itself"),
     "fused_over_plain": Column("fused over plain"),
     "plain_over_torchrec": Column("plain over TorchRec plain"),
     "jagrec_over_this": Column("jagrec over this", ".1f"),

@@ -42,7 +42,7 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None, relu: bool 
     if not takes_kernel(rows, depth, columns):
         torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
         return out.relu_() if relu else out
-    matrices = left.data_ptr(), *left.stride(), right.data_ptr(), *right.stride(), out.data_ptr()
+    matrices = *_strided(left), *_strided(right), out.data_ptr()
     multiply([Product(rows, depth, columns, *matrices, _address(bias), relu)])
     return out
 
@@ -115,6 +115,10 @@ def _masked(gradient: Tensor, output: Tensor | None, in_place: bool) -> tuple[Te
     sums = _empty(-(-rows // BLOCK_ROWS), width)
     finish_gradient(gradient, _NOTHING if output is None else output.contiguous(), masked, sums)
     return masked, sums
+
+
+def _strided(matrix: Tensor) -> tuple[int, int, int]:
+    return matrix.data_ptr(), matrix.stride(0), matrix.stride(1)
 
 
 def _address(tensor: Tensor | None) -> int:

@@ -112,7 +112,8 @@ class ReluStack(nn.Sequential, HasProducts):
 def through_mlp_and_layer(parts: nn.Sequential, input: Tensor) -> Tensor:
     """Call a Sequential of an MLP and a linear layer, as one node if nothing tells them apart."""
     if is_bare(parts, nn.Sequential) and len(parts) == 2:
-        mlp, last = parts
+        mlp: Any = parts[0]
+        last = parts[1]
         if is_bare(mlp, MLP) and is_bare(last, nn.Linear) and mlp.is_in_float32():
             layers = _bare_layers(torch_compat.children_of(mlp)["_mlp"])
             if layers is not None:

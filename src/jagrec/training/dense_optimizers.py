@@ -6,7 +6,7 @@ Those classes import Dynamo, which takes seconds, and spend more on a small step
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -60,13 +60,13 @@ class Adam(_Dense):
     _slots = "exp_avg", "exp_avg_sq"
 
     def _update(self, group: dict[str, Any], lists: list[Any], common: dict[str, Any]) -> None:
-        (beta1, beta2), (*first, steps) = group["betas"], lists
         if all(map(_is_usual, itertools.chain(*lists))):
             return adam_step(
                 list(zip(*lists, strict=True)), group["lr"], group["betas"], group["eps"]
             )
+        (beta1, beta2), step = group["betas"], cast(Any, adam)
         options = {"beta1": beta1, "beta2": beta2, "eps": group["eps"], "amsgrad": False}
-        adam(*first, [], steps, fused=True, **options, **common)  # type: ignore[call-arg]
+        step(*lists[:-1], [], lists[-1], fused=True, **options, **common)
 
 
 class Adagrad(_Dense):

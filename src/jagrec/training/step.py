@@ -5,7 +5,7 @@ import time
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -82,7 +82,7 @@ class TrainStep:
         )
         if config.compile:
             compiling.compile_model(module, config, comm.size)
-        self._stepper: Any = self.scaler or self.optimizer
+        self._stepper = cast(torch.optim.Optimizer, self.scaler or self.optimizer)
         self._pipeline = None
         if self._gains_from_a_pipeline():
             self._pipeline = TrainPipelineSparseDist(

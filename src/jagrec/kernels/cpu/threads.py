@@ -6,6 +6,7 @@ its own trouble with Python threads and fork. So Numba's is never started.
 
 import ctypes
 import functools
+import time
 import warnings
 from array import array
 from collections.abc import Callable
@@ -22,15 +23,18 @@ from jagrec.support import torch_compat
 from jagrec.support.errors import PerformanceWarning
 
 # Waking a thread costs about as much as moving this many bytes.
-BYTES_PER_WORKER = 1 << 18
+BYTES_PER_WORKER = 1 << 19
+# On a busy machine a launch may wait a whole time slice, for a thread that then finds no task left.
+# After such a wait, work that is shorter than it stays on one thread for a multiple of its length.
+_STALL_SECONDS, _SHORT_WORK_BYTES, _PAUSE_FACTOR, _LONGEST_PAUSE_SECONDS = 1e-3, 1 << 24, 50, 1.0
 
 # A job is int64 words: this header, the driver's arguments, and a counter for each worker.
-_DRIVER, _TASKS, _WORKERS, _WORDS, _FAILED, _HEADER = range(6)
+_DRIVER, _TASKS, _WORKERS, _WORDS, _FAILED, _CAME_LATE, _HEADER = range(7)
 _COUNTER_WORDS = 8  # A cache line each.
 
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 Argument = Tensor | int | list[int]  # A list is `spans_of` some tensors.
-_forked = False
+_forked, _paused_until = False, 0.0
 
 
 class Driver:
@@ -52,7 +56,7 @@ class Driver:
     def run(self, tasks: int, workers: int, *arguments: Argument) -> bool:
         """Whether all tasks succeeded. Tensors must be contiguous, and become spans."""
         kernel, worker, call_worker = self._compiled
-        words = [kernel, tasks, workers, 0, 0]
+        words = [kernel, tasks, workers, 0, 0, 0]
         for argument in arguments:
             if isinstance(argument, int):
                 words.append(argument)
@@ -66,8 +70,12 @@ class Driver:
         address = job.buffer_info()[0]
         if workers == 1:
             call_worker(0, 1, address)
-        elif _parallel_for()(0, workers, 1, worker, address) != 0:
+            return not job[_FAILED]
+        started = time.perf_counter()
+        if _parallel_for()(0, workers, 1, worker, address) != 0:
             raise RuntimeError("PyTorch could not start its threads.")
+        if job[_CAME_LATE] and tasks >= workers:
+            _pause_if_stalled(started)
         return not job[_FAILED]
 
     def complete(self, tasks: int, workers: int, *arguments: Argument) -> None:
@@ -90,6 +98,8 @@ def count_workers(work_bytes: int) -> int:
     """How many threads work of this size is worth."""
     if work_bytes < 2 * BYTES_PER_WORKER:
         return 1
+    if work_bytes < _SHORT_WORK_BYTES and time.perf_counter() < _paused_until:
+        return 1
     workers = min(torch.get_num_threads(), work_bytes // BYTES_PER_WORKER)
     if workers > 1 and _forked:
         warnings.warn(
@@ -100,6 +110,12 @@ def count_workers(work_bytes: int) -> int:
         )
         return 1
     return workers
+
+
+def _pause_if_stalled(started: float) -> None:
+    global _paused_until
+    if (waited := time.perf_counter() - started) > _STALL_SECONDS:
+        _paused_until = started + min(_PAUSE_FACTOR * waited, _LONGEST_PAUSE_SECONDS)
 
 
 @functools.cache
@@ -132,6 +148,7 @@ def _compile_worker(parameters: str) -> int:
         arguments = part(job, _HEADER, words)
         # Each worker starts on its own run of tasks, whose rows its cache holds from the last
         # call, and then helps the others.
+        is_idle = True
         for turn in range(workers):
             owner = (worker + turn) % workers
             first, end = tasks * owner // workers, tasks * (owner + 1) // workers
@@ -139,8 +156,11 @@ def _compile_worker(parameters: str) -> int:
                 task = first + fetch_and_add(job, words + owner * _COUNTER_WORDS)
                 if task >= end:
                     break
+                is_idle = False
                 if not call_with_words(job[_DRIVER], (task, tasks, worker), arguments, parameters):
                     job[_FAILED] = 1
+        if is_idle:
+            job[_CAME_LATE] = 1
         return True
 
     return compile_kernel(work, "int64 int64 int64")

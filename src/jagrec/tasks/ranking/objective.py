@@ -57,4 +57,5 @@ def objective_for(features: Features) -> Objective:
 
 
 def _cross_entropies(logits: Tensor, labels: Tensor) -> Tensor:
-    return functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+    """PyTorch's own function wakes its threads for any number of samples."""
+    return functional.softplus(logits).addcmul(logits, labels, value=-1)

@@ -7,7 +7,16 @@ import numpy as np
 
 from jagrec.kernels.cpu.compiler import compile_kernel
 from jagrec.kernels.cpu.formulas import WholeRow, formula_of
-from jagrec.kernels.cpu.language import Record, Span, load, prefetch, span_at, store, zeros
+from jagrec.kernels.cpu.language import (
+    Record,
+    Span,
+    load,
+    prefetch,
+    prefetch_to_write,
+    span_at,
+    store,
+    zeros,
+)
 from jagrec.kernels.cpu.lookup import ids_ahead
 from jagrec.kernels.cpu.rng import next_key
 from jagrec.kernels.cpu.summing import own_row
@@ -41,7 +50,7 @@ def scatter_kernel(dim: int) -> int:
         last_bag, last = len(offsets) - 2, offsets[len(offsets) - 1] - 1
         end = offsets[0]
         for i in range(end, min(end + ahead, last)):
-            prefetch(target, rows[i] * dim, dim)
+            prefetch_to_write(target, rows[i] * dim, dim)
         for bag in range(last_bag + 1):
             begin, end = end, offsets[bag + 1]
             prefetch(grads, start + min(bag + ahead // 2, last_bag) * stride, dim)
@@ -49,7 +58,7 @@ def scatter_kernel(dim: int) -> int:
             scale = np.float32(1) / np.float32(end - begin) if mean else np.float32(1)
             change = scale * gradient
             for i in range(begin, end):
-                prefetch(target, rows[min(i + ahead, last)] * dim, dim)
+                prefetch_to_write(target, rows[min(i + ahead, last)] * dim, dim)
                 if len(weights):
                     change = scale * weights[i] * gradient
                 store(target, rows[i] * dim, load(target, rows[i] * dim, dim) + change)
@@ -103,18 +112,19 @@ def update_kernel(
             # many of them. So a large table's pages are looked up in bursts.
             if reads_weights and len(values) > _BEYOND_THE_TLB and i % _BURST == 0:
                 for j in range(i + ahead, min(i + ahead + _BURST, len(firsts))):
-                    prefetch(values, uses[firsts[j]].row * dim, 1)
+                    prefetch_to_write(values, uses[firsts[j]].row * dim, 1)
+                    prefetch_to_write(state0, uses[firsts[j]].row * width0, 1)
             coming = uses[firsts[min(i + ahead, len(firsts) - 1)]]
             if reads_weights:
-                prefetch(values, coming.row * dim, dim)
+                prefetch_to_write(values, coming.row * dim, dim)
             if coming.position != fetched:
                 fetched = coming.position
                 prefetch(grads, fetched, dim)
             prefetch(grads, uses[coming.next].position, dim)
             if reads_state:
-                prefetch(state0, coming.row * width0, width0)
-                prefetch(state1, coming.row * width1, width1)
-                prefetch(state2, coming.row * width2, width2)
+                prefetch_to_write(state0, coming.row * width0, width0)
+                prefetch_to_write(state1, coming.row * width1, width1)
+                prefetch_to_write(state2, coming.row * width2, width2)
             if is_cut:
                 prefetch(statistics, own_row(table, coming.row) * pitch, 1)
             if i < 0:

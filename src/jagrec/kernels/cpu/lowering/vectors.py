@@ -284,6 +284,16 @@ def transpose_tile(
 @intrinsic(prefer_literal=True)
 def prefetch(_: Any, span: Any, position: Any, dim: Any) -> Any:
     """Start fetching span[position:position + dim]. A prefetch never faults."""
+    return _prefetch(span, dim, to_write=False)
+
+
+@intrinsic(prefer_literal=True)
+def prefetch_to_write(_: Any, span: Any, position: Any, dim: Any) -> Any:
+    """`prefetch`, which also takes the lines from other cores' caches."""
+    return _prefetch(span, dim, to_write=True)
+
+
+def _prefetch(span: Any, dim: Any, to_write: bool) -> Any:
     size = dim.literal_value * span.item.bitwidth // 8
     offsets = list(range(0, size, _CACHE_LINE))
     if size % _CACHE_LINE and _CACHE_LINE % size:  # Such rows straddle cache lines.
@@ -295,7 +305,9 @@ def prefetch(_: Any, span: Any, position: Any, dim: Any) -> Any:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         for offset in offsets[:_MOST_PREFETCHED_LINES]:
-            builder.call(function, [builder.gep(first, [I64(offset)]), I32(0), I32(3), I32(1)])
+            builder.call(
+                function, [builder.gep(first, [I64(offset)]), I32(int(to_write)), I32(3), I32(1)]
+            )
         return context.get_dummy_value()
 
     return types.none(span, types.int64, dim), generate

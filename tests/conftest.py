@@ -23,7 +23,7 @@ if pretend.IS_ON:
 
 @pytest.fixture(autouse=True)
 def _threads_even_on_a_busy_machine(monkeypatch):
-    monkeypatch.setattr("jagrec.kernels.cpu.threads._LONGEST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("jagrec.kernels.cpu.threads._PAUSE_SECONDS", 0)
 
 
 @pytest.fixture(autouse=True)

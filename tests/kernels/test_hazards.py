@@ -65,7 +65,7 @@ def test_bounds_checking_does_notice_a_row_that_is_out_of_range():
     assert "index is out of bounds" in result.err
 
 
-def test_after_a_wait_for_a_late_thread_short_work_stays_on_one(monkeypatch):
+def test_after_repeated_waits_for_a_late_thread_short_work_stays_on_one(monkeypatch):
     torch.set_num_threads(2)
     module, features, clock = build("numba", CONFIGS), large_batch(), [0.0]
     expected = module(features).values()
@@ -77,12 +77,15 @@ def test_after_a_wait_for_a_late_thread_short_work_stays_on_one(monkeypatch):
         return 0
 
     monkeypatch.setattr(threads, "BYTES_PER_WORKER", 1)
-    monkeypatch.setattr(threads, "_paused_until", 0.0)
-    monkeypatch.setattr(threads, "_LONGEST_PAUSE_SECONDS", 1.0)
+    for name in "_stalled", "_last_stall", "_paused_until":
+        monkeypatch.setattr(threads, name, 0.0)
+    monkeypatch.setattr(threads, "_PAUSE_SECONDS", 0.3)
     monkeypatch.setattr(threads, "_parallel_for", lambda: one_after_the_other)
     monkeypatch.setattr(threads, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
-    assert count_workers(10**7) == 2
-    assert torch.equal(module(features).values(), expected)
+    for gap in 1, 1, 1, 0:
+        clock[0] += gap
+        assert count_workers(10**7) == 2
+        assert torch.equal(module(features).values(), expected)
     assert (count_workers(10**7), count_workers(10**9)) == (1, 2)
     clock[0] += 1
     assert count_workers(10**7) == 2

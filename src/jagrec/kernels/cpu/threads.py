@@ -25,8 +25,9 @@ from jagrec.support.errors import PerformanceWarning
 # Waking a thread costs about as much as moving this many bytes.
 BYTES_PER_WORKER = 1 << 19
 # On a busy machine a launch may wait a whole time slice, for a thread that then finds no task left.
-# After such a wait, work that is shorter than it stays on one thread for a multiple of its length.
-_STALL_SECONDS, _SHORT_WORK_BYTES, _PAUSE_FACTOR, _LONGEST_PAUSE_SECONDS = 1e-3, 1 << 24, 50, 1.0
+# Once such waits add up, short work stays on one thread for a while. Rare ones are forgotten.
+_STALL_SECONDS, _MOST_STALLED_SECONDS, _HARMLESS_SHARE = 1e-3, 0.01, 0.15
+_SHORT_WORK_BYTES, _PAUSE_SECONDS = 1 << 24, 0.3
 
 # A job is int64 words: this header, the driver's arguments, and a counter for each worker.
 _DRIVER, _TASKS, _WORKERS, _WORDS, _FAILED, _CAME_LATE, _HEADER = range(7)
@@ -34,7 +35,8 @@ _COUNTER_WORDS = 8  # A cache line each.
 
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 Argument = Tensor | int | list[int]  # A list is `spans_of` some tensors.
-_forked, _paused_until = False, 0.0
+_forked = False
+_stalled = _last_stall = _paused_until = 0.0
 
 
 class Driver:
@@ -113,9 +115,12 @@ def count_workers(work_bytes: int) -> int:
 
 
 def _pause_if_stalled(started: float) -> None:
-    global _paused_until
-    if (waited := time.perf_counter() - started) > _STALL_SECONDS:
-        _paused_until = started + min(_PAUSE_FACTOR * waited, _LONGEST_PAUSE_SECONDS)
+    global _stalled, _last_stall, _paused_until
+    if (now := time.perf_counter()) - started > _STALL_SECONDS:
+        _stalled = max(_stalled - _HARMLESS_SHARE * (started - _last_stall), 0)
+        _stalled, _last_stall = _stalled + min(now - started, _MOST_STALLED_SECONDS / 2), now
+        if _stalled > _MOST_STALLED_SECONDS:
+            _paused_until = now + _PAUSE_SECONDS
 
 
 @functools.cache

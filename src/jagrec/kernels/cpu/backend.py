@@ -144,7 +144,7 @@ class NumbaBackend(ReferenceBackend):
     def _route_valid(self, batch: Indices, weights: Tensor | None, layout: Layout) -> Route | None:
         ids, lengths, given_offsets = batch
         room = ids.shape[0] * layout.most_readers
-        workers = count_workers(8 * (room + layout.bags))
+        workers = count_workers(16 * (room + layout.bags))  # A word in and a word out.
         key_ids = array("q", bytes(8 * workers * layout.key_bags.shape[0]))
         offsets = self._recycler.empty((layout.bags + 1,), np.int64)
         rows = self._recycler.empty((room,), np.int64)

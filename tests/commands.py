@@ -22,14 +22,11 @@ class Result(NamedTuple):
     err: str
 
 
-def jagrec(*arguments, draws=False):
-    """In this process, which saves importing torch again. Drawing outlasts a small run."""
-    is_blank = arguments[:1] == ("train",) and "--help" not in arguments and not draws
-    blank = mock.patch("jagrec.training.trainer.render_report", return_value="")
+def jagrec(*arguments):
+    """In this process, which saves importing torch again."""
     out, err, status = io.StringIO(), io.StringIO(), 0
     with (
         mock.patch.object(sys, "argv", ["jagrec", *map(str, arguments)]),
-        blank if is_blank else contextlib.nullcontext(),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
     ):

@@ -1,7 +1,6 @@
 import os
 import signal
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -65,10 +64,3 @@ def finished_run(tmp_path_factory, clicks):
 def _no_rank_is_left():
     yield
     ranks.stop_all()
-
-
-@pytest.fixture(scope="module")
-def blank_reports():
-    """Drawing outlasts a small run."""
-    with mock.patch("jagrec.training.trainer.render_report", return_value=""):
-        yield

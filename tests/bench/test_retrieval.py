@@ -7,7 +7,7 @@ from tests.logs import shop, write
 
 
 @pytest.mark.extended
-def test_quality_has_the_model_the_baselines_and_the_peers(tmp_path, blank_reports):
+def test_quality_has_the_model_the_baselines_and_the_peers(tmp_path):
     pytest.importorskip("implicit")
     log, flags = write(tmp_path / "log.csv", shop(800)), ["--user", "who", "--item", "what"]
     result = jagrec("bench", "retrieval", log, *flags, "--time", "when", "--epochs", 1, "--json")

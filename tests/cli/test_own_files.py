@@ -12,11 +12,9 @@ from tests.commands import jagrec, snapshot
 from tests.tables import clicks_table, saved, to_csv
 
 
-def train(tmp_path, data, *flags, draws=False):
+def train(tmp_path, data, *flags):
     path = saved(tmp_path / "data.csv", data) if isinstance(data, list | str | bytes) else data
-    result = jagrec(
-        "train", path, "--out", tmp_path / "run", "--overwrite", "--json", *flags, draws=draws
-    )
+    result = jagrec("train", path, "--out", tmp_path / "run", "--overwrite", "--json", *flags)
     assert result.status == 0, result.err
     return json.loads(result.out)
 
@@ -120,9 +118,7 @@ def test_prediction_repeats_the_expansion_or_hashing_of_training(tmp_path, flags
 def test_any_column_name_trains_and_stays_text_in_the_report(tmp_path):
     names = ["<script>x</script>", "a.b", "a_b", "type", "items", "training", "$x^$", "名前"]
     rows = table_of(**dict.fromkeys(names, ["<b>", "z"] * 20), y=[0, 1] * 20)
-    metrics = train(
-        tmp_path, to_csv(rows) + "<i>," * 8 + "<u>\n", "--skip-bad-rows", "--epochs", 1, draws=True
-    )
+    metrics = train(tmp_path, to_csv(rows) + "<i>," * 8 + "<u>\n", "--skip-bad-rows", "--epochs", 1)
     report = (tmp_path / "run/report.html").read_text(encoding="utf-8")
     assert metrics["skipped_rows"] == 1
     assert "&lt;script&gt;x" in report

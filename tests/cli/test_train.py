@@ -30,7 +30,7 @@ def test_defaults_beat_the_bar_on_real_clicks(tmp_path, real_data):
 
 @pytest.mark.extended
 def test_the_built_in_log_is_learned_and_labelled_as_generated(tmp_path, clicks):
-    result = jagrec("train", "--out", tmp_path, "--epochs", 1, draws=True)
+    result = jagrec("train", "--out", tmp_path, "--epochs", 1)
     metrics = read_metrics(tmp_path)
     # A model without interactions stays near 0.70.
     assert 0.76 < metrics["auc"] < metrics["best_reachable_auc"]
@@ -74,7 +74,7 @@ def test_the_resolved_config_repeats_the_run_and_flags_win(tmp_path, finished_ru
 
 def test_the_report_stands_alone_and_keeps_file_names_as_text(tmp_path, clicks):
     data = shutil.copy(clicks, tmp_path / "<b>[red]x.txt")
-    result = jagrec("train", data, "--out", tmp_path / "run", "--epochs", 1, draws=True)
+    result = jagrec("train", data, "--out", tmp_path / "run", "--epochs", 1)
     report = (tmp_path / "run/report.html").read_text()
     assert "<b>[red]x.txt" in result.out
     assert "&lt;b&gt;[red]x.txt" in report

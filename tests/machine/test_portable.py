@@ -75,7 +75,6 @@ def a_days_work(folder):
 
 
 @pytest.mark.extended
-@pytest.mark.usefixtures("blank_reports")
 def test_two_ranks_ctrl_c_resuming_offloading_predicting_and_exporting(tmp_path):
     folder, temporary, cache = (tmp_path / name for name in ("données 数据", "temp", "cache"))
     folder.mkdir()

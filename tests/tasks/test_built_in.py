@@ -71,7 +71,6 @@ class Mean(BuiltInTask):
         return {"task": "mean"}, {}
 
 
-@pytest.mark.usefixtures("blank_reports")
 def test_the_commands_train_and_evaluate_a_task_that_is_only_listed(tmp_path, monkeypatch):
     monkeypatch.setattr(built_in, "TASKS", {"mean": Mean, **built_in.TASKS})
     data, run = tmp_path / "a.numbers", tmp_path / "run"

@@ -19,11 +19,10 @@ from tests.commands import jagrec, refusal, snapshot
 from tests.own_models import SETTINGS, Lambda, Plain, WideAndDeep, log, without_dropout
 
 NAME = "tests.own_models:WideAndDeep"
-pytestmark = pytest.mark.usefixtures("blank_reports")
 
 
 @pytest.fixture(scope="module")
-def run(blank_reports):
+def run():
     return library.train(log(), model=WideAndDeep, refit=False, **SETTINGS)
 
 

@@ -20,7 +20,6 @@ from tests import ranks
 from tests.commands import jagrec, refusal
 from tests.logs import COLUMNS, SMALL, by_user, frame, lists_in, metrics_of, shop, write
 
-pytestmark = pytest.mark.usefixtures("blank_reports")
 ROWS = shop(2000)
 PAST, NEXT = ROWS[:1800], [*ROWS[1800:], ("u1", "new", 1.8e9), ("stranger", "i1", 1.8e9)]
 FLAGS = [

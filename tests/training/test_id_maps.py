@@ -24,8 +24,8 @@ def table():
     ]
 
 
-def train(data, run, *flags, draws=False):
-    result = jagrec("train", data, "--out", run, "--table-rows", 110, "--json", *flags, draws=draws)
+def train(data, run, *flags):
+    result = jagrec("train", data, "--out", run, "--table-rows", 110, "--json", *flags)
     assert result.status == 0, result.err
     return json.loads(result.out)
 
@@ -33,7 +33,7 @@ def train(data, run, *flags, draws=False):
 @pytest.mark.parametrize("id_map", MAPS)
 def test_the_saved_model_has_the_maps_and_the_run_their_counters(tmp_path, table, id_map):
     data, run = saved(tmp_path / "a.csv", table), tmp_path / "run"
-    metrics = train(data, run, "--id-map", id_map, *MAPS[id_map], "--epochs", 2, draws=True)
+    metrics = train(data, run, "--id-map", id_map, *MAPS[id_map], "--epochs", 2)
     scores = Predictor.load(run).predict([*table[900:], {"user": "new", "tags": ""}])
     found = log_loss([row["y"] for row in table[900:]], scores[:-1])
     assert found == pytest.approx(metrics["log_loss"], abs=1e-5)

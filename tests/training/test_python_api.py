@@ -14,7 +14,6 @@ import jagrec as library
 from tests.commands import jagrec, snapshot
 from tests.own_models import SETTINGS, log
 
-pytestmark = pytest.mark.usefixtures("blank_reports")
 FLAGS = ["--label", "y", "--categorical", "user,item", "--epochs", 2, "--batch-size", 64]
 
 

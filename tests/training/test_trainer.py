@@ -10,8 +10,6 @@ from torch import nn
 import jagrec
 from jagrec.data import order
 
-pytestmark = pytest.mark.usefixtures("blank_reports")
-
 
 class Pairs(jagrec.Task):
     """Regress a score on the product of two ids' vectors."""

@@ -110,7 +110,7 @@ def _whole(folder: Path, data: Path) -> Iterator[tuple[str, int, dict[str, Call]
             samples,
             {n: _on(p, lists) for n, p in predictors.items()},
         )
-        tables = list(map(_typed, lists))
+        tables = [_typed(batch, source.features.id_columns) for batch in lists]
         yield f"Arrow, batch {samples}", samples, {n: _on(p, tables) for n, p in predictors.items()}
     for samples in _BATCH_SIZES:
         inputs = source.random_inputs(samples, 2)
@@ -133,10 +133,11 @@ def _raw_rows(model: RankingModel, data: Path) -> list[dict[str, str]]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def _typed(rows: list[dict[str, str]]) -> pa.Table:
-    """Return the rows with the types that Arrow's CSV reader finds for them."""
+def _typed(rows: list[dict[str, str]], ids: list[str]) -> pa.Table:
+    """Return the rows with the types that Arrow's CSV reader finds, and their ids as strings."""
     csv.write_csv(pa.Table.from_pylist(rows), text := io.BytesIO())
-    return csv.read_csv(io.BytesIO(text.getvalue()))
+    options = csv.ConvertOptions(column_types=dict.fromkeys(ids, pa.string()))
+    return csv.read_csv(io.BytesIO(text.getvalue()), convert_options=options)
 
 
 def _on(function: Callable[[Any], object], batches: list[Any]) -> Call:

@@ -11,7 +11,7 @@ from jagrec.kernels.interface import Fill
 from jagrec.support.devices import upload
 
 _BLOCK_VALUES = 1 << 20
-# Both back ends give the same bits. Below this size, loading Numba takes longer than it saves.
+# Both back ends give the same bits. Below this size, compiling a kernel takes longer than it saves.
 _WORTH_A_KERNEL = 1 << 18
 
 

@@ -9,7 +9,7 @@ VERSION_VENVS ?= .venvs
 TESTING := OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE=
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: install demo test test-extended test-all test-versions lint docs bench bench-train bench-sharding bench-data bench-zch bench-inference bench-retrieval gpu-kit gpu-check
+.PHONY: install demo test test-extended test-all test-versions lint docs bench bench-train bench-sharding bench-data bench-zch bench-inference bench-retrieval bench-quality gpu-kit gpu-check
 
 install: $(VENV)/.installed
 
@@ -90,3 +90,7 @@ bench-inference: $(VENV)/.peer
 
 bench-retrieval: install
 	$(BIN)/jagrec bench retrieval $(ARGS)
+
+bench-quality: install
+	$(PIP) catboost
+	$(BIN)/jagrec bench quality $(ARGS)

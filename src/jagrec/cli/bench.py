@@ -27,7 +27,7 @@ from jagrec.support.plots import plot_file
 if TYPE_CHECKING:
     from jagrec.bench.report import Report
 
-app = typer.Typer(help="Measure speed.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(help="Measure speed and quality.", no_args_is_help=True, rich_markup_mode=None)
 Only = Annotated[
     str | None, typer.Option(metavar="TEXT", help="Only cases with this in their name.")
 ]
@@ -273,6 +273,27 @@ def retrieval(
     else:
         report = cost.lists(size[-1] if size else 100_000, rounds)
     _show(report, as_json, picture)
+
+
+@app.command(cls=GroupedHelp)
+@with_flags(COLUMNS | {name: PREPARING[name] for name in ("split", "valid_fraction")})
+def quality(
+    data: Annotated[
+        list[Path] | None,
+        typer.Argument(help="A case each: a file of rows, or of settings. By default, generated."),
+    ] = None,
+    rows: Annotated[int, typer.Option(min=1000, help="How many to generate.")] = 50_000,
+    rounds: Annotated[int, typer.Option(min=1, help="Seeds.")] = 1,
+    flags: Any = None,
+    plot: Plot = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Train the default ranking model, CatBoost and logistic regression: AUC, time and memory."""
+    picture = plot_file(plot, overwrite, data or [])
+    from jagrec.bench import quality
+
+    _show(quality.run(data or [], flags, rows, rounds), as_json, picture)
 
 
 def _show(report: "Report", as_json: bool, picture: OutputFile | None) -> None:

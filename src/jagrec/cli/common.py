@@ -25,6 +25,10 @@ Seen = Annotated[
         help="Whether lists may have items that the user has had. auto is as in training.",
     ),
 ]
+Events = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE", help="Later rows, which count as events for the rows after them."),
+]
 Config = Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in YAML. Flags win.")]
 
 GENERATED_MODEL = "This model was trained on generated data."

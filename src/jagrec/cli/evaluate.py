@@ -1,7 +1,7 @@
 from typing import Any
 
 from jagrec.cli import process
-from jagrec.cli.common import GENERATED_MODEL, Data, Json, Model, Seen, show
+from jagrec.cli.common import GENERATED_MODEL, Data, Events, Json, Model, Seen, show
 from jagrec.cli.flags import READING, SKIPPING, ModelFactory, with_flags
 from jagrec.data.config import DataConfig
 from jagrec.launch import launcher
@@ -13,6 +13,7 @@ def evaluate(
     model: Model,
     data: Data,
     seen: Seen = "auto",
+    events: Events = None,
     factory: ModelFactory = None,
     flags: dict[str, Any],
     as_json: Json = False,
@@ -25,6 +26,7 @@ def evaluate(
         from jagrec.training.display import describe_metrics
 
     options, loaded = DataConfig().updated(flags), load_model(model, factory)
+    loaded = loaded.with_events(find_sources(events), options) if events else loaded
     result = loaded.evaluate(find_sources(data), options, seen)
     result["trained_on_generated_data"] = loaded.trained_on_generated_data
     measured = {name: value for name, value in result.items() if name in loaded.titles}

@@ -35,7 +35,7 @@ TRAINING = _flags_of(TrainConfig)
 # Given twice, these would silently read the files in another way than was meant. Of any other flag
 # the last counts, so that a script can override its own defaults.
 _GIVEN_ONCE = {"multi_hot", "user", "item", *COLUMNS}
-_COLLECTED = {"valid", "join", *(name for name, spec in COLUMNS.items() if spec.is_list)}
+_COLLECTED = {"label", "valid", "join", *(name for name, spec in COLUMNS.items() if spec.is_list)}
 
 
 def with_flags(
@@ -97,11 +97,8 @@ def _value_of(spec: Described, given: bool | list[str]) -> Any:
         return split_names(given) if spec.is_list else given
     first, *others = dict.fromkeys(given)
     if others and spec.name in _GIVEN_ONCE:
-        remedy = "Give it once."
-        if spec.name == "label":
-            remedy = "A model has one label. Give the others to --ignore, or they become features."
         both = f"{quoted(first)} and {quoted(others[0])}"
-        raise InputError(f"{flag(spec.name)} is given as both {both}. {remedy}")
+        raise InputError(f"{flag(spec.name)} is given as both {both}. Give it once.")
     return split_names(given[-1:]) if spec.is_list else given[-1]
 
 

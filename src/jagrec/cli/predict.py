@@ -3,7 +3,7 @@ from typing import Annotated, Any
 import typer
 
 from jagrec.cli import process
-from jagrec.cli.common import GENERATED_MODEL, Data, Json, Model, Overwrite
+from jagrec.cli.common import GENERATED_MODEL, Data, Events, Json, Model, Overwrite
 from jagrec.cli.flags import READING, ModelFactory, split_names, with_flags
 from jagrec.cli.tables import Escape, Out, output_file, write_tables
 from jagrec.data.config import ReadOptions
@@ -19,6 +19,7 @@ def predict(
     keep: Annotated[
         list[str] | None, typer.Option(metavar="COL,...", help="Carry these columns along.")
     ] = None,
+    events: Events = None,
     escape: Escape = True,
     factory: ModelFactory = None,
     overwrite: Overwrite = False,
@@ -36,7 +37,12 @@ def predict(
     if loaded.trained_on_generated_data:
         typer.echo(GENERATED_MODEL, err=True)
     sources, kept = find_sources(data), split_names(keep or [])
+    fresh = find_sources(events or [])
+    loaded = loaded.with_events(fresh, options) if fresh else loaded
     tables = loaded.predict_files(sources, options, kept, outputs.is_parquet(out))
     write_tables(
-        tables, output_file(out, "a file of predictions", overwrite, sources), escape, as_json
+        tables,
+        output_file(out, "a file of predictions", overwrite, [*sources, *fresh]),
+        escape,
+        as_json,
     )

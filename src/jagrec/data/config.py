@@ -26,6 +26,7 @@ LEARNED_MAPS = ("mpzch", "mch")  # The data keeps its raw ids, and the model giv
 # How data was read that was stored before these settings came.
 SETTINGS_OF_FORMAT_1 = {"id_rules": 1, "multiline_cells": True}
 _LARGEST_BAG = 10_000
+_OF_LABELS = "label", "positive", "threshold", "task"
 SplitMethod = Literal["tail", "random", "time", "last"]
 
 
@@ -45,10 +46,10 @@ def _encoding(name: str) -> str:
     return name
 
 
-def _one_label(value: Any) -> Any:
-    if len(as_list(value)) != 1:
-        raise ValueError("should be one column: a model has one label. Put the others in --ignore")
-    return as_list(value)[0]
+def _labels(value: Any) -> Any:
+    if not (names := as_list(value)):
+        raise ValueError("should be a column, or several")
+    return names if len(names) > 1 else names[0]
 
 
 def _label_value(value: Any) -> str:
@@ -69,7 +70,7 @@ def _bag_sizes(value: Any) -> str | list[int]:
 def join_parts(value: Any) -> tuple[str, str]:
     """Return the file and the key of FILE:KEY."""
     if not (found := re.fullmatch(r"((?:[A-Za-z]:[\\/])?[^:]+):(.+)", str(value))):
-        raise ValueError("should be a file and its column of item ids, such as items.csv:id")
+        raise ValueError("should be a file and its column of keys, such as items.csv:id")
     return absolute(found[1]), found[2]
 
 
@@ -82,40 +83,53 @@ BagSizes = Annotated[str | list[int], BeforeValidator(_bag_sizes)]
 class ColumnOptions(Settings):
     """Columns."""
 
-    label: Annotated[Column, BeforeValidator(_one_label)] | None = setting(
-        None, "The column to predict.", "COL", means="found by its name"
+    label: Annotated[Column | list[Column], BeforeValidator(_labels)] | None = setting(
+        None, "The column to predict. Repeat it for several.", "COL", means="found by its name"
     )
     positive: Annotated[str, BeforeValidator(_label_value)] | None = setting(
         None, "Of a label with two values, the one that counts as 1.", "VALUE"
     )
     threshold: Number | None = setting(None, "Labels from this number up count as 1.", "X")
     task: Literal["binary", "regression"] | None = setting(
-        None, "Predict a class, or the label's number.", "binary|regression", means="binary"
+        None, "Predict a class, or the label's number.", "binary|regression", means="by its values"
     )
     weight: Column | None = setting(None, "The column of sample weights.", "COL")
     numeric: Columns = setting([], "Read these columns as quantities.", "COL,...")
     categorical: Columns = setting([], "Read these columns as ids.", "COL,...")
     multi_valued: Columns = setting([], "Read these columns as lists of ids.", "COL,...")
     time: Columns = setting([], "Read these as times. The first orders the split.", "COL,...")
+    text: Columns = setting([], "Read these columns as free text.", "COL,...")
+    text_encoder: str | None = setting(
+        None, "Also embed the text with this sentence-transformers model.", "NAME|DIR"
+    )
+    vector: Columns = setting([], "Read these columns as lists of floats.", "COL,...")
+    history: Columns = setting([], "Read these as lists of earlier items, oldest first.", "COL,...")
     ignore: Columns = setting([], "Leave these columns out.", "COL,...")
     list_separator: Separator | None = setting(
         None, "The character between the items of a list.", "CHAR", means="|"
     )
 
+    @property
+    def labels(self) -> list[str]:
+        return [] if self.label is None else as_list(self.label)
+
 
 @settings_class
 class EventOptions(Settings):
-    """Retrieval."""
+    """Users, items and side tables."""
 
     user: Column | None = setting(
-        None, "The column of users. With --item, it trains a model that recommends.", "COL"
+        None,
+        "The column of users. With --item and no label, it trains a model that recommends. "
+        "With a label, their earlier events are features.",
+        "COL",
     )
     item: Column | None = setting(None, "The column of items.", "COL")
     sequences: bool = setting(
         False, "Each line is a user, and then that user's items. It is detected if lengths differ."
     )
     join: Annotated[list[Join], BeforeValidator(as_list)] = setting(
-        [], "Add item features from a file, by its column KEY. It may be repeated.", "FILE:KEY"
+        [], "Add the columns of a side table, by its column KEY. It may be repeated.", "FILE:KEY"
     )
 
 
@@ -194,6 +208,12 @@ class DataConfig(BadRowOptions, ReadOptions, IdOptions, SplitOptions, EventOptio
         [], "Files, folders or patterns, or prepared data.", "DATA", means="a generated log"
     )
 
+    @property
+    def is_for_retrieval(self) -> bool:
+        """Whether it names the columns of a log, and says nothing of a label."""
+        is_labelled = any(getattr(self, name) is not None for name in _OF_LABELS)
+        return self.sequences or bool((self.user or self.item) and not is_labelled)
+
 
 @settings_class
 class DatasetOptions(DataConfig):
@@ -212,8 +232,12 @@ def check_consistent(config: DataConfig) -> None:
             if getattr(config, name) is not None:
                 raise InputError(why.format(flag(name)))
 
-    if config.user or config.item or config.sequences:
+    if config.is_for_retrieval:
         _check_events(config)
+    elif config.user and not config.item:
+        raise InputError("a user's earlier events need --item too.")
+    if config.text_encoder and not config.text:
+        raise InputError("--text-encoder embeds the columns of --text. Name one.")
     if config.valid:
         refuse(
             ("split", "valid_fraction"),
@@ -225,7 +249,7 @@ def check_consistent(config: DataConfig) -> None:
     if config.task == "regression":
         why = "{} makes a binary label, so it rules out --task regression."
         refuse(("threshold", "positive"), why)
-    if config.threshold is not None:
+    if config.threshold is not None and len(config.labels) < 2:
         refuse(("positive",), "--threshold and {} both say which labels count as 1. Give one.")
     if config.table_rows and config.table_rows <= (config.unknown_rows or 0):
         raise InputError("--table-rows has to be above --unknown-rows, which it includes.")
@@ -239,21 +263,20 @@ def check_consistent(config: DataConfig) -> None:
 
 def check_labelled(config: DataConfig) -> None:
     """Refuse the settings of event logs, for rows that are to be ranked."""
-    if config.join or config.split == "last":
-        name = "--join" if config.join else "--split last"
-        raise InputError(f"{name} is for retrieval. Name the columns with --user and --item.")
+    if config.split == "last":
+        raise InputError("--split last is for retrieval, which has --user, --item and no label.")
 
 
 def _check_events(config: DataConfig) -> None:
     if (config.user is None) != (config.item is None):
         raise InputError("retrieval needs both --user and --item.")
-    for name in "label", "positive", "threshold", "task", "weight", "min_count", "unknown_rows":
-        if getattr(config, name) is not None:
+    for name in *_OF_LABELS, "weight", "min_count", "unknown_rows", "history":
+        if getattr(config, name) not in (None, []):
             raise InputError(
-                f"{flag(name)} is for ranking, and --user and --item for retrieval, which learns "
-                "from every event. Give one or the other."
+                f"{flag(name)} is for ranking, which takes labelled rows. Retrieval learns from "
+                "every event."
             )
-    for name in "numeric", "categorical", "multi_valued", "ignore":
+    for name in "numeric", "categorical", "multi_valued", "text", "vector", "ignore":
         if getattr(config, name) and not config.join:
             raise InputError(
                 f"retrieval reads only --user, --item and --time, so {flag(name)} is for the "

@@ -97,7 +97,7 @@ class FileDataset(IterableDataset[Batch]):
 
     @property
     def num_dense(self) -> int:
-        return self._batcher.dense.width
+        return self._batcher.num_dense
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch.fill_(epoch)

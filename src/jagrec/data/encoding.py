@@ -40,7 +40,12 @@ def encode_sources(
     schema = features.schema
     targets: tuple[str, ...] | None = () if labels == "ignored" else None
     expected = schema.expected._replace(only_examples=labels != "ignored")
-    needed = [*schema.features, *(schema.names(LABEL) if labels == "required" else ()), *keep]
+    needed = [
+        *schema.join_keys,
+        *schema.features,
+        *(schema.names(LABEL) if labels == "required" else ()),
+        *keep,
+    ]
     for source in sources:
         parser = Parser(schema, IdReader(speller), bad_rows, TimeReader(options.date_order))
         rows, unfamiliar = 0, schema.features
@@ -64,12 +69,17 @@ def encode_files(features: Features, config: DataConfig) -> tuple[Arrays, str]:
     with temporary_folder() as scratch:
         files = ArrayFiles(scratch, {})
         for _, arrays in blocks:
-            arrays.setdefault("labels", np.full(len(arrays["ids"]), np.nan, np.float32))
+            arrays.setdefault("labels", no_labels(features, len(arrays["ids"])))
             with writing_errors(files.folder):
                 files.append_rows(arrays)
         if not files.index:
             raise InputError(f"{', '.join(config.data)}: there are no rows.")
         return {name: files.mapped(name) for name in files.index}, repr(files.index)
+
+
+def no_labels(features: Features, rows: int) -> np.ndarray:
+    count = len(features.label_means)
+    return np.full((rows, count) if count > 1 else rows, np.nan, np.float32)
 
 
 def warn_of_unfamiliar(origin: str, rows: int, columns: Sequence[str]) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,20 @@ import numpy as np
 from jagrec.data.arrays import Arrays, bounds_of
 from jagrec.data.columns import format_1
 from jagrec.data.columns.parser import Parsed, by_row
-from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, NUMERIC, Schema
+from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, NUMERIC, TIME, Schema
 from jagrec.data.columns.speller import Speller, with_known_ids
+from jagrec.data.columns.text import encoded_name
 from jagrec.data.dense import DenseInputs
+from jagrec.data.history import History
 from jagrec.data.reading.joins import Lookup
+from jagrec.data.side_tables import key_reader
 from jagrec.data.values import tokens
 from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.dictionary import Dictionary
 from jagrec.data.vocabulary import Vocabulary, VocabularyIndex
+from jagrec.support.settings import as_list
+
+_TIME = np.dtype("datetime64[us]")
 
 
 @dataclass(frozen=True)
@@ -28,9 +34,10 @@ class Features:
     dense: DenseInputs
     vocabularies: Sequence[Vocabulary]  # Of the categorical columns, then the multi-valued ones.
     lookups: Sequence[Lookup]
-    label_mean: float
-    label_scale: float
+    label_means: list[float]
+    label_scales: list[float]
     weight_mean: float
+    history: History | None = None
 
     @property
     def id_columns(self) -> list[str]:
@@ -61,6 +68,10 @@ class Features:
         for i, (lengths, items) in enumerate(parsed.bags):
             rows = self._index.rows(items.texts, slice(column + i, column + i + 1))
             arrays[f"bounds-{i}"], arrays[f"items-{i}"] = bounds_of(lengths), items.for_cells(rows)
+        if self.history is not None:
+            time, names = self.history.time, self.schema.names(TIME)
+            now = np.full(len(arrays["ids"]), np.nan)
+            arrays["clock"] = now if time is None else parsed.times[names.index(time)]
         return arrays
 
     def unfamiliar(self, arrays: Arrays) -> list[str]:
@@ -75,18 +86,26 @@ class Features:
         return names
 
     def to_stored(self) -> tuple[dict[str, Any], Arrays]:
-        metadata = {
+        metadata: dict[str, Any] = {
             "schema": asdict(self.schema),
             "unknown_rows": [vocabulary.unknown_rows for vocabulary in self.vocabularies],
             **({"keeps_ids": True} if self.keeps_ids else {}),
             "lookups": [[lookup.key, *lookup.columns] for lookup in self.lookups],
-            "answers": [self.label_mean, self.label_scale, self.weight_mean],
+            "answers": [self.label_means, self.label_scales, self.weight_mean],
         }
         texts = {f"vocabulary-{i}": v.values for i, v in enumerate(self.vocabularies)}
-        for i, lookup in enumerate(self.lookups):
-            columns = [lookup.ids.values(), *lookup.columns.values()]
-            texts |= {f"lookup-{i}-{j}": cells for j, cells in enumerate(columns)}
         arrays = {spec.name: getattr(self.dense, spec.name) for spec in fields(DenseInputs)}
+        for i, lookup in enumerate(self.lookups):
+            for j, cells in enumerate([lookup.ids.values(), *lookup.columns.values()]):
+                if isinstance(cells, StringColumn):
+                    texts[f"lookup-{i}-{j}"] = cells
+                else:
+                    arrays[f"lookup-{i}-{j}"] = (
+                        cells.view(np.int64) if cells.dtype == _TIME else cells
+                    )
+        if self.history is not None:
+            metadata["history"], events = self.history.to_stored()
+            arrays |= events
         for name, cells in texts.items():
             arrays[f"{name}.text"], arrays[f"{name}.bounds"] = cells.packed()
         return metadata, arrays
@@ -96,13 +115,22 @@ class Features:
         def texts(name: str) -> StringColumn:
             return StringColumn.between(arrays[f"{name}.text"], arrays[f"{name}.bounds"])
 
+        def side_column(name: str) -> StringColumn | np.ndarray:
+            if name not in arrays:
+                return texts(name)
+            return arrays[name].view(_TIME) if arrays[name].dtype == np.int64 else arrays[name]
+
         is_format_1, lookups = "id_rules" not in metadata["schema"], []
         for i, (key, *names) in enumerate(metadata["lookups"]):
-            columns = {name: texts(f"lookup-{i}-{j}") for j, name in enumerate(names, 1)}
+            columns = {name: side_column(f"lookup-{i}-{j}") for j, name in enumerate(names, 1)}
             keys = texts(f"lookup-{i}-0")
             if is_format_1:
                 keys = StringColumn.of(tokens.normalized(keys.to_list()))
-            lookups.append(Lookup(key, Dictionary(keys), columns))
+            lookup = Lookup(key, Dictionary(keys), columns)
+            made_of = {encoded_name(name): name for name in names if encoded_name(name) in names}
+            if not is_format_1:
+                lookup = replace(lookup, read_keys=key_reader(key, keys), made_of=made_of)
+            lookups.append(lookup)
         vocabularies = [
             Vocabulary(texts(f"vocabulary-{i}"), n, "keeps_ids" in metadata)
             for i, n in enumerate(metadata["unknown_rows"])
@@ -110,12 +138,17 @@ class Features:
         schema = Schema.from_json(metadata["schema"])
         if is_format_1 and (known := _known_ids(vocabularies)):
             schema, _ = with_known_ids(format_1.completed(schema, known), known)
+        means, scales = (as_list(one) for one in metadata["answers"][:2])  # Format 1 has numbers.
+        history = metadata.get("history")
         return Features(
             schema,
             DenseInputs(*(arrays[spec.name] for spec in fields(DenseInputs))),
             vocabularies,
             lookups,
-            *metadata["answers"],
+            means,
+            scales,
+            metadata["answers"][2],
+            history and History.from_stored(history, arrays, means, scales),
         )
 
 

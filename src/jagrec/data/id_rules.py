@@ -11,10 +11,11 @@ class IdRules:
     reads_all_exponents: bool  # 1.2e1 is 12 without a plus too, and floats past 2^53 are refused.
     follows_hive: bool  # Hive's null marker is missing, and a named partition gives its columns.
     shuffles_ties: bool  # Rows of one time that are sorted by their label are held out at random.
+    reads_ambiguous_as_both: bool  # Whole numbers of no clear kind are ids, and also quantities.
 
 
-LATEST = IdRules(2, True, True, True, True, True)
-FORMAT_1 = IdRules(1, False, False, False, False, False)  # Of what jagrec 0.1 stored.
+LATEST = IdRules(2, True, True, True, True, True, True)
+FORMAT_1 = IdRules(1, False, False, False, False, False, False)  # Of what jagrec 0.1 stored.
 
 
 def rules_of(version: int | None) -> IdRules:

@@ -31,7 +31,7 @@ def inspect(config: DataConfig, most_rows: int | None, report: Report) -> dict[s
             report("Checking", rows := rows + len(block))
             if rows >= survey.rows and most_rows:
                 break
-    if with_event_columns(config).user:
+    if with_event_columns(config).is_for_retrieval:
         notices.append("'train' reads each line as a user, and then that user's items.")
     elif not schema.of_kind(LABEL):
         notices.append(
@@ -46,7 +46,7 @@ def inspect(config: DataConfig, most_rows: int | None, report: Report) -> dict[s
     columns = [
         {
             "name": name,
-            "kind": kinds[key].kind,
+            "kind": kinds[key].shown_kind,
             "reason": kinds[key].reason,
             "distinct": survey.profiles[key].distinct,
             "missing": survey.rows - survey.profiles[key].filled,

@@ -35,8 +35,10 @@ class RowEncoder:
             InputError: If a column is absent, or a value does not fit it. Rows count from 0.
         """
         features, block = self._features, _block_of(rows, self._rules)
-        block, count = joined(block, features.lookups), len(block.lines)
-        block.may_omit_columns = not count
+        block.may_omit_columns = not (count := len(block.lines))
+        for key in features.schema.join_keys:
+            block.values(key)  # So that the error names the key, and not a column that it brings.
+        block = joined(block, features.lookups)
         arrays = features.encode(Parser(features.schema, self._ids, self._bad_rows).parse(block))
         if count >= FEWEST_FOR_NOTICE:
             warn_of_unfamiliar(_ORIGIN, count, features.unfamiliar(arrays))

@@ -25,7 +25,11 @@ class BuiltIn:
     own_settings: dict[str, Any] = field(default_factory=dict)  # With defaults. Fields have None.
 
 
+DEFAULT_MODEL = "cross_stats"
 MODELS = {
+    DEFAULT_MODEL: BuiltIn(
+        "jagrec.models.cross_stats.network:CrossStats", {"crosses": 32, "dropout": 0.2}
+    ),
     "dlrm": BuiltIn("jagrec.models.dlrm:build_dlrm"),
     "dlrm_dcn": BuiltIn("jagrec.models.dlrm:build_dcn", {"cross_layers": 2, "cross_rank": 32}),
     "dlrm_projection": BuiltIn(
@@ -43,7 +47,7 @@ RETRIEVAL_MODELS: dict[str, dict[str, Any]] = {
     "two_tower": {"max_len": 50, "dropout": 0.5},
 }
 _OWN_SETTINGS = {name: model.own_settings for name, model in MODELS.items()} | RETRIEVAL_MODELS
-_RANKING_DIM = 16
+_RANKING_DIM, _LAYERS = 16, [64]
 
 
 def is_users_own(model: str | None) -> bool:
@@ -67,16 +71,28 @@ class ModelConfig(Settings):
         f"{', '.join(MODELS)}, or package.module:factory for your own. For retrieval: "
         f"{', '.join(RETRIEVAL_MODELS)}.",
         "NAME",
-        means="dlrm; for retrieval, sasrec",
+        means=f"{DEFAULT_MODEL}; for retrieval, sasrec",
     )
     embedding_dim: Count | None = setting(
         None, "The dimension of the embedding tables.", "N", means="16; for retrieval, 64"
     )
-    bottom_layers: Counts = setting(
-        [64], "The hidden sizes of the dense features' MLP.", "SIZE,..."
+    bottom_layers: Counts | None = setting(
+        None,
+        "For DLRMs and deepfm: the hidden sizes of the dense features' MLP.",
+        "SIZE,...",
+        means="64",
     )
-    top_layers: Annotated[Counts, Field(min_length=1)] = setting(
-        [64], "The hidden sizes of the top MLP.", "SIZE,..."
+    top_layers: Annotated[Counts, Field(min_length=1)] | None = setting(
+        None,
+        "The hidden sizes of the top MLP.",
+        "SIZE,...",
+        means=f"64; for {DEFAULT_MODEL}, by the number of rows",
+    )
+    crosses: Annotated[CountOrZero, Field(le=1000)] | None = setting(
+        None,
+        f"For {DEFAULT_MODEL}: the most crosses of columns.",
+        "N",
+        means="up to 32, by the number of rows",
     )
     cross_layers: Count | None = setting(None, "For dlrm_dcn: cross layers.", "N", means="2")
     cross_rank: Count | None = setting(None, "For dlrm_dcn: their rank.", "N", means="32")
@@ -95,7 +111,10 @@ class ModelConfig(Settings):
     layers: Count | None = setting(None, "For sasrec and hstu: attention blocks.", "N", means="2")
     heads: Count | None = setting(None, "For sasrec and hstu: heads of a block.", "N", means="2")
     dropout: Annotated[Number, Field(ge=0, lt=1)] | None = setting(
-        None, "For retrieval: the share of activations that training drops.", "X", means="0.5"
+        None,
+        f"For {DEFAULT_MODEL} and retrieval: the share of activations that training drops.",
+        "X",
+        means="up to 0.2, by the number of rows; for retrieval, 0.5",
     )
     start: Literal["additive", "random"] | None = setting(
         None,
@@ -127,6 +146,14 @@ class ModelConfig(Settings):
         """`embedding_dim`, or its default for ranking."""
         return self.embedding_dim or _RANKING_DIM
 
+    @property
+    def layers_at_bottom(self) -> list[int]:
+        return _LAYERS if self.bottom_layers is None else self.bottom_layers
+
+    @property
+    def layers_on_top(self) -> list[int]:
+        return self.top_layers or _LAYERS
+
     def check_model(self) -> None:
         """Refuse settings that the chosen model has no use for."""
         if self.model is None:  # The task will choose it.
@@ -134,7 +161,10 @@ class ModelConfig(Settings):
         for name, settings in _OWN_SETTINGS.items():
             own = [key for key in settings if key in settings_of_other_models(self.model)]
             if any(getattr(self, key) is not None for key in own):
-                raise InputError(f"{' and '.join(own)} are for {name}, not {self.model}.")
+                verb = "are" if own[1:] else "is"
+                raise InputError(f"{' and '.join(own)} {verb} for {name}, not {self.model}.")
+        if self.model == DEFAULT_MODEL and self.bottom_layers is not None:
+            raise InputError(f"{DEFAULT_MODEL} has no bottom_layers. Pass --model dlrm.")
         if self.model != "dlrm" and self.start == "additive":
             raise InputError(f"--model {self.model} has no additive start. Set start to random.")
 
@@ -142,6 +172,9 @@ class ModelConfig(Settings):
         model = self.model or "dlrm"
         defaults = {"model": model, "embedding_dim": self.dim, **_OWN_SETTINGS.get(model, {})}
         defaults["start"] = "additive" if model == "dlrm" else "random"
+        if model not in RETRIEVAL_MODELS:
+            defaults["top_layers"] = self.layers_on_top
+            defaults["bottom_layers"] = None if model == DEFAULT_MODEL else self.layers_at_bottom
         unset: dict[str, Any] = {k: v for k, v in defaults.items() if getattr(self, k) is None}
         return replace(self, **unset)
 

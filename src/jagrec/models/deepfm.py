@@ -121,5 +121,5 @@ def _as_model(layers: nn.Module) -> Any:
 
 def build_deepfm(features: FeatureSpec) -> DeepFMLogits:
     config = features.config
-    dense_sizes = [features.num_dense, *config.bottom_layers, config.dim]
-    return DeepFMLogits(features.embedding_bags(), dense_sizes, config.top_layers)
+    dense_sizes = [features.num_dense, *config.layers_at_bottom, config.dim]
+    return DeepFMLogits(features.embedding_bags(), dense_sizes, config.layers_on_top)

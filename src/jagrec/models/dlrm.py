@@ -254,5 +254,5 @@ def build_projection(features: FeatureSpec) -> DLRM:
 
 def _layer_sizes(features: FeatureSpec) -> tuple[int, list[int], list[int]]:
     config = features.config
-    bottom, top = [*config.bottom_layers, config.dim], [*config.top_layers, 1]
+    bottom, top = [*config.layers_at_bottom, config.dim], [*config.layers_on_top, 1]
     return features.num_dense, bottom, top

@@ -1,11 +1,11 @@
 """What a model factory is told about the data."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from torch import nn
+from torch import Tensor, nn
 
-from jagrec.models.config import ModelConfig, is_users_own
+from jagrec.models.config import DEFAULT_MODEL, ModelConfig, is_users_own
 from jagrec.modules.plain import EmbeddingBagCollection
 from jagrec.tables.configs import DataType, EmbeddingBagConfig, PoolingType
 
@@ -30,6 +30,12 @@ class FeatureSpec:
     """The keys whose bags are lists of any length. Each other bag has one id."""
     config: ModelConfig
     """The run's settings for the model, such as `embedding_dim` and `top_layers`."""
+    histories: Collection[str] = ()
+    """Those of `multi_valued` that are a user's earlier items, oldest first."""
+    num_labels: int = 1
+    """With several, the model returns [batch, labels]."""
+    fitted: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
+    """What the default model has fitted to the data before training. Others get nothing."""
 
     def tables(self, embedding_dim: int | None = None) -> list[EmbeddingBagConfig]:
         """Return a table for each key, by default of the dimension `config.embedding_dim`.
@@ -37,7 +43,10 @@ class FeatureSpec:
         A list is pooled by its mean, so that a long one does not drown the other features.
         """
         # The published recipes keep TorchRec's initial range.
-        starts_small = self.config.start == "additive" or is_users_own(self.config.model)
+        model = self.config.model
+        starts_small = (
+            self.config.start == "additive" or model == DEFAULT_MODEL or is_users_own(model)
+        )
         return [
             EmbeddingBagConfig(
                 name=key,

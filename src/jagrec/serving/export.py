@@ -166,7 +166,7 @@ def _checked(
     scorers = loaded, without_id_maps(model).score_tensors, without_id_maps(original).score_tensors
     found, wanted, before = (torch.cat([score(*b) for b in batches]) for score in scorers)
     error = (found - wanted).abs()
-    unit = 1 if model.features.schema.task == "binary" else model.features.label_scale
+    unit = torch.tensor([1 if one.is_binary else one.scale for one in model.objective.targets])
     if not (error <= _TOLERANCE * (unit + wanted.abs())).all():
         raise InputError(
             f"the exported model is off by {error.max():.2g}, so nothing was written. Unless the "

@@ -36,7 +36,8 @@ class PortableModel(nn.Module):
         faults = (flat < 0).long().sum() + (flat.sum() != torch.ones_like(ids).sum()).long()
         zero = flat.new_zeros([1]).index_select(0, faults.unsqueeze(0))
         sparse = KeyedJaggedTensor(self.model.batcher.keys, ids, lengths=flat + zero)
-        return self.model.score(dense, sparse).reshape(dense.size(0))
+        predictions = self.model.score(dense, sparse)
+        return predictions.reshape(dense.size(0)) if self.model.objective.is_single else predictions
 
 
 def without_id_maps(model: RankingModel) -> RankingModel:

@@ -46,15 +46,21 @@ class Predictor:
         """
         return cls(load_model(Path(folder), model))
 
-    def predict(self, rows: Any) -> np.ndarray:
+    def predict(self, rows: Any, *, events: Any = None) -> np.ndarray:
         """Return a float32 for each row of pandas, Polars, Arrow or DuckDB data, or of dicts.
 
         It is what `jagrec predict` gives for the same rows in a file, up to rounding.
+        With several labels it is [rows, labels], in the order in which they were named.
+
+        Args:
+            events: For a model with earlier events: later rows, as frames or files, with or
+                without labels. They count in this call only, and each only for rows after it.
 
         Raises:
             ValueError: A column is missing, or a value does not fit it. Rows count from 0.
         """
-        return self._model.predict_rows(rows)
+        model = self._model if events is None else self._with_events(events, DataConfig())
+        return model.predict_rows(rows)
 
     def recommend(
         self,
@@ -112,12 +118,19 @@ class Predictor:
         )
         return pa.concat_tables(Recommender.of(model, items=allowed).similar(asked, top))
 
-    def evaluate(self, data: Any, *, seen: str = "auto", **settings: Any) -> dict[str, Any]:
+    def evaluate(
+        self, data: Any, *, seen: str = "auto", events: Any = None, **settings: Any
+    ) -> dict[str, Any]:
         """Return what `jagrec evaluate --json` prints, for frames or files.
 
         Args:
             data: Labelled rows; or for a retrieval model, the events that came next.
+            events: As for `predict`.
             settings: For reading text files, such as `delimiter`.
         """
         options = DataConfig().updated(settings, "evaluate()")
-        return self._model.evaluate(sources_of(data, "evaluation"), options, seen)
+        model = self._model if events is None else self._with_events(events, options)
+        return model.evaluate(sources_of(data, "evaluation"), options, seen)
+
+    def _with_events(self, events: Any, options: DataConfig) -> SavedModel:
+        return self._model.with_events(sources_of(events, "events"), options)

@@ -29,7 +29,11 @@ class SavedModel(ABC):
     network: nn.Module
     table_dtype: str  # As the tables are stored.
     trained_on_generated_data: bool
-    titles: ClassVar[Mapping[str, str]]  # Of its metrics.
+
+    @property
+    @abstractmethod
+    def titles(self) -> Mapping[str, str]:
+        """Of its metrics."""
 
     @classmethod
     @abstractmethod
@@ -52,6 +56,10 @@ class SavedModel(ABC):
         self, sources: Sequence[Source], options: ReadOptions, keep: Sequence[str], typed: bool
     ) -> Iterator[pa.Table]:
         """Yield each row's prediction, after the columns of `keep`: as text, unless `typed`."""
+        raise InputError(_NO_PREDICTIONS)
+
+    def with_events(self, sources: Sequence[Source], options: ReadOptions) -> Self:
+        """Return the model as one that also knows these rows as earlier events."""
         raise InputError(_NO_PREDICTIONS)
 
     def predict_rows(self, rows: Any) -> np.ndarray:

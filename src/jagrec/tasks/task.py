@@ -132,6 +132,10 @@ class Task(ABC):
         """Raise if the model, which is in eval mode, cannot be kept. Each validation calls it."""
         return None
 
+    def review(self, model: nn.Module) -> None:
+        """Examine the kept model, just after its `metrics`, for the methods below to report."""
+        return None
+
     def baselines(self) -> dict[str, Results]:
         """Return the `metrics` of simple methods, by their names."""
         return {}
@@ -154,6 +158,10 @@ class Task(ABC):
 
     def summary(self) -> dict[str, str]:
         """Return further rows for the closing table."""
+        return {}
+
+    def closing_rows(self) -> dict[str, str]:
+        """Return rows for that table that follow the metrics and the baselines."""
         return {}
 
     def report_sections(self) -> list[Section]:

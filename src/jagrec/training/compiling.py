@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from jagrec.machine.libraries import cpp_compiler
-from jagrec.modules.collection import Collection
+from jagrec.modules.collection import Collection, SequenceCollection
 from jagrec.modules.id_maps import id_maps_in
 from jagrec.support import torch_compat
 from jagrec.support.errors import InputError
@@ -17,11 +17,12 @@ from jagrec.training.config import TrainConfig
 
 
 def compile_model(model: nn.Module, config: TrainConfig, ranks: int) -> None:
-    """Compile in place. Exchanges, id maps and loss scaling have to stay outside the graphs."""
+    """Compile in place. Exchanges, id maps, sequences and loss scaling stay outside the graphs."""
     compiler = cpp_compiler()
     if torch.device(config.device).type == "cpu" and not shutil.which(compiler):
         raise InputError(f"--compile needs the C++ compiler {compiler}. Install it, or set CXX.")
-    is_whole = ranks == 1 and not id_maps_in(model) and config.precision != "fp16"
+    has_sequences = any(isinstance(part, SequenceCollection) for part in model.modules())
+    is_whole = ranks == 1 and not (id_maps_in(model) or has_sequences or config.precision == "fp16")
     for part in [model] if is_whole else _dense_parts(model):
         # Inductor would otherwise drop the roundings that stand for a precision.
         part.compile(fullgraph=True, dynamic=True, options={"emulate_precision_casts": True})

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jagrec.data.config import SETTINGS_OF_FORMAT_1
-from jagrec.models.config import is_users_own, settings_of_other_models
+from jagrec.models.config import DEFAULT_MODEL, is_users_own, settings_of_other_models
 from jagrec.support.errors import InputError
 from jagrec.support.settings import read_settings
 from jagrec.training.config import TrainConfig
@@ -94,6 +94,8 @@ def _overruled(written: Mapping[str, Any], flags: Mapping[str, Any]) -> Iterator
         yield "decay_start"
     if flags.get("model") not in (None, "dlrm"):
         yield "start"
+    if "model" in changed and DEFAULT_MODEL in (flags["model"], written["model"]):
+        yield from ("bottom_layers", "top_layers", "start")
     if is_regression or "positive" in flags:
         yield "threshold"
     if is_regression or "threshold" in flags:

@@ -109,11 +109,16 @@ def summarise(task: Task, metrics: Mapping[str, Any]) -> dict[str, str]:
     rows = dict(task.summary())
     rows.setdefault("Rows", "{train_rows:,} training, {valid_rows:,} validation".format(**metrics))
     rows |= describe_metrics(measured, task.titles)
+    for name, (low, high) in metrics.get("intervals", {}).items():
+        if not math.isnan(low):
+            rows[task.titles[name]] += f"  (95%: {figure(low)} to {figure(high)})"
     for name, found in metrics["baselines"].items():
-        wanted = filter(None, (task.quality_metric, task.loss_metric))
+        kind = (task.quality_metric or "").rpartition("/")[2]  # Each label has one, by "label/auc".
+        wanted = [*(key for key in found if key.rpartition("/")[2] == kind), task.loss_metric]
         shown = {key: found[key] for key in wanted if key in found}
         figures = map(" ".join, describe_metrics(shown, task.titles).items())
         rows[f"Baseline: {name.replace('_', ' ')}"] = ", ".join(figures)
+    rows |= task.closing_rows()
     rows["Kept model"] = f"step {metrics['best_step']:,}, epoch {metrics['best_epoch']:.2f}"
     if metrics["refit_rows"]:
         rows["Kept model"] += "; then it learned the validation rows"

@@ -233,8 +233,11 @@ class Trainer:
         kept = self._schedule.kept(self.progress)
         assert kept is not None, "every run ends with a validation"
         checkpoints.load(kept["step"])
+        measured = self.evaluate()
+        with self._step.averaged.evaluating():
+            self.task.review(self.model)
         metrics = results.collect(
-            self.task, self.evaluate(), self._schedule, self.progress, self._step, self._comm
+            self.task, measured, self._schedule, self.progress, self._step, self._comm
         )
         if self.config.refit:
             self._refit(kept["step"], stop_signal)

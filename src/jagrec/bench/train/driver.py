@@ -66,7 +66,9 @@ def run(flags: Mapping[str, Any], options: Options) -> Report:
     usable_nodes(host := read_host(), options.numa_nodes)
     options = options._replace(nproc=options.nproc or default_ranks(host, options.numa_nodes))
     shared = _SETTINGS if flags["data"] else {**_SETTINGS, "table_rows": _RANDOM_TABLE_ROWS}
-    chosen = [{} if preset == "default" else {"preset": preset} for preset in presets]
+    chosen = [
+        {"model": "dlrm"} if preset == "default" else {"preset": preset} for preset in presets
+    ]
     configs = [TrainConfig().updated({**preset, **shared, **flags}) for preset in chosen]
     for config in configs:
         config.check_consistent()

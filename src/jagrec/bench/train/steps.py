@@ -72,9 +72,7 @@ def case_on_files(config: TrainConfig, comm: Communicator) -> Case:
         for rows in itertools.islice(whole, BATCHES)
     ]
     rows = dict(zip(batcher.keys, batcher.table_rows, strict=True))
-    features = jagrec.FeatureSpec(
-        batcher.dense.width, rows, batcher.keys[batcher.singles :], config
-    )
+    features = jagrec.FeatureSpec(batcher.num_dense, rows, batcher.keys[batcher.singles :], config)
     return Case(config, comm, features, batches, dataset)
 
 
@@ -211,8 +209,8 @@ def torchrec_step(case: Case) -> Step:
         apply_optimizer_in_backward(kind, collection.parameters(), options)
     sizes = (
         case.features.num_dense,
-        [*config.bottom_layers, config.dim],
-        [*config.top_layers, 1],
+        [*config.layers_at_bottom, config.dim],
+        [*config.layers_on_top, 1],
     )
     if config.cross_layers:
         network = dlrm.DLRM_DCN(collection, *sizes, config.cross_layers, config.cross_rank, device)

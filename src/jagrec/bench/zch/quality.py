@@ -67,7 +67,7 @@ def run(settings: Mapping[str, Any], options: Options, seeds: int) -> QualityRep
     for seed, size, method in itertools.product(range(seeds), sizes, ("hash", "mch", "mpzch")):
         say(f"Seed {seed}: {method}, {size:,} rows a table")
         torch.manual_seed(seed)
-        inputs = stream.batcher.keys, stream.batcher.dense.width
+        inputs = stream.batcher.keys, stream.batcher.num_dense
         probing = multi_probe_options(size, ttl) if method == "mpzch" else {}
         learner = Learner(_SHAPE, *inputs, size, method, **probing)
         overall, each = _train(learner, stream, batch_size)

@@ -38,7 +38,7 @@ class Stream:
             else:
                 self.prepared = load_prepared(replace(config, id_map="mpzch"), report)[0]
         features = self.prepared.features
-        if not features.keeps_ids or features.schema.task != "binary":
+        if not features.keeps_ids or [label.task for label in features.schema.labels] != ["binary"]:
             raise InputError(
                 "the benchmark needs a binary label and a column of ids. Prepared data must have "
                 "kept its raw ids, with --id-map mpzch."

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from jagrec.data.columns import schema
 from jagrec.data.columns.block_reader import BlockReader
 from jagrec.data.columns.schema import Column
 from jagrec.data.columns.speller import IdGroup, Speller
+from jagrec.data.columns.text import hashed_words
 from jagrec.data.reading.block import Names, key_of
 from jagrec.data.reading.streams import LONGEST_LINE
 from jagrec.data.values import tokens
@@ -98,6 +100,9 @@ class IdReader:
 
     def bags(self, reader: BlockReader, column: Column) -> Bags:
         values, count = reader.block.values(column.name), len(reader.block)
+        if column.form == schema.TEXT:
+            lengths, words = hashed_words(values)
+            return Bags(lengths, Ids(words))
         lists = values.flattened() or Items(values, np.arange(count), np.zeros(count, bool))
         run = _Run(reader, self.speller.group((column.name,)), lists.values, rows=lists.rows)
         are_items, rows = lists.are_lists[lists.rows], lists.rows

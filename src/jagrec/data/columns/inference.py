@@ -1,15 +1,27 @@
 """The rules that give a column its kind, from its name and its cells."""
 
 import re
+from dataclasses import replace
 
 from jagrec.data.columns.profile import FEW_WORDS, Profile
-from jagrec.data.columns.schema import CATEGORICAL, IGNORED, MULTI_VALUED, NUMERIC, TIME, Column
+from jagrec.data.columns.schema import (
+    ALSO_NUMERIC,
+    CATEGORICAL,
+    IGNORED,
+    MULTI_VALUED,
+    NUMERIC,
+    TIME,
+    Column,
+)
+from jagrec.data.id_rules import IdRules
 from jagrec.data.reading.block import key_of
 from jagrec.data.values.spelling import Spelling
 from jagrec.support.errors import quoted
 
 _FEWEST_FOR_UNIQUE = 20
 _FEW_LISTS = 0.05
+_LARGEST_QUANTITY = 1e9
+_WHOLE, _FRACTION_LISTS = "whole numbers", "it has lists of fractions, and lists hold ids"
 _SPREADSHEET_DAYS = 20_000, 80_000  # 1954 to 2119.
 _UNNAMED = re.compile(r"(unnamed column |unnamed: |__index_level_)\d+_*")
 
@@ -38,7 +50,9 @@ _DATE_NAME = _words(r"\w*(timestamp|date|datetime)|ts|dt|epoch|when|at$|created|
 _TIME_NAME = _words(r"\w*time|day")
 
 
-def infer(name: str, profile: Profile, rows: int) -> tuple[list[Column], str | None]:
+def infer(
+    name: str, profile: Profile, rows: int, rules: IdRules
+) -> tuple[list[Column], str | None]:
     """Return the column, or two for numbers among words, and a notice if it may be a surprise."""
     kind, reason = _kind_of(name, profile, rows)
     words = [word for word in profile.words if key_of(word) != key_of(name)]  # Not a header.
@@ -58,6 +72,11 @@ def infer(name: str, profile: Profile, rows: int) -> tuple[list[Column], str | N
     if kind == CATEGORICAL and has_na_and_empty and profile.share("like_codes") > 0.9:
         return [Column(name, kind, reason, spelling=Spelling(value_words=["NA"]))], None
     column = time_column(name, profile, reason) if kind == TIME else Column(name, kind, reason)
+    is_ambiguous = reason == _WHOLE and profile.distinct > 2 and profile.most < _LARGEST_QUANTITY
+    if is_ambiguous and rules.reads_ambiguous_as_both:
+        column = replace(
+            column, reason=f"{reason}, which are also read as quantities", form=ALSO_NUMERIC
+        )
     return [column], _notice(column, profile)
 
 
@@ -76,6 +95,10 @@ def _notice(column: Column, profile: Profile) -> str | None:
             hint = " If it is a quantity, pass --numeric."
             if _are_timestamps(profile):
                 hint += " If it is a time, pass --time."
+        elif column.reason == _FRACTION_LISTS:
+            hint = " For embeddings, pass --vector."
+        elif profile.share_seen_once == 1 and any(" " in text for text in profile.examples):
+            hint = hint or " If it is free text, pass --text."
         return f"is left out: {column.reason}.{hint}"
     if column.time_unit == "spreadsheet":
         return "is read as a spreadsheet's day numbers. If it is not that, pass --numeric."
@@ -128,14 +151,14 @@ def _kind_of(name: str, profile: Profile, rows: int) -> tuple[str, str]:
     # A bar or a bracket in a few titles does not make a list.
     if lists > (0.2 if is_unique else 0):
         if profile.share("fractional_items", of="items") > 0.5:
-            return IGNORED, "it has lists of fractions, and lists hold ids"
+            return IGNORED, _FRACTION_LISTS
         return MULTI_VALUED, "lists"
     if is_unique:
         return IGNORED, "it is unique per row"
     if profile.share("numbers") <= 0.5:
         return CATEGORICAL, "text"
     is_named = is_an_id or _THING_NAME.search(words)
-    return CATEGORICAL, "named like an id" if is_named else "whole numbers"
+    return CATEGORICAL, "named like an id" if is_named else _WHOLE
 
 
 def _kind_of_numbers(name: str, profile: Profile, is_unique: bool) -> tuple[str, str] | None:
@@ -153,7 +176,7 @@ def _kind_of_numbers(name: str, profile: Profile, is_unique: bool) -> tuple[str,
         return NUMERIC, "whole numbers, named like a quantity"
     if _THING_NAME.search(words) or _UNNAMED.fullmatch(key_of(name)) or is_unique:
         return None
-    if profile.has_few_words and profile.distinct > 20 and profile.most < 1e9:
+    if profile.has_few_words and profile.distinct > 20 and profile.most < _LARGEST_QUANTITY:
         if profile.share("negatives") > 0.01:
             return NUMERIC, "whole numbers of both signs"
         if profile.share_seen_once > 0.8:

@@ -26,9 +26,11 @@ def read_numbers(reader: BlockReader, names: Names, values: Values) -> np.ndarra
         reader.refuse(names, places[~may_be_word], _NO_NUMBER)
         words = places[may_be_word]
         reader.refuse(names, words[values.take(words).numbers("?").kinds != TEXT], _OTHER_MARK)
-    if reader.schema.numbers_are_logged:
-        return found.values
-    return np.copysign(np.log1p(np.abs(found.values)), found.values)
+    return found.values if reader.schema.numbers_are_logged else signed_logs(found.values)
+
+
+def signed_logs(numbers: np.ndarray) -> np.ndarray:
+    return np.copysign(np.log1p(np.abs(numbers)), numbers)
 
 
 def read_weights(reader: BlockReader, name: str) -> np.ndarray:

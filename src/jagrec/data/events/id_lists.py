@@ -12,7 +12,7 @@ from pyarrow import compute
 from jagrec.data.arrays import Arrays
 from jagrec.data.columns.block_reader import BlockReader
 from jagrec.data.columns.ids import IdReader
-from jagrec.data.columns.schema import CATEGORICAL, Column, Schema
+from jagrec.data.columns.schema import CATEGORICAL, Column, schema_of
 from jagrec.data.columns.speller import Speller, with_known_ids
 from jagrec.data.values.arrow_values import ArrowValues
 from jagrec.data.values.base import Values
@@ -20,10 +20,6 @@ from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.dictionary import Dictionary
 from jagrec.data.values.hashing import hashes_of
 from jagrec.data.values.spelling import Spelling
-
-
-def schema_of(*columns: Column, date_order: str | None = None) -> Schema:
-    return Schema(list(columns), "binary", None, "|", False, [], date_order, None)
 
 
 @dataclass(frozen=True)

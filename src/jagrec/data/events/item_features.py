@@ -11,26 +11,25 @@ from jagrec.data.columns.block_reader import BlockReader
 from jagrec.data.columns.ids import IdReader
 from jagrec.data.columns.parser import Parsed, Parser
 from jagrec.data.columns.quantities import TimeReader
-from jagrec.data.columns.schema import SETTING_OF, Schema
+from jagrec.data.columns.schema import SETTING_OF, VECTOR, Schema, schema_of
 from jagrec.data.columns.speller import Speller
-from jagrec.data.columns.survey import Survey
 from jagrec.data.config import DataConfig, join_parts
-from jagrec.data.events.id_lists import IdCollector, schema_of
-from jagrec.data.reading import joins
+from jagrec.data.events.id_lists import IdCollector
 from jagrec.data.reading.bad_rows import BadRows
 from jagrec.data.reading.block import key_of
-from jagrec.data.reading.data_file import Expected
-from jagrec.data.reading.sources import Source, find_sources
+from jagrec.data.reading.layouts import untyped
+from jagrec.data.side_tables import survey_side_file
 from jagrec.data.values.hashing import hashes_of
 from jagrec.support.errors import InputError, quoted
 from jagrec.support.sets import distinct
 
-_BINS = 16
+_BINS, _UNBINNED = 16, ("sin", "cos", "element")
+_COMPONENTS, _COMPONENT_BINS, _CLUSTER_ROUNDS = 16, 3, 8
 
 
 @dataclass
 class JoinedTokens:
-    """Gathers tokens. Each is a value of a category or a list, or a range of a number."""
+    """Gathers tokens: categories, lists' items, words, and ranges of numbers and vectors."""
 
     config: DataConfig
     items: IdCollector
@@ -41,7 +40,8 @@ class JoinedTokens:
         self.logged, self._tokens, self._seen = len(self.items), 0, set[str]()
         self._pairs = [np.empty((2, 0), np.int64)]
         for join in self.config.join:
-            self._add_file(*join_parts(join))
+            path, key = join_parts(join)
+            self._add_file(path, key.partition("=")[0])
         for name in (n for setting in SETTING_OF.values() for n in self._named(setting)):
             if key_of(name) not in self._seen and self.config.join:
                 raise InputError(f"no --join file has the column {quoted(name)}.")
@@ -59,8 +59,11 @@ class JoinedTokens:
     def _add_file(self, path: str, key: str) -> None:
         if key_of(key) == key_of(self.config.user or ""):
             raise InputError(f"--join {path}: retrieval takes features of items, and not of users.")
-        sources = find_sources([path])
-        survey = self._survey(sources, path, key)
+        survey, sources = survey_side_file(
+            self.config, path, key, lambda setting, name: None if setting == "time" else name
+        )
+        self._seen.update(survey.names)
+        self._seen.update(map(untyped, survey.names))
         schema, notices = survey.schema()
         if not schema.features:
             raise InputError(" ".join([f"{path} has no column to learn from.", *notices[:5]]))
@@ -86,22 +89,6 @@ class JoinedTokens:
         for rows, values in _columns(schema, parts):
             self._add_column(items[rows], values)
 
-    def _survey(self, sources: list[Source], path: str, key: str) -> Survey:
-        options = joins.SIDE_FILES.get(Path(path).name) if path.endswith(".dat") else None
-        config = DataConfig(
-            encoding=self.config.encoding, list_separator=self.config.list_separator
-        )
-        if options:
-            config = replace(config, delimiter=options.delimiter, header=options.header)
-        first = next(sources[0].blocks(config, Expected([key]), [key]))
-        kinds = {s: list(filter(first.name_for, self._named(s))) for s in SETTING_OF.values()}
-        self._seen.update(key_of(name) for names in kinds.values() for name in names)
-        # As the label, the key is no feature, and no other column is taken for one.
-        config = config.updated({**kinds, "label": key, "task": "regression"})
-        survey = Survey(config, path, BadRows(None))
-        survey.run(sources, lambda *_: None)
-        return survey
-
     def _add_column(self, items: np.ndarray, values: np.ndarray) -> None:
         """A value that only one item has says nothing that its id does not."""
         codes = np.unique(values[items >= 0], return_inverse=True)[1]
@@ -117,9 +104,12 @@ def _columns(schema: Schema, parts: list[Parsed]) -> Iterator[tuple[np.ndarray, 
     """Yield the rows that have a value in each column, and a number that stands for the value."""
     numbers = np.concatenate([part.arrays["numbers"] for part in parts])
     for (_, form), values in zip(schema.number_inputs, numbers.T, strict=True):
-        if len(rows := np.flatnonzero(np.isfinite(values))) and not form.endswith(("sin", "cos")):
-            edges = np.quantile(values[rows], np.arange(1, _BINS) / _BINS)
-            yield rows, edges.searchsorted(values[rows])
+        if len(rows := np.flatnonzero(np.isfinite(values))) and not form.endswith(_UNBINNED):
+            yield rows, _ranges(values[rows], _BINS)
+    for vector in schema.of_kind(VECTOR):
+        vectors = numbers[:, [one == (vector.name, "element") for one in schema.number_inputs]]
+        if len(rows := np.flatnonzero(np.isfinite(vectors[:, 0]))) > 1:
+            yield from ((rows, codes) for codes in _codes(vectors[rows]))
     for column in zip(*(part.ids for part in parts), strict=True):
         is_empty = np.concatenate([ids.for_cells(ids.texts.are_empty()) for ids in column])
         hashes = np.concatenate([ids.for_cells(hashes_of(ids.texts)) for ids in column])
@@ -127,3 +117,22 @@ def _columns(schema: Schema, parts: list[Parsed]) -> Iterator[tuple[np.ndarray, 
     for bags in zip(*(part.bags for part in parts), strict=True):
         rows = np.arange(len(numbers)).repeat(np.concatenate([bag.lengths for bag in bags]))
         yield rows, np.concatenate([ids.for_cells(hashes_of(ids.texts)) for _, ids in bags])
+
+
+def _ranges(values: np.ndarray, count: int) -> np.ndarray:
+    return np.quantile(values, np.arange(1, count) / count).searchsorted(values)
+
+
+def _codes(vectors: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield codes that near vectors share: ranges along the principal axes, and clusters."""
+    vectors = vectors - vectors.mean(axis=0)
+    points = vectors @ np.linalg.eigh(vectors.T @ vectors)[1][:, : -4 * _COMPONENTS - 1 : -1]
+    yield from (_ranges(along, _COMPONENT_BINS) for along in points.T[:_COMPONENTS])
+    random = np.random.default_rng(0)
+    for power in 1 / 3, 1 / 2, 1 / 2:
+        centres = random.permutation(points)[: min(round(len(points) ** power) + 1, 256)]
+        for _ in range(_CLUSTER_ROUNDS):
+            nearest = (points @ centres.T - (centres**2).sum(axis=1) / 2).argmax(axis=1)
+            sums = np.stack([np.bincount(nearest, along, len(centres)) for along in points.T], 1)
+            centres = sums / np.bincount(nearest, minlength=len(centres)).clip(1)[:, None]
+        yield nearest

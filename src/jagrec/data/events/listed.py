@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from jagrec.data.columns.block_reader import BlockReader
+from jagrec.data.columns.schema import schema_of
 from jagrec.data.config import ReadOptions
-from jagrec.data.events.id_lists import IdCollector, IdList, schema_of
+from jagrec.data.events.id_lists import IdCollector, IdList
 from jagrec.data.id_rules import LATEST
 from jagrec.data.reading.bad_rows import BadRows
 from jagrec.data.reading.block import Block

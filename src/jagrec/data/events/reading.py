@@ -13,10 +13,10 @@ from jagrec.data.columns.block_reader import BlockReader
 from jagrec.data.columns.inference import time_column
 from jagrec.data.columns.profile import Profile
 from jagrec.data.columns.quantities import TimeReader
-from jagrec.data.columns.schema import Column
+from jagrec.data.columns.schema import Column, schema_of
 from jagrec.data.config import DataConfig, ReadOptions
 from jagrec.data.events.histories import are_firsts
-from jagrec.data.events.id_lists import IdCollector, schema_of
+from jagrec.data.events.id_lists import IdCollector
 from jagrec.data.reading import readers
 from jagrec.data.reading.bad_rows import BadRows
 from jagrec.data.reading.block import Block, key_of
@@ -147,7 +147,7 @@ class EventReader:
 
 def with_event_columns(config: DataConfig) -> DataConfig:
     """Return the settings with a user and an item, if the data is a file of sequences."""
-    if config.user or not (config.sequences or _starts_with_sequences(config)):
+    if config.user or config.item or not (config.sequences or _starts_with_sequences(config)):
         return config
     return replace(config, user="user", item="item")
 

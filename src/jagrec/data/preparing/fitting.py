@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jagrec.data.arrays import Arrays, take_rows
-from jagrec.data.columns.schema import CATEGORICAL, LABEL, MULTI_VALUED, WEIGHT
+from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, WEIGHT, Label
 from jagrec.data.columns.survey import Report
 from jagrec.data.dense import DenseInputs
 from jagrec.data.features import Features
@@ -45,15 +45,16 @@ def fit(staged: Staged, split: Split, lookups: Sequence[Lookup], report: Report)
             can_validate = can_validate or bool(run["weights"][is_valid].any())
             part, held = _part(part, part["weights"] > 0), _part(held, held["weights"] > 0)
         for name in {"numbers", "labels", "weights"} & set(part):
-            values = part[name] if name == "numbers" else part[name][:, None]
+            values = _columns(part[name])
             moments.setdefault(name, _Moments(values.shape[1])).add(values)
         for name, first in _coded(staged) if staged.hasher is None else ():
             arrived = _count(_columns(part[name]), bases[first:], counts, arrivals, arrived)
             codes = _columns(held[name])
             np.add.at(held_counts, codes + bases[first : first + codes.shape[1]], np.int32(1))
         report("Counting", done)
-    least, most, *statistics = moments["labels"].scaling()[:, 0].tolist()
-    _check_labels(staged, least, most, int(moments["labels"].count[0]))
+    least, most, *statistics = moments["labels"].scaling().tolist()
+    for about in zip(staged.schema.labels, least, most, moments["labels"].count, strict=True):
+        _check_label(staged, *about)
     if not can_validate:
         origin = staged.valid.origin or staged.train.origin
         name = quoted(staged.schema.names(WEIGHT)[0])
@@ -87,21 +88,37 @@ def fit(staged: Staged, split: Split, lookups: Sequence[Lookup], report: Report)
         if len(new):
             newcomers[i] = Newcomers(dictionary.values()[new], new_popularity)
     numbers = moments["numbers"]
-    flagged = np.flatnonzero(numbers.missing * numbers.count)
+    inputs = staged.schema.number_inputs  # A vector is missing as a whole, so it has one flag.
+    is_first = [i == 0 or inputs[i - 1] != one for i, one in enumerate(inputs)]
+    flagged = np.flatnonzero(numbers.missing * numbers.count * is_first)
     dense = DenseInputs(numbers.scaling(), flagged, **packed(popularity))
     features = Features(staged.schema, dense, vocabularies, lookups, *statistics)
     return Fitted(features, None if staged.hasher else min_count, rows, newcomers, refit_rows)
 
 
 def write(
-    staged: Staged, split: Split, fitted: Fitted, files: ArrayFiles, report: Report
+    staged: Staged,
+    split: Split,
+    fitted: Fitted,
+    time: int | None,
+    files: ArrayFiles,
+    report: Report,
 ) -> dict[str, Any]:
-    """Write both parts, and return for each the share of each column's ids that are unknown."""
+    """Write both parts, and return for each the share of each column's ids that are unknown.
+
+    Args:
+        time: Among the time columns, that of the events.
+    """
     bases = _bases(staged)
     shared = np.array([one.unknown_rows for one in fitted.features.vocabularies], np.int32)
     unknown, totals = np.zeros((2, len(PARTS), len(shared)))
+    written = [0] * len(PARTS)
 
     def encoded(part: Arrays, p: int) -> Arrays:
+        if "actors" in part and time is None:  # Held-out rows come after all, as later ones will.
+            rows = written[p] + np.arange(len(part["ids"]), dtype=np.float64)
+            part["clock"] = rows if PARTS[p] == "train" else rows * np.nan
+            written[p] += len(rows)
         for name, first in _coded(staged):
             codes = _columns(part[name])
             mine = slice(first, first + codes.shape[1])
@@ -115,7 +132,7 @@ def write(
 
     for done, parts in prefetched(
         (done, [encoded(_part(run, is_valid == p), p) for p in range(len(PARTS))])
-        for done, run, is_valid in _runs(staged, split)
+        for done, run, is_valid in _runs(staged, split, time)
     ):
         for prefix, part in zip(PARTS, parts, strict=True):
             files.append_rows(part, f"{prefix}-")
@@ -165,18 +182,21 @@ def _popularity(
     return ((np.r_[logs, np.log(new_counts)] - mean) / scale).astype(np.float32)
 
 
-def _check_labels(staged: Staged, label: float, largest: float, rows: int) -> None:
-    schema, origin = staged.schema, staged.train.origin
+def _check_label(staged: Staged, column: Label, label: float, largest: float, rows: float) -> None:
+    schema, origin, name = staged.schema, staged.train.origin, quoted(column.name)
+    if not rows and schema.labels[1:]:
+        raise InputError(f"{origin}: no training row that counts has the label {name}.")
     if not rows:
         raise InputError(f"{origin}: {quoted(schema.names(WEIGHT)[0])} is 0 in all training rows.")
     if label == largest:
-        name, threshold = quoted(schema.names(LABEL)[0]), schema.threshold
+        threshold = column.threshold
         what, remedy = f"have the label {label:g} in column {name}", "Give rows with other labels."
         if threshold is not None:
             what = f"have {name} {'at or above' if label else 'below'} --threshold {threshold:g}"
             remedy = "The labels need two classes: choose another threshold."
         raise InputError(
-            f"{origin}: all {rows:,} training rows {what}, so there is nothing to learn. {remedy}"
+            f"{origin}: all {rows:,.0f} training rows {what}, so there is nothing to learn. "
+            f"{remedy}"
         )
 
 
@@ -192,17 +212,23 @@ def _coded(staged: Staged) -> list[tuple[str, int]]:
 
 
 def _columns(codes: np.ndarray) -> np.ndarray:
-    """Return the codes as [n, columns]. A list's items are one column."""
+    """Return an array as [n, columns]. A list's items are one column."""
     return codes if codes.ndim == 2 else codes[:, None]
 
 
-def _runs(staged: Staged, split: Split) -> Iterator[tuple[int, Arrays, np.ndarray]]:
+def _runs(
+    staged: Staged, split: Split, time: int | None = None
+) -> Iterator[tuple[int, Arrays, np.ndarray]]:
     """Yield the count of rows so far, the latest of them, and which of those are for validation."""
     files, first = staged.files, 0
-    names = [name for name in ("labels", "weights", "numbers", "ids") if name in files.index]
+    names = [
+        name for name in ("labels", "weights", "numbers", "ids", "actors") if name in files.index
+    ]
     for is_valid in split.masks(files):
         end = first + len(is_valid)
         run: Arrays = {name: files.read(name, first, end) for name in names}
+        if "actors" in run and time is not None:
+            run["clock"] = files.read("times", first, end)[:, time].copy()
         for i in range(len(staged.schema.of_kind(MULTI_VALUED))):
             bounds = files.read(f"bounds-{i}", first, end + 1)
             run[f"items-{i}"] = files.read(f"items-{i}", bounds[0], bounds[-1])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jagrec.data.arrays import take_rows
+from jagrec.data.arrays import Arrays, take_rows
 from jagrec.data.columns.schema import CATEGORICAL, MULTI_VALUED, Schema
 from jagrec.data.preparing.array_files import ArrayFiles, sampled_runs
 from jagrec.support.errors import quoted
@@ -17,7 +17,14 @@ def leaking_columns(schema: Schema, files: ArrayFiles) -> list[str]:
     stored = [name for name in files.index if name.startswith("train-")]
     train = {name.removeprefix("train-"): files.mapped(name) for name in stored}
     sample = take_rows(train, np.unique(sampled_runs(len(train["labels"]), _RUNS, _RUN_ROWS)))
-    labels = sample["labels"]
+    found = []
+    for labels in sample["labels"].reshape(len(sample["ids"]), -1).T:
+        rows = np.flatnonzero(~np.isnan(labels))
+        found += _leaking_in(schema, take_rows(sample, rows), labels[rows])
+    return [*dict.fromkeys(found)]
+
+
+def _leaking_in(schema: Schema, sample: Arrays, labels: np.ndarray) -> list[str]:
     if len(labels) < _FEWEST_ROWS or not labels.var(dtype=np.float64):
         return []
     labels = (labels - labels.mean(dtype=np.float64)) / labels.std(dtype=np.float64)
@@ -27,7 +34,7 @@ def leaking_columns(schema: Schema, files: ArrayFiles) -> list[str]:
     for i in range(len(schema.of_kind(MULTI_VALUED))):
         shares.append(_explained_by_an_item(sample[f"items-{i}"], sample[f"bounds-{i}"], labels))
     pairs = zip(names, shares, strict=True)
-    return [*dict.fromkeys(name for name, share in pairs if share > _SUSPECT_SHARE)]
+    return [name for name, share in pairs if share > _SUSPECT_SHARE]
 
 
 def leakage_notice(name: str) -> str:

@@ -43,7 +43,7 @@ class Newcomers:
 
 
 def features_for_refit(features: Features, valid: Arrays) -> Features:
-    """Return `features` with the newcomers. Every value that it knew keeps its row."""
+    """Return `features` with the newcomers and their events. Every known value keeps its row."""
     vocabularies, dense = list(features.vocabularies), features.dense
     columns, starts = dense.popular.tolist()
     popularity = dict(zip(columns, np.split(dense.popularity, starts[1:]), strict=False))
@@ -57,7 +57,9 @@ def features_for_refit(features: Features, valid: Arrays) -> Features:
         vocabularies[column] = replace(vocabulary, values=values)
         if new.popularity is not None:
             popularity[column] = np.r_[popularity[column], new.popularity]
-    return replace(features, vocabularies=vocabularies, dense=replace(dense, **packed(popularity)))
+    history = features.history and features.history.with_rows(rows_for_refit(valid))
+    dense = replace(dense, **packed(popularity))
+    return replace(features, vocabularies=vocabularies, dense=dense, history=history)
 
 
 def rows_for_refit(valid: Arrays) -> Arrays:

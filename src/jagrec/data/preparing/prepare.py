@@ -14,21 +14,22 @@ from filelock import Timeout
 from safetensors import numpy as safetensors
 
 from jagrec.data.arrays import Arrays
-from jagrec.data.columns.schema import LABEL
+from jagrec.data.columns.schema import CATEGORICAL, TIME
 from jagrec.data.columns.survey import Report
 from jagrec.data.config import DataConfig, check_consistent, check_labelled, join_parts
 from jagrec.data.events.reading import with_event_columns
+from jagrec.data.history import History
 from jagrec.data.preparing import fitting
 from jagrec.data.preparing.array_files import ArrayFiles
 from jagrec.data.preparing.events import prepare_events
 from jagrec.data.preparing.leakage import leakage_notice, leaking_columns
 from jagrec.data.preparing.prepared import FORMAT, Prepared, can_reuse
-from jagrec.data.preparing.splits import choose_split, split_setting
+from jagrec.data.preparing.splits import choose_split, event_time, split_setting
 from jagrec.data.preparing.staging import Inputs, Staged, resume_or_begin
 from jagrec.data.reading import joins
 from jagrec.data.reading.sources import Source, find_sources, rereadable
 from jagrec.support import files
-from jagrec.support.errors import InputError
+from jagrec.support.errors import InputError, quoted
 from jagrec.support.version import __version__
 
 _VALID_FRACTION, _HASHED_ROWS = 0.1, 100_000
@@ -133,7 +134,7 @@ def _build(
     if not _holds_only_staged_files(scratch):
         raise InputError(f"{scratch} is in the way, and jagrec did not write it. Move it away.")
     ready, was_resumed = ArrayFiles(scratch / "ready", {}), False
-    if config.user:
+    if config.is_for_retrieval:
         check_consistent(config)
         shutil.rmtree(scratch, ignore_errors=True)
         ready.folder.mkdir(parents=True)
@@ -167,21 +168,43 @@ def _fit_and_write(
         notices.append(staged.bad_rows.notice())
     if staged.bad_rows.count > staged.rows:
         raise InputError(f"most rows are bad, so skipping them will not do. {notices[-1]}")
+    joined, join_notices = _matches(staged)
     split, split_notices = choose_split(staged)
+    time = split.time_column if split.method == "time" else event_time(staged)
     fitted = fitting.fit(staged, split, _lookups(staged, sources), report)
     shutil.rmtree(ready.folder, ignore_errors=True)
     ready.folder.mkdir()
-    unknown_shares = fitting.write(staged, split, fitted, ready, report)
-    stored, arrays = fitted.features.to_stored()
-    label, method = staged.schema.names(LABEL)[0], split_setting(staged, split)
-    resolved = replace(staged.config, label=label, min_count=fitted.min_count, split=method)
+    unknown_shares = fitting.write(staged, split, fitted, time, ready, report)
+    schema, features = staged.schema, fitted.features
+    time_name = None if time is None else schema.names(TIME)[time]
+    if schema.user and schema.item:
+        item = schema.names(CATEGORICAL).index(schema.item)
+        history = History.empty(time_name, item, features.label_means, features.label_scales)
+        rows = {
+            name: ready.mapped(f"train-{name}") for name in ("actors", "clock", "labels", "ids")
+        }
+        features = replace(features, history=history.with_rows(rows))
+        if time is None:
+            notices.append("events are taken in the order of the rows. For another, pass --time.")
+    stored, arrays = features.to_stored()
+    tasks = {label.task for label in schema.labels}
+    resolved = staged.config.updated(
+        {
+            "label": [label.name for label in schema.labels],
+            "task": tasks.pop() if len(tasks) == 1 else None,
+            "min_count": fitted.min_count,
+            "split": split_setting(staged, split),
+        }
+    )
     leaking = leaking_columns(staged.schema, ready)
     return {
         "settings": asdict(resolved),
         "split": None if staged.valid.sources else split.method,
         "features": stored,
-        "notices": [*notices, *split_notices, *map(leakage_notice, leaking)],
+        "notices": [*notices, *join_notices, *split_notices, *map(leakage_notice, leaking)],
         "giveaways": leaking,
+        "joins": joined,
+        "event_time": time_name,
         "skipped_rows": staged.bad_rows.count,
         "unknown_shares": unknown_shares,
     }, arrays
@@ -201,7 +224,7 @@ def _clear_scratch(folder: Path) -> None:
 
 
 def _with_defaults(config: DataConfig, has_valid: bool) -> DataConfig:
-    config = replace(config, task=config.task or "binary", id_map=config.id_map or "vocabulary")
+    config = replace(config, id_map=config.id_map or "vocabulary")
     if not has_valid:
         config = replace(config, valid_fraction=config.valid_fraction or _VALID_FRACTION)
     if config.id_map != "vocabulary":
@@ -216,4 +239,22 @@ def _lookups(staged: Staged, sources: Sequence[Source]) -> list[joins.Lookup]:
     for lookup in joins.read_lookups(paths):
         used = {n: cells for n, cells in lookup.columns.items() if n in staged.schema.features}
         lookups += [replace(lookup, columns=used)] if used else []
-    return lookups
+    return [*lookups, *staged.sides.lookups]
+
+
+def _matches(staged: Staged) -> tuple[list[dict[str, Any]], list[str]]:
+    """Return how many rows each side table has no key for, and notices of those."""
+    found, notices, rows = [], [], staged.rows + staged.bad_rows.count
+    sides = staged.sides
+    for path, lookup, count in zip(sides.paths, sides.lookups, staged.unmatched, strict=True):
+        if count >= rows:
+            raise InputError(
+                f"{path}: no key there is a {quoted(lookup.key)} of {staged.train.origin}."
+            )
+        found.append({"file": path.name, "key": lookup.key, "unmatched_rows": count})
+        if count:
+            notices.append(
+                f"{path.name} has no row for the {quoted(lookup.key)} of {count:,} of {rows:,} "
+                "rows. Its columns are empty there."
+            )
+    return found, notices

@@ -19,6 +19,7 @@ from jagrec.data.reading.block import key_of
 from jagrec.data.reading.layouts import untyped
 from jagrec.support.errors import InputError
 from jagrec.support.files import DATA_MARKER, BundleFormat
+from jagrec.support.settings import as_list
 
 FORMAT = BundleFormat("data", version=2)
 
@@ -114,5 +115,6 @@ def can_reuse(config: DataConfig, metadata: Mapping[str, Any]) -> bool:
 
 
 def _is_same(name: str, given: Any, stored: Any) -> bool:
-    is_a_name = name in ("label", "weight", "user", "item") and stored is not None
-    return untyped(key_of(given)) == untyped(key_of(stored)) if is_a_name else given == stored
+    if name in ("label", "weight", "user", "item") and stored is not None:
+        given, stored = ([untyped(key_of(n)) for n in as_list(one)] for one in (given, stored))
+    return given == stored

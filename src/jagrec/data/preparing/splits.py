@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jagrec.data.columns.schema import CATEGORICAL, LABEL, TIME
+from jagrec.data.columns.schema import CATEGORICAL, TIME
 from jagrec.data.config import SplitMethod
 from jagrec.data.preparing.array_files import ArrayFiles, sampled_runs
-from jagrec.data.preparing.staging import Staged, named_time
+from jagrec.data.preparing.staging import Staged, named_time, own_times
 from jagrec.support.errors import InputError, quoted
 
 RUN_ROWS = 1 << 14  # A random split depends on it.
@@ -98,18 +98,19 @@ def choose_split(staged: Staged) -> tuple[Split, list[str]]:
         )
     times, named = staged.schema.names(TIME), named_time(staged.schema, config)
     if config.split == "time":
-        return _by_time(staged, valid_rows, times.index(named or times[0])), []
+        return _by_time(staged, valid_rows, times.index(named or own_times(staged.schema)[0])), []
     if config.split is not None:
         return Split(config.split, rows, valid_rows, config.seed), []
-    if (found := _event_time(staged)) is not None:
+    if (found := event_time(staged)) is not None:
         notice = (
             f"the latest rows by {quoted(times[found])} are held out. If another column has the "
             "time of the event, name it with --time."
         )
-        is_a_guess = len(times) > 1 and times[found] != named
+        is_a_guess = len(own_times(staged.schema)) > 1 and times[found] != named
         return _by_time(staged, valid_rows, found), [notice] if is_a_guess else []
     if (is_grouped := _clustering(staged) > _GROUPED).any():
-        name = staged.schema.names(LABEL, CATEGORICAL)[is_grouped.argmax()]
+        names = [*(label.name for label in staged.schema.labels), *staged.schema.names(CATEGORICAL)]
+        name = names[is_grouped.argmax()]
         notice = (
             f"the rows come grouped by {quoted(name)}, so the last ones are unlike the others, and "
             "random ones are held out. To judge the model on the last rows, pass --split tail."
@@ -128,7 +129,7 @@ def split_setting(staged: Staged, split: Split) -> SplitMethod | None:
     if split.method != "time" or staged.config.split:
         return split.method
     names, named = staged.schema.names(TIME), named_time(staged.schema, staged.config)
-    is_clear = len(names) == 1 or names[split.time_column] == named
+    is_clear = len(own_times(staged.schema)) == 1 or names[split.time_column] == named
     return "time" if is_clear and not staged.missing_times[split.time_column] else None
 
 
@@ -138,7 +139,7 @@ def _by_time(staged: Staged, valid_rows: int, column: int) -> Split:
     return Split("time", staged.rows, valid_rows, time_column=column, shuffles_ties=shuffles_ties)
 
 
-def _event_time(staged: Staged) -> int | None:
+def event_time(staged: Staged) -> int | None:
     """Return the time column that says when a row happened, if there is one.
 
     That is the first of --time; else one that the rows are sorted by; else the finest one.
@@ -153,12 +154,12 @@ def _event_time(staged: Staged) -> int | None:
     is_sorted = np.maximum(rises, falls) > _IN_ORDER * (rises + falls)
     is_usable = (np.isnan(runs).mean(axis=(0, 1)) <= _MOST_MISSING_TIMES) & (distinct > 1)
     named = named_time(staged.schema, staged.config)
-    usable = [i for i in range(len(names)) if is_usable[i]]
+    usable = [i for i in range(len(names)) if is_usable[i] and names[i] in own_times(staged.schema)]
     return max(usable, key=lambda i: (names[i] == named, is_sorted[i], distinct[i]), default=None)
 
 
 def _clustering(staged: Staged) -> np.ndarray:
-    """For the label and each categorical column: 0 if shuffled, 1 if equal values are together."""
+    """For each label and each categorical column: 0 if shuffled, 1 if equal values are together."""
     labels = _sample(staged, "labels").view(np.int32)  # As floats, large ids would merge.
     runs = np.dstack([labels, _sample(staged, "ids")])
     if runs.shape[1] < _SAMPLED_ROWS:

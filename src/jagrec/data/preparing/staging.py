@@ -25,6 +25,7 @@ from jagrec.data.preparing.array_files import ArrayFiles
 from jagrec.data.reading.bad_rows import BadRows
 from jagrec.data.reading.block import key_of
 from jagrec.data.reading.sources import Source, prefetched
+from jagrec.data.side_tables import SideTables
 from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.dictionary import Dictionary
 from jagrec.data.vocabulary import Vocabulary, VocabularyIndex
@@ -44,9 +45,15 @@ class Staged:
     """The parsed rows of the training files, followed by those of the validation files."""
 
     def __init__(
-        self, folder: Path, config: DataConfig, train: Inputs, valid: Inputs, state: dict[str, Any]
+        self,
+        folder: Path,
+        config: DataConfig,
+        inputs: tuple[Inputs, Inputs],
+        sides: SideTables,
+        state: dict[str, Any],
     ) -> None:
-        self.config, self.train, self.valid, self._state = config, train, valid, state
+        self.config, (self.train, self.valid), self._state = config, inputs, state
+        self.sides = sides
         self.schema = Schema.from_json(state["schema"])
         self.notices: list[str] = state["notices"]
         self.missing_times: list[int] = state["missing_times"]  # For each time column.
@@ -63,6 +70,11 @@ class Staged:
     @property
     def rows(self) -> int:
         return self.files.rows("labels") if self.files.index else 0
+
+    @property
+    def unmatched(self) -> list[int]:
+        """For each side table, the rows that have none of its keys."""
+        return self._state["unmatched"]
 
     @property
     def training_rows(self) -> int:
@@ -114,9 +126,13 @@ class Staged:
         times = TimeReader(self.config.date_order, _split_column(schema, self.config), orders)
         parser = Parser(schema, ids, self.bad_rows, times)
         expected = schema.expected._replace(only_examples=True)
-        for block in source.blocks(self.config, expected, list(expected.names), skip=skip):
+        lookups, unmatched = self.sides.lookups, self.unmatched
+        for block in source.blocks(self.config, expected, list(expected.names), lookups, skip):
             parsed = parser.parse(block, (LABEL, WEIGHT))
-            state = {"bad_rows": asdict(self.bad_rows), "date_orders": dict(orders)}
+            counts = zip(unmatched, lookups, strict=True)
+            unmatched = [count + int((lookup.rows(block) < 0).sum()) for count, lookup in counts]
+            state: dict[str, Any] = {"bad_rows": asdict(self.bad_rows), "date_orders": dict(orders)}
+            state["unmatched"] = unmatched
             yield parsed, schema.with_spellings(ids.spellings or {}), state
 
     def _append(self, parsed: Parsed) -> None:
@@ -146,23 +162,29 @@ def resume_or_begin(
     folder: Path, config: DataConfig, train: Inputs, valid: Inputs, identity: Any, report: Report
 ) -> tuple[Staged, bool]:
     """Return what `folder` holds, if it is whole and for this `identity`; and whether it was."""
+    sides = SideTables.read(config, train.sources)
+    train, valid = (Inputs(part.origin, sides.alone(part.sources)) for part in (train, valid))
     with contextlib.suppress(OSError, ValueError, KeyError):
         state = json.loads((folder / "state.json").read_bytes())
         if state["identity"] == identity:
             files = ArrayFiles(folder, state["arrays"])
             files.cut_back()
             files.verify()
-            return Staged(folder, config, train, valid, state), True
-    survey = Survey(config, train.origin, BadRows(config.skip_bad_rows))
+            return Staged(folder, config, (train, valid), sides, state), True
+    survey = Survey(
+        sides.config, train.origin, BadRows(config.skip_bad_rows), sides.keys, sides.columns
+    )
     survey.run(train.sources, report)
     schema, notices = survey.schema()
+    notices += sides.notices
     _check_usable(schema, config, train.origin, notices)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     state = {"identity": identity, "schema": asdict(schema), "notices": notices, "arrays": {}}
     state |= {"bad_rows": asdict(BadRows(config.skip_bad_rows)), "date_orders": {}}
+    state["unmatched"] = [0] * len(sides.lookups)
     state |= {"missing_times": [0] * len(schema.of_kind(TIME)), "rows_before": [0], "block": 0}
-    staged = Staged(folder, config, train, valid, state)
+    staged = Staged(folder, config, (train, valid), sides, state)
     staged.save()
     return staged, False
 
@@ -178,16 +200,21 @@ def _check_usable(schema: Schema, config: DataConfig, origin: str, notices: Sequ
 
 def named_time(schema: Schema, config: DataConfig) -> str | None:
     """Return the first column of --time, as the schema spells it."""
-    keys = [key_of(name) for name in config.time[:1]]
-    return next((name for name in schema.names(TIME) if key_of(name) in keys), None)
+    own = {key_of(name): name for name in own_times(schema)}
+    return next((own[key] for key in map(key_of, config.time) if key in own), None)
+
+
+def own_times(schema: Schema) -> list[str]:
+    """Return the time columns that may say when a row happened, as no side table's does."""
+    return [column.name for column in schema.of_kind(TIME) if not column.is_joined]
 
 
 def _split_column(schema: Schema, config: DataConfig) -> str | None:
     if config.split != "time":
         return None
-    names = schema.names(TIME)
-    if config.time:
-        return named_time(schema, config)
+    names = own_times(schema)
+    if named := named_time(schema, config):
+        return named
     if len(names) != 1:
         found = f"there are {len(names)}: {', '.join(names)}" if names else "none was found"
         raise InputError(f"--split time needs one time column, and {found}. Name it with --time.")

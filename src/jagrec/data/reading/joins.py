@@ -1,21 +1,25 @@
-"""MovieLens keeps genres and user fields in files beside the ratings. They are joined by id."""
+"""Side tables, which are joined by id; and those that MovieLens keeps beside its ratings."""
 
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from jagrec.data.config import ReadOptions
 from jagrec.data.reading.block import Block
 from jagrec.data.reading.data_file import DataFile, Expected
 from jagrec.data.reading.layouts import RATINGS_FILES
 from jagrec.data.reading.readers import csv
-from jagrec.data.values.base import FOR_IDS, TextValues
+from jagrec.data.values.arrow_values import ArrowValues
+from jagrec.data.values.base import FOR_IDS, TextValues, Values
 from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.dictionary import Dictionary
+from jagrec.data.values.python_values import PythonValues
 from jagrec.data.values.tokens import canonical_ids, clean
 from jagrec.support.errors import InputError
 
@@ -43,13 +47,26 @@ _RATINGS = {
 }
 
 
+def _ids(block: Block, name: str) -> StringColumn:
+    return canonical_ids(clean(block.values(name).texts(FOR_IDS), block.decimal_mark))[0]
+
+
 @dataclass(frozen=True)
 class Lookup:
     """The columns of a side file, by the ids of the column `key`."""
 
     key: str
     ids: Dictionary
-    columns: Mapping[str, StringColumn]  # A cell for each id, and an empty one for unknown ids.
+    # A cell for each id, and an empty one for unknown ids. Numbers, times and vectors are arrays,
+    # so that they do not depend on the decimal mark or the date order of the rows' file.
+    columns: Mapping[str, StringColumn | np.ndarray]
+    read_keys: Callable[[Block, str], StringColumn] = _ids
+    # A column that was computed from another, and so is void where rows bring that one themselves.
+    made_of: Mapping[str, str] = field(default_factory=dict)
+
+    def rows(self, block: Block) -> np.ndarray:
+        """Return the side table's row for each of the block's, or -1."""
+        return self.ids.find(self.read_keys(block, self.key))
 
 
 def ratings_in(folder: Path) -> Path | None:
@@ -68,13 +85,45 @@ def read_lookups(paths: Iterable[Path]) -> list[Lookup]:
 
 
 def joined(block: Block, lookups: Sequence[Lookup]) -> Block:
-    """Return the block with those of the lookups' columns that it lacks."""
+    """Return the block with the lookups' columns. A row's own value stays, if it has one."""
     for lookup in lookups:
-        if block.name_for(lookup.key) and not all(map(block.name_for, lookup.columns)):
-            rows = lookup.ids.find(_ids(block, lookup.key))
-            columns = {name: TextValues(cells[rows]) for name, cells in lookup.columns.items()}
-            block = block.with_columns(columns)
+        if not block.name_for(lookup.key):
+            continue
+        rows, columns = lookup.rows(block), {}
+        for name, cells in lookup.columns.items():
+            if name in lookup.made_of and block.name_for(lookup.made_of[name]):
+                continue
+            values = _as_values(cells[rows])
+            own = block.name_for(name)
+            columns[own or name] = _filled(block.values(own), values) if own else values
+        block = replace(block, columns={**block.columns, **columns})
     return block
+
+
+def as_arrow(cells: StringColumn | np.ndarray) -> pa.Array:
+    if isinstance(cells, StringColumn):
+        return cells.to_arrow()
+    if cells.ndim == 1:
+        return pa.array(cells, mask=np.isnan(cells))
+    return pa.FixedSizeListArray.from_arrays(pa.array(cells.ravel()), cells.shape[1])
+
+
+def _as_values(cells: StringColumn | np.ndarray) -> Values:
+    return TextValues(cells) if isinstance(cells, StringColumn) else ArrowValues(as_arrow(cells))
+
+
+def _filled(own: Values, side: Values) -> Values:
+    texts = StringColumn.from_arrow(own.shown())
+    if not len(rows := np.flatnonzero(clean(texts).cells.are_empty())):
+        return own
+    if isinstance(side, TextValues) and not isinstance(own, PythonValues):
+        return TextValues(texts.replaced(rows, side.cells[rows]), own.is_typed)
+    objects: list[Any] = list(own.objects) if isinstance(own, PythonValues) else texts.to_list()
+    side = side.take(rows)
+    found = side.array if isinstance(side, ArrowValues) else clean(side.texts()).cells.to_arrow()
+    for row, value in zip(rows.tolist(), found.to_pylist(), strict=True):
+        objects[row] = value
+    return PythonValues(objects)
 
 
 def _read_lookup(path: Path) -> Lookup | None:
@@ -93,15 +142,11 @@ def _read_lookup(path: Path) -> Lookup | None:
     ids = Dictionary()
     codes = np.concatenate([ids.add(_ids(block, key)) for block in blocks])
     firsts = np.unique(codes, return_index=True)[1]
-    columns = {}
+    columns: dict[str, StringColumn | np.ndarray] = {}
     for name in _FIELDS[key]:
         texts = [text for block in blocks for text in block.shown(name).to_pylist()]
         columns[name] = StringColumn.of([*(texts[row] for row in firsts), ""])
     return Lookup(key, ids, columns)
-
-
-def _ids(block: Block, name: str) -> StringColumn:
-    return canonical_ids(clean(block.values(name).texts(FOR_IDS), block.decimal_mark))[0]
 
 
 def _genres_from_flags(block: Block) -> TextValues:

@@ -5,7 +5,6 @@ So the network starts as one: a fitted line in the numbers, plus an effect for e
 """
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +13,8 @@ from torch import Tensor, nn
 from jagrec.data.columns.schema import NUMERIC
 from jagrec.data.preparing.prepared import Prepared
 from jagrec.models.dlrm import DLRM
-from jagrec.tasks.ranking.objective import objective_for
+from jagrec.tasks.ranking.linear_model import LBFGS
+from jagrec.tasks.ranking.objective import Objective
 
 _LINEAR_UNITS = 8
 _SCALE = 0.3
@@ -37,7 +37,7 @@ def start_additive(network: DLRM, data: Prepared) -> None:
     first, *middle, last = top
     bottom[-1].weight.mul_(_SCALE)
     bottom[-1].bias.fill_(_SCALE)
-    last.bias.fill_(objective_for(data.features).mean_output)
+    last.bias.fill_(Objective(data.features).targets[0].mean_output)
     half = min(_LINEAR_UNITS, *(layer.out_features for layer in (first, *middle))) // 2
     if not half:
         return
@@ -66,7 +66,7 @@ def _fitted_line(data: Prepared) -> tuple[Tensor, float]:
     Only numeric columns get one. Fitted without the ids, a time or a popularity stands in for them.
     """
     arrays, features = data.parts["train"], data.features
-    objective, dense = objective_for(features), features.dense
+    objective, dense = Objective(features).targets[0], features.dense
     most = min(_MOST_FITTED_ROWS, _MOST_FITTED_VALUES // dense.width)
     rows = np.arange(0, data.rows("train"), math.ceil(data.rows("train") / most))
     inputs = torch.from_numpy(dense.of(arrays["numbers"][rows], arrays["ids"][rows])).double()
@@ -76,7 +76,7 @@ def _fitted_line(data: Prepared) -> tuple[Tensor, float]:
     if "weights" in arrays:
         weights = torch.from_numpy(arrays["weights"][rows]) / features.weight_mean
     line = torch.zeros(dense.width + 1, dtype=torch.float64, requires_grad=True)
-    optimizer = _LBFGS([line], max_iter=50, line_search_fn="strong_wolfe")
+    optimizer = LBFGS([line], max_iter=50, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         line.grad = None
@@ -87,11 +87,6 @@ def _fitted_line(data: Prepared) -> tuple[Tensor, float]:
 
     optimizer.step(loss)
     return line[:-1].float(), line[-1].item() + objective.mean_output
-
-
-class _LBFGS(torch.optim.LBFGS):
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self.param_groups.append(self.defaults | param_group)  # PyTorch's would import Dynamo.
 
 
 def _linear_layers(module: nn.Module) -> list[nn.Linear]:

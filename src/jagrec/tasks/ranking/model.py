@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +16,7 @@ from jagrec.data.batch import Batch
 from jagrec.data.batching import Batcher
 from jagrec.data.columns.speller import Speller
 from jagrec.data.config import DataConfig, ReadOptions
-from jagrec.data.encoding import encode_sources
+from jagrec.data.encoding import encode_sources, no_labels
 from jagrec.data.features import Features
 from jagrec.data.reading.bad_rows import BadRows
 from jagrec.data.reading.sources import Source
@@ -24,15 +24,14 @@ from jagrec.data.rows import RowEncoder
 from jagrec.data.values.arrow_values import ArrowValues
 from jagrec.data.values.base import Values
 from jagrec.jagged import KeyedJaggedTensor
-from jagrec.metrics import Metrics
-from jagrec.models.config import MODELS, ModelConfig, is_users_own
+from jagrec.models.config import DEFAULT_MODEL, MODELS, ModelConfig, is_users_own
 from jagrec.models.factories import import_factory
 from jagrec.models.features import Factory
 from jagrec.support.errors import InputError, quoted
 from jagrec.tasks.interfaces import SavedModel
 from jagrec.tasks.ranking.known_ids import KnownIds, known_ids
 from jagrec.tasks.ranking.network import build_network, outputs_of
-from jagrec.tasks.ranking.objective import TITLES, Objective, objective_for
+from jagrec.tasks.ranking.objective import Measurement, Objective
 from jagrec.tasks.task import Results
 
 _PREDICTION = "prediction"
@@ -49,7 +48,6 @@ class RankingModel(SavedModel):
     id_map: str | None  # If the network gives raw ids their rows itself.
     table_dtype: str  # As the tables are now. `config` has that of training.
     trained_on_generated_data: bool
-    titles = TITLES
 
     @functools.cached_property
     def batcher(self) -> Batcher:
@@ -57,43 +55,64 @@ class RankingModel(SavedModel):
 
     @functools.cached_property
     def objective(self) -> Objective:
-        return objective_for(self.features)
+        return Objective(self.features)
+
+    @property
+    def titles(self) -> Mapping[str, str]:
+        return self.objective.titles
+
+    @property
+    def output_names(self) -> list[str]:
+        labels = self.features.schema.labels
+        return [f"{_PREDICTION}_{label.name}" for label in labels] if labels[1:] else [_PREDICTION]
 
     def score(self, dense: Tensor, sparse: KeyedJaggedTensor) -> Tensor:
-        """Return the [batch] predictions: probabilities, or values of the label."""
-        return self.objective.predictions(outputs_of(self.network, dense, sparse))
+        """Return probabilities or values of the label: [batch], or [batch, labels] for several."""
+        outputs = outputs_of(self.network, dense, sparse, self.batcher.num_labels)
+        return self.objective.predictions(outputs)
 
     def known_ids(self, column: int) -> KnownIds:
-        vocabulary = self.features.vocabularies[column]
+        vocabulary = self.batcher.vocabularies[column]
         return known_ids(self.network, self.batcher.keys[column], vocabulary)
 
-    def new_metrics(self) -> Metrics:
-        return Metrics(self.objective.metric_names, local=True)
+    def with_events(self, sources: Sequence[Source], options: ReadOptions) -> Self:
+        if (history := self.features.history) is None:
+            raise InputError("this model has no use for events. Train it with --user and --item.")
+        parts = []
+        for _, arrays in encode_sources(
+            self.features, self._speller, sources, options, BadRows(None), "optional"
+        ):
+            arrays.setdefault("labels", no_labels(self.features, len(arrays["ids"])))
+            parts.append({name: arrays[name] for name in ("actors", "clock", "labels", "ids")})
+        rows = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        history = history.with_rows(rows, drops_known=True)
+        return replace(self, features=replace(self.features, history=history))
 
     def evaluate(
         self, sources: Sequence[Source], options: DataConfig, seen: str = "auto"
     ) -> Results:
         if seen != "auto":
             raise InputError("--seen is for a retrieval model, and this one scores rows.")
-        bad_rows, metrics, count = BadRows(options.skip_bad_rows), self.new_metrics(), 0
+        bad_rows, metrics, count = BadRows(options.skip_bad_rows), Measurement(self.objective), 0
         features, speller = self.features, self._speller
         for _, arrays in encode_sources(features, speller, sources, options, bad_rows, "required"):
             for rows, scores in self._scores(arrays):
-                metrics.update(scores, *answers_in(arrays, rows))
+                metrics.add(scores, arrays, rows)
             count += len(arrays["labels"])
-        return {**metrics.compute(), "rows": count, "skipped_rows": bad_rows.count}
+        return {**metrics.results(), "rows": count, "skipped_rows": bad_rows.count}
 
     def predict_files(
         self, sources: Sequence[Source], options: ReadOptions, keep: Sequence[str], typed: bool
     ) -> Iterator[pa.Table]:
-        if _PREDICTION in keep:
-            raise InputError(f"--keep {_PREDICTION} would give two such columns. Rename it.")
+        if twice := [name for name in self.output_names if name in keep]:
+            raise InputError(f"--keep {twice[0]} would give two such columns. Rename it.")
         features, speller = self.features, self._speller
         blocks = encode_sources(features, speller, sources, options, BadRows(None), "ignored", keep)
         for block, arrays in blocks:
             if len(block):
                 kept = {name: _kept(block.values(name), typed) for name in keep}
-                yield pa.table({**kept, _PREDICTION: self._predict(arrays)})
+                columns = self._predict(arrays).reshape(-1, self.batcher.num_labels).T
+                yield pa.table(kept | dict(zip(self.output_names, columns, strict=True)))
 
     def predict_rows(self, rows: Any) -> np.ndarray:
         return self._predict(self._row_encoder.encode(rows))
@@ -108,7 +127,7 @@ class RankingModel(SavedModel):
             lengths[: 0 if self.config.multi_hot else self.batcher.singles] = 1
         limits = sizes.repeat_interleave(lengths.sum(1))
         ids = torch.randint(2**62, limits.shape, generator=random) % limits
-        return torch.randn(samples, self.features.dense.width, generator=random), ids, lengths
+        return torch.randn(samples, self.batcher.num_dense, generator=random), ids, lengths
 
     @torch.no_grad()
     def score_tensors(self, dense: Tensor, ids: Tensor, lengths: Tensor) -> Tensor:
@@ -144,7 +163,9 @@ class RankingModel(SavedModel):
         arrays = {name: t.numpy() for name, t in _part(tensors, "features").items()}
         features = Features.from_stored(metadata["features"], arrays)
         batcher = Batcher(features, config.multi_hot)
-        network = build_network(_factory_for(str(config.model), factory), batcher, config, id_map)
+        fitted = _part(tensors, "weights/encoder", ".") if config.model == DEFAULT_MODEL else {}
+        factory = _factory_for(str(config.model), factory)
+        network = build_network(factory, batcher, config, id_map, fitted)
         is_generated = metadata["trained_on_generated_data"]
         return cls(config, features, network.eval(), id_map, table_dtype, is_generated)
 
@@ -179,7 +200,8 @@ class RankingModel(SavedModel):
     def _predict(self, arrays: Arrays) -> np.ndarray:
         if 0 < len(arrays["ids"]) <= _SCORING_BATCH:
             return self._score_batch(self.batcher.batch(arrays)).numpy()
-        return torch.cat([torch.empty(0), *(scores for _, scores in self._scores(arrays))]).numpy()
+        parts = (scores.numpy() for _, scores in self._scores(arrays))
+        return np.concatenate([no_labels(self.features, 0), *parts])
 
     def _scores(self, arrays: Arrays) -> Iterator[tuple[np.ndarray, Tensor]]:
         for rows in order.batches_of(len(arrays["ids"]), _SCORING_BATCH, None):
@@ -188,12 +210,6 @@ class RankingModel(SavedModel):
     def _score_batch(self, batch: Batch) -> Tensor:
         with torch.no_grad():
             return self.score(batch.dense_features, batch.sparse_features)
-
-
-def answers_in(arrays: Arrays, rows: np.ndarray) -> list[Tensor]:
-    """Return the labels of these rows, and their weights if there are any."""
-    names = [name for name in ("labels", "weights") if name in arrays]
-    return [torch.from_numpy(arrays[name][rows]) for name in names]
 
 
 def _kept(values: Values, typed: bool) -> pa.Array:
@@ -213,6 +229,6 @@ def _factory_for(name: str, given: Factory | None) -> Factory:
     return given
 
 
-def _part(tensors: Mapping[str, Tensor], part: str) -> dict[str, Tensor]:
-    prefix = f"{part}/"
+def _part(tensors: Mapping[str, Tensor], part: str, separator: str = "/") -> dict[str, Tensor]:
+    prefix = part + separator
     return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}

@@ -52,7 +52,11 @@ class RetrievalModel(SavedModel):
     table_rows: int | None
     table_dtype: str  # As the tables are now. `config` has that of training.
     clusters: Clusters | None = None
-    titles, trained_on_generated_data = TITLES, False
+    trained_on_generated_data = False
+
+    @property
+    def titles(self) -> Mapping[str, str]:
+        return TITLES
 
     @functools.cached_property
     def item_vectors(self) -> Tensor:

@@ -74,7 +74,7 @@ class RetrievalTask(BuiltInTask):
     def applies_to(cls, config: TaskConfig) -> bool:
         if len(config.data) == 1 and is_prepared(folder := Path(config.data[0])):
             return FORMAT.document(folder).exists() and "events" in FORMAT.load_metadata(folder)
-        return with_event_columns(config).user is not None
+        return with_event_columns(config).is_for_retrieval
 
     @classmethod
     def from_files(

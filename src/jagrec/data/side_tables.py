@@ -1,0 +1,215 @@
+"""Read the files of `--join`: the kinds of their columns, and their rows by key."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from jagrec.data.columns import text
+from jagrec.data.columns.block_reader import BlockReader
+from jagrec.data.columns.ids import IdReader
+from jagrec.data.columns.parser import Parser
+from jagrec.data.columns.quantities import TimeReader
+from jagrec.data.columns.schema import (
+    CATEGORICAL,
+    IGNORED,
+    LABEL,
+    NUMERIC,
+    SETTING_OF,
+    TIME,
+    VECTOR,
+    Column,
+    Schema,
+    schema_of,
+)
+from jagrec.data.columns.speller import Speller, with_known_ids
+from jagrec.data.columns.survey import Survey
+from jagrec.data.columns.vectors import read_vectors
+from jagrec.data.config import DataConfig, join_parts
+from jagrec.data.reading import joins
+from jagrec.data.reading.bad_rows import BadRows
+from jagrec.data.reading.block import Block, key_of
+from jagrec.data.reading.data_file import Expected
+from jagrec.data.reading.sources import Source, find_sources
+from jagrec.data.values.cells import StringColumn
+from jagrec.data.values.dictionary import Dictionary
+from jagrec.support.errors import InputError, quoted, suggest
+
+
+def survey_side_file(
+    config: DataConfig, path: str, key: str, own_name: Callable[[str, str], str | None]
+) -> tuple[Survey, list[Source]]:
+    """Infer the kinds of a side file's columns, but for those that `config` names.
+
+    Args:
+        own_name: From a setting and a name in it, to what the file would call that column; or None.
+    """
+    sources = find_sources([path])
+    options = joins.SIDE_FILES.get(Path(path).name) if path.endswith(".dat") else None
+    own = DataConfig(encoding=config.encoding, list_separator=config.list_separator)
+    if options:
+        own = replace(own, delimiter=options.delimiter, header=options.header)
+    first = next(sources[0].blocks(own, Expected([key]), [key]))
+    kinds = {
+        setting: [
+            name
+            for given in getattr(config, setting)
+            if (name := own_name(setting, given)) and first.name_for(name)
+        ]
+        for setting in SETTING_OF.values()
+    }
+    # As the label, the key is no feature, and no other column is taken for one.
+    own = own.updated({**kinds, "label": key, "task": "regression"})
+    own = replace(own, text_encoder=config.text_encoder, date_order=config.date_order)
+    survey = Survey(own, path, BadRows(None))
+    survey.run(sources, lambda *_: None)
+    return survey, sources
+
+
+def key_reader(name: str, keys: StringColumn) -> Callable[[Block, str], StringColumn]:
+    """Return a `Lookup.read_keys` that spells as the side table does, so that 123 finds 00123."""
+    schema, _ = with_known_ids(schema_of(Column(name, CATEGORICAL, "--join")), [keys])
+    return _KeyReader(IdReader(Speller(schema, [keys])), schema_of())
+
+
+@dataclass
+class _KeyReader:
+    ids: IdReader
+    schema: Schema
+
+    def __call__(self, block: Block, _: str) -> StringColumn:
+        (ids,) = self.ids.categories(BlockReader(block, self.schema))
+        return ids.texts if ids.indices is None else ids.texts[ids.indices]
+
+
+@dataclass
+class SideTables:
+    """The side tables of a ranking run."""
+
+    config: DataConfig  # For the log: it no longer names their columns.
+    paths: list[Path] = field(default_factory=list)
+    lookups: list[joins.Lookup] = field(default_factory=list)
+    columns: list[Column] = field(default_factory=list)
+    keys: list[str] = field(default_factory=list)  # Those that the log itself has.
+    notices: list[str] = field(default_factory=list)
+
+    @staticmethod
+    def read(config: DataConfig, log: Sequence[Source]) -> "SideTables":
+        tables = SideTables(config, [Path(join_parts(join)[0]) for join in config.join])
+        if config.join:
+            named = Expected([*config.labels, *(_keys_of(join)[1] for join in config.join)])
+            blocks = (b for source in tables.alone(log) for b in source.blocks(config, named))
+            taken = list(next(blocks).columns)
+            for join in config.join:
+                tables._add(join, taken, log[0].origin)
+        return tables
+
+    def alone(self, log: Sequence[Source]) -> list[Source]:
+        """Return the sources without those of MovieLens's own side files that are joined here."""
+        paths = {path.resolve() for path in self.paths}
+        return [
+            replace(
+                one, side_files=[path for path in one.side_files if path.resolve() not in paths]
+            )
+            for one in log
+        ]
+
+    def _add(self, join: str, taken: list[str], origin: str) -> None:
+        path, (key, on) = join_parts(join)[0], _keys_of(join)
+        used, prefix = set(map(key_of, taken)), f"{Path(path).name.partition('.')[0]}."
+        if key_of(on) not in used:
+            raise InputError(
+                f"{origin} has no column {quoted(on)} to join {Path(path).name} on. If it has "
+                f"another name there, write FILE:{key}=NAME. {suggest(on, taken)}"
+            )
+
+        def shown(name: str) -> str:
+            return prefix + name if key_of(name) in used else name
+
+        def own_name(_: str, given: str) -> str | None:
+            return None if key_of(given) in used else given.removeprefix(prefix)
+
+        survey, sources = survey_side_file(self.config, path, key, own_name)
+        schema, notices = survey.schema()
+        if not schema.features:
+            raise InputError(" ".join([f"{path} has no column to learn from.", *notices[:5]]))
+        blocks = [block for source in sources for block in survey.blocks(source)]
+        parser = Parser(
+            schema, IdReader(Speller(schema)), BadRows(None), TimeReader(survey.config.date_order)
+        )
+        for block in blocks:
+            parser.parse(block)  # So that a bad cell is reported with its own file and line.
+        ids, rows = _keys(blocks, key)
+        cells: dict[str, StringColumn | np.ndarray] = {}
+        made_of: dict[str, str] = {}
+        for column in schema.columns:
+            if column.kind == LABEL:
+                continue
+            name = text.encoded_name(shown(column.name)) if column.encoder else shown(column.name)
+            made_of |= {name: shown(column.name)} if column.encoder else {}
+            if column.kind != IGNORED:
+                cells[name] = _cells([BlockReader(block, schema) for block in blocks], column, rows)
+            if any(block.values(column.name).flattened() is not None for block in blocks):
+                column = replace(column, list_separator="|")  # As `shown` writes typed lists.
+            self.columns.append(replace(column, name=shown(column.name), is_joined=True))
+        if not any(key_of(on) == key_of(column.name) for column in self.columns):
+            self.keys.append(on)
+        self.lookups.append(joins.Lookup(on, ids, cells, key_reader(on, ids.values()), made_of))
+        self.notices += [f"{Path(path).name}: {notice}" for notice in notices]
+        names = [shown(column.name) for column in schema.columns if column.kind != LABEL]
+        taken += names
+        mine = set(map(key_of, names))
+        self.config = self.config.updated(
+            {
+                setting: [
+                    name for name in getattr(self.config, setting) if key_of(name) not in mine
+                ]
+                for setting in SETTING_OF.values()
+            }
+        )
+
+
+def _keys_of(join: str) -> tuple[str, str]:
+    """Return the key's name in the side table, and in the log."""
+    key, _, on = join_parts(join)[1].partition("=")
+    return key, on or key
+
+
+def _keys(blocks: Sequence[Block], name: str) -> tuple[Dictionary, np.ndarray]:
+    """Return the keys, and their rows among those of all blocks. A row without one is left out."""
+    schema = schema_of(column := Column(name, CATEGORICAL, "--join"))
+    reader = IdReader(Speller(schema), spellings={name: column.spelling})
+    keys, rows, first = Dictionary(), [], 0
+    for block in blocks:
+        (ids,) = reader.categories(faults := BlockReader(block, schema))
+        BadRows(None).add(block, list(faults.faults.values()))
+        texts = ids.texts if ids.indices is None else ids.texts[ids.indices]
+        kept, before = np.flatnonzero(~texts.are_empty()), len(keys)
+        if (repeats := keys.add(texts[kept]) != before + np.arange(len(kept))).any():
+            row = kept[repeats.argmax()]
+            key = quoted(texts[row : row + 1].to_list()[0])
+            cause = f"{quoted(name)} is {key} again. A side table has one row for each key."
+            raise InputError(block.describe((block.lines[row], cause)))
+        rows.append(first + kept)
+        first += len(block)
+    return keys, np.concatenate(rows)
+
+
+def _cells(
+    readers: Sequence[BlockReader], column: Column, rows: np.ndarray
+) -> StringColumn | np.ndarray:
+    """Return these rows of a column, and then an empty cell."""
+    name, times = column.name, TimeReader()
+    if column.kind == VECTOR:
+        parts = [read_vectors(reader, column) for reader in readers]
+    elif column.kind == TIME:
+        parts = [times.read(reader, column) for reader in readers]
+    elif column.kind == NUMERIC and not column.has_words:
+        parts = [reader.numbers((name,), reader.block.values(name)).values for reader in readers]
+    else:
+        texts = [text for reader in readers for text in reader.block.shown(name).to_pylist()]
+        return StringColumn.of([*(texts[row] for row in rows), ""])
+    values = np.concatenate(parts)
+    values = np.concatenate([values[rows], np.full_like(values[:1], np.nan)])
+    return (values * 1e6).round().astype("datetime64[us]") if column.is_date else values

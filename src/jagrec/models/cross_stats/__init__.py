@@ -1,0 +1,1 @@
+"""The default ranking model: target statistics of columns and crosses, beside the tables."""

@@ -1,0 +1,116 @@
+"""The linear member of a `CrossStats`, and its share of the prediction.
+
+It errs in other ways than the network does, most of all with few rows and on new ids.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jagrec.data.batch import Batch
+from jagrec.distributed.batches import move_batch
+from jagrec.models.cross_stats.encoder import Encoder
+from jagrec.models.cross_stats.network import CrossStats
+from jagrec.tasks.ranking.linear_model import Design, answers_in, fit
+from jagrec.tasks.ranking.objective import Target
+from jagrec.tasks.ranking.samples import Sampling, Use
+from jagrec.tasks.ranking.statistics import Statistics
+
+_PENALTIES = 100.0, 10.0, 1.0
+_CROSS_VALUE = 0.3  # In place of 1, which gives a cross's cells a higher penalty.
+_FITTED_ROWS, _FITTED_VALUES, _VALIDATION_ROWS = 1 << 18, 1 << 24, 1 << 13
+_USUAL_SHARE, _PULL, _NEWTON_STEPS = 0.3, 8.0, 4
+
+
+class Blending:
+    """Fits the linear model into `statistics.fitted`, with the penalty that validates best."""
+
+    def __init__(self, sampling: Sampling, statistics: Statistics, targets: list[Target]) -> None:
+        self._sampling, self._statistics, self._targets = sampling, statistics, targets
+        self._encoder = encoder = Encoder(dict(statistics.fitted))
+        most = min(_FITTED_ROWS, _FITTED_VALUES // (len(encoder.slopes) + encoder.num_groups))
+        self._stride = math.ceil(sampling.count("train") / most)
+        self._valid = self._batch("valid", math.ceil(sampling.count("valid") / _VALIDATION_ROWS))
+        self._answers = [tuple(map(torch.from_numpy, pair)) for pair in answers_in([self._valid])]
+        batches = [self._batch("train", self._stride)]
+        design, cells = self._design(batches)
+        held = self._design([self._valid], cells)[0]
+        self._penalties, fits = [], []
+        for target, answers, (labels, weights) in zip(
+            targets, answers_in(batches), self._answers, strict=True
+        ):
+            start, best = np.zeros(len(encoder.slopes) + len(cells)), (math.inf, _PENALTIES[0])
+            fits.append(start)
+            for penalty in _PENALTIES:
+                (start,) = fit(design, start, target, *answers, [penalty])
+                outputs = torch.from_numpy(held.times(start) + target.mean_output)
+                if (loss := float((target.losses(outputs, labels) * weights).sum())) > best[0]:
+                    break
+                best, fits[-1] = (loss, penalty), start
+            self._penalties.append(best[1])
+        self._store(encoder, fits, cells)
+
+    def refit(self, encoder: Encoder) -> None:
+        """Fit it again, with the held-out rows."""
+        batches = [self._batch(use, self._stride) for use in ("train", "refit")]
+        design, cells = self._design(batches)
+        start = np.zeros(len(encoder.slopes) + len(cells))
+        parts = zip(self._targets, answers_in(batches), self._penalties, strict=True)
+        fits = [
+            fit(design, start, target, *answers, [penalty])[0] for target, answers, penalty in parts
+        ]
+        self._store(encoder, fits, cells)
+
+    def shares_for(self, network: CrossStats) -> Tensor:
+        """Return the linear model's share that does best on the validation rows. Collective."""
+        batch = move_batch(self._valid, network.encoder.blend.device)
+        deep, linear = network.members(batch.dense_features, batch.sparse_features)
+        assert linear is not None
+        columns = deep.cpu().double().unbind(1), (linear - deep).cpu().double().unbind(1)
+        shares = []
+        for target, (labels, weights), outputs, gaps in zip(
+            self._targets, self._answers, *columns, strict=True
+        ):
+            share = _USUAL_SHARE  # Few rows move it little.
+            for _ in range(_NEWTON_STEPS):
+                found = target.predictions(outputs + share * gaps)
+                errors = (found - labels) / (1 if target.is_binary else target.scale)
+                slope = (weights * errors * gaps).sum() + _PULL * (share - _USUAL_SHARE)
+                curvature = weights * gaps**2 * (found * (1 - found) if target.is_binary else 1)
+                share = float((share - slope / (curvature.sum() + _PULL)).clamp(0, 1))
+            shares.append(share)
+        return torch.tensor(shares)
+
+    def _batch(self, use: Use, stride: int) -> Batch:
+        return self._sampling.of(use, np.arange(0, self._sampling.count(use), stride)).batch
+
+    def _design(
+        self, batches: Sequence[Batch], cells: np.ndarray | None = None
+    ) -> tuple[Design, np.ndarray]:
+        """Return it, and the slots that get a weight. A cross's cell needs two rows for that."""
+        encoder = self._encoder
+        numbers = torch.cat([encoder.numbers(batch.dense_features) for batch in batches])
+        dense = np.pad(numbers.numpy(), [(0, 0), (0, 1)], constant_values=1)
+        slots = torch.cat([self._statistics.slots(encoder, batch) for batch in batches]).numpy()
+        is_cross = encoder.multipliers[1].numpy() != 0
+        if cells is None:
+            self._values = np.ones(len(encoder.effects), np.float32)
+            self._values[slots[:, is_cross]] = _CROSS_VALUE
+            uses = np.bincount(slots.ravel(), minlength=len(self._values))
+            cells = np.flatnonzero((uses > (self._values != 1))[1:]) + 1
+        places = np.zeros(len(self._values), np.int32)
+        places[cells] = dense.shape[1] + np.arange(len(cells))
+        rows, groups = places[slots].nonzero()
+        used = slots[rows, groups]
+        return Design(dense, rows.astype(np.int32), places[used], self._values[used]), cells
+
+    def _store(self, encoder: Encoder, fits: list[np.ndarray], cells: np.ndarray) -> None:
+        slopes, found = np.split(np.stack(fits, axis=1), [len(encoder.slopes)])
+        slopes[-1] += [target.mean_output for target in self._targets]
+        effects = np.zeros(encoder.effects.shape)
+        effects[cells] = found * self._values[cells, None]
+        encoder.slopes.copy_(torch.from_numpy(slopes))
+        encoder.effects.copy_(torch.from_numpy(effects))

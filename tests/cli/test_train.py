@@ -100,7 +100,7 @@ def test_a_tiny_file_trains_and_undefined_metrics_are_null(tmp_path, clicks, row
         (["--valid-fraction", 1], "less than 1"),
         (["--valid-fraction", 0.9999], "leaves 0 to train on"),
         (["--split", "head"], "'tail', 'random', 'time' or 'last'"),
-        (["--model", "wide"], "must be 'dlrm'"),
+        (["--model", "wide"], "must be 'cross_stats', 'dlrm'"),
         (["--device", "toaster"], "--device toaster cannot be used"),
         (["--valid", "nowhere"], "nowhere: there is no such file"),
         (["--valid", "x", "--split", "random"], "--split has nothing to split"),

@@ -143,7 +143,7 @@ def test_joined_values_that_items_share_are_their_features_and_a_change_is_notic
     ("settings", "cause"),
     [
         ({"item": None}, "needs both --user and --item"),
-        ({"label": "when"}, "--label is for ranking"),
+        ({"weight": "row"}, "--weight is for ranking"),
         ({"item": "WHO"}, "each take one column of their own"),
         ({"split": "random"}, "no --split random"),
         ({"ignore": "x"}, "for the columns of a --join file"),

@@ -50,16 +50,14 @@ def test_both_values_are_listed_of_a_file_that_is_sorted_by_them(tmp_path, monke
 @pytest.mark.parametrize(
     ("flags", "config", "named"),
     [
-        (["--label", "job", "--label", "income"], "seed: 0", "--label"),
         (["--label", "income,job"], "seed: 0", "--label"),
-        ([], "label: [job, income]", "one label"),
         ([], "label: job\nlabel: income", "--label"),
         (["--weight", "job", "--weight", "income"], "seed: 0", "--weight"),
         (["--threshold", 1, "--threshold", 2], "seed: 0", "--threshold"),
         (["--positive", "a", "--threshold", 2], "seed: 0", "--positive"),
     ],
 )
-def test_a_second_label_or_the_like_is_refused(tmp_path, flags, config, named):
+def test_a_second_weight_or_the_like_is_refused(tmp_path, flags, config, named):
     path, config = saved(tmp_path / "a.csv", INCOMES), saved(tmp_path / "c.yaml", config)
     assert named in refusal("data", "inspect", path, "--config", config, *flags)
 

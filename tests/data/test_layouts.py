@@ -139,7 +139,7 @@ def test_movielens_is_joined_in_every_layout(tmp_path, layout):
 
 def test_a_model_joins_by_itself_when_it_is_given_only_ids(tmp_path):
     ratings, run = write_movielens(tmp_path / "ml", "1m"), tmp_path / "run"
-    assert "--threshold" in refusal("train", tmp_path / "ml", "--out", run)
+    assert "--threshold" in refusal("train", tmp_path / "ml", "--task", "binary", "--out", run)
     assert (
         jagrec("train", tmp_path / "ml", "--threshold", 4, "--out", run, "--epochs", 1).status == 0
     )

@@ -73,9 +73,9 @@ def test_other_spellings_give_the_same_examples(tmp_path, spelling):
 
 def test_labels_of_a_regression_keep_their_sign_and_three_classes_are_refused(tmp_path):
     path = saved(tmp_path / "a", dumped(np.arange(300) % 3 - 1))
-    assert prepared(path, task="regression").parts["train"]["labels"][:3].tolist() == [-1, 0, 1]
+    assert prepared(path).parts["train"]["labels"][:3].tolist() == [-1, 0, 1]
     with pytest.raises(InputError, match="column 'label' is '-1'"):
-        prepared(path)
+        prepared(path, task="binary")
 
 
 def test_each_field_of_libffm_is_a_list(tmp_path):

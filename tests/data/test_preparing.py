@@ -109,7 +109,7 @@ def test_hashing_keeps_no_values_and_gives_each_one_row(tmp_path):
 def test_a_column_with_many_values_also_gives_their_popularity(tmp_path):
     items = np.random.default_rng(0).zipf(1.3, 2000) % 300
     data = prepared(
-        saved(tmp_path / "a.csv", [{"item": n, "few": n % 7, "y": n % 2} for n in items])
+        saved(tmp_path / "a.csv", [{"item": n, "few_id": n % 7, "y": n % 2} for n in items])
     )
     logs = np.log(np.bincount(items[:1800])[items[:1800]])
     expected = (logs - logs.mean()) / logs.std()

@@ -314,7 +314,7 @@ def test_bad_rows_of_other_formats_are_named_too(tmp_path):
     with pytest.raises(InputError, match=r"line 6: .* read with the day first"):
         prepared(saved(tmp_path / "c", mixed))
     with pytest.raises(InputError, match="most rows are bad"):
-        prepared(saved(tmp_path / "d", CLEAN), label="price", skip_bad_rows=True)
+        prepared(saved(tmp_path / "d", CLEAN), label="price", task="binary", skip_bad_rows=True)
 
 
 @pytest.mark.parametrize(

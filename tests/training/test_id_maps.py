@@ -33,7 +33,7 @@ def train(data, run, *flags):
 @pytest.mark.parametrize("id_map", MAPS)
 def test_the_saved_model_has_the_maps_and_the_run_their_counters(tmp_path, table, id_map):
     data, run = saved(tmp_path / "a.csv", table), tmp_path / "run"
-    metrics = train(data, run, "--id-map", id_map, *MAPS[id_map], "--epochs", 2)
+    metrics = train(data, run, "--id-map", id_map, *MAPS[id_map], "--epochs", 2, "--model", "dlrm")
     scores = Predictor.load(run).predict([*table[900:], {"user": "new", "tags": ""}])
     found = log_loss([row["y"] for row in table[900:]], scores[:-1])
     assert found == pytest.approx(metrics["log_loss"], abs=1e-5)

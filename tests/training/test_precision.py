@@ -107,7 +107,7 @@ def test_fp16_with_half_tables_resumes_exactly_and_its_model_loads(tmp_path, cli
     assert 0 < resumed["loss_scaling"]["skipped_steps"] < 20
     assert [r["auc"] for r in resumed["history"]] == [r["auc"] for r in unbroken["history"]]
     network = library.Predictor.load(tmp_path / "b")._model.network
-    assert {p.dtype for p in network.sparse_arch.parameters()} == {torch.bfloat16}
+    assert {p.dtype for p in network.tables.parameters()} == {torch.bfloat16}
 
 
 @pytest.mark.slow

@@ -105,7 +105,7 @@ def test_a_notebook_gets_one_output_in_which_names_stay_text():
     page = handle().update.call_args.args[0]["text/html"]
     assert "&lt;b&gt;" in page
     assert "epoch  2.00/2" in page
-    assert f"<td>{run.metrics['auc']:.4f}</td>" in run._repr_html_()
+    assert f"<td>{run.metrics['auc']:.4f}  (95%: " in run._repr_html_()
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,6 @@ COLUMNS = {
     "name": Column("Case", ""),
     "contender": Column("Contender", ""),
     "id_map": Column("Map", ""),
-    "rows": Column("training rows", ","),
     "table_rows": Column("table rows", ","),
     "step_ms": Column("ms a step"),
     "ms": Column("ms a batch"),

@@ -115,3 +115,10 @@ def _untied(size: Any) -> int:
     unknown = (zero + size).item()
     torch_compat.assume(unknown >= 0)
     return unknown
+
+
+def run_of_each(lengths: Tensor, total: int) -> Tensor:
+    """For runs of these lengths end to end, return the run that each position is in."""
+    ends = lengths.cumsum(0)
+    marks = lengths.new_zeros(total + 1).scatter_add(0, ends, torch.ones_like(ends))
+    return marks.cumsum(0)[:total]

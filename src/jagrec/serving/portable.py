@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from jagrec.distributed.planner import collections_of
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from jagrec.jagged.graphs import run_of_each
 from jagrec.kernels import packed
 from jagrec.modules.collection import Collection, PooledCollection, SequenceCollection
 from jagrec.support.errors import InputError
@@ -111,14 +112,14 @@ class _Bags(nn.Module):
         keys, ids, flat, dim = features.keys(), features.values(), features.lengths(), self.rows.dim
         lengths, total = flat.view(len(keys), -1), ids.size(0)
         by_key = torch.tensor([self.by_key.get(key, [0, 1, 0, 0]) for key in keys])
-        first, size, _, is_mine = by_key.index_select(
-            0, _run_of_each(lengths.sum(1), total)
-        ).unbind(1)
+        first, size, _, is_mine = by_key.index_select(0, run_of_each(lengths.sum(1), total)).unbind(
+            1
+        )
         values = self.rows(ids * is_mine, first, size)
         if self.is_weighted:
             values = values * features.weights().unsqueeze(1)
         # Not index_add, for which ONNX Runtime's threads race on a repeated index.
-        bags = _run_of_each(flat, total).unsqueeze(1).expand(total, dim)
+        bags = run_of_each(flat, total).unsqueeze(1).expand(total, dim)
         sums = values.new_zeros(flat.size(0), dim).scatter_add(0, bags, values)
         divisors = (lengths * by_key[:, 2:3]).clamp(min=1).float().unsqueeze(2)
         pooled = sums.view(len(keys), lengths.size(1), dim) / divisors
@@ -177,10 +178,3 @@ def _with_collections(
 def _go_together(one: TableConfig, other: TableConfig) -> bool:
     share_a_key = set(one.feature_names) & set(other.feature_names)
     return one.embedding_dim == other.embedding_dim and not share_a_key
-
-
-def _run_of_each(lengths: Tensor, total: int) -> Tensor:
-    """For runs of these lengths end to end, return the run that each position is in."""
-    ends = lengths.cumsum(0)
-    marks = lengths.new_zeros(total + 1).scatter_add(0, ends, torch.ones_like(ends))
-    return marks.cumsum(0)[:total]

@@ -20,7 +20,8 @@ def leaking_columns(schema: Schema, files: ArrayFiles) -> list[str]:
     found = []
     for labels in sample["labels"].reshape(len(sample["ids"]), -1).T:
         rows = np.flatnonzero(~np.isnan(labels))
-        found += _leaking_in(schema, take_rows(sample, rows), labels[rows])
+        labelled = sample if len(rows) == len(labels) else take_rows(sample, rows)
+        found += _leaking_in(schema, labelled, labels[rows])
     return [*dict.fromkeys(found)]
 
 

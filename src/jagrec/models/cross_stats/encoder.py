@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from jagrec.jagged.graphs import run_of_each
+
 MOST_COLUMNS = 4  # Of a cross. With codes below 2^31, their keys stay within int64.
 MULTIPLIER_BITS, PRIME, WINDOW = 29, 2**31 - 1, 4
 _PRIOR_WEIGHTS = 0.5, 10.0  # Two views of a cell's mean: nearly as it is, and shrunk.
@@ -45,9 +47,11 @@ class Encoder(nn.Module):
     starts: Tensor  # [buckets]
     fingerprints: Tensor  # [slots]
     sums: Tensor  # [slots, 2 * labels]: weights, and then weighted labels
-    # A linear model of the numbers and the cells, which the network's outputs are blended with.
+    # A linear model of the numbers, the cells and the lists' items, to blend the network with.
     slopes: Tensor  # [linear + pieces + 1, labels], with the intercept last
     effects: Tensor  # [slots, labels]
+    item_starts: Tensor  # [sparse features] where a list's items start, modulo the items; or -1
+    item_effects: Tensor  # [items, labels]
     blend: Tensor  # [labels] its share
 
     def __init__(self, fitted: Mapping[str, Tensor]) -> None:
@@ -56,6 +60,7 @@ class Encoder(nn.Module):
             self.register_buffer(name, tensor)
         self.num_ids, self.num_groups = len(self.ids), self.groups.size(1)
         self.num_labels, self.num_buckets = self.sums.size(1) // 2, len(self.starts)
+        self.num_items = len(self.item_effects)
         self._has_pieces, self._has_bins = len(self.pieces) > 0, len(self.binned) > 0
         by_group = 1 + len(_PRIOR_WEIGHTS) * self.num_labels
         self.width = len(self.linear) + len(self.pieces) + self.num_groups * by_group
@@ -92,6 +97,22 @@ class Encoder(nn.Module):
         start, slope, mean = self.piece_scaling.unbind(0)
         pieces = ((dense.index_select(1, self.pieces) - start) * slope).clamp(0, 1)
         return torch.cat([scaled, pieces - mean], 1)
+
+    def items(self, values: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each id's bag, its place in `item_effects`, and what it counts for there."""
+        sizes, total = lengths.flatten().long(), values.size(0)
+        bags = run_of_each(sizes, total)
+        starts = self.item_starts.index_select(0, run_of_each(lengths.sum(1), total))
+        places = (starts.clamp(min=0) + values) % self.num_items
+        return bags, places, (starts >= 0) * sizes.index_select(0, bags).float().rsqrt()
+
+    def list_effects(self, values: Tensor, lengths: Tensor) -> Tensor:
+        """Return the lists' part of the linear model's outputs, as [batch, labels]."""
+        bags, places, weights = self.items(values, lengths)
+        terms = self.item_effects.index_select(0, places) * weights.unsqueeze(1)
+        sums = terms.new_zeros(lengths.numel(), self.num_labels)
+        sums = sums.scatter_add(0, bags.unsqueeze(1).expand_as(terms), terms)
+        return sums.view(lengths.size(0), lengths.size(1), self.num_labels).sum(0)
 
     def codes(self, dense: Tensor, ids: Tensor) -> Tensor:
         if not self._has_bins:

@@ -104,6 +104,8 @@ class CrossStats(nn.Module):
         ids = first_ids(sparse.values(), lengths, self.encoder.num_ids)
         ids = ids if hidden_ids is None else ids.masked_fill(hidden_ids, -1)
         inputs, trust, linear = self.encoder(dense, ids, own)
+        if linear is not None and self.encoder.num_items:
+            linear = linear + self.encoder.list_effects(sparse.values(), lengths)
         if self.tables is not None:
             vectors = self.tables(sparse).values().float().unflatten(1, (self._pooled, self._dim))
             trust = nn.functional.pad(trust, (0, self._pooled - self.encoder.num_ids), value=1.0)

@@ -31,7 +31,9 @@ class Blending:
     def __init__(self, sampling: Sampling, statistics: Statistics, targets: list[Target]) -> None:
         self._sampling, self._statistics, self._targets = sampling, statistics, targets
         self._encoder = encoder = Encoder(dict(statistics.fitted))
-        most = min(_FITTED_ROWS, _FITTED_VALUES // (len(encoder.slopes) + encoder.num_groups))
+        some = self._batch("train", math.ceil(sampling.count("train") / _VALIDATION_ROWS))
+        ids = len(some.sparse_features.values()) // len(some.labels)
+        most = min(_FITTED_ROWS, _FITTED_VALUES // (len(encoder.slopes) + encoder.num_groups + ids))
         self._stride = math.ceil(sampling.count("train") / most)
         self._valid = self._batch("valid", math.ceil(sampling.count("valid") / _VALIDATION_ROWS))
         self._answers = [tuple(map(torch.from_numpy, pair)) for pair in answers_in([self._valid])]
@@ -90,27 +92,36 @@ class Blending:
     def _design(
         self, batches: Sequence[Batch], cells: np.ndarray | None = None
     ) -> tuple[Design, np.ndarray]:
-        """Return it, and the slots that get a weight. A cross's cell needs two rows for that."""
-        encoder = self._encoder
+        """Return it, and the slots and items that get a weight. A cross's cell needs two rows."""
+        encoder, slots = self._encoder, len(self._encoder.effects)
         numbers = torch.cat([encoder.numbers(batch.dense_features) for batch in batches])
         dense = np.pad(numbers.numpy(), [(0, 0), (0, 1)], constant_values=1)
-        slots = torch.cat([self._statistics.slots(encoder, batch) for batch in batches]).numpy()
-        is_cross = encoder.multipliers[1].numpy() != 0
+        found = torch.cat([self._statistics.slots(encoder, batch) for batch in batches]).numpy()
+        parts = [(np.arange(len(dense)).repeat(found.shape[1]), found.ravel(), np.ones(found.size))]
+        first = 0
+        for batch in batches if encoder.num_items else ():
+            sparse, size = batch.sparse_features, len(batch.labels)
+            bags, items, weights = encoder.items(sparse.values(), sparse.lengths().view(-1, size))
+            bags, items, weights = (one[weights > 0] for one in (bags, items, weights))
+            parts.append((first + bags.numpy() % size, slots + items.numpy(), weights.numpy()))
+            first += size
+        rows, used, values = map(np.concatenate, zip(*parts, strict=True))
         if cells is None:
-            self._values = np.ones(len(encoder.effects), np.float32)
-            self._values[slots[:, is_cross]] = _CROSS_VALUE
-            uses = np.bincount(slots.ravel(), minlength=len(self._values))
+            self._values = np.ones(slots + encoder.num_items, np.float32)
+            self._values[found[:, encoder.multipliers[1].numpy() != 0]] = _CROSS_VALUE
+            uses = np.bincount(used, minlength=len(self._values))
             cells = np.flatnonzero((uses > (self._values != 1))[1:]) + 1
         places = np.zeros(len(self._values), np.int32)
         places[cells] = dense.shape[1] + np.arange(len(cells))
-        rows, groups = places[slots].nonzero()
-        used = slots[rows, groups]
-        return Design(dense, rows.astype(np.int32), places[used], self._values[used]), cells
+        rows, used, values = (one[places[used] > 0] for one in (rows, used, values))
+        values = (values * self._values[used]).astype(np.float32)
+        return Design(dense, rows.astype(np.int32), places[used], values), cells
 
     def _store(self, encoder: Encoder, fits: list[np.ndarray], cells: np.ndarray) -> None:
         slopes, found = np.split(np.stack(fits, axis=1), [len(encoder.slopes)])
         slopes[-1] += [target.mean_output for target in self._targets]
-        effects = np.zeros(encoder.effects.shape)
+        effects = np.zeros((len(self._values), len(fits)), np.float32)
         effects[cells] = found * self._values[cells, None]
         encoder.slopes.copy_(torch.from_numpy(slopes))
-        encoder.effects.copy_(torch.from_numpy(effects))
+        encoder.effects.copy_(torch.from_numpy(effects[: len(encoder.effects)]))
+        encoder.item_effects.copy_(torch.from_numpy(effects[len(encoder.effects) :]))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from jagrec.data.batch import Batch
+from jagrec.data.batching import Batcher
 from jagrec.data.columns.schema import CATEGORICAL, TIME
 from jagrec.data.features import Features
 from jagrec.models.cross_stats import encoder as layout
@@ -40,6 +41,7 @@ class Statistics:
         self.fitted["ids"] = torch.arange(self._ids)
         numbers = len(self.fitted["linear"]) + len(self.fitted["pieces"])
         self.fitted["slopes"] = torch.zeros(numbers + 1, len(self._features.label_means))
+        self.fitted |= _item_buffers(sampling.batcher, has_ids)
         codes = self._codes(train)
         groups: list[Cross] = [
             (column,) for column in range(self._ids + len(self.fitted["binned"]))
@@ -205,6 +207,14 @@ def _edges(numbers: np.ndarray, count: int) -> np.ndarray:
         found = ((knots + nexts) / 2)[nexts - knots > 1e-5]
         row[: len(found)] = found
     return edges[:, : max(np.isfinite(edges).sum(axis=1).max(initial=0), 1)]
+
+
+def _item_buffers(batcher: Batcher, has_ids: bool) -> dict[str, Tensor]:
+    starts, count = torch.full([len(batcher.keys)], -1), 0
+    for i in range(batcher.singles, batcher.singles + batcher.lists) if has_ids else ():
+        starts[i], count = count, count + batcher.table_rows[i]
+    effects = torch.zeros(min(count, _MOST_CELLS), batcher.num_labels)
+    return {"item_starts": starts, "item_effects": effects}
 
 
 def _grouped(groups: list[Cross]) -> tuple[np.ndarray, np.ndarray]:

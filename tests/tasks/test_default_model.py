@@ -225,3 +225,17 @@ def test_one_column_of_any_kind_trains_and_exports(tmp_path, columns):
     run = jagrec.train(table, epochs=1)
     assert run.export(tmp_path / "out", format="torchscript")["largest_difference"] < 1e-5
     assert run.predictor.predict(table[:0]).shape == (0,)
+
+
+def test_the_encoders_kernels_equal_its_operators(crossed, monkeypatch):
+    model = crossed[2].predictor._model
+    batch = model.batcher.batch(model._row_encoder.encode(crossed[0][3900:4100]))
+    dense, encoder = batch.dense_features, model.network.encoder
+    ids = (
+        batch.sparse_features.values().view(-1, 200).t().long() - (torch.rand(200, 1) < 0.2).long()
+    )
+    found = [encoder(dense, ids, own) for own in (None, torch.ones(200, 2))]
+    monkeypatch.setattr("jagrec.models.cross_stats.encoder._takes_kernels", lambda *_: False)
+    torch.testing.assert_close(
+        found, [encoder(dense, ids, own) for own in (None, torch.ones(200, 2))]
+    )

@@ -24,7 +24,7 @@ from jagrec.data import generated
 from jagrec.data.columns.ids import IdReader
 from jagrec.data.columns.parser import Parser
 from jagrec.data.columns.quantities import TimeReader
-from jagrec.data.columns.schema import CATEGORICAL, LABEL, MULTI_VALUED, NUMERIC, SETTING_OF, TIME
+from jagrec.data.columns.schema import CATEGORICAL, LABEL, MULTI_VALUED, SETTING_OF, TIME
 from jagrec.data.columns.speller import Speller
 from jagrec.data.columns.survey import Survey
 from jagrec.data.config import DataConfig, ReadOptions
@@ -101,7 +101,9 @@ def _read(config: DataConfig) -> _Case:
     if [label.is_binary for label in schema.labels] != [True]:
         raise InputError(f"{survey.origin}: this benchmark needs one --label with two classes.")
     parser = Parser(schema, IdReader(Speller(schema)), BadRows(None), TimeReader(config.date_order))
-    label, numeric = schema.labels[0].name, len(schema.of_kind(NUMERIC))
+    # Whole numbers of no clear kind are both ids and numbers for the peers too.
+    label, times = schema.labels[0].name, schema.names(TIME)
+    quantities = [i for i, (name, _) in enumerate(schema.number_inputs) if name not in times]
 
     def rows_of(names: Sequence[str]) -> _Rows:
         parts = []
@@ -111,7 +113,7 @@ def _read(config: DataConfig) -> _Case:
             texts = pa.table(
                 {name: block.shown(name) for name in schema.features} | {label: labels}
             )
-            numbers = np.column_stack([parsed.arrays["numbers"][:, :numeric], *parsed.times])
+            numbers = np.column_stack([parsed.arrays["numbers"][:, quantities], *parsed.times])
             parts.append(_Rows(texts, numbers, labels))
         texts, numbers, labels = zip(*parts, strict=True)
         return _Rows(pa.concat_tables(texts), np.concatenate(numbers), np.concatenate(labels))
@@ -123,14 +125,14 @@ def _read(config: DataConfig) -> _Case:
         order = np.arange(len(train.labels))
         if config.split == "random":
             order = np.random.default_rng(config.seed).permutation(order)
-        elif config.split != "tail" and schema.of_kind(TIME):
-            order = np.nan_to_num(train.numbers[:, numeric], nan=-np.inf).argsort(kind="stable")
+        elif config.split != "tail" and times:
+            order = np.nan_to_num(train.numbers[:, -len(times)], nan=-np.inf).argsort(kind="stable")
         cut = len(order) - round(len(order) * (config.valid_fraction or _TEST_SHARE))
         train, test = train.take(order[:cut]), train.take(order[cut:])
     kept = {name: asdict(config)[name] for name in SETTING_OF.values() if name != "ignore"}
     kept |= {name: asdict(config)[name] for name in ("list_separator", "decimal", "date_order")}
-    ids, times = schema.names(CATEGORICAL, MULTI_VALUED), len(schema.of_kind(TIME))
-    return _Case(train, test, ids, times, kept | {"label": label})
+    ids = schema.names(CATEGORICAL, MULTI_VALUED)
+    return _Case(train, test, ids, len(times), kept | {"label": label})
 
 
 def _measure(contender: Callable[[_Case, Path, int], Fit], scratch: Path, seed: int) -> Record:

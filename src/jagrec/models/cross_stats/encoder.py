@@ -1,4 +1,4 @@
-"""The inputs of `CrossStats` that are fitted and not trained. All of it is plain operators.
+"""The inputs of `CrossStats` that are fitted and not trained.
 
 A *group* is one column or a cross of several, and a *cell* one combination of its values. Numbers
 take part by their bins. For each cell, a hash table has the weight of its training rows and the
@@ -8,15 +8,20 @@ sum of their standardised labels.
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jagrec.jagged.graphs import run_of_each
-
-MOST_COLUMNS = 4  # Of a cross. With codes below 2^31, their keys stay within int64.
-MULTIPLIER_BITS, PRIME, WINDOW = 29, 2**31 - 1, 4
-_PRIOR_WEIGHTS = 0.5, 10.0  # Two views of a cell's mean: nearly as it is, and shrunk.
-_TRUSTED_COUNT = 20.0  # At which an id's vector counts half.
+from jagrec.jagged.graphs import is_in_a_graph, run_of_each
+from jagrec.models.cross_stats import kernels
+from jagrec.models.cross_stats.kernels import (
+    MOST_COLUMNS,
+    PRIME,
+    PRIOR_WEIGHTS,
+    TRUSTED_COUNT,
+    WINDOW,
+)
+from jagrec.modules.kernel_use import kernels_can_take
 
 
 class Encoded(NamedTuple):
@@ -62,8 +67,9 @@ class Encoder(nn.Module):
         self.num_labels, self.num_buckets = self.sums.size(1) // 2, len(self.starts)
         self.num_items = len(self.item_effects)
         self._has_pieces, self._has_bins = len(self.pieces) > 0, len(self.binned) > 0
-        by_group = 1 + len(_PRIOR_WEIGHTS) * self.num_labels
-        self.width = len(self.linear) + len(self.pieces) + self.num_groups * by_group
+        by_group = 1 + len(PRIOR_WEIGHTS) * self.num_labels
+        self._num_numbers = len(self.linear) + len(self.pieces)
+        self.width = self._num_numbers + self.num_groups * by_group
 
     def forward(self, dense: Tensor, ids: Tensor, own: Tensor | None) -> Encoded:
         """Encode a batch.
@@ -73,21 +79,55 @@ class Encoder(nn.Module):
             own: What each sample has added to `sums`, if it is a training row. That is left out,
                 or the statistics would give its label away.
         """
-        numbers = self.numbers(dense)
-        linear = torch.addmm(self.slopes[-1], numbers, self.slopes[:-1]) if own is None else None
+        slots = self.slots_of(dense, ids)
+        encode = self._with_kernels if _takes_kernels(dense, self.sums) else self._with_operators
+        inputs, trust = encode(dense, slots, own)
+        if own is not None:
+            return Encoded(inputs, trust, None)
+        linear = torch.addmm(self.slopes[-1], inputs[:, : self._num_numbers], self.slopes[:-1])
+        if self.num_groups:
+            effects = self.effects.index_select(0, slots.flatten())
+            linear = linear + effects.view(slots.size(0), self.num_groups, self.num_labels).sum(1)
+        return Encoded(inputs, trust, linear)
+
+    def slots_of(self, dense: Tensor, ids: Tensor) -> Tensor:
+        """Return the slot of each sample's cell in each group, as [batch, groups]."""
         if not self.num_groups:
-            return Encoded(numbers, ids.float(), linear)
-        parts, slots = [numbers], self.slots(self.keys(self.codes(dense, ids)))
+            return ids.int()
+        if not _takes_kernels(dense, self.sums):
+            return self._slots(self._keys(self.codes(dense, ids)))
+        slots = np.empty((len(ids), self.num_groups), np.int32)
+        scratch = np.empty(self.num_groups + self.num_ids + 2 * len(self.binned), np.int64)
+        bins = self.binned, self.fine_edges, self.coarse_edges
+        table = self.groups, self.multipliers, self.starts, self.fingerprints
+        kernels.find_slots(*_arrays(dense, ids, *bins, *table), scratch, slots)
+        return torch.from_numpy(slots)
+
+    def _with_kernels(
+        self, dense: Tensor, slots: Tensor, own: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        inputs, trust = (np.empty((len(dense), n), np.float32) for n in (self.width, self.num_ids))
+        numbers = self.linear, self.linear_scaling, self.pieces, self.piece_scaling
+        kernels.fill_numbers(*_arrays(dense, *numbers), inputs)
+        own = dense.new_zeros(len(dense), 2 * self.num_labels) if own is None else own
+        given = _arrays(slots, self.sums, own, self.count_scaling)
+        kernels.fill_statistics(*given, self._num_numbers, inputs, trust)
+        return torch.from_numpy(inputs), torch.from_numpy(trust)
+
+    def _with_operators(
+        self, dense: Tensor, slots: Tensor, own: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        parts = [self.numbers(dense)]
+        if not self.num_groups:
+            return parts[0], slots.float()
         weights, totals = self.statistics(slots, own)
-        for prior in _PRIOR_WEIGHTS:
+        for prior in PRIOR_WEIGHTS:
             means = (totals / (weights + prior)).flatten(1)
             parts.append(2 * means * (1 + means.abs()).rsqrt())  # A rare label has large means.
         counts, (mean, factor) = weights.amax(2), self.count_scaling.unbind(0)
         parts.append(((counts + 1).log() - mean) * factor)
         seen = counts[:, : self.num_ids]
-        if linear is not None:
-            linear = linear + self.effects.index_select(0, slots.flatten()).view_as(totals).sum(1)
-        return Encoded(torch.cat(parts, 1), seen / (seen + _TRUSTED_COUNT), linear)
+        return torch.cat(parts, 1), seen / (seen + TRUSTED_COUNT)
 
     def numbers(self, dense: Tensor) -> Tensor:
         mean, factor = self.linear_scaling.unbind(0)
@@ -123,14 +163,14 @@ class Encoder(nn.Module):
         ]
         return torch.cat([ids, torch.cat(bins, 1).long()], 1)
 
-    def keys(self, codes: Tensor) -> Tensor:
+    def _keys(self, codes: Tensor) -> Tensor:
         """[batch, codes] -> [batch, groups]. Runtimes may round a reduction, so this has none."""
         keys = self.multipliers[MOST_COLUMNS]
         for place in range(MOST_COLUMNS):
             keys = keys + codes.index_select(1, self.groups[place]) * self.multipliers[place]
         return keys
 
-    def slots(self, keys: Tensor) -> Tensor:
+    def _slots(self, keys: Tensor) -> Tensor:
         flat = keys.flatten()
         window = torch.arange(WINDOW, dtype=torch.int32, device=keys.device).unsqueeze(1)
         slots = self.starts.index_select(0, flat % self.num_buckets) + window
@@ -144,6 +184,14 @@ class Encoder(nn.Module):
         if own is not None:
             sums = sums - own.unsqueeze(1) * (slots > 0).unsqueeze(2)
         return sums[:, :, : self.num_labels].clamp(min=0), sums[:, :, self.num_labels :]
+
+
+def _takes_kernels(dense: Tensor, buffer: Tensor) -> bool:
+    return not (is_in_a_graph() or dense.requires_grad) and kernels_can_take(dense, buffer)
+
+
+def _arrays(*tensors: Tensor) -> list[np.ndarray]:
+    return [tensor.contiguous().numpy() for tensor in tensors]
 
 
 def first_ids(values: Tensor, lengths: Tensor, keys: int) -> Tensor:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from jagrec.data.history import LIST_LENGTH
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
-from jagrec.models.cross_stats.encoder import PRIME, Encoder, first_ids
+from jagrec.models.cross_stats.encoder import Encoder, first_ids
+from jagrec.models.cross_stats.kernels import PRIME
 from jagrec.models.features import FeatureSpec
 from jagrec.modules.mlp import MLP
 from jagrec.modules.plain import EmbeddingBagCollection, EmbeddingCollection

@@ -11,7 +11,7 @@ import itertools
 import numpy as np
 
 from jagrec.data.values.hashing import mixed
-from jagrec.models.cross_stats.encoder import MOST_COLUMNS
+from jagrec.models.cross_stats.kernels import MOST_COLUMNS
 from jagrec.support.jit import array_kernel
 
 Cross = tuple[int, ...]

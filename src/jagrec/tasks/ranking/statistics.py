@@ -13,7 +13,7 @@ from jagrec.data.batch import Batch
 from jagrec.data.batching import Batcher
 from jagrec.data.columns.schema import CATEGORICAL, TIME
 from jagrec.data.features import Features
-from jagrec.models.cross_stats import encoder as layout
+from jagrec.models.cross_stats import kernels as layout
 from jagrec.models.cross_stats.encoder import Encoder, first_ids
 from jagrec.tasks.ranking.cross_search import Cross, choose_crosses
 from jagrec.tasks.ranking.samples import Samples, Sampling, Use
@@ -142,11 +142,7 @@ class Statistics:
         return torch.cat(list(map(encoder.codes, *parts)))
 
     def slots(self, encoder: Encoder, batch: Batch) -> Tensor:
-        """Return [batch, groups], for a batch of any size."""
-        if not encoder.num_groups:
-            return torch.zeros(len(batch.labels), 0, dtype=torch.int32)
-        parts = self._codes(batch).split(max(_BATCH_VALUES // encoder.num_groups, 1))
-        return torch.cat([encoder.slots(encoder.keys(codes)) for codes in parts])
+        return encoder.slots_of(batch.dense_features, self._ids_of(batch))
 
 
 def _dense_buffers(features: Features, dense: np.ndarray) -> dict[str, Tensor]:

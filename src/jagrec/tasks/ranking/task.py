@@ -38,7 +38,7 @@ from jagrec.tasks.ranking.statistics import Statistics
 from jagrec.tasks.ranking.validated import Validated
 from jagrec.tasks.task import Part, Predictions, Results, Section
 
-_ROWS_A_CROSS, _PATIENCE, _REFIT_PASSES = 250, 6, 2
+_ROWS_A_CROSS, _REFIT_PASSES = 250, 2
 
 
 class RankingTask(BuiltInTask):
@@ -90,7 +90,8 @@ class RankingTask(BuiltInTask):
             "crosses": min(rows // _ROWS_A_CROSS, 32),
             "dropout": round(0.2 * min((200_000 / rows) ** 0.5, 1), 2),
             "epochs": min(max(200_000 // rows, 10), 30),
-            "patience": None if given["target_auc"] else _PATIENCE,
+            # Few validation rows give a noisy loss.
+            "patience": 6 if rows < 100_000 and not given["target_auc"] else None,
         }
 
     def build_model(self, config: TaskConfig) -> nn.Module:

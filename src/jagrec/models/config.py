@@ -92,7 +92,7 @@ class ModelConfig(Settings):
         None,
         f"For {DEFAULT_MODEL}: the most crosses of columns.",
         "N",
-        means="up to 32, by the number of rows",
+        means="up to 64, by the number of rows",
     )
     cross_layers: Count | None = setting(None, "For dlrm_dcn: cross layers.", "N", means="2")
     cross_rank: Count | None = setting(None, "For dlrm_dcn: their rank.", "N", means="32")

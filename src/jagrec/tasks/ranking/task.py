@@ -87,7 +87,7 @@ class RankingTask(BuiltInTask):
             else [256, 128]
             if rows < 5e6
             else [512, 256],
-            "crosses": min(rows // _ROWS_A_CROSS, 32),
+            "crosses": min(rows // _ROWS_A_CROSS, 64 if rows < 100_000 else 32),
             "dropout": round(0.2 * min((200_000 / rows) ** 0.5, 1), 2),
             "epochs": min(max(200_000 // rows, 10), 30),
             # Few validation rows give a noisy loss.

@@ -10,6 +10,7 @@ nav:
   - How to:
       - data.md
       - training.md
+      - ranking.md
       - retrieval.md
       - own-models.md
       - serving.md

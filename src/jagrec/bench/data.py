@@ -154,7 +154,7 @@ def _waits(name: str, path: Path, scratch: Path, rounds: int) -> list[Record]:
     """The default model's step, how long it waits for the loader, and the loader's work alone."""
     task, cases = RankingTask(Dataset(_prepare(path, scratch / "out"), [name])), []
     for size in _BATCH_SIZES:
-        trainer = Trainer(task, TrainConfig(batch_size=size, **task.settings()))
+        trainer = Trainer(task, TrainConfig(model="dlrm", batch_size=size, **task.settings()))
         trainer.train_step()
         epochs = (
             order.batches_of(task.num_samples("train"), size, 1, i) for i in itertools.count()

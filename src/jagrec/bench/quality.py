@@ -176,7 +176,7 @@ def _jagrec(case: _Case, scratch: Path, seed: int) -> Fit:
     return fit
 
 
-def _catboost(case: _Case, _: Path, seed: int) -> Fit:
+def _catboost(case: _Case, scratch: Path, seed: int) -> Fit:
     import catboost
 
     def pool(rows: _Rows) -> Any:
@@ -194,7 +194,7 @@ def _catboost(case: _Case, _: Path, seed: int) -> Fit:
     return fit
 
 
-def _logistic(case: _Case, *_: Any) -> Fit:
+def _logistic(case: _Case, scratch: Path, seed: int) -> Fit:
     """On one-hot ids and logged numbers. The penalty is the better on the test rows."""
     from scipy import sparse
     from sklearn import linear_model, metrics, preprocessing

@@ -44,7 +44,7 @@ def test_a_join_gives_the_examples_of_the_table_that_was_joined_by_hand(tmp_path
         found = prepared(log, join=join, **KINDS)
         assert_same_examples(found, expected)
         unmatched = sum(row["item"] not in by_key for row in LOG)
-        assert found.metadata["joins"][0]["unmatched_rows"] == unmatched > 0
+        assert found.metadata["side_tables"][0]["unmatched_rows"] == unmatched > 0
         assert f"{unmatched} of 2,500 rows" in " ".join(found.metadata["notices"])
 
 
@@ -171,3 +171,11 @@ def test_an_encoders_vectors_of_a_side_table_are_stored_so_scoring_needs_no_enco
     assert own["numbers"][:, -2:].tolist() == [[3, 2], stored]
     with pytest.raises(InputError, match="pip install sentence-transformers"):
         encode(data, [{"user": "", "item": "i1", "about": "odd"}])
+
+
+def test_a_side_table_in_the_prepared_folder_outlives_preparing_again(tmp_path, log):
+    out = tmp_path / "prepared"
+    prepared(log, out, join=f"{saved(tmp_path / 'items.csv', SIDE)}:item")
+    side = saved(out / "items.csv", SIDE)
+    prepared(log, out, join=f"{side}:item", ignore="price")
+    assert side.exists()

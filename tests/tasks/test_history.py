@@ -109,6 +109,7 @@ def test_every_export_and_its_recipe_give_the_same_with_no_jagrec(run, tmp_path,
     rows += [rows[-1] | {"when": ""}, rows[-1] | {"user": "new", "item": "new", "basket": ""}]
     for form in forms:
         run.export(tmp_path / form, format=form)
+    run.export(tmp_path / forms[0], format=forms[0], overwrite=True)
     jobs = {"folders": [str(tmp_path / form) for form in forms], "batches": [rows[:1], rows[1:]]}
     script = Path(__file__).parents[1] / "serving/outside.py"
     command = [sys.executable, "-P", script, saved(tmp_path / "jobs", json.dumps(jobs))]
@@ -152,3 +153,10 @@ def test_two_ranks_train_like_one_process(tmp_path):
     settings = ROLES | {"label": ["spend", "clicked"], "history": "basket", "epochs": 1}
     one, two = (jagrec.train(log, nproc=n, sharding="row_wise", **settings) for n in (1, 2))
     np.testing.assert_allclose(two.predictor.predict(LOG), one.predictor.predict(LOG), rtol=2e-3)
+
+
+@pytest.mark.parametrize("settings", [{"model": "dlrm"}, {"id_map": "mpzch", "table_rows": 200}])
+def test_other_models_and_id_maps_take_events_too(tmp_path, settings):
+    run = jagrec.train(saved(tmp_path / "a.csv", LOG), epochs=1, refit=False, **ROLES, **settings)
+    auc = roc_auc_score([row["clicked"] for row in LOG[540:]], run.predictor.predict(LOG[540:]))
+    assert run.metrics["auc"] == pytest.approx(auc)

@@ -203,7 +203,7 @@ def _fit_and_write(
         "features": stored,
         "notices": [*notices, *join_notices, *split_notices, *map(leakage_notice, leaking)],
         "giveaways": leaking,
-        "joins": joined,
+        "side_tables": joined,
         "event_time": time_name,
         "skipped_rows": staged.bad_rows.count,
         "unknown_shares": unknown_shares,

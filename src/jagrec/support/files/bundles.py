@@ -44,6 +44,7 @@ def stored_files(path: Path) -> list[Path]:
     names += [f"{array}.bin" for array in document.get("arrays", ())]
     names += [table["known_ids"] for table in document.get("sparse", ()) if "known_ids" in table]
     names += [join["file"] for join in document.get("joins", ())]
+    names.append(document.get("events", {}).get("file"))
     if "tensors_crc32" in document:
         names.append(_TENSORS)
     if "file" in document:

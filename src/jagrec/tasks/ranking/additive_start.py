@@ -53,6 +53,7 @@ def start_additive(network: DLRM, data: Prepared) -> None:
     if data.features.schema.of_kind(NUMERIC) and min(layer.out_features for layer in bottom) > 2:
         slopes, intercept = _fitted_line(data)
         last.bias.fill_(intercept - _CLEAR_OF_THE_KINK)
+        slopes = nn.functional.pad(slopes, (0, bottom[0].in_features - len(slopes)))  # For events.
         # Two units of the bottom MLP carry it, since a ReLU passes one sign.
         bottom[0].weight[:2], bottom[0].bias[:2] = _SCALE * torch.stack([slopes, -slopes]), 0
         _pass_through(bottom[1:], 2)

@@ -213,7 +213,7 @@ class RankingTask(BuiltInTask):
             "best_reachable_auc": self._dataset.best_reachable_auc,
             "skipped_rows": prepared.metadata["skipped_rows"],
             "giveaways": prepared.metadata.get("giveaways", []),
-            **({"joins": joins} if (joins := prepared.metadata.get("joins")) else {}),
+            **({"joins": joins} if (joins := prepared.metadata.get("side_tables")) else {}),
             **self._review.as_json(),
         }
 

@@ -13,6 +13,7 @@ import jagrec
 from jagrec.data.columns import text
 from jagrec.data.rows import RowEncoder
 from jagrec.data.values.python_values import PythonValues
+from jagrec.support import files
 from jagrec.support.errors import InputError
 from tests import shops
 from tests.tables import assert_same_examples, prepared, saved, to_csv
@@ -174,8 +175,9 @@ def test_an_encoders_vectors_of_a_side_table_are_stored_so_scoring_needs_no_enco
 
 
 def test_a_side_table_in_the_prepared_folder_outlives_preparing_again(tmp_path, log):
-    out = tmp_path / "prepared"
-    prepared(log, out, join=f"{saved(tmp_path / 'items.csv', SIDE)}:item")
+    (out := tmp_path / "prepared").mkdir()
+    (out / files.DATA_MARKER).touch()
     side = saved(out / "items.csv", SIDE)
-    prepared(log, out, join=f"{side}:item", ignore="price")
+    for rows in LOG, LOG[:500]:
+        assert prepared(saved(log, rows), out, join=f"{side}:item").rows("valid") == len(rows) / 10
     assert side.exists()

@@ -10,7 +10,8 @@ from tests.commands import jagrec
 def test_a_conversion_is_reported_as_json_and_plotted(tmp_path, clicks, monkeypatch):
     monkeypatch.setattr(contenders, "load_torchrec", lambda: None)
     result = jagrec("bench", "data", clicks, "--rounds", 1, "--json", "--plot", tmp_path / "a.png")
-    (case,) = json.loads(result.out)["cases"]
+    case, arrow = json.loads(result.out)["cases"]
+    assert arrow["name"] == "Arrow's parse alone"
     assert round(case["rows_per_second"]["median"] * case["seconds"]["median"]) == 3000
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 

@@ -26,16 +26,16 @@ def table_of(**columns):
 @pytest.mark.parametrize(
     ("data", "threshold", "split", "logistic_regression"),
     [
-        ("ml-latest-small", 4, "random", 0.794),
-        ("ml-latest-small", 4, "time", 0.675),  # With the genres, as here. Without, it gets 0.679.
+        pytest.param("ml-latest-small", 4, "random", 0.794, marks=pytest.mark.slow),
+        ("ml-latest-small", 4, "time", 0.679),
         ("movietweetings", 8, "time", 0.768),
     ],
 )
-def test_defaults_match_logistic_regression_on_ratings(
+def test_defaults_beat_logistic_regression_on_ratings(
     tmp_path, real_data, data, threshold, split, logistic_regression
 ):
     flags = ["--threshold", threshold, "--split", split, "--valid-fraction", 0.2]
-    assert train(tmp_path, real_data / data, *flags)["auc"] >= logistic_regression - 0.005
+    assert train(tmp_path, real_data / data, *flags)["auc"] > logistic_regression
 
 
 def test_avazu_needs_only_its_label(tmp_path, real_data):

@@ -101,7 +101,12 @@ def test_fresh_events_count_once_and_only_for_later_rows(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "forms", [["torchscript"], pytest.param(["pt2", "onnx"], marks=pytest.mark.extended)]
+    "forms",
+    [
+        ["torchscript"],
+        pytest.param(["onnx"], marks=pytest.mark.extended),
+        pytest.param(["pt2"], marks=pytest.mark.slow),
+    ],
 )
 def test_every_export_and_its_recipe_give_the_same_with_no_jagrec(run, tmp_path, forms):
     run = run[0]
@@ -109,7 +114,8 @@ def test_every_export_and_its_recipe_give_the_same_with_no_jagrec(run, tmp_path,
     rows += [rows[-1] | {"when": ""}, rows[-1] | {"user": "new", "item": "new", "basket": ""}]
     for form in forms:
         run.export(tmp_path / form, format=form)
-    run.export(tmp_path / forms[0], format=forms[0], overwrite=True)
+    if forms == ["torchscript"]:
+        run.export(tmp_path / "torchscript", format="torchscript", overwrite=True)
     jobs = {"folders": [str(tmp_path / form) for form in forms], "batches": [rows[:1], rows[1:]]}
     script = Path(__file__).parents[1] / "serving/outside.py"
     command = [sys.executable, "-P", script, saved(tmp_path / "jobs", json.dumps(jobs))]

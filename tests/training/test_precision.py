@@ -86,7 +86,7 @@ def test_an_overflow_on_one_rank_skips_the_step_everywhere_and_others_are_unscal
 
 @pytest.mark.extended
 def test_on_criteo_each_precision_ends_near_fp32(tmp_path, real_data):
-    settings = [real_data / "criteo-kaggle/train.txt", "--epochs", 1]
+    settings = [real_data / "criteo-kaggle/train.txt", "--epochs", 1, "--model", "dlrm"]
     found = {
         name: trained(*settings, "--precision", name, "--out", tmp_path / name)["auc"]
         for name in ("fp32", "bf32", "bf16", "fp16")

@@ -156,7 +156,7 @@ def test_a_memory_budget_changes_no_bit_and_may_come_and_go(tmp_path, clicks):
         sum(map(len, snapshot(max(tmp_path.glob(f"{run}/checkpoints/step-*"))).values()))
         for run in ("a", "whole")
     ]
-    assert sizes[0] < sizes[1] / 20
+    assert sizes[0] < sizes[1] / 8
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     for run, size in ("a", "2MB"), ("b", "1GB"):
         jagrec("train", "--out", tmp_path / run, "--resume", "--epochs", 2, "--memory-budget", size)

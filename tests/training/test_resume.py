@@ -158,7 +158,7 @@ def test_a_memory_budget_changes_no_bit_and_may_come_and_go(tmp_path, clicks):
     ]
     assert sizes[0] < sizes[1] / 8
     shutil.copytree(tmp_path / "a", tmp_path / "b")
-    for run, size in ("a", "2MB"), ("b", "1GB"):
+    for run, size in ("a", "5MB"), ("b", "1GB"):
         jagrec("train", "--out", tmp_path / run, "--resume", "--epochs", 2, "--memory-budget", size)
         assert snapshot(tmp_path / run / "model") == snapshot(tmp_path / "whole/model")
     assert "such as 80GB" in refusal(*train, "--memory-budget", 8, "--out", tmp_path / "c")

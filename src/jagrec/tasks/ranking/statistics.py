@@ -107,11 +107,13 @@ class Statistics:
         rows = np.random.default_rng(0).permutation(len(codes))[:_SEARCHED_ROWS]
         searched = np.ascontiguousarray(codes.numpy()[rows][:, columns].T)
         labels = train.labels.view(len(codes), -1).double().numpy()[rows]
-        weights = np.ones(len(rows)) if train.weights is None else train.weights.numpy()[rows]
+        weights = (
+            np.ones(len(rows)) if train.weights is None else train.weights.double().numpy()[rows]
+        )
         found: list[Cross] = []
         for i, label in enumerate(features.schema.labels):
             values, mean, scale = labels[:, i], features.label_means[i], features.label_scales[i]
-            counted = weights * ~np.isnan(values) / np.float64(features.weight_mean)
+            counted = weights * ~np.isnan(values) / features.weight_mean
             values = np.nan_to_num(values if label.is_binary else (values - mean) / scale)
             share = math.ceil(count / len(features.schema.labels))
             found += choose_crosses(searched, values, counted, label.is_binary, share)

@@ -6,6 +6,7 @@ import pickle
 import sys
 
 import numpy as np
+import pyarrow
 import pytest
 
 from jagrec.kernels.cpu.compiler import LOWERED_WITH
@@ -110,7 +111,9 @@ def test_a_warm_command_imports_no_compiler_and_nothing_else_that_is_slow(tmp_pa
     train = "train", clicks, "--epochs", 1, "--out", tmp_path, "--overwrite"
     for command in train, ("predict", tmp_path, clicks):
         assert jagrec(*command).status == 0
-        assert python(COMMAND, *command).out.splitlines()[-1] == "imported:"
+        imported = python(COMMAND, *command).out.splitlines()[-1].split()[1:]
+        # Under pyarrow 17, pandas still gets imported.
+        assert set(imported) <= ({"pandas"} if pyarrow.__version__.startswith("17.") else set())
 
 
 @pytest.mark.slow

@@ -121,7 +121,7 @@ def generate(
 ) -> None:
     """Write a generated click log in Criteo's layout."""
     from jagrec.data import generated
-    from jagrec.training.display import figure
+    from jagrec.tasks.task import figure
 
     result = generated.write(out, rows, seed, overwrite)
     table = {

@@ -59,7 +59,7 @@ def train(
     become_a_rank(nproc, numa_nodes, hostfile, dry_run, inputs)
     with process.importing():
         from jagrec.launch.train import Request, train_in_job
-        from jagrec.training.display import figure
+        from jagrec.tasks.task import figure
         from jagrec.training.signals import Interrupted
 
     try:

@@ -80,7 +80,7 @@ class _KeyReader:
 
     def __call__(self, block: Block, _: str) -> StringColumn:
         (ids,) = self.ids.categories(BlockReader(block, self.schema))
-        return ids.texts if ids.indices is None else ids.texts[ids.indices]
+        return ids.cells()
 
 
 @dataclass
@@ -184,7 +184,7 @@ def _keys(blocks: Sequence[Block], name: str) -> tuple[Dictionary, np.ndarray]:
     for block in blocks:
         (ids,) = reader.categories(faults := BlockReader(block, schema))
         BadRows(None).add(block, list(faults.faults.values()))
-        texts = ids.texts if ids.indices is None else ids.texts[ids.indices]
+        texts = ids.cells()
         kept, before = np.flatnonzero(~texts.are_empty()), len(keys)
         if (repeats := keys.add(texts[kept]) != before + np.arange(len(kept))).any():
             row = kept[repeats.argmax()]

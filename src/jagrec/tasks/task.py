@@ -1,5 +1,6 @@
 """The interface between the Trainer and what it trains."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,10 @@ from jagrec.tasks.config import TaskConfig
 Part = Literal["train", "valid"]
 Predictions = Iterable[tuple[np.ndarray, Tensor]]
 Results = dict[str, Any]
+
+
+def figure(value: float | None, form: str = ".4f") -> str:
+    return "undefined" if value is None or math.isnan(value) else format(value, form)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import html
-import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from rich.console import Console
 
 from jagrec.support.progress import SECONDS_BETWEEN_LINES
 from jagrec.tables.configs import TableConfig
-from jagrec.tasks.task import Task
+from jagrec.tasks.task import Task, figure
 from jagrec.training.progress import Progress, Record
 from jagrec.training.schedule import Schedule
 
@@ -166,7 +165,3 @@ class Display:
 
 def describe_metrics(metrics: Mapping[str, Any], titles: Mapping[str, str]) -> dict[str, str]:
     return {titles.get(name, name): figure(value) for name, value in metrics.items()}
-
-
-def figure(value: float | None, form: str = ".4f") -> str:
-    return "undefined" if value is None or math.isnan(value) else format(value, form)

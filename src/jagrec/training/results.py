@@ -15,8 +15,8 @@ from jagrec.serving.outputs import write_records
 from jagrec.support.errors import InputError
 from jagrec.tables.configs import TableConfig
 from jagrec.tables.offload.store import COUNTERS
-from jagrec.tasks.task import Predictions, Results, Task
-from jagrec.training.display import describe_metrics, figure
+from jagrec.tasks.task import Predictions, Results, Task, figure
+from jagrec.training.display import describe_metrics
 from jagrec.training.progress import Progress, Record, metrics_in
 from jagrec.training.schedule import Schedule
 from jagrec.training.step import TrainStep

@@ -39,6 +39,9 @@ class Ids(NamedTuple):
     def for_cells(self, by_text: np.ndarray) -> np.ndarray:
         return by_text if self.indices is None else by_text[self.indices]
 
+    def cells(self) -> StringColumn:
+        return self.texts if self.indices is None else self.texts[self.indices]
+
     def filtered(self, is_kept: np.ndarray) -> "Ids":
         kept = is_kept if self.indices is None else self.indices[is_kept]
         return Ids(self.texts[kept], None, self.columns)

@@ -96,7 +96,7 @@ class IdCollector:
     def read(self, reader: BlockReader) -> StringColumn:
         """Return each row's key, which is empty if it is missing. Faults go to `reader`."""
         (ids,) = self._reader.categories(reader)
-        return ids.texts if ids.indices is None else ids.texts[ids.indices]
+        return ids.cells()
 
     def add(self, keys: StringColumn, values: Values, rows: np.ndarray) -> np.ndarray:
         """Return the numbers of these rows' ids."""

@@ -16,7 +16,7 @@ from jagrec.models.cross_stats.encoder import Encoder
 from jagrec.models.cross_stats.network import CrossStats
 from jagrec.tasks.ranking.linear_model import Design, answers_in, fit
 from jagrec.tasks.ranking.objective import Target
-from jagrec.tasks.ranking.samples import Sampling, Use
+from jagrec.tasks.ranking.samples import Sampling
 from jagrec.tasks.ranking.statistics import Statistics
 
 _PENALTIES = 100.0, 10.0, 1.0
@@ -31,13 +31,15 @@ class Blending:
     def __init__(self, sampling: Sampling, statistics: Statistics, targets: list[Target]) -> None:
         self._sampling, self._statistics, self._targets = sampling, statistics, targets
         self._encoder = encoder = Encoder(dict(statistics.fitted))
-        some = self._batch("train", math.ceil(sampling.count("train") / _VALIDATION_ROWS))
+        some = self._sampling.every("train", math.ceil(sampling.count("train") / _VALIDATION_ROWS))
         ids = len(some.sparse_features.values()) // len(some.labels)
         most = min(_FITTED_ROWS, _FITTED_VALUES // (len(encoder.slopes) + encoder.num_groups + ids))
         self._stride = math.ceil(sampling.count("train") / most)
-        self._valid = self._batch("valid", math.ceil(sampling.count("valid") / _VALIDATION_ROWS))
+        self._valid = self._sampling.every(
+            "valid", math.ceil(sampling.count("valid") / _VALIDATION_ROWS)
+        )
         self._answers = [tuple(map(torch.from_numpy, pair)) for pair in answers_in([self._valid])]
-        batches = [self._batch("train", self._stride)]
+        batches = [self._sampling.every("train", self._stride)]
         design, cells = self._design(batches)
         held = self._design([self._valid], cells)[0]
         self._penalties, fits = [], []
@@ -57,7 +59,7 @@ class Blending:
 
     def refit(self, encoder: Encoder) -> None:
         """Fit it again, with the held-out rows."""
-        batches = [self._batch(use, self._stride) for use in ("train", "refit")]
+        batches = [self._sampling.every(use, self._stride) for use in ("train", "refit")]
         design, cells = self._design(batches)
         start = np.zeros(len(encoder.slopes) + len(cells))
         parts = zip(self._targets, answers_in(batches), self._penalties, strict=True)
@@ -85,9 +87,6 @@ class Blending:
                 share = float((share - slope / (curvature.sum() + _PULL)).clamp(0, 1))
             shares.append(share)
         return torch.tensor(shares)
-
-    def _batch(self, use: Use, stride: int) -> Batch:
-        return self._sampling.of(use, np.arange(0, self._sampling.count(use), stride)).batch
 
     def _design(
         self, batches: Sequence[Batch], cells: np.ndarray | None = None

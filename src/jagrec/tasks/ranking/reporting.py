@@ -1,6 +1,5 @@
 """What a ranking run says about its data: before training, in the summary and in the report."""
 
-import math
 from collections.abc import Iterator, Mapping
 
 from jagrec.data.columns.schema import (
@@ -15,7 +14,7 @@ from jagrec.data.columns.schema import (
 from jagrec.support.errors import printable
 from jagrec.tasks.ranking.dataset import Dataset
 from jagrec.tasks.ranking.review import KNOWN, NEW, Review
-from jagrec.tasks.task import Chart, Line, Results, Section
+from jagrec.tasks.task import Chart, Line, Results, Section, figure
 
 _SHOWN_COLUMNS = 5
 _HELD_OUT = {"time": "the latest rows", "tail": "the last rows", "random": "random rows"}
@@ -61,19 +60,19 @@ def closing_rows(review: Review) -> dict[str, str]:
     title, rows = objective.titles[key], {}
     if fresh := review.with_fresh_events:
         rows["With fresh events"] = (
-            f"{title} {_figure(fresh[key])}, if given all events up to each row"
+            f"{title} {figure(fresh[key])}, if given all events up to each row"
         )
     if NEW in review.by_novelty:
         parts = [pair for pair in review.by_novelty.items() if pair[0] in (KNOWN, NEW)]
         rows["By novelty"] = f"{title} " + "; ".join(
-            f"{_figure(found[key])} with {name} ({found['share']:.0%})" for name, found in parts
+            f"{figure(found[key])} with {name} ({found['share']:.0%})" for name, found in parts
         )
     if review.over_time:
         rows["Over time"] = f"{title} " + ", ".join(
-            _figure(one[key]) for one in review.over_time.values()
+            figure(one[key]) for one in review.over_time.values()
         )
     first = list(review.importance.items())[:_SHOWN_COLUMNS]
-    falls = (f"{printable(name, 40)} {_figure(found[key])}" for name, found in first)
+    falls = (f"{printable(name, 40)} {figure(found[key])}" for name, found in first)
     rows["Columns that matter"] = f"{', '.join(falls)}: the fall in {title} if shuffled"
     if review.findings:
         rows["Looks wrong"] = "\n".join(review.findings)
@@ -130,12 +129,8 @@ def _table(
     title: str, text: str, rows: Mapping[str, Results], titles: Mapping[str, str]
 ) -> Section:
     header = ["", *(titles.get(key, "Share of rows") for key in next(iter(rows.values())))]
-    cells = [[name, *map(_figure, found.values())] for name, found in rows.items()]
+    cells = [[name, *map(figure, found.values())] for name, found in rows.items()]
     return Section(title, text, header=header, rows=cells)
-
-
-def _figure(value: float) -> str:
-    return "undefined" if math.isnan(value) else f"{value:.4f}"
 
 
 def _unknown_ids(dataset: Dataset) -> Section:

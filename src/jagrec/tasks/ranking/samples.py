@@ -47,6 +47,10 @@ class Sampling:
         batch = self.batchers[use].batch(self.arrays[use], rows, lags)
         return Samples(batch, torch.from_numpy(rows))
 
+    def every(self, use: Use, stride: int) -> Batch:
+        """Return one batch of evenly spaced rows."""
+        return self.of(use, np.arange(0, self.count(use), stride)).batch
+
     def _lags(self, rows: np.ndarray) -> np.ndarray:
         """A saved model's events end before the rows that it scores, so training mimics that."""
         chances = mixed(rows.astype(np.uint64) + np.uint64(1)) / 2.0**64

@@ -71,13 +71,12 @@ class Statistics:
         features, history = self._features, self._features.history
         if history is None or not self._ids:
             return None
-        names, hidden = features.schema.names(CATEGORICAL), []
-        for name in names:
-            entity = {features.schema.user: "user", features.schema.item: "item"}.get(name, "user")
+        schema, dense = features.schema, batch.dense_features
+        hidden = dense.new_zeros(len(dense), self._ids, dtype=torch.bool)
+        for entity, name in ("user", schema.user), ("item", schema.item):
             place = features.dense.width + history.inputs.index((entity, "count", None))
-            is_actor = name in (features.schema.user, features.schema.item)
-            hidden.append((batch.dense_features[:, place] == 0) & is_actor)
-        return torch.stack(hidden, 1)
+            hidden[:, schema.names(CATEGORICAL).index(str(name))] = dense[:, place] == 0
+        return hidden
 
     def count(self, encoder: Encoder, use: Use) -> None:
         """Add the rows of this use to the encoder's sums, wherever those are."""
@@ -122,7 +121,7 @@ class Statistics:
     def _sample(self, use: Use) -> Batch:
         count = self._sampling.count(use)
         stride = self._stride * math.ceil(count / self._stride / self._most_rows)
-        return self._sampling.of(use, np.arange(0, count, stride)).batch
+        return self._sampling.every(use, stride)
 
     def _batches(self, use: Use, stride: int) -> Iterator[Samples]:
         rows, groups = (

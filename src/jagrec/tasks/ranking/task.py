@@ -39,6 +39,7 @@ from jagrec.tasks.ranking.validated import Validated
 from jagrec.tasks.task import Part, Predictions, Results, Section
 
 _ROWS_A_CROSS, _REFIT_PASSES = 250, 2
+_LAYERS_BY_ROWS = {500_000: [128, 128], 5_000_000: [256, 128], math.inf: [512, 256]}
 
 
 class RankingTask(BuiltInTask):
@@ -82,11 +83,7 @@ class RankingTask(BuiltInTask):
         rows = self.num_samples("train")
         return {
             "model": DEFAULT_MODEL,
-            "top_layers": [128, 128]
-            if rows < 500_000
-            else [256, 128]
-            if rows < 5e6
-            else [512, 256],
+            "top_layers": next(sizes for most, sizes in _LAYERS_BY_ROWS.items() if rows < most),
             "crosses": min(rows // _ROWS_A_CROSS, 64 if rows < 100_000 else 32),
             "dropout": round(0.2 * min((200_000 / rows) ** 0.5, 1), 2),
             "epochs": min(max(200_000 // rows, 10), 30),

@@ -40,7 +40,7 @@ def test_a_training_rows_statistics_are_those_of_the_other_rows_in_its_cells(tmp
     ]
     data = prepared(saved(tmp_path / "a.csv", rows), label=["y", "z"], weight="w", split="tail")
     sampling = Sampling(data, refit=True, multi_hot=None)
-    statistics = Statistics(sampling, has_ids=True, crosses=6, refit=True)
+    statistics = Statistics.first(sampling, has_ids=True, crosses=6, refit=True)
     encoder, samples = Encoder(statistics.fitted), sampling.of("train", np.arange(450))
     slots = statistics.slots(encoder, samples.batch)
     found = torch.cat(encoder.statistics(slots, statistics.own(samples)), 2).numpy()

@@ -1,7 +1,7 @@
 """Checkpoints of a model and its optimizers, which load under any plan and number of ranks."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,15 +44,19 @@ def load_checkpoint(
 
 @torchrec_format(False)
 def save(
-    folder: Path, model: nn.Module, optimizer: Optimizers, metadata: Mapping[str, Any]
+    folder: Path,
+    model: nn.Module,
+    optimizer: Optimizers,
+    metadata: Mapping[str, Any],
+    with_weights: bool = True,
 ) -> None:
     """Save a checkpoint, with `metadata` in its document."""
     comm = ranks_of(model)
     average_groups(model)
     with comm.fail_together("save_checkpoint()"):
         states = OptimizerStates(model, optimizer)
-        entries = {_key(name): value for name, value in model.state_dict().items()}
-        entries |= states.entries()
+        weights = model.state_dict() if with_weights else {}
+        entries = {_key(name): value for name, value in weights.items()} | states.entries()
         tensors = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
         _refuse_meta(tensors)
         values = {key: to_json(key, value) for key, value in entries.items() if key not in tensors}
@@ -82,6 +86,22 @@ def load(
         model.load_state_dict(weights)  # For modules whose state_dict is not their own tensors.
         states.restore(document)
     return document
+
+
+@torchrec_format(False)
+def load_optimizer_state(
+    folder: Path, model: nn.Module, optimizer: Optimizers, resized: Container[str]
+) -> None:
+    """Load only the optimizers' state, and not their options. Further rows keep what they have."""
+    with ranks_of(model).fail_together("loading the optimizers"), torch.no_grad():
+        document, states = (
+            checkpoint_folders.read_metadata(folder),
+            OptimizerStates(model, optimizer),
+        )
+        targets = states.targets(folder, document, resized)
+        for dry_run in True, False:
+            checkpoint_folders.load(folder, document, targets, dry_run)
+        states.restore({"optimizers": {name: {} for name in document["optimizers"]}})
 
 
 def _key(name: str) -> str:

@@ -4,7 +4,7 @@ So it does not matter how optimizers are wrapped or combined, or whether a table
 """
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -80,8 +80,14 @@ class OptimizerStates:
             for name, (_, _, group, kind) in self._trained.items()
         }
 
-    def targets(self, folder: Path, document: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Check that the checkpoint fits. Returns the tensors to fill: present ones, or new."""
+    def targets(
+        self, folder: Path, document: Mapping[str, Any], resized: Container[str] = ()
+    ) -> dict[str, Tensor]:
+        """Check that the checkpoint fits. Returns the tensors to fill: present ones, or new.
+
+        Args:
+            resized: The parameters that may have another number of rows than they had.
+        """
         self._check_optimizers(folder, document["optimizers"])
         saved: dict[str, dict[str, Any]] = {name: {} for name in document["optimizers"]}
         for key, entry in {**document["values"], **document["tensors"]}.items():
@@ -98,6 +104,8 @@ class OptimizerStates:
                     f"{sorted(slots)}. Give it the optimizer that it was saved with."
                 )
             for slot, entry in slots.items():
+                if name in resized and _key(name, slot) in document["tensors"] and entry["shape"]:
+                    entry = entry | {"shape": [len(self._trained[name][0]), *entry["shape"][1:]]}
                 if _key(name, slot) in document["values"]:
                     state[slot] = from_json(entry)
                 elif isinstance(current.get(slot), Tensor):

@@ -21,7 +21,18 @@ def _usual(name: str, help: str, metavar: str | None = None) -> Any:
 
 
 @with_flags(
-    TRAINING, usual=["label", "user", "item", "time", "model", "epochs", "embedding_dim", "nproc"]
+    TRAINING,
+    usual=[
+        "label",
+        "user",
+        "item",
+        "time",
+        "from_run",
+        "model",
+        "epochs",
+        "embedding_dim",
+        "nproc",
+    ],
 )
 def train(
     *,
@@ -50,8 +61,8 @@ def train(
     flags |= {"data": data} if data else {}
     nproc, inputs = None, []
     if not launcher.is_a_rank():
-        RunFolder(out).check_usable(resume, overwrite)
         settings = resolve_config(RunFolder(out), config, flags, resume)
+        RunFolder(out).check_usable(resume, overwrite, settings.from_run)
         inputs = [config, *settings.data, *settings.valid]
         # The count in an earlier run's settings was for other hardware than --numa-nodes names.
         nproc = settings.nproc if "nproc" in flags or not numa_nodes else None

@@ -13,11 +13,15 @@ class DenseInputs:
     scaling: np.ndarray  # [4, numbers] float32: least, most, mean and standard deviation
     flagged: np.ndarray  # int64: the numbers that training has seen missing
     popular: np.ndarray  # [2, n] int64: a categorical column, and where its popularity starts
-    popularity: np.ndarray  # float32, for each row of those columns' tables
+    popularity: np.ndarray  # float32, for each row of those columns' tables, and perhaps more
 
     @functools.cached_property
     def width(self) -> int:
         return max(self.scaling.shape[1] + len(self.flagged) + self.popular.shape[1], 1)
+
+    def popularity_by_column(self) -> dict[int, np.ndarray]:
+        columns, starts = self.popular.tolist()
+        return dict(zip(columns, np.split(self.popularity, starts[1:]), strict=False))
 
     def of(self, numbers: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """Return standardised numbers, flags for missing ones, and the ids' popularity.

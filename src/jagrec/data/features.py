@@ -23,7 +23,7 @@ from jagrec.data.values.dictionary import Dictionary
 from jagrec.data.vocabulary import Vocabulary, VocabularyIndex
 from jagrec.support.settings import as_list
 
-_TIME = np.dtype("datetime64[us]")
+_TIME, _NONE = np.dtype("datetime64[us]"), np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,26 @@ class Features:
     @functools.cached_property
     def _index(self) -> VocabularyIndex:
         return VocabularyIndex(self.vocabularies)
+
+    def build_indices(self) -> None:
+        self._index  # noqa: B018
+        if self.history is not None:
+            self.history.features({"clock": np.zeros(1), "actors": np.zeros((1, 2), np.int64)})
+
+    def after_delta(
+        self, metadata: Mapping[str, Any], arrays: Arrays, changed: Mapping[str, np.ndarray]
+    ) -> "Features":
+        """Return `from_stored`, but keep the indices. See `Earlier.changed`."""
+        touched = {name.split("-")[1] for name in changed if name.startswith("lookup-")}
+        same = {i: one for i, one in enumerate(self.lookups) if str(i) not in touched}
+        is_same = metadata["lookups"] == [[one.key, *one.columns] for one in self.lookups]
+        new = Features.from_stored(metadata, arrays, same if is_same else None)
+        pairs = list(zip(self.vocabularies, new.vocabularies, strict=False))
+        is_alike = all(a.unknown_rows == b.unknown_rows and len(a) <= len(b) for a, b in pairs)
+        if is_alike and (new.id_columns, new.keeps_ids) == (self.id_columns, self.keeps_ids):
+            rows = [changed.get(f"vocabulary-{i}", _NONE) for i in range(len(new.vocabularies))]
+            vars(new)["_index"] = self._index.revised(new.vocabularies, rows)
+        return new
 
     def encode(self, parsed: Parsed) -> Arrays:
         """Return the arrays that a `Batcher` takes."""
@@ -111,7 +131,11 @@ class Features:
         return metadata, arrays
 
     @staticmethod
-    def from_stored(metadata: Mapping[str, Any], arrays: Arrays) -> "Features":
+    def from_stored(
+        metadata: Mapping[str, Any], arrays: Arrays, same: Mapping[int, Lookup] | None = None
+    ) -> "Features":
+        """Rebuild what `to_stored` gave. `same` are lookups that the caller has already."""
+
         def texts(name: str) -> StringColumn:
             return StringColumn.between(arrays[f"{name}.text"], arrays[f"{name}.bounds"])
 
@@ -122,6 +146,9 @@ class Features:
 
         is_format_1, lookups = "id_rules" not in metadata["schema"], []
         for i, (key, *names) in enumerate(metadata["lookups"]):
+            if same and i in same:
+                lookups.append(same[i])
+                continue
             columns = {name: side_column(f"lookup-{i}-{j}") for j, name in enumerate(names, 1)}
             keys = texts(f"lookup-{i}-0")
             if is_format_1:

@@ -10,10 +10,10 @@ from typing import Any
 
 from jagrec.data.columns.survey import Report
 from jagrec.data.config import DataConfig, check_consistent
-from jagrec.data.preparing.prepare import prepare
+from jagrec.data.preparing.prepare import check_apart, prepare
 from jagrec.data.preparing.staging import Inputs
 from jagrec.data.reading.readers.frames import Frame, is_frame
-from jagrec.data.reading.sources import Source, find_sources
+from jagrec.data.reading.sources import Source, find_sources, rereadable
 from jagrec.support.errors import InputError
 from jagrec.support.files import temporary_folder
 from jagrec.support.settings import as_list
@@ -37,6 +37,17 @@ def prepared_frames(
             prepare(config, folder, report, overwrite=False, inputs=parts)
             del parts  # They map the streams' files, whose space would stay taken.
         yield folder
+
+
+@contextlib.contextmanager
+def inputs_of(data: Sequence[Any], valid: Sequence[Any]) -> Iterator[tuple[Inputs, Inputs]]:
+    """Yield frames and files as sources that can be read several times."""
+    with contextlib.ExitStack() as stack:
+        streams = stack.enter_context(temporary_folder())
+        parts = _inputs(data, "training", streams), _inputs(valid, "validation", streams)
+        check_apart(parts[0].sources, parts[1].sources)
+        train, held = (Inputs(p.origin, stack.enter_context(rereadable(p.sources))) for p in parts)
+        yield train, held
 
 
 def sources_of(data: Any, role: str) -> Sequence[Source]:

@@ -69,7 +69,9 @@ class History:
         labels = rows["labels"].reshape(count, len(self.label_means))
         is_kept = ~np.isnan(clock)
         if drops_known:
-            is_kept &= ~np.isin(_stamps(rows["actors"], clock), _stamps(self.actors, self.clock))
+            is_kept &= ~np.isin(
+                stamps_of(rows["actors"], clock), stamps_of(self.actors, self.clock)
+            )
         new = rows["actors"], clock, labels, rows["ids"][:, self.item]
         both = {
             name: np.concatenate([getattr(self, name), values[is_kept]])
@@ -168,7 +170,7 @@ def _entity_keys(actors: np.ndarray) -> np.ndarray:
     return mixed(np.stack([users, ~items, users + mixed(items + np.uint64(1))]))
 
 
-def _stamps(actors: np.ndarray, clock: np.ndarray) -> np.ndarray:
+def stamps_of(actors: np.ndarray, clock: np.ndarray) -> np.ndarray:
     return _entity_keys(actors)[2] ^ mixed(np.ascontiguousarray(clock).view(np.uint64))
 
 

@@ -1,6 +1,6 @@
 """Read the files of `--join`: the kinds of their columns, and their rows by key."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -45,11 +45,7 @@ def survey_side_file(
     Args:
         own_name: From a setting and a name in it, to what the file would call that column; or None.
     """
-    sources = find_sources([path])
-    options = joins.SIDE_FILES.get(Path(path).name) if path.endswith(".dat") else None
-    own = DataConfig(encoding=config.encoding, list_separator=config.list_separator)
-    if options:
-        own = replace(own, delimiter=options.delimiter, header=options.header)
+    sources, own = find_sources([path]), _options_for(config, path)
     first = next(sources[0].blocks(own, Expected([key]), [key]))
     kinds = {
         setting: [
@@ -65,6 +61,12 @@ def survey_side_file(
     survey = Survey(own, path, BadRows(None))
     survey.run(sources, lambda *_: None)
     return survey, sources
+
+
+def _options_for(config: DataConfig, path: str) -> DataConfig:
+    options = joins.SIDE_FILES.get(Path(path).name) if path.endswith(".dat") else None
+    own = DataConfig(encoding=config.encoding, list_separator=config.list_separator)
+    return replace(own, delimiter=options.delimiter, header=options.header) if options else own
 
 
 def key_reader(name: str, keys: StringColumn) -> Callable[[Block, str], StringColumn]:
@@ -170,13 +172,76 @@ class SideTables:
         )
 
 
+def refreshed(
+    lookups: Sequence[joins.Lookup], schema: Schema, config: DataConfig, log: Sequence[Source]
+) -> list[joins.Lookup]:
+    """Return a model's side tables with the rows of `--join`, and of files that lie by the log."""
+    found = list(lookups)
+    for new in joins.read_lookups(dict.fromkeys(path for one in log for path in one.side_files)):
+        for i, old in enumerate(found):
+            texts = [name for name, cells in old.columns.items() if isinstance(cells, StringColumn)]
+            if old.key == new.key and set(old.columns) <= set(texts) & set(new.columns):
+                found[i] = _merged(old, new.ids.values(), new.columns)
+    for join in config.join:
+        path, (key, on) = join_parts(join)[0], _keys_of(join)
+        options, sources = _options_for(config, path), find_sources([path])
+        blocks = [b for one in sources for b in one.blocks(options, Expected([key]), [key])]
+        fitting = [i for i, old in enumerate(found) if key_of(old.key) == key_of(on)]
+        if not fitting:
+            raise InputError(f"--join {path}: the model has no side table by {quoted(on)}.")
+        i = min(fitting, key=lambda i: list(_names_in(blocks[0], found[i]).values()).count(None))
+        (keys, rows), cells = _keys(blocks, key, found[i]), {}
+        readers = [BlockReader(block, schema) for block in blocks]
+        for name, own in _names_in(blocks[0], found[i]).items():
+            shown = found[i].made_of.get(name, name)
+            if own is None:
+                raise InputError(f"{path} has no column {quoted(shown)}, which the model has.")
+            columns = [c for c in schema.columns if c.name == shown and c.kind != IGNORED]
+            column = next(
+                c for c in columns if bool(c.encoder) == (name != shown) or not columns[1:]
+            )
+            cells[name] = _cells(readers, replace(column, name=own), rows)
+        for reader in readers:
+            BadRows(None).add(reader.block, [*reader.block.faults, *reader.faults.values()])
+        found[i] = _merged(found[i], keys.values(), cells)
+    return found
+
+
+def _names_in(block: Block, lookup: joins.Lookup) -> dict[str, str | None]:
+    """Return what the file calls each column. The model prefixes one that the log has too."""
+    shown = {name: lookup.made_of.get(name, name) for name in lookup.columns}
+    return {
+        name: block.name_for(own) or block.name_for(own.partition(".")[2] or own)
+        for name, own in shown.items()
+    }
+
+
+def _merged(
+    old: joins.Lookup, keys: StringColumn, cells: Mapping[str, StringColumn | np.ndarray]
+) -> joins.Lookup:
+    """A key that is there has its row replaced, and others are added before the empty one."""
+    ids, columns = Dictionary(old.ids.values()), dict(old.columns)
+    places = ids.add(keys)
+    order = np.minimum(np.arange(len(ids) + 1), len(old.ids))
+    for name, before in old.columns.items():
+        new, longer = cells[name][:-1], before[order]
+        if isinstance(longer, StringColumn) and isinstance(new, StringColumn):
+            longer = longer.replaced(places, new)
+        elif isinstance(longer, np.ndarray):
+            longer[places] = new
+        columns[name] = longer
+    return replace(old, ids=ids, columns=columns, read_keys=key_reader(old.key, ids.values()))
+
+
 def _keys_of(join: str) -> tuple[str, str]:
     """Return the key's name in the side table, and in the log."""
     key, _, on = join_parts(join)[1].partition("=")
     return key, on or key
 
 
-def _keys(blocks: Sequence[Block], name: str) -> tuple[Dictionary, np.ndarray]:
+def _keys(
+    blocks: Sequence[Block], name: str, known: joins.Lookup | None = None
+) -> tuple[Dictionary, np.ndarray]:
     """Return the keys, and their rows among those of all blocks. A row without one is left out."""
     schema = schema_of(column := Column(name, CATEGORICAL, "--join"))
     reader = IdReader(Speller(schema), spellings={name: column.spelling})
@@ -185,6 +250,10 @@ def _keys(blocks: Sequence[Block], name: str) -> tuple[Dictionary, np.ndarray]:
         (ids,) = reader.categories(faults := BlockReader(block, schema))
         BadRows(None).add(block, list(faults.faults.values()))
         texts = ids.cells()
+        if known is not None:  # They are spelled as its own are.
+            texts = known.read_keys(
+                replace(block, columns={known.key: block.values(name)}), known.key
+            )
         kept, before = np.flatnonzero(~texts.are_empty()), len(keys)
         if (repeats := keys.add(texts[kept]) != before + np.arange(len(kept))).any():
             row = kept[repeats.argmax()]

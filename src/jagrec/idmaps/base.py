@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagrec.idmaps.locks import ReadWriteLock
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor
 from jagrec.jagged.graphs import is_recorded
 from jagrec.jagged.validation import check_tensors, drop_ids
 from jagrec.kernels import BackendName
 from jagrec.kernels.cpu.sorting import ascending
 from jagrec.kernels.slots import DROPPED, INSERTED, OUTCOMES
+from jagrec.machine.locks import ReadWriteLock
 from jagrec.support import torch_compat
 from jagrec.support.errors import whole_number
 from jagrec.tables.sharded import Sharded, phantom, pieces_of

@@ -11,9 +11,11 @@ from torch import nn
 
 from jagrec.comm.communicator import Communicator
 from jagrec.data.config import DataConfig
-from jagrec.data.frames import frames_or_files, prepared_frames
+from jagrec.data.frames import frames_or_files, inputs_of, prepared_frames
 from jagrec.data.preparing.prepared import is_prepared
+from jagrec.data.preparing.staging import Inputs
 from jagrec.data.reading.readers.frames import is_frame
+from jagrec.data.updating.update import refuse
 from jagrec.launch import job, launcher
 from jagrec.launch.local import run_on_ranks
 from jagrec.models.config import is_users_own
@@ -21,13 +23,16 @@ from jagrec.models.factories import name_of
 from jagrec.models.features import Factory
 from jagrec.support.errors import InputError
 from jagrec.support.progress import showing_progress
-from jagrec.tasks.built_in import task_for
+from jagrec.tasks.built_in import UPDATES, task_for
+from jagrec.tasks.updates import Previous
 from jagrec.training.config import TrainConfig
+from jagrec.training.continuation import open_previous
 from jagrec.training.resolve_config import resolve_config
 from jagrec.training.resuming import stored_fingerprint
 from jagrec.training.run import Run, run_in
 from jagrec.training.run_folder import RunFolder
 from jagrec.training.trainer import Trainer
+from jagrec.training.updating import UpdateTrainer
 
 _ORIGIN = "jagrec.train()"
 
@@ -43,6 +48,7 @@ class Request:
     origin: str | None = None  # What errors call the settings' source, if that is not flags.
     factory: Factory | None = None
     prepared: Path | None = None  # Frames, which are prepared before the ranks start.
+    update: Any = None  # Or for an update, what its task has made of them.
     frame_names: Sequence[str] = ()
 
     def config(self, folder: RunFolder) -> TrainConfig:
@@ -56,6 +62,7 @@ def train(
     valid: Any = None,
     model: Factory | str | None = None,
     config: TrainConfig | str | os.PathLike[str] | None = None,
+    from_run: Run | str | os.PathLike[str] | None = None,
     resume: bool = False,
     overwrite: bool = False,
     **settings: Any,
@@ -72,6 +79,7 @@ def train(
         model: A built-in model's name, "package.module:factory", or a function that takes a
             `FeatureSpec` and returns an `nn.Module`.
         config: A `TrainConfig`, or a YAML file of settings.
+        from_run: A finished run to go on from, with `data` as its new rows. It stays as it is.
         resume: Continue the run in `out`. Frames, and a model of your own, have to be given again.
         overwrite: Replace the run in `out`.
         **settings: Any setting of the command, such as `label="clicked"`. They override `config`.
@@ -87,6 +95,10 @@ def train(
         run.predictor.predict(other_frame)
         ```
     """
+    if isinstance(from_run, Run):
+        model, settings["from_run"] = model or from_run.factory, from_run.path
+    elif from_run is not None:
+        settings["from_run"] = from_run
     factory = model if callable(model) else None
     if isinstance(model, nn.Module):
         raise TypeError("model is an nn.Module. Pass a function that builds it: model=make_model.")
@@ -106,7 +118,7 @@ def train(
             if job.is_in_a_job() or (chosen.nproc or 1) == 1:
                 run = train_in_job(full, path)
             else:
-                RunFolder(path).check_usable(resume, overwrite)
+                RunFolder(path).check_usable(resume, overwrite, chosen.from_run)
                 place = chosen.nproc or 1, chosen.device, chosen.timeout
                 run = run_on_ranks(lambda _: train_in_job(full, path), *place)
         run.factory = factory or (chosen.model if is_users_own(chosen.model) else None)
@@ -139,8 +151,17 @@ def train_in_job(request: Request, out: Path) -> Run:
             config = request.config(folder)
         with comm.fail_together("checking the RUN folder"):  # Before the data, which takes long.
             if comm.rank == 0:
-                folder.check_usable(request.resume, request.overwrite)
+                folder.check_usable(request.resume, request.overwrite, config.from_run)
         trainer = _trainer(request, replace(config, nproc=job.local_size()), folder, comm)
+        if isinstance(trainer, UpdateTrainer) and not (request.resume or request.overwrite):
+            is_again = folder.holds_an_update_of(config.from_run)
+            done = trainer.done_before(folder) if is_again else None
+            done, is_unfinished = comm.all_gather_object(
+                (done, is_again and not folder.is_finished())
+            )[0]
+            if done:
+                return done
+            request = replace(request, overwrite=is_unfinished)
         return trainer.fit(
             out, resume=request.resume, overwrite=request.overwrite, launchers=launchers
         )
@@ -149,9 +170,12 @@ def train_in_job(request: Request, out: Path) -> Run:
 def _trainer(
     request: Request, config: TrainConfig, folder: RunFolder, comm: Communicator
 ) -> Trainer:
-    if config.from_frames and not (config.data or request.prepared):
+    has_frames = request.prepared is not None or request.update is not None
+    if config.from_frames and not (config.data or has_frames):
         raise InputError("these settings are from a run on data frames. Pass the data again.")
-    config = replace(config, from_frames=request.prepared is not None)
+    config = replace(config, from_frames=has_frames)
+    if config.from_run:
+        return _update_trainer(request, config, comm)
     kind = task_for(config)
     activity = "Reading the data" if config.data or request.prepared else "Generating a click log"
     with (
@@ -168,6 +192,50 @@ def _trainer(
             task = kind.from_files(_limited(config), report, request.factory, fingerprint)
     own: dict[str, Any] = {"data": config.data, "seed": config.seed}
     return Trainer(task, replace(config, **(task.settings() | own)), comm)
+
+
+def _update_trainer(request: Request, config: TrainConfig, comm: Communicator) -> UpdateTrainer:
+    with comm.fail_together("reading the data"):
+        previous, prepared = _previous(request, config), request.update
+        if prepared is None:
+            prepared = _prepared_update(previous, config, config.data, config.valid)
+        names = list(request.frame_names or config.data)
+        task = UPDATES[type(previous.model)].of(previous, prepared, names, config, request.factory)
+    task.update.day["data"] = names
+    return UpdateTrainer(task, config, comm)
+
+
+def _previous(request: Request, config: TrainConfig) -> Previous:
+    named = config.model if is_users_own(config.model) else None
+    return open_previous(Path(str(config.from_run)), request.factory or named)
+
+
+def _prepared_update(
+    previous: Previous, config: TrainConfig, data: Sequence[Any], valid: Sequence[Any]
+) -> Any:
+    if not data:
+        raise InputError("an update needs new rows. Name their files as DATA.")
+    if any(not is_frame(one) and is_prepared(Path(one)) for one in data):
+        raise InputError(
+            "an update reads its rows as the model does. Give it the files themselves."
+        )
+    config = config.with_defaults({"refit": not valid})
+    with (
+        inputs_of(data, valid) as inputs,
+        showing_progress("Reading the data", not launcher.is_first_rank()) as report,
+    ):
+        if not previous.state.facts.get("learnt") and not config.force:
+            _refuse_the_same_files(previous, inputs[0])
+        return UPDATES[type(previous.model)].prepare(previous, config, inputs, report)
+
+
+def _refuse_the_same_files(previous: Previous, inputs: Inputs) -> None:
+    """A run of format 1 has no marks of its rows, and only the names of its files."""
+    named, finished = [*map(Path, previous.settings.data)], RunFolder(previous.path).metrics
+    for path in (path for source in inputs.sources for path in source.paths):
+        is_named = any(path.is_relative_to(one) or path.match(str(one)) for one in named)
+        if is_named and path.stat().st_mtime <= finished.stat().st_mtime:
+            refuse([f"{path} has been learnt already."], force=False)
 
 
 def _limited(config: TrainConfig) -> TrainConfig:
@@ -199,6 +267,11 @@ def _with_data(
     if valid and config.refit is None:
         settings["refit"] = False  # As for files: they often serve as a test set.
     names = [f"a {type(s).__name__}" if is_frame(s) else str(s) for s in data]
+    if config.from_run:
+        config = config.updated({"refit": settings.get("refit", config.refit)})
+        update = _prepared_update(_previous(request, config), config, data, valid)
+        yield replace(request, settings=settings, update=update, frame_names=names)
+        return
     options = replace(DataConfig.within(config.with_table_limit()), data=[], valid=[])
     with contextlib.ExitStack() as stack:
         with showing_progress("Reading the data", not launcher.is_first_rank()) as report:

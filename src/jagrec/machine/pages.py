@@ -11,6 +11,7 @@ from io import FileIO
 
 HUGE_PAGE = 2 << 20
 _SET_FLAGS, _NO_COPY_ON_WRITE = 0x40086602, 0x00800000  # Linux's.
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # Python names it from 3.13 on.
 _SET_SPARSE = 0x900C4  # Windows's.
 
 
@@ -19,10 +20,25 @@ def map_memory(size: int, on_huge_pages: bool) -> mmap.mmap:
     if sys.platform == "win32":
         return mmap.mmap(-1, size)
     mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    if on_huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
+    if on_huge_pages:
+        _ask_for_huge_pages(mapping)
+    return mapping
+
+
+def reserve_addresses(size: int, wanted: int) -> mmap.mmap:
+    """Map `wanted` zeroed bytes that take no memory until written, or else at least `size`."""
+    if sys.platform != "win32":  # Windows counts all of a mapping against its page file.
+        with contextlib.suppress(OSError):
+            mapping = mmap.mmap(-1, wanted, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+            _ask_for_huge_pages(mapping)
+            return mapping
+    return map_memory(2 * size, on_huge_pages=True)
+
+
+def _ask_for_huge_pages(mapping: mmap.mmap) -> None:
+    if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # The kernel may be built without them.
             mapping.madvise(mmap.MADV_HUGEPAGE)
-    return mapping
 
 
 def folder_on_disk() -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,6 @@ from jagrec.comm.communicator import Communicator
 from jagrec.engine.remapping import remap, shard_maps
 from jagrec.engine.sharded.moving import gather_sharded
 from jagrec.idmaps.base import Answer, IdMap, Request, refuse_recording
-from jagrec.idmaps.locks import ReadWriteLock
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from jagrec.jagged.validation import (
     check_tensors,
@@ -23,16 +22,16 @@ from jagrec.jagged.validation import (
     fits_tables_on_gpu,
     sample_bags,
 )
-from jagrec.kernels.initial import fill_rows
 from jagrec.kernels.slots import DROPPED
+from jagrec.machine.locks import ReadWriteLock
 from jagrec.modules.collection import Collection, PooledCollection
 from jagrec.modules.fused import Fused
 from jagrec.modules.pending_rows import Call, PendingRows
-from jagrec.optim.step_tracking import tracker_of
+from jagrec.modules.resetting import reset_rows
 from jagrec.support import torch_compat
 from jagrec.support.errors import suggest
 from jagrec.tables.configs import TableConfig, checked_configs, copied_configs, list_table_features
-from jagrec.tables.resets import check_init_fn, reset_weights, state_fills
+from jagrec.tables.resets import check_init_fn
 from jagrec.tables.weights import ByTable
 
 
@@ -156,7 +155,9 @@ class ManagedCollisionCollection(nn.Module):
         # Until the rows are read and pinned, no other thread may give them to other ids.
         with self._locked() as may_write:
             requests, rows, answers = self._remap(features, collection, may_write)
-            _reset(collection, self.by_table(), requests, answers)
+            found = zip(self.by_table(), requests, answers, strict=False)
+            changed = {t: (a.changed, r.map.reset_seed()) for t, r, a in found if len(a.changed)}
+            reset_rows(collection, changed)
             remapped = self._with_rows(features, rows, requests, answers)
             output = look_up(remapped)
             self._pin_rows(collection, output, Call(features.values(), rows), requests)
@@ -272,28 +273,6 @@ def _left_to_optimizers(collection: Collection) -> dict[str, Tensor]:
         return _weights_of(collection)
     store = collection.engine.store
     return {store.configs[t].name: store.weights()[t] for t in store.dense}
-
-
-def _reset(
-    collection: Collection, tables: Iterable[str], requests: list[Request], answers: list[Answer]
-) -> None:
-    """Give the rows that changed owner initial weights and optimizer state."""
-    found = zip(tables, requests, answers, strict=False)
-    changed = {name: (request, answer) for name, request, answer in found if len(answer.changed)}
-    if not changed:
-        return
-    store = collection.engine.store if isinstance(collection, Fused) else None
-    states, weights, fills = store.state() if store else [], _weights_of(collection), []
-    for t, config in enumerate(collection.configs):
-        if config.name in changed:
-            (request, answer), weight = changed[config.name], weights[config.name]
-            fills += reset_weights(config, weight, answer.changed, request.map.reset_seed())
-            if store is None or t in store.dense:
-                tracker_of(weight).reset_state(weight, answer.changed)
-            else:
-                options = store.optimizers[store.optimizer_of[t]].options
-                fills += state_fills(states[t], options, weight, answer.changed)
-    fill_rows(fills)
 
 
 def _refuse_data_parallel(collection: Collection | None) -> None:

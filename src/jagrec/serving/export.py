@@ -1,7 +1,7 @@
 """`jagrec export`: quantize a saved model, write it, and check what was written."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +11,14 @@ import torch
 from jagrec.distributed.planner import collections_of
 from jagrec.models.features import Factory
 from jagrec.serving import formats, retrieval_export
-from jagrec.serving.model_folder import load_model, load_ranking_model, retrieval_model, save_model
+from jagrec.serving.model_deltas import table_dtype_in
+from jagrec.serving.model_folder import (
+    Stored,
+    load_model,
+    load_ranking_model,
+    retrieval_model,
+    save_model,
+)
 from jagrec.serving.portable import PortableModel, check_only_calls_collections, without_id_maps
 from jagrec.serving.quantize import quantize_inference_model
 from jagrec.serving.recipe import write_recipe
@@ -48,19 +55,19 @@ def export(
 
     With `recall`, a retrieval model gets an index that finds this share of the exact lists.
     """
-    for name, value, known in ("dtype", dtype or "fp32", DTYPES), ("format", form, FORMATS):
-        if value not in known:
-            raise InputError(f"there is no {name} {value!r}. {suggest(str(value), known)}")
+    check_choices(dtype, form)
     if tables and form != "parquet":
         raise InputError(f"--table is for --format parquet. {form} has the whole model.")
     if dtype and form == "parquet":
         raise InputError("--format parquet with --dtype is not supported: vectors are float32.")
-    _check_folder(source, out, form, overwrite)
-    original = load_model(source, factory)
+    check_folder(source, out, form, overwrite)
+    stored = Stored.read(source)
+    original = stored.loaded(factory)
     _check_task(original, form, recall)
     assert isinstance(original, RankingModel | RetrievalModel)
     dtype = dtype or original.table_dtype
     formats.check_supported(form, dtype)
+    version = stored.version if keeps_version(stored.document, dtype) else None
     result: dict[str, Any] = {"out": str(out), "format": form, "dtype": dtype}
     with files.publishing(out, _earlier) as scratch:
         if form == "parquet":
@@ -75,17 +82,29 @@ def export(
             copy = _quantized(retrieval_model(load_model(source)), dtype)
             if recall is None and original.clusters:
                 recall = original.clusters.facts["wanted_recall"]
-            result |= retrieval_export.write_model(copy, original, recall, scratch)
+            result |= retrieval_export.write_model(copy, original, recall, scratch, version)
             result |= _table_sizes(copy, original)
         else:
             is_copy = form == "safetensors" and dtype == original.table_dtype
             if not is_copy or original.features.keeps_ids:
                 check_only_calls_collections(original)
             model = _quantized(load_ranking_model(source, factory), dtype)
-            result |= _checked(_written(model, form, scratch, factory), model, original)
+            result |= _checked(_written(model, form, scratch, factory, version), model, original)
             result |= _table_sizes(model, original)
         result["files"] = {path.name: path.stat().st_size for path in sorted(scratch.iterdir())}
     return result
+
+
+def check_choices(dtype: str | None, form: str) -> None:
+    for name, value, known in ("dtype", dtype or "fp32", DTYPES), ("format", form, FORMATS):
+        if value not in known:
+            raise InputError(f"there is no {name} {value!r}. {suggest(str(value), known)}")
+
+
+def keeps_version(document: Mapping[str, Any], dtype: str) -> bool:
+    """Whether an export is what the model's run gives for this type, as its deltas count on."""
+    trained = document.get("training_dtype") or document["architecture"].get("table_dtype")
+    return document["format_version"] > 1 and table_dtype_in(document) in (dtype, trained)
 
 
 def _check_task(model: SavedModel, form: str, recall: float | None) -> None:
@@ -99,7 +118,7 @@ def _check_task(model: SavedModel, form: str, recall: float | None) -> None:
         raise InputError(f"the index's recall is {recall}. Give a share above 0, such as 0.95.")
 
 
-def _check_folder(source: Path, out: Path, form: str, overwrite: bool) -> None:
+def check_folder(source: Path, out: Path, form: str, overwrite: bool) -> None:
     if out.resolve() in (source.resolve(), source.resolve() / "model"):
         raise InputError(f"{out} is the model itself. Export it to another folder.")
     if (out.resolve().parent / files.RUN_MARKER).exists() and out.resolve().name == "model":
@@ -113,8 +132,11 @@ def _check_folder(source: Path, out: Path, form: str, overwrite: bool) -> None:
         raise InputError(f"{out} holds {name}, which is no export. Choose another.")
     if held == "model" and form != "safetensors":
         raise InputError(f"{out} holds a MODEL, which {form} cannot stand in for. Choose another.")
+    if held and (held == "delta") != (form == "delta"):
+        raise InputError(f"{out} holds an export of the kind {held}. Choose another folder.")
     if held and not overwrite:
-        raise InputError(f"{out} holds a model already. Pass --overwrite to replace it.")
+        kind = "delta" if held == "delta" else "model"
+        raise InputError(f"{out} holds a {kind} already. Pass --overwrite to replace it.")
 
 
 def _earlier(folder: Path) -> list[Path]:
@@ -132,11 +154,15 @@ def _quantized(model: Loaded, dtype: str) -> Loaded:
 
 
 def _written(
-    model: RankingModel, form: str, folder: Path, factory: Factory | str | None
+    model: RankingModel,
+    form: str,
+    folder: Path,
+    factory: Factory | str | None,
+    version: str | None,
 ) -> formats.Loaded:
     """Write the model, and return it as read back from the disk."""
     if form == "safetensors":
-        save_model(folder, model.network, *model.to_stored())
+        save_model(folder, model.network, *model.to_stored(), version)
         return without_id_maps(load_ranking_model(folder, factory)).score_tensors
     folder.mkdir()
     file, write, load = formats.FORMATS[form]

@@ -1,6 +1,8 @@
 """Use a model from Python: score rows, or make lists."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,13 @@ from jagrec.data.config import DataConfig
 from jagrec.data.events.listed import listed_values
 from jagrec.data.frames import sources_of
 from jagrec.data.reading.bad_rows import BadRows
+from jagrec.deltas.folder import Delta
+from jagrec.machine.locks import ReadWriteLock
 from jagrec.models.features import Factory
-from jagrec.serving.model_folder import load_model, retrieval_model
+from jagrec.serving.model_deltas import applied, changed_in
+from jagrec.serving.model_folder import Stored, retrieval_model
 from jagrec.support.errors import InputError
-from jagrec.tasks.interfaces import SavedModel
+from jagrec.tasks.interfaces import Earlier, SavedModel
 from jagrec.tasks.retrieval.recommending import Recommender
 
 
@@ -28,8 +33,11 @@ class Predictor:
         ```
     """
 
-    def __init__(self, model: SavedModel) -> None:
-        self._model = model
+    def __init__(
+        self, model: SavedModel, stored: Stored | None = None, factory: Factory | str | None = None
+    ) -> None:
+        self._model, self._stored, self._factory = model, stored, factory
+        self._lock, self._updating = ReadWriteLock(), ReadWriteLock()
 
     @classmethod
     def load(
@@ -44,7 +52,44 @@ class Predictor:
         Raises:
             ValueError: The folder is damaged, or the factory is missing or builds another model.
         """
-        return cls(load_model(Path(folder), model))
+        stored = Stored.read(Path(folder))
+        return cls(stored.loaded(model), stored, model)
+
+    @property
+    def version(self) -> str:
+        """The model's version. A run and its exports have the same, and a delta names two."""
+        assert self._stored is not None
+        return self._stored.version
+
+    def update(self, delta: str | os.PathLike[str]) -> None:
+        """Apply a delta from `jagrec export --since`. The folder that was loaded stays as it is.
+
+        Each call of another thread sees the old model or the new one, and never a part of both.
+
+        Raises:
+            ValueError: The delta is damaged, or is for another version. Nothing has changed then.
+        """
+        folder = Path(delta)
+        changes = Delta.read(folder)
+        with self._updating.writing():
+            assert self._stored is not None
+            new = applied(self._stored, changes, folder)
+            model = new.stored.built(self._factory, Earlier(self._model, changed_in(changes)))
+            model.build_indices()
+            with self._lock.writing():
+                undo = new.finish()
+                try:
+                    model.check_loaded(new.stored.tensors)
+                except BaseException:
+                    undo.finish()
+                    raise
+                self._model, self._stored = model, new.stored
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[SavedModel]:
+        """Keep updates out, so that this thread's calls within it all see one version."""
+        with self._lock.reading():
+            yield self._model
 
     def predict(self, rows: Any, *, events: Any = None) -> np.ndarray:
         """Return a float32 for each row of pandas, Polars, Arrow or DuckDB data, or of dicts.
@@ -59,8 +104,9 @@ class Predictor:
         Raises:
             ValueError: A column is missing, or a value does not fit it. Rows count from 0.
         """
-        model = self._model if events is None else self._with_events(events, DataConfig())
-        return model.predict_rows(rows)
+        with self._lock.reading():
+            model = self._model if events is None else self._with_events(events, DataConfig())
+            return model.predict_rows(rows)
 
     def recommend(
         self,
@@ -87,20 +133,27 @@ class Predictor:
             seen: "exclude" or "allow" the items that a user has had; "auto" is as in training.
             exact: Do not use the model's index.
         """
-        model = retrieval_model(self._model)
-        if users is not None and histories is not None:
-            raise InputError("give users or histories, and not both. To add to users, pass events.")
-        allowed = None if items is None else listed_values(items, model.catalogue.items, "items")
-        recommender = Recommender.of(model, exact, allowed)
-        if events is not None:
-            sources = sources_of(events, "events")
-            recommender = recommender.with_events(sources, DataConfig(), BadRows(None))
-        if histories is not None:
-            audience = recommender.audience_of(histories)
-        else:
-            listed = None if users is None else listed_values(users, model.catalogue.users, "users")
-            audience = recommender.audience(listed)
-        return pa.concat_tables(recommender.lists(audience, top, seen))
+        with self._lock.reading():
+            model = retrieval_model(self._model)
+            if users is not None and histories is not None:
+                raise InputError(
+                    "give users or histories, and not both. To add to users, pass events."
+                )
+            allowed = (
+                None if items is None else listed_values(items, model.catalogue.items, "items")
+            )
+            recommender = Recommender.of(model, exact, allowed)
+            if events is not None:
+                sources = sources_of(events, "events")
+                recommender = recommender.with_events(sources, DataConfig(), BadRows(None))
+            if histories is not None:
+                audience = recommender.audience_of(histories)
+            else:
+                listed = (
+                    None if users is None else listed_values(users, model.catalogue.users, "users")
+                )
+                audience = recommender.audience(listed)
+            return pa.concat_tables(recommender.lists(audience, top, seen))
 
     def similar(self, items: Any = None, *, top: int = 10, among: Any = None) -> pa.Table:
         """Return the item, `rank`, `similar` and `score` for these items, or by default for all.
@@ -111,12 +164,13 @@ class Predictor:
         Raises:
             ValueError: The model does not know one of `items`.
         """
-        model = retrieval_model(self._model)
-        asked, allowed = (
-            None if given is None else listed_values(given, model.catalogue.items, name)
-            for given, name in ((items, "items"), (among, "among"))
-        )
-        return pa.concat_tables(Recommender.of(model, items=allowed).similar(asked, top))
+        with self._lock.reading():
+            model = retrieval_model(self._model)
+            asked, allowed = (
+                None if given is None else listed_values(given, model.catalogue.items, name)
+                for given, name in ((items, "items"), (among, "among"))
+            )
+            return pa.concat_tables(Recommender.of(model, items=allowed).similar(asked, top))
 
     def evaluate(
         self, data: Any, *, seen: str = "auto", events: Any = None, **settings: Any
@@ -129,8 +183,9 @@ class Predictor:
             settings: For reading text files, such as `delimiter`.
         """
         options = DataConfig().updated(settings, "evaluate()")
-        model = self._model if events is None else self._with_events(events, options)
-        return model.evaluate(sources_of(data, "evaluation"), options, seen)
+        with self._lock.reading():
+            model = self._model if events is None else self._with_events(events, options)
+            return model.evaluate(sources_of(data, "evaluation"), options, seen)
 
     def _with_events(self, events: Any, options: DataConfig) -> SavedModel:
         return self._model.with_events(sources_of(events, "events"), options)

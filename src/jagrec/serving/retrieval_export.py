@@ -20,7 +20,11 @@ _SAMPLED_USERS, _TOP, _AT_ONCE = 2000, 10, 1 << 14
 
 
 def write_model(
-    model: RetrievalModel, original: RetrievalModel, recall: float | None, folder: Path
+    model: RetrievalModel,
+    original: RetrievalModel,
+    recall: float | None,
+    folder: Path,
+    version: str | None,
 ) -> dict[str, Any]:
     """Write `model`, with an index of this recall. Returns how its lists and `original`'s agree."""
     users = np.flatnonzero(model.histories.lengths)
@@ -31,7 +35,7 @@ def write_model(
         asked = model.ranker.blended_queries(histories, allows_seen)
         clusters = build_clusters(model.item_vectors, model.ranker.bias, *asked, recall)
         model, result["index"] = replace(model, clusters=clusters), clusters.facts
-    save_model(folder, model.network, *model.to_stored())
+    save_model(folder, model.network, *model.to_stored(), version)
     written = load_model(folder)
     assert isinstance(written, RetrievalModel)
     found, wanted = (

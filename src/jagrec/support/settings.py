@@ -105,7 +105,7 @@ def describe(config: type[Settings]) -> dict[str, Described]:
 
 
 def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+    return "--from" if name == "from_run" else f"--{name.replace('_', '-')}"  # Python has `from`.
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -7,10 +7,16 @@ from jagrec.support.errors import InputError
 from jagrec.tasks.config import TaskConfig
 from jagrec.tasks.interfaces import BuiltInTask, SavedModel
 from jagrec.tasks.ranking.task import RankingTask
+from jagrec.tasks.ranking.update import RankingUpdate
 from jagrec.tasks.retrieval.task import RetrievalTask
+from jagrec.tasks.retrieval.update import RetrievalUpdate
+from jagrec.tasks.updates import UpdateTask
 
 # A run takes the first that applies. Ranking always does, so it stays last.
 TASKS: dict[str, type[BuiltInTask]] = {"retrieval": RetrievalTask, "ranking": RankingTask}
+UPDATES: dict[type[SavedModel], type[UpdateTask]] = {
+    task.saved_model: task for task in (RetrievalUpdate, RankingUpdate)
+}
 
 
 def task_for(config: TaskConfig) -> type[BuiltInTask]:

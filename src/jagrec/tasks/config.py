@@ -2,11 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from jagrec.data.config import DataConfig
 from jagrec.models.config import ModelConfig
-from jagrec.support.settings import Count, Settings, setting, settings_class
+from jagrec.support.settings import Count, Number, Settings, absolute, setting, settings_class
 
 
 @settings_class
@@ -36,7 +36,26 @@ class RetrievalOptions(Settings):
 
 
 @settings_class
-class TaskConfig(RetrievalOptions, RefitOptions, ModelConfig, DataConfig):
+class UpdateOptions(Settings):
+    """Updates."""
+
+    from_run: Annotated[str, BeforeValidator(absolute)] | None = setting(
+        None, "Go on from this finished run, with DATA as its new rows. It stays as it is.", "RUN"
+    )
+    max_idle: Count | None = setting(
+        None, "An id loses its row once this many updates have not had it.", "N", means="never"
+    )
+    margin: Annotated[Number, Field(ge=0)] | None = setting(
+        None,
+        "An update fails if it does worse than the model before by this share, such as 0.02.",
+        "X",
+        means="0.05, or 3 standard errors if that is more",
+    )
+    force: bool = setting(False, "Publish an update even if it is worse, or its data looks wrong.")
+
+
+@settings_class
+class TaskConfig(UpdateOptions, RetrievalOptions, RefitOptions, ModelConfig, DataConfig):
     """Data."""
 
     generated_rows: Annotated[Count, Field(ge=100)] = setting(

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from jagrec.data.columns.survey import Report
 from jagrec.data.config import DataConfig, ReadOptions
 from jagrec.data.reading.sources import Source
+from jagrec.data.updating.update import State
 from jagrec.models.features import Factory
 from jagrec.support.errors import InputError
 from jagrec.tasks.config import TaskConfig
@@ -21,6 +22,14 @@ _NO_PREDICTIONS = (
     "this model does not score rows, which takes one that was trained with a label. For lists, use "
     "recommend."
 )
+
+
+class Earlier(NamedTuple):
+    """The version of a model before a delta, whose indices the new one may take over."""
+
+    model: "SavedModel"
+    # The tensors that have changed; and each list of ids that has, with the places that differ.
+    changed: Mapping[str, np.ndarray]
 
 
 class SavedModel(ABC):
@@ -38,9 +47,17 @@ class SavedModel(ABC):
     @classmethod
     @abstractmethod
     def from_stored(
-        cls, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], factory: Factory | None
+        cls,
+        metadata: Mapping[str, Any],
+        tensors: Mapping[str, Tensor],
+        factory: Factory | None,
+        earlier: Earlier | None = None,
     ) -> Self:
         """Rebuild the model from what the task's `to_stored` gave. The caller loads the weights."""
+
+    def build_indices(self) -> None:
+        """Build now what a first call would, as far as that reads no weights."""
+        return None
 
     @abstractmethod
     def check_loaded(self, tensors: Mapping[str, Tensor]) -> None:
@@ -90,6 +107,10 @@ class BuiltInTask(Task):
         cls, folder: Path, names: Sequence[str], config: TaskConfig, factory: Factory | None
     ) -> Self:
         """Open the data that was prepared from the frames that messages call `names`."""
+
+    @abstractmethod
+    def state(self) -> State:
+        """Return what an update needs of this run, once the model is stored."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:

@@ -52,6 +52,11 @@ class AveragedModel:
         for live, average in zip(self.live, self._averages, strict=True):
             live.copy_(average)
 
+    @torch.no_grad()
+    def copy_from_model(self) -> None:
+        for name, tensor in self.dense_part.named_parameters():
+            tensor.copy_(self._model.get_parameter(name))
+
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Put the shared tables in eval mode, so that id maps learn nothing."""

@@ -185,7 +185,12 @@ class TrainConfig(RunOptions, HardwareOptions, OptimizerOptions, ScheduleOptions
 
     def check_consistent(self) -> None:
         """Refuse settings that contradict each other, or would have no effect."""
-        check_consistent(self)
+        is_limited = self.from_run and self.is_for_retrieval and self.id_map in (None, "vocabulary")
+        check_consistent(replace(self, table_rows=None) if is_limited else self)
+        if self.force and not self.from_run:
+            raise InputError("--force is for an update, which has --from RUN.")
+        if self.max_idle and self.id_map not in (None, "vocabulary") and not self.is_for_retrieval:
+            raise InputError(f"--max-idle is for a vocabulary, and not for --id-map {self.id_map}.")
         self.check_model()
         if self.memory_budget and Path(self.sharding).is_file():
             raise InputError("--memory-budget is for the planner. Give a plan its own locations.")

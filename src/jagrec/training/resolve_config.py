@@ -5,10 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from jagrec.data.config import SETTINGS_OF_FORMAT_1
+from jagrec.data.config import SETTINGS_OF_FORMAT_1, ReadOptions
 from jagrec.models.config import DEFAULT_MODEL, is_users_own, settings_of_other_models
 from jagrec.support.errors import InputError
-from jagrec.support.settings import read_settings
+from jagrec.support.settings import describe, flag, read_settings
 from jagrec.training.config import TrainConfig
 from jagrec.training.run_folder import RunFolder
 
@@ -17,7 +17,20 @@ MAY_CHANGE = (
     *("epochs", "patience", "checkpoint_every", "data", "valid", "from_frames", "accents"),
     *("target_auc", "eval_every", "decay_start", "decay_steps", "tensorboard"),
     *("device", "nproc", "sharding", "timeout", "compile", "memory_budget", "offload_dir"),
+    *("margin", "force"),
 )
+# An update does not take these over from its run, since they were for that run's data or machine.
+_OF_ONE_RUN = (
+    *("data", "valid", "valid_fraction", "split", "refit", "join", "header", "from_frames"),
+    *("epochs", "patience", "eval_every", "target_auc", "preset", "from_run", "force", "nproc"),
+    *("warmup_steps", "decay_start", "decay_steps"),
+)
+# It may also change these. The others are what the weights were made for.
+_FREE_IN_AN_UPDATE = {
+    *(name for name in (*_OF_ONE_RUN, *MAY_CHANGE, *describe(ReadOptions)) if name != "preset"),
+    *("seed", "batch_size", "lr", "table_lr", "precision", "skip_bad_rows", "negatives", "seen"),
+    *("min_count", "max_idle"),
+}
 # How a run goes on if its config.yaml is from before these settings.
 _RUNS_OF_FORMAT_1 = {**SETTINGS_OF_FORMAT_1, "refit": False}
 
@@ -41,6 +54,8 @@ def resolve_config(
         config = stored = stored.updated(begun, folder.config)
     written = {} if config_file is None else read_settings(config_file)
     given = config.updated(written, config_file).updated(flags, origin)
+    if given.from_run and not is_continued:
+        config = stored = _inherited(Path(given.from_run), folder)
     flags = {name: getattr(given, name) for name in flags}  # In their own types.
     if flags.get("decay_steps") == 0:
         config = config.updated({"decay_start": None})
@@ -51,17 +66,50 @@ def resolve_config(
     if "model" in flags:
         inherited = set(settings_of_other_models(flags["model"])) - flags.keys()
         config = config.updated(dict.fromkeys(inherited))
+    if config.from_run and not is_continued:
+        config = _as_an_update(stored, config)
     config.check_consistent()
     if config.valid and not config.data:
         raise InputError("there are files to validate on, but none to train on. Name DATA too.")
     if is_continued:
         _check_unchanged(folder, stored, config)
-        if is_users_own(stored.model) and "model" not in (*flags, *written):
-            raise InputError(
-                f"{folder.path} trains your own model, and jagrec imports no code that only a "
-                f"folder names. Name it too: --model {stored.model}, or in Python model=."
-            )
+    if is_users_own(stored.model) and "model" not in (*flags, *written):
+        raise InputError(
+            f"{folder.path if is_continued else config.from_run} trains your own model, and jagrec "
+            f"imports no code that only a folder names. Name it too: --model {stored.model}, or in "
+            "Python model=."
+        )
     return config
+
+
+def _inherited(path: Path, out: RunFolder) -> TrainConfig:
+    run = RunFolder(path)
+    if out.path.resolve().is_relative_to(path.resolve()):
+        raise InputError(f"an update leaves {path} as it is. Give --out another folder.")
+    if not run.holds_a_run():
+        cause = "it does not exist" if not path.exists() else "it is no RUN folder"
+        raise InputError(f"--from {path}: {cause}. A MODEL will not do, as it has no optimizer.")
+    if not run.is_finished():
+        raise InputError(f"--from {path}: that run has not finished, or its update was refused.")
+    own = path / run.config.name  # And not that of a run which was to replace it.
+    settings = _RUNS_OF_FORMAT_1 | read_settings(own)
+    kept = {name: value for name, value in settings.items() if name not in _OF_ONE_RUN}
+    if Path(str(kept.get("sharding"))).is_absolute():
+        del kept["sharding"]  # A plan is for one number of ranks.
+    return TrainConfig().updated(kept, own)
+
+
+def _as_an_update(stored: TrainConfig, config: TrainConfig) -> TrainConfig:
+    free = _FREE_IN_AN_UPDATE | ({"table_rows"} if stored.id_map in (None, "vocabulary") else set())
+    fixed = {name: value for name, value in asdict(stored).items() if name not in free}
+    for name, before in fixed.items():
+        value = getattr(config, name)
+        if value not in (before, None, []) and str(value).casefold() != str(before).casefold():
+            raise InputError(
+                f"{config.from_run} was trained with {name} {before}, and an update cannot change "
+                f"that. Leave out {flag(name)}, or start a new run."
+            )
+    return config.updated(fixed)
 
 
 def _check_unchanged(folder: RunFolder, stored: TrainConfig, config: TrainConfig) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from jagrec.comm.communicator import Communicator
 from jagrec.models.features import Factory
+from jagrec.serving.delta_export import export_delta
 from jagrec.serving.export import RECALL, export
 from jagrec.serving.predictor import Predictor
 from jagrec.support.errors import InputError
@@ -43,6 +44,7 @@ class Run:
         dtype: str | None = None,
         format: str = "safetensors",
         index: bool | float = False,
+        since: "Run | str | os.PathLike[str] | None" = None,
         overwrite: bool = False,
     ) -> dict[str, Any]:
         """Do what `jagrec export` does, and return what it prints with `--json`.
@@ -51,8 +53,14 @@ class Run:
             dtype: Of the tables: fp32, fp16, bf16, int8, int4 or int2. By default, as they are.
             format: safetensors, which `Predictor` loads; pt2, torchscript, onnx or parquet.
             index: For retrieval: whether to add a FAISS index; or the recall that it should have.
+            since: An earlier run or MODEL. Then `out` is a delta, for `Predictor.update`.
         """
         recall = RECALL if index is True else index or None
+        if since is not None and format != "safetensors":
+            raise InputError("a delta is for a MODEL, so `since` takes no format.")
+        if since is not None:
+            base = since.path if isinstance(since, Run) else Path(since)
+            return export_delta(self.path, base, Path(out), dtype, overwrite, self.factory, recall)
         return export(self.path, Path(out), dtype, format, (), overwrite, self.factory, recall)
 
     def _repr_html_(self) -> str:

@@ -11,11 +11,12 @@ from filelock import Timeout
 from jagrec.support import files
 from jagrec.support.errors import InputError
 from jagrec.support.files.switching import files_in, remove
+from jagrec.support.settings import read_settings
 
 EVENTS_SUFFIX = ".jagrec"
 _KEPT_CHECKPOINTS = 2
 _CONFIG = "config.yaml"
-_FOLDERS = ("model", "checkpoints", "tensorboard")
+_FOLDERS = ("model", "checkpoints", "tensorboard", files.CONTINUATION)
 _STEP = re.compile(r"step-(\d{9,})")
 _CHECKPOINT_FILE = re.compile(r"checkpoint\.json|rank-\d+\.\d+\.safetensors")
 
@@ -69,18 +70,32 @@ class RunFolder:
         return self._home / "checkpoints"
 
     @property
+    def continuation(self) -> Path:
+        return self._home / files.CONTINUATION
+
+    @property
     def _home(self) -> Path:
         return self._next if self.is_replacing else self.path
 
     def holds_a_run(self) -> bool:
         return self._marker.exists() and self.config.exists()
 
+    def is_finished(self) -> bool:
+        return self.metrics.exists()
+
+    def holds_an_update_of(self, run: str | None) -> bool:
+        """Such a folder takes the same command again, as a scheduler gives it after a failure."""
+        if run is None or not self.holds_a_run():
+            return False
+        earlier = read_settings(self.config).get("from_run")
+        return earlier is not None and Path(earlier).resolve() == Path(run).resolve()
+
     def was_started_by(self, launchers: Collection[str]) -> bool:
         return self._marker.exists() and any(
             n in launchers for n in self._marker.read_text("utf-8").split()
         )
 
-    def check_usable(self, resume: bool, overwrite: bool) -> None:
+    def check_usable(self, resume: bool, overwrite: bool, from_run: str | None = None) -> None:
         if resume and overwrite:
             raise InputError("--resume continues a run and --overwrite replaces it. Pass only one.")
         if not self.path.exists() and not self.path.is_symlink():
@@ -90,7 +105,7 @@ class RunFolder:
                 f"{self.path} is a file or a broken link. Give --out the name of a folder."
             )
         if self.holds_a_run():
-            if not resume and not overwrite:
+            if not resume and not overwrite and not self.holds_an_update_of(from_run):
                 raise InputError(
                     f"{self.path} already holds a run. Pass --resume to continue it, --overwrite "
                     "to replace it, or another --out."
@@ -188,7 +203,8 @@ class RunFolder:
     def _recover(self) -> None:
         """Complete or delete the writes that a killed process left unfinished."""
         for home in self.path, self._next:
-            for folder in home, home / "model", home / "checkpoints", *home.glob("checkpoints/*"):
+            parts = [home / name for name in ("model", "checkpoints", files.CONTINUATION)]
+            for folder in home, *parts, *parts[1].glob("*"), *parts[2].glob("*"):
                 files.finish_switch(folder)
                 files.sweep(folder)
         # A run that was set aside comes back, unless another has begun in its place.
@@ -230,6 +246,8 @@ def _run_files(home: Path) -> list[Path]:
     ]
     for checkpoint in _checkpoints_in(home / "checkpoints").values():
         paths += _checkpoint_files(checkpoint)
+    for part in files.contents(home / files.CONTINUATION):
+        paths += [file for document in part.glob("*.json") for file in files.stored_files(document)]
     paths += event_files(home / "tensorboard")
     behind_links = [path for path in paths for up in path.parents[:2] if _is_link_in(up, home)]
     return [path for path in paths if path.is_file() and path not in behind_links]

@@ -3,7 +3,7 @@
 import math
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -88,6 +88,7 @@ class TrainStep:
             self._pipeline = TrainPipelineSparseDist(
                 self.model, self._stepper, device, custom_model_fwd=self._forward
             )
+        self.dense_rate = config.lr
         self._rates: tuple[float, bool] | None = None
         self.last_wait_seconds = 0.0  # For the last step's batch.
 
@@ -96,7 +97,7 @@ class TrainStep:
         if self._rates == (share, tables_alone):
             return
         self._rates = share, tables_alone
-        self.optimizer.param_groups[0]["lr"] = 0.0 if tables_alone else self._config.lr * share
+        self.optimizer.param_groups[0]["lr"] = 0.0 if tables_alone else self.dense_rate * share
         groups = self.model.fused_optimizer.param_groups
         for group, rate in zip(groups, self._table_rates, strict=True):
             group["lr"] = rate * share
@@ -130,6 +131,14 @@ class TrainStep:
         """Load a checkpoint, or with `dry_run` only check it. Returns its metadata."""
         self._rates = None  # It has rates too.
         return checkpoints.load(folder, self._saved, self.optimizer, dry_run)
+
+    def save_optimizers(self, folder: Path) -> None:
+        checkpoints.save(folder, self._saved, self.optimizer, {}, with_weights=False)
+
+    def load_optimizers(self, folder: Path, resized: Iterable[str]) -> None:
+        """Load the state that a checkpoint has. `resized` are names in the model's state_dict."""
+        names = {f"network.{name}" for name in resized}
+        checkpoints.load_optimizer_state(folder, self._saved, self.optimizer, names)
 
     def _gains_from_a_pipeline(self) -> bool:
         """Sharing the GIL with a loader's thread costs more than making a small batch does."""

@@ -17,8 +17,9 @@ from jagrec.comm.communicator import Communicator
 from jagrec.serving.model_folder import save_model
 from jagrec.support import files
 from jagrec.support.errors import InputError
+from jagrec.tasks.interfaces import BuiltInTask
 from jagrec.tasks.task import Results, Task
-from jagrec.training import results, tensorboard
+from jagrec.training import continuation, results, tensorboard
 from jagrec.training.config import TrainConfig
 from jagrec.training.display import Display
 from jagrec.training.optimizers import rate_share
@@ -32,7 +33,7 @@ from jagrec.training.schedule import Schedule
 from jagrec.training.signals import Interrupted, deferring_signals
 from jagrec.training.step import Diverged, TrainStep
 
-_DIFFER_BY_HOST = ("data", "valid", "device", "nproc", "sharding", "offload_dir")
+_DIFFER_BY_HOST = ("data", "valid", "from_run", "device", "nproc", "sharding", "offload_dir")
 
 
 class Trainer:
@@ -236,12 +237,14 @@ class Trainer:
         measured = self.evaluate()
         with self._step.averaged.evaluating():
             self.task.review(self.model)
+        self._check_kept()
         metrics = results.collect(
             self.task, measured, self._schedule, self.progress, self._step, self._comm
         )
         if self.config.refit:
             self._refit(kept["step"], stop_signal)
         save_model(folder.model, self.model, *self.task.to_stored(self.model.eval()))
+        self._save_continuation(folder)
         summary = results.summarise(self.task, metrics)
 
         def write_results() -> None:
@@ -253,6 +256,15 @@ class Trainer:
 
         self._on_rank_0(write_results)
         return Run(folder.path, metrics, summary)
+
+    def _check_kept(self) -> None:
+        """Raise if the model that was just measured must not be published."""
+
+    def _save_continuation(self, folder: RunFolder) -> None:
+        if isinstance(self.task, BuiltInTask):
+            self._step.save_optimizers(folder.continuation / continuation.OPTIMIZERS)
+            state = self.task.state()
+            self._on_rank_0(lambda: continuation.save_state(folder, state))
 
     def _refit(self, kept_step: int, stop_signal: Callable[[], int]) -> None:
         """Let the kept model learn the validation samples, at the mean rate of the steps before."""

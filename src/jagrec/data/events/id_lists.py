@@ -20,6 +20,7 @@ from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.dictionary import Dictionary
 from jagrec.data.values.hashing import hashes_of
 from jagrec.data.values.spelling import Spelling
+from jagrec.data.vocabulary import are_vacant
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class IdList:
 
     def by_text(self) -> np.ndarray:
         """Return the numbers in the order of the ids, shorter ones first."""
-        return _order(self.keys, self.keys.ends - self.keys.starts)
+        order = _order(self.keys, self.keys.ends - self.keys.starts)
+        return order[~are_vacant(self.keys)[order]]
 
     def spelled(self, numbers: np.ndarray) -> pa.Array:
         """Return these ids as the training data had them."""
@@ -109,6 +111,9 @@ class IdCollector:
             self._types |= set() if self._is_settled else {_type_of(firsts)}
         return numbers
 
+    def hashes(self, numbers: np.ndarray) -> np.ndarray:
+        return hashes_of(self._keys.values()[numbers])
+
     def settle_spelling(self) -> list[str]:
         """Spell and type all further ids to match those so far. Returns notices."""
         if self._reader.spellings is None:
@@ -122,7 +127,8 @@ class IdCollector:
     def in_order(self, by_hash: bool = False) -> tuple[IdList, np.ndarray]:
         """Return the ids in an order that the files' has no part in, and each one's place in it."""
         found = self.collected()
-        order = _order(found.keys, hashes_of(found.keys)) if by_hash else found.by_text()
+        sizes = found.keys.ends - found.keys.starts
+        order = _order(found.keys, hashes_of(found.keys)) if by_hash else _order(found.keys, sizes)
         places = np.empty(len(order), np.int32)
         places[order] = np.arange(len(order))
         return replace(found, keys=found.keys[order], written=found.written[order]), places

@@ -1,6 +1,7 @@
 """From files and frames to events: a user's number, an item's, and a time."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from jagrec.data.columns.schema import Column, schema_of
 from jagrec.data.config import DataConfig, ReadOptions
 from jagrec.data.events.histories import are_firsts
 from jagrec.data.events.id_lists import IdCollector
+from jagrec.data.learnt import marks_of
 from jagrec.data.reading import readers
 from jagrec.data.reading.bad_rows import BadRows
 from jagrec.data.reading.block import Block, key_of
@@ -52,16 +54,35 @@ class EventReader:
     without_item: int = 0
     unused_time: str | None = None  # A column that looks like a time, if none is read.
     _times: TimeReader = field(init=False)
+    _counts: list[int] = field(init=False)
 
     def __post_init__(self) -> None:
         self._times = TimeReader(self.options.date_order)
 
     def read(self, sources: Sequence[Source]) -> Iterator[Events]:
-        for block in prefetched(self.blocks(sources)):
+        self._counts = [0] * (len(sources) + 1)
+        numbered = ((i, block) for i, one in enumerate(sources, 1) for block in self.blocks([one]))
+        for number, block in prefetched(numbered):
             try:
-                yield self._parse(self._exploded(block))
+                events = self._parse(self._exploded(block))
             except UnreadableValueError as error:
                 raise block.located(error) from None
+            self._counts[number] += len(events.users)
+            yield events
+
+    @property
+    def source_bounds(self) -> list[int]:
+        """Between the events of the sources that `read` had last."""
+        return list(itertools.accumulate(self._counts))
+
+    def marks(self, users: np.ndarray, items: np.ndarray, times: np.ndarray) -> list[str | None]:
+        """Return the marks of those sources, given their events."""
+
+        def words(first: int, end: int) -> np.ndarray:
+            ids = self.users.hashes(users[first:end]), self.items.hashes(items[first:end])
+            return np.column_stack([*ids, (times[first:end] * bool(self.time)).view(np.uint64)])
+
+        return marks_of(self.source_bounds, words)
 
     def blocks(self, sources: Sequence[Source]) -> Iterator[Block]:
         names = self._names

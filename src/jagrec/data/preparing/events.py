@@ -16,6 +16,7 @@ from jagrec.data.events.id_lists import IdCollector
 from jagrec.data.events.item_features import JoinedTokens
 from jagrec.data.events.overlap import notices_of
 from jagrec.data.events.reading import EventReader
+from jagrec.data.learnt import learnt_from
 from jagrec.data.preparing.array_files import ArrayFiles
 from jagrec.data.preparing.grouping import GroupedLog, group
 from jagrec.data.preparing.staging import Inputs
@@ -43,6 +44,11 @@ def prepare_events(
     if time:
         reader.find_time_unit(train.sources)
     runs = _stage(reader, train, staged, report)
+    learnt = learnt_from(
+        train.sources,
+        reader.marks(staged.mapped("users"), staged.mapped("items"), staged.mapped("times")),
+        staged.mapped("times") if time else None,
+    )
     training, is_by_user = reader.events, runs <= 1.05 * len(reader.users)
     notices = [*reader.users.settle_spelling(), *reader.items.settle_spelling()]
     if valid.sources:
@@ -98,6 +104,7 @@ def prepare_events(
         "settings": asdict(replace(config, split=split)),
         "split": split,
         "catalogue": stored,
+        "learnt": learnt,
         "notices": [*notices, *joined.notices],
         "skipped_rows": reader.bad_rows.count,
         "events": {

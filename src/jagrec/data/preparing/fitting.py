@@ -30,14 +30,24 @@ class Fitted(NamedTuple):
     min_count: int | None
     rows: np.ndarray  # Of each code, with the columns' codes end to end.
     newcomers: dict[int, Newcomers]  # By column.
-    refit_rows: np.ndarray  # As `rows`, with the newcomers.
+    refit_rows: np.ndarray | None  # As `rows`, with the newcomers, if there are any.
 
 
-def fit(staged: Staged, split: Split, lookups: Sequence[Lookup], report: Report) -> Fitted:
+class Tally(NamedTuple):
+    """What one pass finds. Counts are for each code, with the columns' codes end to end."""
+
+    bases: np.ndarray  # Where each column's start.
+    counts: np.ndarray
+    held_counts: np.ndarray
+    arrivals: np.ndarray
+    moments: dict[str, "Moments"]  # Of the training rows' numbers, labels and weights.
+
+
+def tally(staged: Staged, split: Split, report: Report) -> Tally:
     bases = _bases(staged)
     counts, arrivals = np.zeros((2, bases[-1]), np.int64)
     held_counts = np.zeros(bases[-1], np.int32)
-    moments: dict[str, _Moments] = {}
+    moments: dict[str, Moments] = {}
     arrived, can_validate = 0, "weights" not in staged.files.index
     for done, run, is_valid in _runs(staged, split):
         part, held = _part(run, ~is_valid), _part(run, is_valid)
@@ -46,19 +56,24 @@ def fit(staged: Staged, split: Split, lookups: Sequence[Lookup], report: Report)
             part, held = _part(part, part["weights"] > 0), _part(held, held["weights"] > 0)
         for name in {"numbers", "labels", "weights"} & set(part):
             values = _columns(part[name])
-            moments.setdefault(name, _Moments(values.shape[1])).add(values)
+            moments.setdefault(name, Moments(values.shape[1])).add(values)
         for name, first in _coded(staged) if staged.hasher is None else ():
             arrived = _count(_columns(part[name]), bases[first:], counts, arrivals, arrived)
             codes = _columns(held[name])
             np.add.at(held_counts, codes + bases[first : first + codes.shape[1]], np.int32(1))
         report("Counting", done)
-    least, most, *statistics = moments["labels"].scaling().tolist()
-    for about in zip(staged.schema.labels, least, most, moments["labels"].count, strict=True):
-        _check_label(staged, *about)
     if not can_validate:
         origin = staged.valid.origin or staged.train.origin
         name = quoted(staged.schema.names(WEIGHT)[0])
         raise InputError(f"{origin}: {name} is 0 in all validation rows. Hold out other rows.")
+    return Tally(bases, counts, held_counts, arrivals, moments)
+
+
+def fit(staged: Staged, split: Split, lookups: Sequence[Lookup], report: Report) -> Fitted:
+    bases, counts, held_counts, arrivals, moments = tally(staged, split, report)
+    least, most, *statistics = moments["labels"].scaling().tolist()
+    for about in zip(staged.schema.labels, least, most, moments["labels"].count, strict=True):
+        _check_label(staged, *about)
     statistics.append(moments["weights"].scaling()[2].item() if "weights" in moments else 1.0)
 
     # Values that are seen once fill large tables, and end the learning after one epoch. That is
@@ -93,7 +108,8 @@ def fit(staged: Staged, split: Split, lookups: Sequence[Lookup], report: Report)
     flagged = np.flatnonzero(numbers.missing * numbers.count * is_first)
     dense = DenseInputs(numbers.scaling(), flagged, **packed(popularity))
     features = Features(staged.schema, dense, vocabularies, lookups, *statistics)
-    return Fitted(features, None if staged.hasher else min_count, rows, newcomers, refit_rows)
+    limit = None if staged.hasher else min_count
+    return Fitted(features, limit, rows, newcomers, refit_rows if newcomers else None)
 
 
 def write(
@@ -112,7 +128,7 @@ def write(
     bases = _bases(staged)
     shared = np.array([one.unknown_rows for one in fitted.features.vocabularies], np.int32)
     unknown, totals = np.zeros((2, len(PARTS), len(shared)))
-    written = [0] * len(PARTS)
+    written = [len(history.clock) if (history := fitted.features.history) else 0, 0]
 
     def encoded(part: Arrays, p: int) -> Arrays:
         if "actors" in part and time is None:  # Held-out rows come after all, as later ones will.
@@ -122,7 +138,7 @@ def write(
         for name, first in _coded(staged):
             codes = _columns(part[name])
             mine = slice(first, first + codes.shape[1])
-            if fitted.newcomers and PARTS[p] == "valid":
+            if fitted.refit_rows is not None and PARTS[p] == "valid":
                 refit_rows = fitted.refit_rows[codes + bases[mine]]
                 part[REFIT + name] = refit_rows.reshape(part[name].shape)
             if staged.hasher is None:
@@ -241,7 +257,7 @@ def _part(run: Arrays, is_chosen: np.ndarray) -> Arrays:
     return dict(run) if is_chosen.all() else take_rows(run, np.flatnonzero(is_chosen))
 
 
-class _Moments:
+class Moments:
     """The count, range, mean and spread of each column, without its missing values."""
 
     def __init__(self, width: int) -> None:

@@ -45,8 +45,7 @@ class Newcomers:
 def features_for_refit(features: Features, valid: Arrays) -> Features:
     """Return `features` with the newcomers and their events. Every known value keeps its row."""
     vocabularies, dense = list(features.vocabularies), features.dense
-    columns, starts = dense.popular.tolist()
-    popularity = dict(zip(columns, np.split(dense.popularity, starts[1:]), strict=False))
+    popularity = dense.popularity_by_column()
     for column, vocabulary in enumerate(features.vocabularies):
         if (new := Newcomers.read(valid, column)) is None:
             continue

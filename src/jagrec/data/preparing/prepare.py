@@ -19,12 +19,13 @@ from jagrec.data.columns.survey import Report
 from jagrec.data.config import DataConfig, check_consistent, check_labelled, join_parts
 from jagrec.data.events.reading import with_event_columns
 from jagrec.data.history import History
+from jagrec.data.learnt import learnt_from
 from jagrec.data.preparing import fitting
 from jagrec.data.preparing.array_files import ArrayFiles
 from jagrec.data.preparing.events import prepare_events
 from jagrec.data.preparing.leakage import leakage_notice, leaking_columns
 from jagrec.data.preparing.prepared import FORMAT, Prepared, can_reuse
-from jagrec.data.preparing.splits import choose_split, event_time, split_setting
+from jagrec.data.preparing.splits import choose_split, event_time, split_setting, training_times
 from jagrec.data.preparing.staging import Inputs, Staged, resume_or_begin
 from jagrec.data.reading import joins
 from jagrec.data.reading.sources import Source, find_sources, rereadable
@@ -51,7 +52,8 @@ def prepare(
     check_consistent(config)
     named = (Inputs(", ".join(names), find_sources(names)) for names in (config.data, config.valid))
     train, valid = inputs or named
-    _check_sources(train.sources, valid.sources, folder)
+    check_apart(train.sources, valid.sources)
+    _check_folder(folder)
     with contextlib.ExitStack() as stack:
         train = Inputs(train.origin, stack.enter_context(rereadable(train.sources)))
         valid = Inputs(valid.origin, stack.enter_context(rereadable(valid.sources)))
@@ -70,11 +72,14 @@ def stamps_of(sources: Sequence[Source], config: DataConfig) -> list[Any]:
     return [stamp for source in (*sources, *joined) for stamp in source.stamps()]
 
 
-def _check_sources(sources: Sequence[Source], valid: Sequence[Source], folder: Path) -> None:
+def check_apart(sources: Sequence[Source], valid: Sequence[Source]) -> None:
     trained = {path.resolve() for source in sources for path in source.paths}
     for source in valid:
         if any(path.resolve() in trained for path in source.paths):
             raise InputError(f"{source.origin} cannot serve for both training and validation.")
+
+
+def _check_folder(folder: Path) -> None:
     is_taken = folder.is_file() or files.contents(folder)  # First: another process may mark it.
     is_ours = (folder / files.DATA_MARKER).exists() or files.stored_files(FORMAT.document(folder))
     if is_taken and not is_ours:
@@ -205,6 +210,7 @@ def _fit_and_write(
         "giveaways": leaking,
         "side_tables": joined,
         "event_time": time_name,
+        "learnt": learnt_from(staged.train.sources, staged.marks(), training_times(staged, time)),
         "skipped_rows": staged.bad_rows.count,
         "unknown_shares": unknown_shares,
     }, arrays

@@ -41,11 +41,7 @@ class Prepared:
         files = ArrayFiles(folder, metadata["arrays"])
         if verify:
             files.verify()
-        parts: dict[str, Arrays] = {part: {} for part in PARTS}
-        for name in files.index:
-            part, _, array = name.partition("-")
-            parts.setdefault(part, {})[array] = files.mapped(name)
-        return Prepared(metadata, arrays, parts)
+        return Prepared(metadata, arrays, parts_of(files))
 
     @functools.cached_property
     def features(self) -> Features:
@@ -82,6 +78,14 @@ class Prepared:
         names = [name for name in sorted(index) if not name.startswith("valid-refit-")]
         checksum = zlib.crc32(repr([(name, index[name]) for name in names]).encode())
         return f"{checksum:08x}{self.metadata['tensors_crc32']:08x}"
+
+
+def parts_of(files: ArrayFiles) -> dict[str, Arrays]:
+    parts: dict[str, Arrays] = {part: {} for part in PARTS}
+    for name in files.index:
+        part, _, array = name.partition("-")
+        parts.setdefault(part, {})[array] = files.mapped(name)
+    return parts
 
 
 def is_prepared(path: Path) -> bool:

@@ -158,6 +158,11 @@ def event_time(staged: Staged) -> int | None:
     return max(usable, key=lambda i: (names[i] == named, is_sorted[i], distinct[i]), default=None)
 
 
+def training_times(staged: Staged, column: int | None) -> np.ndarray | None:
+    """Return the times of the rows of the training files, those that are held out too."""
+    return None if column is None else staged.files.mapped("times")[: staged.training_rows, column]
+
+
 def _clustering(staged: Staged) -> np.ndarray:
     """For each label and each categorical column: 0 if shuffled, 1 if equal values are together."""
     labels = _sample(staged, "labels").view(np.int32)  # As floats, large ids would merge.

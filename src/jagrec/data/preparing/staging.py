@@ -21,6 +21,7 @@ from jagrec.data.columns.schema import CATEGORICAL, LABEL, MULTI_VALUED, TIME, W
 from jagrec.data.columns.speller import Speller, with_known_ids
 from jagrec.data.columns.survey import Report, Survey
 from jagrec.data.config import LEARNED_MAPS, DataConfig
+from jagrec.data.learnt import marks_of
 from jagrec.data.preparing.array_files import ArrayFiles
 from jagrec.data.reading.bad_rows import BadRows
 from jagrec.data.reading.block import key_of
@@ -28,10 +29,12 @@ from jagrec.data.reading.sources import Source, prefetched
 from jagrec.data.side_tables import SideTables
 from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.dictionary import Dictionary
+from jagrec.data.values.hashing import hashes_of
 from jagrec.data.vocabulary import Vocabulary, VocabularyIndex
 from jagrec.support.errors import InputError, suggest
 
 BLOCKS_BETWEEN_SAVES = 16
+_MARKED_FORMS = "number", "signed_log", "seconds", "day_sin"
 
 
 class Inputs(NamedTuple):
@@ -51,7 +54,10 @@ class Staged:
         inputs: tuple[Inputs, Inputs],
         sides: SideTables,
         state: dict[str, Any],
+        speller: Speller | None = None,
     ) -> None:
+        """With a trained model's `speller`, the files do not show how ids are spelled."""
+        self._speller = speller
         self.config, (self.train, self.valid), self._state = config, inputs, state
         self.sides = sides
         self.schema = Schema.from_json(state["schema"])
@@ -80,6 +86,31 @@ class Staged:
     def training_rows(self) -> int:
         return self._state["rows_before"][len(self.train.sources)]
 
+    @property
+    def source_bounds(self) -> list[int]:
+        """Between the rows of the training sources."""
+        return self._state["rows_before"][: len(self.train.sources) + 1]
+
+    def marks(self) -> list[str | None]:
+        """Return the training sources' marks, from the columns that they have themselves."""
+        schema, files = self.schema, self.files
+        own = {column.name for column in schema.columns if not column.is_joined}
+        numbers = [i for i, (name, form) in enumerate(schema.number_inputs) if name in own]
+        numbers = [i for i in numbers if schema.number_inputs[i][1] in _MARKED_FORMS]
+        singles = [i for i, name in enumerate(schema.names(CATEGORICAL)) if name in own]
+
+        def words(first: int, end: int) -> np.ndarray:
+            labels, ids = files.read("labels", first, end), files.read("ids", first, end)
+            values = np.column_stack([labels, files.read("numbers", first, end)[:, numbers]])
+            rounded = np.nan_to_num(values, nan=-1e30).view(np.uint32) >> 8  # As text may be.
+            columns = [
+                ids[:, i] if self.hasher else hashes_of(self.dictionaries[i].values()[ids[:, i]])
+                for i in singles
+            ]
+            return np.column_stack([one.astype(np.uint64) for one in (rounded, *columns)])
+
+        return marks_of(self.source_bounds, words)
+
     def finish(self, report: Report) -> None:
         """Parse the rows that are not staged yet."""
         state, sources = self._state, [*self.train.sources, *self.valid.sources]
@@ -94,7 +125,7 @@ class Staged:
                 report("Reading", self.rows)
             state["rows_before"].append(self.rows)
             state["block"] = 0
-            if number + 1 == len(self.train.sources):
+            if number + 1 == len(self.train.sources) and not self._speller:
                 self.schema, notices = with_known_ids(self.schema, self._known_ids())
                 self.notices += notices
             self.save()
@@ -119,8 +150,8 @@ class Staged:
     ) -> Iterator[tuple[Parsed, Schema, dict[str, Any]]]:
         """Yield each block, with a copy of what the parser knows after it."""
         schema, orders = self.schema, dict(self._state["date_orders"])
-        ids = IdReader(Speller(schema, self._known_ids()), stacks_columns=False)
-        if is_training:  # Its files show how ids are spelled, and the others are read to match.
+        ids = IdReader(self._speller or Speller(schema, self._known_ids()), stacks_columns=False)
+        if is_training and not self._speller:  # The other files are read to match its spelling.
             ids.spellings = {c.name: c.spelling for c in schema.of_kind(CATEGORICAL, MULTI_VALUED)}
             ids.records_shapes = self.hasher is not None
         times = TimeReader(self.config.date_order, _split_column(schema, self.config), orders)
@@ -180,13 +211,24 @@ def resume_or_begin(
     _check_usable(schema, config, train.origin, notices)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    state = {"identity": identity, "schema": asdict(schema), "notices": notices, "arrays": {}}
-    state |= {"bad_rows": asdict(BadRows(config.skip_bad_rows)), "date_orders": {}}
-    state["unmatched"] = [0] * len(sides.lookups)
-    state |= {"missing_times": [0] * len(schema.of_kind(TIME)), "rows_before": [0], "block": 0}
+    state = blank_state(schema, config, sides) | {"identity": identity, "notices": notices}
     staged = Staged(folder, config, (train, valid), sides, state)
     staged.save()
     return staged, False
+
+
+def blank_state(schema: Schema, config: DataConfig, sides: SideTables) -> dict[str, Any]:
+    return {
+        "schema": asdict(schema),
+        "notices": [],
+        "arrays": {},
+        "bad_rows": asdict(BadRows(config.skip_bad_rows)),
+        "date_orders": {},
+        "unmatched": [0] * len(sides.lookups),
+        "missing_times": [0] * len(schema.of_kind(TIME)),
+        "rows_before": [0],
+        "block": 0,
+    }
 
 
 def _check_usable(schema: Schema, config: DataConfig, origin: str, notices: Sequence[str]) -> None:

@@ -1,6 +1,7 @@
 """Write files and folders so that nothing is lost, and read them back safely."""
 
 from jagrec.support.files.bundles import (
+    CONTINUATION,
     DATA_MARKER,
     RUN_FILES,
     RUN_MARKER,
@@ -26,6 +27,7 @@ from jagrec.support.files.switching import finish_switch, incoming
 from jagrec.support.files.temporary import temporary_folder, user_cache
 
 __all__ = [
+    "CONTINUATION",
     "DATA_MARKER",
     "RUN_FILES",
     "RUN_MARKER",

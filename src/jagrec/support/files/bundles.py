@@ -17,9 +17,17 @@ from jagrec.support.files.publication import publishing
 from jagrec.support.version import __version__
 
 _TENSORS = "tensors.safetensors"
-_DOCUMENTS = ("model.json", "export.json", "checkpoint.json", "data.json")
+_DOCUMENTS = (
+    "model.json",
+    "export.json",
+    "checkpoint.json",
+    "data.json",
+    "delta.json",
+    "state.json",
+)
 RUN_FILES = ("config.yaml", "metrics.json", "report.html", "id_maps.csv")  # At a RUN's top.
 RUN_MARKER = ".jagrec-run"  # Only `jagrec train` makes this file, so it proves whose a folder is.
+CONTINUATION = "continuation"  # In a RUN: what an update needs of it, beside its model.
 DATA_MARKER = ".jagrec-data"  # The same for prepared data, finished or not.
 
 
@@ -30,7 +38,7 @@ def to_json(value: Any) -> str:
 
 def stored_format(folder: Path) -> str | None:
     """The format of what jagrec wrote into `folder`: "model", "onnx" and so on, or None."""
-    for name in "model.json", "export.json":
+    for name in "model.json", "export.json", "delta.json":
         if document := _own_document(folder / name):
             return document["format"].removeprefix("jagrec-")
     return None
@@ -78,9 +86,7 @@ class BundleFormat:
     kind: str
     version: int
 
-    def save(
-        self, folder: Path, metadata: Mapping[str, Any], write: Callable[[Path], None]
-    ) -> None:
+    def save(self, folder: Path, metadata: Mapping[str, Any], write: Callable[[Path], Any]) -> None:
         """Publish a bundle. `write` makes the safetensors file at the path that it is given."""
         with publishing(folder, self._earlier) as scratch:
             scratch.mkdir()

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from torch import nn
 
-from jagrec.data.vocabulary import Vocabulary
+from jagrec.data.vocabulary import Vocabulary, are_vacant
 from jagrec.distributed.planner import collections_of
 from jagrec.modules.collection import Collection
 
@@ -29,8 +29,8 @@ def tables_of(network: nn.Module, key: str) -> list[tuple[str, Collection, int]]
 
 def known_ids(network: nn.Module, key: str, vocabulary: Vocabulary) -> KnownIds:
     if not vocabulary.keeps_ids:
-        rows = np.arange(vocabulary.unknown_rows, len(vocabulary))
-        return KnownIds(vocabulary.values.to_arrow(), rows, range(vocabulary.unknown_rows))
+        places, shared = np.flatnonzero(~are_vacant(vocabulary.values)), vocabulary.unknown_rows
+        return KnownIds(vocabulary.values[places].to_arrow(), places + shared, range(shared))
     if not (tables := tables_of(network, key)):  # A user's model need not use every column.
         return KnownIds(pa.array([], pa.int64()), np.zeros(0, np.int64), range(len(vocabulary)))
     collection: Any

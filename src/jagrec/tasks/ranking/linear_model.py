@@ -96,21 +96,28 @@ def fit(
     labels: np.ndarray,
     weights: np.ndarray,
     penalties: Sequence[float],
+    earlier_rows: np.ndarray | None = None,
 ) -> list[np.ndarray]:
-    """Return the model's weights under each penalty. Its outputs add `target.mean_output`."""
+    """Return the model's weights under each penalty. Its outputs add `target.mean_output`.
+
+    Args:
+        earlier_rows: If `start` was fitted to other rows: their sum of squares for each input.
+            Each weight is then held to its start as firmly as those rows would hold it.
+    """
     count = len(start)
     labels = labels if target.is_binary else (labels - target.mean) / target.scale
     squares = design._replace(dense=design.dense**2, values=design.values**2)
     variance = target.mean * (1 - target.mean) if target.is_binary else 1.0
     curvatures = squares.transposed_times(weights * variance, count)
-    fits = [start]
-    for penalty in penalties:
+    fits, centre = [start], 0.0 if earlier_rows is None else start
+    for least in penalties:
+        penalty = least + (0.0 if earlier_rows is None else variance * earlier_rows)
         # Counts differ by orders of magnitude, so the search is in units of the curvature.
         units = np.sqrt(len(labels) / (curvatures + penalty))
         point = torch.from_numpy(fits[-1] / units)
 
         def loss(
-            point: torch.Tensor = point, units: np.ndarray = units, penalty: float = penalty
+            point: torch.Tensor = point, units: np.ndarray = units, penalty: Any = penalty
         ) -> float:
             found = point.numpy() * units
             outputs = design.times(found) + target.mean_output
@@ -120,9 +127,12 @@ def fit(
                 losses = np.maximum(outputs, 0) + np.log1p(tails) - outputs * labels
             else:
                 errors, losses = outputs - labels, (outputs - labels) ** 2 / 2
-            gradient = design.transposed_times(errors * weights, count) + penalty * found
+            pulls = penalty * (found - centre)
+            gradient = design.transposed_times(errors * weights, count) + pulls
             point.grad = torch.from_numpy(gradient * units / len(labels))
-            return float((losses * weights).sum() + penalty * (found**2).sum() / 2) / len(labels)
+            return float((losses * weights).sum() + (pulls * (found - centre)).sum() / 2) / len(
+                labels
+            )
 
         options: dict[str, Any] = {"history_size": _HISTORY, "tolerance_change": _TOLERANCE}
         LBFGS([point], max_iter=_ITERATIONS, line_search_fn="strong_wolfe", **options).step(loss)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -28,7 +28,7 @@ from jagrec.models.config import DEFAULT_MODEL, MODELS, ModelConfig, is_users_ow
 from jagrec.models.factories import import_factory
 from jagrec.models.features import Factory
 from jagrec.support.errors import InputError, quoted
-from jagrec.tasks.interfaces import SavedModel
+from jagrec.tasks.interfaces import Earlier, SavedModel
 from jagrec.tasks.ranking.known_ids import KnownIds, known_ids
 from jagrec.tasks.ranking.network import build_network, outputs_of
 from jagrec.tasks.ranking.objective import Measurement, Objective
@@ -38,6 +38,7 @@ _PREDICTION = "prediction"
 _SCORING_BATCH = 4096
 _EXAMPLE = ("dense", "ids", "lengths", "predictions")
 _EXAMPLE_TOLERANCE = 0.02  # Another device may multiply in TF32.
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class RankingModel(SavedModel):
             raise InputError("this model has no use for events. Train it with --user and --item.")
         parts = []
         for _, arrays in encode_sources(
-            self.features, self._speller, sources, options, BadRows(None), "optional"
+            self.features, self.speller, sources, options, BadRows(None), "optional"
         ):
             arrays.setdefault("labels", no_labels(self.features, len(arrays["ids"])))
             parts.append({name: arrays[name] for name in ("actors", "clock", "labels", "ids")})
@@ -94,19 +95,29 @@ class RankingModel(SavedModel):
         if seen != "auto":
             raise InputError("--seen is for a retrieval model, and this one scores rows.")
         bad_rows, metrics, count = BadRows(options.skip_bad_rows), Measurement(self.objective), 0
-        features, speller = self.features, self._speller
+        features, speller = self.features, self.speller
         for _, arrays in encode_sources(features, speller, sources, options, bad_rows, "required"):
             for rows, scores in self._scores(arrays):
                 metrics.add(scores, arrays, rows)
             count += len(arrays["labels"])
         return {**metrics.results(), "rows": count, "skipped_rows": bad_rows.count}
 
+    def score_files(
+        self, sources: Sequence[Source], options: DataConfig
+    ) -> Iterator[tuple[Arrays, np.ndarray]]:
+        """Yield blocks of labelled rows with their predictions."""
+        bad_rows, features = BadRows(options.skip_bad_rows), self.features
+        for _, rows in encode_sources(
+            features, self.speller, sources, options, bad_rows, "required"
+        ):
+            yield rows, self._predict(rows)
+
     def predict_files(
         self, sources: Sequence[Source], options: ReadOptions, keep: Sequence[str], typed: bool
     ) -> Iterator[pa.Table]:
         if twice := [name for name in self.output_names if name in keep]:
             raise InputError(f"--keep {twice[0]} would give two such columns. Rename it.")
-        features, speller = self.features, self._speller
+        features, speller = self.features, self.speller
         blocks = encode_sources(features, speller, sources, options, BadRows(None), "ignored", keep)
         for block, arrays in blocks:
             if len(block):
@@ -155,19 +166,30 @@ class RankingModel(SavedModel):
 
     @classmethod
     def from_stored(
-        cls, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], factory: Factory | None
+        cls,
+        metadata: Mapping[str, Any],
+        tensors: Mapping[str, Tensor],
+        factory: Factory | None,
+        earlier: Earlier | None = None,
     ) -> Self:
         settings = dict(metadata["architecture"])
         id_map, table_dtype = settings.pop("id_map", None), settings.pop("table_dtype", "fp32")
         config = ModelConfig(**settings, table_dtype=metadata.get("training_dtype", "fp32"))
         arrays = {name: t.numpy() for name, t in _part(tensors, "features").items()}
-        features = Features.from_stored(metadata["features"], arrays)
+        if earlier and isinstance(earlier.model, RankingModel):
+            changed = _part(earlier.changed, "features")
+            features = earlier.model.features.after_delta(metadata["features"], arrays, changed)
+        else:
+            features = Features.from_stored(metadata["features"], arrays)
         batcher = Batcher(features, config.multi_hot)
         fitted = _part(tensors, "weights/encoder", ".") if config.model == DEFAULT_MODEL else {}
         factory = _factory_for(str(config.model), factory)
         network = build_network(factory, batcher, config, id_map, fitted)
         is_generated = metadata["trained_on_generated_data"]
         return cls(config, features, network.eval(), id_map, table_dtype, is_generated)
+
+    def build_indices(self) -> None:
+        self.features.build_indices()
 
     def check_loaded(self, tensors: Mapping[str, Tensor]) -> None:
         """Check a user's model on its stored example: its weights also fit an edited `forward`."""
@@ -183,7 +205,7 @@ class RankingModel(SavedModel):
             )
 
     @functools.cached_property
-    def _speller(self) -> Speller:
+    def speller(self) -> Speller:
         if not self.features.keeps_ids:
             return self.features.speller
 
@@ -195,7 +217,7 @@ class RankingModel(SavedModel):
 
     @functools.cached_property
     def _row_encoder(self) -> RowEncoder:
-        return RowEncoder(self.features, self._speller)
+        return RowEncoder(self.features, self.speller)
 
     def _predict(self, arrays: Arrays) -> np.ndarray:
         if 0 < len(arrays["ids"]) <= _SCORING_BATCH:
@@ -229,6 +251,6 @@ def _factory_for(name: str, given: Factory | None) -> Factory:
     return given
 
 
-def _part(tensors: Mapping[str, Tensor], part: str, separator: str = "/") -> dict[str, Tensor]:
+def _part(tensors: Mapping[str, Value], part: str, separator: str = "/") -> dict[str, Value]:
     prefix = part + separator
     return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}

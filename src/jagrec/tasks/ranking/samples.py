@@ -10,6 +10,7 @@ from torch import Tensor
 from jagrec.data.batch import Batch
 from jagrec.data.batching import Batcher
 from jagrec.data.config import BagSizes
+from jagrec.data.features import Features
 from jagrec.data.preparing.newcomers import features_for_refit, rows_for_refit
 from jagrec.data.preparing.prepared import Prepared
 from jagrec.data.values.hashing import mixed
@@ -26,17 +27,26 @@ class Samples(NamedTuple):
 class Sampling:
     """Cuts prepared data into batches. `features` are those of the model that will be saved."""
 
-    def __init__(self, prepared: Prepared, refit: bool, multi_hot: BagSizes | None) -> None:
+    def __init__(
+        self,
+        prepared: Prepared,
+        refit: bool,
+        multi_hot: BagSizes | None,
+        final: Features | None = None,
+    ) -> None:
+        """An update gives `final`: the features with the ids of the held-out rows."""
         train, valid = prepared.parts["train"], prepared.parts["valid"]
-        self.features = features_for_refit(prepared.features, valid) if refit else prepared.features
+        self.features = final or prepared.features
+        self.features = features_for_refit(self.features, valid) if refit else self.features
         self.batcher = Batcher(self.features, multi_hot)
         # Until the refit, the held-out rows are no events.
-        before = Batcher(replace(self.features, history=prepared.features.history), multi_hot)
+        known = prepared.features if final else self.features
+        before = Batcher(replace(known, history=prepared.features.history), multi_hot)
         self.batchers = {"train": before, "valid": before, "refit": self.batcher}
         self.arrays = {"train": train, "valid": valid, "refit": rows_for_refit(valid)}
         self._events = prepared.rows("train") if self.features.history else 0
-        if self.features.history and self.features.history.time is None:
-            clock = self._events + np.arange(prepared.rows("valid"), dtype=np.float64)
+        if (history := prepared.features.history) and history.time is None:
+            clock = len(history.clock) + np.arange(prepared.rows("valid"), dtype=np.float64)
             self.arrays["refit"]["clock"] = clock
 
     def count(self, use: Use) -> int:

@@ -1,59 +1,107 @@
-"""Fit the buffers of a `CrossStats` encoder: bins, crosses, and the cells' sums."""
+"""Count the training rows into the cells of a `CrossStats` encoder."""
 
-import itertools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from jagrec.data.batch import Batch
-from jagrec.data.batching import Batcher
-from jagrec.data.columns.schema import CATEGORICAL, TIME
-from jagrec.data.features import Features
-from jagrec.models.cross_stats import kernels as layout
+from jagrec.data.columns.schema import CATEGORICAL
+from jagrec.data.updating.popularity import with_room
 from jagrec.models.cross_stats.encoder import Encoder, first_ids
+from jagrec.tasks.ranking.buffers import dense_buffers, item_buffers
+from jagrec.tasks.ranking.cells import Groups, first_table, revised_table
 from jagrec.tasks.ranking.cross_search import Cross, choose_crosses
 from jagrec.tasks.ranking.samples import Samples, Sampling, Use
 
 # These bound the time and the memory, whatever the number of rows and columns.
 _COUNTED_ROWS, _SAMPLED_ROWS, _SEARCHED_ROWS = 1 << 21, 1 << 18, 1 << 15
-_SAMPLED_VALUES, _BATCH_VALUES, _MOST_CELLS, _MOST_PIECES = 1 << 24, 1 << 18, 1 << 21, 1024
-_PIECES, _FINE_BINS, _COARSE_BINS = 16, 64, 8
-_BUCKETS_A_CELL, _VECTOR_LENGTH, _TIME_FACTOR = 1.4, 6.0, 0.25
+_SAMPLED_VALUES, _BATCH_VALUES = 1 << 24, 1 << 18
 
 
 class Statistics:
-    """Makes an encoder, and knows what each training sample has added to it."""
+    """Has an encoder's buffers, and knows what each training sample has added to them.
 
-    def __init__(self, sampling: Sampling, has_ids: bool, crosses: int, refit: bool) -> None:
-        """Without `has_ids`, the ids are not table rows that stay, and get no statistics."""
+    Attributes:
+        stride: One row in so many is counted.
+        members: Of the cells' slots. See cells.py.
+    """
+
+    fitted: dict[str, Tensor]
+    members: np.ndarray
+
+    def __init__(self, sampling: Sampling, ids: int, stride: int) -> None:
         self._sampling, self._features = sampling, sampling.features
-        self._ids = sampling.batcher.singles if has_ids else 0
-        self._stride = math.ceil(sampling.count("train") / _COUNTED_ROWS)
+        self._ids, self.stride = ids, stride
         width = sampling.batcher.num_dense + len(sampling.batcher.keys)
         self._most_rows = min(_SAMPLED_ROWS, _SAMPLED_VALUES // width)
+
+    @classmethod
+    def first(cls, sampling: Sampling, has_ids: bool, crosses: int, refit: bool) -> Self:
+        """Without `has_ids`, the ids are not table rows that stay, and get no statistics."""
+        stride, labels = (
+            math.ceil(sampling.count("train") / _COUNTED_ROWS),
+            sampling.batcher.num_labels,
+        )
+        self = cls(sampling, sampling.batcher.singles if has_ids else 0, stride)
         train = self._sample("train")
-        self.fitted = _dense_buffers(self._features, train.dense_features.numpy())
-        self.fitted |= _cell_buffers(_grouped([]), [], len(self._features.label_means))
+        self.fitted = dense_buffers(self._features, train.dense_features.numpy())
+        self.fitted |= first_table(Groups.of([]), np.empty((0, 0), np.int64), labels)[0]
         self.fitted["ids"] = torch.arange(self._ids)
         numbers = len(self.fitted["linear"]) + len(self.fitted["pieces"])
-        self.fitted["slopes"] = torch.zeros(numbers + 1, len(self._features.label_means))
-        self.fitted |= _item_buffers(sampling.batcher, has_ids)
+        self.fitted["slopes"] = torch.zeros(numbers + 1, labels)
+        self.fitted |= item_buffers(sampling.batcher, has_ids)
         codes = self._codes(train)
         groups: list[Cross] = [
             (column,) for column in range(self._ids + len(self.fitted["binned"]))
         ]
         groups += self._crosses(codes, train, crosses)
-        # The held-out rows' cells get slots now, and stay empty until the refit.
-        held = [self._codes(self._sample("refit"))] if refit else []
-        both = torch.cat([codes, *held]).numpy()
-        self.fitted |= _cell_buffers(_grouped(groups), both.T, len(self._features.label_means))
+        table, self.members = first_table(
+            Groups.of(groups), self._with_held_out(codes, refit), labels
+        )
+        self.fitted |= table
         if groups:
             self.count(encoder := Encoder(self.fitted), "train")
             self._describe_counts(encoder)
+        return self
+
+    @classmethod
+    def carried(
+        cls,
+        sampling: Sampling,
+        earlier: tuple[Mapping[str, Tensor], np.ndarray, int],
+        freed: Mapping[int, np.ndarray],
+        refit: bool,
+    ) -> Self:
+        """Go on from a run's buffers, members and stride, without the `freed` rows of id columns.
+
+        The new rows have their cells, and are yet to be counted.
+        """
+        fitted, members, stride = earlier
+        self = cls(sampling, len(fitted["ids"]), stride)
+        self.fitted, self.members = {name: one.clone() for name, one in fitted.items()}, members
+        if len(old := fitted["item_effects"]):
+            self.fitted |= item_buffers(sampling.batcher, True, with_room)
+            new, starts = self.fitted["item_effects"], fitted["item_starts"].tolist()
+            for i in (i for i, start in enumerate(starts) if start >= 0):
+                end = min([*(one for one in starts if one > starts[i]), len(old)])
+                rows = torch.arange(min(max(end - starts[i], 0), sampling.batcher.table_rows[i]))
+                places = (self.fitted["item_starts"][i] + rows) % len(new)
+                is_kept = torch.from_numpy(~np.isin(rows.numpy(), freed.get(i, ())))
+                new[places[is_kept]] = old[starts[i] + rows[is_kept]]
+        if fitted["groups"].size(1):
+            codes = self._with_held_out(self._codes(self._sample("train")), refit)
+            singles = {column: rows for column, rows in freed.items() if column < self._ids}
+            table, self.members = revised_table(fitted, members, codes, singles)
+            self.fitted |= table
+        return self
+
+    def _with_held_out(self, codes: Tensor, refit: bool) -> np.ndarray:
+        """The held-out rows' cells get slots now, and stay empty until the refit."""
+        return torch.cat([codes, *([self._codes(self._sample("refit"))] if refit else [])]).numpy()
 
     def own(self, samples: Samples) -> Tensor:
         """Return what these training or refit samples add to each of their cells."""
@@ -61,7 +109,7 @@ class Statistics:
         labels = batch.labels.view(len(samples.rows), len(features.label_means))
         about = zip(labels.unbind(1), features.label_means, features.label_scales, strict=True)
         labels = torch.stack([(label - mean) / scale for label, mean, scale in about], 1)
-        weights = (~labels.isnan() & (samples.rows % self._stride == 0).unsqueeze(1)).float()
+        weights = (~labels.isnan() & (samples.rows % self.stride == 0).unsqueeze(1)).float()
         if batch.weights is not None:
             weights = weights * (batch.weights / features.weight_mean).unsqueeze(1)
         return torch.cat([weights, weights * labels.nan_to_num()], 1)
@@ -83,7 +131,7 @@ class Statistics:
         if not encoder.num_groups:
             return
         local, sums = Encoder(self.fitted), encoder.sums.cpu().double().numpy()
-        for samples in self._batches(use, self._stride):
+        for samples in self._batches(use, self.stride):
             slots = self.slots(local, samples.batch).numpy().ravel()
             for column, terms in enumerate(self.own(samples).numpy().T):
                 np.add.at(sums[:, column], slots, terms.astype(float).repeat(local.num_groups))
@@ -120,7 +168,7 @@ class Statistics:
 
     def _sample(self, use: Use) -> Batch:
         count = self._sampling.count(use)
-        stride = self._stride * math.ceil(count / self._stride / self._most_rows)
+        stride = self.stride * math.ceil(count / self.stride / self._most_rows)
         return self._sampling.every(use, stride)
 
     def _batches(self, use: Use, stride: int) -> Iterator[Samples]:
@@ -144,117 +192,3 @@ class Statistics:
 
     def slots(self, encoder: Encoder, batch: Batch) -> Tensor:
         return encoder.slots_of(batch.dense_features, self._ids_of(batch))
-
-
-def _dense_buffers(features: Features, dense: np.ndarray) -> dict[str, Tensor]:
-    """Choose how each dense feature goes in. Popularity does not, since cells have counts."""
-    inputs, times = features.schema.number_inputs, features.schema.names(TIME)
-    numbers = [
-        i for i, (name, form) in enumerate(inputs) if form != "element" and name not in times
-    ]
-    of_events = list(range(features.dense.width, dense.shape[1]))
-    linear = [*range(max(len(inputs) + len(features.dense.flagged), 1)), *of_events]
-    spreads = dense[:, linear].std(axis=0, dtype=np.float64)
-    factors = 1 / np.where(np.array(linear) < len(inputs), 1, spreads.clip(0.5))
-    for i, (name, form) in enumerate(inputs):
-        if form == "element":  # So that a long vector does not drown the other columns.
-            factors[i] = min(_VECTOR_LENGTH / math.sqrt(inputs.count((name, form))), 1)
-        elif name in times:  # A time all but names a session, which the network would memorise.
-            factors[i] = _TIME_FACTOR
-    curved = [*numbers, *of_events]
-    count = min(max(_MOST_PIECES // max(len(curved), 1), 2), _PIECES)
-    pieces, scalings = [], []
-    for i in curved:
-        knots = _knots(values := dense[:, i], count)[0]
-        for start, end in zip(knots, knots[1:] if len(knots) > 2 else (), strict=False):
-            if end - start > 1e-4:
-                pieces.append(i)
-                mean = ((values - start) / (end - start)).clip(0, 1).mean(dtype=np.float64)
-                scalings.append([start, 1 / (end - start), mean])
-    binned = [i for i in numbers if inputs[i][0] not in features.schema.ambiguous_names]
-    arrays: dict[str, Any] = {
-        "linear_scaling": [dense[:, linear].mean(axis=0, dtype=np.float64), factors],
-        "piece_scaling": np.reshape(scalings, (-1, 3)).T,
-        "fine_edges": _edges(dense[:, binned], _FINE_BINS),
-        "coarse_edges": _edges(dense[:, binned], _COARSE_BINS),
-    }
-    places = {"linear": linear, "pieces": pieces, "binned": binned}
-    return {
-        name: torch.tensor(np.array(a, np.float32, order="C")) for name, a in arrays.items()
-    } | {name: torch.tensor(found, dtype=torch.int64) for name, found in places.items()}
-
-
-def _knots(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return values that bound `count` ranges of equal use, and the next larger value of each.
-
-    A frequent value, such as 0, counts only as one range, so that the others get the rest.
-    """
-    distinct, uses = np.unique(values, return_counts=True)
-    shares = np.minimum(uses, len(values) / count).cumsum()
-    places = shares.searchsorted(shares[-1] * np.arange(count + 1) / count)
-    places = np.unique(np.r_[0, places].clip(max=len(distinct) - 1))
-    return distinct[places], distinct[(places + 1).clip(max=len(distinct) - 1)]
-
-
-def _edges(numbers: np.ndarray, count: int) -> np.ndarray:
-    """An edge lies between two values, so that rounding does not move one to another bin."""
-    edges = np.full((numbers.shape[1], count), np.inf)
-    for row, values in zip(edges, numbers.T, strict=True):
-        knots, nexts = _knots(values, count)
-        found = ((knots + nexts) / 2)[nexts - knots > 1e-5]
-        row[: len(found)] = found
-    return edges[:, : max(np.isfinite(edges).sum(axis=1).max(initial=0), 1)]
-
-
-def _item_buffers(batcher: Batcher, has_ids: bool) -> dict[str, Tensor]:
-    starts, count = torch.full([len(batcher.keys)], -1), 0
-    for i in range(batcher.singles, batcher.singles + batcher.lists) if has_ids else ():
-        starts[i], count = count, count + batcher.table_rows[i]
-    effects = torch.zeros(min(count, _MOST_CELLS), batcher.num_labels)
-    return {"item_starts": starts, "item_effects": effects}
-
-
-def _grouped(groups: list[Cross]) -> tuple[np.ndarray, np.ndarray]:
-    """Return the encoder's `groups` and `multipliers`."""
-    random, top = np.random.default_rng(0), 1 << layout.MULTIPLIER_BITS
-    columns = np.zeros((layout.MOST_COLUMNS, len(groups)), np.int64)
-    multipliers = np.zeros((layout.MOST_COLUMNS + 1, len(groups)), np.int64)
-    for i, group in enumerate(groups):
-        columns[: len(group), i] = group
-        multipliers[: len(group), i] = random.integers(top // 2, top, len(group))
-        multipliers[-1, i] = random.integers(1 << 40, 1 << 61)
-    return columns, multipliers
-
-
-def _cell_buffers(
-    grouped: tuple[np.ndarray, np.ndarray], codes: Any, labels: int
-) -> dict[str, Tensor]:
-    """Return a table with empty sums, for the most frequent cells of `codes`, [columns, rows]."""
-    (groups, multipliers), cells, uses = grouped, [np.empty(0, np.int64)], [np.empty(0, np.int64)]
-    for columns, factors in zip(groups.T, multipliers.T, strict=True):
-        keys = sum((codes[c] * f for c, f in zip(columns, factors, strict=False) if f), factors[-1])
-        distinct, counts = np.unique(keys, return_counts=True)
-        kept = np.argsort(-counts, kind="stable")[: _MOST_CELLS // groups.shape[1]]
-        cells.append(distinct[kept])
-        uses.append(counts[kept])
-    keys = np.concatenate(cells)
-    # A factor that a multiplier shared with this number would crowd its cells into few buckets.
-    buckets = next(
-        count
-        for count in itertools.count(int(len(keys) * _BUCKETS_A_CELL) + 2)
-        if (np.gcd(multipliers[:-1][multipliers[:-1] > 0], count) == 1).all()
-    )
-    # The one cell in a thousand that is past its bucket's window is never found. It is the rarest.
-    keys = keys[np.lexsort([-np.concatenate(uses), keys % buckets])]
-    starts = np.bincount(keys % buckets, minlength=buckets)
-    arrays = {
-        "groups": groups,
-        "multipliers": multipliers,
-        "count_scaling": np.zeros((2, groups.shape[1]), np.float32),
-        "starts": (starts.cumsum() - starts + 1).astype(np.int32),
-        "fingerprints": np.r_[-1, keys % layout.PRIME, [-1] * layout.WINDOW].astype(np.int32),
-        "sums": np.zeros((len(keys) + 1, 2 * labels), np.float32),
-        "effects": np.zeros((len(keys) + 1, labels), np.float32),
-        "blend": np.zeros(labels, np.float32),
-    }
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}

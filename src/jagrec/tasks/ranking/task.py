@@ -15,6 +15,7 @@ from jagrec.data.batch import Batch
 from jagrec.data.columns.survey import Report
 from jagrec.data.config import LEARNED_MAPS
 from jagrec.data.preparing.prepared import Prepared
+from jagrec.data.updating.update import State
 from jagrec.distributed.batches import move_batch
 from jagrec.models.config import DEFAULT_MODEL, MODELS, RETRIEVAL_MODELS, ModelConfig
 from jagrec.models.cross_stats.network import CrossStats, Training
@@ -96,24 +97,21 @@ class RankingTask(BuiltInTask):
             given = "--seen" if config.seen else "--negatives" if config.negatives else config.model
             raise InputError(f"{given} is for retrieval, which has --user, --item and no label.")
         prepared, settings = self._dataset.prepared, ModelConfig.within(config)
-        self._sampling = sampling = Sampling(prepared, bool(config.refit), config.multi_hot)
+        self._sampling = sampling = self._sampling_for(config)
+        self._is_refitted = bool(config.refit)
         features, fitted = sampling.features, {}
         if config.id_map in LEARNED_MAPS and not features.keeps_ids:
             raise InputError(f"the data has no column of ids for --id-map {config.id_map} to map.")
         id_map = config.id_map if features.keeps_ids else None
         if config.model == DEFAULT_MODEL:
-            has_rows = not (id_map or config.multi_hot)
-            self._statistics = Statistics(
-                sampling, has_rows, config.crosses or 0, bool(config.refit)
-            )
-            self._blending = Blending(sampling, self._statistics, self._objective.targets)
+            self._statistics, self._blending = self._fit_encoder(config, not id_map)
             fitted, self.shares_random_numbers = self._statistics.fitted, True
         factory = self._factory or import_factory(str(config.model))
         self._build = functools.partial(
             build_network, factory, sampling.batcher, settings, id_map, fitted
         )
         network = self._build()
-        if config.start == "additive" and isinstance(network, DLRM):
+        if config.start == "additive" and isinstance(network, DLRM) and not config.from_run:
             start_additive(network, prepared)
         if isinstance(network, CrossStats):
             outputs = [target.mean_output for target in self._objective.targets]
@@ -123,6 +121,14 @@ class RankingTask(BuiltInTask):
             settings, features, network, id_map, config.table_dtype, is_generated
         )
         return network
+
+    def _sampling_for(self, config: TaskConfig) -> Sampling:
+        return Sampling(self._dataset.prepared, bool(config.refit), config.multi_hot)
+
+    def _fit_encoder(self, config: TaskConfig, has_rows: bool) -> tuple[Statistics, Blending]:
+        about = has_rows and not config.multi_hot, config.crosses or 0, bool(config.refit)
+        statistics = Statistics.first(self._sampling, *about)
+        return statistics, Blending(self._sampling, statistics, self._objective.targets)
 
     def check_model(self, model: nn.Module) -> None:
         if self._model.config.model in MODELS:
@@ -225,6 +231,22 @@ class RankingTask(BuiltInTask):
 
     def to_stored(self, model: nn.Module) -> tuple[Results, dict[str, Tensor]]:
         return replace(self._model, network=model).to_stored()
+
+    def state(self) -> State:
+        metadata, parts = self._dataset.prepared.metadata, ["train", "valid"]
+        facts = {
+            "learnt": metadata.get("learnt"),
+            "event_time": metadata.get("event_time"),
+            "unknown_shares": metadata["unknown_shares"]["valid"],
+            "rows": sum(map(self._dataset.prepared.rows, parts[: 1 + self._is_refitted])),
+        }
+        return State({k: v for k, v in facts.items() if v is not None}) | self._state_of_encoder()
+
+    def _state_of_encoder(self) -> State:
+        if self._statistics is None:
+            return State()
+        facts = {"stride": self._statistics.stride, "penalties": self._blending.penalties}
+        return State(facts, {"cells": self._statistics.members})
 
     def _outputs(self, model: nn.Module, batch: Batch, *more: Any) -> Tensor:
         labels = len(self._objective.targets)

@@ -26,7 +26,6 @@ _MOST_CANDIDATES = 400_000
 _PRIOR_STRENGTH = 1.0  # In users.
 _FLOOR, _TAIL = 0.01, 0.1
 _MOST_STEPS, _TOLERANCE = 30, 1e-4
-_PRIOR = torch.tensor(list(PRIOR.values()), dtype=torch.float64)
 
 
 class Evidence(NamedTuple):
@@ -112,17 +111,34 @@ def _looked_up(keys: np.ndarray, known: np.ndarray, rows: np.ndarray) -> np.ndar
     return rows[at] * (known[at] == keys)[:, None]
 
 
-def fit(*parts: Evidence) -> Blend:
+class Fit(NamedTuple):
+    """A blend, and how firmly its evidence holds it: a prior for later evidence."""
+
+    blend: Blend
+    precision: np.ndarray  # [weights, weights]
+    users: float
+
+    def faded(self, most_users: int) -> "Fit":
+        share, least = min(most_users / max(self.users, 1), 1), NO_EVIDENCE.precision
+        return Fit(self.blend, least + share * (self.precision - least), share * self.users)
+
+
+NO_EVIDENCE = Fit(Blend(PRIOR), _PRIOR_STRENGTH * np.eye(len(PRIOR)), 0)
+
+
+def fit(*parts: Evidence, prior: Fit = NO_EVIDENCE) -> Fit:
+    centre = torch.tensor([prior.blend.weights[name] for name in PRIOR], dtype=torch.float64)
+    precision = torch.tensor(prior.precision)
+
     def objective(weights: Tensor) -> tuple[float, list[Tensor]]:
         found = [part.softmax(weights) for part in parts]
-        penalty = _PRIOR_STRENGTH / 2 * float((weights - _PRIOR).square().sum())
+        penalty = float((weights - centre) @ precision @ (weights - centre)) / 2
         return penalty + sum(loss for loss, _ in found), [chances for _, chances in found]
 
-    weights, users = _PRIOR, sum(part.user_count for part in parts)
+    weights, users = centre, sum(part.user_count for part in parts)
     loss, all_chances = objective(weights)
     for _ in range(_MOST_STEPS):
-        gradient = _PRIOR_STRENGTH * (weights - _PRIOR)
-        hessian = _PRIOR_STRENGTH * torch.eye(len(weights), dtype=torch.float64)
+        gradient, hessian = precision @ (weights - centre), precision.clone()
         for part, chances in zip(parts, all_chances, strict=True):
             shares = part.shares * (chances / (chances + _FLOOR) + _TAIL)
             totals = shares.new_zeros(part.user_count).scatter_add_(0, part.users, shares)
@@ -141,4 +157,5 @@ def fit(*parts: Evidence) -> Blend:
             step /= 2
         else:
             break
-    return Blend(dict(zip(PRIOR, weights.tolist(), strict=True)))
+    blend = Blend(dict(zip(PRIOR, weights.tolist(), strict=True)))
+    return Fit(blend, hessian.numpy(), prior.users + users)

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -22,7 +22,7 @@ from jagrec.models.config import ModelConfig
 from jagrec.models.features import Factory
 from jagrec.models.retriever import Retriever
 from jagrec.support.errors import InputError
-from jagrec.tasks.interfaces import SavedModel
+from jagrec.tasks.interfaces import Earlier, SavedModel
 from jagrec.tasks.retrieval.baselines import Baselines
 from jagrec.tasks.retrieval.blend import Blend
 from jagrec.tasks.retrieval.fresh import read_fresh
@@ -132,7 +132,11 @@ class RetrievalModel(SavedModel):
 
     @classmethod
     def from_stored(
-        cls, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], factory: Factory | None
+        cls,
+        metadata: Mapping[str, Any],
+        tensors: Mapping[str, Tensor],
+        factory: Factory | None,
+        earlier: Earlier | None = None,
     ) -> Self:
         if factory is not None:
             raise InputError("it is a built-in model, and needs no factory. Leave that out.")
@@ -155,6 +159,10 @@ class RetrievalModel(SavedModel):
             clusters=clusters,
             **{name: metadata[name] for name in ("seen", "id_map", "table_rows", "table_dtype")},
         )
+
+    def build_indices(self) -> None:
+        for ids in self.catalogue.users, self.catalogue.items:
+            ids.find(replace(ids, keys=ids.keys[:1]))
 
     def check_loaded(self, tensors: Mapping[str, Tensor]) -> None:
         """A built-in network is the one that was saved."""

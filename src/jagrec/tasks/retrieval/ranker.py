@@ -72,18 +72,21 @@ class Ranker:
             return self.index.search(queries, top, changes)
         return self._exact(queries, self.vectors, self.bias, top, changes)
 
-    @torch.no_grad()
     def blended_queries(
         self, histories: Histories, allows_seen: bool
     ) -> tuple[Tensor, Adjustments]:
+        records = records_of(histories, self.trends, allows_seen)
+        return self.blend.applied(self.queries(histories), records)
+
+    @torch.no_grad()
+    def queries(self, histories: Histories) -> Tensor:
         max_len, queries = self.network.encoder.max_len, []
         for some in histories.latest(max_len).chunks(_ENCODED_EVENTS):
             now = self.trends.now if self.has_times else None
             items, lengths, times = inputs_of(histories[some], max_len, now)
             tokens = self.vectors.index_select(0, items)
             queries.append(self.network(tokens, lengths, times, only_last=True))
-        records = records_of(histories, self.trends, allows_seen)
-        return self.blend.applied(torch.cat(queries), records)
+        return torch.cat(queries)
 
     def similar(self, items: np.ndarray, top: int) -> Lists:
         """By the cosine of their vectors. An item that has no vector is like no other."""

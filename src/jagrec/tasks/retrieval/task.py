@@ -18,6 +18,7 @@ from jagrec.data.events.histories import Histories
 from jagrec.data.events.reading import with_event_columns
 from jagrec.data.preparing.cache import load_prepared
 from jagrec.data.preparing.prepared import FORMAT, Prepared, is_prepared
+from jagrec.data.updating.update import State
 from jagrec.models.config import RETRIEVAL_MODELS, ModelConfig
 from jagrec.models.features import Factory
 from jagrec.models.retriever import Retriever
@@ -26,6 +27,7 @@ from jagrec.support.settings import flag
 from jagrec.tasks.config import TaskConfig
 from jagrec.tasks.interfaces import BuiltInTask
 from jagrec.tasks.retrieval import reporting
+from jagrec.tasks.retrieval.fitting import Fit
 from jagrec.tasks.retrieval.model import RetrievalModel
 from jagrec.tasks.retrieval.network import all_item_vectors, build_network
 from jagrec.tasks.retrieval.softmax import Negatives, target_losses
@@ -46,7 +48,12 @@ class RetrievalTask(BuiltInTask):
     trains_tables_alone, shares_random_numbers = False, True
 
     def __init__(
-        self, prepared: Prepared, names: Sequence[str], config: TaskConfig, note: str = ""
+        self,
+        prepared: Prepared,
+        names: Sequence[str],
+        config: TaskConfig,
+        note: str = "",
+        blend: Fit | None = None,
     ) -> None:
         self._prepared, self._names, self._note = prepared, list(names), note
         self._catalogue = Catalogue.from_stored(prepared.metadata["catalogue"], prepared.tensors)
@@ -55,7 +62,7 @@ class RetrievalTask(BuiltInTask):
         self._known = Histories(self._all.starts, events["known"], events["items"], events["times"])
         self._model_name = config.model or "sasrec"
         self._max_len = config.max_len or RETRIEVAL_MODELS[self._model_name]["max_len"]
-        self._windows = windows_of(self._known, self._max_len)
+        self._windows = self._training_windows()
         self._targets = int((self._windows[:, 3] - self._windows[:, 2]).sum())
         self._trends = self._trends_of(self._known)
         self._seen = config.seen or "auto"
@@ -67,8 +74,12 @@ class RetrievalTask(BuiltInTask):
             self._trends,
             self._catalogue.is_joined,
             self._seen == "allow",
+            blend,
         )
         self._has_times = self._catalogue.order == "times" and self._model_name == "hstu"
+
+    def _training_windows(self) -> np.ndarray:
+        return windows_of(self._known, self._max_len)
 
     @classmethod
     def applies_to(cls, config: TaskConfig) -> bool:
@@ -80,7 +91,7 @@ class RetrievalTask(BuiltInTask):
     def from_files(
         cls, config: TaskConfig, report: Report, factory: Factory | None, fingerprint: str | None
     ) -> Self:
-        _check_settings(config)
+        check_settings(config)
         if not config.data:
             raise InputError("retrieval needs a log of events. Name its files.")
         prepared, note = load_prepared(DataConfig.within(config), report)
@@ -90,7 +101,7 @@ class RetrievalTask(BuiltInTask):
     def from_prepared(
         cls, folder: Path, names: Sequence[str], config: TaskConfig, factory: Factory | None
     ) -> Self:
-        _check_settings(config)
+        check_settings(config)
         return cls(Prepared.open(folder, verify=False), names, config)
 
     def settings(self) -> dict[str, Any]:
@@ -118,7 +129,8 @@ class RetrievalTask(BuiltInTask):
         self._config, self._is_refitted = config, bool(config.refit)
         self._id_map = None if config.id_map in (None, "vocabulary") else config.id_map
         self._negatives = Negatives(self._trends.counts[:, 0], config.negatives or _NEGATIVES)
-        return build_network(config, self._catalogue, self._id_map, config.table_rows)
+        self._table_rows = config.table_rows if self._id_map else None
+        return build_network(config, self._catalogue, self._id_map, self._table_rows)
 
     def num_samples(self, part: Part) -> int:
         return len(self._windows) if part == "train" else len(self._validation.before)
@@ -183,7 +195,7 @@ class RetrievalTask(BuiltInTask):
             "scored_users": self.num_samples("valid"),
             "verdict": reporting.verdict(self._validation.latest, self.baselines()),
             "by_history_length": self._validation.by_history_length(),
-            "blend": self._validation.blend().weights,
+            "blend": self._validation.fitted().blend.weights,
         }
 
     def summary(self) -> dict[str, str]:
@@ -204,12 +216,17 @@ class RetrievalTask(BuiltInTask):
             histories=self._all if is_whole else self._known,
             trends=self._all_trends if is_whole else self._trends,
             is_trained=(self._all_trends if self._is_refitted else self._trends).counts[:, 0] > 0,
-            blend=self._validation.blend(),
+            blend=self._validation.fitted().blend,
             seen=self._seen,
             id_map=self._id_map,
-            table_rows=self._config.table_rows,
+            table_rows=self._table_rows,
             table_dtype=self._config.table_dtype,
         ).to_stored()
+
+    def state(self) -> State:
+        fitted = self._validation.fitted()
+        facts = {"learnt": self._prepared.metadata.get("learnt"), "blend_users": fitted.users}
+        return State(facts, {"blend_precision": fitted.precision})
 
     @functools.cached_property
     def _all_trends(self) -> Trends:
@@ -219,7 +236,7 @@ class RetrievalTask(BuiltInTask):
         return Trends.of(log, len(self._catalogue.items), self._catalogue.order != "positions")
 
 
-def _check_settings(config: TaskConfig) -> None:
+def check_settings(config: TaskConfig) -> None:
     given, usual = asdict(config), asdict(type(config)())
     for name in _FOR_RANKING:
         if given.get(name) != usual.get(name):

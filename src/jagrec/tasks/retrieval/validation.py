@@ -11,8 +11,8 @@ from jagrec.data.events.histories import Histories
 from jagrec.kernels.top_k import top_k
 from jagrec.metrics.lists import list_metrics, per_user
 from jagrec.tasks.retrieval.baselines import Baselines
-from jagrec.tasks.retrieval.blend import Blend, records_of
-from jagrec.tasks.retrieval.fitting import evidence_of, fit
+from jagrec.tasks.retrieval.blend import records_of
+from jagrec.tasks.retrieval.fitting import Fit, evidence_of, fit
 from jagrec.tasks.retrieval.trends import Trends
 from jagrec.tasks.task import Results
 
@@ -39,7 +39,9 @@ class Validation:
         trends: Trends,
         is_joined: np.ndarray,
         allows_seen: bool,
+        given: Fit | None = None,
     ) -> None:
+        """With a `given` blend, none is fitted."""
         users = np.flatnonzero((known.lengths > 0) & (ends > known.ends))
         most = min(max(_MOST_SCORES // len(is_joined), _FEWEST_USERS), _MOST_USERS)
         if len(users) > most:
@@ -48,17 +50,17 @@ class Validation:
         self.after = replace(known, starts=known.ends, ends=ends)[users]
         self._known, self._trends, self._allows_seen = known, trends, allows_seen
         self._is_candidate = (trends.counts[:, 0] > 0) | is_joined
-        self._blend: Blend | None = None
+        self._given = self._fit = given
 
     def measure(self, queries: Tensor, vectors: Tensor) -> Results:
         """Each half of the users is scored by the blend that was fitted on the other half."""
         halves = slice(0, None, 2), slice(1, None, 2)
         facts = vectors, self._trends, self._is_candidate, self._allows_seen
         parts = [evidence_of(self.before[h], self.after[h], queries[h], *facts) for h in halves]
-        self._parts, self._blend = parts, None
+        self._parts, self._fit = parts, self._given
         self.lists, loss = np.empty((len(queries), TOP), np.int64), 0.0
         for half, own, other in zip(halves, parts, reversed(parts), strict=True):
-            blend = fit(other)
+            blend = (self._given or fit(other)).blend
             records = records_of(self.before[half], self._trends, self._allows_seen)
             scaled, changes = blend.applied(queries[half], records)
             bias = np.where(self._is_candidate, blend.bias(self._trends), np.float32(-np.inf))
@@ -68,10 +70,10 @@ class Validation:
         self.latest = list_metrics(self.lists, users, items, int(self._is_candidate.sum()))
         return self.latest | {"loss": loss / max(sum(part.user_count for part in parts), 1)}
 
-    def blend(self) -> Blend:
+    def fitted(self) -> Fit:
         """Return the blend of the last network that was measured, fitted on both halves."""
-        self._blend = self._blend or fit(*self._parts)
-        return self._blend
+        self._fit = self._fit or fit(*self._parts)
+        return self._fit
 
     @functools.cached_property
     def baselines(self) -> dict[str, Results]:

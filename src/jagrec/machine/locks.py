@@ -1,4 +1,4 @@
-"""The lock that lets several threads use an id map."""
+"""The lock that lets several threads use an id map, or a model that deltas update."""
 
 import contextlib
 import threading

@@ -1,0 +1,1 @@
+"""Prepare new data for a model that goes on learning."""

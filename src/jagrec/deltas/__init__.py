@@ -1,0 +1,1 @@
+"""Deltas: what has changed of a model from one version to the next."""

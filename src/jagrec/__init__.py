@@ -21,11 +21,13 @@ if TYPE_CHECKING:
     from jagrec.data.pipes.rows import CriteoIterDataPipe, MovieLensIterDataPipe
     from jagrec.data.pipes.shuffling import shuffle_criteo_days
     from jagrec.data.random import RandomRecDataset
+    from jagrec.deltas.tracking import load_delta, save_delta, track_changes
     from jagrec.distributed.model_parallel import DistributedModelParallel, full_state_dict
     from jagrec.distributed.pipelines import TrainPipelineBase, TrainPipelineSparseDist
     from jagrec.distributed.planner import EmbeddingShardingPlanner
     from jagrec.distributed.replicated_groups import DMPCollection
     from jagrec.distributed.unsharding import unshard
+    from jagrec.idmaps.growing import GrowingIdMap
     from jagrec.idmaps.multi_probe import (
         HashZchEvictionConfig,
         HashZchEvictionPolicyName,
@@ -121,6 +123,8 @@ _NAMES_BY_MODULE = {
     "data.batch": ["Batch"],
     "data.datasets": ["FileDataset"],
     "data.random": ["RandomRecDataset"],
+    "deltas.tracking": ["load_delta", "save_delta", "track_changes"],
+    "idmaps.growing": ["GrowingIdMap"],
     "checkpoint.full": ["load_checkpoint", "save_checkpoint"],
     "distributed.model_parallel": ["DistributedModelParallel", "full_state_dict"],
     "distributed.pipelines": ["TrainPipelineBase", "TrainPipelineSparseDist"],
@@ -260,6 +264,7 @@ __all__ = [
     "FusedEmbeddingCollection",
     "GradientClipping",
     "GradientClippingOptimizer",
+    "GrowingIdMap",
     "HashZchEvictionConfig",
     "HashZchEvictionPolicyName",
     "HashZchManagedCollisionModule",
@@ -335,6 +340,7 @@ __all__ = [
     "in_backward_optimizer_filter",
     "lightning_strategy",
     "load_checkpoint",
+    "load_delta",
     "make_ids_contiguous",
     "manage_collisions",
     "prepare_for_accelerate",
@@ -342,10 +348,12 @@ __all__ = [
     "quantize_inference_model",
     "reduce_scatter",
     "save_checkpoint",
+    "save_delta",
     "set_gradient_division",
     "shuffle_criteo_days",
     "torchrec_format",
     "tower_input_params",
+    "track_changes",
     "train",
     "tune_process",
     "unshard",

@@ -52,6 +52,7 @@ COLUMNS = {
     "speed_over_jagrec": Column("speed over jagrec's"),
     "speed_over_torchrec": Column("speed over TorchRec's"),
     "over_torchrec": Column("over TorchRec's sorted"),
+    "speed_over_mpzch": Column("speed over MPZCH's with LRU"),
     "over_no_map": Column("time over no map's"),
     "auc": Column("AUC", ".4f"),
     "log_loss": Column("log loss", ".4f"),

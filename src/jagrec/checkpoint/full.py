@@ -1,7 +1,8 @@
 """Checkpoints of a model and its optimizers, which load under any plan and number of ranks."""
 
+import functools
 import os
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from jagrec.checkpoint.entries import check_shape, from_json, plain_name, to_jso
 from jagrec.checkpoint.optimizer_states import Optimizer, Optimizers, OptimizerStates
 from jagrec.distributed.model_parallel import average_groups, ranks_of
 from jagrec.idmaps.base import IdMap
+from jagrec.modules.managed import maps_by_collection
 from jagrec.support.errors import InputError
+from jagrec.tables.sharded import phantom
 from jagrec.tables.state_format import torchrec_format
 
 
@@ -74,10 +77,21 @@ def load(
         document = checkpoint_folders.read_metadata(folder)
         weights, states = model.state_dict(), OptimizerStates(model, optimizer)
         _prepare_id_maps(folder, model, weights, document)
-        targets = _weight_targets(folder, weights, document) | states.targets(folder, document)
-        checkpoint_folders.load(folder, document, targets, dry_run=True)
+        resized = _tables_to_resize(model, document)
+        targets = _weight_targets(folder, weights, document, resized)
+        targets |= states.targets(folder, document, resized)
+        wholes = {
+            key: phantom(entry["shape"], torch.int8, torch.device("cpu"))
+            for key, entry in document["tensors"].items()
+            if key in targets and entry["shape"] != list(targets[key].shape)
+        }
+        checkpoint_folders.load(folder, document, targets | wholes, dry_run=True)
     if dry_run:
         return document
+    if resized:
+        for resize in resized.values():
+            resize()
+        return load(folder, model, optimizer)
 
     with comm.fail_together("load_checkpoint()"), torch.no_grad():
         checkpoint_folders.load(folder, document, targets, dry_run=False)
@@ -125,8 +139,23 @@ def _prepare_id_maps(
             weights |= {prefix + name: t for name, t in id_map.resized_entries(shapes).items()}
 
 
+def _tables_to_resize(
+    model: nn.Module, document: Mapping[str, Any]
+) -> dict[str, Callable[[], None]]:
+    """Return, by name, the growing tables that were saved with another number of rows."""
+    names = {id(p): plain_name(name) for name, p in model.named_parameters()}
+    found: dict[str, Callable[[], None]] = {}
+    for collection, maps in maps_by_collection(model).items():
+        for config, weight in zip(collection.configs, collection.table_weights(), strict=True):
+            saved = document["tensors"].get(_key(name := names[id(weight)]), {}).get("shape", [0])
+            grows = config.name in maps.by_table() and maps.by_table()[config.name].grows
+            if grows and saved[1:] == [weight.size(1)] and saved[0] != len(weight):
+                found[name] = functools.partial(maps.resize, collection, config.name, saved[0])
+    return found
+
+
 def _weight_targets(
-    folder: Path, weights: Mapping[str, Any], document: Mapping[str, Any]
+    folder: Path, weights: Mapping[str, Any], document: Mapping[str, Any], resized: Container[str]
 ) -> dict[str, Tensor]:
     here = {_key(name): value for name, value in weights.items()}
     saved = {**document["values"], **document["tensors"]}
@@ -140,7 +169,8 @@ def _weight_targets(
     targets = {key: value for key, value in here.items() if isinstance(value, Tensor)}
     _refuse_meta(targets)
     for key, target in targets.items():
-        check_shape(folder, key, saved[key], target)
+        if key.removeprefix("model/") not in resized:
+            check_shape(folder, key, saved[key], target)
     return targets
 
 

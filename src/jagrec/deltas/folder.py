@@ -42,7 +42,7 @@ class Delta:
         if folder.is_file() or (files.contents(folder) and not is_delta(folder)):
             raise InputError(f"{folder} is in use, and is no delta. Choose another folder.")
         tensors, patches = {}, {}
-        for name, change in self.changes.items():
+        for name, change in sorted(self.changes.items()):
             if isinstance(change, Tensor):
                 tensors[f"values/{name}"] = change
                 continue

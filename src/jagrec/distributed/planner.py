@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from jagrec.machine.binding import memory_share
 from jagrec.modules.collection import collections_of
 from jagrec.modules.fused import storage_of, tables_of
 from jagrec.modules.id_maps import id_maps_in
+from jagrec.modules.managed import maps_by_collection
 from jagrec.planning.costs import TableRequirements
 from jagrec.planning.offloading import as_constrained
 from jagrec.planning.plan import ShardingPlan
@@ -27,6 +29,8 @@ from jagrec.tables.offload.scratch import free_bytes
 _USABLE = 0.85  # Of the memory that is found. The rest is for activations and data.
 _COPIES_OF_DENSE = 5  # Weights, gradients, their copy for averaging, and two moments.
 _MOST_NAMED = 5
+
+_NOT_REPLICATED = ["table_wise", "row_wise", "column_wise"]  # A growing table only starts small.
 
 
 class EmbeddingShardingPlanner:
@@ -95,11 +99,19 @@ class EmbeddingShardingPlanner:
 
     def _plan(self, module: nn.Module, topology: Topology) -> ShardingPlan:
         requirements, tables = [], set()
+        growing = {
+            (id(collection), name)
+            for collection, maps in maps_by_collection(module).items()
+            for name, id_map in maps.by_table().items()
+            if id_map.grows
+        }
         for path, collection in collections_of(module).items():
             storage = storage_of(collection)
             for config, weight, optimizer in tables_of(collection):
                 kind = optimizer.kind() if optimizer else SGD
                 wanted = self._constraints.get(config.name) or ParameterConstraints()
+                if (id(collection), config.name) in growing and not wanted.sharding_types:
+                    wanted = replace(wanted, sharding_types=_NOT_REPLICATED)
                 trained = kind if weight.requires_grad else None
                 is_dense = wanted.is_dense() and optimizer is None
                 needs = TableRequirements(path, config, trained, wanted, storage, is_dense=is_dense)

@@ -113,6 +113,10 @@ class Engine:
             route = layouts.unless_bad(route, bags.is_good)
         return RoutedBatch(route, bags, samples, skipped, binding)
 
+    def follow_resizing(self) -> None:
+        """Forget what depends on the tables' numbers of rows."""
+        self._layouts = layouts.Layouts(self.store.configs)
+
     def backend(self) -> Backend:
         """Return the kernels, bound to this rank's shards."""
         return self.store.bind().shards.backend

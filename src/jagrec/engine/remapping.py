@@ -109,13 +109,14 @@ def _remap_across(
 
     asked = [sum(end - start for _, start, end in request.runs) for request in here]
     figures = [
-        [*a.counts, n, len(a.changed), a.backlog] for a, n in zip(answers, asked, strict=True)
+        [*a.counts, n, len(a.changed), a.backlog, a.top]
+        for a, n in zip(answers, asked, strict=True)
     ]
     everyone = comm.sync("counting outcomes", np.ravel(figures)).reshape(-1, *np.shape(figures))
-    counts, (queries, changes, backlogs) = everyone[..., :-3], np.moveaxis(everyone[..., -3:], 2, 0)
+    counts, (queries, changes, *most) = everyone[..., :-4], np.moveaxis(everyone[..., -4:], 2, 0)
     changed = [upload(answer.changed, ids.device) for answer in answers]
     arrays = [part.numpy() for part in fetch(*_all_gather(comm, changed, changes))]
-    answers = list(map(Answer, counts.sum(0), arrays, backlogs.max(0).tolist()))
+    answers = list(map(Answer, counts.sum(0), arrays, *(one.max(0).tolist() for one in most)))
     return answers, queries.sum(0).tolist()
 
 

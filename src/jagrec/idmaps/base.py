@@ -17,6 +17,7 @@ from jagrec.kernels.slots import DROPPED, INSERTED, OUTCOMES
 from jagrec.machine.locks import ReadWriteLock
 from jagrec.support import torch_compat
 from jagrec.support.errors import whole_number
+from jagrec.support.sets import are_in
 from jagrec.tables.sharded import Sharded, phantom, pieces_of
 from jagrec.tables.weights import allocate
 
@@ -39,7 +40,8 @@ class Request(NamedTuple):
 class Answer(NamedTuple):
     counts: np.ndarray  # of each outcome
     changed: np.ndarray  # the rows that have a new owner, and need fresh values
-    backlog: int = 0  # the most ids that a bucket has kept for its next revision
+    backlog: int = 0  # the most ids that a bucket has waiting for a row
+    top: int = 0  # the most rows that a bucket of a growing map needs
 
 
 class IdMap(torch_compat.Module):
@@ -55,7 +57,7 @@ class IdMap(torch_compat.Module):
     # torch.jit.trace would stumble over their annotations before a call can refuse it.
     __jit_ignored_attributes__: ClassVar[list[str]] = ["_backend", "_input_hash", "_STATE"]
     __jit_unused_properties__: ClassVar[list[str]] = ["device"]
-    evicts = _is_inference = False
+    evicts = grows = _is_inference = False
     _learns_in_remap = True
     _backend: BackendName = "auto"
 
@@ -246,7 +248,7 @@ class IdMap(torch_compat.Module):
         """Allocate an empty map: all buckets, or those that the ascending `holders` give `rank`."""
         self.holders = None if holders is None else torch.from_numpy(holders)
         self._held = range(self._buckets)
-        if holders is not None and self._STATE:
+        if holders is not None and self.bucket_bytes():
             self._held = range(*holders.searchsorted([rank, rank + 1]).tolist())
         self._allocate(device)
 
@@ -258,6 +260,26 @@ class IdMap(torch_compat.Module):
                     f"the id map '{key.rstrip('.')}' was saved with {name} "
                     f"{before}, and has {value} here. Its ids would not be found: use {before}."
                 )
+
+    def resize(self, size: int) -> None:
+        """Follow a table that has grown elsewhere."""
+        raise NotImplementedError
+
+    def owners_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the id of each of these ascending rows or 0, and whether it has one here."""
+        ids, own = (tensor.cpu().numpy() for tensor in self.resident_ids())
+        owners, is_owned = np.zeros(len(rows), np.int64), np.zeros(len(rows), bool)
+        is_asked = are_in(own, rows)
+        places = rows.searchsorted(own[is_asked])
+        owners[places], is_owned[places] = ids[is_asked], True
+        return owners, is_owned
+
+    def assign(self, rows: np.ndarray, ids: np.ndarray, is_owned: np.ndarray) -> None:
+        """Give rows the owners that they have in another map with the same settings."""
+
+    def count_assigned(self, added: int, removed: int) -> None:
+        """Keep the occupancy right after `assign`."""
+        self._tally[INSERTED] += added - removed
 
     def resized_entries(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
         """Return tensors to load into, for the entries of the state_dict whose shapes vary."""

@@ -201,6 +201,27 @@ class HashZchManagedCollisionModule(_Probed):
         slots = (stamps != EMPTY).nonzero()[:, 0]
         return owners[slots], slots + self._held.start * self._bucket_size
 
+    def owners_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        ids, is_owned = np.zeros(len(rows), np.int64), np.zeros(len(rows), bool)
+        if self._held:
+            mine, slots = self._slots_of(rows)
+            owners, stamps = (self._local(name)[slots].cpu().numpy() for name in self._STATE)
+            ids[mine], is_owned[mine] = owners * (stamps != EMPTY), stamps != EMPTY
+        return ids, is_owned
+
+    def assign(self, rows: np.ndarray, ids: np.ndarray, is_owned: np.ndarray) -> None:
+        if self._held:
+            mine, slots = self._slots_of(rows)
+            for name, values in zip(self._STATE, [ids, 0 * ids], strict=True):
+                own = torch.from_numpy(np.where(is_owned, values, EMPTY)[mine])
+                self._local(name)[slots] = own.to(self.device)
+
+    def _slots_of(self, rows: np.ndarray) -> tuple[np.ndarray, Tensor]:
+        """Return which rows are held here, and their slots."""
+        slots = rows - self._held.start * self._bucket_size
+        mine = (slots >= 0) & (slots < len(self._held) * self._bucket_size)
+        return mine, torch.from_numpy(slots[mine]).to(self.device)
+
     def shared_rows(self, bucket: int = 0) -> range:
         rows = super().shared_rows(bucket)
         return rows[-self._probing.reserved :] if self._probing.reserved else rows

@@ -27,6 +27,7 @@ from jagrec.kernels.rng import make_key
 from jagrec.kernels.slots import COLLIDED, HIT, INSERTED, OUTCOMES, TOOK_OVER
 from jagrec.support.devices import fetch
 from jagrec.support.errors import whole_number
+from jagrec.support.sets import are_in
 
 # [buckets, any number, 2]: the ids seen since the last revision, with their steps. Then zeros.
 _HISTORY = "_mch_history"
@@ -110,6 +111,19 @@ class MCHManagedCollisionModule(IdMap):
         ids, rows, counts, _ = map(self._local, self._STATE)
         is_own = (counts > 0) & ((rows + 1) % self._bucket_size > 0)  # Not a shared row.
         return ids[is_own], rows[is_own]
+
+    def assign(self, rows: np.ndarray, ids: np.ndarray, is_owned: np.ndarray) -> None:
+        state = [
+            self._local(name).view(-1, self._bucket_size) for name in self._STATE if self._held
+        ]
+        for columns in zip(*state, strict=True):
+            owners, numbers, counts, _ = own = [one[:-1].cpu().numpy().copy() for one in columns]
+            is_given = are_in(numbers, rows)
+            at = rows.searchsorted(numbers[is_given])
+            owners[is_given], counts[is_given] = np.where(is_owned, ids, VACANT)[at], is_owned[at]
+            order = np.lexsort([counts == 0, owners])
+            for column, values in zip(columns, own, strict=True):
+                column[:-1] = torch.from_numpy(values[order]).to(column.device)
 
     def shared_rows(self, bucket: int = 0) -> range:
         return super().shared_rows(bucket)[-1:]

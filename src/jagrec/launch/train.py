@@ -231,7 +231,7 @@ def _prepared_update(
 
 def _refuse_the_same_files(previous: Previous, inputs: Inputs) -> None:
     """A run of format 1 has no marks of its rows, and only the names of its files."""
-    named, finished = [*map(Path, previous.settings.data)], RunFolder(previous.path).metrics
+    named, finished = [*map(Path, previous.settings.data)], RunFolder(previous.path).model
     for path in (path for source in inputs.sources for path in source.paths):
         is_named = any(path.is_relative_to(one) or path.match(str(one)) for one in named)
         if is_named and path.stat().st_mtime <= finished.stat().st_mtime:

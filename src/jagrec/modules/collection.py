@@ -146,6 +146,11 @@ class Collection(Leaf, torch_compat.Module, Generic[Config]):
                 )
         return self
 
+    def _load_own_state(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        if (maps := torch_compat.children_of(self).get("id_maps")) is not None:
+            maps.fit_to_state(self, state_dict, prefix)
+        super()._load_own_state(state_dict, prefix, *arguments)
+
     def _declared(self) -> list[Config]:
         return copied_configs(self.configs)
 

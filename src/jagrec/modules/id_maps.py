@@ -12,6 +12,7 @@ from jagrec.comm.communicator import Communicator
 from jagrec.engine.remapping import remap, shard_maps
 from jagrec.engine.sharded.moving import gather_sharded
 from jagrec.idmaps.base import Answer, IdMap, Request, refuse_recording
+from jagrec.idmaps.growing import GrowingIdMap
 from jagrec.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from jagrec.jagged.validation import (
     check_tensors,
@@ -22,13 +23,15 @@ from jagrec.jagged.validation import (
     fits_tables_on_gpu,
     sample_bags,
 )
-from jagrec.kernels.slots import DROPPED
+from jagrec.kernels.slots import DROPPED, INSERTED, TOOK_OVER
 from jagrec.machine.locks import ReadWriteLock
 from jagrec.modules.collection import Collection, PooledCollection
 from jagrec.modules.fused import Fused
 from jagrec.modules.pending_rows import Call, PendingRows
 from jagrec.modules.resetting import reset_rows
+from jagrec.modules.resizing import resize_table
 from jagrec.support import torch_compat
+from jagrec.support.devices import fetch
 from jagrec.support.errors import suggest
 from jagrec.tables.configs import TableConfig, checked_configs, copied_configs, list_table_features
 from jagrec.tables.resets import check_init_fn
@@ -62,8 +65,10 @@ class ManagedCollisionCollection(nn.Module):
         for id_map in self.by_table().values():
             id_map.lock = lock
         self._table_features = list_table_features(self.mapped_configs)
+        self._growing = [name for name, id_map in self.by_table().items() if id_map.grows]
         self._preprocesses = bool(need_preprocess)
         self.comm, self._pending = Communicator.single_process(), PendingRows()
+        self.calls_alone = 0  # That have changed a map without its collection.
         self._last: tuple[KeyedJaggedTensor, Tensor] | None = None
 
     def forward(
@@ -83,6 +88,7 @@ class ManagedCollisionCollection(nn.Module):
             requests, rows, answers = self._remap(features, None, may_write)
             for request, answer in zip(requests, answers, strict=True):
                 request.map.keep_evicted(answer.changed)
+                self.calls_alone += request.writes
         return self._with_rows(features, rows, requests, answers)
 
     def evict(self) -> dict[str, Tensor | None]:
@@ -155,13 +161,48 @@ class ManagedCollisionCollection(nn.Module):
         # Until the rows are read and pinned, no other thread may give them to other ids.
         with self._locked() as may_write:
             requests, rows, answers = self._remap(features, collection, may_write)
+            for name in self._growing:
+                self.resize(collection, name, self.by_table()[name].output_size())
             found = zip(self.by_table(), requests, answers, strict=False)
             changed = {t: (a.changed, r.map.reset_seed()) for t, r, a in found if len(a.changed)}
             reset_rows(collection, changed)
+            if isinstance(collection, Fused) and collection.engine.store.changes is not None:
+                self._mark_new_owners(collection, requests, rows, answers)
             remapped = self._with_rows(features, rows, requests, answers)
             output = look_up(remapped)
             self._pin_rows(collection, output, Call(features.values(), rows), requests)
         return output, remapped
+
+    def resize(self, collection: Collection, name: str, rows: int) -> None:
+        """Give a growing table and its map this many rows. Sharded, it is collective."""
+        if rows == len(weight := torch_compat.children_of(collection.table_modules())[name].weight):
+            return
+        table = [config.name for config in collection.configs].index(name)
+        config = collection.configs[table]
+        # The default range follows the number of rows, which a row's values must not.
+        limits = config.get_weight_init_min(), config.get_weight_init_max()
+        config.weight_init_min, config.weight_init_max = limits
+        is_busy = bool(self._pending.calls()) or weight.grad is not None
+        resize_table(collection, table, rows, any(self.comm.all_gather_object(is_busy)))
+        self.by_table()[name].resize(rows)
+        next(own for own in self.configs if own.name == name).num_embeddings = rows
+
+    def fit_to_state(self, collection: Collection, state: Mapping[str, Any], prefix: str) -> None:
+        """Resize the growing tables for a state_dict that has their collection under `prefix`."""
+        for name in self._growing:
+            if (saved := state.get(f"{prefix}{collection.tables_name}.{name}.weight")) is not None:
+                self.resize(collection, name, saved.size(0))
+
+    def _mark_new_owners(
+        self, collection: Fused, requests: list[Request], rows: Tensor, answers: list[Answer]
+    ) -> None:
+        """An id that takes an empty slot causes no reset, and its batch may get no update."""
+        changes, names = collection.engine.store.changes, [c.name for c in collection.configs]
+        for name, request, answer in zip(self.by_table(), requests, answers, strict=False):
+            if changes and answer.counts[INSERTED] + answer.counts[TOOK_OVER] > len(answer.changed):
+                for _, start, end in () if request.map.grows else request.runs:
+                    own = fetch(rows[start:end])[0].numpy()
+                    changes.mark(names.index(name), own[own != DROPPED])
 
     def _pin_rows(
         self, collection: Collection, output: Any, call: Call, requests: list[Request]
@@ -229,6 +270,8 @@ class ManagedCollisionCollection(nn.Module):
                 ids = id_map.hash_inputs(ids, runs)
             weight, pinned = weights.get(config.name), nothing
             trains = may_write and id_map.training and (weight is None or weight.requires_grad)
+            if trains and collection is not None and isinstance(id_map, GrowingIdMap):
+                _prepare_to_grow(collection, config.name, id_map, config.name in plain)
             if trains and weight is not None and id_map.evicts:
                 pinned = self._pending.of(config.name, weight, config.name in plain, nothing)
             requests.append(id_map.request(runs, trains, pinned, seed))
@@ -273,6 +316,21 @@ def _left_to_optimizers(collection: Collection) -> dict[str, Tensor]:
         return _weights_of(collection)
     store = collection.engine.store
     return {store.configs[t].name: store.weights()[t] for t in store.dense}
+
+
+def _prepare_to_grow(
+    collection: Collection, name: str, id_map: GrowingIdMap, is_plain: bool
+) -> None:
+    if is_plain or not isinstance(collection, Fused):
+        raise ValueError(
+            f"table '{name}' grows, which an ordinary optimizer cannot follow. Fuse it with "
+            "fuse_embedding_optimizer(), or shard it. To only look ids up, call eval()."
+        )
+    if id_map.memory_budget:
+        table = [config.name for config in collection.configs].index(name)
+        store = collection.engine.store
+        tensors = [store.weights()[table], *store.state()[table].values()]
+        id_map.row_bytes = sum(tensor.nbytes for tensor in tensors) // len(tensors[0])
 
 
 def _refuse_data_parallel(collection: Collection | None) -> None:

@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Literal, NoReturn
 
 from torch import nn
 
 from jagrec.idmaps.base import IdMap
+from jagrec.idmaps.growing import GrowingIdMap
 from jagrec.idmaps.multi_probe import (
     Hashing,
     HashZchEvictionConfig,
@@ -19,12 +21,15 @@ from jagrec.jagged import KeyedJaggedTensor
 from jagrec.modules.collection import Collection, PooledCollection, SequenceCollection
 from jagrec.modules.fused import Fused
 from jagrec.modules.id_maps import ManagedCollisionCollection
+from jagrec.modules.resizing import resize_table
 from jagrec.optim.fused import Model
-from jagrec.support.errors import suggest
+from jagrec.support import torch_compat
+from jagrec.support.errors import suggest, whole_number
 from jagrec.tables.configs import TableConfig
+from jagrec.tables.weights import initialise
 
 
-class Managed(nn.Module):
+class Managed(torch_compat.Module):
     """A collection and its id maps, as TorchRec pairs them."""
 
     _embedding_module: Collection
@@ -76,6 +81,10 @@ class Managed(nn.Module):
         output, remapped = self._look_up(features)
         return output, remapped if self._returns_remapped else None
 
+    def _load_own_state(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        self.id_maps.fit_to_state(self._embedding_module, state_dict, f"{prefix}_embedding_module.")
+        super()._load_own_state(state_dict, prefix, *arguments)
+
     def _look_up(self, features: KeyedJaggedTensor) -> tuple[Any, KeyedJaggedTensor]:
         collection = self._embedding_module
         return self.id_maps.look_up(collection, collection, features)
@@ -118,7 +127,7 @@ class ManagedCollisionEmbeddingCollection(Managed):
 
 def manage_collisions(
     model: Model,
-    id_map: Literal["mpzch", "mch", "hash"] = "mpzch",
+    id_map: Literal["mpzch", "mch", "growing", "hash"] = "mpzch",
     *,
     tables: Iterable[str] | None = None,
     **options: Any,
@@ -128,7 +137,8 @@ def manage_collisions(
     Each collection gets the attribute `id_maps`, a ManagedCollisionCollection.
 
     Args:
-        id_map: HashZchManagedCollisionModule, MCHManagedCollisionModule, or a plain hash.
+        id_map: HashZchManagedCollisionModule, MCHManagedCollisionModule, GrowingIdMap, or a
+            plain hash. A growing table starts with its `num_embeddings`, and at least 1,024.
         tables: The names of the tables to map. By default, all.
         options: The arguments of that class. For "mpzch", `ttl` is short for LRU eviction.
     """
@@ -148,21 +158,40 @@ def manage_collisions(
         if configs := [config for config in collection.configs if config.name in wanted]:
             _check_unmanaged(collection, collection in wrapped)
             maps = {c.name: _make(id_map, c, collection.device, options) for c in configs}
-            made[collection] = ManagedCollisionCollection(maps, collection.configs)
+            sizes = {name: id_map.output_size() for name, id_map in maps.items()}
+            sized = [
+                replace(c, num_embeddings=sizes.get(c.name, c.num_embeddings))
+                for c in collection.configs
+            ]
+            made[collection] = ManagedCollisionCollection(maps, sized)
     for collection, id_maps in made.items():
+        for t, (config, wanted_config) in enumerate(
+            zip(collection.configs, id_maps.configs, strict=True)
+        ):
+            if config.num_embeddings != wanted_config.num_embeddings:
+                resize_table(collection, t, wanted_config.num_embeddings)
+                initialise(config, collection.table_weights()[t], collection.seed)
         collection.id_maps = id_maps.train(collection.training)
     return model
 
 
-def move_id_maps(model: nn.Module) -> None:
-    """Move the model's id maps to where their tables are."""
+def maps_by_collection(model: nn.Module) -> dict[Collection, ManagedCollisionCollection]:
+    """Return the id maps of the model's collections, whichever way they were paired."""
+    found = {}
     for part in model.modules():
         collection = part._embedding_module if isinstance(part, Managed) else part
         if isinstance(collection, Collection) and (maps := getattr(part, "id_maps", None)):
-            for id_map in maps.by_table().values():
-                if id_map.device.type == "meta":
-                    id_map.reallocate(collection.device)
-                id_map.to(collection.device)
+            found[collection] = maps
+    return found
+
+
+def move_id_maps(model: nn.Module) -> None:
+    """Move the model's id maps to where their tables are."""
+    for collection, maps in maps_by_collection(model).items():
+        for id_map in maps.by_table().values():
+            if id_map.device.type == "meta":
+                id_map.reallocate(collection.device)
+            id_map.to(collection.device)
 
 
 def _check_unmanaged(collection: Collection, is_wrapped: bool = False) -> None:
@@ -200,8 +229,16 @@ def _sorted(table: TableConfig, device: Any, **options: Any) -> IdMap:
     return MCHManagedCollisionModule(table.num_embeddings, device, **(defaults | options))
 
 
+def _growing(table: TableConfig, _: Any, **options: Any) -> IdMap:
+    buckets = whole_number("buckets", options.get("buckets", 1))
+    rows = min(max(table.num_embeddings, _LEAST_GROWING), options.get("max_rows") or 2**63)
+    return GrowingIdMap(max(rows // buckets, 2) * buckets, **options)
+
+
+_LEAST_GROWING = 1024  # So that any plan can cut it.
 _MAKERS: dict[str, tuple[Callable[..., IdMap], Callable[..., IdMap]]] = {
     "mpzch": (HashZchManagedCollisionModule, _multi_probe),
     "mch": (MCHManagedCollisionModule, _sorted),
+    "growing": (GrowingIdMap, _growing),
     "hash": (Hashing, lambda table, _, **options: Hashing(table.num_embeddings, **options)),
 }

@@ -22,6 +22,8 @@ def reset_rows(collection: Collection, changed: Mapping[str, tuple[np.ndarray, i
     for t, (config, weight) in enumerate(zip(collection.configs, weights, strict=True)):
         if config.name in changed:
             rows, seed = changed[config.name]
+            if store is not None and store.changes is not None:
+                store.changes.mark(t, rows)
             fills += reset_weights(config, weight, rows, seed)
             if store is None or t in store.dense:
                 tracker_of(weight).reset_state(weight, rows)

@@ -19,6 +19,7 @@ from jagrec.kernels.rng import make_key
 from jagrec.kernels.verdicts import Verdicts
 from jagrec.support import torch_compat
 from jagrec.support.devices import constant, is_gpu
+from jagrec.tables.changes import ChangedRows
 from jagrec.tables.configs import BITS, TORCH_DTYPES, TableConfig, pools_by_mean, stored_width
 from jagrec.tables.offload.staging import bind_checker, over_any
 from jagrec.tables.offload.tensor import Offloaded, store_of
@@ -60,6 +61,7 @@ class TableStore:
     dense: frozenset[int] = frozenset()  # The tables that are left to an ordinary optimizer.
     # If a plan has placed the tables, those that it does not replicate. On one rank they are whole.
     placed: frozenset[int] | None = None
+    changes: ChangedRows | None = None  # While deltas are tracked.
 
     def __init__(
         self,
@@ -80,7 +82,15 @@ class TableStore:
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
-        transient = ("lock", "_binding", "_weight_marks", "_state_marks", "_guards", "_verdicts")
+        transient: tuple[str, ...] = (
+            "lock",
+            "_binding",
+            "_weight_marks",
+            "_state_marks",
+            "_guards",
+            "_verdicts",
+        )
+        transient += ("changes",)
         return {name: value for name, value in vars(self).items() if name not in transient}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -123,6 +133,10 @@ class TableStore:
                     raise ValueError(f"table '{name}' is offloaded, and so cannot be dense.")
                 self.dense, self._state[table], self._binding = self.dense | {table}, {}, None
 
+    def replace_state(self, table: int, state: dict[str, Tensor]) -> None:
+        """Take the state of a table that has been resized."""
+        self._state[table], self._binding = state, None
+
     def fused_weights(self) -> dict[int, Tensor]:
         """The weights of the tables that are not dense, by position."""
         return {t: weight for t, weight in enumerate(self.weights()) if t not in self.dense}
@@ -158,6 +172,8 @@ class TableStore:
                 self.steps.addcmul_(steps, route.is_good)
             self.updates += 1
             self._run_update(binding, route, gradients, hyperparameters)
+            if self.changes is not None:
+                self.changes.mark_route(route, binding.shards.tables, binding.shards.table_of)
 
     def is_training(self) -> bool:
         return self._holders.training and not self.is_read_only

@@ -29,7 +29,7 @@ class Previous(NamedTuple):
     version: str
     state: State
     settings: TaskConfig
-    metrics: Results
+    kept: Results  # Only for format 1, which has no state: the validation of its model.
 
 
 class Comparison(NamedTuple):

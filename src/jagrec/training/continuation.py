@@ -8,6 +8,7 @@ import torch
 from safetensors import numpy as safetensors
 from torch import Tensor, nn
 
+from jagrec.checkpoint.folder import read_metadata
 from jagrec.data.config import SETTINGS_OF_FORMAT_1
 from jagrec.data.updating.update import State
 from jagrec.models.features import Factory
@@ -21,6 +22,7 @@ from jagrec.tables.sharded import copy_overlap, pieces_of, row_blocks, window
 from jagrec.tables.state_format import torchrec_format
 from jagrec.tasks.updates import Previous, UpdateTask
 from jagrec.training.config import TrainConfig
+from jagrec.training.progress import Progress
 from jagrec.training.run_folder import RunFolder
 from jagrec.training.step import TrainStep
 
@@ -39,20 +41,24 @@ def save_state(folder: RunFolder, state: State) -> None:
 
 
 def open_previous(path: Path, factory: Factory | str | None) -> Previous:
-    folder, stored, state = RunFolder(path), Stored.read(path), State()
-    if stored.document["format_version"] > 1 or (folder.continuation / _TASK).exists():
-        document, arrays = _STATE.load(folder.continuation / _TASK, safetensors.load_file)
-        if document["version"] != stored.version:
-            raise InputError(f"{path} was stopped as it saved its model. Finish it with --resume.")
+    folder, stored, state, kept = RunFolder(path), Stored.read(path), State(), {}
+    if stored.document["format_version"] > 1:
+        saved = folder.continuation / _TASK
+        document, arrays = _STATE.load(saved, safetensors.load_file) if saved.exists() else ({}, {})
+        if document.get("version") != stored.version:
+            raise InputError(
+                f"{path} lacks {files.CONTINUATION}/ for its model: it was stopped as it ended, or "
+                "that was deleted. Make it anew with --resume."
+            )
         state = State(document["facts"], arrays)
+    elif steps := folder.steps():
+        kept = Progress(**read_metadata(folder.checkpoint(steps[-1]))["progress"]).best() or {}
+    else:
+        raise InputError(f"{path} has no checkpoint left, and so no state of its optimizers.")
     own = path / folder.config.name
     settings = TrainConfig().updated(SETTINGS_OF_FORMAT_1 | read_settings(own), own)
-    try:
-        metrics = json.loads(folder.metrics.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{folder.metrics} is damaged: {error}") from None
     model = stored.loaded(factory)
-    return Previous(path, model, stored.tensors, stored.version, state, settings, metrics)
+    return Previous(path, model, stored.tensors, stored.version, state, settings, kept)
 
 
 def take_over(task: UpdateTask, step: TrainStep) -> None:
@@ -78,9 +84,9 @@ def take_over(task: UpdateTask, step: TrainStep) -> None:
             _copy_rows(old[key], target)
         model.load_state_dict(state)  # For modules whose state_dict is not their own tensors.
         saved = run.continuation / OPTIMIZERS
-        if not previous.state.facts:  # Format 1 ends with the weights of this checkpoint.
-            saved = run.checkpoint(previous.metrics["best_step"])
-        step.load_optimizers(saved, resized)
+        step.load_optimizers(
+            run.checkpoint(previous.kept["step"]) if previous.kept else saved, resized
+        )
         for part, table, rows in afresh:
             if isinstance(part, Collection):
                 reset_rows(part, {table: (rows, part.seed)})

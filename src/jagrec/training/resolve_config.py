@@ -89,7 +89,7 @@ def _inherited(path: Path, out: RunFolder) -> TrainConfig:
     if not run.holds_a_run():
         cause = "it does not exist" if not path.exists() else "it is no RUN folder"
         raise InputError(f"--from {path}: {cause}. A MODEL will not do, as it has no optimizer.")
-    if not run.is_finished():
+    if not run.model.exists():
         raise InputError(f"--from {path}: that run has not finished, or its update was refused.")
     own = path / run.config.name  # And not that of a run which was to replace it.
     settings = _RUNS_OF_FORMAT_1 | read_settings(own)

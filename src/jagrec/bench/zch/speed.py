@@ -77,6 +77,9 @@ def _mapping(name: str, population: int, rounds: int) -> list[Record]:
         "MPZCH": step_of(multi_probe(None)),
         "MPZCH, TTL": step_of(multi_probe(policy.SINGLE_TTL_EVICTION)),
         "MPZCH, LRU": step_of(multi_probe(policy.LRU_EVICTION)),
+        "growing": step_of(jagrec.GrowingIdMap(1024, max_rows=SLOTS)),
+        "growing, TTL": step_of(jagrec.GrowingIdMap(1024, ttl=_TTL)),
+        "growing, from 3 uses": step_of(jagrec.GrowingIdMap(1024, min_count=3, max_rows=SLOTS)),
         "sorted": step_of(sorted_map(jagrec)),
     }
     if torchrec := contenders.load_torchrec():
@@ -89,6 +92,7 @@ def _mapping(name: str, population: int, rounds: int) -> list[Record]:
             "name": f"{name}: {title}",
             "ms": spread(taken),
             "million_ids_per_second": spread([IDS_A_BATCH / 1000 / ms for ms in taken]),
+            "speed_over_mpzch": ratio(times["MPZCH, LRU"], taken),
             **({"over_torchrec": ratio(peer, taken)} if peer else {}),
         }
         for title, taken in times.items()

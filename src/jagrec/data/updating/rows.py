@@ -186,7 +186,7 @@ def _changed_columns(
             continue
         if growth.unknown_shares[i] >= ALL_NEW and (not is_one_value or seen.are_empty().all()):
             old = features.vocabularies[i].values[:1].to_list()
-            new = seen[counts.argmax()[None]].to_list()
+            new = seen[np.r_[counts.argmax()]].to_list()
             yield (
                 f"{origin}: column {quoted(name)} seems to have changed its kind. The model knows "
                 f"values such as {quoted(''.join(old))}, and {growth.unknown_shares[i]:.0%} of the "

@@ -1,7 +1,7 @@
 """The engine of a collection whose shards are on several ranks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -66,7 +66,13 @@ class ShardedEngine(Engine):
     ) -> None:
         super().__init__(store, weighted, skipped)
         self.sharding, self.comm, self._group = sharding, store.comm, store.group
-        self._shards = ShardLayout(store.configs, sharding.grids, self._group.rank, sharding.hosts)
+        self.follow_resizing()
+
+    def follow_resizing(self) -> None:
+        super().follow_resizing()
+        self.sharding = sharding = replace(self.sharding, grids=self.store.grids)
+        configs = self.store.configs
+        self._shards = ShardLayout(configs, sharding.grids, self._group.rank, sharding.hosts)
         self._shards.always_relays = sharding.groups.copies > 1
 
     def gains_from_prefetching(self) -> bool:

@@ -24,7 +24,7 @@ _PENALTIES = 100.0, 10.0, 1.0
 _CROSS_VALUE = 0.3  # In place of 1, which gives a cross's cells a higher penalty.
 _FITTED_ROWS, _FITTED_VALUES, _VALIDATION_ROWS = 1 << 18, 1 << 24, 1 << 13
 _USUAL_SHARE, _PULL, _NEWTON_STEPS = 0.3, 8.0, 4
-_PULL_OF_EARLIER = 100.0
+_PULL_OF_EARLIER, _MOST_SHIFT = 100.0, 0.1
 
 
 class Earlier(NamedTuple):
@@ -134,6 +134,8 @@ class Blending:
                 slope = (weights * errors * gaps).sum() + pull * (share - usual)
                 curvature = weights * gaps**2 * (found * (1 - found) if target.is_binary else 1)
                 share = float((share - slope / (curvature.sum() + pull)).clamp(0, 1))
+            if self._earlier is not None:  # Or it would hide a ruined network from the comparison.
+                share = min(max(share, usual - _MOST_SHIFT), usual + _MOST_SHIFT)
             shares.append(share)
         return torch.tensor(shares)
 

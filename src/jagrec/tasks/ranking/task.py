@@ -236,6 +236,7 @@ class RankingTask(BuiltInTask):
         metadata, parts = self._dataset.prepared.metadata, ["train", "valid"]
         facts = {
             "learnt": metadata.get("learnt"),
+            "quality": self._latest.results,
             "event_time": metadata.get("event_time"),
             "unknown_shares": metadata["unknown_shares"]["valid"],
             "rows": sum(map(self._dataset.prepared.rows, parts[: 1 + self._is_refitted])),

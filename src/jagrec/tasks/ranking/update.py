@@ -78,7 +78,7 @@ class RankingUpdate(UpdateTask, RankingTask):
                 held_out.append(scores[update.is_held_out[first + rows]])
                 report("Scoring with the previous model", first := first + len(rows))
         update.day["before"] = measured.results()
-        flipped = list(_flipped_labels(previous, update, inputs[0].origin))
+        flipped = list(_flipped_labels(state.facts["quality"], update, inputs[0].origin))
         update.prepared.metadata["notices"].extend(refuse(flipped, config.force))
         return _Prepared(update, np.concatenate(held_out))
 
@@ -155,29 +155,31 @@ class RankingUpdate(UpdateTask, RankingTask):
         return [replace(self.days_section(), notices=self.update.prepared.metadata["notices"])]
 
     def state(self) -> State:
-        return self.update.state | self._state_of_encoder() | State({"days": self.days()})
+        own = {"days": self.days(), "quality": self.update.day["before"]}
+        return self.update.state | self._state_of_encoder() | State(own)
 
 
 def _assumed_facts(previous: Previous, model: RankingModel) -> dict[str, Any]:
-    """Return what a run of format 1 does not record, as far as its model and its metrics tell."""
+    """Return what format 1 does not record, as far as the model and its validation tell."""
     schema, latest = model.features.schema, None
-    times = own_times(schema) if "rows" not in previous.state.facts else []
+    times, kept = own_times(schema), previous.kept
     time = times[0] if len(times) == 1 and previous.settings.split == "time" else None
     if time:
         most = model.features.dense.scaling[
             1, [name for name, _ in schema.number_inputs].index(time)
         ]
         latest = float(np.nextafter(most, -np.inf))  # It was rounded to a float32.
-    rows = previous.metrics["train_rows"]
+    rows = round(kept["samples"] / kept["epoch"]) if kept else previous.state.facts["rows"]
     return {
         "learnt": {"marks": {}, "latest": latest},
         "event_time": time,
         "unknown_shares": [len(one.values) / rows for one in model.features.vocabularies],
         "rows": rows,
+        "quality": kept,
     }
 
 
-def _flipped_labels(previous: Previous, update: RowUpdate, origin: str) -> Iterator[str]:
+def _flipped_labels(usual: Results, update: RowUpdate, origin: str) -> Iterator[str]:
     """The held-out rows would not show this, since theirs are flipped too."""
     labels = update.prepared.parts["train"]["labels"]
     labels = labels.reshape(len(labels), -1)
@@ -186,8 +188,8 @@ def _flipped_labels(previous: Previous, update: RowUpdate, origin: str) -> Itera
     for name, column in zip(names, labels.T[binary], strict=True):
         rarer, auc = min((column == 0).sum(), (column == 1).sum()), update.day["before"][name]
         least = 0.5 - _FLIPPED_DEVIATIONS / np.sqrt(6 * max(rarer, 1))  # What chance could give.
-        if (previous.metrics.get(name) or 0) > _CLEAR_AUC and auc < least:
+        if (usual.get(name) or 0) > _CLEAR_AUC and auc < least:
             yield (
                 f"{origin}: the labels look flipped. The previous model's {name} on them is "
-                f"{auc:.3f}, and was {previous.metrics[name]:.3f} on its own rows."
+                f"{auc:.3f}, and was {usual[name]:.3f} on those before."
             )

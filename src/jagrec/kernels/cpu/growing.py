@@ -1,0 +1,103 @@
+"""The hash table of a growing id map's bucket: [slots, 2], an id and a word, probed linearly.
+
+The word is 0 in an empty slot. For an id with a row it is stamp << ROW_BITS | the row's number in
+the bucket, and for any other -1 - how often it has occurred.
+"""
+
+import numpy as np
+
+from jagrec.kernels.cpu.language import Span, prefetch, span_at
+from jagrec.kernels.cpu.threads import driver
+from jagrec.support.jit import array_kernel, inlined
+from jagrec.support.murmur import finish
+
+ROW_BITS = 31
+ROW_MASK = (1 << ROW_BITS) - 1
+RUN_WORDS = 6  # Start, end, bucket 0's place among the tables, buckets, writes, and stamp or -1.
+_BLOCK = 48
+
+
+@inlined
+def _home(raw: int, mask: int) -> int:
+    return np.int64(finish(np.uint64(raw)) >> np.uint64(1)) & mask  # type: ignore[return-value]
+
+
+@driver("int64[] int64[] int64 int64[] int64[]")
+def find(
+    task: int, tasks: int, _worker: int, tables: Span, runs: Span, total: int, ids: Span, rows: Span
+) -> bool:
+    """Fill in the rows. An id with none gets its bucket's shared one, or in a write -1 - that.
+
+    `tables` has the address and the number of slots of each bucket.
+    """
+    low, high, passed = total * task // tasks, total * (task + 1) // tasks, 0
+    for r in range(0, len(runs), RUN_WORDS):
+        start = runs[r] + max(low - passed, 0)
+        end, passed = min(runs[r] + high - passed, runs[r + 1]), passed + runs[r + 1] - runs[r]
+        first, buckets, writes, stamp = runs[r + 2], runs[r + 3], runs[r + 4], runs[r + 5]
+        for block in range(start, end, _BLOCK):
+            for i in range(block, min(block + _BLOCK, end)):
+                rows[i] = bucket = ids[i] % buckets if buckets > 1 else 0
+                size = tables[2 * (first + bucket) + 1]
+                slots = span_at(tables[2 * (first + bucket)], 2 * size, "int64")
+                prefetch(slots, 2 * _home(ids[i], size - 1), 1)
+            for i in range(block, min(block + _BLOCK, end)):
+                raw, bucket = ids[i], rows[i]
+                size = tables[2 * (first + bucket) + 1]
+                slots = span_at(tables[2 * (first + bucket)], 2 * size, "int64")
+                at = _home(raw, size - 1)
+                while slots[2 * at] != raw and slots[2 * at + 1]:
+                    at = at + 1 & size - 1
+                word = slots[2 * at + 1]
+                if word > 0 and word >> ROW_BITS < stamp:  # Other threads write the same.
+                    slots[2 * at + 1] = stamp << ROW_BITS | word & ROW_MASK
+                missed = -1 - bucket if writes else bucket
+                rows[i] = (word & ROW_MASK) * buckets + bucket if word > 0 else missed
+    return True
+
+
+@array_kernel("int64[,]! int64[] int64 int64[]! int64[]!")
+def count(
+    slots: np.ndarray, ids: np.ndarray, least: int, places: np.ndarray, ripe: np.ndarray
+) -> tuple[int, int, int]:
+    """Count ids that have no row, and note each one's slot. `ripe` gets those that reach `least`.
+
+    Returns how many do, how many slots were empty, and how many ids had no count.
+    """
+    mask, found, filled, fresh = len(slots) - 1, 0, 0, 0
+    for i in range(len(ids)):  # With no branch, so that the cache misses overlap.
+        places[i] = at = _home(ids[i], mask)
+        ripe[i] = slots[at, 1]
+    for i in range(len(ids)):
+        at = places[i]
+        while slots[at, 0] != ids[i] and slots[at, 1]:
+            at = at + 1 & mask
+        word = slots[at, 1]
+        filled, fresh = filled + (word == 0), fresh + (word >= -1)
+        places[i], ripe[found] = at, at
+        slots[at, 0], slots[at, 1] = ids[i], min(word, -1) - 1
+        found += slots[at, 1] == -1 - least
+    return found, filled, fresh
+
+
+@array_kernel("int64[,] int64[,]!")
+def put(entries: np.ndarray, slots: np.ndarray) -> int:
+    """Write the entries that have a row or a count. Returns how many took an empty slot."""
+    mask, filled = len(slots) - 1, 0
+    for i in range(len(entries)):
+        if entries[i, 1] > 0 or entries[i, 1] < -1:
+            at = _home(entries[i, 0], mask)
+            while slots[at, 0] != entries[i, 0] and slots[at, 1]:
+                at = at + 1 & mask
+            filled += slots[at, 1] == 0
+            slots[at, 0], slots[at, 1] = entries[i, 0], entries[i, 1]
+    return filled
+
+
+@array_kernel("int64[,] int64[] int64[]!")
+def locate(slots: np.ndarray, ids: np.ndarray, places: np.ndarray) -> None:
+    for i in range(len(ids)):
+        at = _home(ids[i], len(slots) - 1)
+        while slots[at, 0] != ids[i] and slots[at, 1]:
+            at = at + 1 & len(slots) - 1
+        places[i] = at

@@ -9,7 +9,7 @@ VERSION_VENVS ?= .venvs
 TESTING := OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE=
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: install demo test test-extended test-all test-versions lint docs bench bench-train bench-sharding bench-data bench-zch bench-inference bench-retrieval bench-quality gpu-kit gpu-check
+.PHONY: install demo test test-extended test-all test-versions lint docs bench bench-train bench-sharding bench-data bench-zch bench-inference bench-retrieval bench-quality bench-updates bench-serve gpu-kit gpu-check
 
 install: $(VENV)/.installed
 
@@ -84,6 +84,12 @@ bench-data: $(VENV)/.peer
 
 bench-zch: $(VENV)/.peer
 	$(BIN)/jagrec bench zch $(ARGS)
+
+bench-updates: install
+	$(BIN)/jagrec bench updates $(ARGS)
+
+bench-serve: install
+	$(BIN)/jagrec bench serve $(ARGS)
 
 bench-inference: $(VENV)/.peer
 	$(BIN)/jagrec bench inference $(ARGS)

@@ -193,7 +193,9 @@ def test_trusted_validation_rows_catch_a_day_of_wrong_labels(ranking):
 def test_a_stored_run_of_any_format_goes_on_and_takes_its_delta(fixture, tmp_path):
     run = shutil.copytree(fixture / "run", tmp_path / "run")
     rows = pd.read_csv(fixture / "generated.csv.gz", dtype=str)
-    rows.assign(user=rows.user + "0").to_csv(new := tmp_path / "new.csv", index=False)
+    rows.assign(user=rows.user + np.resize(["", "0"], len(rows))).to_csv(
+        new := tmp_path / "new.csv", index=False
+    )
     result = jagrec("train", new, "--from", run, "--out", tmp_path / "next", "--json")
     before = json.loads(jagrec("evaluate", run, new, "--json").out)["auc"]
     assert json.loads(result.out)["updates"][0]["before"]["auc"] == pytest.approx(before)

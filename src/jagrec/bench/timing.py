@@ -28,7 +28,7 @@ def time_steps(
 
     def slowest_ms(step: Step, count: int) -> float:
         comm.sync("starting a round")
-        own = _ms_each(step, [number % BATCHES for number in range(count)])
+        own = ms_each(step, [number % BATCHES for number in range(count)])
         return float(comm.all_gather_floats("ending a round", [own]).max())
 
     for name, step in steps.items():
@@ -50,7 +50,7 @@ def time_on_stream(
     for name, step in steps.items():
         for batch in fresh(name, warm_up):
             step(batch)
-    return alternate(steps, rounds, lambda name: _ms_each(steps[name], fresh(name, batches)))
+    return alternate(steps, rounds, lambda name: ms_each(steps[name], fresh(name, batches)))
 
 
 def device_name(device: torch.device) -> str:
@@ -60,10 +60,10 @@ def device_name(device: torch.device) -> str:
 def copy_bandwidth(device: torch.device) -> float:
     """Bytes read plus bytes written a second, by the fastest of some uncached copies."""
     source, target = torch.ones(2, 1 << 27, device=device)
-    return 2 * source.nbytes / min(_ms_each(target.copy_, [source]) for _ in range(7)) * 1000
+    return 2 * source.nbytes / min(ms_each(target.copy_, [source]) for _ in range(7)) * 1000
 
 
-def _ms_each(step: Step, batches: Sequence[Any]) -> float:
+def ms_each(step: Step, batches: Sequence[Any]) -> float:
     started = _now()
     for batch in batches:
         step(batch)

@@ -21,9 +21,9 @@ from jagrec.support.version import __version__
 _COMMANDS = {
     **{name: name for name in ("train", "evaluate", "predict", "recommend")},
     "similar": "recommend",
-    **{name: name for name in ("export", "plan", "doctor", "data", "bench")},
+    **{name: name for name in ("export", "serve", "plan", "doctor", "data", "bench")},
 }
-_WITH_GROUPED_HELP = "train", "evaluate", "predict", "recommend"
+_WITH_GROUPED_HELP = "train", "evaluate", "predict", "recommend", "serve"
 
 
 def _app(names: Iterable[str]) -> typer.Typer:

@@ -20,6 +20,7 @@ from jagrec.cli.flags import (
 from jagrec.cli.launching import Nproc, NumaNodes, become_a_rank, parse_nodes
 from jagrec.launch import launcher
 from jagrec.machine import tuning
+from jagrec.server.config import check_installed
 from jagrec.support.errors import InputError
 from jagrec.support.files import OutputFile, to_json
 from jagrec.support.plots import plot_file
@@ -294,6 +295,47 @@ def quality(
     from jagrec.bench import quality
 
     _show(quality.run(data or [], flags, rows, rounds), as_json, picture)
+
+
+@app.command(cls=GroupedHelp)
+@with_flags(COLUMNS | {name: TRAINING[name] for name in ("user", "item", "model")})
+def updates(
+    data: Annotated[
+        list[Path] | None, typer.Argument(help="A log, to measure quality. With none: costs.")
+    ] = None,
+    rows: Annotated[int, typer.Option(min=20_000, help="Of the smaller table.")] = 500_000,
+    rounds: Rounds = 5,
+    flags: Any = None,
+    as_json: Json = False,
+) -> None:
+    """Score ten updates beside training anew; or time deltas for tables ten times apart."""
+    launcher.tune()
+    from jagrec.bench import updates
+
+    is_for_quality = data or flags
+    report = (
+        updates.quality({"data": data or [], **flags})
+        if is_for_quality
+        else updates.cost(rows, rounds)
+    )
+    _show(report, as_json, None)
+
+
+@app.command()
+def serve(
+    model: Annotated[
+        Path | None, typer.Argument(help="A ranking model. By default, the demo's.")
+    ] = None,
+    data: Annotated[Path | None, typer.Argument(help="A file of rows for it.")] = None,
+    seconds: Annotated[float, typer.Option(min=0.1, help="Of each measurement.")] = 3,
+    rounds: Rounds = 3,
+    as_json: Json = False,
+) -> None:
+    """Load `jagrec serve` beside an empty route and a plain FastAPI one, and then overload it."""
+    check_installed()
+    from jagrec.bench.serve import driver
+
+    _show(driver.run(model, data, seconds, rounds), as_json, None)
 
 
 def _show(report: "Report", as_json: bool, picture: OutputFile | None) -> None:

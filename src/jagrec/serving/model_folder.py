@@ -43,7 +43,7 @@ class Stored(NamedTuple):
     @staticmethod
     def read(folder: Path) -> "Stored":
         """Check a MODEL, or that of a RUN, and map its tensors from the file."""
-        folder = _model_in(folder)
+        folder = model_in(folder)
         return Stored(folder, *_FORMAT.load(folder, tensor_files.read))
 
     @property
@@ -73,7 +73,7 @@ class Stored(NamedTuple):
 
 def read_document(folder: Path) -> dict[str, Any]:
     """Return the model.json of a MODEL or a RUN, without reading its tensors."""
-    return _FORMAT.load_metadata(_model_in(folder))
+    return _FORMAT.load_metadata(model_in(folder))
 
 
 def version_in(document: Mapping[str, Any]) -> str:
@@ -181,7 +181,7 @@ def _load_weights(network: nn.Module, table_dtype: str, tensors: Mapping[str, Te
         raise InputError(f"the factory builds another model than was trained. {error}") from None
 
 
-def _model_in(folder: Path) -> Path:
+def model_in(folder: Path) -> Path:
     if (folder / "model").is_dir() and not _FORMAT.document(folder).exists():
         folder = folder / "model"
     for run in [folder, folder.parent] if folder.name == "model" else [folder]:

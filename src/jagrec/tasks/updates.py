@@ -54,8 +54,6 @@ class UpdateTask(BuiltInTask):
 
     previous: Previous
     update: Update
-    rate_share = 1.0
-    """Of the dense layers' learning rate."""
 
     @classmethod
     @abstractmethod

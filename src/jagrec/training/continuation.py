@@ -57,6 +57,8 @@ def open_previous(path: Path, factory: Factory | str | None) -> Previous:
         raise InputError(f"{path} has no checkpoint left, and so no state of its optimizers.")
     own = path / folder.config.name
     settings = TrainConfig().updated(SETTINGS_OF_FORMAT_1 | read_settings(own), own)
+    if kept:
+        kept["rows"] = round(kept["step"] / kept["epoch"]) * (settings.batch_size or 1)
     model = stored.loaded(factory)
     return Previous(path, model, stored.tensors, stored.version, state, settings, kept)
 

@@ -16,6 +16,7 @@ from jagrec.training.run import Run
 from jagrec.training.run_folder import RunFolder
 from jagrec.training.trainer import Trainer
 
+_DENSE_RATE_SHARE = 0.25  # At the full rate, one day pulls the dense layers too far.
 _NOT_OF_THE_RESULT = "nproc", "device", "sharding", "timeout", "force", "margin", "data", "valid"
 
 
@@ -24,7 +25,7 @@ class UpdateTrainer(Trainer):
 
     def __init__(self, task: UpdateTask, config: TrainConfig, comm: Communicator) -> None:
         super().__init__(task, config, comm)
-        self._step.dense_rate *= task.rate_share
+        self._step.dense_rate *= _DENSE_RATE_SHARE
         with comm.fail_together("taking over the previous run"):
             continuation.take_over(task, self._step)
 

@@ -9,6 +9,7 @@ import numpy as np
 from jagrec.data.arrays import Arrays
 from jagrec.data.columns.schema import Column
 from jagrec.data.events.id_lists import IdList
+from jagrec.data.values.cells import StringColumn
 
 # Real times; the numbers of the rows; or only positions within each user's history.
 Order = Literal["times", "rows", "positions"]
@@ -27,6 +28,7 @@ class Catalogue:
     joined_columns: list[str]
     feature_bounds: np.ndarray  # [items + 1]
     feature_tokens: np.ndarray  # int32
+    titles: StringColumn | None = None  # Of the items, if a joined file has them.
 
     @property
     def is_joined(self) -> np.ndarray:
@@ -44,6 +46,8 @@ class Catalogue:
             "time": asdict(self.time) if self.time else None,
         }
         arrays = of_users | of_items | {name: getattr(self, name) for name in _ARRAYS}
+        if self.titles is not None:
+            arrays["titles.text"], arrays["titles.bounds"] = self.titles.packed()
         return metadata | {name: getattr(self, name) for name in _FIELDS}, arrays
 
     @staticmethod
@@ -53,4 +57,6 @@ class Catalogue:
             name: arrays[name] for name in _ARRAYS
         }
         users, items = (IdList.from_stored(r, metadata[r], arrays) for r in ("users", "items"))
+        if "titles.text" in arrays:
+            plain["titles"] = StringColumn.between(arrays["titles.text"], arrays["titles.bounds"])
         return Catalogue(users, items, Column(**time) if time else None, **plain)

@@ -11,7 +11,7 @@ from jagrec.data.columns.block_reader import BlockReader
 from jagrec.data.columns.ids import IdReader
 from jagrec.data.columns.parser import Parsed, Parser
 from jagrec.data.columns.quantities import TimeReader
-from jagrec.data.columns.schema import SETTING_OF, VECTOR, Schema, schema_of
+from jagrec.data.columns.schema import SETTING_OF, TEXT, VECTOR, Schema, schema_of
 from jagrec.data.columns.speller import Speller
 from jagrec.data.config import DataConfig, join_parts
 from jagrec.data.events.id_lists import IdCollector
@@ -19,11 +19,13 @@ from jagrec.data.reading.bad_rows import BadRows
 from jagrec.data.reading.block import key_of
 from jagrec.data.reading.layouts import untyped
 from jagrec.data.side_tables import survey_side_file
+from jagrec.data.values.cells import StringColumn
 from jagrec.data.values.hashing import hashes_of
 from jagrec.support.errors import InputError, quoted
 from jagrec.support.sets import distinct
 
 _BINS, _UNBINNED = 16, ("sin", "cos", "element")
+_TITLE_WORDS, _LONGEST_TITLE = ("title", "name", "description"), 200
 _COMPONENTS, _COMPONENT_BINS, _CLUSTER_ROUNDS = 16, 3, 8
 
 
@@ -38,6 +40,7 @@ class JoinedTokens:
         self.columns: list[str] = []
         self.notices: list[str] = []
         self.logged, self._tokens, self._seen = len(self.items), 0, set[str]()
+        self._titles: tuple[np.ndarray, StringColumn] | None = None
         self._pairs = [np.empty((2, 0), np.int64)]
         for join in self.config.join:
             path, key = join_parts(join)
@@ -52,6 +55,13 @@ class JoinedTokens:
         keys = distinct(places[items].astype(np.int64) << 32 | tokens)
         bounds = bounds_of(np.bincount(keys >> 32, minlength=len(places)))
         return bounds, (keys & 0xFFFFFFFF).astype(np.int32)
+
+    def titles(self, places: np.ndarray, earlier: StringColumn) -> StringColumn | None:
+        """Return `earlier` with the files' titles, if they have any. A place of -1 gets none."""
+        if self._titles is None:
+            return None
+        numbers, texts = places[self._titles[0]], self._titles[1]
+        return earlier.replaced(numbers[numbers >= 0], texts[numbers >= 0])
 
     def _named(self, setting: str) -> list[str]:
         return [] if setting == "time" else getattr(self.config, setting)
@@ -69,9 +79,11 @@ class JoinedTokens:
             raise InputError(" ".join([f"{path} has no column to learn from.", *notices[:5]]))
         ids = IdReader(Speller(schema), stacks_columns=False)
         parser = Parser(schema, ids, BadRows(None), TimeReader(self.config.date_order))
-        owners, parts, name = [], [], self.items.name
+        owners, parts, name, titles = [], [], self.items.name, list[str]()
+        title = None if self._titles else _title_in(schema, key)
         for block in (block for source in sources for block in survey.blocks(source)):
             parts.append(parser.parse(block))
+            titles += block.shown(title).to_pylist() if title else ()
             reader = BlockReader(replace(block, columns={name: block.values(key)}), schema_of())
             keys = self.items.read(reader)
             BadRows(None).add(block, list(reader.faults.values()))
@@ -79,6 +91,9 @@ class JoinedTokens:
             owners.append(np.full(len(block), -1))
             owners[-1][rows] = self.items.add(keys, block.values(key), rows)
         items = np.concatenate(owners)
+        if title:
+            texts = StringColumn.of([text.strip()[:_LONGEST_TITLE] for text in titles])
+            self._titles = items[items >= 0], texts[items >= 0]
         is_logged = distinct(items[items >= 0]) < self.logged
         if not is_logged.any():
             raise InputError(f"{path}: no {quoted(key)} there is a {quoted(name)} of the log.")
@@ -98,6 +113,13 @@ class JoinedTokens:
         tokens = self._tokens + is_shared.cumsum() - 1
         self._pairs.append(np.stack([items, tokens[codes]])[:, is_shared[codes]])
         self._tokens += int(is_shared.sum())
+
+
+def _title_in(schema: Schema, key: str) -> str | None:
+    """Return the column that people would know an item by."""
+    names = [column.name for column in schema.columns if key_of(column.name) != key_of(key)]
+    named = (name for word in _TITLE_WORDS for name in names if word in key_of(name))
+    return next(named, None) or next((column.name for column in schema.of_form(TEXT)), None)
 
 
 def _columns(schema: Schema, parts: list[Parsed]) -> Iterator[tuple[np.ndarray, np.ndarray]]:

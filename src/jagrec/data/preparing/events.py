@@ -21,6 +21,7 @@ from jagrec.data.preparing.array_files import ArrayFiles
 from jagrec.data.preparing.grouping import GroupedLog, group
 from jagrec.data.preparing.staging import Inputs
 from jagrec.data.reading.bad_rows import BadRows
+from jagrec.data.values.cells import StringColumn
 from jagrec.support.errors import InputError, quoted
 
 _VALID_FRACTION = 0.1
@@ -91,8 +92,9 @@ def prepare_events(
     ready.append("events-known", known)
 
     bags = joined.bags(item_places)
+    titles = joined.titles(item_places, StringColumn.repeat("", len(items)))
     about = reader.time, order, reader.is_sequences, config.header, joined.columns
-    catalogue = Catalogue(users, items, *about, *bags)
+    catalogue = Catalogue(users, items, *about, *bags, titles)
     if featureless := int((~catalogue.is_joined[item_places[joined.logged :]]).sum()):
         notices.append(
             f"{featureless:,} joined items have no events and share no value with another item, so "

@@ -9,6 +9,14 @@ from jagrec.support.errors import InputError
 _LISTED_ROWS = 5
 
 
+class BadRowError(InputError):
+    """It describes the first of its `lines`, which are all those of a block that are bad."""
+
+    def __init__(self, message: str, lines: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.lines = lines
+
+
 @dataclass
 class BadRows:
     """Raises at the first bad row, or counts them."""
@@ -26,7 +34,7 @@ class BadRows:
             are_few = len(by_line) <= max(len(block) / 5, 2)  # Or else a setting is at fault.
             if are_few and self.are_skipped is False:
                 message += " --skip-bad-rows leaves such rows out."
-            raise InputError(message)
+            raise BadRowError(message, [line for line, _ in by_line])
         self.count += len(by_line)
         self.first += map(block.describe, by_line[: _LISTED_ROWS - len(self.first)])
 

@@ -122,12 +122,18 @@ def prepare_events(
     old_bags = catalogue.feature_bounds, catalogue.feature_tokens
     new_bags = joined.bags(np.arange(len(items.places)))
     bags = merged_bags(old_bags, items.freed, new_bags, items.places, len(lists["items"]))
+    titles = catalogue.titles
+    if titles is not None:
+        renewed = np.r_[items.freed, len(titles) : len(lists["items"])]
+        titles = with_ids(titles, renewed, StringColumn.repeat("", len(renewed)))
+        titles = joined.titles(items.places, titles) or titles
     stored, tensors = replace(
         catalogue,
         users=lists["users"],
         items=lists["items"],
         feature_bounds=bags[0],
         feature_tokens=bags[1],
+        titles=titles,
     ).to_stored()
     events = {"bounds": np.r_[0, whole.ends], "known": known, "items": whole.items}
     events["times"] = whole.times

@@ -110,7 +110,7 @@ class RankingModel(SavedModel):
         for _, rows in encode_sources(
             features, self.speller, sources, options, bad_rows, "required"
         ):
-            yield rows, self._predict(rows)
+            yield rows, self.predict_encoded(rows)
 
     def predict_files(
         self, sources: Sequence[Source], options: ReadOptions, keep: Sequence[str], typed: bool
@@ -122,11 +122,14 @@ class RankingModel(SavedModel):
         for block, arrays in blocks:
             if len(block):
                 kept = {name: _kept(block.values(name), typed) for name in keep}
-                columns = self._predict(arrays).reshape(-1, self.batcher.num_labels).T
+                columns = self.predict_encoded(arrays).reshape(-1, self.batcher.num_labels).T
                 yield pa.table(kept | dict(zip(self.output_names, columns, strict=True)))
 
     def predict_rows(self, rows: Any) -> np.ndarray:
-        return self._predict(self._row_encoder.encode(rows))
+        return self.predict_encoded(self.encode_rows(rows))
+
+    def encode_rows(self, rows: Any) -> Arrays:
+        return self._row_encoder.encode(rows)
 
     def random_inputs(self, samples: int, longest: int) -> tuple[Tensor, Tensor, Tensor]:
         """Return seeded dense features, table rows and [keys, samples] lengths up to `longest`."""
@@ -219,7 +222,7 @@ class RankingModel(SavedModel):
     def _row_encoder(self) -> RowEncoder:
         return RowEncoder(self.features, self.speller)
 
-    def _predict(self, arrays: Arrays) -> np.ndarray:
+    def predict_encoded(self, arrays: Arrays) -> np.ndarray:
         if 0 < len(arrays["ids"]) <= _SCORING_BATCH:
             return self._score_batch(self.batcher.batch(arrays)).numpy()
         parts = (scores.numpy() for _, scores in self._scores(arrays))

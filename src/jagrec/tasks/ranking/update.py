@@ -1,6 +1,5 @@
 """The ranking task of an update."""
 
-import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -44,7 +43,6 @@ class _Prepared(NamedTuple):
 
 class RankingUpdate(UpdateTask, RankingTask):
     update: RowUpdate
-    rate_share = float(os.environ.get("X_RATE", 0.25))
 
     def __init__(
         self, previous: Previous, prepared: _Prepared, names: Sequence[str], factory: Factory | None
@@ -94,7 +92,7 @@ class RankingUpdate(UpdateTask, RankingTask):
         return cls(previous, prepared, names, factory)
 
     def defaults(self, given: Mapping[str, Any]) -> Results:
-        return {"epochs": int(os.environ.get("X_EPOCHS", 1)), "patience": 0}
+        return {"epochs": 1, "patience": 0}
 
     def _sampling_for(self, config: TaskConfig) -> Sampling:
         prepared, final = self.update.prepared, self.update.final
@@ -169,7 +167,7 @@ def _assumed_facts(previous: Previous, model: RankingModel) -> dict[str, Any]:
             1, [name for name, _ in schema.number_inputs].index(time)
         ]
         latest = float(np.nextafter(most, -np.inf))  # It was rounded to a float32.
-    rows = round(kept["samples"] / kept["epoch"]) if kept else previous.state.facts["rows"]
+    rows = kept["rows"] if kept else previous.state.facts["rows"]
     return {
         "learnt": {"marks": {}, "latest": latest},
         "event_time": time,

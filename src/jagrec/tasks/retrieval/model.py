@@ -68,6 +68,12 @@ class RetrievalModel(SavedModel):
         parts = self.network, self.item_vectors, self.blend, self.trends
         return Ranker(*parts, self.catalogue.is_joined, has_times, self.clusters)
 
+    def use_vectors(self, items: Tensor, units: Tensor) -> None:
+        """Take `item_vectors` and the ranker's `unit_vectors` from memory that others share."""
+        vars(self)["item_vectors"] = items
+        vars(self).pop("ranker", None)
+        vars(self.ranker)["unit_vectors"] = units
+
     def allows_seen(self, seen: str) -> bool:
         if seen not in ("auto", "allow", "exclude"):
             raise InputError(f"seen is {seen!r}. Choose from: auto, exclude, allow.")

@@ -56,11 +56,10 @@ class Ranker:
         shape, known = (len(histories), top), np.flatnonzero(histories.lengths)
         found = Lists(np.empty(shape, np.int64), np.empty(shape, np.float32))
         if len(known) < len(histories):
-            popular = self._for_candidates(self.trends.popular_now())
             nothing = Adjustments.ruling_out(np.zeros(2, np.int64), np.empty(0))
             zeros = self.vectors.new_zeros(1, self.vectors.size(1))
             found.items[:], found.scores[:] = self._exact(
-                zeros, self.vectors, popular, top, nothing
+                zeros, self.vectors, self._popular, top, nothing
             )
         for some in histories[known].chunks(_EVENTS_AT_ONCE, _USERS_AT_ONCE):
             queries, changes = self.blended_queries(histories[known[some]], allows_seen)
@@ -90,17 +89,25 @@ class Ranker:
 
     def similar(self, items: np.ndarray, top: int) -> Lists:
         """By the cosine of their vectors. An item that has no vector is like no other."""
-        has_vector = self._unit_vectors.any(1).numpy()
-        bias = self._for_candidates(np.where(has_vector, 0, -np.inf))
+        has_vector, bias = self._comparable
         itself = Adjustments.ruling_out(np.arange(len(items) + 1), items)
-        queries, top = self._unit_vectors[items.astype(np.int64)], min(top, len(self.vectors))
-        found = self._exact(queries, self._unit_vectors, bias, top, itself)
+        queries, top = self.unit_vectors[items.astype(np.int64)], min(top, len(self.vectors))
+        found = self._exact(queries, self.unit_vectors, bias, top, itself)
         found.items[~has_vector[items]] = -1
         return found
 
     @functools.cached_property
-    def _unit_vectors(self) -> Tensor:
+    def unit_vectors(self) -> Tensor:
         return functional.normalize(self.vectors, dim=1)
+
+    @functools.cached_property
+    def _comparable(self) -> tuple[np.ndarray, Tensor]:
+        has_vector = self.unit_vectors.any(1).numpy()
+        return has_vector, self._for_candidates(np.where(has_vector, 0, -np.inf))
+
+    @functools.cached_property
+    def _popular(self) -> Tensor:
+        return self._for_candidates(self.trends.popular_now())
 
     def _for_candidates(self, scores: np.ndarray) -> Tensor:
         return torch.from_numpy(np.where(self.is_candidate, scores, -np.inf).astype(np.float32))

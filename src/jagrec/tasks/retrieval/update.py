@@ -1,7 +1,6 @@
 """The retrieval task of an update."""
 
 import math
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -29,9 +28,9 @@ from jagrec.tasks.retrieval.windows import windows_of
 from jagrec.tasks.task import Results, Section
 from jagrec.tasks.updates import Comparison, Previous, UpdateTask
 
-_PASSES = int(os.environ.get("X_PASSES", 4))  # Over the new windows, in an epoch.
-_REPLAYED = float(os.environ.get("X_REPLAY", 1))  # Earlier targets for each new one.
-_BLEND_USERS = int(os.environ.get("X_USERS", 2000))  # The most that earlier evidence counts for.
+_PASSES = 4  # Over the new windows, in an epoch.
+_REPLAYED = 1  # Earlier targets for each new one.
+_BLEND_USERS = 2000  # The most that earlier evidence counts for.
 _SCORED_USERS = 20_000
 
 
@@ -42,7 +41,6 @@ class _Prepared(NamedTuple):
 
 class RetrievalUpdate(UpdateTask, RetrievalTask):
     update: EventUpdate
-    rate_share = float(os.environ.get("X_RATE", 0.25))
 
     def __init__(
         self, previous: Previous, prepared: _Prepared, names: Sequence[str], config: TaskConfig

@@ -1,0 +1,35 @@
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from jagrec.cli import process
+from jagrec.cli.common import Model
+from jagrec.cli.flags import ModelFactory, with_flags
+from jagrec.launch import launcher
+from jagrec.machine.pages import folder_on_disk
+from jagrec.server.config import ServeConfig, check_installed
+from jagrec.support.settings import describe
+
+_METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # Its library reads it when it is imported.
+
+
+@with_flags(describe(ServeConfig), usual=["ranker", "host", "port", "watch", "workers"])
+def serve(*, model: Model, factory: ModelFactory = None, flags: dict[str, Any]) -> None:
+    """Answer HTTP requests with a model, and show a page to try it on."""
+    config = ServeConfig().updated(flags)
+    check_installed()
+    launcher.tune()
+    os.environ.pop(_METRICS_VARIABLE, None)
+    if config.workers == 1:
+        with process.importing():
+            from jagrec.server import running
+
+        running.serve(model, config, factory)
+        return
+    with tempfile.TemporaryDirectory(prefix="jagrec-", dir=folder_on_disk()) as scratch:
+        os.environ[_METRICS_VARIABLE] = scratch
+        with process.importing():
+            from jagrec.server import workers
+
+        workers.serve(model, config, factory, Path(scratch))

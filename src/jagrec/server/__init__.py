@@ -1,0 +1,1 @@
+"""`jagrec serve`: a model behind HTTP. It needs the extra `serve`."""

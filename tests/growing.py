@@ -27,7 +27,7 @@ class Dictionary:
         if (lacking := len(ripe) + len(self.rows) + 1 - self.max_rows) > 0:
             idle = [raw for raw in self.rows if self.used[raw] < self.now]
             idle.sort(key=lambda raw: (self.used[raw], self.rows[raw]))
-            self._evict(idle[: max(lacking, self.top // 16)])
+            self._evict(idle[:lacking])
         free = sorted(set(range(1, self.top + len(ripe))) - set(self.rows.values()))
         for raw, row in zip(ripe, free, strict=False):
             self.counts[raw] = self.min_count - 1

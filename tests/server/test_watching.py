@@ -89,11 +89,8 @@ def check_workers(server, count):
     """They map the same `count` files, and no earlier version's."""
 
     def workers():
-        return [
-            one
-            for one in psutil.Process(server.process.pid).children()
-            if "spawn_main" in str(one.cmdline())
-        ]
+        children = psutil.Process(server.process.pid).children()
+        return [one for one in children if "spawn_main" in str(one.as_dict(["cmdline"]))]
 
     def mapped(worker):
         return {one.path for one in worker.memory_maps() if ".safetensors" in one.path}

@@ -127,7 +127,10 @@ class _Runs(_Days):
         return _timed(out, lambda: run.export(out, since=before), lambda: self._served.update(out))
 
     def _log(self, ids: np.ndarray) -> pa.Table:
-        return pa.table({"id": ids, "label": self._random.integers(2, size=len(ids))})
+        clue, noise = self._random.normal(
+            size=(2, len(ids))
+        )  # With nothing to learn, no row moves.
+        return pa.table({"id": ids, "clue": clue, "label": clue > noise})
 
 
 class _Modules(_Days):

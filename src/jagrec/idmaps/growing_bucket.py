@@ -14,7 +14,8 @@ from jagrec.support.sets import are_in
 VACANT = -1  # The stamp of a row that has no id.
 _FORGOTTEN = -1  # The word of an id with neither a row nor a count.
 _LEAST_SLOTS, _LEAST_WAITING = 1 << 10, 1 << 16
-_EVICTED_AT_ONCE, _SWEEPS_A_TTL = 1 / 16, 4  # Both read all slots, and so are done in bulk.
+_NONE = np.empty(0, np.int64)
+_SWEEPS_A_TTL = 4  # Each reads all slots.
 
 
 class Rules(NamedTuple):
@@ -32,7 +33,8 @@ class GrowingBucket:
         self.slots = _new_slots(0)
         self.owners, self.is_owned = np.zeros(1, np.int64), np.zeros(1, bool)
         self.top, self._free = 1, np.empty(0, np.int64)  # Of the rows below `top`, ascending.
-        self._filled = self.waiting = self._swept = 0
+        self._filled = self.waiting = self._swept = self._listed_at = 0
+        self._victims = _NONE
 
     def is_due(self, rules: Rules) -> bool:
         interval = -(-(rules.ttl or 0) // _SWEEPS_A_TTL) or 1
@@ -42,26 +44,22 @@ class GrowingBucket:
         """Count ids that have no row. Return their rows, the changed ones, and the outcomes."""
         counts, lost = np.zeros(len(OUTCOMES), np.int64), self._free[:0]
         if rules.ttl is not None and self.is_due(rules):
-            idle = self._evictable(rules.now - rules.ttl, rules.pinned)
-            self._swept, lost = rules.now, self._evict(idle)
+            idle = self._words_before(rules.now - rules.ttl) & ROW_MASK
+            self._swept, lost = rules.now, self._evict(idle[~are_in(idle, rules.pinned)])
         self._reserve(len(ids))
         places, ripe = np.empty((2, len(ids)), np.int64)
         found, filled, fresh = kernels.count(self.slots, ids, rules.min_count, places, ripe)
         self._filled, self.waiting = self._filled + filled, self.waiting + fresh
-        words, ripe = self.slots[:, 1], ripe[:found]
-        ripe = ripe[self.slots[:, 0][ripe].argsort()]
+        words, ripe = self.slots[:, 1], np.sort(ripe[:found])
         if (lacking := found - len(self._free) - max(rules.most_rows - self.top, 0)) > 0:
-            old, most = self._evictable(rules.now, rules.pinned), int(_EVICTED_AT_ONCE * self.top)
-            if len(old) > (most := max(lacking, most)):  # By stamp, and then by row.
-                old = old[words[old].argpartition(most)[:most]]
-            lost = np.r_[lost, self._evict(old)]
-            ripe, refused = np.split(ripe, [found - max(lacking - len(old), 0)])
-            words[refused], counts[COLLIDED] = -rules.min_count, len(refused)
+            old = self._evict_oldest(lacking, rules)
+            lost, (ripe, refused) = np.r_[lost, old], np.split(ripe, [found - lacking + len(old)])
+            counts[COLLIDED] = len(self._swap(refused, -rules.min_count))
             self.waiting -= len(refused) * (rules.min_count == 1)
         given = self._take_rows(len(ripe))
-        words[ripe], self.waiting = rules.now << ROW_BITS | given, self.waiting - len(ripe)
-        self.owners[given], self.is_owned[given] = self.slots[:, 0][ripe], True
-        rows = np.maximum(words[places], 0) & ROW_MASK
+        self._swap(ripe, rules.now << ROW_BITS | given)
+        self.owners[given], self.is_owned[given] = ripe, True
+        rows, self.waiting = np.maximum(words[places], 0) & ROW_MASK, self.waiting - len(ripe)
         counts[INSERTED], counts[TOOK_OVER] = len(given), len(lost)
         counts[NOT_ADMITTED] = len(rows) - np.count_nonzero(rows) - counts[COLLIDED]
         if self.waiting > (most := max(_LEAST_WAITING, 2 * (self.top - len(self._free)))):
@@ -71,10 +69,11 @@ class GrowingBucket:
     def assign(self, rows: np.ndarray, ids: np.ndarray, is_owned: np.ndarray) -> None:
         """Give these rows these owners, or none."""
         self._cover(int(rows.max(initial=0)) + 1)
-        self._evict(self._locate(self.owners[rows[self.is_owned[rows]]]))
+        self._evict(rows[self.is_owned[rows]])
+        self._victims = self._victims[:0]
         rows, ids = rows[is_owned], ids[is_owned]
         self._reserve(len(ids))
-        self.waiting -= int((self.slots[self._locate(ids), 1] < _FORGOTTEN).sum())
+        self.waiting -= int((self._swap(ids, _FORGOTTEN) < _FORGOTTEN).sum())
         self._filled += kernels.put(
             np.column_stack([ids, self._swept << ROW_BITS | rows]), self.slots
         )
@@ -105,24 +104,46 @@ class GrowingBucket:
         bucket._filled = kernels.put(entries, bucket.slots)
         return bucket
 
-    def _locate(self, ids: np.ndarray) -> np.ndarray:
-        kernels.locate(
-            self.slots, np.ascontiguousarray(ids), places := np.empty(len(ids), np.int64)
-        )
-        return places
+    def _swap(
+        self, ids: np.ndarray, words: np.ndarray | int, only: np.ndarray = _NONE
+    ) -> np.ndarray:
+        """Return the words that they had."""
+        given = np.broadcast_to(words, ids.shape).astype(np.int64)
+        kernels.swap(self.slots, np.ascontiguousarray(ids), given, only)
+        return given
 
-    def _evictable(self, stamp: int, pinned: np.ndarray) -> np.ndarray:
-        """Return the slots of the rows that were last used before `stamp`."""
-        words = self.slots[:, 1]
-        found = np.flatnonzero(
-            (words - 1).view(np.uint64) < np.uint64(max(stamp << ROW_BITS, 1) - 1)
-        )
-        return found[~are_in(words[found] & ROW_MASK, pinned)] if len(pinned) else found
+    def _words_before(self, stamp: int) -> np.ndarray:
+        """Return the words of the rows that were last used before `stamp`. It reads all slots."""
+        found = np.empty(self.top, np.int64)
+        return found[: kernels.words_below(self.slots, max(stamp, 0) << ROW_BITS, found)]
 
-    def _evict(self, places: np.ndarray) -> np.ndarray:
-        rows = self.slots[places, 1] & ROW_MASK
-        self.slots[places, 1], self.is_owned[rows], self.owners[rows] = _FORGOTTEN, False, 0
-        self._free = np.sort(np.r_[self._free, rows])
+    def _evict_oldest(self, count: int, rules: Rules) -> np.ndarray:
+        """Free up to so many rows that this call has not used, by stamp and then by number.
+
+        One look at all slots lists the next victims. Those not used since then are still next.
+        """
+        found, pinned, has_looked = [_NONE], [_NONE], False
+        self._victims = self._victims if rules.now >= self._listed_at else _NONE
+        while (wanted := count - sum(map(len, found))) and (len(self._victims) or not has_looked):
+            if not len(self._victims):
+                self._victims, self._listed_at = np.sort(self._words_before(rules.now)), rules.now
+                pinned, has_looked = [_NONE], True
+            words, self._victims = self._victims[:wanted], self._victims[wanted:]
+            is_pinned = are_in(words & ROW_MASK, rules.pinned)
+            pinned.append(words[is_pinned])
+            rows = (words := words[~is_pinned]) & ROW_MASK
+            found.append(rows[self._swap(self.owners[rows], _FORGOTTEN, words) == words])
+        if len(kept := np.concatenate(pinned)):
+            self._victims = np.r_[kept, self._victims]
+        return self._freed(np.concatenate(found))
+
+    def _evict(self, rows: np.ndarray) -> np.ndarray:
+        self._swap(self.owners[rows], _FORGOTTEN)
+        return self._freed(rows)
+
+    def _freed(self, rows: np.ndarray) -> np.ndarray:
+        self._free = np.sort(np.concatenate([self._free, rows]))
+        self.owners[rows], self.is_owned[rows] = 0, False
         return rows
 
     def _take_rows(self, count: int) -> np.ndarray:

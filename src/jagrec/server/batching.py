@@ -17,6 +17,7 @@ from jagrec.server.replies import busy
 Call = Callable[[list[Any]], tuple[Sequence[Any], dict[str, str]]]
 _MOST_ITEMS, _MOST_INLINE_ITEMS = 4096, 256
 _MOST_INLINE_SECONDS, _LONGEST_WAIT = 0.02, 1.0
+_TURNS_A_REQUEST, _MOST_READING_SECONDS = 2, 0.01  # From its socket to its route.
 
 
 class _Job(NamedTuple):
@@ -56,6 +57,7 @@ class Batcher:
 
     async def _work(self) -> None:
         while self._jobs:
+            await self._take_in_what_has_arrived()
             jobs, size = self._next_batch()
             call, started = jobs[0].call, time.perf_counter()
             self._metrics.batch_size.observe(size)
@@ -72,7 +74,14 @@ class Batcher:
                     job.answer.set_exception(answer)
                 else:
                     job.answer.set_result(answer)
-            await asyncio.sleep(0)
+
+    async def _take_in_what_has_arrived(self) -> None:
+        """Let the loop go round while that brings requests. Idle, that takes microseconds."""
+        count, deadline = 0, time.perf_counter() + _MOST_READING_SECONDS
+        while count < len(self._jobs) and time.perf_counter() < deadline:
+            count = len(self._jobs)
+            for _ in range(_TURNS_A_REQUEST):
+                await asyncio.sleep(0)
 
     def _next_batch(self) -> tuple[list[_Job], int]:
         first = self._jobs.popleft()

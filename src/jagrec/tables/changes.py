@@ -10,6 +10,8 @@ from jagrec.kernels.interface import BAGS, FIRST_BAG, TABLE, Route, Table
 from jagrec.support.devices import constant
 from jagrec.support.jit import array_kernel
 
+_BYTES_AN_ID = 64
+
 
 class ChangedRows:
     """Marks may be more than the changes. A device keeps a byte a row, and needs no wait."""
@@ -17,7 +19,7 @@ class ChangedRows:
     def __init__(self, sizes: Sequence[int]) -> None:
         self._bases = np.zeros(len(sizes) + 1, np.int64)
         self._bits, self._on_device = np.zeros(0, np.uint64), torch.zeros(0, dtype=torch.bool)
-        self._shards: tuple[Sequence[Table], np.ndarray] | None = None
+        self._shards: tuple[Sequence[Table], Tensor] | None = None
         self.resize(sizes)
 
     def resize(self, sizes: Sequence[int]) -> None:
@@ -33,14 +35,29 @@ class ChangedRows:
 
     def mark_route(self, route: Route, shards: Sequence[Table], table_of: Sequence[int]) -> None:
         if self._shards is None or self._shards[0] is not shards:
-            firsts = np.array([shard.first_row for shard in shards], np.int64)
-            self._shards = shards, self._bases[list(table_of)] + firsts
-        lookups, firsts = route.lookups.numpy(), self._shards[1]
+            firsts = [
+                (t, self._bases[t] + one.first_row) for t, one in zip(table_of, shards, strict=True)
+            ]
+            self._shards = shards, torch.from_numpy(np.array(firsts, np.int64).reshape(-1, 2))
+        if not len(route.lookups):
+            return
         if route.rows.is_cpu:
-            given = lookups, route.offsets.numpy(), route.rows.numpy()
-            _mark_lookups(*map(np.ascontiguousarray, given), firsts, self._bits)
-        elif len(lookups):
-            self._mark_on_device(route, lookups[lookups[:, FIRST_BAG].argsort()], firsts)
+            from jagrec.kernels.cpu.marking import mark_rows
+            from jagrec.kernels.cpu.threads import count_workers
+
+            workers, given = (
+                count_workers(_BYTES_AN_ID * len(route.rows)),
+                (route.lookups, route.offsets, route.rows),
+            )
+            bits = torch.from_numpy(self._bits.view(np.int64))
+            mark_rows.complete(
+                workers, workers, *map(Tensor.contiguous, given), self._shards[1], bits
+            )
+        else:
+            lookups = route.lookups.numpy()
+            self._mark_on_device(
+                route, lookups[lookups[:, FIRST_BAG].argsort()], self._shards[1][:, 1].numpy()
+            )
 
     def take(self) -> list[np.ndarray]:
         """Return each table's marked rows, ascending, and clear them."""
@@ -70,14 +87,3 @@ class ChangedRows:
 def _mark_rows(rows: np.ndarray, bits: np.ndarray) -> None:
     for row in rows:
         bits[np.uint64(row >> 6)] |= np.uint64(1) << np.uint64(row & 63)
-
-
-@array_kernel("int64[,] int64[] int64[] int64[] uint64[]!")
-def _mark_lookups(
-    lookups: np.ndarray, offsets: np.ndarray, rows: np.ndarray, firsts: np.ndarray, bits: np.ndarray
-) -> None:
-    for i in range(len(lookups)):
-        first, bag = firsts[lookups[i, TABLE]], lookups[i, FIRST_BAG]
-        for k in range(offsets[bag], offsets[bag + lookups[i, BAGS]]):
-            row = np.uint64(first + rows[np.uint64(k)])
-            bits[row >> np.uint64(6)] |= np.uint64(1) << (row & np.uint64(63))

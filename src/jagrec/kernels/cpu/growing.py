@@ -6,7 +6,7 @@ the bucket, and for any other -1 - how often it has occurred.
 
 import numpy as np
 
-from jagrec.kernels.cpu.language import Span, prefetch, span_at
+from jagrec.kernels.cpu.language import Span, prefetch, prefetch_to_write, span_at
 from jagrec.kernels.cpu.threads import driver
 from jagrec.support.jit import array_kernel, inlined
 from jagrec.support.murmur import finish
@@ -14,12 +14,20 @@ from jagrec.support.murmur import finish
 ROW_BITS = 31
 ROW_MASK = (1 << ROW_BITS) - 1
 RUN_WORDS = 6  # Start, end, bucket 0's place among the tables, buckets, writes, and stamp or -1.
-_BLOCK = 48
+_BLOCK, _AHEAD = 48, 24
 
 
 @inlined
 def _home(raw: int, mask: int) -> int:
     return np.int64(finish(np.uint64(raw)) >> np.uint64(1)) & mask  # type: ignore[return-value]
+
+
+@inlined
+def _prefetch_ahead(slots: np.ndarray, ids: np.ndarray, i: int) -> None:
+    words = span_at(np.int64(slots.ctypes.data), 2 * len(slots), "int64")
+    at = 2 * _home(ids[min(i + _AHEAD, len(ids) - 1)], len(slots) - 1)
+    prefetch_to_write(words, at, 1)
+    prefetch_to_write(words, at + 4, 1)  # Most searches end within three slots.
 
 
 @driver("int64[] int64[] int64 int64[] int64[]")
@@ -65,16 +73,14 @@ def count(
     Returns how many do, how many slots were empty, and how many ids had no count.
     """
     mask, found, filled, fresh = len(slots) - 1, 0, 0, 0
-    for i in range(len(ids)):  # With no branch, so that the cache misses overlap.
-        places[i] = at = _home(ids[i], mask)
-        ripe[i] = slots[at, 1]
     for i in range(len(ids)):
-        at = places[i]
+        _prefetch_ahead(slots, ids, i)
+        at = _home(ids[i], mask)
         while slots[at, 0] != ids[i] and slots[at, 1]:
             at = at + 1 & mask
         word = slots[at, 1]
         filled, fresh = filled + (word == 0), fresh + (word >= -1)
-        places[i], ripe[found] = at, at
+        places[i], ripe[found] = at, ids[i]
         slots[at, 0], slots[at, 1] = ids[i], min(word, -1) - 1
         found += slots[at, 1] == -1 - least
     return found, filled, fresh
@@ -94,10 +100,26 @@ def put(entries: np.ndarray, slots: np.ndarray) -> int:
     return filled
 
 
-@array_kernel("int64[,] int64[] int64[]!")
-def locate(slots: np.ndarray, ids: np.ndarray, places: np.ndarray) -> None:
+@array_kernel("int64[,]! int64[] int64[]! int64[]")
+def swap(slots: np.ndarray, ids: np.ndarray, words: np.ndarray, only: np.ndarray) -> None:
+    """Exchange the words of ids that have slots for `words`; with `only`, where they are those."""
+    mask = len(slots) - 1
     for i in range(len(ids)):
-        at = _home(ids[i], len(slots) - 1)
+        _prefetch_ahead(slots, ids, i)
+        at = _home(ids[i], mask)
         while slots[at, 0] != ids[i] and slots[at, 1]:
-            at = at + 1 & len(slots) - 1
-        places[i] = at
+            at = at + 1 & mask
+        old = slots[at, 1]
+        if old and (not len(only) or old == only[i]):
+            slots[at, 1] = words[i]
+        words[i] = old
+
+
+@array_kernel("int64[,] int64 int64[]!")
+def words_below(slots: np.ndarray, limit: int, words: np.ndarray) -> int:
+    """List the words of rows that are below `limit`. `words` has room for one more."""
+    found = 0
+    for i in range(len(slots)):
+        words[found] = slots[i, 1]
+        found += (slots[i, 1] > 0) & (slots[i, 1] < limit)
+    return found

@@ -47,7 +47,7 @@ def test_no_other_module_uses_a_private_name_of_pytorch():
         "_getvalue",
     }  # Python's and Numba's.
     for node in (node for tree in trees.values() for node in ast.walk(tree)):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             ours.add(node.name)
         elif isinstance(getattr(node, "ctx", None), ast.Store):
             ours.add(getattr(node, "attr", None) or getattr(node, "id", None))

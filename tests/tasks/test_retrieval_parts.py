@@ -109,7 +109,7 @@ def test_fitting_minimises_the_loss_of_the_scores_that_lists_use(allows_seen):
     )
     blend = Blend({name: value + 0.01 * k for k, (name, value) in enumerate(PRIOR.items())})
     assert evidence.loss(blend) == pytest.approx(loss_of(blend), rel=1e-5)
-    fitted = fitting.fit(evidence)
+    fitted = fitting.fit(evidence).blend
     for name, change in itertools.product(PRIOR, (-1, 1)):
         other = Blend(fitted.weights | {name: fitted.weights[name] + change})
         assert penalised(other) > penalised(fitted)

@@ -112,24 +112,38 @@ def download(
 @app.command()
 def generate(
     out: Annotated[Path, typer.Option(metavar="FILE", help="Gzip if its name ends in .gz.")],
-    rows: Annotated[int, typer.Option(min=1, help="How many rows.")] = 100_000,
+    rows: Annotated[
+        int | None,
+        typer.Option(min=1, help="How many rows.  [default: 100,000; of events, 20,000]"),
+    ] = None,
+    events: Annotated[
+        bool, typer.Option("--events", help="A shop's log of customer, product and date, as CSV.")
+    ] = False,
     seed: Annotated[
         int, typer.Option(min=0, max=2**32 - 1, help="Draws other rows of the same signal.")
     ] = 0,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Write a generated click log in Criteo's layout."""
-    from jagrec.data import generated
-    from jagrec.tasks.task import figure
+    """Write a generated click log in Criteo's layout, or an event log."""
+    if events:
+        from jagrec.data.events import shop
 
-    result = generated.write(out, rows, seed, overwrite)
+        result, figures = shop.write(out, rows or 20_000, seed, overwrite), {}
+    else:
+        from jagrec.data import generated
+        from jagrec.tasks.task import figure
+
+        result = generated.write(out, rows or 100_000, seed, overwrite)
+        figures = {
+            "Click rate": figure(result["click_rate"]),
+            "Best reachable AUC": figure(result["best_reachable_auc"]),
+        }
     table = {
-        "Data": "generated click log, not real data",
+        "Data": f"generated {'event' if events else 'click'} log, not real data",
         "File": str(out),
-        "Rows": f"{rows:,}",
-        "Click rate": figure(result["click_rate"]),
-        "Best reachable AUC": figure(result["best_reachable_auc"]),
+        "Rows": f"{result['rows']:,}",
+        **figures,
     }
     if not is_stream(out):  # It may be standard output itself.
         show(result, table, as_json)

@@ -22,17 +22,7 @@ def _usual(name: str, help: str, metavar: str | None = None) -> Any:
 
 @with_flags(
     TRAINING,
-    usual=[
-        "label",
-        "user",
-        "item",
-        "time",
-        "from_run",
-        "model",
-        "epochs",
-        "embedding_dim",
-        "nproc",
-    ],
+    usual=["label", "user", "item", "time", "from_run", "model", "epochs", "nproc"],
 )
 def train(
     *,

@@ -139,9 +139,7 @@ class GrowingIdMap(IdMap):
         found, tables, runs = rows if ids.is_cpu else torch.empty_like(raw), list[int](), []
         maps = [request.map for request in requests if isinstance(request.map, cls)]
         for own, request in zip(maps, requests, strict=True):
-            about = len(tables) // 2 - own._held.start, own._buckets, request.writes
-            stamp = request.now if request.writes else -1
-            runs += [(start, end, *about, stamp) for _, start, end in request.runs]
+            runs += own._runs(request, len(tables) // 2)
             for bucket in own._parts:
                 tables += bucket.slots.ctypes.data, len(bucket.slots)
         total = sum(run[1] - run[0] for run in runs)
@@ -156,6 +154,12 @@ class GrowingIdMap(IdMap):
         for start, end, *_ in () if ids.is_cpu else runs:
             rows[start:end] = upload(found[start:end], rows.device)
         return answers
+
+    def _runs(self, request: Request, first_table: int) -> list[tuple[int, ...]]:
+        """As `find` takes them."""
+        about = first_table - self._held.start, self._buckets, request.writes
+        stamp = request.now if request.writes else -1
+        return [(start, end, *about, stamp) for _, start, end in request.runs]
 
     def _learn(
         self, request: Request, pinned: np.ndarray, ids: np.ndarray, rows: np.ndarray

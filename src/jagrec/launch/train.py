@@ -11,22 +11,19 @@ from torch import nn
 
 from jagrec.comm.communicator import Communicator
 from jagrec.data.config import DataConfig
-from jagrec.data.frames import frames_or_files, inputs_of, prepared_frames
+from jagrec.data.frames import frames_or_files, prepared_frames
 from jagrec.data.preparing.prepared import is_prepared
-from jagrec.data.preparing.staging import Inputs
 from jagrec.data.reading.readers.frames import is_frame
-from jagrec.data.updating.update import refuse
 from jagrec.launch import job, launcher
 from jagrec.launch.local import run_on_ranks
+from jagrec.launch.updates import prepared_update, previous_of, update_trainer
 from jagrec.models.config import is_users_own
 from jagrec.models.factories import name_of
 from jagrec.models.features import Factory
 from jagrec.support.errors import InputError
 from jagrec.support.progress import showing_progress
-from jagrec.tasks.built_in import UPDATES, task_for
-from jagrec.tasks.updates import Previous
+from jagrec.tasks.built_in import task_for
 from jagrec.training.config import TrainConfig
-from jagrec.training.continuation import open_previous
 from jagrec.training.resolve_config import resolve_config
 from jagrec.training.resuming import stored_fingerprint
 from jagrec.training.run import Run, run_in
@@ -175,7 +172,7 @@ def _trainer(
         raise InputError("these settings are from a run on data frames. Pass the data again.")
     config = replace(config, from_frames=has_frames)
     if config.from_run:
-        return _update_trainer(request, config, comm)
+        return update_trainer(config, request.factory, request.update, request.frame_names, comm)
     kind = task_for(config)
     activity = "Reading the data" if config.data or request.prepared else "Generating a click log"
     with (
@@ -192,50 +189,6 @@ def _trainer(
             task = kind.from_files(_limited(config), report, request.factory, fingerprint)
     own: dict[str, Any] = {"data": config.data, "seed": config.seed}
     return Trainer(task, replace(config, **(task.settings() | own)), comm)
-
-
-def _update_trainer(request: Request, config: TrainConfig, comm: Communicator) -> UpdateTrainer:
-    with comm.fail_together("reading the data"):
-        previous, prepared = _previous(request, config), request.update
-        if prepared is None:
-            prepared = _prepared_update(previous, config, config.data, config.valid)
-        names = list(request.frame_names or config.data)
-        task = UPDATES[type(previous.model)].of(previous, prepared, names, config, request.factory)
-    task.update.day["data"] = names
-    return UpdateTrainer(task, config, comm)
-
-
-def _previous(request: Request, config: TrainConfig) -> Previous:
-    named = config.model if is_users_own(config.model) else None
-    return open_previous(Path(str(config.from_run)), request.factory or named)
-
-
-def _prepared_update(
-    previous: Previous, config: TrainConfig, data: Sequence[Any], valid: Sequence[Any]
-) -> Any:
-    if not data:
-        raise InputError("an update needs new rows. Name their files as DATA.")
-    if any(not is_frame(one) and is_prepared(Path(one)) for one in data):
-        raise InputError(
-            "an update reads its rows as the model does. Give it the files themselves."
-        )
-    config = config.with_defaults({"refit": not valid})
-    with (
-        inputs_of(data, valid) as inputs,
-        showing_progress("Reading the data", not launcher.is_first_rank()) as report,
-    ):
-        if not previous.state.facts.get("learnt") and not config.force:
-            _refuse_the_same_files(previous, inputs[0])
-        return UPDATES[type(previous.model)].prepare(previous, config, inputs, report)
-
-
-def _refuse_the_same_files(previous: Previous, inputs: Inputs) -> None:
-    """A run of format 1 has no marks of its rows, and only the names of its files."""
-    named, finished = [*map(Path, previous.settings.data)], RunFolder(previous.path).model
-    for path in (path for source in inputs.sources for path in source.paths):
-        is_named = any(path.is_relative_to(one) or path.match(str(one)) for one in named)
-        if is_named and path.stat().st_mtime <= finished.stat().st_mtime:
-            refuse([f"{path} has been learnt already."], force=False)
 
 
 def _limited(config: TrainConfig) -> TrainConfig:
@@ -269,7 +222,7 @@ def _with_data(
     names = [f"a {type(s).__name__}" if is_frame(s) else str(s) for s in data]
     if config.from_run:
         config = config.updated({"refit": settings.get("refit", config.refit)})
-        update = _prepared_update(_previous(request, config), config, data, valid)
+        update = prepared_update(previous_of(config, request.factory), config, data, valid)
         yield replace(request, settings=settings, update=update, frame_names=names)
         return
     options = replace(DataConfig.within(config.with_table_limit()), data=[], valid=[])

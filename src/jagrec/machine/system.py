@@ -52,6 +52,10 @@ def available_bytes(root: Path = Path("/")) -> float:
     return min(psutil.virtual_memory().available, cgroups.memory(root).free)
 
 
+def resident_bytes_of(pid: int) -> int:
+    return psutil.Process(pid).memory_info().rss
+
+
 def resident_bytes(peak: bool) -> int | None:
     """This process's resident memory, or its peak, which only Linux tells."""
     if not peak:

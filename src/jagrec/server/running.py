@@ -5,8 +5,6 @@ import logging
 import os
 import shutil
 import signal
-import socket
-import sys
 import tempfile
 import threading
 import warnings
@@ -15,6 +13,7 @@ from pathlib import Path
 
 import uvicorn
 
+from jagrec.machine.network import Socket, allow_open_files, bound_socket
 from jagrec.machine.pages import folder_on_disk
 from jagrec.server.app import make_app
 from jagrec.server.config import KEY_VARIABLE, MOST_CONNECTIONS, ServeConfig, is_loopback
@@ -64,7 +63,7 @@ def key_from_environment() -> str | None:
 
 
 @contextlib.contextmanager
-def bound(config: ServeConfig) -> Iterator[socket.socket]:
+def bound(config: ServeConfig) -> Iterator[Socket]:
     """Take the port. Nothing can connect until the models are warm."""
     host, key = config.host.strip("[]"), key_from_environment()
     if config.no_key and key:
@@ -74,16 +73,12 @@ def bound(config: ServeConfig) -> Iterator[socket.socket]:
             f"on {config.host} others can reach the model, with its users' histories. Set "
             f"{KEY_VARIABLE} to a long random text, or pass --no-key."
         )
-    with socket.socket(
-        socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
-    ) as listener:
-        if sys.platform != "win32":  # There it would let another program take the port.
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            listener.bind((host, config.port))
-        except OSError as error:
-            cause = f"cannot listen on {config.host}, port {config.port}: {error.strerror}."
-            raise InputError(f"{cause} Choose another --port or --host.") from None
+    try:
+        listener = bound_socket(host, config.port)
+    except OSError as error:
+        cause = f"cannot listen on {config.host}, port {config.port}: {error.strerror}."
+        raise InputError(f"{cause} Choose another --port or --host.") from None
+    with listener:
         yield listener
 
 
@@ -107,7 +102,7 @@ def watching(
         thread.join()
 
 
-def answer(service: Service, listener: socket.socket, when_listening: Callable[[], object]) -> None:
+def answer(service: Service, listener: Socket, when_listening: Callable[[], object]) -> None:
     """Answer requests until a signal comes, and then finish those in flight."""
     warnings.simplefilter("ignore")  # The library's quote the ids of requests.
     is_local = is_loopback(listener.getsockname()[0])
@@ -131,7 +126,7 @@ def answer(service: Service, listener: socket.socket, when_listening: Callable[[
     server.run([listener])
 
 
-def announce(listener: socket.socket, versions: Mapping[str, str], context: list[str]) -> None:
+def announce(listener: Socket, versions: Mapping[str, str], context: list[str]) -> None:
     host, port, *_ = listener.getsockname()
     if context:
         _log.info("The ranker takes these from 'context', or as missing: %s", ", ".join(context))
@@ -186,14 +181,4 @@ class _OwnModels:
 
 def _most_connections() -> int:
     """Out of file descriptors, the server could neither refuse a client nor read a model."""
-    if sys.platform == "win32":
-        return MOST_CONNECTIONS
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = (
-        2 * MOST_CONNECTIONS if hard == resource.RLIM_INFINITY else min(2 * MOST_CONNECTIONS, hard)
-    )
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    return min(MOST_CONNECTIONS, wanted - _SPARE_FILES)
+    return min(MOST_CONNECTIONS, allow_open_files(2 * MOST_CONNECTIONS) - _SPARE_FILES)

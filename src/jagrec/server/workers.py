@@ -12,7 +12,6 @@ import multiprocessing
 import os
 import shutil
 import signal
-import socket
 import threading
 from collections.abc import Mapping
 from multiprocessing.connection import Connection, wait
@@ -23,6 +22,7 @@ import torch
 from safetensors.torch import save_file
 
 from jagrec.machine import system
+from jagrec.machine.network import Socket
 from jagrec.server import running
 from jagrec.server.config import ServeConfig
 from jagrec.server.metrics import Metrics
@@ -77,7 +77,7 @@ class _Pool:
         config: ServeConfig,
         factory: str | None,
         scratch: Path,
-        listener: socket.socket,
+        listener: Socket,
         metrics: Metrics,
     ) -> None:
         self._config, self._factory, self._listener = config, factory, listener
@@ -173,7 +173,7 @@ def _work(
     config: ServeConfig,
     factory: str | None,
     folders: list[Path],
-    listener: socket.socket,
+    listener: Socket,
     pipe: Connection,
 ) -> None:
     gc.freeze()  # Going through all that the imports have made would stall the requests.

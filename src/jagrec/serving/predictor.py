@@ -37,7 +37,7 @@ class Predictor:
         self, model: SavedModel, stored: Stored | None = None, factory: Factory | str | None = None
     ) -> None:
         self._model, self._stored, self._factory = model, stored, factory
-        self._version = stored.version if stored else ""
+        self._current = stored.version if stored else ""
         self._lock, self._updating = ReadWriteLock(), ReadWriteLock()
 
     @classmethod
@@ -59,7 +59,7 @@ class Predictor:
     @property
     def version(self) -> str:
         """The model's version. A run and its exports have the same, and a delta names two."""
-        return self._version
+        return self._current
 
     def update(self, delta: str | os.PathLike[str]) -> None:
         """Apply a delta from `jagrec export --since`. The folder that was loaded stays as it is.
@@ -83,7 +83,7 @@ class Predictor:
                 except BaseException:
                     undo.finish()
                     raise
-                self._model, self._stored, self._version = model, new.stored, changes.version
+                self._model, self._stored, self._current = model, new.stored, changes.version
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[SavedModel]:

@@ -108,9 +108,9 @@ class BuiltInTask(Task):
     ) -> Self:
         """Open the data that was prepared from the frames that messages call `names`."""
 
-    @abstractmethod
     def state(self) -> State:
         """Return what an update needs of this run, once the model is stored."""
+        return State()
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 import jagrec
 from jagrec.bench.harness import Record, alternate, new_result, ratio, say, spread
@@ -18,6 +17,7 @@ from jagrec.bench.serve import load
 from jagrec.data import generated
 from jagrec.data.config import ReadOptions
 from jagrec.data.reading.sources import find_sources
+from jagrec.machine.system import resident_bytes_of
 from jagrec.server.columns import inputs_of
 from jagrec.server.config import KEY_VARIABLE
 from jagrec.serving.model_folder import load_ranking_model
@@ -39,11 +39,11 @@ def run(model: Path | None, data: Path | None, seconds: float, rounds: int) -> R
             )
             jagrec.train(data, out=model, epochs=1)
         rows = _rows_in(data, model)
-        server, port = stack.enter_context(_started("jagrec", "serve", str(model), "--port", "0"))
+        pid, port = stack.enter_context(_started("jagrec", "serve", str(model), "--port", "0"))
         _, peer = stack.enter_context(_started("jagrec.bench.serve.plain", str(model)))
         cases = _throughput(port, peer, rows, seconds, rounds)
         cases += _latency(port, _requests("/predict", rows, 1), cases[0], seconds, rounds)
-        cases += _overload(server, port, _requests("/predict", rows, _HEAVY_ROWS), seconds)
+        cases += _overload(pid, port, _requests("/predict", rows, _HEAVY_ROWS), seconds)
     note = f"Rows have {len(rows[0])} columns. The client runs on the same machine."
     return Report("Serving", new_result("serve", rounds, cases), "requests_per_second", note)
 
@@ -88,9 +88,7 @@ def _latency(
     return [{"name": name, **_figures(outcomes)} for name, outcomes in found.items()]
 
 
-def _overload(
-    server: psutil.Process, port: int, requests: list[bytes], seconds: float
-) -> list[Record]:
+def _overload(pid: int, port: int, requests: list[bytes], seconds: float) -> list[Record]:
     """The requests are large, so that one client can send ten times what the server can take."""
     say("Overload")
     cases: list[Record] = []
@@ -103,7 +101,7 @@ def _overload(
             "sent": sent,
         }
         own |= {"refusal_ms": float(np.median(outcome.refused_ms))} if outcome.refused_ms else {}
-        memory = {"server_megabytes": server.memory_info().rss / 1e6}
+        memory = {"server_megabytes": resident_bytes_of(pid) / 1e6}
         cases.append(
             {"name": f"{_HEAVY_ROWS} rows: {name}", **_figures([outcome]), **own, **memory}
         )
@@ -148,7 +146,7 @@ def _requests(path: str, rows: list[Record], size: int) -> list[bytes]:
 
 
 @contextlib.contextmanager
-def _started(*command: str) -> Iterator[tuple[psutil.Process, int]]:
+def _started(*command: str) -> Iterator[tuple[int, int]]:
     variables = os.environ | {KEY_VARIABLE: ""}
     with subprocess.Popen(
         [sys.executable, "-m", *command], stdout=subprocess.PIPE, text=True, env=variables
@@ -157,6 +155,6 @@ def _started(*command: str) -> Iterator[tuple[psutil.Process, int]]:
             assert process.stdout is not None
             if not (line := process.stdout.readline()):
                 raise InputError("the server has ended before it was ready.")
-            yield psutil.Process(process.pid), int(line.rpartition(":")[2])
+            yield process.pid, int(line.rpartition(":")[2])
         finally:
             process.terminate()

@@ -1,7 +1,6 @@
 """The peer: the FastAPI route around `Predictor.predict` that a user would write, in two ways."""
 
 import gc
-import socket
 import sys
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 import uvicorn
 from fastapi import FastAPI
 
+from jagrec.machine.network import LOOPBACK, bound_socket
 from jagrec.serving.predictor import Predictor
 
 
@@ -25,9 +25,9 @@ def main(model: str) -> None:
         return {"predictions": predictor.predict(body["rows"]).tolist()}
 
     gc.freeze()
-    with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        print(f"Serving at http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
+    with bound_socket(LOOPBACK, 0) as listener:
+        listener.listen(2048)
+        print(f"Serving at http://{LOOPBACK}:{listener.getsockname()[1]}", flush=True)
         uvicorn.Server(uvicorn.Config(app, log_level="error", access_log=False)).run([listener])
 
 

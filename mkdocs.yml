@@ -14,6 +14,8 @@ nav:
       - retrieval.md
       - own-models.md
       - serving.md
+      - updates.md
+      - http.md
       - migration.md
       - sharding.md
       - pipelines.md

@@ -11,7 +11,7 @@ INTRODUCTION = """# Settings
 A setting has one name: a key in the YAML file of `--config`, a keyword of `jagrec.train` and
 `TrainConfig`, and with dashes a flag of `jagrec train`, as in `--embedding-dim 32`. A list is
 `[256, 64]` in YAML and Python, and `256,64` in a flag. A switch such as `--compile` is turned off
-by `--no-compile`.
+by `--no-compile`. The flag of `from_run` is `--from`.
 """
 
 

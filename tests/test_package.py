@@ -50,7 +50,7 @@ def test_help_does_not_import_torch():
 def test_a_pages_links_lead_somewhere_and_its_python_runs(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists()
-    if page.stem not in (*TUTORIALS, "tutorial-retrieval"):
+    if page.stem not in (*TUTORIALS, "tutorial-retrieval", "updates"):
         _run_samples(page)
 
 
@@ -116,7 +116,11 @@ def test_installed_elsewhere_it_trains_in_an_empty_folder(tmp_path, source):
     if source == "wheel":
         run(sys.executable, "-m", "build", "--wheel", "--no-isolation", project)
         (target,) = project.glob("dist/jagrec-*-py3-none-any.whl")
-        assert "jagrec/py.typed" in zipfile.ZipFile(target).namelist()
+        wanted = {
+            "jagrec/py.typed",
+            *(f"jagrec/server/page.{end}" for end in ("html", "css", "js")),
+        }
+        assert wanted <= set(zipfile.ZipFile(target).namelist())
     else:
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         for command in ["init"], ["add", "."], [*identity, "commit", "-m", "test"]:
@@ -142,20 +146,35 @@ def test_installed_elsewhere_it_trains_in_an_empty_folder(tmp_path, source):
     assert list(site.rglob("hash_*.o")), "the installed copy is the one that ran"
 
 
-@needs_unix("shell")
-@pytest.mark.slow
-def test_the_retrieval_tutorial_runs_and_prints_what_it_says(
-    real_data, tmp_path, monkeypatch, capfd
-):
-    (tmp_path / "online-retail").symlink_to(real_data / "online-retail")
-    monkeypatch.chdir(tmp_path)
-    page, names = (ROOT / "docs/tutorial-retrieval.md").read_text(), {}
+def _follow(name, real_data, folder, monkeypatch):
+    (folder / "online-retail").symlink_to(real_data / "online-retail")
+    monkeypatch.chdir(folder)
+    page, names = (ROOT / f"docs/{name}.md").read_text(), {}
     for language, code in re.findall(r"```(sh|python)\n(.*?)```", page, re.DOTALL):
         if language == "python":
             exec(code, names)
         else:
             command = f'jagrec() {{ "$0" -m jagrec "$@"; }}\n{code}'
             subprocess.run(["sh", "-ec", command, sys.executable], check=True)
+    return page
+
+
+@needs_unix("shell")
+@pytest.mark.slow
+def test_the_daily_job_runs_and_its_deltas_give_the_last_model(real_data, tmp_path, monkeypatch):
+    _follow("updates", real_data, tmp_path, monkeypatch)
+    last = jagrec.Predictor.load("base").recommend()
+    command = "export", "runs/2011-12-09", "--dtype", "int8", "--out", "whole"
+    run(sys.executable, "-m", "jagrec", *command)
+    assert last.equals(jagrec.Predictor.load("whole").recommend())
+
+
+@needs_unix("shell")
+@pytest.mark.slow
+def test_the_retrieval_tutorial_runs_and_prints_what_it_says(
+    real_data, tmp_path, monkeypatch, capfd
+):
+    page = _follow("tutorial-retrieval", real_data, tmp_path, monkeypatch)
     printed = re.findall(
         r"(?m)^(?:. NDCG@10|. Baseline)\D*(?:10 )?\D*(0\.\d+)", capfd.readouterr().out
     )

@@ -75,6 +75,25 @@ def test_id_maps_give_the_same_rows_and_counters(kind, options):
     assert_close(*map(everything, modules))
 
 
+@pytest.mark.slow
+def test_a_growing_table_and_its_delta_equal_the_cpus(tmp_path):
+    configs = [table("", 1, 4, "a"), table("", 9, 4, "b")]
+    modules, served = on_both(configs), on_both(configs)
+    for module in *modules, *served:
+        library.manage_collisions(module, "growing", tables=["a"], ttl=1)
+    library.track_changes(modules[0])
+    for first in 0, 700, 1400, 2100:
+        ids = torch.cat([torch.arange(first, first + 700), torch.tensor([first % 9])])
+        features = library.KeyedJaggedTensor(["a", "b"], ids, lengths=torch.tensor([700, 1]))
+        for module in modules:
+            descend(flat_output(module(features.to(module.device))).cpu())
+    assert modules[0].id_maps.counters()["a"]["evictions"] > 0
+    assert_close(*map(everything, modules))
+    library.save_delta(tmp_path / "delta", modules[0])
+    library.load_delta(tmp_path / "delta", served[0])
+    assert_close(served[0].table_weights(), modules[1].table_weights())
+
+
 @pytest.mark.parametrize("location", sample_of(["MANAGED", "MANAGED_CACHING", "HOST"], "HOST"))
 def test_a_device_with_no_index_checkpoints_the_state_of_offloaded_tables(location, tmp_path):
     configs, where = [table("", 60, 4, "a")], {"location": EmbeddingLocation[location]}

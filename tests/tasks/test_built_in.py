@@ -23,7 +23,7 @@ class SavedMean(SavedModel):
     table_dtype, trained_on_generated_data, titles = "fp32", False, {"error": "Squared error"}
 
     @classmethod
-    def from_stored(cls, metadata, tensors, factory):
+    def from_stored(cls, metadata, tensors, factory, earlier=None):
         return cls(nn.Linear(1, 1, bias=False))
 
     def check_loaded(self, tensors):

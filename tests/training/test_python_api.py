@@ -77,7 +77,7 @@ def test_every_setting_is_a_flag_under_its_subject(tmp_path, folder):
     assert len(re.findall(r"(?m)^  --", usual)) <= 12
     hidden = {"data", "id_rules", "accents", "from_frames"}
     for name in set(vars(library.TrainConfig())) - hidden:
-        assert f"--{name.replace('_', '-')} " in shown
+        assert f"--{name.removesuffix('_run').replace('_', '-')} " in shown
     flags = [
         "--embedding-dim",
         16,

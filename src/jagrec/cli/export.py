@@ -79,7 +79,7 @@ def export(
         rows["Version"] = " to ".join(result[key] for key in ("base", "version") if key in result)
     if "changed_rows" in result:
         rows["Changes"] = (
-            "{changed_rows:,} table rows as {dtype}; {added_ids:,} ids added, and {removed_ids:,} "
+            "{changed_rows:,} table rows as {dtype}; ids: {added_ids:,} added, {removed_ids:,} "
             "removed"
         ).format(**result)
     if "table_bytes" in result:

@@ -25,7 +25,9 @@ def render_report(
         loader=jinja2.PackageLoader("jagrec.training", "."), autoescape=True, trim_blocks=True
     )
     environment.filters["laid_out"] = laid_out
-    sections = [Section("Training", charts=list(_charts(task, metrics))), *task.report_sections()]
+    sections = list(task.report_sections())
+    if len(metrics["history"]) > 1:  # One validation, as of an update, makes no curve.
+        sections.insert(0, Section("Training", charts=list(_charts(task, metrics))))
     sections.append(_tables(model, metrics["ranks"], config.device))
     if "id_maps" in metrics:
         sections.append(_id_maps(metrics["id_maps"]))

@@ -40,12 +40,15 @@ class Comparison(NamedTuple):
     after: float
     is_a_loss: bool
     standard_error: float  # Of the difference.
+    samples: int
 
     def is_too_bad(self, margin: float | None) -> bool:
         """With no margin, it also allows for chance, which decides much among a day's few rows."""
         allowed = abs(self.before) * (_MARGIN if margin is None else margin)
         if margin is None:
-            allowed = max(allowed, _STANDARD_ERRORS * self.standard_error)
+            # With few samples the error is itself unsure, as Student's t has it.
+            errors = _STANDARD_ERRORS * (1 + 4 / max(self.samples - 1, 1))
+            allowed = max(allowed, errors * self.standard_error)
         return (self.after - self.before) * (1 if self.is_a_loss else -1) > allowed
 
 

@@ -128,7 +128,8 @@ class RankingUpdate(UpdateTask, RankingTask):
         name = self.loss_metric
         gaps = self._latest.resampled[name] - self._before.resampled[name]
         losses = self._before.results[name], self._latest.results[name]
-        return Comparison(name, *losses, is_a_loss=True, standard_error=float(np.nanstd(gaps)))
+        rows = int(self.update.is_held_out.sum())
+        return Comparison(name, *losses, True, float(np.nanstd(gaps)), rows)
 
     def review(self, model: nn.Module) -> None:
         """A day's held-out rows are too few for the review of a first run."""

@@ -124,9 +124,8 @@ class RetrievalUpdate(UpdateTask, RetrievalTask):
         )
         gaps = after - before
         error = gaps.std(ddof=1) / math.sqrt(len(gaps)) if len(gaps) > 1 else math.inf
-        # With few users the spread is itself unsure, as Student's t has it.
-        error *= 1 + 4 / max(len(gaps) - 1, 1)
-        return Comparison(name, float(before.mean()), float(after.mean()), False, float(error))
+        means = float(before.mean()), float(after.mean())
+        return Comparison(name, *means, False, float(error), len(gaps))
 
     def introduction(self) -> list[str]:
         return [f"warning: {notice}" for notice in self._prepared.metadata["notices"]]

@@ -77,6 +77,10 @@ def test_a_memory_budget_counts_weights_and_state():
     for ids in stream(0, 30):
         loss_of(model, ids).backward()
     assert len(table_of(model)) == 54_000 // (8 * 4 + 4)
+    with pytest.raises(ValueError, match="1,024 rows take 36,864 bytes"):
+        loss_of(fused(Model(memory_budget="10KB")), ids)
+    with pytest.raises(ValueError, match="memory_budget"):
+        Model(memory_budget=0)
     assert model.tables.id_maps.counters()["ids"]["evictions"]
 
 

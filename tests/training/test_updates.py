@@ -141,6 +141,8 @@ def test_the_mistakes_of_a_daily_job_are_caught(request, task, tmp_path):
         "no column 'item'": day(6).drop(["item"]),
         "has no rows": day(6)[:0],
         "'item' seems to have changed its kind": changed(day(6), "item", numbered),
+        "'user' seems to have changed its kind": changed(day(6), "user", numbered),
+        "it starts as": days([5, 6]),
         "'when'": changed(day(6), "when", ["soon"] * 300),
     }
     if task == "ranking":
@@ -149,6 +151,8 @@ def test_the_mistakes_of_a_daily_job_are_caught(request, task, tmp_path):
             "'price'": changed(day(6), "price", ["cheap"] * 300),
             "'price' is empty": changed(day(6), "price", pa.nulls(300, pa.float64())),
             "'shop' seems to have changed": changed(day(6), "shop", np.arange(300) % 3),
+            "'tags' seems to have changed": changed(day(6), "tags", numbered),
+            "'click' is 0 in all": changed(day(6), "click", np.zeros(300, int)),
             "look flipped": changed(day(6), "click", 1 - day(6)["click"].to_numpy()),
         }
     start = "--from", run.path, "--out", tmp_path / "out"
@@ -166,6 +170,29 @@ def test_the_mistakes_of_a_daily_job_are_caught(request, task, tmp_path):
     )
     forced = jagrec("train", file, *start, "--force")
     assert (forced.status, "warning" in forced.err) == (0, True)
+
+
+def test_a_mistyped_year_or_a_forced_day_does_not_block_the_next(ranking):
+    rows = day(4, rows=90).to_pandas()
+    rows.loc[5, "when"] = pd.Timestamp("2042-01-05")
+    run = library.train(day(5), from_run=library.train(rows, from_run=ranking))
+    run = library.train(day(2, seed=1), from_run=run, force=True)
+    assert library.train(day(3, seed=1), from_run=run).metrics["updates"][-1]["number"] == 4
+
+
+def test_sessions_are_always_new():
+    def rows(number):
+        sessions = [f"s{number}-{row // 10}" for row in range(300)]
+        return day(number).drop(["when"]).append_column("session", pa.array(sessions))
+
+    base = library.train(pa.concat_tables(map(rows, range(4))), label="click", model="dlrm")
+    assert library.train(rows(4), from_run=base).metrics["updates"][0]["new_ids"]["session"] == 30
+
+
+def test_a_margin_is_for_one_update(ranking):
+    run = library.train(day(4), from_run=ranking, margin=1000)
+    with pytest.raises(ValueError, match="makes the model worse"):
+        library.train(day(5, rows=2000), from_run=run, lr=5, table_lr=50)
 
 
 def test_a_worse_model_is_not_published_unless_forced(ranking, tmp_path):
@@ -238,35 +265,24 @@ def test_a_retrieval_update_has_the_events_of_all_days_and_scores_the_new_one(re
         )
 
 
-def catalogue(path, count):
-    items = range(count)
-    columns = {"item": [f"i{i}" for i in items], "kind": [f"k{i % 20 // 5}" for i in items]}
-    return f"{written(path, pa.table(columns | {'size': [i % 11 + 0.5 for i in items]}))}:item"
+def test_late_events_and_older_trusted_ones_do_not_flatter_the_day(retrieval):
+    late = pa.concat_tables([day(2, seed=7)[:20], day(4)])
+    for new, valid in (late, None), (day(4), day(3, seed=5)):
+        today = library.train(new, valid=valid, from_run=retrieval).metrics["updates"][0]
+        wanted = retrieval.predictor.evaluate(new)["ndcg@10"]
+        assert today["before"]["ndcg@10"] == pytest.approx(wanted)
 
 
-def test_side_tables_are_kept_and_take_new_rows(tmp_path):
-    base = library.train(BASE, **RANKING, model="dlrm", join=catalogue(tmp_path / "items.csv", 160))
-    more = pa.table({"item": ["i3", "fresh"], "kind": ["k3", "k0"], "size": [1.5, 2.5]})
-    (tmp_path / "items.csv").unlink()
-    run = library.train(day(4), from_run=base, join=f"{written(tmp_path / 'more.csv', more)}:item")
-    row = day(4).drop(["click"]).to_pylist()[0]
-    for item, kind, size in ("i3", "k3", 1.5), ("fresh", "k0", 2.5), ("i12", "k2", 1.5):
-        rows = [row | {"item": item}, row | {"item": item, "kind": kind, "size": size}]
-        assert np.ptp(run.predictor.predict(rows)) < 1e-6
+@pytest.mark.parametrize(("old", "new"), [("{}", "{}.0"), ("{}.0", "{}")])
+def test_new_numbers_are_spelled_as_the_old_ones(old, new, tmp_path):
+    def file(rows, form):
+        items = [form.format(item[1:]) for item in rows["item"].to_pylist()]
+        return written(tmp_path / "log.csv", changed(rows, "item", items))
 
-
-def test_new_items_get_the_tokens_of_old_ones_with_the_same_values(tmp_path):
-    base = library.train(BASE, **RETRIEVAL, join=catalogue(tmp_path / "items.csv", 160))
-    run = library.train(day(4), from_run=base, join=catalogue(tmp_path / "items.csv", 330))
-
-    def tokens(one, item):
-        found = one.predictor._model.catalogue
-        number = found.items.keys.to_list().index(item)
-        return found.feature_tokens[slice(*found.feature_bounds[number : number + 2])].tolist()
-
-    assert tokens(run, "i227") == tokens(run, "i7") == tokens(base, "i7") != tokens(base, "i8")
-    with pytest.raises(ValueError, match="whole tables"):
-        library.train(day(5), from_run=run, join=catalogue(tmp_path / "items.csv", 90))
+    base = library.train(file(days(range(3)), old), **RETRIEVAL)
+    run = library.train(file(day(4), new), from_run=base)
+    wanted = {old.format(item[1:]) for item in days([0, 1, 2, 4])["item"].to_pylist()}
+    assert set(run.predictor.similar(top=1)["item"].to_pylist()) == wanted
 
 
 class Own(nn.Module):

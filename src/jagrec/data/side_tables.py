@@ -1,6 +1,6 @@
 """Read the files of `--join`: the kinds of their columns, and their rows by key."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from jagrec.data.columns import text
 from jagrec.data.columns.block_reader import BlockReader
 from jagrec.data.columns.ids import IdReader
 from jagrec.data.columns.parser import Parser
-from jagrec.data.columns.quantities import TimeReader
+from jagrec.data.columns.quantities import TimeReader, read_numbers
 from jagrec.data.columns.schema import (
     CATEGORICAL,
     IGNORED,
@@ -61,6 +61,13 @@ def survey_side_file(
     survey = Survey(own, path, BadRows(None))
     survey.run(sources, lambda *_: None)
     return survey, sources
+
+
+def side_blocks(config: DataConfig, path: str, needed: list[str]) -> Iterator[Block]:
+    """Read a side file whose columns' kinds are known already."""
+    options = _options_for(config, path)
+    for source in find_sources([path]):
+        yield from source.blocks(options, Expected(needed), needed)
 
 
 def _options_for(config: DataConfig, path: str) -> DataConfig:
@@ -184,8 +191,7 @@ def refreshed(
                 found[i] = _merged(old, new.ids.values(), new.columns)
     for join in config.join:
         path, (key, on) = join_parts(join)[0], _keys_of(join)
-        options, sources = _options_for(config, path), find_sources([path])
-        blocks = [b for one in sources for b in one.blocks(options, Expected([key]), [key])]
+        blocks = list(side_blocks(config, path, [key]))
         fitting = [i for i, old in enumerate(found) if key_of(old.key) == key_of(on)]
         if not fitting:
             raise InputError(f"--join {path}: the model has no side table by {quoted(on)}.")
@@ -275,10 +281,16 @@ def _cells(
     elif column.kind == TIME:
         parts = [times.read(reader, column) for reader in readers]
     elif column.kind == NUMERIC and not column.has_words:
-        parts = [reader.numbers((name,), reader.block.values(name)).values for reader in readers]
+        parts = [_numbers(reader, name) for reader in readers]
     else:
         texts = [text for reader in readers for text in reader.block.shown(name).to_pylist()]
         return StringColumn.of([*(texts[row] for row in rows), ""])
     values = np.concatenate(parts)
     values = np.concatenate([values[rows], np.full_like(values[:1], np.nan)])
     return (values * 1e6).round().astype("datetime64[us]") if column.is_date else values
+
+
+def _numbers(reader: BlockReader, name: str) -> np.ndarray:
+    values = reader.block.values(name)
+    read_numbers(reader, (name,), values)  # For its faults. It would give the model's inputs.
+    return reader.numbers((name,), values).values

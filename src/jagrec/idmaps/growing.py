@@ -66,7 +66,9 @@ class GrowingIdMap(IdMap):
                 memory_budget = bytes_in(memory_budget)
             except ValueError as wanted:
                 raise ValueError(f"memory_budget is {memory_budget!r}. Give {wanted}.") from None
-        self.memory_budget = memory_budget and whole_number("memory_budget", memory_budget)
+        self.memory_budget = (
+            None if memory_budget is None else whole_number("memory_budget", memory_budget)
+        )
         self.row_bytes: int | None = None  # Its collection tells it.
         self._allocate(None)
 
@@ -117,6 +119,12 @@ class GrowingIdMap(IdMap):
         request = super().request(runs, trains, pinned, seed)
         if request.writes and self.memory_budget and self.row_bytes is None:
             raise ValueError("a map knows the size of a row only in a collection. Give max_rows.")
+        held = self._size * (self.row_bytes or 0)
+        if request.writes and self.memory_budget and held > self.memory_budget:
+            raise ValueError(
+                f"the table's {self._size:,} rows take {held:,} bytes, and its memory_budget is "
+                f"{self.memory_budget:,}. A table never shrinks: raise that, or give max_rows."
+            )
         if request.writes and callable(self._clock):
             return request._replace(now=whole_number("the clock's time", self._clock(), 0, _LATEST))
         return request

@@ -9,7 +9,7 @@ from jagrec.data.frames import inputs_of
 from jagrec.data.preparing.prepared import is_prepared
 from jagrec.data.preparing.staging import Inputs
 from jagrec.data.reading.readers.frames import is_frame
-from jagrec.data.updating.update import refuse
+from jagrec.data.updating.mistakes import refuse
 from jagrec.launch import launcher
 from jagrec.models.config import is_users_own
 from jagrec.models.features import Factory

@@ -25,7 +25,13 @@ class Retriever(nn.Module):
     tokens: Tensor
 
     def __init__(
-        self, config: ModelConfig, encoder: Encoder, rows: int, bounds: Tensor, tokens: Tensor
+        self,
+        config: ModelConfig,
+        encoder: Encoder,
+        rows: int,
+        bounds: Tensor,
+        tokens: Tensor,
+        num_tokens: int,
     ) -> None:
         super().__init__()
         self.encoder, dim = encoder, config.dim
@@ -38,9 +44,10 @@ class Retriever(nn.Module):
             [EmbeddingConfig(rows, dim, "item", **options)], device="meta"
         )
         self.features = None
-        if len(tokens):
-            count = int(tokens.max()) + 1
-            table = EmbeddingBagConfig(count, dim, "features", pooling=PoolingType.MEAN, **options)
+        if num_tokens:
+            table = EmbeddingBagConfig(
+                num_tokens, dim, "features", pooling=PoolingType.MEAN, **options
+            )
             self.features = EmbeddingBagCollection([table], device="meta")
         self.register_buffer("bounds", bounds, persistent=False)
         self.register_buffer("tokens", tokens, persistent=False)

@@ -161,6 +161,8 @@ class UpdateTask(BuiltInTask):
 
 
 def _counts(by_column: Mapping[str, int]) -> str:
+    if not by_column:
+        return "not counted"  # An id map has counters of its own.
     most = sorted((name for name in by_column if by_column[name]), key=lambda n: -by_column[n])
     shown = ", ".join(f"{printable(name, 40)} {by_column[name]:,}" for name in most[:3])
     return f"{shown}; {sum(by_column.values()):,} in all" if most[3:] else shown or "none"

@@ -185,10 +185,16 @@ class TrainConfig(RunOptions, HardwareOptions, OptimizerOptions, ScheduleOptions
 
     def check_consistent(self) -> None:
         """Refuse settings that contradict each other, or would have no effect."""
-        is_limited = self.from_run and self.is_for_retrieval and self.id_map in (None, "vocabulary")
-        check_consistent(replace(self, table_rows=None) if is_limited else self)
-        if self.force and not self.from_run:
-            raise InputError("--force is for an update, which has --from RUN.")
+        checked = self
+        if self.from_run and self.is_for_retrieval:  # Its joined files' kinds are known by now.
+            kinds = "numeric", "categorical", "multi_valued", "text", "vector", "ignore"
+            checked = self.updated({name: [] for name in kinds} | {"text_encoder": None})
+            if self.id_map in (None, "vocabulary"):
+                checked = replace(checked, table_rows=None)
+        check_consistent(checked)
+        if (self.force or self.margin is not None) and not self.from_run:
+            name = "--force" if self.force else "--margin"
+            raise InputError(f"{name} is for an update, which has --from RUN.")
         if self.max_idle and self.id_map not in (None, "vocabulary") and not self.is_for_retrieval:
             raise InputError(f"--max-idle is for a vocabulary, and not for --id-map {self.id_map}.")
         self.check_model()

@@ -23,7 +23,7 @@ MAY_CHANGE = (
 _OF_ONE_RUN = (
     *("data", "valid", "valid_fraction", "split", "refit", "join", "header", "from_frames"),
     *("epochs", "patience", "eval_every", "target_auc", "preset", "from_run", "force", "nproc"),
-    *("warmup_steps", "decay_start", "decay_steps"),
+    *("warmup_steps", "decay_start", "decay_steps", "margin"),
 )
 # It may also change these. The others are what the weights were made for.
 _FREE_IN_AN_UPDATE = {

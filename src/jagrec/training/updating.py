@@ -33,7 +33,8 @@ class UpdateTrainer(Trainer):
         """Return the run in the folder, if it is the finished result of this very update."""
         if not folder.is_finished():
             return None
-        metrics, settings = json.loads(folder.metrics.read_bytes()), read_settings(folder.config)
+        own = folder.path / folder.config.name  # And not that of a run which was to replace it.
+        metrics, settings = json.loads(folder.metrics.read_bytes()), read_settings(own)
         today, ours = metrics["updates"][-1], asdict(self.config)
         is_same = (today["from_version"], today["fingerprint"]) == (
             self.task.previous.version,

@@ -13,7 +13,7 @@ from jagrec.data.values.cells import StringColumn
 
 # Real times; the numbers of the rows; or only positions within each user's history.
 Order = Literal["times", "rows", "positions"]
-_FIELDS = ("order", "is_sequences", "header", "joined_columns")
+_FIELDS = ("order", "is_sequences", "header", "joined_columns", "num_tokens")
 _ARRAYS = ("feature_bounds", "feature_tokens")
 
 
@@ -26,6 +26,7 @@ class Catalogue:
     is_sequences: bool
     header: list[str]  # If the user had to give one.
     joined_columns: list[str]
+    num_tokens: int
     feature_bounds: np.ndarray  # [items + 1]
     feature_tokens: np.ndarray  # int32
     titles: StringColumn | None = None  # Of the items, if a joined file has them.

@@ -1,7 +1,7 @@
 """The columns of `--join` files, as a bag of tokens for each item."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,24 +9,22 @@ import numpy as np
 from jagrec.data.arrays import bounds_of
 from jagrec.data.columns.block_reader import BlockReader
 from jagrec.data.columns.ids import IdReader
-from jagrec.data.columns.parser import Parsed, Parser
+from jagrec.data.columns.parser import Parser
 from jagrec.data.columns.quantities import TimeReader
-from jagrec.data.columns.schema import SETTING_OF, TEXT, VECTOR, Schema, schema_of
+from jagrec.data.columns.schema import SETTING_OF, TEXT, Schema, schema_of
 from jagrec.data.columns.speller import Speller
 from jagrec.data.config import DataConfig, join_parts
 from jagrec.data.events.id_lists import IdCollector
+from jagrec.data.events.tokens import Tokens
 from jagrec.data.reading.bad_rows import BadRows
-from jagrec.data.reading.block import key_of
+from jagrec.data.reading.block import Block, key_of
 from jagrec.data.reading.layouts import untyped
-from jagrec.data.side_tables import survey_side_file
+from jagrec.data.side_tables import side_blocks, survey_side_file
 from jagrec.data.values.cells import StringColumn
-from jagrec.data.values.hashing import hashes_of
 from jagrec.support.errors import InputError, quoted
 from jagrec.support.sets import distinct
 
-_BINS, _UNBINNED = 16, ("sin", "cos", "element")
 _TITLE_WORDS, _LONGEST_TITLE = ("title", "name", "description"), 200
-_COMPONENTS, _COMPONENT_BINS, _CLUSTER_ROUNDS = 16, 3, 8
 
 
 @dataclass
@@ -35,26 +33,47 @@ class JoinedTokens:
 
     config: DataConfig
     items: IdCollector
+    earlier: Tokens | None = None  # For an update.
 
     def __post_init__(self) -> None:
         self.columns: list[str] = []
         self.notices: list[str] = []
-        self.logged, self._tokens, self._seen = len(self.items), 0, set[str]()
+        self.logged, self._seen = len(self.items), set[str]()
+        is_first = self.earlier is None
+        self.tokens = Tokens() if self.earlier is None else self.earlier
+        self._may_add = is_first or len(self.tokens) > 0  # Else the model has no table for them.
         self._titles: tuple[np.ndarray, StringColumn] | None = None
-        self._pairs = [np.empty((2, 0), np.int64)]
+        self._pairs, self._listed = [np.empty((2, 0), np.int64)], dict[int, np.ndarray]()
         for join in self.config.join:
             path, key = join_parts(join)
-            self._add_file(path, key.partition("=")[0])
+            if key_of(key := key.partition("=")[0]) == key_of(self.config.user or ""):
+                raise InputError(
+                    f"--join {path}: retrieval takes features of items, and not of users."
+                )
+            (self._add_new_file if is_first else self._add_known_file)(path, key)
         for name in (n for setting in SETTING_OF.values() for n in self._named(setting)):
-            if key_of(name) not in self._seen and self.config.join:
+            if is_first and key_of(name) not in self._seen and self.config.join:
                 raise InputError(f"no --join file has the column {quoted(name)}.")
 
-    def bags(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return each item's bounds, and the tokens. `places` has the items' final numbers."""
+    def bags(
+        self, places: np.ndarray, count: int, old: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the bounds of `count` items, and the tokens.
+
+        Args:
+            places: The items' final numbers, or -1.
+            old: [2, n] such numbers and tokens. They stay, unless the token's file lists the item.
+        """
         items, tokens = np.concatenate(self._pairs, axis=1)
-        keys = distinct(places[items].astype(np.int64) << 32 | tokens)
-        bounds = bounds_of(np.bincount(keys >> 32, minlength=len(places)))
-        return bounds, (keys & 0xFFFFFFFF).astype(np.int32)
+        keys = [(places[items].astype(np.int64) << 32 | tokens)[places[items] >= 0]]
+        if old is not None:
+            files, is_kept = self.tokens.arrays["files"][old[1]], np.ones(old.shape[1], bool)
+            for file, listed in self._listed.items():
+                is_kept &= (files != file) | ~np.isin(old[0], places[listed])
+            keys.append((old[0] << 32 | old[1])[is_kept])
+        found = distinct(*keys)
+        bounds = bounds_of(np.bincount(found >> 32, minlength=count))
+        return bounds, (found & 0xFFFFFFFF).astype(np.int32)
 
     def titles(self, places: np.ndarray, earlier: StringColumn) -> StringColumn | None:
         """Return `earlier` with the files' titles, if they have any. A place of -1 gets none."""
@@ -66,9 +85,7 @@ class JoinedTokens:
     def _named(self, setting: str) -> list[str]:
         return [] if setting == "time" else getattr(self.config, setting)
 
-    def _add_file(self, path: str, key: str) -> None:
-        if key_of(key) == key_of(self.config.user or ""):
-            raise InputError(f"--join {path}: retrieval takes features of items, and not of users.")
+    def _add_new_file(self, path: str, key: str) -> None:
         survey, sources = survey_side_file(
             self.config, path, key, lambda setting, name: None if setting == "time" else name
         )
@@ -77,12 +94,39 @@ class JoinedTokens:
         schema, notices = survey.schema()
         if not schema.features:
             raise InputError(" ".join([f"{path} has no column to learn from.", *notices[:5]]))
+        title = None if self._titles else _title_in(schema, key)
+        self.tokens.files.append({"schema": asdict(schema), "title": title})
+        blocks = (block for source in sources for block in survey.blocks(source))
+        is_logged = self._add_rows(len(self.tokens.files) - 1, blocks, key) < self.logged
+        if not is_logged.any():
+            name = quoted(self.items.name)
+            raise InputError(f"{path}: no {quoted(key)} there is a {name} of the log.")
+        if lacking := self.logged - is_logged.sum():
+            notices.append(f"{lacking:,} of the log's {self.logged:,} items have no row.")
+        self.notices += [f"{Path(path).name}: {notice}" for notice in notices]
+        self.columns += schema.features
+
+    def _add_known_file(self, path: str, key: str) -> None:
+        """It is read as the earlier file whose columns it has, whatever its values now suggest."""
+        columns = [Schema.from_json(one["schema"]).features for one in self.tokens.files]
+        if not columns:
+            raise InputError(f"--join {path}: the model was trained with no item features.")
+        first = next(side_blocks(self.config, path, [key]))
+        has = [[bool(first.name_for(name)) for name in names] for names in columns]
+        # Of files with the same columns, each takes the first that is not taken yet.
+        file = max(range(len(has)), key=lambda f: (all(has[f]), sum(has[f]), f not in self._listed))
+        self._add_rows(file, side_blocks(self.config, path, [key, *columns[file]]), key)
+
+    def _add_rows(self, file: int, blocks: Iterable[Block], key: str) -> np.ndarray:
+        """Returns the distinct items."""
+        about = self.tokens.files[file]
+        schema, title = Schema.from_json(about["schema"]), about["title"]
         ids = IdReader(Speller(schema), stacks_columns=False)
         parser = Parser(schema, ids, BadRows(None), TimeReader(self.config.date_order))
         owners, parts, name, titles = [], [], self.items.name, list[str]()
-        title = None if self._titles else _title_in(schema, key)
-        for block in (block for source in sources for block in survey.blocks(source)):
+        for block in blocks:
             parts.append(parser.parse(block))
+            title = title and block.name_for(title)
             titles += block.shown(title).to_pylist() if title else ()
             reader = BlockReader(replace(block, columns={name: block.values(key)}), schema_of())
             keys = self.items.read(reader)
@@ -94,25 +138,9 @@ class JoinedTokens:
         if title:
             texts = StringColumn.of([text.strip()[:_LONGEST_TITLE] for text in titles])
             self._titles = items[items >= 0], texts[items >= 0]
-        is_logged = distinct(items[items >= 0]) < self.logged
-        if not is_logged.any():
-            raise InputError(f"{path}: no {quoted(key)} there is a {quoted(name)} of the log.")
-        if lacking := self.logged - is_logged.sum():
-            notices.append(f"{lacking:,} of the log's {self.logged:,} items have no row.")
-        self.notices += [f"{Path(path).name}: {notice}" for notice in notices]
-        self.columns += schema.features
-        for rows, values in _columns(schema, parts):
-            self._add_column(items[rows], values)
-
-    def _add_column(self, items: np.ndarray, values: np.ndarray) -> None:
-        """A value that only one item has says nothing that its id does not."""
-        codes = np.unique(values[items >= 0], return_inverse=True)[1]
-        pairs = distinct(codes.astype(np.int64) << 32 | items[items >= 0])
-        codes, items = pairs >> 32, pairs & 0xFFFFFFFF
-        is_shared = np.bincount(codes) > 1
-        tokens = self._tokens + is_shared.cumsum() - 1
-        self._pairs.append(np.stack([items, tokens[codes]])[:, is_shared[codes]])
-        self._tokens += int(is_shared.sum())
+        self._pairs += self.tokens.pairs(file, schema, parts, items, self._may_add)
+        self._listed[file] = distinct(self._listed.get(file, items[:0]), items[items >= 0])
+        return self._listed[file]
 
 
 def _title_in(schema: Schema, key: str) -> str | None:
@@ -120,41 +148,3 @@ def _title_in(schema: Schema, key: str) -> str | None:
     names = [column.name for column in schema.columns if key_of(column.name) != key_of(key)]
     named = (name for word in _TITLE_WORDS for name in names if word in key_of(name))
     return next(named, None) or next((column.name for column in schema.of_form(TEXT)), None)
-
-
-def _columns(schema: Schema, parts: list[Parsed]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield the rows that have a value in each column, and a number that stands for the value."""
-    numbers = np.concatenate([part.arrays["numbers"] for part in parts])
-    for (_, form), values in zip(schema.number_inputs, numbers.T, strict=True):
-        if len(rows := np.flatnonzero(np.isfinite(values))) and not form.endswith(_UNBINNED):
-            yield rows, _ranges(values[rows], _BINS)
-    for vector in schema.of_kind(VECTOR):
-        vectors = numbers[:, [one == (vector.name, "element") for one in schema.number_inputs]]
-        if len(rows := np.flatnonzero(np.isfinite(vectors[:, 0]))) > 1:
-            yield from ((rows, codes) for codes in _codes(vectors[rows]))
-    for column in zip(*(part.ids for part in parts), strict=True):
-        is_empty = np.concatenate([ids.for_cells(ids.texts.are_empty()) for ids in column])
-        hashes = np.concatenate([ids.for_cells(hashes_of(ids.texts)) for ids in column])
-        yield np.flatnonzero(~is_empty), hashes[~is_empty]
-    for bags in zip(*(part.bags for part in parts), strict=True):
-        rows = np.arange(len(numbers)).repeat(np.concatenate([bag.lengths for bag in bags]))
-        yield rows, np.concatenate([ids.for_cells(hashes_of(ids.texts)) for _, ids in bags])
-
-
-def _ranges(values: np.ndarray, count: int) -> np.ndarray:
-    return np.quantile(values, np.arange(1, count) / count).searchsorted(values)
-
-
-def _codes(vectors: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield codes that near vectors share: ranges along the principal axes, and clusters."""
-    vectors = vectors - vectors.mean(axis=0)
-    points = vectors @ np.linalg.eigh(vectors.T @ vectors)[1][:, : -4 * _COMPONENTS - 1 : -1]
-    yield from (_ranges(along, _COMPONENT_BINS) for along in points.T[:_COMPONENTS])
-    random = np.random.default_rng(0)
-    for power in 1 / 3, 1 / 2, 1 / 2:
-        centres = random.permutation(points)[: min(round(len(points) ** power) + 1, 256)]
-        for _ in range(_CLUSTER_ROUNDS):
-            nearest = (points @ centres.T - (centres**2).sum(axis=1) / 2).argmax(axis=1)
-            sums = np.stack([np.bincount(nearest, along, len(centres)) for along in points.T], 1)
-            centres = sums / np.bincount(nearest, minlength=len(centres)).clip(1)[:, None]
-        yield nearest

@@ -75,7 +75,7 @@ class EventReader:
         """Between the events of the sources that `read` had last."""
         return list(itertools.accumulate(self._counts))
 
-    def marks(self, users: np.ndarray, items: np.ndarray, times: np.ndarray) -> list[str | None]:
+    def marks(self, users: np.ndarray, items: np.ndarray, times: np.ndarray) -> list[np.ndarray]:
         """Return the marks of those sources, given their events."""
 
         def words(first: int, end: int) -> np.ndarray:

@@ -91,22 +91,30 @@ def prepare_events(
     ready.append("events-bounds", bounds)
     ready.append("events-known", known)
 
-    bags = joined.bags(item_places)
+    bags = joined.bags(item_places, len(items))
     titles = joined.titles(item_places, StringColumn.repeat("", len(items)))
-    about = reader.time, order, reader.is_sequences, config.header, joined.columns
+    about = (
+        reader.time,
+        order,
+        reader.is_sequences,
+        config.header,
+        joined.columns,
+        len(joined.tokens),
+    )
     catalogue = Catalogue(users, items, *about, *bags, titles)
     if featureless := int((~catalogue.is_joined[item_places[joined.logged :]]).sum()):
         notices.append(
             f"{featureless:,} joined items have no events and share no value with another item, so "
             "they cannot be recommended."
         )
-    stored, tensors = catalogue.to_stored()
+    (stored, tensors), (files, of_tokens) = catalogue.to_stored(), joined.tokens.to_stored()
     train_events = int((known - bounds[:-1]).sum())
     return {
         "settings": asdict(replace(config, split=split)),
         "split": split,
         "catalogue": stored,
         "learnt": learnt,
+        **files,
         "notices": [*notices, *joined.notices],
         "skipped_rows": reader.bad_rows.count,
         "events": {
@@ -118,7 +126,7 @@ def prepare_events(
             "rows_without_item": reader.without_item,
             "repeat_share": repeats / later,
         },
-    }, tensors
+    }, tensors | of_tokens
 
 
 def _stage(reader: EventReader, inputs: Inputs, staged: ArrayFiles, report: Report) -> int:

@@ -91,7 +91,7 @@ class Staged:
         """Between the rows of the training sources."""
         return self._state["rows_before"][: len(self.train.sources) + 1]
 
-    def marks(self) -> list[str | None]:
+    def marks(self) -> list[np.ndarray]:
         """Return the training sources' marks, from the columns that they have themselves."""
         schema, files = self.schema, self.files
         own = {column.name for column in schema.columns if not column.is_joined}

@@ -1,11 +1,13 @@
 """Add new events to the log that a retrieval model holds, and their ids to its catalogue."""
 
 import zlib
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from pyarrow import compute
 
 from jagrec.data import learnt
 from jagrec.data.arrays import bounds_of
@@ -16,24 +18,37 @@ from jagrec.data.events.id_lists import IdCollector, IdList
 from jagrec.data.events.item_features import JoinedTokens
 from jagrec.data.events.overlap import without_known
 from jagrec.data.events.reading import EventReader, Events
+from jagrec.data.events.tokens import Tokens
 from jagrec.data.preparing.prepared import Prepared
 from jagrec.data.preparing.staging import Inputs
 from jagrec.data.reading.bad_rows import BadRows
 from jagrec.data.updating.admission import Admission, Ledger, Rules, admit, with_ids
-from jagrec.data.updating.item_features import merged_bags
-from jagrec.data.updating.update import ALL_NEW, FEWEST_TO_JUDGE, State, Update, refuse
+from jagrec.data.updating.mistakes import SeenIds, changed_ids, refuse
+from jagrec.data.updating.update import State, Update, checksum_of
 from jagrec.data.values.cells import StringColumn
-from jagrec.support.errors import InputError, quoted
+from jagrec.support.errors import InputError
 
 _VALID_FRACTION, _FEWEST_RETURNING = 0.1, 3
 
 
 @dataclass(frozen=True)
 class EventUpdate(Update):
-    firsts: np.ndarray  # Where each user's new events start in the log.
+    new: Histories  # The events that the training sources have added.
+    # In the log: where each user's first new event is; and from where on all are new. They differ
+    # if one has come late.
+    firsts: np.ndarray
+    later: np.ndarray
     new_items: np.ndarray  # Numbers that stand for another item than they did, or did for none.
     new_users: np.ndarray
-    learnt: np.ndarray  # Where each user's events of the training sources end.
+
+
+class _Log(NamedTuple):
+    whole: Histories
+    new: Histories
+    firsts: np.ndarray
+    later: np.ndarray
+    ends: np.ndarray  # Of each user's events, without those of the validation sources.
+    repeated: int  # Events that were known already.
 
 
 class _Day(NamedTuple):
@@ -57,12 +72,7 @@ def prepare_events(
     reader, origin = EventReader(ids[0], ids[1], *about, catalogue.header), inputs[0].origin
     day = _read(reader, inputs, catalogue, state)
     refuse(day.mistakes, force)
-    joined = JoinedTokens(config, reader.items)
-    if config.join and sorted(joined.columns) != sorted(catalogue.joined_columns):
-        raise InputError(
-            f"the --join files give the columns {joined.columns}, and the model has "
-            f"{catalogue.joined_columns}. Give the same tables, or leave --join out."
-        )
+    joined = JoinedTokens(config, reader.items, Tokens.from_stored(state.facts, state.arrays))
     seen = {"users": reader.users.collected(), "items": reader.items.collected()}
     found, lists, arrays = {}, {}, dict(state.arrays)
     for role, listed in ("users", catalogue.users), ("items", catalogue.items):
@@ -73,35 +83,31 @@ def prepare_events(
         lists[role] = _grown(listed, seen[role], found[role])
         arrays |= found[role].ledger.to_stored(role)
     users, items = found["users"], found["items"]
-    unknown = {
-        seen[role].name: float((one.is_new | (one.places < 0))[getattr(day.events, role)].mean())
-        for role, one in found.items()
-    }
-    mistakes, name = list(day.mistakes), catalogue.items.name
-    if unknown[name] >= ALL_NEW and day.training >= FEWEST_TO_JUDGE:
-        old, first = (
-            quoted(one.written[:1].to_list()[0]) for one in (catalogue.items, seen["items"])
+    ids_seen = [
+        SeenIds(
+            one.name,
+            known.keys,
+            one.keys,
+            np.bincount(codes, minlength=len(one)),
+            float((admitted.is_new | (admitted.places < 0))[codes].mean()),
         )
-        mistakes.append(
-            f"{origin}: column {quoted(name)} seems to have changed its kind. The model knows "
-            f"items such as {old}, and nearly all events have others, such as {first}."
+        for known, one, admitted, codes in (
+            (catalogue.users, seen["users"], users, day.events.users),
+            (catalogue.items, seen["items"], items, day.events.items),
         )
+    ]
+    mistakes = [*day.mistakes, *_changed_columns(origin, ids_seen, state)]
 
     before = _without(log, users.freed, items.freed, len(lists["users"]), len(lists["items"]))
     owners, numbers = users.places[day.events.users], items.places[day.events.items]
-    times, is_training = day.events.times, np.arange(len(owners)) < day.training
+    times = day.events.times
     if catalogue.order != "times":  # They follow the stored ones, wherever their count starts.
         times = times - times.min() + log.latest_time() + 1
-    whole, repeated, earliest = before, 0, np.full(len(before), np.inf)
-    for chosen in (is_training & (numbers >= 0), ~is_training & (numbers >= 0)):
-        given = owners[chosen], numbers[chosen].astype(np.int32), times[chosen]
-        new, learnt_sizes = Histories.grouped(*given, len(before)), whole.lengths
-        if catalogue.order == "times" or catalogue.is_sequences:
-            new = without_known(whole, new, has_times=catalogue.order == "times")
-        repeated += int(chosen.sum() - new.lengths.sum())
-        np.minimum.at(earliest, *new.flat()[::2])
-        whole = _joined(whole, new, is_in_order=whole is before)
-    if not (added := int((learnt_sizes - before.lengths).sum())):
+    events_given = Events(owners, numbers.astype(np.int32), times)
+    whole, new, firsts, later, ends, repeated = _added(
+        before, events_given, day.training, catalogue
+    )
+    if not (added := int(new.lengths.sum())):
         raise InputError(f"{origin} has been learnt already: the model has all of its events.")
     if repeated > added:
         mistakes.append(f"{origin} has been learnt already: the model has most of its events.")
@@ -110,18 +116,15 @@ def prepare_events(
     if refused := int((numbers < 0).sum()):
         notices.append(f"{refused:,} events are left out, since --table-rows has no room for them.")
 
-    firsts, ends = _ends_before(whole, earliest), whole.starts + learnt_sizes
-    known, split = (
-        (ends, None) if inputs[1].sources else _held_out(whole, firsts, config, catalogue)
-    )
+    known, split = (ends, None) if inputs[1].sources else _held_out(whole, later, config, catalogue)
     if not _returning(whole, known):
         raise InputError(
             f"{origin}: no user has events at several times, so nothing can be validated. Give "
             "it together with the next day."
         )
-    old_bags = catalogue.feature_bounds, catalogue.feature_tokens
-    new_bags = joined.bags(np.arange(len(items.places)))
-    bags = merged_bags(old_bags, items.freed, new_bags, items.places, len(lists["items"]))
+    had = np.arange(len(catalogue.items)).repeat(np.diff(catalogue.feature_bounds))
+    old = np.stack([had, catalogue.feature_tokens])[:, ~np.isin(had, items.freed)]
+    bags = joined.bags(items.places, len(lists["items"]), old)
     titles = catalogue.titles
     if titles is not None:
         renewed = np.r_[items.freed, len(titles) : len(lists["items"])]
@@ -131,20 +134,23 @@ def prepare_events(
         catalogue,
         users=lists["users"],
         items=lists["items"],
+        num_tokens=len(joined.tokens),
         feature_bounds=bags[0],
         feature_tokens=bags[1],
         titles=titles,
     ).to_stored()
     events = {"bounds": np.r_[0, whole.ends], "known": known, "items": whole.items}
     events["times"] = whole.times
+    files, of_tokens = joined.tokens.to_stored()
     metadata = {
+        **files,
         "settings": asdict(replace(config, split=split)),
         "split": split,
         "catalogue": stored,
         "notices": notices,
         "skipped_rows": reader.bad_rows.count,
         "arrays": {name: zlib.crc32(array.data) for name, array in events.items()},
-        "tensors_crc32": zlib.crc32(bags[1].data),
+        "tensors_crc32": checksum_of(tensors),
         "events": {
             "users": int(np.count_nonzero(whole.lengths)),
             "items": len(lists["items"].by_text()),
@@ -158,17 +164,18 @@ def prepare_events(
         "rows": added,
         "new_ids": {seen[role].name: int(one.is_new.sum()) for role, one in found.items()},
         "evictions": {seen[role].name: len(one.freed) for role, one in found.items()},
-        "drift": {"unknown_ids": unknown},
+        "drift": {"unknown_ids": {one.name: one.unknown_share for one in ids_seen}},
     }
     return EventUpdate(
-        Prepared(metadata, tensors, {"events": events}),
+        Prepared(metadata, tensors | of_tokens, {"events": events}),
         state | State({"learnt": day.learnt}, arrays),
-        {name: items.freed if rules.reuses_places else items.freed[:0]},
+        {catalogue.items.name: items.freed if rules.reuses_places else items.freed[:0]},
         record,
+        new,
         firsts,
+        later,
         np.r_[items.freed, items.places[items.is_new]],
         np.r_[users.freed, users.places[users.is_new]],
-        ends,
     )
 
 
@@ -191,14 +198,60 @@ def _read(
     )
 
 
+def _changed_columns(origin: str, columns: list[SeenIds], state: State) -> Iterator[str]:
+    """Before the first update, items are taken to stay. Users may be sessions, which do not."""
+    users, items = columns
+    usual = state.days[-1]["drift"]["unknown_ids"] if state.days else {items.name: 0}
+    for ids in items, users:
+        yield from changed_ids(origin, ids, usual.get(ids.name, 0), ids.name in usual)
+
+
+def _added(before: Histories, events: Events, training: int, catalogue: Catalogue) -> _Log:
+    """The first `training` events take their places in time. The others come after all."""
+
+    def unknown(log: Histories, rows: slice) -> Histories:
+        owners, items, times = (one[rows][events.items[rows] >= 0] for one in events)
+        found = Histories.grouped(owners, items, times, len(log))
+        if catalogue.order == "times" or catalogue.is_sequences:
+            return without_known(log, found, has_times=catalogue.order == "times")
+        return found
+
+    trained = _joined(before, new := unknown(before, slice(training)), is_in_order=True)
+    whole = _joined(trained, unknown(trained, slice(training, None)), is_in_order=False)
+    earliest, latest = np.full(len(before), np.inf), np.full(len(before), -np.inf)
+    np.minimum.at(earliest, *new.flat()[::2])
+    np.maximum.at(latest, *before.flat()[::2])
+    firsts, later = (
+        _ends_before(trained, times) - trained.starts + whole.starts
+        for times in (earliest, np.nextafter(latest, np.inf))
+    )
+    repeated = int((events.items >= 0).sum()) - len(whole.items) + len(before.items)
+    return _Log(whole, new, firsts, later, whole.starts + trained.lengths, repeated)
+
+
 def _grown(known: IdList, seen: IdList, found: Admission) -> IdList:
     """New ids keep the list's type if they can: 17850.0 among integers is 17850."""
-    spellings = [(one[found.is_new], known.type) for one in (seen.written, seen.keys)]
+    written, keys = seen.written[found.is_new], seen.keys[found.is_new]
+    spellings = [(one, known.type) for one in (_spelled_like(known, written, keys), keys)]
     written, kind = next((pair for pair in spellings if _fits(*pair)), (spellings[0][0], "string"))
     emptied = with_ids(known.written, found.freed, StringColumn.repeat("", len(found.freed)))
     return IdList(
         known.column, found.ids, with_ids(emptied, found.places[found.is_new], written), kind
     )
+
+
+def _spelled_like(known: IdList, written: StringColumn, keys: StringColumn) -> StringColumn:
+    """In text too, whole numbers end in ".0" if most of the list's do, and otherwise do not."""
+
+    def numbers_in(texts: StringColumn) -> tuple[np.ndarray, ...]:
+        patterns = r"^-?\d+(\.0)?$", r"^-?\d+\.0$"
+        found = (compute.match_substring_regex(texts.to_arrow(), one) for one in patterns)
+        return tuple(one.to_numpy(zero_copy_only=False) for one in found)
+
+    whole, with_point = (one.sum() for one in numbers_in(known.written))
+    rows = np.flatnonzero(numbers_in(written)[0] & numbers_in(keys)[0] & (whole > 0))
+    ending = ".0" * int(2 * with_point > whole)
+    return written.replaced(rows, StringColumn.of([key + ending for key in keys[rows].to_list()]))
 
 
 def _fits(texts: StringColumn, kind: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jagrec.data import learnt
-from jagrec.data.columns.schema import CATEGORICAL, TIME
+from jagrec.data.columns.schema import TIME
 from jagrec.data.columns.speller import Speller
 from jagrec.data.columns.survey import Report
 from jagrec.data.config import DataConfig
@@ -21,12 +21,13 @@ from jagrec.data.preparing.staging import Inputs, Staged, blank_state
 from jagrec.data.side_tables import SideTables, refreshed
 from jagrec.data.updating import popularity
 from jagrec.data.updating.admission import Admission, Ledger, Rules, admit, with_ids
-from jagrec.data.updating.update import ALL_NEW, FEWEST_TO_JUDGE, State, Update, refuse
+from jagrec.data.updating.mistakes import FEWEST_TO_JUDGE, SeenIds, changed_ids, refuse
+from jagrec.data.updating.update import State, Update, checksum_of
 from jagrec.data.vocabulary import VocabularyIndex, vacancies
 from jagrec.support.errors import InputError, quoted
 
 _VALID_FRACTION = 0.1
-_USUALLY_KNOWN = 0.5  # A column that had fewer unknown ids than this is no serial number.
+_IMPLAUSIBLE, _MANY_LABELS = 1e-6, 2000
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ def prepare_rows(
 
     tally = fitting.tally(staged, split, report)
     growth = _Growth(replace(features, lookups=lookups), staged, tally, state, rules, refit)
-    notices += refuse([*mistakes, *_changed_columns(growth, staged, tally, state)], force)
+    mistakes += _changed_columns(growth, staged, tally, state)
+    notices += refuse([*mistakes, *_constant_labels(features, tally, train.origin)], force)
     (first, rows), (final, final_rows) = growth.features(False), growth.features(refit)
     (ready := ArrayFiles(folder / "ready", {})).folder.mkdir()
     fitted = fitting.Fitted(first, None, rows, {}, None if staged.hasher else final_rows)
@@ -85,11 +87,12 @@ def prepare_rows(
         "notices": notices,
         "skipped_rows": staged.bad_rows.count,
         "arrays": ready.index,
-        "tensors_crc32": 0,
+        "tensors_crc32": checksum_of(arrays),
     }
     facts = {
         "learnt": learnt.learnt_from(train.sources, marks, clock, state.facts["learnt"]),
         "unknown_shares": growth.unknown_shares,
+        "shares_are_of_later_rows": True,
         "popularity": growth.scalings,
         "rows": state.facts["rows"] + split.rows - split.valid_rows * (not refit),
     }
@@ -178,25 +181,30 @@ def _changed_columns(
 ) -> Iterator[str]:
     """A word among numbers is an error of parsing. These are the changes that would parse."""
     schema, origin, features = staged.schema, staged.train.origin, growth.before
-    usual = state.facts["unknown_shares"]
-    for i, name in enumerate(schema.names(CATEGORICAL)[: len(growth.seen)]):
-        counts, seen = growth.counts[i], growth.seen[i]
-        is_one_value = np.count_nonzero(counts) == 1  # As a new month is.
-        if counts.sum() < FEWEST_TO_JUDGE or usual[i] > _USUALLY_KNOWN:
-            continue
-        if growth.unknown_shares[i] >= ALL_NEW and (not is_one_value or seen.are_empty().all()):
-            old = features.vocabularies[i].values[:1].to_list()
-            new = seen[np.r_[counts.argmax()]].to_list()
-            yield (
-                f"{origin}: column {quoted(name)} seems to have changed its kind. The model knows "
-                f"values such as {quoted(''.join(old))}, and {growth.unknown_shares[i]:.0%} of the "
-                f"rows have others, such as {quoted(new[0])}."
-            )
+    usual, is_sure = state.facts["unknown_shares"], state.facts.get("shares_are_of_later_rows")
+    for i, (name, seen) in enumerate(zip(features.id_columns, growth.seen, strict=False)):
+        known, share = features.vocabularies[i].values, growth.unknown_shares[i]
+        ids = SeenIds(name, known, seen, growth.counts[i], share)
+        yield from changed_ids(origin, ids, usual[i], bool(is_sure))
     numbers = tally.moments["numbers"]
     for i, (name, _) in enumerate(schema.number_inputs):
         was_whole = i not in features.dense.flagged and name in schema.numeric_names
         if was_whole and not numbers.count[i] and numbers.missing[i] >= FEWEST_TO_JUDGE:
             yield f"{origin}: column {quoted(name)} is empty, which it never was in training."
+
+
+def _constant_labels(features: Features, tally: fitting.Tally, origin: str) -> Iterator[str]:
+    """As when the day's clicks have not arrived. The held-out rows would agree with them."""
+    moments = tally.moments["labels"]
+    least, most, *_ = moments.scaling()
+    for i, label in enumerate(features.schema.labels):
+        rate, rows = features.label_means[i], int(moments.count[i])
+        chance = (rate if most[i] else 1 - rate) ** rows if label.is_binary else rows < _MANY_LABELS
+        if rows and least[i] == most[i] and chance < _IMPLAUSIBLE:
+            yield (
+                f"{origin}: the label {quoted(label.name)} is {most[i]:g} in all {rows:,} rows, "
+                f"and its mean was {rate:.3g} in the first run."
+            )
 
 
 def _drift(features: Features, tally: fitting.Tally, unknown: list[float]) -> dict[str, Any]:

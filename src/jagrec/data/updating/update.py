@@ -1,5 +1,6 @@
 """What preparing an update takes, and what it gives."""
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,9 +9,6 @@ import numpy as np
 
 from jagrec.data.arrays import Arrays
 from jagrec.data.preparing.prepared import Prepared
-from jagrec.support.errors import InputError
-
-ALL_NEW, FEWEST_TO_JUDGE = 0.95, 50  # A share of unknown ids, and of how many, that looks wrong.
 
 
 @dataclass(frozen=True)
@@ -37,8 +35,11 @@ class Update:
     day: dict[str, Any]  # Its record: "rows", "new_ids", "evictions" and "drift".
 
 
-def refuse(mistakes: list[str], force: bool) -> list[str]:
-    """Raise the first of these. If the update is forced, return them as notices."""
-    if mistakes and not force:
-        raise InputError(f"{mistakes[0]} Nothing was changed. To learn it anyway, pass --force.")
-    return mistakes
+def checksum_of(arrays: Arrays) -> int:
+    """For the fingerprint, by which a command that is run again knows its earlier result."""
+    checksum = 0
+    for name in sorted(arrays):
+        checksum = zlib.crc32(
+            np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8).data, checksum
+        )
+    return checksum

@@ -13,8 +13,9 @@ from jagrec.data.columns.survey import Report
 from jagrec.data.config import DataConfig
 from jagrec.data.preparing.staging import Inputs, own_times
 from jagrec.data.updating.admission import Rules
+from jagrec.data.updating.mistakes import refuse
 from jagrec.data.updating.rows import RowUpdate, prepare_rows
-from jagrec.data.updating.update import State, refuse
+from jagrec.data.updating.update import State
 from jagrec.models.cross_stats.encoder import Encoder
 from jagrec.models.features import Factory
 from jagrec.support.files import temporary_folder, writing_errors
@@ -154,8 +155,7 @@ class RankingUpdate(UpdateTask, RankingTask):
         return [replace(self.days_section(), notices=self.update.prepared.metadata["notices"])]
 
     def state(self) -> State:
-        own = {"days": self.days(), "quality": self.update.day["before"]}
-        return self.update.state | self._state_of_encoder() | State(own)
+        return self.update.state | self._state_of_encoder() | State({"days": self.days()})
 
 
 def _assumed_facts(previous: Previous, model: RankingModel) -> dict[str, Any]:
@@ -190,5 +190,5 @@ def _flipped_labels(usual: Results, update: RowUpdate, origin: str) -> Iterator[
         if (usual.get(name) or 0) > _CLEAR_AUC and auc < least:
             yield (
                 f"{origin}: the labels look flipped. The previous model's {name} on them is "
-                f"{auc:.3f}, and was {usual[name]:.3f} on those before."
+                f"{auc:.3f}, and was {usual[name]:.3f} in the first run."
             )

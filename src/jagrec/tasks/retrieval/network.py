@@ -21,7 +21,7 @@ def build_network(
     rows = table_rows or len(catalogue.items)
     bags = torch.tensor(catalogue.feature_bounds), torch.tensor(catalogue.feature_tokens)
     try:
-        network = Retriever(config, build_encoder(config), rows, *bags)
+        network = Retriever(config, build_encoder(config), rows, *bags, catalogue.num_tokens)
     except ValueError as error:
         raise InputError(f"{error} Make --embedding-dim a multiple of --heads.") from None
     if id_map == "hash":

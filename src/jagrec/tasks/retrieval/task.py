@@ -16,6 +16,7 @@ from jagrec.data.config import DataConfig
 from jagrec.data.events.catalogue import Catalogue
 from jagrec.data.events.histories import Histories
 from jagrec.data.events.reading import with_event_columns
+from jagrec.data.events.tokens import Tokens
 from jagrec.data.preparing.cache import load_prepared
 from jagrec.data.preparing.prepared import FORMAT, Prepared, is_prepared
 from jagrec.data.updating.update import State
@@ -226,7 +227,8 @@ class RetrievalTask(BuiltInTask):
     def state(self) -> State:
         fitted = self._validation.fitted()
         facts = {"learnt": self._prepared.metadata.get("learnt"), "blend_users": fitted.users}
-        return State(facts, {"blend_precision": fitted.precision})
+        tokens = Tokens.from_stored(self._prepared.metadata, self._prepared.tensors)
+        return State(facts, {"blend_precision": fitted.precision}) | State(*tokens.to_stored())
 
     @functools.cached_property
     def _all_trends(self) -> Trends:

@@ -111,7 +111,7 @@ class RetrievalUpdate(UpdateTask, RetrievalTask):
     def comparison(self) -> Comparison:
         """The previous model gets the same histories, as far as it knows their items."""
         validation, old, name = self._validation, self._old, str(self.quality_metric)
-        new = replace(self._known, starts=np.minimum(self.update.firsts, self._known.ends))
+        new = replace(self._known, starts=np.minimum(self.update.later, self._known.ends))
         _, items, times = _known_to(old, self.update, new).flat()
         ranker = replace(old.ranker, trends=old.trends.with_events(items, times))
         lists = ranker.lists(
@@ -158,8 +158,7 @@ def _known_to(model: RetrievalModel, update: EventUpdate, histories: Histories) 
 def _judged_by(model: RetrievalModel, update: EventUpdate, prior: Fit) -> Fit:
     """Score the model on the new events, which also are fair evidence for the blend."""
     events, allows_seen = update.prepared.parts["events"], model.allows_seen("auto")
-    new = Histories(update.firsts, update.learnt, events["items"], events["times"])
-    count, recent = len(model.histories), model.trends.popular_now()
+    new, count, recent = update.new, len(model.histories), model.trends.popular_now()
     _, items, _ = _known_to(model, update, new).flat()
     moved = np.abs(np.bincount(items, minlength=len(recent)) / max(len(items), 1) - np.exp(recent))
     update.day["drift"]["popularity"] = float(moved.sum() / 2)
@@ -174,7 +173,8 @@ def _judged_by(model: RetrievalModel, update: EventUpdate, prior: Fit) -> Fit:
     update.day["before"] = list_metrics(
         lists, *new[users].flat()[:2], int(ranker.is_candidate.sum())
     )
-    ends = np.clip(events["known"], new.starts, new.ends)  # The held-out ones have to stay unseen.
-    after = _known_to(model, update, replace(new, ends=ends)[users])
+    ends = np.maximum(events["known"], update.later)  # The held-out ones have to stay unseen.
+    fresh = Histories(update.later, ends, events["items"], events["times"])
+    after = _known_to(model, update, fresh[users])
     about = ranker.queries(before), ranker.vectors, model.trends, ranker.is_candidate, allows_seen
     return fit(evidence_of(before, after, *about), prior=prior)

@@ -163,7 +163,7 @@ def _follow(name, real_data, folder, monkeypatch):
 @pytest.mark.slow
 def test_the_daily_job_runs_and_its_deltas_give_the_last_model(real_data, tmp_path, monkeypatch):
     _follow("updates", real_data, tmp_path, monkeypatch)
-    last = jagrec.Predictor.load("base").recommend()
+    last = jagrec.Predictor.load("live/base").recommend()
     command = "export", "runs/2011-12-09", "--dtype", "int8", "--out", "whole"
     run(sys.executable, "-m", "jagrec", *command)
     assert last.equals(jagrec.Predictor.load("whole").recommend())

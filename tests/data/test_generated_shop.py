@@ -15,4 +15,4 @@ def test_the_shops_log_is_in_order_and_follows_its_seed(tmp_path):
     assert (len(first), first["product"].nunique()) == (9000, 300)
     assert first.date.is_monotonic_increasing
     assert first.equals(log("b.csv.gz", 0))
-    assert not first.equals(log("c.csv", 1))
+    assert log("c.csv", 1).date.min() > first.date.max()

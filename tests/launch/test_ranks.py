@@ -170,3 +170,18 @@ def test_doctor_trains_on_two_ranks():
     findings = json.loads(result.out)
     assert (result.status, findings["ranks"], findings["kernel_backend"]) == (0, 2, "numba")
     assert findings["largest_difference"] < 1e-5
+
+
+@pytest.mark.slow
+def test_no_group_of_a_finished_job_is_left_to_abort_the_exit():
+    code = """
+        import atexit, weakref
+        from jagrec.launch.local import run_on_ranks
+
+        def work(comm):
+            group = weakref.ref(comm._groups.control)
+            atexit.register(lambda kept=comm: print(group() is None))
+
+        run_on_ranks(work, 2)
+    """
+    assert finish(start_python(code)).out.count("True") == 2

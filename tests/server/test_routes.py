@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import jagrec
 from jagrec.server.batching import answered
 from jagrec.server.metrics import Metrics
 from jagrec.server.ranking import Ranking
+from jagrec.server.replies import Refusal
 from tests.server.conftest import ODD_TITLE
 from tests.servers import serving
 
@@ -104,7 +106,8 @@ def test_a_batch_answers_each_request_as_it_is_answered_alone(shop, rows):
         own[-1][random.choice(list(own[-1]))] = odd[number % len(odd)]
         if number % 9 == 0:
             del own[0][random.choice(list(own[0]))]
-        groups.setdefault(ranking.group_of(own) or number, []).append(own)
+        with contextlib.suppress(Refusal):  # It is in no batch then.
+            groups.setdefault(ranking.group_of(own) or number, []).append(own)
     assert max(map(len, groups.values())) > 200
     for parts in groups.values():
         for part, found in zip(parts, answered(ranking.predict, parts), strict=True):
@@ -273,3 +276,10 @@ def test_schemathesis_finds_no_server_error(both, examples, tmp_path):
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr + both.log
     assert both.metric("jagrec_requests_total", route="/predict") >= examples
     assert "error" not in both.log
+
+
+def test_a_row_needs_its_columns_among_others_too(scorer, rows):
+    odd = {("itme" if name == "item" else name): value for name, value in rows[1].items()}
+    status, reply, _ = scorer.ask("/predict", {"rows": [rows[0], odd]})
+    assert (status, reply["error"].partition(".")[0]) == (422, "row 1 has no column 'item'")
+    assert scorer.ask("/predict", {"rows": [rows[0], odd | {"ITEM": None}]}).status == 200

@@ -9,7 +9,7 @@ import pytest
 
 import jagrec
 from jagrec.server.metrics import Metrics
-from jagrec.server.watching import Watcher, arrival_of
+from jagrec.server.watching import Watcher, written_at
 from tests.servers import serving, wait_until
 
 USERS = [f"user-number-{number}" for number in range(0, 160, 4)]
@@ -73,6 +73,7 @@ def test_64_clients_get_right_answers_while_versions_change(shop, rows, tmp_path
             assert server.ask("/health").body["version"] == versions[2]
             publish(shop / f"{task}-3", "whole", versions[3])
             os.truncate(tmp_path / "whole/model/tensors.safetensors", 0)  # As `cp` over it does.
+            (tmp_path / "whole/model/model.json").write_text("{")
             wait_until(lambda: server.metric("jagrec_updates_total", outcome="failed") == 2)
         finally:
             is_done.set()
@@ -127,10 +128,26 @@ def test_a_start_catches_up_and_an_earlier_model_is_a_way_back(shop, tmp_path):
     for number in 2, 1:
         shutil.copytree(shop / f"ranking-delta-{number}", tmp_path / f"delta-{number}")
     target = Target(shop / "ranking-0")
-    watcher = Watcher(tmp_path, target, Metrics(), {"ranking": arrival_of(shop / "ranking-0")})
+    watcher = Watcher(tmp_path, target, Metrics(), {"ranking": written_at(shop / "ranking-0")})
     watcher.look()
     assert target.predictor.version == versions[2]
     for source, version in ("ranking-1/model", 1), ("retrieval-1", 1), ("ranking-delta-2", 2):
         shutil.copytree(shop / source, tmp_path / source.partition("/")[0])
         watcher.look(), watcher.look()
         assert target.predictor.version == versions[version]
+
+
+def test_touching_or_restoring_the_folder_is_no_way_back(shop, tmp_path):
+    versions = [jagrec.Predictor.load(shop / f"ranking-{number}").version for number in range(4)]
+    for name in "ranking-1", "ranking-delta-2", "ranking-0":  # With their own times.
+        shutil.copytree(shop / name, tmp_path / name)
+    target = Target(named := tmp_path / "ranking-1")
+    watcher = Watcher(tmp_path, target, Metrics(), {"ranking": written_at(named)})
+    watcher.look()
+    assert target.predictor.version == versions[2]
+    (tmp_path / "ranking-1/model/notes.txt").touch()
+    for path in tmp_path.rglob("*"):
+        path.chmod(0o755)
+        os.utime(path)
+    watcher.look(), watcher.look()
+    assert target.predictor.version == versions[2]

@@ -12,7 +12,12 @@ _is_owned = False
 def own() -> None:
     global _is_owned
     _is_owned = True
-    atexit.register(gc.freeze)  # The last collections would only free what the system frees.
+    atexit.register(_skip_last_collections)
+
+
+def _skip_last_collections() -> None:
+    """They would only free what the system frees. But Triton would list its objects as leaks."""
+    (gc.unfreeze if "triton" in sys.modules else gc.freeze)()
 
 
 @contextlib.contextmanager

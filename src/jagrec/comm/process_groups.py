@@ -182,6 +182,18 @@ def open_groups(group: Any, timeout: float | None) -> _Pair:
     return known[timeout]
 
 
+def destroy_groups() -> None:
+    """End the job's process groups, and let go of ours, which joins their threads.
+
+    One that was still freeing its last tensors as Python ended would abort the process.
+    """
+    ours = [groups for known in _open.values() for pair in known.values() for groups in pair]
+    dist.destroy_process_group()
+    _open.clear()
+    for groups in ours:
+        groups.control = groups.data = None
+
+
 @contextlib.contextmanager
 def connecting(rank: int, size: int) -> Iterator[None]:
     """Report a failure to make a process group as that, and not as a rank that died."""

@@ -12,7 +12,7 @@ from torch import distributed as dist
 
 from jagrec.comm.communicator import Communicator
 from jagrec.comm.devices import device_for
-from jagrec.comm.process_groups import LONGEST_TIMEOUT, connecting
+from jagrec.comm.process_groups import LONGEST_TIMEOUT, connecting, destroy_groups
 from jagrec.launch import hosts, launcher, slurm
 from jagrec.launch.workers import STORE_VARIABLE
 from jagrec.support.errors import InputError, RankError
@@ -54,9 +54,9 @@ def connected(device_name: str, timeout: float) -> Iterator[Communicator]:
     except RankError:
         raise  # Closing the groups could wait for the rank that failed.
     except BaseException:
-        dist.destroy_process_group()
+        destroy_groups()
         raise
-    dist.destroy_process_group()
+    destroy_groups()
 
 
 def launchers(comm: Communicator) -> tuple[set[str], bool]:

@@ -76,4 +76,4 @@ def is_loopback(host: str) -> bool:
 
 def check_installed() -> None:
     if lacking := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
-        raise InputError(f"serving needs {lacking[0]}. Run: pip install 'jagrec[serve]'")
+        raise InputError(f"serving needs {lacking[0]}. Install jagrec with its extra 'serve'.")

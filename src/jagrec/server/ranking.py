@@ -12,8 +12,9 @@ from jagrec.data.reading.block import key_of
 from jagrec.modules.id_maps import id_maps_in
 from jagrec.server.columns import Input, inputs_of
 from jagrec.server.metrics import Metrics
+from jagrec.server.replies import Refusal
 from jagrec.serving.predictor import Predictor
-from jagrec.support.errors import InputError
+from jagrec.support.errors import InputError, quoted
 from jagrec.tasks.ranking.model import RankingModel
 
 Row = dict[str, Any]
@@ -58,6 +59,8 @@ class Ranking:
         """
         flat = [dict(_flattened(row)) if dict in map(type, row.values()) else row for row in rows]
         names = frozenset[str]().union(*flat)
+        if any(len(row) < len(names) for row in flat):
+            self._check_whole(flat)
         if (keys := self._time_keys.get(names)) is None:
             keys = [name for name in names if key_of(name) in self._times]
             self._time_keys = {names: keys}  # Nearly all requests have the same.
@@ -65,6 +68,19 @@ class Ranking:
         return (
             None if any(type(t) is str and _DAY_OR_MONTH_FIRST.match(t) for t in times) else names
         )
+
+    def _check_whole(self, rows: list[Row]) -> None:
+        """A row needs the same columns among others as alone, or a misspelt one would pass."""
+        needed = {key_of(one.name): one.name for one in self.inputs if one.is_required}
+        shapes = {frozenset(row): number for number, row in reversed([*enumerate(rows)])}
+        for names, number in sorted(shapes.items(), key=lambda pair: pair[1]):
+            own = set(map(key_of, names))
+            for key, name in needed.items():
+                if key not in own and key.partition(".")[0] not in own:  # Or its object is null.
+                    raise Refusal(
+                        422,
+                        f"row {number} has no column {quoted(name)}. Give null for no value.",
+                    )
 
     def predict(self, rows: list[Row]) -> tuple[np.ndarray, dict[str, str]]:
         with self.predictor.pinned() as model:

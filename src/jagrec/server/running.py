@@ -20,7 +20,7 @@ from jagrec.server.config import KEY_VARIABLE, MOST_CONNECTIONS, ServeConfig, is
 from jagrec.server.connections import limited_protocol
 from jagrec.server.metrics import Metrics
 from jagrec.server.service import Service, collect_soon
-from jagrec.server.watching import Target, Watcher, arrival_of
+from jagrec.server.watching import Target, Watcher, written_at
 from jagrec.serving.model_folder import model_in, read_document
 from jagrec.serving.predictor import Predictor
 from jagrec.support import files
@@ -90,7 +90,7 @@ def watching(
     if config.watch is None:
         yield
         return
-    since = {task: arrival_of(folder) for task, folder in folders.items()}
+    since = {task: written_at(folder) for task, folder in folders.items()}
     watcher, is_stopped = Watcher(Path(config.watch), target, metrics, since), threading.Event()
     watcher.look()
     thread = threading.Thread(target=watcher.run, args=[is_stopped], name="jagrec-watch")

@@ -38,13 +38,13 @@ def whole_number(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -
     return int(value)
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str], lead: str = "Choose from") -> str:
     """A sentence that points from a mistyped name to the nearest known one, or lists them."""
     names = {known_name.casefold(): known_name for known_name in known}
     if nearest := difflib.get_close_matches(name.casefold(), names, n=1):
         return f"Did you mean {quoted(names[nearest[0]])}?"
     shown = [printable(known_name) for known_name in list(names.values())[:_MOST_NAMES]]
-    return f"Choose from: {', '.join(shown)}{', ...' if len(names) > _MOST_NAMES else '.'}"
+    return f"{lead}: {', '.join(shown)}{', ...' if len(names) > _MOST_NAMES else '.'}"
 
 
 def quoted(text: str) -> str:

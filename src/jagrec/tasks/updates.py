@@ -97,7 +97,10 @@ class UpdateTask(BuiltInTask):
             "from_version": self.previous.version,
             "fingerprint": self.fingerprint(),
             **self.update.day,
-            "held_out": {"metric": found.metric, "before": found.before, "after": found.after},
+            "held_out": {
+                name: getattr(found, name)
+                for name in ("metric", "before", "after", "standard_error")
+            },
         }
         return [*self.update.state.days, today]
 
@@ -108,8 +111,9 @@ class UpdateTask(BuiltInTask):
         return {
             "Update": f"number {today['number']:,}, from {self.previous.path}",
             "Before learning": f"{title} {figure(today['before'].get(name))} on the new data",
-            "On the held-out rows": "{} {} before, and {} after".format(
-                self.titles[held["metric"]], figure(held["before"]), figure(held["after"])
+            "On the held-out rows": "{} {} before, and {} after; standard error {}".format(
+                self.titles[held["metric"]],
+                *(figure(held[key]) for key in ("before", "after", "standard_error")),
             ),
             "New ids": _counts(today["new_ids"]),
             "Evictions": _counts(today["evictions"]),

@@ -87,8 +87,8 @@ def _inherited(path: Path, out: RunFolder) -> TrainConfig:
     if out.path.resolve().is_relative_to(path.resolve()):
         raise InputError(f"an update leaves {path} as it is. Give --out another folder.")
     if not run.holds_a_run():
-        cause = "it does not exist" if not path.exists() else "it is no RUN folder"
-        raise InputError(f"--from {path}: {cause}. A MODEL will not do, as it has no optimizer.")
+        cause = "it is no RUN folder. A MODEL will not do, as it has no optimizer"
+        raise InputError(f"--from {path}: {cause if path.exists() else 'it does not exist'}.")
     if not run.model.exists():
         raise InputError(f"--from {path}: that run has not finished, or its update was refused.")
     own = path / run.config.name  # And not that of a run which was to replace it.

@@ -26,13 +26,13 @@ _DEPARTMENTS = (
     ("scarf", "beanie", "pair of gloves", "raincoat", "umbrella"),
     ("cushion", "throw", "rug", "floor lamp", "vase"),
 )
-_EVENTS_A_CUSTOMER, _SECONDS = 12, 100 * 86_400
+_EVENTS_A_CUSTOMER, _SECONDS, _PERIODS = 12, 100 * 86_400, 100
 _START = np.datetime64("2025-01-01", "s")
 _SCHEMA = pa.schema({"customer": pa.int64(), "product": pa.string(), "date": pa.timestamp("s")})
 
 
 def write(path: Path, rows: int, seed: int, overwrite: bool) -> dict[str, Any]:
-    """Write a CSV, as gzip if the name ends in .gz, and describe it."""
+    """Write a CSV, as gzip if the name ends in .gz, and describe it. The next seed is later."""
     # Item n is in department n mod 12, and the first of each are the most popular.
     names = pa.array(
         f"{_COLOURS[(turn + kind + place) % len(_COLOURS)]} {things[kind]}"
@@ -48,9 +48,9 @@ def write(path: Path, rows: int, seed: int, overwrite: bool) -> dict[str, Any]:
         gzipped_by_name(scratch) as file,
         csv.CSVWriter(file, _SCHEMA) as writer,
     ):
-        done = 0
+        done, start = 0, _START + seed % _PERIODS * _SECONDS
         for block in generate(rows, customers, len(names), seed):
-            dates = _START + (done + np.arange(len(block))) * _SECONDS // rows
+            dates = start + (done + np.arange(len(block))) * _SECONDS // rows
             writer.write_table(
                 pa.table([block["user"], names.take(block["item"]), dates], schema=_SCHEMA)
             )

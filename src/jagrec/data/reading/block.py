@@ -180,4 +180,4 @@ def too_many_columns(place: str) -> InputError:
 
 
 def no_column(origin: str, name: str, known: Iterable[str]) -> InputError:
-    return InputError(f"{origin} has no column {quoted(name)}. {suggest(name, known)}")
+    return InputError(f"{origin} has no column {quoted(name)}. {suggest(name, known, 'It has')}")

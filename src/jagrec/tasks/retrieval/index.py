@@ -122,6 +122,7 @@ def _faiss() -> Any:
         import faiss
     except ImportError:
         raise InputError(
-            "an index needs FAISS: pip install 'jagrec[faiss]'. To search without it, pass --exact."
+            "an index needs FAISS: install jagrec with its extra 'faiss'. To make lists from a "
+            "model that has one, --exact will also do."
         ) from None
     return faiss

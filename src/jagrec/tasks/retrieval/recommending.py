@@ -58,7 +58,7 @@ class Recommender:
             items = _known_by(ranker, items)
             known = items.in_model[items.in_model >= 0]
             if not len(known):
-                raise InputError(f"the model knows none of the allowed items of {items.origin}.")
+                raise InputError(f"the model knows none of the allowed items ({items.origin}).")
             _warn_of_unknown(items, "allowed items", "cannot be recommended")
             ranker = ranker.only(known)
         elif exact and ranker.clusters:

@@ -89,7 +89,7 @@ def test_two_towers_find_the_movies_of_a_users_taste(example, tmp_path):
     assert popular < 0.3
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_two_towers_beat_popularity_on_movielens(example, real_data):
     ratings = real_data / "ml-latest-small/ratings.csv"
     towers, popular = numbers("HR@100", example("two_tower.py", ratings))
@@ -116,7 +116,7 @@ def test_the_scripted_q_network_takes_the_best_action(example, tmp_path):
     assert numbers("action in", example("q_network.py", tmp_path / "q.pt"))[0] >= 95
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_a_model_of_ones_own_learns_and_two_ranks_equal_one_process(example, tmp_path, monkeypatch):
     assert len((EXAMPLES / "own_model.py").read_text().splitlines()) < 60
     monkeypatch.chdir(tmp_path)

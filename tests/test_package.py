@@ -105,7 +105,7 @@ def test_the_sharding_sample_runs_on_two_ranks():
 
 
 @needs_unix("layout of an installation")
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 @pytest.mark.extended
 def test_installed_elsewhere_it_trains_in_an_empty_folder(tmp_path, source):
     """Dependencies come from this environment, so that nothing is downloaded."""

@@ -6,7 +6,7 @@ from jagrec.bench import contenders, data
 from tests.commands import jagrec
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_a_conversion_is_reported_as_json_and_plotted(tmp_path, clicks, monkeypatch):
     monkeypatch.setattr(contenders, "load_torchrec", lambda: None)
     result = jagrec("bench", "data", clicks, "--rounds", 1, "--json", "--plot", tmp_path / "a.png")

@@ -6,7 +6,7 @@ from tests.commands import jagrec, refusal
 from tests.tables import clicks_table, saved
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_each_contender_is_scored_on_the_same_unseen_rows(tmp_path):
     rows = [{"shop": f"s{n % 9}", "x": n / 7, "won": "ab"[n % 9 < 4]} for n in range(400)]
     case = f"data: {saved(tmp_path / 'a.csv', rows)}\nlabel: won\npositive: b\nsplit: random"

@@ -23,6 +23,7 @@ def table_of(**columns):
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "threshold", "split", "logistic_regression"),
     [

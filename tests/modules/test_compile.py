@@ -101,7 +101,7 @@ def test_a_bad_batch_raises_the_same_error():
         compiled(twins()[0])(features)
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 @ranks.on_ranks(2)
 def test_sharded_the_dense_part_compiles():
     model, whole, counter = (

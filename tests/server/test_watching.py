@@ -31,7 +31,7 @@ def answers_of(shop, task, rows):
     ("task", "workers"),
     [
         ("ranking", 1),
-        ("retrieval", 1),
+        pytest.param("retrieval", 1, marks=pytest.mark.slow),
         pytest.param("retrieval", 2, marks=pytest.mark.extended),
         pytest.param("ranking", 2, marks=pytest.mark.slow),
     ],

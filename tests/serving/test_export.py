@@ -116,7 +116,7 @@ def test_a_quantized_model_is_smaller_mapped_from_its_file_and_reports_its_loss(
     )
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_on_criteo_int8_loses_at_most_a_thousandth_of_auc(tmp_path, real_data):
     lines = (real_data / "criteo-kaggle/train.txt").read_text().splitlines(keepends=True)
     train, test = tmp_path / "train.txt", tmp_path / "test.txt"

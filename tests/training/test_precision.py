@@ -84,7 +84,7 @@ def test_an_overflow_on_one_rank_skips_the_step_everywhere_and_others_are_unscal
     dlrm.assert_alike(model, whole)
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_on_criteo_each_precision_ends_near_fp32(tmp_path, real_data):
     settings = [real_data / "criteo-kaggle/train.txt", "--epochs", 1, "--model", "dlrm"]
     found = {

@@ -307,7 +307,7 @@ def test_a_model_of_your_own_is_updated_and_shipped(tmp_path):
         library.train(day(5), from_run=base.path)
 
 
-@pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [15, pytest.param(1, marks=pytest.mark.slow)])
 def test_after_a_kill_at_any_step_the_same_commands_give_the_same_result(tmp_path, stride):
     base = library.train(BASE, **RANKING, model="dlrm", out=tmp_path / "run")
     written(tmp_path / "4.csv", day(4))

@@ -26,7 +26,7 @@ def render_report(
     )
     environment.filters["laid_out"] = laid_out
     sections = list(task.report_sections())
-    if len(metrics["history"]) > 1:  # One validation, as of an update, makes no curve.
+    if len(metrics["history"]) > 1 or not config.from_run:  # An update usually has no curve.
         sections.insert(0, Section("Training", charts=list(_charts(task, metrics))))
     sections.append(_tables(model, metrics["ranks"], config.device))
     if "id_maps" in metrics:

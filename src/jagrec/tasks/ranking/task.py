@@ -239,7 +239,7 @@ class RankingTask(BuiltInTask):
             "quality": self._latest.results,
             "event_time": metadata.get("event_time"),
             "unknown_shares": metadata["unknown_shares"]["valid"],
-            "shares_are_of_later_rows": metadata["split"] == "time",
+            "shares_are_of_later_rows": metadata.get("split") == "time",
             "rows": sum(map(self._dataset.prepared.rows, parts[: 1 + self._is_refitted])),
         }
         return State({k: v for k, v in facts.items() if v is not None}) | self._state_of_encoder()

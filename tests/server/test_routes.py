@@ -1,4 +1,5 @@
 import contextlib
+import importlib.metadata
 import subprocess
 import sys
 
@@ -256,6 +257,8 @@ def test_the_schema_has_the_models_columns_and_metrics_count_unknown_ids(scorer,
 @pytest.mark.extended
 @pytest.mark.parametrize("examples", [15, pytest.param(500, marks=pytest.mark.slow)])
 def test_schemathesis_finds_no_server_error(both, examples, tmp_path):
+    if importlib.metadata.version("schemathesis").startswith("3."):
+        pytest.skip("the oldest FastAPI allows only Schemathesis 3, which has other options")
     command = [
         sys.executable,
         "-m",

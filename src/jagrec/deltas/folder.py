@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load
+from safetensors.torch import load_file
 from torch import Tensor
 
 from jagrec.deltas.patches import Change, Patch
@@ -65,7 +65,8 @@ class Delta:
     @staticmethod
     def read(folder: Path) -> "Delta":
         """Read all of it into memory, so that the folder may go."""
-        document, tensors = FORMAT.load(folder, lambda path: load(path.read_bytes()))
+        document, mapped = FORMAT.load(folder, load_file)
+        tensors = {key: tensor.clone() for key, tensor in mapped.items()}
         changes: dict[str, Change] = {}
         ids: dict[str, dict[str, Tensor]] = {}
         for key, values in tensors.items():

@@ -67,7 +67,7 @@ def side_blocks(config: DataConfig, path: str, needed: list[str]) -> Iterator[Bl
     """Read a side file whose columns' kinds are known already."""
     options = _options_for(config, path)
     for source in find_sources([path]):
-        yield from source.blocks(options, Expected(needed), needed)
+        yield from source.blocks(options, Expected(needed, only_examples=True), needed)
 
 
 def _options_for(config: DataConfig, path: str) -> DataConfig:

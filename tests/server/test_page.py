@@ -38,9 +38,15 @@ def page(browser, server):
     """As wide as a small phone, and unlocked by keyboard."""
     page, faults = browser.new_page(viewport={"width": 320, "height": 640}), []
     page.on("pageerror", lambda error: faults.append(error))
-    page.on(
-        "request", lambda one: one.url.startswith((server.url, "data:")) or faults.append(one.url)
-    )
+
+    def keep_home(route):
+        if route.request.url.startswith(server.url):
+            return route.continue_()
+        faults.append(route.request.url)
+        return route.abort()
+
+    # Before the page loads: Chromium starts to intercept late, so a test's own route could miss.
+    page.route("**/*", keep_home)
     page.goto(server.url)
     expect(page.get_by_label("API key")).to_be_focused()
     enter(page, "wrong")

@@ -2,7 +2,7 @@
 const $ = (id) => document.getElementById(id);
 const SHOWN_USERS = 8, SHOWN_ITEMS = 6;
 const state = { user: null, history: [], key: sessionStorage.getItem("jagrec-key") };
-const latest = {};
+const latest = {}, OVERTAKEN = undefined;
 
 function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -21,7 +21,7 @@ function parse(text) {
     (token) => (/^-?\d{16,}$/.test(token) ? `"${token}"` : token)));
 }
 
-// Returns the reply; or null if it failed, or a later request of its kind has overtaken it.
+// Returns the reply; null if it failed; or OVERTAKEN if a later request of its kind has been sent.
 async function ask(path, body) {
   const kind = path.split("?")[0], ticket = (latest[kind] = {});
   const headers = state.key ? { Authorization: `Bearer ${state.key}` } : {};
@@ -30,10 +30,13 @@ async function ask(path, body) {
     response = await fetch(path, body ? { method: "POST", headers, body: JSON.stringify(body) } : { headers });
     reply = parse(await response.text());
   } catch {
+    response = null;
+  }
+  if (latest[kind] !== ticket) return OVERTAKEN;
+  if (!response) {
     showError("The server does not answer. Check that it runs, and try again.");
     return null;
   }
-  if (latest[kind] !== ticket) return null;
   if (response.status === 401) {
     showError(state.key ? "That is not the server's key." : "");
     $("about").textContent = "";
@@ -142,6 +145,7 @@ function showRanking({ columns, labels }) {
     const valueOf = (column, text) => (!text ? null : column.kind === "list" ? text.split("|") : text);
     const entries = asked.map((column, i) => [column.name, valueOf(column, inputs[i].value.trim())]);
     const reply = await ask("predict", { rows: [Object.fromEntries(entries)] });
+    if (reply === OVERTAKEN) return;
     const scores = reply ? [reply.predictions[0]].flat() : [];
     $("score").textContent = scores.map((score, i) => `${labels[i]}: ${score.toPrecision(4)}`).join("\n") || "No score.";
     asked.forEach((column, i) => {

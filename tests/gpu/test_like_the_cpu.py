@@ -76,9 +76,10 @@ def test_id_maps_give_the_same_rows_and_counters(kind, options):
 
 
 @pytest.mark.slow
-def test_a_growing_table_and_its_delta_equal_the_cpus(tmp_path):
+@pytest.mark.parametrize("location", ["DEVICE", "MANAGED", "MANAGED_CACHING"])
+def test_a_growing_table_and_its_delta_equal_the_cpus(location, tmp_path):
     configs = [table("", 1, 4, "a"), table("", 9, 4, "b")]
-    modules, served = on_both(configs), on_both(configs)
+    modules, served = on_both(configs, location=EmbeddingLocation[location]), on_both(configs)
     for module in *modules, *served:
         library.manage_collisions(module, "growing", tables=["a"], ttl=1)
     library.track_changes(modules[0])

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import jagrec
+from jagrec.tables.offload.scratch import ScratchFile
 from tests import growing, ranks
 from tests.commands import python
 from tests.growing import Model, fused, loss_of, owners, placed, stream
@@ -103,6 +104,29 @@ def test_any_plan_trains_like_one_process_and_loads_its_checkpoint(tmp_path):
                 jagrec.load_checkpoint(path, model)
         torch.testing.assert_close(table_of(model), table_of(alone), atol=1e-5, rtol=0)
         assert owners(jagrec.unshard(model)) == owners(alone)
+
+
+@pytest.mark.parametrize("location", ["MANAGED", "MANAGED_CACHING"])
+def test_an_offloaded_table_grows_in_its_own_files(location, monkeypatch):
+    def tables(**where):
+        torch.manual_seed(0)
+        options = {"lr": 0.1, "initial_accumulator_value": 0.5}
+        configs = [jagrec.EmbeddingBagConfig(1, 8, "ids"), jagrec.EmbeddingBagConfig(9, 8, "few")]
+        made = jagrec.FusedEmbeddingBagCollection(configs, torch.optim.Adagrad, options, **where)
+        return jagrec.manage_collisions(made, "growing", tables=["ids"], ttl=30)
+
+    pair, files = [tables(), tables(location=jagrec.EmbeddingLocation[location])], []
+    make = ScratchFile.__init__
+    monkeypatch.setattr(ScratchFile, "__init__", lambda *given: files.append(make(*given)))
+    for ids in stream(4, 60):
+        lengths = torch.tensor([len(ids), 1])
+        batch = jagrec.KeyedJaggedTensor(["ids", "few"], torch.tensor([*ids, 3]), lengths=lengths)
+        for one in pair:
+            one(batch).values().sin().sum().backward()
+    states = [[*one.parameters(), *one.engine.store.state()[0].values()] for one in pair]
+    assert len(states[0][0]) > 3000
+    assert all(a.equal(b.clone()) for a, b in zip(*states, strict=True))
+    assert len(files) <= 3  # The first state, and a move of each to a file of its own.
 
 
 @ranks.on_ranks(2)

@@ -48,7 +48,7 @@ def folder_on_disk() -> str:
 
 
 def map_sparse_file(file: FileIO, size: int) -> mmap.mmap:
-    """Give an empty file this size without taking the space, and map it."""
+    """Extend a file to this size without taking the space, and map it."""
     if sys.platform == "win32":
         import msvcrt
 

@@ -14,8 +14,9 @@ from jagrec.modules.collection import Collection
 from jagrec.modules.fused import Fused
 from jagrec.planning.grids import Grid, even_cuts
 from jagrec.tables.configs import BITS, TableConfig, list_table_features, stored_width
-from jagrec.tables.offload.tensor import store_of
-from jagrec.tables.sharded import Sharded, copy_overlap, phantom, pieces_of, row_blocks
+from jagrec.tables.offload.config import StorageConfig
+from jagrec.tables.offload.tensor import Offloaded, store_of
+from jagrec.tables.sharded import Origin, Sharded, copy_overlap, phantom, pieces_of, row_blocks
 from jagrec.tables.weights import allocate, new_store
 
 
@@ -77,37 +78,53 @@ def _grown(comm: Communicator, old: list[Tensor], rows: int, grid: Grid | None) 
     weight = old[0]
     if weight.is_meta:
         return [weight.new_empty(rows, weight.size(1))]
-    held = [store_of(piece) for piece, _ in pieces_of(weight)]
-    storage = next((store.storage for store in held if store), None)
-    shapes = [((rows, *tensor.shape[1:]), tensor.dtype) for tensor in old]
+    storage = next((s.storage for piece, _ in pieces_of(weight) if (s := store_of(piece))), None)
+    is_fresh = storage is not None and rows < len(weight)  # An offloaded shard cannot shrink.
     with comm.fail_together("growing a table"):
-        if storage and grid:
-            stores = stores_of_shards([storage], [grid], comm, weight.device)
-            new = [allocate_shards([s], [grid], comm, weight.device, stores)[0] for s in shapes]
-        elif storage:
-            new = allocate(
-                shapes, weight.device, [new_store(storage, rows, weight.device)] * len(old)
-            )
+        if storage and is_fresh:
+            new = _offloaded_like(old, rows, storage, grid, comm)
         else:
             new = [_over_the_same_memory(tensor, rows, grid, comm) for tensor in old]
     is_cut_anew = (
         isinstance(weight, Sharded) and grid and grid.row_cuts[:-1] != weight.grid.row_cuts[:-1]
     )
-    if any(comm.all_gather_object(bool(storage or is_cut_anew))):
+    if any(comm.all_gather_object(bool(is_fresh or is_cut_anew))):
         for source, target in zip(old, new, strict=True):
             _move_rows(comm, source, target)
     return new
 
 
+def _offloaded_like(
+    old: list[Tensor], rows: int, storage: StorageConfig, grid: Grid | None, comm: Communicator
+) -> list[Tensor]:
+    shapes, device = [((rows, *one.shape[1:]), one.dtype) for one in old], old[0].device
+    if grid is None:
+        return allocate(shapes, device, [new_store(storage, rows, device)] * len(old))
+    stores = stores_of_shards([storage], [grid], comm, device)
+    return [allocate_shards([shape], [grid], comm, device, stores)[0] for shape in shapes]
+
+
 def _over_the_same_memory(old: Tensor, rows: int, grid: Grid | None, comm: Communicator) -> Tensor:
     if not isinstance(old, Sharded) or grid is None:
-        return with_rows(old, rows)
+        return _piece_with_rows(old, rows, (0, 0))
     mine = [(i, j) for i, j, rank in grid.shards(comm.size) if rank == comm.rank]
-    pieces = [with_rows(p, grid.shape(*at)[0]) for p, at in zip(old.pieces, mine, strict=True)]
+    pieces = [
+        _piece_with_rows(piece, grid.shape(*at)[0], grid.origin(*at))
+        for piece, at in zip(old.pieces, mine, strict=True)
+    ]
     whole = phantom((rows, *old.shape[1:]), old.dtype, old.device)
     new = Sharded(whole, pieces, [grid.origin(*at)[: old.dim()] for at in mine])
     new.ranks, new.grid = comm, grid
     return new
+
+
+def _piece_with_rows(piece: Tensor, rows: int, origin: Origin) -> Tensor:
+    if not isinstance(piece, Offloaded):
+        return with_rows(piece, rows)
+    store = piece.array.store
+    if (store.height, store.origin) != (rows, origin):  # The weights and their state share it.
+        store.grow(rows, origin)
+    return Offloaded(piece.array, piece.dims)
 
 
 def _move_rows(comm: Communicator, old: Tensor, new: Tensor) -> None:
@@ -117,5 +134,4 @@ def _move_rows(comm: Communicator, old: Tensor, new: Tensor) -> None:
         for piece, at in pieces_of(new):
             copy_overlap(piece, at, block, origin)
     for (piece, (first, *_)), (before, _) in zip(pieces_of(new), pieces_of(old), strict=True):
-        if not store_of(piece):
-            piece[max(len(old) - first, 0) : len(before)] = 0
+        piece[max(len(old) - first, 0) : len(before)] = 0

@@ -56,6 +56,11 @@ class Directory(ctypes.Structure):
             self.row_of[homes] = rows
         return homes
 
+    def grow(self, height: int) -> None:
+        """Add untouched rows."""
+        self.places, self.height = _extended(self.places, height), height
+        self.use(self.row_of if self.capacity else _extended(self.row_of, height))
+
     def mark_dirty(self, slots: np.ndarray) -> None:
         self._entries[slots + 1, IS_DIRTY] = 1
 
@@ -114,3 +119,9 @@ class Search:
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
     return allocate([(shape, dtype)])[0].numpy()
+
+
+def _extended(values: np.ndarray, length: int) -> np.ndarray:
+    longer = _zeros((length,), torch.from_numpy(values).dtype)
+    longer[: len(values)] = values
+    return longer

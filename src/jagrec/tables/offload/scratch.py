@@ -47,21 +47,45 @@ class Region:
             self._file.reserve(self._start + self._reserved, end - self._reserved)
             self._reserved = end
 
+    def with_rows(self, rows: int) -> "Region":
+        """Return it with further rows. One that shares its file is copied to a file of its own."""
+        shape, dtype = (rows, *self.tensor.shape[1:]), self.tensor.dtype
+        if self._file.size > round_up(self.tensor.nbytes, _ALIGNMENT):
+            (grown,) = allocate_regions([(shape, dtype)], self._file.folder)
+            grown.reserve(used := min(self._reserved // self._row_bytes, len(self.tensor)))
+            grown.tensor[:used] = self.tensor[:used]
+            return grown
+        self._file.extend(round_up(rows * self._row_bytes, _ALIGNMENT))
+        grown = self._file.region(0, shape, dtype)
+        grown._reserved = self._reserved
+        return grown
+
 
 class ScratchFile:
     _open: ClassVar["weakref.WeakSet[ScratchFile]"] = weakref.WeakSet()
     _mapped_by_others = 0.0
 
     def __init__(self, folder: str | None, size: int) -> None:
-        self._folder = folder or default_folder()
+        self.folder = folder or default_folder()
         try:
-            os.makedirs(self._folder, exist_ok=True)
-            self._file = tempfile.TemporaryFile(buffering=0, prefix="jagrec-", dir=self._folder)  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-            self.mapping = pages.map_sparse_file(self._file, size)
+            os.makedirs(self.folder, exist_ok=True)
+            self._file = tempfile.TemporaryFile(buffering=0, prefix="jagrec-", dir=self.folder)  # noqa: SIM115
         except OSError as error:
             raise self._failure(f"a file of {size / 1e9:,.1f} GB", error) from None
+        weakref.finalize(self, self._file.close)
+        self.extend(size)
         self._open.add(self)
+
+    def extend(self, size: int) -> None:
+        """Map it anew at this size. Earlier regions stay valid, and share their rows with it."""
+        try:
+            self.mapping, self.size = pages.map_sparse_file(self._file, size), size
+        except OSError as error:
+            raise self._failure(f"a file of {size / 1e9:,.1f} GB", error) from None
+
+    def region(self, start: int, shape: Sequence[int], dtype: torch.dtype) -> Region:
+        flat = torch.frombuffer(self.mapping, dtype=dtype, count=math.prod(shape), offset=start)
+        return Region(self, start, flat.view(shape).detach())
 
     def reserve(self, start: int, size: int) -> None:
         try:
@@ -79,7 +103,7 @@ class ScratchFile:
 
     def _failure(self, wanted: str, error: OSError) -> InputError:
         return InputError(
-            f"offloaded tables need {wanted} in {self._folder}: {error.strerror}. Make room there, "
+            f"offloaded tables need {wanted} in {self.folder}: {error.strerror}. Make room there, "
             f"or choose another folder with offload_dir or {FOLDER_VARIABLE}."
         )
 
@@ -89,7 +113,6 @@ def allocate_regions(shapes: Sequence[Shape], folder: str | None) -> list[Region
     sizes = [round_up(math.prod(shape) * dtype.itemsize, _ALIGNMENT) for shape, dtype in shapes]
     file, regions, start = ScratchFile(folder, sum(sizes)), [], 0
     for (shape, dtype), size in zip(shapes, sizes, strict=True):
-        flat = torch.frombuffer(file.mapping, dtype=dtype, count=math.prod(shape), offset=start)
-        regions.append(Region(file, start, flat.view(shape).detach()))
+        regions.append(file.region(start, shape, dtype))
         start += size
     return regions

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from jagrec.kernels import memory
+from jagrec.kernels.growable import with_rows
 from jagrec.kernels.interface import Fill, Move
 from jagrec.kernels.moves import move_rows
 from jagrec.kernels.records import Visit
@@ -24,6 +25,7 @@ from jagrec.tables.offload.directory import MOST_ROWS, Changes, Directory, Searc
 from jagrec.tables.offload.scratch import Region, allocate_regions
 
 _OVERSIZE = 4  # A cache that has grown shrinks again once it is this many times a batch.
+_ROWS_AT_ONCE = 1 << 16
 COUNTERS = ("hits", "misses", "prefetched", "evictions", "write_backs")
 
 
@@ -45,8 +47,7 @@ class RowStore:
     def __init__(
         self, height: int, origin: tuple[int, ...], device: torch.device, storage: StorageConfig
     ) -> None:
-        if height > MOST_ROWS:
-            raise InputError(f"an offloaded shard has under 2**31 rows. Cut these {height:,}.")
+        _check_height(height)
         self.height, self.origin, self.storage = height, origin, storage
         self.device = devices.with_index(device)
         self.cache_size = storage.cached_rows(height)
@@ -108,6 +109,36 @@ class RowStore:
             self.reserve(len(rows))
             homes = self.directory.give_homes(rows)
             copies.fills += [array.fill(array.home, rows, homes) for array in self.arrays]
+
+    def grow(self, height: int, origin: tuple[int, ...]) -> None:
+        """Add rows of zeros. The others stay in their homes and slots, and count from `origin`."""
+        _check_height(height)
+        self.check_process()
+        directory, arrays = self.directory, list(self.arrays)
+        cache_size = self.storage.cached_rows(height)
+        capacity = max(cache_size, directory.capacity)
+        with torch.inference_mode(False), copying():
+            if any(array.initial.low or array.initial.high for array in arrays):
+                self._store_initial_values()
+            # All that can fail comes first.
+            grown = [array.grown(height, capacity) for array in arrays]
+            directory.grow(height)
+            if capacity > directory.capacity:
+                directory.resize(capacity)
+            for array, parts in zip(arrays, grown, strict=True):
+                array.home, array.region, array.slots = parts
+            self.height, self.origin, self.cache_size = height, origin, cache_size
+            self.resizes += 1
+            self._publish_row_of()
+
+    def _store_initial_values(self) -> None:
+        """Give every row a home, so that untouched rows can be zeros from now on."""
+        directory = self.directory
+        for first in range(0, self.height, _ROWS_AT_ONCE):
+            self.touch(first + np.flatnonzero(directory.places[first : first + _ROWS_AT_ONCE] == 0))
+        directory.mark_dirty(np.arange(directory.filled))
+        for array in self.arrays:
+            array.initial = Initial()
 
     def check_process(self) -> None:
         if os.getpid() != self._owner:
@@ -183,6 +214,21 @@ class RowArray:
         with torch.inference_mode(False):
             return memory.allocate([(shape, self.home.dtype)], self.store.device)[0]
 
+    def grown(self, height: int, capacity: int) -> tuple[Tensor, Region | None, Tensor]:
+        """Return a larger home, its region and its slots, where possible over the same memory."""
+        region = self.region and self.region.with_rows(height)
+        if region:
+            home = region.tensor
+            region.reserve(self.store.directory.homes)
+        elif capacity:
+            home = with_rows(self.home, height)
+        else:  # Pinned memory cannot grow.
+            torch.accelerator.synchronize(self.store.device.index)
+            (home,) = memory.allocate([((height, self.home.size(1)), self.home.dtype)])
+            home[: len(self.home)] = self.home
+            devices.pin_in_place(home, self.store.device)
+        return home, region, with_rows(self.slots, capacity) if capacity else home
+
     def fill(self, target: Tensor, rows: np.ndarray, places: np.ndarray) -> Fill:
         row, column = self.store.origin
         return Fill(target, (row, column), rows + row, *self.initial, places)
@@ -253,6 +299,11 @@ def new_arrays(wanted: Sequence[tuple[RowStore, int, torch.dtype]]) -> list[RowA
             if not store.cache_size:  # The kernels read it over the bus.
                 devices.pin_in_place(home, store.device)
         return [RowArray(store, home, None) for store, home in zip(stores, homes, strict=True)]
+
+
+def _check_height(height: int) -> None:
+    if height > MOST_ROWS:
+        raise InputError(f"an offloaded shard has under 2**31 rows. Cut these {height:,}.")
 
 
 def _empty_store(

@@ -90,3 +90,14 @@ def test_a_bad_or_mended_side_table_is_noticed(task, tmp_path):
     assert update("9").metrics == update("9").metrics
     with pytest.raises(ValueError, match="already holds a run"):  # And not "done already".
         update("1")
+
+
+def test_a_row_of_totals_in_a_side_table_is_no_item(tmp_path):
+    base = library.train(BASE, **RETRIEVAL, join=catalogue(tmp_path / "items.csv", 160))
+    join = catalogue(tmp_path / "more.csv", 170)
+    with (tmp_path / "more.csv").open("a") as file:
+        print("Total", "", sum(i % 11 + 0.5 for i in range(170)), sep=",", file=file)
+    with pytest.warns(UserWarning, match="row of totals"):
+        run = library.train(day(4), from_run=base, join=join, force=True)
+    assert set(run.predictor.similar()["item"].to_pylist()) >= {"i0", "i169"}
+    assert "Total" not in run.predictor._model.catalogue.items.written.to_list()

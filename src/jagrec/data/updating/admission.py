@@ -49,6 +49,14 @@ class Admission(NamedTuple):
     is_new: np.ndarray  # Whether it has gained its place now.
     earlier: np.ndarray  # How often it occurred while it had none.
 
+    def unknown_share(self, counts: np.ndarray) -> float:
+        """Return the share of these occurrences whose id is new, or has no place."""
+        return float(counts[self.is_new | (self.places < 0)].sum() / max(counts.sum(), 1))
+
+    def changed_places(self) -> np.ndarray:
+        """Return the places that have lost an id, and those that have gained one."""
+        return np.r_[self.freed, self.places[self.is_new]]
+
 
 def admit(
     known: StringColumn, ledger: Ledger, seen: StringColumn, counts: np.ndarray, rules: Rules

@@ -6,29 +6,25 @@ from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-from pyarrow import compute
 
 from jagrec.data import learnt
-from jagrec.data.arrays import bounds_of
-from jagrec.data.config import DataConfig, SplitMethod
+from jagrec.data.config import DataConfig
 from jagrec.data.events.catalogue import Catalogue
 from jagrec.data.events.histories import Histories
 from jagrec.data.events.id_lists import IdCollector, IdList
 from jagrec.data.events.item_features import JoinedTokens
-from jagrec.data.events.overlap import without_known
 from jagrec.data.events.reading import EventReader, Events
 from jagrec.data.events.tokens import Tokens
 from jagrec.data.preparing.prepared import Prepared
 from jagrec.data.preparing.staging import Inputs
 from jagrec.data.reading.bad_rows import BadRows
+from jagrec.data.updating import event_log
 from jagrec.data.updating.admission import Admission, Ledger, Rules, admit, with_ids
 from jagrec.data.updating.mistakes import SeenIds, changed_ids, refuse
+from jagrec.data.updating.spelling import grown_list
 from jagrec.data.updating.update import State, Update, checksum_of
 from jagrec.data.values.cells import StringColumn
 from jagrec.support.errors import InputError
-
-_VALID_FRACTION, _FEWEST_RETURNING = 0.1, 3
 
 
 @dataclass(frozen=True)
@@ -42,13 +38,12 @@ class EventUpdate(Update):
     new_users: np.ndarray
 
 
-class _Log(NamedTuple):
-    whole: Histories
-    new: Histories
-    firsts: np.ndarray
-    later: np.ndarray
-    ends: np.ndarray  # Of each user's events, without those of the validation sources.
-    repeated: int  # Events that were known already.
+class _Role(NamedTuple):
+    """The users, or the items."""
+
+    ids: IdList  # With the new ones.
+    admission: Admission
+    seen: SeenIds
 
 
 class _Day(NamedTuple):
@@ -73,72 +68,38 @@ def prepare_events(
     day = _read(reader, inputs, catalogue, state)
     refuse(day.mistakes, force)
     joined = JoinedTokens(config, reader.items, Tokens.from_stored(state.facts, state.arrays))
-    seen = {"users": reader.users.collected(), "items": reader.items.collected()}
-    found, lists, arrays = {}, {}, dict(state.arrays)
-    for role, listed in ("users", catalogue.users), ("items", catalogue.items):
-        counts = np.bincount(getattr(day.events, role), minlength=len(seen[role])) + 1
-        own = rules if role == "items" else rules._replace(most=None, reuses_places=True)
-        ledger = Ledger.stored(state.arrays, role, len(listed))
-        found[role] = admit(listed.keys, ledger, seen[role].keys, counts, own)
-        lists[role] = _grown(listed, seen[role], found[role])
-        arrays |= found[role].ledger.to_stored(role)
-    users, items = found["users"], found["items"]
-    ids_seen = [
-        SeenIds(
-            one.name,
-            known.keys,
-            one.keys,
-            np.bincount(codes, minlength=len(one)),
-            float((admitted.is_new | (admitted.places < 0))[codes].mean()),
-        )
-        for known, one, admitted, codes in (
-            (catalogue.users, seen["users"], users, day.events.users),
-            (catalogue.items, seen["items"], items, day.events.items),
-        )
-    ]
-    mistakes = [*day.mistakes, *_changed_columns(origin, ids_seen, state)]
+    of_users = rules._replace(most=None, reuses_places=True)
+    users = _admitted("users", catalogue.users, reader.users, day.events.users, state, of_users)
+    items = _admitted("items", catalogue.items, reader.items, day.events.items, state, rules)
+    mistakes = [*day.mistakes, *_changed_columns(origin, users.seen, items.seen, state)]
 
-    before = _without(log, users.freed, items.freed, len(lists["users"]), len(lists["items"]))
-    owners, numbers = users.places[day.events.users], items.places[day.events.items]
-    times = day.events.times
+    freed = users.admission.freed, items.admission.freed
+    before = event_log.without(log, *freed, len(users.ids), len(items.ids))
+    owners = users.admission.places[day.events.users]
+    numbers, times = items.admission.places[day.events.items].astype(np.int32), day.events.times
     if catalogue.order != "times":  # They follow the stored ones, wherever their count starts.
         times = times - times.min() + log.latest_time() + 1
-    events_given = Events(owners, numbers.astype(np.int32), times)
-    whole, new, firsts, later, ends, repeated = _added(
-        before, events_given, day.training, catalogue
-    )
-    if not (added := int(new.lengths.sum())):
+    merged = event_log.merged(before, Events(owners, numbers, times), day.training, catalogue)
+    whole, repeated = merged.whole, merged.repeated
+    if not (added := int(merged.new.lengths.sum())):
         raise InputError(f"{origin} has been learnt already: the model has all of its events.")
     if repeated > added:
         mistakes.append(f"{origin} has been learnt already: the model has most of its events.")
     notices = [*refuse(mistakes, force), *reader.notices(), *joined.notices]
-    notices += [f"{repeated:,} events are known already, and are left out."] if repeated else []
+    if repeated:
+        notices.append(f"{repeated:,} events are known already, and are left out.")
     if refused := int((numbers < 0).sum()):
         notices.append(f"{refused:,} events are left out, since --table-rows has no room for them.")
 
-    known, split = (ends, None) if inputs[1].sources else _held_out(whole, later, config, catalogue)
-    if not _returning(whole, known):
+    known, split = merged.training_ends, None
+    if not inputs[1].sources:
+        known, split = event_log.held_out(whole, merged.later, config, catalogue)
+    if not event_log.count_returning(whole, known):
         raise InputError(
             f"{origin}: no user has events at several times, so nothing can be validated. Give "
             "it together with the next day."
         )
-    had = np.arange(len(catalogue.items)).repeat(np.diff(catalogue.feature_bounds))
-    old = np.stack([had, catalogue.feature_tokens])[:, ~np.isin(had, items.freed)]
-    bags = joined.bags(items.places, len(lists["items"]), old)
-    titles = catalogue.titles
-    if titles is not None:
-        renewed = np.r_[items.freed, len(titles) : len(lists["items"])]
-        titles = with_ids(titles, renewed, StringColumn.repeat("", len(renewed)))
-        titles = joined.titles(items.places, titles) or titles
-    stored, tensors = replace(
-        catalogue,
-        users=lists["users"],
-        items=lists["items"],
-        num_tokens=len(joined.tokens),
-        feature_bounds=bags[0],
-        feature_tokens=bags[1],
-        titles=titles,
-    ).to_stored()
+    stored, tensors = _revised(catalogue, users, items, joined).to_stored()
     events = {"bounds": np.r_[0, whole.ends], "known": known, "items": whole.items}
     events["times"] = whole.times
     files, of_tokens = joined.tokens.to_stored()
@@ -153,8 +114,8 @@ def prepare_events(
         "tensors_crc32": checksum_of(tensors),
         "events": {
             "users": int(np.count_nonzero(whole.lengths)),
-            "items": len(lists["items"].by_text()),
-            "train_events": int((known - np.minimum(firsts, known)).sum()),
+            "items": len(items.ids.by_text()),
+            "train_events": int((known - np.minimum(merged.firsts, known)).sum()),
             "valid_events": int((whole.ends - known).sum()),
             "rows_without_user": reader.without_user,
             "rows_without_item": reader.without_item,
@@ -162,20 +123,21 @@ def prepare_events(
     }
     record = {
         "rows": added,
-        "new_ids": {seen[role].name: int(one.is_new.sum()) for role, one in found.items()},
-        "evictions": {seen[role].name: len(one.freed) for role, one in found.items()},
-        "drift": {"unknown_ids": {one.name: one.unknown_share for one in ids_seen}},
+        "new_ids": {one.seen.name: int(one.admission.is_new.sum()) for one in (users, items)},
+        "evictions": {one.seen.name: len(one.admission.freed) for one in (users, items)},
+        "drift": {"unknown_ids": {one.seen.name: one.seen.unknown_share for one in (users, items)}},
     }
+    ledgers = users.admission.ledger.to_stored("users") | items.admission.ledger.to_stored("items")
     return EventUpdate(
         Prepared(metadata, tensors | of_tokens, {"events": events}),
-        state | State({"learnt": day.learnt}, arrays),
-        {catalogue.items.name: items.freed if rules.reuses_places else items.freed[:0]},
+        state | State({"learnt": day.learnt}, ledgers),
+        {catalogue.items.name: freed[1] if rules.reuses_places else freed[1][:0]},
         record,
-        new,
-        firsts,
-        later,
-        np.r_[items.freed, items.places[items.is_new]],
-        np.r_[users.freed, users.places[users.is_new]],
+        merged.new,
+        merged.firsts,
+        merged.later,
+        items.admission.changed_places(),
+        users.admission.changed_places(),
     )
 
 
@@ -198,118 +160,41 @@ def _read(
     )
 
 
-def _changed_columns(origin: str, columns: list[SeenIds], state: State) -> Iterator[str]:
+def _admitted(
+    role: str, known: IdList, collector: IdCollector, codes: np.ndarray, state: State, rules: Rules
+) -> _Role:
+    seen = collector.collected()
+    counts = np.bincount(codes, minlength=len(seen))
+    ledger = Ledger.stored(state.arrays, role, len(known))
+    # One more, so that an item that only a side table names has been seen too.
+    found = admit(known.keys, ledger, seen.keys, counts + 1, rules)
+    ids = SeenIds(seen.name, known.keys, seen.keys, counts, found.unknown_share(counts))
+    return _Role(grown_list(known, seen, found), found, ids)
+
+
+def _revised(catalogue: Catalogue, users: _Role, items: _Role, joined: JoinedTokens) -> Catalogue:
+    """A freed number loses its features and its title, and the side tables bring new ones."""
+    freed, places, titles = items.admission.freed, items.admission.places, catalogue.titles
+    had = np.arange(len(catalogue.items)).repeat(np.diff(catalogue.feature_bounds))
+    old = np.stack([had, catalogue.feature_tokens])[:, ~np.isin(had, freed)]
+    bounds, tokens = joined.bags(places, len(items.ids), old)
+    if titles is not None:
+        renewed = np.r_[freed, len(titles) : len(items.ids)]
+        titles = with_ids(titles, renewed, StringColumn.repeat("", len(renewed)))
+        titles = joined.titles(places, titles) or titles
+    return replace(
+        catalogue,
+        users=users.ids,
+        items=items.ids,
+        num_tokens=len(joined.tokens),
+        feature_bounds=bounds,
+        feature_tokens=tokens,
+        titles=titles,
+    )
+
+
+def _changed_columns(origin: str, users: SeenIds, items: SeenIds, state: State) -> Iterator[str]:
     """Before the first update, items are taken to stay. Users may be sessions, which do not."""
-    users, items = columns
     usual = state.days[-1]["drift"]["unknown_ids"] if state.days else {items.name: 0}
     for ids in items, users:
         yield from changed_ids(origin, ids, usual.get(ids.name, 0), ids.name in usual)
-
-
-def _added(before: Histories, events: Events, training: int, catalogue: Catalogue) -> _Log:
-    """The first `training` events take their places in time. The others come after all."""
-
-    def unknown(log: Histories, rows: slice) -> Histories:
-        owners, items, times = (one[rows][events.items[rows] >= 0] for one in events)
-        found = Histories.grouped(owners, items, times, len(log))
-        if catalogue.order == "times" or catalogue.is_sequences:
-            return without_known(log, found, has_times=catalogue.order == "times")
-        return found
-
-    trained = _joined(before, new := unknown(before, slice(training)), is_in_order=True)
-    whole = _joined(trained, unknown(trained, slice(training, None)), is_in_order=False)
-    earliest, latest = np.full(len(before), np.inf), np.full(len(before), -np.inf)
-    np.minimum.at(earliest, *new.flat()[::2])
-    np.maximum.at(latest, *before.flat()[::2])
-    firsts, later = (
-        _ends_before(trained, times) - trained.starts + whole.starts
-        for times in (earliest, np.nextafter(latest, np.inf))
-    )
-    repeated = int((events.items >= 0).sum()) - len(whole.items) + len(before.items)
-    return _Log(whole, new, firsts, later, whole.starts + trained.lengths, repeated)
-
-
-def _grown(known: IdList, seen: IdList, found: Admission) -> IdList:
-    """New ids keep the list's type if they can: 17850.0 among integers is 17850."""
-    written, keys = seen.written[found.is_new], seen.keys[found.is_new]
-    spellings = [(one, known.type) for one in (_spelled_like(known, written, keys), keys)]
-    written, kind = next((pair for pair in spellings if _fits(*pair)), (spellings[0][0], "string"))
-    emptied = with_ids(known.written, found.freed, StringColumn.repeat("", len(found.freed)))
-    return IdList(
-        known.column, found.ids, with_ids(emptied, found.places[found.is_new], written), kind
-    )
-
-
-def _spelled_like(known: IdList, written: StringColumn, keys: StringColumn) -> StringColumn:
-    """In text too, whole numbers end in ".0" if most of the list's do, and otherwise do not."""
-
-    def numbers_in(texts: StringColumn) -> tuple[np.ndarray, ...]:
-        patterns = r"^-?\d+(\.0)?$", r"^-?\d+\.0$"
-        found = (compute.match_substring_regex(texts.to_arrow(), one) for one in patterns)
-        return tuple(one.to_numpy(zero_copy_only=False) for one in found)
-
-    whole, with_point = (one.sum() for one in numbers_in(known.written))
-    rows = np.flatnonzero(numbers_in(written)[0] & numbers_in(keys)[0] & (whole > 0))
-    ending = ".0" * int(2 * with_point > whole)
-    return written.replaced(rows, StringColumn.of([key + ending for key in keys[rows].to_list()]))
-
-
-def _fits(texts: StringColumn, kind: str) -> bool:
-    try:
-        texts.to_arrow().cast(pa.type_for_alias(kind))
-    except pa.ArrowInvalid:
-        return False
-    return True
-
-
-def _without(
-    log: Histories, users: np.ndarray, items: np.ndarray, count: int, num_items: int
-) -> Histories:
-    """Return the log of `count` users, without the events of these users and these items."""
-    owners, numbers, times = log.flat()
-    is_kept = np.bincount(users, minlength=count)[owners] == 0
-    is_kept &= np.bincount(items, minlength=num_items)[numbers] == 0
-    bounds = bounds_of(np.bincount(owners[is_kept], minlength=count))
-    return Histories.between(bounds, numbers[is_kept], times[is_kept])
-
-
-def _joined(log: Histories, new: Histories, is_in_order: bool) -> Histories:
-    """Put the new events after each user's own; or `is_in_order`, an early one in its place."""
-    owners, items, times = new.flat()
-    places = log.ends[owners]
-    if is_in_order and len(log.times):
-        is_early = (log.lengths[owners] > 0) & (times < log.times[places - 1])
-        for i in np.flatnonzero(is_early):
-            start = log.starts[owners[i]]
-            places[i] = start + log.times[start : places[i]].searchsorted(times[i], "right")
-    both = np.insert(log.items, places, items), np.insert(log.times, places, times)
-    return Histories.between(bounds_of(log.lengths + new.lengths), *both)
-
-
-def _ends_before(log: Histories, times: np.ndarray) -> np.ndarray:
-    """Return where each user's events reach that user's time."""
-    owners, _, own = log.flat()
-    return log.starts + np.bincount(owners[own < times[owners]], minlength=len(log))
-
-
-def _held_out(
-    log: Histories, firsts: np.ndarray, config: DataConfig, catalogue: Catalogue
-) -> tuple[np.ndarray, SplitMethod]:
-    """The latest of the new events; or if too few users have those, some users' last basket."""
-    share, new = config.valid_fraction or _VALID_FRACTION, replace(log, starts=firsts)
-    if catalogue.order != "positions" and config.split != "last":
-        time = np.quantile(new.flat()[2], 1 - share, method="higher")
-        known = np.maximum(_ends_before(log, np.full(len(log), time)), firsts)
-        is_mostly_kept = 2 * (known - firsts).sum() >= new.lengths.sum()
-        if config.split or (_returning(log, known) >= _FEWEST_RETURNING and is_mostly_kept):
-            return known, "time"
-    lasts = _ends_before(log, log.times[log.ends - 1])
-    users = np.flatnonzero((new.lengths > 0) & (lasts > log.starts))
-    wanted = max(round(share * len(users)), min(_FEWEST_RETURNING, len(users) // 2), 1)
-    users, known = np.random.default_rng(0).permutation(users)[:wanted], log.ends.copy()
-    known[users] = lasts[users]
-    return known, "last"
-
-
-def _returning(log: Histories, known: np.ndarray) -> int:
-    return int(((log.starts < known) & (known < log.ends)).sum())

@@ -139,8 +139,7 @@ class _Growth:
             counts = self.counts[i] + self._held[i] * refit
             self.admissions.append(found := admit(vocabulary.values, ledger, seen, counts, own))
             self.freed.append(found.freed + vocabulary.unknown_rows)
-            is_unknown = found.is_new | (found.places < 0)
-            self.unknown_shares.append(float(counts[is_unknown].sum() / max(counts.sum(), 1)))
+            self.unknown_shares.append(found.unknown_share(counts))
         self.scalings = state.facts.get("popularity") or {
             str(i): popularity.scaling_of(values[one.unknown_rows : len(one)], state.facts["rows"])
             for i, values in features.dense.popularity_by_column().items()

@@ -172,6 +172,18 @@ def test_the_mistakes_of_a_daily_job_are_caught(request, task, tmp_path):
     assert (forced.status, "warning" in forced.err) == (0, True)
 
 
+def test_ids_that_an_id_map_has_never_seen_are_counted_and_caught():
+    base = library.train(BASE, **RANKING, model="dlrm", id_map="mpzch", table_rows=4000)
+    run = library.train(day(4), from_run=base, force=True)
+    is_known = day(4).to_pandas()["item"].isin(BASE["item"].to_pylist())
+    shares = run.metrics["updates"][0]["drift"]["unknown_ids"]
+    tags = [pd.Series("|".join(one["tags"].to_pylist()).split("|")) for one in (day(4), BASE)]
+    assert shares["item"] == pytest.approx(1 - is_known.mean())
+    assert shares["tags"] == pytest.approx(1 - tags[0].isin(tags[1]).mean())
+    with pytest.raises(ValueError, match="'item' seems to have changed its kind"):
+        library.train(changed(day(5), "item", [f"x{row}" for row in range(300)]), from_run=run)
+
+
 def test_a_mistyped_year_or_a_forced_day_does_not_block_the_next(ranking):
     rows = day(4, rows=90).to_pandas()
     rows.loc[5, "when"] = pd.Timestamp("2042-01-05")

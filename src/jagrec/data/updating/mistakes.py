@@ -36,9 +36,7 @@ def changed_ids(origin: str, ids: SeenIds, usual_share: float, is_sure: bool) ->
         is_sure: Whether the usual share of unknown ids is that of a later period. If it is not,
             the ids also have to look different.
     """
-    if ids.counts.sum() < FEWEST_TO_JUDGE or ids.unknown_share < _ALL_NEW:
-        return
-    if usual_share > _USUALLY_KNOWN:
+    if not _are_newly_unknown(int(ids.counts.sum()), ids.unknown_share, usual_share):
         return
     old, new = _sample(ids.known[~are_vacant(ids.known)]), _sample(ids.seen[ids.counts > 0])
     if not old or (len(new) == 1 and new[0]):
@@ -50,6 +48,21 @@ def changed_ids(origin: str, ids: SeenIds, usual_share: float, is_sure: bool) ->
         f"values such as {quoted(old[0])}, and {ids.unknown_share:.0%} of the new ones are "
         f"others, such as {quoted(new[0])}."
     )
+
+
+def changed_mapped_ids(
+    origin: str, name: str, count: int, share: float, usual_share: float
+) -> Iterator[str]:
+    """The same for an id map, which holds only hashes. `usual_share` is the last update's."""
+    if _are_newly_unknown(count, share, usual_share):
+        yield (
+            f"{origin}: column {quoted(name)} seems to have changed its kind. {share:.0%} of its "
+            f"ids are new to the id map, and in the last update {usual_share:.0%} were."
+        )
+
+
+def _are_newly_unknown(count: int, share: float, usual_share: float) -> bool:
+    return count >= FEWEST_TO_JUDGE and share >= _ALL_NEW and usual_share <= _USUALLY_KNOWN
 
 
 def _sample(texts: StringColumn) -> list[str]:

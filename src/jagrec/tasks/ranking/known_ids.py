@@ -1,20 +1,43 @@
 """Which id has which row of a trained model's table, whether a vocabulary or an id map knows it."""
 
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from torch import nn
 
+from jagrec.data.arrays import Arrays
 from jagrec.data.vocabulary import Vocabulary, are_vacant
 from jagrec.distributed.planner import collections_of
 from jagrec.modules.collection import Collection
+from jagrec.support.sets import are_in
 
 
 class KnownIds(NamedTuple):
     ids: pa.Array  # Text; or under an id map, the 64-bit ids.
     rows: np.ndarray
     shared_rows: range  # Any other id has one of these, by its hash.
+
+
+class UnknownShares:
+    """Counts, for each column of a model with an id map, the ids that the map has no row for."""
+
+    def __init__(self, known: Mapping[str, KnownIds]) -> None:
+        self._known = {name: np.sort(one.ids.to_numpy()) for name, one in known.items()}
+        self._unknown, self.totals = Counter[str](), Counter[str]()
+
+    def add(self, rows: Arrays) -> None:
+        """Count encoded rows. The columns with one id come first, and then the lists."""
+        singles = rows["ids"].shape[1]
+        for i, (name, known) in enumerate(self._known.items()):
+            ids = rows["ids"][:, i] if i < singles else rows[f"items-{i - singles}"]
+            self._unknown[name] += len(ids) - int(are_in(ids, known).sum())
+            self.totals[name] += len(ids)
+
+    def shares(self) -> dict[str, float]:
+        return {name: self._unknown[name] / max(self.totals[name], 1) for name in self._known}
 
 
 def tables_of(network: nn.Module, key: str) -> list[tuple[str, Collection, int]]:

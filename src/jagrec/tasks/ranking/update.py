@@ -13,7 +13,7 @@ from jagrec.data.columns.survey import Report
 from jagrec.data.config import DataConfig
 from jagrec.data.preparing.staging import Inputs, own_times
 from jagrec.data.updating.admission import Rules
-from jagrec.data.updating.mistakes import refuse
+from jagrec.data.updating.mistakes import changed_mapped_ids, refuse
 from jagrec.data.updating.rows import RowUpdate, prepare_rows
 from jagrec.data.updating.update import State
 from jagrec.models.cross_stats.encoder import Encoder
@@ -23,7 +23,7 @@ from jagrec.tasks.config import TaskConfig
 from jagrec.tasks.ranking import reporting
 from jagrec.tasks.ranking.blending import Blending, Earlier
 from jagrec.tasks.ranking.dataset import Dataset
-from jagrec.tasks.ranking.known_ids import tables_of
+from jagrec.tasks.ranking.known_ids import UnknownShares, tables_of
 from jagrec.tasks.ranking.model import RankingModel
 from jagrec.tasks.ranking.objective import Measurement
 from jagrec.tasks.ranking.samples import Sampling
@@ -67,6 +67,8 @@ class RankingUpdate(UpdateTask, RankingTask):
         with temporary_folder() as folder, writing_errors(folder):
             update = prepare_rows(*about, (bool(config.refit), config.force), folder, report)
         measured, held_out, first = Measurement(model.objective), [], 0
+        mapped = enumerate(model.features.id_columns if model.features.keeps_ids else ())
+        unknown = UnknownShares({name: model.known_ids(i) for i, name in mapped})
         with warnings.catch_warnings(action="ignore"):  # Preparing has given the same ones.
             for arrays, scores in model.score_files(
                 [*inputs[0].sources, *inputs[1].sources], options
@@ -74,11 +76,16 @@ class RankingUpdate(UpdateTask, RankingTask):
                 rows = np.arange(len(scores))
                 own = rows[first + rows < update.training_rows]
                 measured.add(torch.from_numpy(scores[own]), arrays, own)
+                unknown.add(arrays)
                 held_out.append(scores[update.is_held_out[first + rows]])
                 report("Scoring with the previous model", first := first + len(rows))
         update.day["before"] = measured.results()
-        flipped = list(_flipped_labels(state.facts["quality"], update, inputs[0].origin))
-        update.prepared.metadata["notices"].extend(refuse(flipped, config.force))
+        update.day["drift"]["unknown_ids"] |= unknown.shares()
+        mistakes = [
+            *_changed_columns(unknown, state, inputs[0].origin),
+            *_flipped_labels(state.facts["quality"], update, inputs[0].origin),
+        ]
+        update.prepared.metadata["notices"].extend(refuse(mistakes, config.force))
         return _Prepared(update, np.concatenate(held_out))
 
     @classmethod
@@ -176,6 +183,13 @@ def _assumed_facts(previous: Previous, model: RankingModel) -> dict[str, Any]:
         "rows": rows,
         "quality": kept,
     }
+
+
+def _changed_columns(unknown: UnknownShares, state: State, origin: str) -> Iterator[str]:
+    """Before the first update it is not known which columns, such as sessions, are always new."""
+    usual = state.days[-1]["drift"]["unknown_ids"] if state.days else {}
+    for name, share in unknown.shares().items():
+        yield from changed_mapped_ids(origin, name, unknown.totals[name], share, usual.get(name, 1))
 
 
 def _flipped_labels(usual: Results, update: RowUpdate, origin: str) -> Iterator[str]:

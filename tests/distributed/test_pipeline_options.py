@@ -63,10 +63,10 @@ def test_the_last_two_batches_can_wait_for_the_next_iterator():
 @on_ranks(2)
 def test_accumulated_batches_make_one_step_with_deferred_tables():
     model, alone = jagrec.defer_updates(build(PLACES)), build()
-    drain(
-        Pipeline(model, optimizer_of(model), "cpu", accumulation_steps=3), data_of(ranks.rank(), 5)
-    )
-    for some in slice(0, 3), slice(3, 5):
+    pipeline = Pipeline(model, optimizer_of(model), "cpu", accumulation_steps=3)
+    for _ in range(2):  # The second epoch starts with a whole window.
+        drain(pipeline, data_of(ranks.rank(), 5))
+    for some in [slice(0, 3), slice(3, 5)] * 2:
         batches = [*data_of(0, 5)[some], *data_of(1, 5)[some]]
         dlrm.step(alone, optimizer_of(alone), batches, among=2)
     assert_alike(model, alone, tolerance=1e-4)

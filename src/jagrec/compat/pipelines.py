@@ -227,6 +227,8 @@ class GradientAccumulationWrapper(Generic[In, Out]):
         self._pipeline = pipeline
         if config.is_enabled:
             vars(pipeline).update(_optimizer=optimizer, accumulation_steps=config.num_steps)
+            # TorchRec's count goes on across a short window.
+            vars(pipeline)["_is_step_due"] = lambda: self.current_step % config.num_steps == 0
             self.set_step(0)
 
     def __getattr__(self, name: str) -> Any:

@@ -107,7 +107,7 @@ class TrainPipelineBase:
         self._router = Worker(self._device, is_inline)
         self._queues: dict[int, _Queue] = {}
         self._readers: Readers | None = None
-        self._has_gradients = self._dropped_after_one_step = False
+        self._accumulated, self._dropped_after_one_step = 0, False
         self.accumulation_steps = accumulation_steps
         self.batches_run = self.batches_trained = 0
         self.last_wait_seconds = 0.0  # For the loader, once the last step was done.
@@ -138,15 +138,15 @@ class TrainPipelineBase:
 
     def flush(self) -> None:
         """Step the optimizer now, if gradients have accumulated."""
-        if self._has_gradients:
-            self._has_gradients = False
+        if self._accumulated:
+            self._accumulated = 0
             self._step_optimizer()
 
     def reset(self) -> None:
         """Drop the batches that were read ahead, and count batches from 0 again."""
         self._queues.clear()
         self._held_back = None if self._held_back is None else deque()
-        self._has_gradients, self.batches_run, self.batches_trained = False, 0, 0
+        self._accumulated = self.batches_run = self.batches_trained = 0
 
     def _advance(self, queue: _Queue) -> Future[Any]:
         """Return the next batch, and start work on those after it."""
@@ -163,7 +163,7 @@ class TrainPipelineBase:
             if is_end and queue.inherited < 0:
                 wait(queue.loaded)
                 self._queues = {key: q for key, q in self._queues.items() if q is not queue}
-                if self._has_gradients and self._trains():
+                if self._trains():
                     self.flush()
                 raise StopIteration
             self._router.join()
@@ -177,7 +177,7 @@ class TrainPipelineBase:
 
     def _step(self, batch: Any, following: Future[Any]) -> Any:
         trains = self._trains()
-        if trains and not self._has_gradients:
+        if trains and not self._accumulated:
             if self._optimizer is None:
                 raise ValueError("the pipeline has no optimizer. Pass one, or evaluate=True.")
             self._optimizer.zero_grad()
@@ -191,10 +191,14 @@ class TrainPipelineBase:
             )
         if trains:
             self._backward(result[0])
-            self._has_gradients, self.batches_trained = True, self.batches_trained + 1
-            if self.batches_trained % self.accumulation_steps == 0:
+            self._accumulated += 1
+            self.batches_trained += 1
+            if self._is_step_due():
                 self.flush()
         return result[1]
+
+    def _is_step_due(self) -> bool:
+        return self._accumulated >= self.accumulation_steps
 
     def _forward(self, batch: Any, following: Future[Any] | None) -> Any:
         """Run the model. `following` gives the next batch, if this one is trained on."""

@@ -24,9 +24,10 @@ class DMPCollection(DistributedModelParallel):
         world_size: The ranks of `global_pg`, as a check.
         sharding_group_size: The ranks of a group. By default the plan's.
         global_pg: A process group. By default, the whole job.
-        node_group_size: The ranks of a group that count as one host.
-        use_inter_host_allreduce: Whether a group's ranks are consecutive. Otherwise the ranks join
-            the groups in turn, so that the copies of a shard are neighbours.
+        node_group_size: For the plan of one group: the ranks of it that count as one host.
+        use_inter_host_allreduce: For the plan of one group: whether a group's ranks are
+            consecutive. Otherwise they join the groups in turn, so that a shard's copies are
+            neighbours. Any other plan says both itself.
         average_every: If given, each group trains on its own batches alone, and weights and
             optimizer state are averaged after so many steps. The result then depends on the groups.
         options: Those of DistributedModelParallel.

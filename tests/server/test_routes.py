@@ -13,6 +13,7 @@ from jagrec.server.batching import answered
 from jagrec.server.metrics import Metrics
 from jagrec.server.ranking import Ranking
 from jagrec.server.replies import Refusal
+from jagrec.server.retrieval import Recommend, Retrieval
 from tests.server.conftest import ODD_TITLE
 from tests.servers import serving
 
@@ -95,6 +96,8 @@ def test_a_batch_answers_each_request_as_it_is_answered_alone(shop, rows):
     odd += [
         "13/02/2024",
         "01/02/2024",
+        "Tue 13/02/2024",
+        "Thu 01/02/2024",
         "2024-02-01",
         1706745600,
         1706745600000,
@@ -175,7 +178,28 @@ def test_a_ranker_orders_what_retrieval_finds(both, shop):
     assert (
         "'price'" in both.ask("/recommend", {"user": USER, "context": {"prise": 1}}).body["error"]
     )
-    assert len(both.ask("/recommend", {"history": []}).body["items"]) == 10
+
+
+def test_a_history_keeps_its_own_list_unless_the_ranker_is_told_whose_it_is(both, shop):
+    retrieval = jagrec.Predictor.load(shop / "retrieval-0")
+    for history in [], ["i3", "i7"], ["i90"]:
+        found = both.ask("/recommend", {"history": history}).body
+        assert found["items"] == retrieval.recommend(histories=[history])["item"].to_pylist()
+        assert "ranker_version" not in found
+    named = both.ask("/recommend", {"history": ["i3"], "context": {"user": USER}}).body
+    assert (len(named["items"]), "ranker_version" in named) == (10, True)
+    users = {"name": "user", "shape": [2], "datatype": "BYTES", "data": [USER, "nobody"]}
+    reply = both.ask("/v2/models/model/infer", {"inputs": [users]}).body
+    assert reply["parameters"] == {"ranker_version": named["ranker_version"]}
+
+
+def test_lists_of_other_lengths_share_no_search_of_an_index(shop, tmp_path):
+    pytest.importorskip("faiss")
+    jagrec.Run(shop / "retrieval-0", {}, {}).export(tmp_path / "indexed", index=True)
+    requests = [Recommend(user=USER, **more) for more in ({}, {"top": 99}, {"exclude": ["i1"]}, {})]
+    for folder, groups in (tmp_path / "indexed", 3), (shop / "retrieval-0", 1):
+        retrieval = Retrieval(jagrec.Predictor.load(folder), Metrics())
+        assert len(set(map(retrieval.group_of, requests))) == groups
 
 
 def tensor(name, values, datatype, is_binary):

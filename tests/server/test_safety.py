@@ -1,5 +1,7 @@
 import gzip
 import json
+import os
+import shutil
 import socket
 import threading
 
@@ -88,6 +90,10 @@ def test_each_limit_has_its_status(server, rows):
         server.ask("/predict", gzip.compress(b" " * 10**7), {"Content-Encoding": "gzip"}).status
         == 413
     )
+    nested = {"a" * 20_000: dict.fromkeys(range(1000), 0)}
+    assert server.ask("/predict", {"rows": [nested]}).status == 413
+    empty = [{"name": f"c{i}", "shape": [200, 0], "datatype": "BOOL"} for i in range(200)]
+    assert server.ask("/v2/models/model/infer", {"inputs": empty}).status == 413
     assert server.ask("/health", None, {"X": "x" * 40_000}).status == 431
     for depth in 17, 30_000:
         reply = server.ask(
@@ -95,6 +101,24 @@ def test_each_limit_has_its_status(server, rows):
         )
         assert (reply.status, "nested over 16" in reply.body["error"]) == (400, True)
     assert server.ask("/predict", {"rows": rows}).status == 200
+
+
+def test_a_client_that_sends_all_before_it_reads_gets_its_refusal(server):
+    for headers, status in ({}, 413), ({"Authorization": "", "Connection": "close"}, 401):
+        assert server.ask("/predict", b" " * 8_000_000, headers).status == status
+
+
+def test_an_offer_of_http_2_is_passed_over(server, rows):
+    offer = {
+        "Connection": "Upgrade, HTTP2-Settings",
+        "Upgrade": "h2c",
+        "HTTP2-Settings": "AAMAAABk",
+    }
+    wanted = server.ask("/predict", {"rows": rows}).body
+    with server.connect() as connection:
+        for _ in range(2):
+            assert server.ask("/predict", {"rows": rows}, offer, connection).body == wanted
+            assert server.ask("/health", None, offer, connection).status == 200
 
 
 def test_slow_clients_fill_the_queue_only_until_their_time_is_up(server):
@@ -107,8 +131,12 @@ def test_slow_clients_fill_the_queue_only_until_their_time_is_up(server):
     wait_until(lambda: server.ask("/predict", {"rows": []}).status == 200)
 
 
-def test_sigterm_finishes_the_requests_in_flight(shop, rows):
-    with serving(shop / "ranking-0", key=KEY) as own:
+def test_sigterm_finishes_the_requests_in_flight_though_the_model_was_written_over(
+    shop, rows, tmp_path
+):
+    model = shutil.copytree(shop / "ranking-0/model", tmp_path / "model")
+    with serving(model, key=KEY) as own:
+        os.truncate(model / "tensors.safetensors", 0)
         body = json.dumps({"rows": rows}).encode()
         client = begun(own, body[:50], len(body))
         assert own.ask("/health").status == 200

@@ -6,9 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import torch
 
 import jagrec
+from jagrec.deltas.folder import Delta
 from jagrec.server.metrics import Metrics
+from jagrec.server.ranking import Ranking
+from jagrec.server.retrieval import Retrieval
 from jagrec.server.watching import Watcher, written_at
 from tests.servers import serving, wait_until
 
@@ -101,11 +105,36 @@ def check_workers(server, count):
     assert files == others
     (first := workers()[0]).kill()
     wait_until(lambda: len(workers()) == 2 and first not in workers())
+    (loading := max(workers(), key=psutil.Process.create_time)).kill()
+    wait_until(lambda: len(workers()) == 2 and loading not in workers())
     assert server.ask("/health").status == 200
     left = workers()
     server.process.terminate()
     assert server.process.wait(60) == 0
     assert not any(one.is_running() or os.path.exists(min(files)) for one in left)
+
+
+@pytest.mark.parametrize("kind", [Ranking, Retrieval])
+def test_a_delta_that_fails_the_warm_up_changes_nothing(shop, rows, tmp_path, kind, monkeypatch):
+    def answers(predictor):
+        if kind is Ranking:
+            return predictor.version, predictor.predict(rows).tolist()
+        return predictor.version, predictor.recommend(USERS).to_pydict()
+
+    monkeypatch.setattr("jagrec.serving.model_deltas._WORTH_PATCHING", 0)
+    delta = Delta.read(shop / f"{kind.task}-delta-1")
+    for name, change in delta.changes.items():
+        values = change if isinstance(change, torch.Tensor) else change.values
+        if name.startswith("weights/") and values.is_floating_point():
+            values.fill_(torch.nan)
+    delta.write(tmp_path / "broken")
+    served = kind(predictor := jagrec.Predictor.load(shop / f"{kind.task}-0"), Metrics())
+    before = answers(predictor)
+    with pytest.raises(ValueError, match="not finite"):
+        predictor.update(tmp_path / "broken", check=served.adopt)
+    assert answers(predictor) == before
+    predictor.update(shop / f"{kind.task}-delta-1", check=served.adopt)
+    assert answers(predictor) == answers(jagrec.Predictor.load(shop / f"{kind.task}-1"))
 
 
 class Target:

@@ -1,4 +1,6 @@
 import os
+import signal
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -21,12 +23,22 @@ def serve(*, model: Model, factory: ModelFactory = None, flags: dict[str, Any]) 
     check_installed()
     launcher.tune()
     os.environ.pop(_METRICS_VARIABLE, None)
-    if config.workers == 1:
-        with process.importing():
-            from jagrec.server import running
+    # While models load, so that their temporary copies go too. The server then sets its own.
+    earlier = signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        (_serve_alone if config.workers == 1 else _serve_with_workers)(model, config, factory)
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
-        running.serve(model, config, factory)
-        return
+
+def _serve_alone(model: Path, config: ServeConfig, factory: str | None) -> None:
+    with process.importing():
+        from jagrec.server import running
+
+    running.serve(model, config, factory)
+
+
+def _serve_with_workers(model: Path, config: ServeConfig, factory: str | None) -> None:
     with tempfile.TemporaryDirectory(prefix="jagrec-", dir=folder_on_disk()) as scratch:
         os.environ[_METRICS_VARIABLE] = scratch
         with process.importing():

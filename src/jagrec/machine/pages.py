@@ -10,6 +10,7 @@ import tempfile
 from io import FileIO
 
 HUGE_PAGE = 2 << 20
+LOCKS_MAPPED_FILES = sys.platform == "win32"  # They can be neither overwritten nor deleted.
 _SET_FLAGS, _NO_COPY_ON_WRITE = 0x40086602, 0x00800000  # Linux's.
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # Python names it from 3.13 on.
 _SET_SPARSE = 0x900C4  # Windows's.

@@ -22,6 +22,7 @@ from jagrec.support.settings import (
 
 KEY_VARIABLE = "JAGREC_API_KEY"
 MOST_NESTING, MOST_HEADER_BYTES, MOST_CONNECTIONS = 16, 1 << 15, 4096
+MOST_NAME_CHARACTERS, MOST_UNUSED_INPUTS = 16_000_000, 100
 BODIES_AT_ONCE = 16  # The requests in flight may add up to so many of the largest.
 _PACKAGES = "fastapi", "uvicorn", "httptools", "prometheus_client"
 

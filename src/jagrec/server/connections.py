@@ -1,13 +1,32 @@
-"""The limits on a connection that uvicorn lacks: on headers, and on clients that stall."""
+"""What uvicorn lacks for a connection: limits on headers and on clients that stall."""
 
 import asyncio
 import http
 from typing import Any
 
+from httptools import HttpParserUpgrade, HttpRequestParser
 from pydantic_core import to_json
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from jagrec.server.config import MOST_CONNECTIONS, MOST_HEADER_BYTES
+
+
+class _Parser(HttpRequestParser):
+    """Answers an offer to upgrade, as Java's client makes by default, as if it were not there.
+
+    httptools takes what follows such headers for another protocol, so the body would be lost.
+    """
+
+    again = b""  # The headers without the offer.
+
+    def feed_data(self, data: Any) -> None:
+        while True:
+            try:
+                return super().feed_data(data)
+            except HttpParserUpgrade as upgrade:
+                if not self.again:
+                    raise
+                data, self.again = self.again + data[upgrade.args[0] :], b""
 
 
 def limited_protocol(
@@ -22,6 +41,8 @@ def limited_protocol(
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
+            self.parser: _Parser = _Parser(self)
+            self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's.
             if len(self.connections) > most_connections:
                 self._refuse(
                     503, f"there are {most_connections:,} connections, which is the limit."
@@ -51,9 +72,17 @@ def limited_protocol(
             ):
                 self._refuse_headers()
                 raise ValueError  # It ends the parsing.
+            if self.parser.should_upgrade() and b"upgrade" in dict(self.headers):
+                kept = [b": ".join(pair) for pair in self.headers if pair[0] != b"upgrade"]
+                version = b"HTTP/" + self.parser.get_http_version().encode()
+                first = b" ".join([self.parser.get_method(), self.url, version])
+                self.parser.again = b"\r\n".join([first, *kept, b"", b""])
+                return
             super().on_headers_complete()
 
         def on_message_complete(self) -> None:
+            if self.parser.again:
+                return
             self._is_whole, self._is_in_headers, self._header_bytes = True, True, 0
             self._reading = _cancel(self._reading)
             super().on_message_complete()

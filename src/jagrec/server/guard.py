@@ -1,5 +1,6 @@
 """What every request passes first: who may ask, how much, and the count of what came of it."""
 
+import contextlib
 import hashlib
 import hmac
 import logging
@@ -22,6 +23,20 @@ _HEADERS = [(b"x-content-type-options", b"nosniff"), (b"cache-control", b"no-sto
 _log = logging.getLogger("jagrec")
 
 
+class _Body:
+    """A request's body as it arrives."""
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive, self.has_more = receive, True
+        self.held = 0  # The bytes of it that count against the limit.
+
+    async def read(self) -> bytes:
+        if (message := await self._receive())["type"] == "http.disconnect":
+            raise ClientDisconnect
+        self.has_more = message.get("more_body", False)
+        return message.get("body", b"")
+
+
 class Guard:
     """ASGI middleware. It reads the whole body, so that routes never wait for a client."""
 
@@ -34,7 +49,7 @@ class Guard:
         self._requests = self._bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status, is_counted, held = time.perf_counter(), 0, False, [0]
+        started, status, is_counted, body = time.perf_counter(), 0, False, _Body(receive)
 
         async def send_on(message: Message) -> None:
             nonlocal status
@@ -50,10 +65,10 @@ class Guard:
                     raise busy(f"{self._requests:,} requests are in flight, which is the limit.")
                 self._service.batcher.check_room()
                 self._requests, is_counted = self._requests + 1, True
-                scope[BODY] = await self._read(headers, receive, held)
+                scope[BODY] = await self._read(headers, body)
             await self._app(scope, receive, send_on)
         except Refusal as refusal:
-            await refusal.reply()(scope, receive, send_on)
+            await _refuse(refusal, body, send_on)
         except ClientDisconnect:
             status = 499
         except Exception as error:  # Its message may have a part of the request.
@@ -65,7 +80,7 @@ class Guard:
             if not status:
                 await json_reply({"error": "the server has failed."}, 500)(scope, receive, send_on)
         finally:
-            self._requests, self._bytes = self._requests - is_counted, self._bytes - held[0]
+            self._requests, self._bytes = self._requests - is_counted, self._bytes - body.held
             route = getattr(scope.get("route"), "path", None) or _known(scope["path"])
             self._service.metrics.count_request(route, status, time.perf_counter() - started)
 
@@ -97,26 +112,23 @@ class Guard:
                 message = f"give the server's {KEY_VARIABLE} as 'Authorization: Bearer KEY'."
                 raise Refusal(401, message, {"WWW-Authenticate": "Bearer"})
 
-    async def _read(self, headers: dict[bytes, bytes], receive: Receive, held: list[int]) -> bytes:
+    async def _read(self, headers: dict[bytes, bytes], source: _Body) -> bytes:
         def hold(size: int) -> None:
             if size > self._most_bytes:
                 limit = self._service.config.max_body
                 raise Refusal(
                     413, f"the body is over {limit}, which is the limit.", {"Connection": "close"}
                 )
-            self._bytes, held[0] = self._bytes + size - held[0], size
+            self._bytes, source.held = self._bytes + size - source.held, size
             if self._bytes > BODIES_AT_ONCE * self._most_bytes:
                 raise busy("the requests in flight are too large.")
 
         if (declared := int(headers.get(b"content-length", 0))) > self._most_bytes:
             hold(declared)
-        parts, has_more = [], True
-        while has_more:
-            if (message := await receive())["type"] == "http.disconnect":
-                raise ClientDisconnect
-            parts.append(message.get("body", b""))
-            hold(held[0] + len(parts[-1]))
-            has_more = message.get("more_body", False)
+        parts = []
+        while source.has_more:
+            parts.append(await source.read())
+            hold(source.held + len(parts[-1]))
         body, encoding = b"".join(parts), headers.get(b"content-encoding", b"identity").lower()
         if encoding == b"identity":
             return body
@@ -128,6 +140,23 @@ class Guard:
             raise Refusal(400, "the body is not compressed as its Content-Encoding says.") from None
         hold(len(body))
         return body
+
+
+async def _refuse(refusal: Refusal, body: _Body, send: Send) -> None:
+    """Reply at once, and then drop the rest of the body, within the client's time to send it.
+
+    Most clients read only once they have sent all, and an earlier close would reset them.
+    """
+    reply = refusal.reply()
+    await send(
+        {"type": "http.response.start", "status": reply.status_code, "headers": reply.raw_headers}
+    )
+    await send({"type": "http.response.body", "body": reply.body, "more_body": body.has_more})
+    if body.has_more:
+        with contextlib.suppress(ClientDisconnect):
+            while body.has_more:
+                await body.read()
+        await send({"type": "http.response.body"})
 
 
 def _digest(key: bytes) -> bytes:

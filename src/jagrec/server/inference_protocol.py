@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, StrictBool, StrictInt
 from pydantic_core import to_json
 from starlette.responses import Response
 
+from jagrec.server.config import MOST_UNUSED_INPUTS
 from jagrec.server.replies import Refusal, json_reply, object_in, validated
 from jagrec.server.retrieval import Recommend
 from jagrec.server.service import Service
@@ -78,6 +79,9 @@ async def infer(
     end = len(body) if header_length is None else int(header_length)
     request = validated(Inference, object_in(body[:end]))
     known = [one["name"] for one in metadata(service)["outputs"]]
+    most = MOST_UNUSED_INPUTS + len(service.ranking.inputs if service.ranking else ())
+    if len(request.inputs) > most:  # One of width 0 costs the client nothing, and us its rows.
+        raise Refusal(413, f"there are {len(request.inputs):,} inputs, and the limit is {most:,}.")
     for output in request.outputs:
         if output.name not in known:
             raise Refusal(400, f"there is no output {quoted(output.name)}. Choose from {known}.")
@@ -99,7 +103,12 @@ async def infer(
             described[-1]["parameters"] = {"binary_data_size": len(blobs[-1])}
         else:
             described[-1]["data"] = values.ravel().tolist()
-    reply = {"model_name": service.config.name, "model_version": versions["version"]}
+    reply: dict[str, Any] = {
+        "model_name": service.config.name,
+        "model_version": versions["version"],
+    }
+    if "ranker_version" in versions:
+        reply["parameters"] = {"ranker_version": versions["ranker_version"]}
     content = reply | ({} if request.id is None else {"id": request.id}) | {"outputs": described}
     if not blobs:
         return json_reply(content)

@@ -11,6 +11,7 @@ from jagrec.data.columns.schema import TIME
 from jagrec.data.reading.block import key_of
 from jagrec.modules.id_maps import id_maps_in
 from jagrec.server.columns import Input, inputs_of
+from jagrec.server.config import MOST_NAME_CHARACTERS
 from jagrec.server.metrics import Metrics
 from jagrec.server.replies import Refusal
 from jagrec.serving.predictor import Predictor
@@ -18,21 +19,19 @@ from jagrec.support.errors import InputError, quoted
 from jagrec.tasks.ranking.model import RankingModel
 
 Row = dict[str, Any]
-_DAY_OR_MONTH_FIRST = re.compile(r"\W*\d\d?\D")
+_YEAR_FIRST_OR_EMPTY = re.compile(r"\W*(\d{4}|$)")
 
 
 class Ranking:
-    """`refresh` has to follow each update of the predictor."""
-
     task = "ranking"
 
     def __init__(self, predictor: Predictor, metrics: Metrics) -> None:
         self.predictor, self._metrics = predictor, metrics
-        self.refresh()
+        self.adopt(predictor)
 
-    def refresh(self) -> None:
-        """Describe the model and warm it up. Raises if it gives no finite predictions."""
-        with self.predictor.pinned() as model:
+    def adopt(self, version: Predictor) -> None:
+        """Describe a version and warm it up. Raises if it gives no finite predictions."""
+        with version.pinned() as model:
             assert isinstance(model, RankingModel)
             schema, inputs = model.features.schema, inputs_of(model.features)
             row = {one.name: one.example for one in inputs if one.is_required}
@@ -57,7 +56,7 @@ class Ranking:
         One request's columns would stand in for those that another lacks, and its 13/02 would say
         how to read the other's 01/02.
         """
-        flat = [dict(_flattened(row)) if dict in map(type, row.values()) else row for row in rows]
+        flat = _flat(rows) if any(dict in map(type, row.values()) for row in rows) else rows
         names = frozenset[str]().union(*flat)
         if any(len(row) < len(names) for row in flat):
             self._check_whole(flat)
@@ -65,9 +64,8 @@ class Ranking:
             keys = [name for name in names if key_of(name) in self._times]
             self._time_keys = {names: keys}  # Nearly all requests have the same.
         times = (row.get(key) for key in keys for row in flat)
-        return (
-            None if any(type(t) is str and _DAY_OR_MONTH_FIRST.match(t) for t in times) else names
-        )
+        is_plain = all(type(t) is not str or _YEAR_FIRST_OR_EMPTY.match(t) for t in times)
+        return names if is_plain else None
 
     def _check_whole(self, rows: list[Row]) -> None:
         """A row needs the same columns among others as alone, or a misspelt one would pass."""
@@ -90,6 +88,24 @@ class Ranking:
             for counts in _unknown_ids(model, arrays) if rows else ():
                 self._metrics.count_ids(*counts)
             return scores, {"version": self.predictor.version}
+
+
+def _flat(rows: list[Row]) -> list[Row]:
+    """An object's name is repeated for each of its keys, so a small request could be huge."""
+    if sum(map(_length_of_names, rows)) > MOST_NAME_CHARACTERS:
+        raise Refusal(
+            413,
+            f"the names of the nested columns have over {MOST_NAME_CHARACTERS:,} characters, "
+            "which is the limit.",
+        )
+    return [dict(_flattened(row)) for row in rows]
+
+
+def _length_of_names(row: Row, prefix: int = 0) -> int:
+    return sum(
+        _length_of_names(value, prefix + len(key) + 1) if type(value) is dict else prefix + len(key)
+        for key, value in row.items()
+    )
 
 
 def _flattened(row: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -41,9 +41,6 @@ class Recommend(Request):
     seen: Literal["auto", "exclude", "allow"] = "auto"
     context: Annotated[dict[str, Any], Field(description="Further columns for the ranker.")] = {}
 
-    def group(self) -> Hashable:
-        return None if self.items is not None else (self.user is None, self.seen)
-
 
 class Similar(Request):
     item: Id
@@ -61,27 +58,31 @@ class Found(NamedTuple):
 
 
 class Retrieval:
-    """`refresh` has to follow each update of the predictor."""
-
     task = "retrieval"
 
     def __init__(self, predictor: Predictor, metrics: Metrics) -> None:
         self.predictor, self._metrics = predictor, metrics
-        self.refresh()
+        self.adopt(predictor)
 
-    def refresh(self) -> None:
-        """Describe the model and warm it up. Raises if its vectors are not finite."""
-        with self.predictor.pinned() as pinned:
+    def adopt(self, version: Predictor) -> None:
+        """Describe a version and warm it up. Raises if its vectors are not finite."""
+        with version.pinned() as pinned:
             model = retrieval_model(pinned)
             if not model.item_vectors.isfinite().all():
                 raise InputError("the model's vectors are not finite.")
             catalogue, first = model.catalogue, model.histories.lengths.argmax()
             user = catalogue.users.spelled(np.r_[first]).to_pylist()
-            items = self.predictor.recommend(user, top=1, seen="allow")[catalogue.items.name]
-            self.predictor.recommend(histories=[items, []])
-            self.predictor.similar(items)
+            items = version.recommend(user, top=1, seen="allow")[catalogue.items.name]
+            version.recommend(histories=[items, []])
+            version.similar(items)
         self.user, self.item = catalogue.users.name, catalogue.items.name
         self.examples = {"user": user[0], "item": items[0].as_py()}
+        self._has_index = model.clusters is not None
+
+    def group_of(self, request: Recommend) -> Hashable:
+        """What an index finds depends on how many items it is asked for."""
+        size = (request.top, len(request.exclude)) if self._has_index else None
+        return None if request.items is not None else (request.user is None, request.seen, size)
 
     def recommend(self, requests: list[Recommend]) -> tuple[list[Found], dict[str, str]]:
         """They are all of one group."""

@@ -14,7 +14,7 @@ from pathlib import Path
 import uvicorn
 
 from jagrec.machine.network import Socket, allow_open_files, bound_socket
-from jagrec.machine.pages import folder_on_disk
+from jagrec.machine.pages import LOCKS_MAPPED_FILES, folder_on_disk
 from jagrec.server.app import make_app
 from jagrec.server.config import KEY_VARIABLE, MOST_CONNECTIONS, ServeConfig, is_loopback
 from jagrec.server.connections import limited_protocol
@@ -139,7 +139,13 @@ def copy_model(source: Path, target: Path) -> None:
     read_document(source)
     target.mkdir()
     for file in files.stored_files(model_in(source) / "model.json"):
-        shutil.copyfile(file, target / file.name)
+        try:
+            shutil.copyfile(file, target / file.name)
+        except OSError as error:
+            raise InputError(
+                f"{file} cannot be copied to the temporary folder {target.parent.parent}: "
+                f"{error.strerror}. TMPDIR chooses another."
+            ) from None
 
 
 @contextlib.contextmanager
@@ -164,18 +170,19 @@ class _OwnModels:
 
     def take_model(self, folder: Path) -> None:
         factory = factory_for(folder, self._factory)
-        if self._service.config.watch is None:
+        if LOCKS_MAPPED_FILES and self._service.config.watch is None:
             self._service.take(Predictor.load(folder, factory))
             return
-        with tempfile.TemporaryDirectory(prefix="jagrec-", dir=folder_on_disk()) as scratch:
+        with tempfile.TemporaryDirectory(
+            prefix="jagrec-", dir=folder_on_disk(), ignore_cleanup_errors=True
+        ) as scratch:
             copy_model(folder, copy := Path(scratch, "model"))
             with blaming(folder, copy):
                 self._service.take(Predictor.load(copy, factory))
 
     def take_delta(self, task: str, folder: Path) -> None:
         served = self._service.models[task]
-        served.predictor.update(folder)
-        served.refresh()
+        served.predictor.update(folder, check=served.adopt)
         collect_soon()
 
 

@@ -21,7 +21,13 @@ from jagrec.support.settings import bytes_in
 from jagrec.tasks.ranking.model import RankingModel
 
 Versions = dict[str, str]
-_INPUT, _MOST_SPREAD = "the input", 4
+_MOST_SPREAD = 4
+_REWORDED = {
+    "the input, ": "",
+    "the input has": "row 0 has",
+    "histories, entry": "history, entry",
+    "Pass --date-order dmy or mdy": "Write it as in 2024-12-31",
+}
 
 
 class Service:
@@ -87,10 +93,9 @@ class Service:
 
     async def recommend(self, requests: list[Recommend]) -> tuple[list[Found], Versions]:
         """They differ only in their users or histories."""
-        self.lister()
+        group_of, first = self.lister().group_of, requests[0]
         self.check_size("history", sum(len(one.history or ()) for one in requests))
-        first = requests[0]
-        if (first.user is None) == (first.history is None):
+        if any((one.user is None) == (one.history is None) for one in requests):
             raise Refusal(
                 422, "give one of 'user' and 'history'. An empty history gets what is popular."
             )
@@ -99,15 +104,19 @@ class Service:
         self._check_top(first.top)
         self.check_size("exclude", len(first.exclude))
         self.check_size("items", len(first.items or ()))
-        if not self.ranking:
-            return await self._ask(self._recommend, first.group(), requests)
+        if (base := self._ranker_row(first)) is None:
+            return await self._ask(self._recommend, group_of(first), requests)
         count = max(self.config.candidates, first.top)
-        if len(requests) > 1:
-            self.check_size("the candidates", count * len(requests))
+        if len(requests) > 1 and count * len(requests) > self.config.max_rows:
+            raise Refusal(
+                413,
+                f"the ranker scores {count:,} items for each list, so a request may ask for "
+                f"{max(self.config.max_rows // count, 1):,} lists.",
+            )
         self.check_spread(first.context, count)
         asked = [one.model_copy(update={"top": count}) for one in requests]
-        found, versions = await self._ask(self._recommend, first.group(), asked)
-        return await self._ranked(requests, found, versions)
+        found, versions = await self._ask(self._recommend, group_of(asked[0]), asked)
+        return await self._ranked(requests, base, found, versions)
 
     async def similar(self, request: Similar) -> tuple[list[Found], Versions]:
         self.lister()
@@ -125,20 +134,26 @@ class Service:
         own = _pair_columns(self.ranking, self.retrieval)
         return [one.name for one in self.ranking.inputs if one.is_required and one.name not in own]
 
-    async def _ranked(
-        self, requests: list[Recommend], found: list[Found], versions: Versions
-    ) -> tuple[list[Found], Versions]:
-        ranking, names = self.scorer(), {key_of(one.name): one.name for one in self.scorer().inputs}
-        (user, item), base = (
-            _pair_columns(ranking, self.lister()),
-            dict.fromkeys(self.context_columns()),
-        )
-        for name, value in requests[0].context.items():
+    def _ranker_row(self, request: Recommend) -> Row | None:
+        """Return the columns that the candidates share, or None if they are not to be ranked."""
+        if self.ranking is None:
+            return None
+        names = {key_of(one.name): one.name for one in self.ranking.inputs}
+        row = dict.fromkeys(self.context_columns())
+        for name, value in request.context.items():
             if key_of(name) not in names:
                 raise Refusal(
                     422, f"the ranker has no column {quoted(name)}. {suggest(name, names.values())}"
                 )
-            base[names[key_of(name)]] = value
+            row[names[key_of(name)]] = value
+        # A ranker knows a person by the user's id alone. It would give every history one list.
+        user = _pair_columns(self.ranking, self.lister())[0]
+        return None if user and request.user is None and row.get(user) is None else row
+
+    async def _ranked(
+        self, requests: list[Recommend], base: Row, found: list[Found], versions: Versions
+    ) -> tuple[list[Found], Versions]:
+        user, item = _pair_columns(ranking := self.scorer(), self.lister())
         rows: list[Row] = []
         for one, some in zip(requests, found, strict=True):
             who = {user: base.get(user) if one.user is None else one.user} if user else {}
@@ -158,7 +173,9 @@ class Service:
         try:
             return await self.batcher.submit(call, group, items)
         except InputError as error:
-            text = str(error).replace(f"{_INPUT}, ", "", 1).replace(f"{_INPUT} has", "row 0 has", 1)
+            text = str(error)
+            for librarys, own in _REWORDED.items():
+                text = text.replace(librarys, own, 1)
             raise Refusal(422, text) from None
 
     def _check_top(self, top: int) -> None:

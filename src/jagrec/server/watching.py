@@ -104,6 +104,8 @@ class Watcher:
         if task not in self._models_since:
             raise InputError(f"it is a {task} model, and the server has none to replace.")
         if (arrived := (self._looks, entry.written)) > self._models_since[task]:
+            if version in self._passed and version != self._target.versions[task]:
+                _log.warning("%s is an earlier version, so this is a rollback.", entry.folder)
             self._target.take_model(entry.folder)
             self._models_since[task] = arrived
             if version in self._passed:  # The deltas that left it must not come again.

@@ -57,12 +57,17 @@ def serve(model: Path, config: ServeConfig, factory: str | None, scratch: Path) 
             signal.signal(number, lambda *_: is_stopped.set())
         try:
             with running.watching(config, folders, pool, metrics):
-                pool.fill()
+                if not pool.fill():
+                    raise InputError("a worker has ended before it was ready.")
                 running.announce(listener, pool.versions, pool.context)
                 while not is_stopped.is_set():
                     has_lost_one = wait([one.process.sentinel for one in pool.workers], 0.1)
                     if has_lost_one and not is_stopped.wait(0.2):  # Ctrl-C ends workers too.
                         pool.fill()
+                        if not any(one.process.is_alive() for one in pool.workers):
+                            raise InputError(
+                                "all workers have ended, and so have their successors."
+                            )
         finally:
             listener.close()
             pool.signal_workers()
@@ -101,16 +106,18 @@ class _Pool:
         place = next(self._places)
         self._publish(place, lambda: apply_deltas(self._folders[task], [folder], place, False))
 
-    def fill(self) -> None:
-        """Start workers until there are enough, and wait until they listen."""
+    def fill(self) -> bool:
+        """Start workers until there are enough, wait for them, and return whether all listen."""
         with self._lock:
             for gone in (one for one in self.workers if not one.process.is_alive()):
                 _log.error("error: a worker has ended with status %s.", gone.process.exitcode)
             self.workers = [one for one in self.workers if one.process.is_alive()]
             new = [self._started() for _ in range(self._config.workers - len(self.workers))]
             self.workers += new
-            if not all([*map(_is_ready, new)]):
-                raise InputError("a worker has ended before it was ready.")
+            failed = [one for one in new if not _is_ready(one)]
+            for worker in failed:
+                worker.process.join(running.GRACE_SECONDS)
+            return not failed
 
     def signal_workers(self) -> None:
         for worker in self.workers:

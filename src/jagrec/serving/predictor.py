@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -61,10 +61,16 @@ class Predictor:
         """The model's version. A run and its exports have the same, and a delta names two."""
         return self._current
 
-    def update(self, delta: str | os.PathLike[str]) -> None:
+    def update(
+        self, delta: str | os.PathLike[str], *, check: Callable[["Predictor"], object] | None = None
+    ) -> None:
         """Apply a delta from `jagrec export --since`. The folder that was loaded stays as it is.
 
         Each call of another thread sees the old model or the new one, and never a part of both.
+
+        Args:
+            check: Gets a predictor of the new version, for that call alone, while other threads
+                wait. If it raises, the old version stays.
 
         Raises:
             ValueError: The delta is damaged, or is for another version. Nothing has changed then.
@@ -80,6 +86,8 @@ class Predictor:
                 undo = new.finish()
                 try:
                     model.check_loaded(new.stored.tensors)
+                    if check is not None:
+                        check(Predictor(model, new.stored))
                 except BaseException:
                     undo.finish()
                     raise

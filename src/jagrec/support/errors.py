@@ -44,7 +44,7 @@ def suggest(name: str, known: Iterable[str], lead: str = "Choose from") -> str:
     if nearest := difflib.get_close_matches(name.casefold(), names, n=1):
         return f"Did you mean {quoted(names[nearest[0]])}?"
     shown = [printable(known_name) for known_name in list(names.values())[:_MOST_NAMES]]
-    return f"{lead}: {', '.join(shown)}{', ...' if len(names) > _MOST_NAMES else '.'}"
+    return f"{lead}: {', '.join(shown) or 'none'}{', ...' if len(names) > _MOST_NAMES else '.'}"
 
 
 def quoted(text: str) -> str:

@@ -61,7 +61,9 @@ def facing_the_cpu(module):
 
 
 def _to_the_gpu(_, arguments):
-    return arguments[0].to(TRITON_DEVICE) if arguments[0].values().is_cpu else None
+    values = arguments[0].values()  # Of a TensorDict, they are its tensors.
+    is_on_cpu = (values if isinstance(values, torch.Tensor) else next(iter(values))).is_cpu
+    return arguments[0].to(TRITON_DEVICE) if is_on_cpu else None
 
 
 def _to_the_cpu(_, __, output):

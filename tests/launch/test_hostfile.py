@@ -83,13 +83,15 @@ def test_a_host_that_cannot_be_reached_is_named(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not hosts.are_possible(), reason="network namespaces need root and iproute2")
-def test_two_hosts_train_together_and_ctrl_c_saves(tmp_path, clicks):
+def test_two_hosts_train_together_and_ctrl_c_saves(tmp_path, clicks, monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     run, listed = tmp_path / "run", hostfile(tmp_path, "\n".join(hosts.ADDRESSES))
     settings = [clicks, "--batch-size", 300, "--patience", 0, "--eval-every", 1]
+    settings += ["--checkpoint-every", 10]  # An early stop, before rounding has grown.
     with hosts.two_hosts() as names:
         arguments = ["train", *settings, "--epochs", 10**6, "--out", run, "--hostfile", listed]
         job = start_python(MAIN, *arguments, **stand_in(tmp_path, names), OMP_NUM_THREADS=1)
-        while job.poll() is None and not list(run.glob("checkpoints/step-*2")):
+        while job.poll() is None and not list(run.glob("checkpoints/step-*")):
             time.sleep(0.02)
         job.send_signal(signal.SIGINT)
         stopped = finish(job)

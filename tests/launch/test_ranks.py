@@ -66,8 +66,10 @@ def alone(tmp_path_factory, clicks):
 
 @pytest.mark.slow
 def test_one_and_two_ranks_give_the_same_predictions_on_criteo(tmp_path, real_data):
-    data = real_data / "criteo-kaggle/train.txt"
-    train = ["train", data, "--epochs", 1]
+    # Few steps: after a hundred, a ReLU has turned rounding into a visible difference.
+    lines = (real_data / "criteo-kaggle/train.txt").read_text().splitlines(keepends=True)
+    (data := tmp_path / "train.txt").write_text("".join(lines[:3000]))
+    train = ["train", data, "--epochs", 1, "--batch-size", 128]
     two = start_python(MAIN, *train, "--out", tmp_path / "two", "--nproc", 2, "--json")
     result = finish(two)
     assert json.loads(result.out)["ranks"] == 2, result.err

@@ -7,12 +7,11 @@ import torch
 
 from jagrec.kernels import memory
 from jagrec.kernels.cpu import growing as kernels
-from jagrec.kernels.cpu.growing import ROW_BITS, ROW_MASK
+from jagrec.kernels.cpu.growing import FORGOTTEN, ROW_BITS, ROW_MASK
 from jagrec.kernels.slots import COLLIDED, INSERTED, NOT_ADMITTED, OUTCOMES, TOOK_OVER
 from jagrec.support.sets import are_in
 
 VACANT = -1  # The stamp of a row that has no id.
-_FORGOTTEN = -1  # The word of an id with neither a row nor a count.
 _LEAST_SLOTS, _LEAST_WAITING = 1 << 10, 1 << 16
 _NONE = np.empty(0, np.int64)
 _SWEEPS_A_TTL = 4  # Each reads all slots.
@@ -44,8 +43,7 @@ class GrowingBucket:
         """Count ids that have no row. Return their rows, the changed ones, and the outcomes."""
         counts, lost = np.zeros(len(OUTCOMES), np.int64), self._free[:0]
         if rules.ttl is not None and self.is_due(rules):
-            idle = self._words_before(rules.now - rules.ttl) & ROW_MASK
-            self._swept, lost = rules.now, self._evict(idle[~are_in(idle, rules.pinned)])
+            self._swept, lost = rules.now, self._expire(rules.now - rules.ttl, rules.pinned)
         self._reserve(len(ids))
         places, ripe = np.empty((2, len(ids)), np.int64)
         found, filled, fresh = kernels.count(self.slots, ids, rules.min_count, places, ripe)
@@ -73,7 +71,7 @@ class GrowingBucket:
         self._victims = self._victims[:0]
         rows, ids = rows[is_owned], ids[is_owned]
         self._reserve(len(ids))
-        self.waiting -= int((self._swap(ids, _FORGOTTEN) < _FORGOTTEN).sum())
+        self.waiting -= int((self._swap(ids, FORGOTTEN) < FORGOTTEN).sum())
         self._filled += kernels.put(
             np.column_stack([ids, self._swept << ROW_BITS | rows]), self.slots
         )
@@ -86,7 +84,7 @@ class GrowingBucket:
         """Return [size, 2]: each row's id and stamp; and [n, 2] ids and counts, by id."""
         rows, words = np.zeros((size, 2), np.int64), self.slots[:, 1]
         rows[0, 0], rows[:, 1] = self._swept, VACANT
-        owned, waiting = self.slots[words > 0], self.slots[words < _FORGOTTEN]
+        owned, waiting = self.slots[words > 0], self.slots[words < FORGOTTEN]
         rows[owned[:, 1] & ROW_MASK] = np.column_stack([owned[:, 0], owned[:, 1] >> ROW_BITS])
         waiting[:, 1] = -1 - waiting[:, 1]
         return rows, waiting[waiting[:, 0].argsort()]
@@ -117,6 +115,15 @@ class GrowingBucket:
         found = np.empty(self.top, np.int64)
         return found[: kernels.words_below(self.slots, max(stamp, 0) << ROW_BITS, found)]
 
+    def _expire(self, stamp: int, pinned: np.ndarray) -> np.ndarray:
+        """Free the rows that were last used before `stamp`. It reads all slots and all rows."""
+        is_pinned, rows = np.zeros(self.top, bool), np.empty(self.top, np.int64)
+        is_pinned[pinned[pinned < self.top]] = True
+        rows = rows[: kernels.expire(self.slots, max(stamp, 0) << ROW_BITS, is_pinned, rows)]
+        self.owners[rows], self.is_owned[rows] = 0, False
+        self._free = np.flatnonzero(~self.is_owned[: self.top])[1:]
+        return rows
+
     def _evict_oldest(self, count: int, rules: Rules) -> np.ndarray:
         """Free up to so many rows that this call has not used, by stamp and then by number.
 
@@ -132,13 +139,13 @@ class GrowingBucket:
             is_pinned = are_in(words & ROW_MASK, rules.pinned)
             pinned.append(words[is_pinned])
             rows = (words := words[~is_pinned]) & ROW_MASK
-            found.append(rows[self._swap(self.owners[rows], _FORGOTTEN, words) == words])
+            found.append(rows[self._swap(self.owners[rows], FORGOTTEN, words) == words])
         if len(kept := np.concatenate(pinned)):
             self._victims = np.r_[kept, self._victims]
         return self._freed(np.concatenate(found))
 
     def _evict(self, rows: np.ndarray) -> np.ndarray:
-        self._swap(self.owners[rows], _FORGOTTEN)
+        self._swap(self.owners[rows], FORGOTTEN)
         return self._freed(rows)
 
     def _freed(self, rows: np.ndarray) -> np.ndarray:
@@ -168,7 +175,7 @@ class GrowingBucket:
     def _forget(self, most: int) -> None:
         """All counts fall alike, so that the rarest ids go (Misra-Gries)."""
         words = self.slots[:, 1]
-        places = np.flatnonzero(words < _FORGOTTEN)
+        places = np.flatnonzero(words < FORGOTTEN)
         counts = -1 - words[places]
         counts = np.maximum(counts - np.partition(counts, -most)[-most], 0)
         words[places], self.waiting = -1 - counts, int(np.count_nonzero(counts))

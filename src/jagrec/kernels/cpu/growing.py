@@ -13,6 +13,7 @@ from jagrec.support.murmur import finish
 
 ROW_BITS = 31
 ROW_MASK = (1 << ROW_BITS) - 1
+FORGOTTEN = -1  # The word of an id with neither a row nor a count.
 RUN_WORDS = 6  # Start, end, bucket 0's place among the tables, buckets, writes, and stamp or -1.
 _BLOCK, _AHEAD = 48, 24
 
@@ -20,6 +21,16 @@ _BLOCK, _AHEAD = 48, 24
 @inlined
 def _home(raw: int, mask: int) -> int:
     return np.int64(finish(np.uint64(raw)) >> np.uint64(1)) & mask  # type: ignore[return-value]
+
+
+@inlined
+def _slot_of(slots: np.ndarray, raw: int) -> int:
+    """The id's slot, or the empty one that it would take."""
+    mask = len(slots) - 1
+    at = _home(raw, mask)
+    while slots[at, 0] != raw and slots[at, 1]:
+        at = at + 1 & mask
+    return at
 
 
 @inlined
@@ -72,12 +83,10 @@ def count(
 
     Returns how many do, how many slots were empty, and how many ids had no count.
     """
-    mask, found, filled, fresh = len(slots) - 1, 0, 0, 0
+    found, filled, fresh = 0, 0, 0
     for i in range(len(ids)):
         _prefetch_ahead(slots, ids, i)
-        at = _home(ids[i], mask)
-        while slots[at, 0] != ids[i] and slots[at, 1]:
-            at = at + 1 & mask
+        at = _slot_of(slots, ids[i])
         word = slots[at, 1]
         filled, fresh = filled + (word == 0), fresh + (word >= -1)
         places[i], ripe[found] = at, ids[i]
@@ -89,12 +98,10 @@ def count(
 @array_kernel("int64[,] int64[,]!")
 def put(entries: np.ndarray, slots: np.ndarray) -> int:
     """Write the entries that have a row or a count. Returns how many took an empty slot."""
-    mask, filled = len(slots) - 1, 0
+    filled = 0
     for i in range(len(entries)):
         if entries[i, 1] > 0 or entries[i, 1] < -1:
-            at = _home(entries[i, 0], mask)
-            while slots[at, 0] != entries[i, 0] and slots[at, 1]:
-                at = at + 1 & mask
+            at = _slot_of(slots, entries[i, 0])
             filled += slots[at, 1] == 0
             slots[at, 0], slots[at, 1] = entries[i, 0], entries[i, 1]
     return filled
@@ -103,12 +110,9 @@ def put(entries: np.ndarray, slots: np.ndarray) -> int:
 @array_kernel("int64[,]! int64[] int64[]! int64[]")
 def swap(slots: np.ndarray, ids: np.ndarray, words: np.ndarray, only: np.ndarray) -> None:
     """Exchange the words of ids that have slots for `words`; with `only`, where they are those."""
-    mask = len(slots) - 1
     for i in range(len(ids)):
         _prefetch_ahead(slots, ids, i)
-        at = _home(ids[i], mask)
-        while slots[at, 0] != ids[i] and slots[at, 1]:
-            at = at + 1 & mask
+        at = _slot_of(slots, ids[i])
         old = slots[at, 1]
         if old and (not len(only) or old == only[i]):
             slots[at, 1] = words[i]
@@ -122,4 +126,23 @@ def words_below(slots: np.ndarray, limit: int, words: np.ndarray) -> int:
     for i in range(len(slots)):
         words[found] = slots[i, 1]
         found += (slots[i, 1] > 0) & (slots[i, 1] < limit)
+    return found
+
+
+@array_kernel("int64[,]! int64 boolean[] int64[]!")
+def expire(slots: np.ndarray, limit: int, is_pinned: np.ndarray, rows: np.ndarray) -> int:
+    """Take the rows from the ids whose words are below `limit`, and list them.
+
+    `rows` has room for one more.
+    """
+    idle = found = 0
+    for i in range(len(slots)):  # It has no branch, which would often be mispredicted.
+        rows[idle] = i
+        idle += (slots[i, 1] > 0) & (slots[i, 1] < limit)
+    for k in range(idle):
+        at = rows[k]
+        row = slots[at, 1] & ROW_MASK
+        if not is_pinned[row]:
+            slots[at, 1], rows[found] = FORGOTTEN, row
+            found += 1
     return found

@@ -65,6 +65,7 @@ def test_a_run_moves_from_torchrec_and_back_without_a_trace(tmp_path):
             assert after[way] == pytest.approx(before[f"after {way}"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_script_gets_its_arguments_neighbours_children_and_exit_status(tmp_path):
     (tmp_path / "neighbour.py").write_text("import torchrec; ORIGIN = torchrec.__spec__.origin")
     (tmp_path / "script.py").write_text(

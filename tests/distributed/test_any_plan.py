@@ -3,7 +3,7 @@ import torch
 
 import jagrec
 from tests import ranks
-from tests.kinds import table
+from tests.kinds import sample_of, table
 from tests.oracle import OPTIMIZERS, descend, flat_output
 from tests.plans import (
     STRATEGIES,
@@ -31,7 +31,7 @@ def test_every_strategy_trains_like_one_process(tmp_path, strategy):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", sample_of(STRATEGIES, "row_wise", "grid_shard"))
 @on_ranks(3, 4)
 def test_every_strategy_trains_like_one_process_in_compiled_kernels(tmp_path, strategy):
     each_kind_holds(tmp_path, strategy, backend="numba")

@@ -11,6 +11,7 @@ import jagrec as library
 from jagrec import EmbeddingLocation
 from tests import logs, pretend
 from tests.commands import jagrec
+from tests.days import RANKING, RETRIEVAL, day, days
 from tests.kinds import TRITON_DEVICE as DEVICE
 from tests.kinds import sample_of, table
 from tests.oracle import OPTIMIZERS, descend, flat_output, random_batch
@@ -55,9 +56,17 @@ def everything(module):
     ("kind", "options"),
     [
         ("mpzch", {"ttl": 1, "clock": "steps"}),
-        ("mpzch", {"ttl": 0, "clock": "steps", "disable_fallback": True, "opt_in_prob": 50}),
+        pytest.param(
+            "mpzch",
+            {"ttl": 0, "clock": "steps", "disable_fallback": True, "opt_in_prob": 50},
+            marks=pytest.mark.slow,
+        ),
         ("mch", {"eviction_interval": 2, "buckets": 2}),
-        ("mch", {"eviction_interval": 1, "eviction_policy": library.LRU_EvictionPolicy()}),
+        pytest.param(
+            "mch",
+            {"eviction_interval": 1, "eviction_policy": library.LRU_EvictionPolicy()},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_id_maps_give_the_same_rows_and_counters(kind, options):
@@ -197,3 +206,26 @@ def test_a_retrieval_model_that_was_trained_there_gives_the_cpus_scores(model, t
     runs = [library.train(rows, device=name, **settings) for name in (DEVICE.type, "cpu")]
     assert runs[0].metrics["kernel_backend"] == "triton"
     np.testing.assert_allclose(*(run.predictor.recommend()["score"] for run in runs), atol=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "task",
+    [RANKING, RANKING | {"model": "dlrm"}, RETRIEVAL | {"dropout": 0}],
+    ids=["default", "dlrm", "retrieval"],
+)
+def test_an_update_there_gives_the_cpus_model_and_its_delta(task, tmp_path):
+    base, scores = library.train(days(range(2), rows=150), **task | {"epochs": 1}), []
+    new = day(4, rows=100)
+
+    def scores_of(predictor):
+        return predictor.predict(new) if "label" in task else predictor.recommend()["score"]
+
+    for name in "cpu", DEVICE.type:
+        run = library.train(new, from_run=base, device=name, max_idle=1, force=True)
+        scores.append(scores_of(run.predictor))
+    assert run.metrics["kernel_backend"] == "triton"
+    np.testing.assert_allclose(*scores, atol=0.02)
+    run.export(tmp_path / "delta", since=base)
+    base.predictor.update(tmp_path / "delta")
+    np.testing.assert_allclose(scores_of(base.predictor), scores[1], atol=1e-5)

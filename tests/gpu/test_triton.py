@@ -27,7 +27,7 @@ from jagrec.tables.weights import allocate
 from tests import pretend
 from tests.commands import python
 from tests.kernels.test_properties import quick_and_extended, random_case, train
-from tests.kinds import FLOATS, HAS_GPU, TRITON_DEVICE, build, facing_the_cpu, table
+from tests.kinds import FLOATS, HAS_GPU, TRITON_DEVICE, build, facing_the_cpu, sample_of, table
 from tests.modules.test_offloaded import MANAGED, cached, everything, pair, steps
 from tests.modules.test_quantized import DTYPES, assert_same_output, mixed
 from tests.oracle import OPTIMIZERS, batch, descend, random_batch, tables_of
@@ -185,7 +185,7 @@ def test_an_id_map_resets_rows_on_the_device():
 
 @pytest.mark.extended
 @pytest.mark.skipif(HAS_GPU, reason="these ranks are not on NCCL")
-@pytest.mark.parametrize("optimizer", ["lamb", "partial-lamb", "rowwise"])
+@pytest.mark.parametrize("optimizer", sample_of(["lamb", "partial-lamb", "rowwise"], "rowwise"))
 @on_ranks(2)
 def test_a_cut_table_trains_like_one_process(optimizer):
     from tests.plans import Whole, oracle_of, random_batches, shard, step_both

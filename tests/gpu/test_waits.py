@@ -163,7 +163,7 @@ PLANS = {
 
 
 @pytest.mark.parametrize("plan", sample_of(PLANS, "row-wise"))
-@pytest.mark.parametrize("is_pipelined", [False, True])
+@pytest.mark.parametrize("is_pipelined", sample_of([False, True], True))
 @on_ranks(2)
 def test_a_sharded_step(plan, is_pipelined):
     torch.manual_seed(rank())

@@ -10,6 +10,7 @@ from tests import growing, ranks
 from tests.commands import python
 from tests.growing import Model, fused, loss_of, owners, placed, stream
 from tests.id_models import call
+from tests.kinds import sample_of
 
 RULES = [{}, {"min_count": 2}, {"ttl": 0}, {"ttl": 9, "min_count": 3}, {"max_rows": 500}]
 RULES += [{"max_rows": 60, "min_count": 2, "ttl": 5}]
@@ -85,8 +86,12 @@ def test_a_memory_budget_counts_weights_and_state():
     assert model.tables.id_maps.counters()["ids"]["evictions"]
 
 
-@ranks.on_ranks(2, 3)
-def test_any_plan_trains_like_one_process_and_loads_its_checkpoint(tmp_path):
+@pytest.mark.parametrize("size", sample_of([2, 3], 2))
+def test_any_plan_trains_like_one_process_and_loads_its_checkpoint(size, tmp_path):
+    ranks.run(size, _train_under_each_plan, tmp_path)
+
+
+def _train_under_each_plan(tmp_path):
     batches, alone = list(stream(1, 36)), fused(Model(**USUAL))
     for ids in batches:
         loss_of(alone, ids).backward()

@@ -11,6 +11,7 @@ from jagrec.serving.model_folder import Stored
 from tests import ranks
 from tests.commands import jagrec, refusal, snapshot
 from tests.days import RANKING, RETRIEVAL, day, days
+from tests.kinds import sample_of
 
 KINDS = {
     "dlrm": RANKING | {"model": "dlrm"},
@@ -86,7 +87,9 @@ def test_a_base_with_30_deltas_is_the_export_of_the_last_run(runs, dtype, tmp_pa
     check_chain(runs, dtype, tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["default", "retrieval", "mpzch"])
+@pytest.mark.parametrize(
+    "kind", sample_of(["default", "retrieval", "mpzch"], "default", "retrieval")
+)
 @pytest.mark.parametrize("count", [5, pytest.param(30, marks=pytest.mark.slow)])
 def test_so_it_is_for_every_kind_of_model(kind, count, tmp_path):
     runs = chain(tmp_path, kind, count)

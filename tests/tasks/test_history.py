@@ -104,7 +104,7 @@ def test_fresh_events_count_once_and_only_for_later_rows(run, tmp_path):
     "forms",
     [
         ["torchscript"],
-        pytest.param(["onnx"], marks=pytest.mark.extended),
+        pytest.param(["onnx"], marks=pytest.mark.slow),
         pytest.param(["pt2"], marks=pytest.mark.slow),
     ],
 )
@@ -153,7 +153,7 @@ def test_a_candidate_is_compared_with_its_history():
     assert run.metrics["auc"] > 0.9 > 0.65 > run.metrics["baselines"]["logistic_regression"]["auc"]
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_two_ranks_train_like_one_process(tmp_path):
     log = saved(tmp_path / "log.csv", LOG)
     settings = ROLES | {"label": ["spend", "clicked"], "history": "basket", "epochs": 1}

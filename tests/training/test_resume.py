@@ -86,7 +86,11 @@ def test_sigkill_at_every_write_to_disk(tmp_path, clicks):
 @needs_unix("signals")
 @pytest.mark.parametrize(
     ("number", "status", "saved"),
-    [(signal.SIGINT, 130, 14), (signal.SIGTERM, 143, 14), (SIGKILL, -9, 9)],
+    [
+        pytest.param(signal.SIGINT, 130, 14, marks=pytest.mark.slow),
+        (signal.SIGTERM, 143, 14),
+        (SIGKILL, -9, 9),
+    ],
 )
 @pytest.mark.extended
 def test_a_signal_saves_if_it_can_and_resuming_needs_no_settings(

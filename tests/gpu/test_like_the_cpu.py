@@ -197,6 +197,7 @@ def test_a_model_that_was_trained_there_resumes_predicts_and_exports(options, tm
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error::jagrec.PerformanceWarning")
 @pytest.mark.parametrize("model", ["sasrec", "hstu"])
 def test_a_retrieval_model_that_was_trained_there_gives_the_cpus_scores(model, tmp_path):
     side = logs.write(tmp_path / "items.csv", [(f"i{n}", f"g{n % 4}") for n in range(50)], "what,g")

@@ -67,6 +67,8 @@ class Task(ABC):
     """Whether the dense layers are frozen once validation stalls, and in the refit."""
     has_quick_batches: bool = False
     """Whether `batch` only copies from memory, so that small ones are best made within the step."""
+    has_sparse_batches: bool = True
+    """Whether batches hold the tables' KeyedJaggedTensors, which can then be routed ahead."""
     shares_random_numbers: bool = False
     """Whether all ranks draw the same random numbers in a step, such as for shared negatives."""
 

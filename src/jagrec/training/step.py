@@ -14,7 +14,7 @@ from jagrec.checkpoint import full as checkpoints
 from jagrec.comm.communicator import Communicator
 from jagrec.comm.devices import device_for
 from jagrec.distributed.model_parallel import DistributedModelParallel
-from jagrec.distributed.pipelines import TrainPipelineSparseDist
+from jagrec.distributed.pipelines import TrainPipelineBase, TrainPipelineSparseDist
 from jagrec.modules.fused import Fused
 from jagrec.modules.precision import HasProducts, set_precision
 from jagrec.support.devices import fetch
@@ -85,9 +85,8 @@ class TrainStep:
         self._stepper = cast(torch.optim.Optimizer, self.scaler or self.optimizer)
         self._pipeline = None
         if self._gains_from_a_pipeline():
-            self._pipeline = TrainPipelineSparseDist(
-                self.model, self._stepper, device, custom_model_fwd=self._forward
-            )
+            kind = TrainPipelineSparseDist if task.has_sparse_batches else TrainPipelineBase
+            self._pipeline = kind(self.model, self._stepper, device, custom_model_fwd=self._forward)
         self.dense_rate = config.lr
         self._rates: tuple[float, bool] | None = None
         self.last_wait_seconds = 0.0  # For the last step's batch.

@@ -46,7 +46,7 @@ _FOR_RANKING = "preset", "target_auc", "precision", "multi_hot", "bottom_layers"
 
 class RetrievalTask(BuiltInTask):
     titles, saved_model, quality_metric = TITLES, RetrievalModel, "ndcg@10"
-    trains_tables_alone, shares_random_numbers = False, True
+    trains_tables_alone, has_sparse_batches, shares_random_numbers = False, False, True
 
     def __init__(
         self,

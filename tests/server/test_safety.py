@@ -106,6 +106,11 @@ def test_each_limit_has_its_status(server, rows):
 def test_a_client_that_sends_all_before_it_reads_gets_its_refusal(server):
     for headers, status in ({}, 413), ({"Authorization": "", "Connection": "close"}, 401):
         assert server.ask("/predict", b" " * 8_000_000, headers).status == status
+    refused = [begun(server, b" ", length=10**6) for _ in range(3)]  # They hold no room.
+    assert all(client.recv(99).split()[1] == b"413" for client in refused)
+    assert server.ask("/predict", {"rows": []}).status == 200
+    for client in refused:
+        client.close()
 
 
 def test_an_offer_of_http_2_is_passed_over(server, rows):
@@ -119,6 +124,8 @@ def test_an_offer_of_http_2_is_passed_over(server, rows):
         for _ in range(2):
             assert server.ask("/predict", {"rows": rows}, offer, connection).body == wanted
             assert server.ask("/health", None, offer, connection).status == 200
+    last = offer | {"Connection": "Upgrade, close"}
+    assert server.ask("/predict", {"rows": rows}, last).body == wanted
 
 
 def test_slow_clients_fill_the_queue_only_until_their_time_is_up(server):

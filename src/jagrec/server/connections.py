@@ -19,14 +19,22 @@ class _Parser(HttpRequestParser):
 
     again = b""  # The headers without the offer.
 
+    def __init__(self, protocol: Any) -> None:
+        super().__init__(protocol)
+        self._protocol = protocol
+        self.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's.
+
     def feed_data(self, data: Any) -> None:
+        parser = self
         while True:
             try:
-                return super().feed_data(data)
+                return HttpRequestParser.feed_data(parser, data)
             except HttpParserUpgrade as upgrade:
-                if not self.again:
+                if not parser.again:
                     raise
-                data, self.again = self.again + data[upgrade.args[0] :], b""
+                data = parser.again + data[upgrade.args[0] :]
+                # The old one may take the connection for closed.
+                parser = self._protocol.parser = _Parser(self._protocol)
 
 
 def limited_protocol(
@@ -42,7 +50,6 @@ def limited_protocol(
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
             self.parser: _Parser = _Parser(self)
-            self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's.
             if len(self.connections) > most_connections:
                 self._refuse(
                     503, f"there are {most_connections:,} connections, which is the limit."

@@ -10,6 +10,7 @@ import zlib
 from urllib.parse import urlsplit
 
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jagrec.server.config import BODIES_AT_ONCE, KEY_VARIABLE, is_loopback
@@ -49,7 +50,7 @@ class Guard:
         self._requests = self._bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status, is_counted, body = time.perf_counter(), 0, False, _Body(receive)
+        started, status, body = time.perf_counter(), 0, _Body(receive)
 
         async def send_on(message: Message) -> None:
             nonlocal status
@@ -58,17 +59,8 @@ class Guard:
             await send(message)
 
         try:
-            headers = dict(scope["headers"])
-            self._check_sender(scope, headers)
-            if scope["method"] == "POST" or scope["path"] in ("/users", "/items"):
-                if self._requests >= self._service.config.max_queue:
-                    raise busy(f"{self._requests:,} requests are in flight, which is the limit.")
-                self._service.batcher.check_room()
-                self._requests, is_counted = self._requests + 1, True
-                scope[BODY] = await self._read(headers, body)
-            await self._app(scope, receive, send_on)
-        except Refusal as refusal:
-            await _refuse(refusal, body, send_on)
+            if reply := await self._pass_on(scope, body, receive, send_on):
+                await _refuse(reply, body, send_on)
         except ClientDisconnect:
             status = 499
         except Exception as error:  # Its message may have a part of the request.
@@ -80,9 +72,29 @@ class Guard:
             if not status:
                 await json_reply({"error": "the server has failed."}, 500)(scope, receive, send_on)
         finally:
-            self._requests, self._bytes = self._requests - is_counted, self._bytes - body.held
             route = getattr(scope.get("route"), "path", None) or _known(scope["path"])
             self._service.metrics.count_request(route, status, time.perf_counter() - started)
+
+    async def _pass_on(
+        self, scope: Scope, body: _Body, receive: Receive, send: Send
+    ) -> Response | None:
+        """Have the routes answer, or return a refusal. The request's room is free then."""
+        is_counted = False
+        try:
+            headers = dict(scope["headers"])
+            self._check_sender(scope, headers)
+            if scope["method"] == "POST" or scope["path"] in ("/users", "/items"):
+                if self._requests >= self._service.config.max_queue:
+                    raise busy(f"{self._requests:,} requests are in flight, which is the limit.")
+                self._service.batcher.check_room()
+                self._requests, is_counted = self._requests + 1, True
+                scope[BODY] = await self._read(headers, body)
+            await self._app(scope, receive, send)
+            return None
+        except Refusal as refusal:
+            return refusal.reply()
+        finally:
+            self._requests, self._bytes = self._requests - is_counted, self._bytes - body.held
 
     def _check_sender(self, scope: Scope, headers: dict[bytes, bytes]) -> None:
         """A page in the user's browser can reach loopback too: by its own name, or from afar."""
@@ -142,12 +154,11 @@ class Guard:
         return body
 
 
-async def _refuse(refusal: Refusal, body: _Body, send: Send) -> None:
+async def _refuse(reply: Response, body: _Body, send: Send) -> None:
     """Reply at once, and then drop the rest of the body, within the client's time to send it.
 
     Most clients read only once they have sent all, and an earlier close would reset them.
     """
-    reply = refusal.reply()
     await send(
         {"type": "http.response.start", "status": reply.status_code, "headers": reply.raw_headers}
     )

@@ -34,6 +34,7 @@ from jagrec.support.errors import InputError
 from jagrec.tasks.retrieval.model import RetrievalModel
 
 _VECTORS = "vectors.safetensors"
+_FIRST_PAUSE, _PAUSE_FACTOR, _LONGEST_PAUSE = 0.2, 4, 60.0
 _log = logging.getLogger("jagrec")
 
 
@@ -60,14 +61,7 @@ def serve(model: Path, config: ServeConfig, factory: str | None, scratch: Path) 
                 if not pool.fill():
                     raise InputError("a worker has ended before it was ready.")
                 running.announce(listener, pool.versions, pool.context)
-                while not is_stopped.is_set():
-                    has_lost_one = wait([one.process.sentinel for one in pool.workers], 0.1)
-                    if has_lost_one and not is_stopped.wait(0.2):  # Ctrl-C ends workers too.
-                        pool.fill()
-                        if not any(one.process.is_alive() for one in pool.workers):
-                            raise InputError(
-                                "all workers have ended, and so have their successors."
-                            )
+                pool.keep_full(is_stopped)
         finally:
             listener.close()
             pool.signal_workers()
@@ -118,6 +112,16 @@ class _Pool:
             for worker in failed:
                 worker.process.join(running.GRACE_SECONDS)
             return not failed
+
+    def keep_full(self, is_stopped: threading.Event) -> None:
+        """Replace the workers that end. The longer that fails, the longer the pauses."""
+        pause = _FIRST_PAUSE  # Ctrl-C ends workers too, and they are not to be replaced then.
+        while not is_stopped.is_set():
+            has_lost_one = wait([one.process.sentinel for one in self.workers], 0.1)
+            if has_lost_one and not is_stopped.wait(pause):
+                pause = _FIRST_PAUSE if self.fill() else min(_PAUSE_FACTOR * pause, _LONGEST_PAUSE)
+                if not any(one.process.is_alive() for one in self.workers):
+                    raise InputError("all workers have ended, and so have their successors.")
 
     def signal_workers(self) -> None:
         for worker in self.workers:

@@ -1,11 +1,15 @@
 import copy
+import itertools
 import pickle
+import traceback
+from unittest import mock
 
 import pytest
 import torch
 
 import jagrec
 from jagrec.tables.offload.scratch import ScratchFile
+from jagrec.tables.offload.store import RowStore
 from tests import growing, ranks
 from tests.commands import python
 from tests.growing import Model, fused, loss_of, owners, placed, stream
@@ -132,6 +136,53 @@ def test_an_offloaded_table_grows_in_its_own_files(location, monkeypatch):
     assert len(states[0][0]) > 3000
     assert all(a.equal(b.clone()) for a, b in zip(*states, strict=True))
     assert len(files) <= 3  # The first state, and a move of each to a file of its own.
+
+
+@pytest.mark.parametrize("location", ["managed", "managed_caching"])
+@ranks.on_ranks(2)
+def test_a_step_that_found_the_disk_full_can_be_repeated(location):
+    def reserve(store, more):
+        if ranks.rank() == 0 and is_in_look_up() and next(calls) == failing:
+            raise ValueError("the disk is full")
+        real(store, more)
+
+    def is_in_look_up():
+        frames = {frame.name for frame in traceback.extract_stack()}
+        # A move has reserved its room before, so it cannot fail.
+        return "_follow_maps" in frames and "_move_rows" not in frames
+
+    batches, real = [list(range(900 * i, 900 * i + 900)) for i in range(3)], RowStore.reserve
+    alone, place = fused(Model()), {"sharding_type": "row_wise", "location": location}
+    for ids in batches:
+        loss_of(alone, ids).backward()
+    for failing in itertools.count():
+        model, calls = placed(Model(device="meta"), place), itertools.count()
+        with mock.patch.object(RowStore, "reserve", reserve):
+            for ids in batches:
+                try:
+                    loss = loss_of(model, ids)
+                except (ValueError, jagrec.RankError):
+                    loss = loss_of(model, ids)
+                loss.backward()
+        torch.testing.assert_close(table_of(model), table_of(alone), atol=1e-5, rtol=0)
+        if ranks.gather(next(calls) <= failing)[0]:
+            break
+    assert failing > 3
+
+
+@ranks.on_ranks(2)
+def test_a_grown_state_loads_whatever_cuts_its_past_gave_it():
+    for place in "row_wise", PLACES[-1]:
+        model, fresh = (placed(Model(device="meta"), place) for _ in "ab")
+        batches = stream(2, 16)
+        for pair in zip(batches, batches, strict=True):  # The last shard takes all new rows.
+            sum(loss_of(model, ids) for ids in pair).backward()
+        loss_of(fresh, list(range(3000))).backward()
+        fresh.load_state_dict(model.state_dict())
+        for one in model, fresh:
+            one.eval()
+        assert fresh([5, *pair[0]]).equal(model([5, *pair[0]]))
+        assert table_of(fresh).equal(table_of(model))
 
 
 @ranks.on_ranks(2)

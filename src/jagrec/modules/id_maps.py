@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -29,13 +30,15 @@ from jagrec.modules.collection import Collection, PooledCollection
 from jagrec.modules.fused import Fused
 from jagrec.modules.pending_rows import Call, PendingRows
 from jagrec.modules.resetting import reset_rows
-from jagrec.modules.resizing import resize_table
+from jagrec.modules.resizing import resize_table, row_cuts_of
 from jagrec.support import torch_compat
 from jagrec.support.devices import fetch
 from jagrec.support.errors import suggest
 from jagrec.tables.configs import TableConfig, checked_configs, copied_configs, list_table_features
 from jagrec.tables.resets import check_init_fn
 from jagrec.tables.weights import ByTable
+
+_Resets = dict[str, tuple[np.ndarray, int]]  # By table: rows, and the seed of their values.
 
 
 class ManagedCollisionCollection(nn.Module):
@@ -68,6 +71,9 @@ class ManagedCollisionCollection(nn.Module):
         self._growing = [name for name, id_map in self.by_table().items() if id_map.grows]
         self._preprocesses = bool(need_preprocess)
         self.comm, self._pending = Communicator.single_process(), PendingRows()
+        self._resets: tuple[
+            _Resets, ...
+        ] = ()  # That the maps have asked for, and a failure put off.
         self.calls_alone = 0  # That have changed a map without its collection.
         self._last: tuple[KeyedJaggedTensor, Tensor] | None = None
 
@@ -161,11 +167,9 @@ class ManagedCollisionCollection(nn.Module):
         # Until the rows are read and pinned, no other thread may give them to other ids.
         with self._locked() as may_write:
             requests, rows, answers = self._remap(features, collection, may_write)
-            for name in self._growing:
-                self.resize(collection, name, self.by_table()[name].output_size())
             found = zip(self.by_table(), requests, answers, strict=False)
             changed = {t: (a.changed, r.map.reset_seed()) for t, r, a in found if len(a.changed)}
-            reset_rows(collection, changed)
+            self._follow_maps(collection, changed)
             if isinstance(collection, Fused) and collection.engine.store.changes is not None:
                 self._mark_new_owners(collection, requests, rows, answers)
             remapped = self._with_rows(features, rows, requests, answers)
@@ -173,9 +177,30 @@ class ManagedCollisionCollection(nn.Module):
             self._pin_rows(collection, output, Call(features.values(), rows), requests)
         return output, remapped
 
-    def resize(self, collection: Collection, name: str, rows: int) -> None:
-        """Give a growing table and its map this many rows. Sharded, it is collective."""
-        if rows == len(weight := torch_compat.children_of(collection.table_modules())[name].weight):
+    def _follow_maps(self, collection: Collection, changed: _Resets) -> None:
+        """Grow the tables and reset rows. After a full disk, the next call does what is left."""
+        if changed:
+            self._resets = (*self._resets, changed)
+        for name in self._growing:
+            self.resize(collection, name, self.by_table()[name].output_size())
+        if not self._resets:
+            return
+        has_files = collection.device.type == "cpu"  # A GPU's step is spared the wait.
+        with self.comm.fail_together("resetting rows") if has_files else contextlib.nullcontext():
+            for resets in self._resets:
+                reset_rows(collection, resets)
+        self._resets = ()
+
+    def resize(
+        self, collection: Collection, name: str, rows: int, cuts: tuple[int, ...] | None = None
+    ) -> None:
+        """Give a growing table and its map this many rows. Sharded, it is collective.
+
+        Args:
+            cuts: The bounds of its row shards. By default they keep their shares.
+        """
+        weight = torch_compat.children_of(collection.table_modules())[name].weight
+        if rows == len(weight) and cuts in (None, row_cuts_of(weight)):
             return
         table = [config.name for config in collection.configs].index(name)
         config = collection.configs[table]
@@ -183,15 +208,25 @@ class ManagedCollisionCollection(nn.Module):
         limits = config.get_weight_init_min(), config.get_weight_init_max()
         config.weight_init_min, config.weight_init_max = limits
         is_busy = bool(self._pending.calls()) or weight.grad is not None
-        resize_table(collection, table, rows, any(self.comm.all_gather_object(is_busy)))
+        if any(self.comm.all_gather_object(is_busy)) and rows >= len(weight) and cuts is None:
+            own = row_cuts_of(weight)  # Gradients are on their way to these shards.
+            cuts = own and (*own[:-1], rows)
+        resize_table(collection, table, rows, cuts)
         self.by_table()[name].resize(rows)
         next(own for own in self.configs if own.name == name).num_embeddings = rows
 
     def fit_to_state(self, collection: Collection, state: Mapping[str, Any], prefix: str) -> None:
         """Resize the growing tables for a state_dict that has their collection under `prefix`."""
-        for name in self._growing:
-            if (saved := state.get(f"{prefix}{collection.tables_name}.{name}.weight")) is not None:
-                self.resize(collection, name, saved.size(0))
+        tables = torch_compat.children_of(collection.table_modules())
+        for name in self.by_table():
+            if (saved := state.get(f"{prefix}{collection.tables_name}.{name}.weight")) is None:
+                continue
+            self._resets = ()
+            if name in self._growing:
+                # A grown table's cuts follow from its past.
+                cuts, own = row_cuts_of(saved), row_cuts_of(tables[name].weight)
+                fits = cuts is not None and own is not None and len(cuts) == len(own)
+                self.resize(collection, name, saved.size(0), cuts if fits else None)
 
     def _mark_new_owners(
         self, collection: Fused, requests: list[Request], rows: Tensor, answers: list[Answer]

@@ -1,7 +1,9 @@
 """Change the number of rows of a table and its optimizer state. New rows are zeros."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,27 +18,31 @@ from jagrec.planning.grids import Grid, even_cuts
 from jagrec.tables.configs import BITS, TableConfig, list_table_features, stored_width
 from jagrec.tables.offload.config import StorageConfig
 from jagrec.tables.offload.tensor import Offloaded, store_of
-from jagrec.tables.sharded import Origin, Sharded, copy_overlap, phantom, pieces_of, row_blocks
+from jagrec.tables.sharded import Sharded, copy_overlap, phantom, pieces_of, row_blocks
 from jagrec.tables.weights import allocate, new_store
 
 
 @torch.no_grad()
-def resize_table(collection: Collection, table: int, rows: int, keeps_cuts: bool = False) -> None:
-    """Collective if the collection is sharded. Row shards keep their shares of the table.
+def resize_table(
+    collection: Collection, table: int, rows: int, cuts: tuple[int, ...] | None = None
+) -> None:
+    """Collective if the collection is sharded. If memory or disk lacks, no row has changed.
 
     Args:
-        keeps_cuts: Give all new rows to the last row shard, since gradients are on their way.
+        cuts: The bounds of its row shards. By default they keep their shares of the table.
     """
     config, weight = collection.configs[table], collection.table_weights()[table]
     store = collection.engine.store if isinstance(collection, Fused) else None
     state = store.state()[table] if store and not weight.is_meta else {}
     comm, grid, before = Communicator.single_process(), None, len(weight)
     if isinstance(store, ShardedStore):
-        comm, grid = store.group, _resized(store.grids[table], rows, keeps_cuts)
-        store.grids = [grid if t == table else old for t, old in enumerate(store.grids)]
+        comm, grid = store.group, store.grids[table]
+        grid = replace(grid, row_cuts=cuts or _scaled(grid.row_cuts, rows))
     with torch.inference_mode(False):
         old = [weight.detach(), *state.values()]
-        new = _grown(comm, old, rows, grid)
+        new = _resized(comm, old, rows, grid)
+    if isinstance(store, ShardedStore) and grid:
+        store.grids = [grid if t == table else own for t, own in enumerate(store.grids)]
     gradient, weight.grad = weight.grad, None
     # The parameter stays the object that optimizers hold. A subclass's own setter keeps the shape.
     Tensor.data.__set__(weight, new[0])  # type: ignore[attr-defined]
@@ -65,39 +71,46 @@ def blank_row(config: TableConfig, dtype: torch.dtype) -> Tensor:
     return torch.zeros(1, stored_width(config), dtype=dtype, device="cpu")
 
 
-def _resized(grid: Grid, rows: int, keeps_cuts: bool) -> Grid:
-    *cuts, before = grid.row_cuts
-    if rows < len(cuts):
-        raise ValueError(f"a table of {rows} rows cannot have {len(cuts)} row shards.")
-    if rows < before:
-        return replace(grid, row_cuts=even_cuts(rows, len(cuts)))
-    return replace(grid, row_cuts=(*(c if keeps_cuts else c * rows // before for c in cuts), rows))
+def row_cuts_of(tensor: Tensor) -> tuple[int, ...] | None:
+    return tuple(tensor.grid.row_cuts) if isinstance(tensor, Sharded) and tensor.grid else None
 
 
-def _grown(comm: Communicator, old: list[Tensor], rows: int, grid: Grid | None) -> list[Tensor]:
+def _scaled(cuts: Sequence[int], rows: int) -> tuple[int, ...]:
+    if rows < (shards := len(cuts) - 1):
+        raise ValueError(f"a table of {rows} rows cannot have {shards} row shards.")
+    return even_cuts(rows, shards) if rows < cuts[-1] else tuple(c * rows // cuts[-1] for c in cuts)
+
+
+def _resized(comm: Communicator, old: list[Tensor], rows: int, grid: Grid | None) -> list[Tensor]:
+    """Return the weights and their state. All that can fail comes before a row is moved."""
     weight = old[0]
     if weight.is_meta:
         return [weight.new_empty(rows, weight.size(1))]
-    storage = next((s.storage for piece, _ in pieces_of(weight) if (s := store_of(piece))), None)
-    is_fresh = storage is not None and rows < len(weight)  # An offloaded shard cannot shrink.
-    with comm.fail_together("growing a table"):
-        if storage and is_fresh:
-            new = _offloaded_like(old, rows, storage, grid, comm)
-        else:
+    before = row_cuts_of(weight) or (0, len(weight))
+    after = grid.row_cuts if grid and isinstance(weight, Sharded) else (0, rows)
+    is_in_place = bool((np.diff(after) >= np.diff(before)).all())
+    moves = not is_in_place or tuple(after[:-1]) != before[:-1]
+    with comm.fail_together("resizing a table"):
+        if is_in_place:
             new = [_over_the_same_memory(tensor, rows, grid, comm) for tensor in old]
-    is_cut_anew = (
-        isinstance(weight, Sharded) and grid and grid.row_cuts[:-1] != weight.grid.row_cuts[:-1]
-    )
-    if any(comm.all_gather_object(bool(is_fresh or is_cut_anew))):
-        for source, target in zip(old, new, strict=True):
-            _move_rows(comm, source, target)
+        else:
+            new = _allocated_like(old, rows, grid, comm)
+        stores = [(store, at) for piece, at in pieces_of(new[0]) if (store := store_of(piece))]
+        for store, (first, _) in stores if moves else ():
+            store.reserve(max(len(weight) - first, 0))
+    for store, origin in stores:
+        store.origin = origin
+    for source, target in zip(old, new, strict=True) if moves else ():
+        _move_rows(comm, source, target)
     return new
 
 
-def _offloaded_like(
-    old: list[Tensor], rows: int, storage: StorageConfig, grid: Grid | None, comm: Communicator
+def _allocated_like(
+    old: list[Tensor], rows: int, grid: Grid | None, comm: Communicator
 ) -> list[Tensor]:
     shapes, device = [((rows, *one.shape[1:]), one.dtype) for one in old], old[0].device
+    held = (store.storage for piece, _ in pieces_of(old[0]) if (store := store_of(piece)))
+    storage = next(held, StorageConfig())
     if grid is None:
         return allocate(shapes, device, [new_store(storage, rows, device)] * len(old))
     stores = stores_of_shards([storage], [grid], comm, device)
@@ -106,29 +119,27 @@ def _offloaded_like(
 
 def _over_the_same_memory(old: Tensor, rows: int, grid: Grid | None, comm: Communicator) -> Tensor:
     if not isinstance(old, Sharded) or grid is None:
-        return _piece_with_rows(old, rows, (0, 0))
+        return _piece_with_rows(old, rows)
     mine = [(i, j) for i, j, rank in grid.shards(comm.size) if rank == comm.rank]
-    pieces = [
-        _piece_with_rows(piece, grid.shape(*at)[0], grid.origin(*at))
-        for piece, at in zip(old.pieces, mine, strict=True)
-    ]
+    pairs = zip(old.pieces, mine, strict=True)
+    pieces = [_piece_with_rows(piece, grid.shape(*at)[0]) for piece, at in pairs]
     whole = phantom((rows, *old.shape[1:]), old.dtype, old.device)
     new = Sharded(whole, pieces, [grid.origin(*at)[: old.dim()] for at in mine])
     new.ranks, new.grid = comm, grid
     return new
 
 
-def _piece_with_rows(piece: Tensor, rows: int, origin: Origin) -> Tensor:
+def _piece_with_rows(piece: Tensor, rows: int) -> Tensor:
     if not isinstance(piece, Offloaded):
         return with_rows(piece, rows)
-    store = piece.array.store
-    if (store.height, store.origin) != (rows, origin):  # The weights and their state share it.
-        store.grow(rows, origin)
-    return Offloaded(piece.array, piece.dims)
+    array = piece.array
+    array.store.grow(rows)
+    window = None if array.store.height == rows else (range(rows), piece.spans[1])
+    return Offloaded(array, piece.dims, window)
 
 
 def _move_rows(comm: Communicator, old: Tensor, new: Tensor) -> None:
-    """A shard's first row only rises, so in ascending order no unread row is overwritten."""
+    """In place a shard's first row only rises, so ascending order overwrites no unread row."""
     blocks = stream_rows(comm, old, geometry_of(comm, [old])[0], to_all=True)
     for (origin, _), block in zip(row_blocks(old), blocks, strict=True):
         for piece, at in pieces_of(new):

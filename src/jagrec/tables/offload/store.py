@@ -110,8 +110,8 @@ class RowStore:
             homes = self.directory.give_homes(rows)
             copies.fills += [array.fill(array.home, rows, homes) for array in self.arrays]
 
-    def grow(self, height: int, origin: tuple[int, ...]) -> None:
-        """Add rows of zeros. The others stay in their homes and slots, and count from `origin`."""
+    def grow(self, height: int) -> None:
+        """Add rows of zeros, up to `height`. The others stay, and no longer depend on `origin`."""
         _check_height(height)
         self.check_process()
         directory, arrays = self.directory, list(self.arrays)
@@ -120,6 +120,8 @@ class RowStore:
         with torch.inference_mode(False), copying():
             if any(array.initial.low or array.initial.high for array in arrays):
                 self._store_initial_values()
+            if height <= self.height:
+                return
             # All that can fail comes first.
             grown = [array.grown(height, capacity) for array in arrays]
             directory.grow(height)
@@ -127,7 +129,7 @@ class RowStore:
                 directory.resize(capacity)
             for array, parts in zip(arrays, grown, strict=True):
                 array.home, array.region, array.slots = parts
-            self.height, self.origin, self.cache_size = height, origin, cache_size
+            self.height, self.cache_size = height, cache_size
             self.resizes += 1
             self._publish_row_of()
 

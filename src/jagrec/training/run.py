@@ -1,5 +1,6 @@
 """A finished run, as `jagrec.train` and `Trainer.fit` return it."""
 
+import contextlib
 import functools
 import html
 import os
@@ -75,23 +76,29 @@ def run_in(
     comm: Communicator,
     resume: bool,
 ) -> Run:
-    """Call `train` on `out`, or on a temporary folder that lasts as long as the result."""
+    """Call `train` on `out`, or on a temporary folder that lasts as long as any rank's result."""
     if out is not None:
         return train(Path(os.path.expanduser(out)).absolute())
     if resume:
         raise InputError("resume=True needs `out`, the folder of the run to continue.")
     made = tempfile.mkdtemp(prefix="jagrec-run-") if comm.rank == 0 else None
+    folder = Path(comm.all_gather_object(made)[0])
+    hold = folder / "holds" / str(comm.rank)  # Rank 0 may be done with its result first.
     try:
-        run = train(Path(comm.all_gather_object(made)[0]))
+        hold.mkdir(parents=True)
+        run = train(folder / "run")
     except BaseException:
         if made:
             shutil.rmtree(made, ignore_errors=True)
         raise
-    if made:
-        weakref.finalize(run, _remove, made, os.getpid())
+    weakref.finalize(run, _release, hold, os.getpid())
     return run
 
 
-def _remove(folder: str, owner: int) -> None:
+def _release(hold: Path, owner: int) -> None:
+    """Remove the temporary folder, if no other rank holds it."""
     if os.getpid() == owner:  # And not a forked child, such as a DataLoader's worker.
-        shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            hold.rmdir()
+            hold.parent.rmdir()
+            shutil.rmtree(hold.parents[1], ignore_errors=True)

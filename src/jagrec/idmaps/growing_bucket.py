@@ -67,7 +67,9 @@ class GrowingBucket:
     def assign(self, rows: np.ndarray, ids: np.ndarray, is_owned: np.ndarray) -> None:
         """Give these rows these owners, or none."""
         self._cover(int(rows.max(initial=0)) + 1)
-        self._evict(rows[self.is_owned[rows]])
+        owned = rows[self.is_owned[rows]]
+        self._swap(self.owners[owned], FORGOTTEN)
+        self._freed(owned)
         self._victims = self._victims[:0]
         rows, ids = rows[is_owned], ids[is_owned]
         self._reserve(len(ids))
@@ -143,10 +145,6 @@ class GrowingBucket:
         if len(kept := np.concatenate(pinned)):
             self._victims = np.r_[kept, self._victims]
         return self._freed(np.concatenate(found))
-
-    def _evict(self, rows: np.ndarray) -> np.ndarray:
-        self._swap(self.owners[rows], FORGOTTEN)
-        return self._freed(rows)
 
     def _freed(self, rows: np.ndarray) -> np.ndarray:
         self._free = np.sort(np.concatenate([self._free, rows]))

@@ -71,9 +71,7 @@ class ManagedCollisionCollection(nn.Module):
         self._growing = [name for name, id_map in self.by_table().items() if id_map.grows]
         self._preprocesses = bool(need_preprocess)
         self.comm, self._pending = Communicator.single_process(), PendingRows()
-        self._resets: tuple[
-            _Resets, ...
-        ] = ()  # That the maps have asked for, and a failure put off.
+        self._resets: tuple[_Resets, ...] = ()  # Those that a failure has put off.
         self.calls_alone = 0  # That have changed a map without its collection.
         self._last: tuple[KeyedJaggedTensor, Tensor] | None = None
 
